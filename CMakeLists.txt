@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(nybble VERSION 0.1.0 DESCRIPTION "An engine for low-bit language models" LANGUAGES C CXX)
+
+option(NYBBLE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(NYBBLE_TESTS "Build the tests" OFF)
+option(NYBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+add_subdirectory(src)
+if(NYBBLE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

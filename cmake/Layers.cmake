@@ -1,0 +1,24 @@
+# Options of everything that we compile. Products are fused only where the code says so: a compiler that fused some
+# tile shapes and not others would make results depend on the batch.
+add_library(nybble_flags INTERFACE)
+set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-sign-compare -ffp-contract=off)
+if(NYBBLE_WERROR)
+  list(APPEND host_flags -Werror)
+endif()
+target_compile_options(nybble_flags INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+
+# nybble_layer(NAME SOURCES ... USES ... PRIVATE_USES ...) makes the library nybble_NAME from the current folder.
+# src/ is on no include path. Each layer exports a link to its own folder alone, so an include of a layer that is
+# not under USES fails to compile.
+function(nybble_layer name)
+  cmake_parse_arguments(layer "" "" "SOURCES;USES;PRIVATE_USES" ${ARGN})
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
+  set(root ${PROJECT_BINARY_DIR}/layers/${name})
+  get_filename_component(parent ${root}/${folder} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${root}/${folder} SYMBOLIC)
+
+  add_library(nybble_${name} STATIC ${layer_SOURCES})
+  target_include_directories(nybble_${name} PUBLIC ${root})
+  target_link_libraries(nybble_${name} PUBLIC ${layer_USES} PRIVATE nybble_flags ${layer_PRIVATE_USES})
+endfunction()

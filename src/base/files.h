@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace nybble {
+
+// The whole file; pipes work too.
+std::string read_file(const std::filesystem::path& path);
+
+// As Python reads a file in text mode with "utf-8-sig": no byte-order mark, and every line ends in "\n".
+std::string read_text_file(const std::filesystem::path& path);
+
+// A file that appears under its name only once it is complete, so that a failed write loses nothing.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(const void* data, size_t size);
+  void write(std::string_view text) { write(text.data(), text.size()); }
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;  // empty when the target is a device or pipe, which is written directly
+  int descriptor_ = -1;
+};
+
+// A read-only mapping of a whole file.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::span<const uint8_t> bytes() const { return {data_, size_}; }
+
+  // Stops counting these bytes of some MappedFile against the process. They stay readable.
+  static void evict(std::span<const uint8_t> bytes);
+
+ private:
+  uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace nybble

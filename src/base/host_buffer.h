@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+namespace nybble {
+
+// Zeroed, page-aligned memory. A page costs nothing until it is touched, so worst cases can be reserved at start-up.
+class HostBuffer {
+ public:
+  // Huge pages suit what is filled at once, such as weights. They waste memory on what may stay sparse.
+  enum class Pages { kSmall, kHuge };
+
+  HostBuffer() = default;
+  explicit HostBuffer(size_t size, Pages pages = Pages::kSmall);
+  HostBuffer(HostBuffer&& other) noexcept { *this = std::move(other); }
+  HostBuffer& operator=(HostBuffer&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~HostBuffer();
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+  size_t size() const { return size_; }
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace nybble

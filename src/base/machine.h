@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace nybble {
+
+// The value of an environment variable, unless it is unset or empty.
+std::optional<std::string> environment_variable(const char* name);
+
+// True for 1, true, yes and on, in any letter case.
+bool environment_flag(const char* name);
+
+// What the control groups of a process and their ancestors allow, in either cgroup version.
+struct ContainerLimits {
+  std::optional<double> cpus;
+  std::optional<uint64_t> memory_bytes;
+};
+ContainerLimits container_limits(const std::filesystem::path& root = "/");
+
+// Physical cores that this process may run on, within its CPU quota.
+int usable_cores();
+
+// Physical memory, within the container's limit.
+uint64_t usable_memory();
+
+}  // namespace nybble

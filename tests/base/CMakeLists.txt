@@ -1,0 +1,1 @@
+nybble_test(base SOURCES base_test.cpp USES nybble_base)
