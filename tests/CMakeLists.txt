@@ -15,3 +15,4 @@ function(nybble_test name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(hub)

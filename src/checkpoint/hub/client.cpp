@@ -1,0 +1,197 @@
+#include "checkpoint/hub/client.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <exception>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace nybble::hub {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+constexpr int kConnectSeconds = 15;
+
+std::string url_encode(std::string_view text) {
+  const std::unique_ptr<char, void (*)(void*)> encoded(
+      curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);
+  return encoded.get();
+}
+
+std::optional<uint64_t> leading_number(std::string_view text) {
+  uint64_t value = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) return std::nullopt;
+  return value;
+}
+
+// Of the latest response; empty if it has none.
+std::string header(CURL* curl, const char* name) {
+  curl_header* found = nullptr;
+  return curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &found) == CURLHE_OK ? found->value : "";
+}
+
+long status_of(CURL* curl) {
+  long status = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  return status;
+}
+
+// Hands the body of a successful response on, and keeps exceptions out of libcurl's frames.
+struct Receiver {
+  CURL* curl;
+  const FunctionRef<bool(std::string_view)>* body;
+  std::exception_ptr error;
+
+  static size_t receive(char* data, size_t /*one*/, size_t size, void* context) {
+    auto& self = *static_cast<Receiver*>(context);
+    try {
+      const bool wanted = self.body != nullptr && status_of(self.curl) / 100 == 2 && size > 0;
+      return !wanted || (*self.body)({data, size}) ? size : 0;
+    } catch (...) {
+      self.error = std::current_exception();
+      return 0;
+    }
+  }
+};
+
+// Where the latest response's body starts in a file of `size` bytes. Nothing if it says that it is of another file,
+// as a proxy's log-in page would.
+std::optional<uint64_t> body_offset(CURL* curl, uint64_t size) {
+  if (status_of(curl) == 200 && leading_number(header(curl, "content-length")).value_or(size) == size) return 0;
+  const std::string range = header(curl, "content-range");
+  if (!range.starts_with("bytes ") || !range.ends_with(fmt::format("/{}", size))) return std::nullopt;
+  return leading_number(range.substr(6));
+}
+
+}  // namespace
+
+bool is_hash(std::string_view text) {
+  return text.size() >= 32 && text.size() <= 128 &&
+         std::ranges::all_of(text, [](unsigned char c) { return std::isxdigit(c) || c == '-'; });
+}
+
+Client::Client(std::string id, HubOptions options)
+    : id_(std::move(id)), options_(std::move(options)), curl_(curl_easy_init(), curl_easy_cleanup) {
+  if (!curl_) fail("cannot start libcurl");
+  while (options_.endpoint.ends_with('/')) options_.endpoint.pop_back();
+  const bool secure = ascii_lower(options_.endpoint).starts_with("https://");
+  if (!secure && !ascii_lower(options_.endpoint).starts_with("http://")) {
+    fail("HF_ENDPOINT must start with https:// or http://, but is '{}'", options_.endpoint);
+  }
+  CURL* curl = curl_.get();
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, secure ? "https" : "http,https");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "nybble");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, long{std::min(kConnectSeconds, options_.timeout_seconds)});
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, long{options_.timeout_seconds});
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
+  curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::receive);
+  if (!options_.ca_bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
+}
+
+Client::Reply Client::request(const std::string& revision, const std::string& name, uint64_t offset, const Body* body) {
+  CURL* curl = curl_.get();
+  Receiver receiver{curl, body};
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+  curl_easy_setopt(curl, body != nullptr ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+  curl_easy_setopt(curl, CURLOPT_RANGE, offset > 0 ? fmt::format("{}-", offset).c_str() : nullptr);
+
+  std::string url = fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, id_, url_encode(revision), url_encode(name));
+  const std::string origin = url.substr(0, url.find('/', url.find("//") + 2) + 1);
+  Reply reply;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    const bool send_token = !options_.token.empty() && url.starts_with(origin);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, send_token ? options_.token.c_str() : nullptr);
+    curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
+    const CURLcode code = curl_easy_perform(curl);
+    if (receiver.error) std::rethrow_exception(receiver.error);
+    if (code != CURLE_OK) return {.failure = curl_easy_strerror(code)};
+
+    reply.status = status_of(curl);
+    for (const char* key : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-error-code", "x-error-message"}) {
+      if (reply.headers[key].empty()) reply.headers[key] = header(curl, key);
+    }
+    const char* next = nullptr;
+    curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &next);
+    // The redirect to a large file's storage describes that file.
+    if (next == nullptr || (body == nullptr && !reply.headers["x-linked-size"].empty())) {
+      for (const char* key : {"etag", "content-length"}) reply.headers[key] = header(curl, key);
+      if (next != nullptr) reply.status = 200;
+      return reply;
+    }
+    url = next;
+  }
+  return {.failure = "too many redirects"};
+}
+
+void Client::check(Reply& reply, const std::string& revision, const std::string& name) const {
+  const std::string& host = options_.endpoint;
+  if (!reply.failure.empty()) fail("cannot download {} of {} from {}: {}", name, id_, host, reply.failure);
+  if (reply.status / 100 == 2) return;
+  const std::string& code = reply.headers["x-error-code"];
+  const std::string& message = reply.headers["x-error-message"];
+  const char* token = options_.token.empty() ? "set HF_TOKEN" : "check that your token (HF_TOKEN) gives access";
+  if (code == "GatedRepo") fail("{} is gated: accept its terms at {}/{} and {}", id_, host, id_, token);
+  if (code == "RevisionNotFound") fail("{} has no revision '{}'", id_, revision);
+  if (code == "RepoNotFound" || (reply.status == 401 && !message.starts_with("Invalid credentials"))) {
+    fail("{} is neither a directory nor a model at {}; if it is private, {}", id_, host, token);
+  }
+  fail("cannot download {} of {} from {}: HTTP status {}{}{}", name, id_, host, reply.status,
+       message.empty() ? "" : ", ", message.substr(0, 200));
+}
+
+std::optional<RemoteFile> Client::find(const std::string& revision, const std::string& name) {
+  Reply reply = request(revision, name);
+  const std::string& code = reply.headers["x-error-code"];
+  if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
+  check(reply, revision, name);
+
+  const auto either = [&](const char* linked, const char* own) {
+    return reply.headers[reply.headers[linked].empty() ? own : linked];
+  };
+  std::string etag = either("x-linked-etag", "etag");
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  const std::string& commit = reply.headers["x-repo-commit"];
+  const std::optional<uint64_t> size = leading_number(either("x-linked-size", "content-length"));
+  const char* lacking = !is_hash(commit) ? "commit" : !is_hash(etag) ? "etag" : !size ? "size" : nullptr;
+  if (lacking != nullptr) fail("{} gave no valid {} for {} of {}", options_.endpoint, lacking, name, id_);
+  return RemoteFile{name, commit, etag, *size};
+}
+
+bool Client::download(const RemoteFile& file, uint64_t offset, Sink sink) {
+  while (offset < file.size) {
+    std::optional<uint64_t> position;
+    bool overlong = false;
+    const auto receive = [&](std::string_view bytes) {
+      if (!position) {
+        position = body_offset(curl_.get(), file.size);
+        if (!position || *position > offset) {
+          fail("{} sent something other than the {} bytes of {}", options_.endpoint, file.size, file.name);
+        }
+      }
+      overlong = bytes.size() > file.size - *position;
+      if (overlong) return false;
+      sink(*position, bytes);
+      *position += bytes.size();
+      return true;
+    };
+    const Body body = receive;
+    Reply reply = request(file.commit, file.name, offset, &body);
+    if (overlong) return false;
+    if (reply.failure.empty() || position.value_or(0) <= offset) {
+      check(reply, file.commit, file.name);
+      return position == file.size;
+    }
+    offset = *position;
+  }
+  return true;
+}
+
+}  // namespace nybble::hub

@@ -1,0 +1,187 @@
+#include "checkpoint/hub/hub.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "base/strings.h"
+#include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/client.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+using hub::RemoteFile;
+using hub::Snapshot;
+using State = Snapshot::State;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+// In the order of download. What a model cannot do without comes last, so that it vouches for the files before it.
+constexpr std::array kConfigFiles = {"quant_config.json", "quantize_config.json", "hf_quant_config.json", kConfig};
+constexpr std::array kTextFiles = {"chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
+                                   "added_tokens.json",   "generation_config.json", "tokenizer_config.json",
+                                   "tiktoken.model",      "tokenizer.json"};
+
+std::vector<std::string> small_files(Fetch fetch) {
+  std::vector<std::string> names(kConfigFiles.begin(), kConfigFiles.end());
+  if (fetch != Fetch::kConfig) names.insert(names.end(), kTextFiles.begin(), kTextFiles.end());
+  return names;
+}
+
+// Whether the text is up to `max_parts` plain names joined by slashes, and so stays below the folder it is put in.
+bool is_plain_path(std::string_view text, int max_parts) {
+  const std::string framed = fmt::format("/{}/", text);
+  const auto plain = [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_' || c == '.' || c == '/'; };
+  return text.size() <= 200 && std::ranges::all_of(text, plain) && std::ranges::count(text, '/') < max_parts &&
+         framed.find("/.") == std::string::npos && framed.find("//") == std::string::npos;
+}
+
+std::set<std::string> shard_names(const Snapshot& snapshot) {
+  const Setting map = Setting::load(snapshot.folder() / kIndex)["weight_map"];
+  std::set<std::string> names;
+  for (const auto& [tensor, file] : map.entries()) {
+    const auto [name, is_new] = names.insert(file.as<std::string>());
+    if (is_new && !(is_plain_path(*name, 1) && name->ends_with(".safetensors"))) {
+      file.reject("does not name a safetensors file beside the index");
+    }
+  }
+  if (names.empty()) map.reject("names no files");
+  return names;
+}
+
+// A file of the weights that is not cached, or "".
+std::string missing_weights(const Snapshot& snapshot) {
+  if (snapshot.state(kWeights) == State::kCached) return "";
+  if (snapshot.state(kIndex) != State::kCached) return kWeights;
+  for (const std::string& name : shard_names(snapshot)) {
+    if (snapshot.state(name) != State::kCached) return name;
+  }
+  return "";
+}
+
+// A file that is certainly needed and is not cached, or "".
+std::string missing_file(const Snapshot& snapshot, Fetch fetch) {
+  if (snapshot.state(kConfig) != State::kCached) return kConfig;
+  for (const std::string& name : small_files(fetch)) {
+    const State state = snapshot.state(name);
+    const bool essential = name == "tokenizer.json" && snapshot.state("tiktoken.model") != State::kCached;
+    if (state == State::kNotDownloaded || (state == State::kUnknown && essential)) return name;
+  }
+  return fetch == Fetch::kEverything ? missing_weights(snapshot) : "";
+}
+
+bool is_complete(const Snapshot& snapshot, Fetch fetch) {
+  if (!missing_file(snapshot, fetch).empty()) return false;
+  const auto known = [&](const std::string& name) { return snapshot.state(name) != State::kUnknown; };
+  if (std::ranges::all_of(small_files(fetch), known)) return true;
+
+  // transformers leaves no word on files that it never asks for. A model that it loaded whole has none that matter.
+  return known("generation_config.json") && known("tokenizer_config.json") &&
+         missing_file(snapshot, Fetch::kEverything).empty() &&
+         (known("chat_template.jinja") ||
+          Setting::load_if_present(snapshot.folder() / "tokenizer_config.json")["chat_template"]);
+}
+
+void store_all(const std::vector<RemoteFile>& files, const std::string& id, const Snapshot& snapshot,
+               hub::Client& client) {
+  uint64_t total = 0;
+  uint64_t to_download = 0;
+  for (const RemoteFile& file : files) {
+    total += file.size;
+    to_download += snapshot.bytes_to_download(file);
+  }
+  fs::create_directories(snapshot.folder());
+  if (const uint64_t room = fs::space(snapshot.folder()).available; room > 0 && room < to_download) {
+    fail("{} needs {}, but only {} is free in {}; HF_HOME moves the cache", id, format_bytes(to_download),
+         format_bytes(room), snapshot.folder().parent_path().parent_path().string());
+  }
+
+  ProgressBar bar("downloading " + id, to_download < 1'000'000 ? 5 : 0);
+  uint64_t done = 0;
+  for (const RemoteFile& file : files) {
+    snapshot.store(file, client, [&](uint64_t bytes) { bar.update(done + bytes, total); });
+    done += file.size;
+  }
+}
+
+fs::path download(const std::string& id, Fetch fetch, const HubOptions& options) {
+  hub::Client client(id, options);
+  // Every later request names this commit, so that a push in between cannot mix two versions.
+  const std::optional<RemoteFile> config = client.find(options.revision, kConfig);
+  if (!config) fail("{} is neither a directory nor a model with a config.json at {}", id, options.endpoint);
+  const Snapshot snapshot(options.cache, id, config->commit);
+
+  std::vector<RemoteFile> files;
+  std::vector<std::string> absent;
+  const auto want = [&](const std::string& name) {
+    if (snapshot.state(name) == State::kCached) return true;
+    if (snapshot.state(name) == State::kNotInRepository) return false;
+    const std::optional<RemoteFile> file = name == kConfig ? config : client.find(config->commit, name);
+    file ? files.push_back(*file) : absent.push_back(name);
+    return file.has_value();
+  };
+  for (const std::string& name : small_files(fetch)) want(name);
+  // A single file goes before an index, as in transformers: some exporters leave their source's index behind.
+  if (fetch == Fetch::kEverything && !want(kWeights)) {
+    if (!want(kIndex)) fail("{} has neither {} nor {}; only safetensors weights can be read", id, kWeights, kIndex);
+    store_all(std::exchange(files, {}), id, snapshot, client);
+    for (const std::string& name : shard_names(snapshot)) {
+      if (!want(name)) fail("{} lacks {}, which its index names", id, name);
+    }
+  }
+  store_all(files, id, snapshot, client);
+  for (const std::string& name : absent) snapshot.record_absent(name);
+  snapshot.record_revision(options.revision);
+  return snapshot.folder();
+}
+
+fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& options) {
+  const std::optional<Snapshot> cached = Snapshot::of_revision(options.cache, id, options.revision);
+  if (cached && is_complete(*cached, fetch)) return cached->folder();
+
+  const std::string missing = cached ? missing_file(*cached, fetch) : "a complete copy";
+  if (options.offline) {
+    if (missing.empty()) return cached->folder();
+    fail("{} is not a directory, the cache in {} lacks {}, and HF_HUB_OFFLINE forbids a download", id,
+         options.cache.string(), missing);
+  }
+  try {
+    return download(id, fetch, options);
+  } catch (const std::runtime_error& error) {
+    if (!missing.empty()) throw;
+    warning("using the cached files, which may lack optional ones: {}", error.what());
+    return cached->folder();
+  }
+}
+
+}  // namespace
+
+fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options) {
+  const std::string& name = directory_or_hub_id;
+  std::error_code error;
+  const fs::file_status status = fs::status(name, error);
+  if (fs::is_directory(status)) return name;
+  if (fs::exists(status)) fail("{} is not a directory: name the folder that holds config.json", name);
+  if (!is_plain_path(name, 2) || name.find("--") != std::string::npos) {
+    fail("'{}' is not a directory ({}), nor a hub id such as owner/name", name, error.message());
+  }
+  if (!is_plain_path(options.revision, 8)) fail("'{}' is not a branch, tag or commit", options.revision);
+  try {
+    return resolve_hub_id(name, fetch, options);
+  } catch (const fs::filesystem_error& problem) {
+    fail("cannot write to the cache at {}: {}", problem.path1().string(), problem.code().message());
+  }
+}
+
+}  // namespace nybble

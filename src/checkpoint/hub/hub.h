@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace nybble {
+
+struct HubOptions {
+  std::string endpoint = "https://huggingface.co";
+  std::filesystem::path cache;
+  std::string token;
+  bool offline = false;
+  std::string revision = "main";
+  std::string ca_bundle;     // empty for the system's
+  int timeout_seconds = 30;  // how long the server may stay silent
+
+  // Reads the variables and the token file that huggingface_hub reads.
+  static HubOptions from_environment();
+};
+
+// Each value includes those before it.
+enum class Fetch : uint8_t {
+  kConfig,  // the model's and the quantizer's configs
+  kText,    // the generation config, tokenizer and chat templates
+  kEverything,
+};
+
+// The directory that holds a model. A hub id is downloaded into huggingface_hub's cache, unless it is there already:
+// then no request is made, not even for a newer commit.
+std::filesystem::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options);
+
+}  // namespace nybble

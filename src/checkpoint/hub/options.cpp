@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/strings.h"
+#include "checkpoint/hub/hub.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first of these variables that is set and not empty.
+std::string variable(std::initializer_list<const char*> names, std::string fallback = "") {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+// No shell has expanded "~" in a value from a service file or a container's settings.
+fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
+  const std::string value = variable(names, fallback);
+  return value == "~" || value.starts_with("~/") ? variable({"HOME"}, ".") + value.substr(1) : value;
+}
+
+std::string stored_token(const fs::path& file) {
+  try {
+    return read_text_file(file);
+  } catch (const Error&) {
+    return "";  // most models need none, and the error for those that do says how to give one
+  }
+}
+
+}  // namespace
+
+HubOptions HubOptions::from_environment() {
+  HubOptions options;
+  options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
+  const fs::path home = path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
+  options.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+
+  options.token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  if (options.token.empty()) options.token = stored_token(path_variable({"HF_TOKEN_PATH"}, home / "token"));
+  std::erase_if(options.token, [](unsigned char c) { return std::isspace(c); });
+
+  const std::string offline = ascii_lower(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  options.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  options.ca_bundle = variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE"});
+  const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
+  if (timeout > 0) options.timeout_seconds = static_cast<int>(std::min(timeout, 86'400L));
+  return options;
+}
+
+}  // namespace nybble
