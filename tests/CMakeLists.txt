@@ -16,3 +16,4 @@ endfunction()
 
 add_subdirectory(base)
 add_subdirectory(hub)
+add_subdirectory(tokenizer)

@@ -1,0 +1,3 @@
+nybble_layer(text USES nybble_base PRIVATE_USES PkgConfig::pcre2 PkgConfig::utf8proc)
+
+add_subdirectory(tokenizer)

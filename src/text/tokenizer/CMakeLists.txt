@@ -1,0 +1,12 @@
+target_sources(nybble_text PRIVATE
+  added_tokens.cpp
+  bpe.cpp
+  normalizer.cpp
+  pattern.cpp
+  pre_tokenizer.cpp
+  text_stream.cpp
+  tokenizer.cpp
+  tokenizer_document.cpp
+  tokenizer_json.cpp
+  unicode.cpp
+  vocabulary.cpp)

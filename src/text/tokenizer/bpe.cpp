@@ -1,0 +1,76 @@
+#include "text/tokenizer/bpe.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "base/integers.h"
+
+namespace nybble {
+
+MergeTable::MergeTable(size_t capacity) : slots_(std::bit_ceil(capacity + capacity / 2 + 1)) {}
+
+size_t MergeTable::slot_of(int32_t left, int32_t right) const {
+  const size_t mask = slots_.size() - 1;
+  for (size_t index = mix_bits(static_cast<uint64_t>(left) << 32 | right);; ++index) {
+    const Slot& slot = slots_[index & mask];
+    if (slot.merge.rank == Merge::kNever || (slot.left == left && slot.right == right)) return index & mask;
+  }
+}
+
+BpeEncoder::BpeEncoder(const BpeModel& model) : model_(model) {
+  for (size_t value = 0; value < byte_ids_.size(); ++value) {
+    const auto byte = static_cast<char>(value);
+    byte_ids_[value] = model.vocabulary.find({&byte, 1});
+  }
+}
+
+void BpeEncoder::encode(std::string_view piece, std::vector<int32_t>& ids) {
+  if (const auto whole = model_.ignore_merges ? model_.vocabulary.find(piece) : std::nullopt) {
+    ids.push_back(*whole);
+    return;
+  }
+  split_into_bytes(piece);
+  if (symbols_.empty()) return;
+  for (int32_t place = 0; place < std::ssize(symbols_); ++place) consider_pair(place);
+  while (!queue_.empty()) {
+    std::ranges::pop_heap(queue_, std::greater{});
+    const auto rank = static_cast<uint32_t>(queue_.back() >> 32);
+    const auto place = static_cast<int32_t>(queue_.back());
+    queue_.pop_back();
+    Symbol& left = symbols_[place];
+    if (left.with_next.rank != rank) continue;
+    Symbol& right = symbols_[left.next];
+    left.id = left.with_next.result;
+    left.next = right.next;
+    right.with_next = {};
+    if (left.next != kNone) symbols_[left.next].previous = place;
+    if (left.previous != kNone) consider_pair(left.previous);
+    consider_pair(place);
+  }
+  for (int32_t place = 0; place != kNone; place = symbols_[place].next) ids.push_back(symbols_[place].id);
+}
+
+void BpeEncoder::split_into_bytes(std::string_view piece) {
+  symbols_.clear();
+  bool after_unknown = false;
+  for (const char byte : piece) {
+    std::optional<int32_t> id = byte_ids_[static_cast<uint8_t>(byte)];
+    const bool unknown = !id;
+    if (unknown && !(after_unknown && model_.fuse_unknown)) id = model_.unknown;
+    after_unknown = unknown;
+    const auto place = static_cast<int32_t>(symbols_.size());
+    if (id) symbols_.push_back({.id = *id, .previous = place - 1, .next = place + 1});
+  }
+  if (!symbols_.empty()) symbols_.back().next = kNone;
+}
+
+void BpeEncoder::consider_pair(int32_t left) {
+  Symbol& symbol = symbols_[left];
+  symbol.with_next = symbol.next == kNone ? Merge{} : model_.merges.find(symbol.id, symbols_[symbol.next].id);
+  if (symbol.with_next.rank == Merge::kNever) return;
+  queue_.push_back(static_cast<uint64_t>(symbol.with_next.rank) << 32 | left);
+  std::ranges::push_heap(queue_, std::greater{});
+}
+
+}  // namespace nybble

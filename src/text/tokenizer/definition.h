@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/pre_tokenizer.h"
+
+namespace nybble {
+
+// What a byte-level tokenizer does, whichever file format described it. Each format's reader ends in this.
+struct TokenizerDefinition {
+  std::vector<AddedToken> added_tokens;  // the model's vocabulary has their bytes too
+  std::optional<NormalForm> normal_form;
+  PreTokenizer pre_tokenizer;
+  BpeModel model;
+  // The ids around a text that is encoded with special tokens.
+  std::vector<int32_t> prefix;
+  std::vector<int32_t> suffix;
+};
+
+}  // namespace nybble

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "text/prompt.h"
+
+namespace nybble {
+
+// Byte-level BPE, id for id as in the `tokenizers` library. Any number of threads may share one.
+class Tokenizer {
+ public:
+  static Tokenizer load(const std::filesystem::path& model_folder);
+
+  // Special tokens in the text are recognised. `add_special_tokens` asks for those that the tokenizer puts around a
+  // text, such as BOS. Text that is not UTF-8 is an error.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  // The ids of the joined spans, with nothing around them. A special token that overlaps the user's text stays
+  // ordinary text; added tokens that are not special match anywhere.
+  std::vector<int32_t> encode(const Prompt& prompt) const;
+
+  // May be part of a character. Empty for unknown ids.
+  std::string_view token_bytes(int32_t id) const;
+  bool is_special(int32_t id) const;
+  // The added token with this content, or else the token with these bytes: "\n", not its spelling in the file.
+  std::optional<int32_t> find(std::string_view token) const;
+  // As tokenizer_config.json or special_tokens_map.json names it.
+  std::optional<int32_t> eos() const { return eos_; }
+  // One more than the highest id. A model's embedding may have more rows.
+  int size() const;
+
+ private:
+  struct Tables;
+  class Encoder;
+
+  Tokenizer() = default;
+
+  std::shared_ptr<const Tables> tables_;
+  std::optional<int32_t> eos_;
+};
+
+}  // namespace nybble

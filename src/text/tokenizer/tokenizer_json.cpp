@@ -1,0 +1,288 @@
+#include "text/tokenizer/tokenizer_json.h"
+
+#include <algorithm>
+#include <array>
+#include <unordered_map>
+#include <utility>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "text/tokenizer/tokenizer_document.h"
+
+namespace nybble {
+namespace {
+
+// Each split is a level of recursion.
+constexpr size_t kMaxSplits = 64;
+
+constexpr std::string_view kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+// The library's Digits goes by Unicode 17, one edition past its patterns.
+constexpr std::string_view kDigitPattern = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
+
+// The file spells a byte as a visible character: itself where Latin-1 has one, or else the next from U+0100 on.
+constexpr auto kByteOfCharacter = [] {
+  std::array<int16_t, 0x144> bytes{};
+  bytes.fill(-1);
+  size_t spare = 0x100;
+  for (int16_t byte = 0; byte < 256; ++byte) {
+    const bool visible = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    bytes[visible ? byte : spare++] = byte;
+  }
+  return bytes;
+}();
+
+// False if `token` is not spelled in those characters.
+bool append_bytes(std::string_view token, std::string& bytes) {
+  for (size_t position = 0; position < token.size();) {
+    const char32_t character = next_character(token, position);
+    if (character >= kByteOfCharacter.size() || kByteOfCharacter[character] < 0) return false;
+    bytes += static_cast<char>(kByteOfCharacter[character]);
+  }
+  return true;
+}
+
+std::string in_quotes(std::string_view text) { return fmt::format("'{}'", escape_controls(text)); }
+
+[[noreturn]] void refuse(const Setting& name, std::string_view supported) {
+  name.reject(fmt::format("{} is not supported (supported: {})", in_quotes(name.as<std::string>()), supported));
+}
+
+// The steps of a stage, with every Sequence opened.
+std::vector<Setting> steps_of(const Setting& stage, std::string_view list_key) {
+  if (!stage) return {};
+  if (stage["type"].keyword() != "sequence") return {stage};
+  std::vector<Setting> steps;
+  for (const Setting& item : stage[list_key].items()) {
+    for (Setting& step : steps_of(item, list_key)) steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+void require_plain_bpe(const Setting& model) {
+  if (!model) model.reject("is missing");
+  if (model["type"].keyword("bpe") != "bpe") refuse(model["type"], "BPE");
+  if (model["byte_fallback"].value_or(false)) {
+    model["byte_fallback"].reject("is not supported: only byte-level BPE is, not SentencePiece's kind");
+  }
+  if (model["dropout"].value_or(0.0) != 0) model["dropout"].reject("is not supported");
+  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!model[key].keyword().empty()) model[key].reject("is not supported");
+  }
+  if (!model["vocab"].is_object()) model["vocab"].reject("must be an object");
+  if (!model["merges"].is_array()) model["merges"].reject("must be a list");
+}
+
+// Any row of normal forms equals one of them.
+std::optional<NormalForm> read_normal_form(const Setting& normalizer) {
+  std::optional<NormalForm> form;
+  for (const Setting& step : steps_of(normalizer, "normalizers")) {
+    const std::string type = step["type"].keyword();
+    const bool compatibility = type == "nfkc" || type == "nfkd";
+    if (!compatibility && type != "nfc" && type != "nfd") refuse(step["type"], "NFC, NFD, NFKC, NFKD");
+    form = NormalForm{.compatibility = compatibility || (form && form->compatibility), .composed = type.back() == 'c'};
+  }
+  return form;
+}
+
+Pattern read_pattern(const Setting& pattern) {
+  if (pattern["String"]) return Pattern::literal(pattern["String"].as<std::string>());
+  const auto expression = pattern["Regex"].as<std::string>();
+  try {
+    return Pattern(expression);
+  } catch (const Error& error) {
+    pattern["Regex"].reject(fmt::format("cannot be used: {}", escape_controls(error.what())));
+  }
+}
+
+Split::Behavior read_behavior(const Setting& behavior) {
+  const std::string name = behavior.keyword();
+  if (name == "isolated") return Split::Behavior::kIsolated;
+  if (name == "removed") return Split::Behavior::kRemoved;
+  if (name == "mergedwithprevious") return Split::Behavior::kMergedWithPrevious;
+  if (name == "mergedwithnext") return Split::Behavior::kMergedWithNext;
+  if (name == "contiguous") return Split::Behavior::kContiguous;
+  refuse(behavior, "Isolated, Removed, MergedWithPrevious, MergedWithNext, Contiguous");
+}
+
+PreTokenizer read_pre_tokenizer(const Setting& stage) {
+  const std::vector<Setting> steps = steps_of(stage, "pretokenizers");
+  if (steps.size() > kMaxSplits) stage.reject(fmt::format("has more than {} steps", kMaxSplits));
+  PreTokenizer result;
+  bool byte_level = false;
+  for (const Setting& step : steps) {
+    const std::string type = step["type"].keyword();
+    if (byte_level) step.reject("is not supported after ByteLevel");
+    if (type == "split") {
+      result.splits.push_back(
+          {read_pattern(step["pattern"]), read_behavior(step["behavior"]), step["invert"].value_or(false)});
+    } else if (type == "digits") {
+      const bool individual = step["individual_digits"].value_or(false);
+      result.splits.push_back(
+          {Pattern(kDigitPattern), individual ? Split::Behavior::kIsolated : Split::Behavior::kContiguous});
+    } else if (type == "bytelevel") {
+      byte_level = true;
+      result.add_prefix_space = step["add_prefix_space"].value_or(true);
+      if (step["use_regex"].value_or(true)) result.splits_after_prefix.push_back({Pattern(kGpt2Pattern)});
+    } else {
+      refuse(step["type"], "Split, Digits, ByteLevel");
+    }
+  }
+  if (!byte_level) stage.reject("has no ByteLevel step: only byte-level BPE is supported");
+  return result;
+}
+
+void read_template(const Setting& processor, TokenizerDefinition& definition) {
+  int texts = 0;
+  for (const Setting& piece : processor["single"].items()) {
+    if (piece["Sequence"]) {
+      ++texts;
+      continue;
+    }
+    const Setting ids = processor["special_tokens"][piece["SpecialToken"]["id"].as<std::string>()]["ids"];
+    if (!ids) ids.reject("is missing");
+    for (const Setting& id : ids.items()) {
+      if (id.as<int>() < 0 || id.as<int>() >= definition.model.vocabulary.size()) id.reject("is not in the vocabulary");
+      (texts == 0 ? definition.prefix : definition.suffix).push_back(id.as<int>());
+    }
+  }
+  if (texts != 1) processor["single"].reject("must hold the text once");
+}
+
+void read_post_processor(const Setting& stage, TokenizerDefinition& definition) {
+  bool has_template = false;
+  for (const Setting& step : steps_of(stage, "processors")) {
+    const std::string type = step["type"].keyword();
+    if (type == "bytelevel") continue;  // changes offsets only
+    if (type != "templateprocessing") refuse(step["type"], "TemplateProcessing, ByteLevel");
+    if (std::exchange(has_template, true)) step.reject("is not supported after another TemplateProcessing");
+    read_template(step, definition);
+  }
+}
+
+// Turns the file's spellings of tokens into bytes and ids.
+class ModelReader {
+ public:
+  ModelReader(const TokenizerDocument& document, BpeModel& model)
+      : document_(document), settings_(document.settings["model"]), model_(model) {}
+
+  void read_vocabulary() {
+    model_.vocabulary = Vocabulary(document_.tokens.size());
+    for (size_t i = 0; i < document_.tokens.size(); ++i) {
+      const std::string_view token = document_.tokens[i];
+      const int32_t id = document_.token_ids[i];
+      if (!model_.vocabulary.bytes(id).empty()) settings_["vocab"].reject(fmt::format("has the id {} twice", id));
+      if (decode(token)) {
+        model_.vocabulary.add(id, bytes_);
+      } else {
+        add_verbatim(id, token);
+      }
+    }
+  }
+
+  void read_merges() {
+    const size_t count = document_.merge_halves.size() / 2;
+    model_.merges = MergeTable(count);
+    std::string joined;
+    for (uint32_t rank = 0; rank < count; ++rank) {
+      const auto id_of = [&](std::string_view token) {
+        const std::optional<int32_t> id = find(token);
+        if (!id) settings_["merges"].reject(fmt::format("needs {}, which is not in the vocabulary", in_quotes(token)));
+        return *id;
+      };
+      const std::string_view left = document_.merge_halves[2 * rank];
+      const std::string_view right = document_.merge_halves[2 * rank + 1];
+      const int32_t left_id = id_of(left);
+      const int32_t right_id = id_of(right);
+      model_.merges.add(left_id, right_id, {rank, id_of(joined.assign(left).append(right))});
+    }
+  }
+
+  void read_options() {
+    model_.ignore_merges = settings_["ignore_merges"].value_or(false);
+    model_.fuse_unknown = settings_["fuse_unk"].value_or(false);
+    const Setting unknown = settings_["unk_token"];
+    if (!unknown) return;
+    model_.unknown = find(unknown.as<std::string>());
+    for (int byte = 0; byte < 256 && !model_.unknown; ++byte) {
+      if (!model_.vocabulary.find(std::string(1, static_cast<char>(byte)))) unknown.reject("is not in the vocabulary");
+    }
+  }
+
+  // Like the library, this numbers new tokens in order from the end of the vocabulary, whatever ids the file states.
+  std::vector<AddedToken> read_added_tokens() {
+    std::vector<AddedToken> tokens;
+    std::unordered_map<std::string, size_t> places;
+    auto next_id = static_cast<int32_t>(document_.tokens.size());
+    for (const Setting& entry : document_.settings["added_tokens"].items()) {
+      AddedToken token{.content = entry["content"].as<std::string>(), .special = entry["special"].value_or(false)};
+      if (token.content.empty()) continue;
+      token.normalized = entry["normalized"].value_or(!token.special);
+      token.single_word = entry["single_word"].value_or(false);
+      token.lstrip = entry["lstrip"].value_or(false);
+      token.rstrip = entry["rstrip"].value_or(false);
+      const auto [place, is_new] = places.try_emplace(token.content, tokens.size());
+      if (!is_new) {
+        token.id = tokens[place->second].id;
+        tokens[place->second] = std::move(token);
+        continue;
+      }
+      const std::optional<int32_t> known = find(token.content);
+      token.id = known ? *known : next_id++;
+      if (!known) {
+        if (token.id >= Vocabulary::kMaxSize) entry.reject("is one token too many");
+        if (!model_.vocabulary.bytes(token.id).empty()) entry.reject("would take the id of another token");
+        model_.vocabulary.add_for_decoding(token.id, decode(token.content) ? bytes_ : token.content);
+      }
+      tokens.push_back(std::move(token));
+    }
+    return tokens;
+  }
+
+ private:
+  bool decode(std::string_view token) {
+    bytes_.clear();
+    return append_bytes(token, bytes_);
+  }
+
+  // No bytes spell such a token, so merging never reaches it. It decodes to its own text.
+  void add_verbatim(int32_t id, std::string_view token) {
+    model_.vocabulary.add_for_decoding(id, token);
+    verbatim_ids_[token] = id;
+  }
+
+  std::optional<int32_t> find(std::string_view token) {
+    if (decode(token)) return model_.vocabulary.find(bytes_);
+    const auto found = verbatim_ids_.find(token);
+    return found == verbatim_ids_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  const TokenizerDocument& document_;
+  Setting settings_;
+  BpeModel& model_;
+  std::unordered_map<std::string_view, int32_t> verbatim_ids_;
+  std::string bytes_;
+};
+
+}  // namespace
+
+TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path) {
+  const TokenizerDocument document = TokenizerDocument::load(path);
+  const Setting& settings = document.settings;
+  require_plain_bpe(settings["model"]);
+  TokenizerDefinition definition;
+  definition.normal_form = read_normal_form(settings["normalizer"]);
+  definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"]);
+  for (const Setting& step : steps_of(settings["decoder"], "decoders")) {
+    if (step["type"].keyword() != "bytelevel") refuse(step["type"], "ByteLevel");
+  }
+  ModelReader reader(document, definition.model);
+  reader.read_vocabulary();
+  reader.read_merges();
+  reader.read_options();
+  definition.added_tokens = reader.read_added_tokens();
+  read_post_processor(settings["post_processor"], definition);
+  return definition;
+}
+
+}  // namespace nybble

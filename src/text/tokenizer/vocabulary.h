@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace nybble {
+
+// Token ids and their bytes, both ways, in three allocations.
+class Vocabulary {
+ public:
+  // Bounds the memory that a stray id in a file can claim.
+  static constexpr int32_t kMaxSize = 1 << 22;
+
+  // Room for this many calls of `add`.
+  explicit Vocabulary(size_t capacity = 0);
+
+  // A token that merging may produce. `id` is in 0 .. kMaxSize - 1.
+  void add(int32_t id, std::string_view bytes);
+  // A token that is only decoded: `find` does not see it.
+  void add_for_decoding(int32_t id, std::string_view bytes);
+
+  std::optional<int32_t> find(std::string_view bytes) const;
+  // Empty for unknown ids.
+  std::string_view bytes(int32_t id) const;
+  // One more than the highest id.
+  int size() const { return static_cast<int>(places_.size()); }
+
+ private:
+  struct Place {
+    uint32_t offset = 0;
+    uint32_t size = 0;
+  };
+  static constexpr int32_t kFree = -1;
+
+  size_t slot_of(std::string_view bytes) const;
+
+  std::string storage_;
+  std::vector<Place> places_;   // by id
+  std::vector<int32_t> slots_;  // ids, by open addressing; at most half full
+};
+
+}  // namespace nybble

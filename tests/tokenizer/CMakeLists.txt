@@ -1,0 +1,3 @@
+add_executable(tokenizer_driver driver.cpp)
+target_compile_options(tokenizer_driver PRIVATE -O1)
+target_link_libraries(tokenizer_driver PRIVATE nybble_flags nybble_text)
