@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kMaxRedirects = 10;
 constexpr int kConnectSeconds = 15;
+constexpr uint64_t kMaxFileBytes = uint64_t{1} << 50;  // so that sizes can be added up
 
 std::string url_encode(std::string_view text) {
   const std::unique_ptr<char, void (*)(void*)> encoded(
@@ -160,7 +161,8 @@ std::optional<RemoteFile> Client::find(const std::string& revision, const std::s
   std::erase(etag, '"');
   const std::string& commit = reply.headers["x-repo-commit"];
   const std::optional<uint64_t> size = leading_number(either("x-linked-size", "content-length"));
-  const char* lacking = !is_hash(commit) ? "commit" : !is_hash(etag) ? "etag" : !size ? "size" : nullptr;
+  const bool sized = size && *size <= kMaxFileBytes;
+  const char* lacking = !is_hash(commit) ? "commit" : !is_hash(etag) ? "etag" : !sized ? "size" : nullptr;
   if (lacking != nullptr) fail("{} gave no valid {} for {} of {}", options_.endpoint, lacking, name, id_);
   return RemoteFile{name, commit, etag, *size};
 }

@@ -1,0 +1,354 @@
+"""Downloads from a mock hub, and the cache that we share with huggingface_hub."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from mock_hub import MODEL, MockHub
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+CONFIGS = {"config.json", "quantize_config.json"}
+TEXT = CONFIGS | {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+UNWANTED = {"README.md", "pytorch_model.bin", "consolidated.safetensors"}
+SIZE = 300_000
+
+
+@pytest.fixture
+def hub():
+    files = {name: json.dumps({"name": name}).encode() for name in TEXT | UNWANTED}
+    hub = MockHub(files | {WEIGHTS: random.Random(0).randbytes(SIZE)})
+    yield hub
+    hub.stop()
+
+
+class User:
+    """Somebody with an empty home folder, whose hub is the mock."""
+
+    def __init__(self, driver, home, hub):
+        self.driver, self.home, self.hub = driver, home, hub
+        self.cache = home / ".cache" / "huggingface" / "hub"
+        self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def start(self, model=MODEL, fetch="everything", revision="main", **variables):
+        command, environment = [self.driver, model, fetch, revision], self.environment | variables
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.home, env=environment, text=True, **pipes)
+
+    def resolve(self, *arguments, **variables):
+        process = self.start(*arguments, **variables)
+        output, self.log = process.communicate(timeout=120)
+        assert process.returncode == 0, self.log
+        return Path(output.strip())
+
+    def error(self, *arguments, **variables):
+        process = self.start(*arguments, **variables)
+        output, log = process.communicate(timeout=120)
+        lines = [line for line in log.splitlines() if not line.startswith("downloading")]
+        assert (process.returncode, output, len(lines)) == (1, "", 1), log
+        return lines[0]
+
+    def python(self, code, **variables):
+        command = [sys.executable, "-c", f"import huggingface_hub as hf\nMODEL = {MODEL!r}\n{code}"]
+        return subprocess.check_output(command, env=self.environment | variables, text=True).strip()
+
+    def assert_holds(self, folder, names):
+        assert {file.name: file.read_bytes() for file in folder.iterdir()} == {n: self.hub.files[n] for n in names}
+
+
+@pytest.fixture
+def user(programs, tmp_path, hub):
+    return User(programs / "hub_driver", tmp_path, hub)
+
+
+@pytest.fixture
+def no_network():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return {"HF_ENDPOINT": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+
+
+def shard(hub, names=SHARDS):
+    weights = hub.files.pop(WEIGHTS)
+    hub.files |= {name: weights[i::2] for i, name in enumerate(SHARDS)}
+    hub.files[INDEX] = json.dumps({"weight_map": {f"t{i}": name for i, name in enumerate(names * 2)}}).encode()
+
+
+def change_content(hub, name, change):
+    """Passes each response that carries the file's bytes through `change`."""
+
+    def tamper(request, status, headers, body):
+        carries = request.method == "GET" and request.name == name and status in (200, 206)
+        return change(status, headers, body) if carries else (status, headers, body)
+
+    hub.tamper = tamper
+
+
+def cut_after(count):
+    return lambda status, headers, body: (status, headers | {"Content-Length": len(body)}, body[:count])
+
+
+def interrupt(user, name, count):
+    counts = iter([count])
+    change_content(user.hub, name, lambda *response: cut_after(next(counts, 0))(*response))
+    assert f"cannot download {name}" in user.error()
+    change_content(user.hub, name, lambda *response: response)
+    user.hub.requests.clear()
+
+
+@pytest.mark.parametrize("redirects", [True, False])
+def test_each_level_fetches_its_files_once(user, hub, redirects):
+    hub.redirects = redirects
+    for fetch, names in [("config", CONFIGS), ("text", TEXT), ("everything", TEXT | {WEIGHTS})]:
+        folder = user.resolve(MODEL, fetch)
+        assert folder == user.cache / "models--owner--model" / "snapshots" / hub.commit
+        user.assert_holds(folder, names)
+        hub.requests.clear()
+        assert user.resolve(MODEL, fetch) == folder
+        assert (hub.requests, user.log) == ([], "")
+
+
+def test_shards_are_those_that_the_index_names(user, hub):
+    shard(hub)
+    user.assert_holds(user.resolve(), {*TEXT, INDEX, *SHARDS})
+    assert not UNWANTED & {request.name for request in hub.requests}
+
+
+def test_a_single_file_goes_before_a_leftover_index(user, hub):
+    hub.files[INDEX] = b'{"weight_map": {"t": "gone.safetensors"}}'
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+def test_empty_and_identical_files(user, hub):
+    hub.files |= {"chat_template.jinja": b"", "generation_config.json": hub.files["config.json"]}
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+def test_a_large_download_shows_progress(user, hub):
+    hub.files[WEIGHTS] *= 10
+    user.resolve()
+    assert "100% of 3" in user.log
+
+
+def test_revisions(user, hub):
+    hub.revisions.add("refs/pr/1")
+    folder = user.resolve(revision="refs/pr/1")
+    assert (folder.parents[1] / "refs/refs/pr/1").read_text() == hub.commit
+    assert user.resolve(revision=hub.commit, HF_HUB_OFFLINE="1") == folder
+    assert "no revision 'v2'" in user.error(revision="v2")
+    assert "not a branch" in user.error(revision="../../x")
+
+
+def test_a_directory_needs_no_network(user, hub):
+    (user.home / MODEL).mkdir(parents=True)
+    assert user.resolve() == Path(MODEL)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("name", ["./a", "../a", "/no/such", "~/a", "a/b/c", "a/", "a b", "a--b", "", "file"])
+def test_a_path_that_is_no_directory(user, hub, name):
+    (user.home / "file").touch()
+    assert "is not a directory" in user.error(name)
+    assert hub.requests == []
+
+
+def test_huggingface_hub_reads_our_cache(user, hub):
+    folder = user.resolve()
+    code = """
+print(hf.snapshot_download(MODEL), hf.hf_hub_download(MODEL, "model.safetensors"), hf.scan_cache_dir().warnings)
+print(hf.try_to_load_from_cache(MODEL, "added_tokens.json") is hf._CACHED_NO_EXIST)"""
+    assert user.python(code, HF_HUB_OFFLINE="1") == f"{folder} {folder / WEIGHTS} []\nTrue"
+    hub.requests.clear()
+    user.python("hf.snapshot_download(MODEL)")
+    assert {request.name for request in hub.downloads()} & hub.files.keys() == UNWANTED
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "hf.snapshot_download(MODEL)",
+        f"for name in {sorted(TEXT - {'quantize_config.json'} | {WEIGHTS})}: hf.hf_hub_download(MODEL, name)",
+    ],
+    ids=["snapshot", "file by file"],
+)
+def test_we_read_huggingface_hubs_cache(user, hub, code):
+    user.python(code)
+    hub.requests.clear()
+    for fetch in ["config", "text", "everything"]:
+        assert (user.resolve(MODEL, fetch) / WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "hf.snapshot_download(MODEL, allow_patterns=['*.json', 'model.safetensors'])",
+        f"for name in {sorted(TEXT - {'chat_template.jinja'} | {WEIGHTS})}: hf.hf_hub_download(MODEL, name)",
+    ],
+    ids=["snapshot", "file by file"],
+)
+def test_we_complete_huggingface_hubs_cache(user, hub, code):
+    user.python(code)
+    hub.requests.clear()
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+    assert {request.name for request in hub.downloads()} == {"chat_template.jinja"}
+
+
+def test_doubt_about_optional_files_does_not_stop_a_start_without_network(user, no_network):
+    user.python(f"for name in ['config.json', 'tokenizer.json', {WEIGHTS!r}]: hf.hf_hub_download(MODEL, name)")
+    folder = user.resolve(**no_network)
+    assert user.log.startswith("warning: using the cached files")
+    assert user.resolve(HF_HUB_OFFLINE="1") == folder
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"XDG_CACHE_HOME": "~/x"},
+        {"XDG_CACHE_HOME": "~/x", "HF_HOME": "~/h"},
+        {"HF_HOME": "~/h", "HUGGINGFACE_HUB_CACHE": "~/old"},
+        {"HF_HOME": "~/h", "HUGGINGFACE_HUB_CACHE": "~/old", "HF_HUB_CACHE": "~/new"},
+    ],
+)
+def test_the_cache_is_where_huggingface_hub_puts_it(user, variables):
+    expected = user.python("from huggingface_hub.constants import *; print(HF_HUB_CACHE)", **variables)
+    assert user.resolve(MODEL, "config", **variables).parents[2] == Path(expected)
+
+
+@pytest.mark.parametrize("name", [*sorted(TEXT), INDEX, *SHARDS])
+def test_an_interrupted_download_is_incomplete_and_resumes(user, hub, name):
+    shard(hub)
+    if name not in CONFIGS:
+        user.resolve(MODEL, "config")
+    count = random.Random(name).randrange(1, len(hub.files[name]))
+    interrupt(user, name, count)
+    assert "HF_HUB_OFFLINE" in user.error(HF_HUB_OFFLINE="Yes")
+    assert hub.requests == []
+    user.assert_holds(user.resolve(), {*TEXT, INDEX, *SHARDS})
+    assert {request.headers["Range"] for request in hub.downloads(name)} == {f"bytes={count}-"}
+    assert not list(user.cache.rglob("*.incomplete"))
+
+
+def test_a_connection_that_keeps_breaking(user, hub):
+    sizes = random.Random(1)
+    change_content(hub, WEIGHTS, lambda *response: cut_after(sizes.randrange(1, SIZE // 10))(*response))
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+    assert len(hub.downloads(WEIGHTS)) > 10
+
+
+def test_a_server_that_cannot_resume(user, hub):
+    interrupt(user, WEIGHTS, 1000)
+    change_content(hub, WEIGHTS, lambda *_: (200, {}, hub.files[WEIGHTS]))
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        (200, {}, b"<html>Please log in</html>"),
+        (200, {"Content-Length": None}, bytes(SIZE - 1)),
+        (200, {"Content-Length": None}, bytes(SIZE + 1)),
+        (206, {"Content-Range": f"bytes 2000-{SIZE - 1}/{SIZE}"}, bytes(SIZE - 2000)),
+    ],
+    ids=["log-in page", "short", "long", "other range"],
+)
+def test_bytes_of_the_wrong_size_are_not_kept(user, hub, response):
+    interrupt(user, WEIGHTS, 1000)
+    change_content(hub, WEIGHTS, lambda *_: response)
+    assert f"other than the {SIZE} bytes of {WEIGHTS}" in user.error()
+    change_content(hub, WEIGHTS, lambda *response: response)
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+def test_a_deleted_blob_is_fetched_again(user):
+    folder = user.resolve()
+    for name in ["quantize_config.json", WEIGHTS]:
+        (folder / name).resolve().unlink()
+        user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+def test_a_second_process_waits_for_the_first(user, hub):
+    user.resolve(MODEL, "text")
+    started, release = threading.Event(), threading.Event()
+    change_content(hub, WEIGHTS, lambda *response: (started.set(), release.wait(60), response)[-1])
+    first = user.start()
+    assert started.wait(60)
+    second = user.start()
+    assert "waiting for another process" in second.stderr.readline()
+    release.set()
+    assert first.communicate()[0] == second.communicate()[0]
+    assert (first.returncode, second.returncode, len(hub.downloads(WEIGHTS))) == (0, 0, 1)
+
+
+def test_a_silent_server_times_out(user):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        assert "Timeout" in user.error(HF_ENDPOINT=endpoint, HF_HUB_DOWNLOAD_TIMEOUT="1")
+
+
+@pytest.mark.parametrize("variables, token", [({}, "from-file"), ({"HF_TOKEN": "from-variable"}, "from-variable")])
+def test_the_token_goes_to_the_hub_alone(user, hub, variables, token):
+    user.cache.mkdir(parents=True)
+    (user.cache.parent / "token").write_bytes(b"\xef\xbb\xbffrom-file\r\n")
+    user.resolve(HF_ENDPOINT=hub.url + "/", **variables)
+    sent = {(request.server, request.headers.get("Authorization")) for request in hub.requests}
+    assert sent == {("hub", f"Bearer {token}"), ("storage", None)}
+
+
+@pytest.mark.parametrize(
+    "status, headers, message",
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "owner/model is gated"),
+        (403, {"X-Error-Code": "GatedRepo"}, "owner/model is gated"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "neither a directory nor a model"),
+        (404, {}, "nor a model with a config.json"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "Invalid credentials"),
+        (503, {}, "HTTP status 503"),
+        (307, {"Location": "/again"}, "too many redirects"),
+        (200, {}, "no valid commit"),
+        (200, {"X-Repo-Commit": "../" * 14, "ETag": "e" * 40}, "no valid commit"),
+        (200, {"X-Repo-Commit": "c" * 40, "ETag": "../../../" + "e" * 40}, "no valid etag"),
+        (200, {"X-Repo-Commit": "c" * 40, "ETag": "e" * 40, "X-Linked-Size": -1}, "no valid size"),
+        (200, {"X-Repo-Commit": "c" * 40, "ETag": "e" * 40, "X-Linked-Size": 2**64 - 1}, "no valid size"),
+    ],
+)
+def test_a_refusal_is_one_line_and_writes_nothing(user, hub, status, headers, message):
+    hub.tamper = lambda *_: (status, headers, b"")
+    assert message in user.error()
+    assert list(user.home.iterdir()) == []
+
+
+def test_a_redirect_to_a_local_file_is_not_followed(user, hub):
+    (user.home / "local").write_bytes(bytes(SIZE))
+    change_content(hub, WEIGHTS, lambda *_: (302, {"Location": (user.home / "local").as_uri()}, b""))
+    assert "Unsupported protocol" in user.error()
+
+
+@pytest.mark.parametrize("name", ["../a.safetensors", "sub/a.safetensors", "..", "pytorch_model.bin"])
+def test_an_index_names_only_safetensors_beside_it(user, hub, name):
+    shard(hub, [name])
+    assert "does not name a safetensors file beside the index" in user.error()
+
+
+def test_failures_name_their_cause(user, hub, no_network):
+    assert "neither a directory nor a model" in user.error("owner/other")
+    assert f"cannot download config.json of {MODEL} from {no_network['HF_ENDPOINT']}" in user.error(**no_network)
+    assert "HF_ENDPOINT must start with" in user.error(HF_ENDPOINT=hub.url.removeprefix("http://"))
+    (user.home / "file").touch()
+    assert "cannot write to the cache" in user.error(HF_HOME="~/file")
+
+    hub.tamper = lambda request, status, headers, body: (status, headers | {"X-Linked-Size": 10**15}, body)
+    assert "is free in" in user.error()
+    change_content(hub, WEIGHTS, lambda *response: response)
+
+    shard(hub, ["gone.safetensors"])
+    assert "lacks gone.safetensors" in user.error()
+    hub.commit = "c1" * 20
+    del hub.files[INDEX]
+    assert "only safetensors" in user.error()
