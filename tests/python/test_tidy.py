@@ -1,0 +1,51 @@
+"""The result cache of scripts/tidy.py may save time, but never hide a finding."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "tidy.py"
+CONFIG = "Checks: '-*,modernize-use-nullptr'\nWarningsAsErrors: '*'\nHeaderFilterRegex: '.*'\n"
+FILES = {
+    ".clang-tidy": CONFIG,
+    "a.h": "int* pointer = 0;  // NOLINT\n",
+    "a.cpp": '#include "a.h"\ntypedef int Number;\n#ifdef FAULT\nint* other = 0;\n#endif\n',
+}
+
+
+def tidy(root, changes=None, flags="", source="a.cpp"):
+    (root / "build").mkdir(parents=True, exist_ok=True)
+    for name, text in (FILES | (changes or {})).items():
+        (root / name).write_text(text)
+    command = f'c++ "-I{root}" {flags} -o a.o -c "{root}/a.cpp"'
+    entry = {"directory": str(root / "build"), "file": str(root / "a.cpp"), "command": command}
+    (root / "build" / "compile_commands.json").write_text(json.dumps([entry]))
+    environment = os.environ | {"XDG_CACHE_HOME": str(root.parent / "cache")}
+    return subprocess.run([sys.executable, SCRIPT, source], cwd=root, env=environment, capture_output=True, text=True)
+
+
+def test_a_pass_is_remembered_across_checkouts(tmp_path):
+    assert "1 clean, 0 cached" in tidy(tmp_path / "one").stdout
+    assert "0 clean, 1 cached" in tidy(tmp_path / "another one").stdout
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"changes": {"a.h": "int* pointer = 0;\n"}},
+        {"changes": {"a.cpp": '#include "missing.h"\n'}},
+        {"changes": {".clang-tidy": CONFIG.replace("nullptr", "using")}},
+        {"flags": "-DFAULT"},
+        {"changes": {"unbuilt.cpp": "int* pointer = 0;\n"}, "source": "unbuilt.cpp"},
+    ],
+)
+def test_a_new_finding_fails_every_time(tmp_path, change):
+    assert tidy(tmp_path / "one").returncode == 0
+    for _ in range(2):
+        result = tidy(tmp_path / "one", **change)
+        assert result.returncode == 1
+        assert "1 failed" in result.stdout
