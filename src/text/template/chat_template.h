@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "base/json.h"
+#include "text/prompt.h"
+
+namespace nybble {
+
+// Turns a conversation into a prompt, as transformers' apply_chat_template does. Whatever it cannot render the same
+// is an error that names the construct and its line. One template may render on many threads at once.
+class ChatTemplate {
+ public:
+  // The model's own template; nothing if it has none.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder);
+  // Another template, with the model's special tokens.
+  static ChatTemplate load(const std::filesystem::path& model_folder, std::string_view source);
+
+  // `request` is an object of the template's variables: "messages", and optionally "tools", "add_generation_prompt"
+  // (true if absent) and any others. All its strings come out as the user's, but for the well-known roles.
+  Prompt render(const Json& request) const;
+
+ private:
+  struct Parts;
+
+  explicit ChatTemplate(Parts parts);
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "text/template/syntax.h"
+
+namespace nybble::jinja {
+
+// Renders a resolved template, under the caller's Budget. After an error, `line` says where it lies.
+Text interpret(const Block& root, Dict variables, int& line);
+
+}  // namespace nybble::jinja

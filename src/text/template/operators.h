@@ -1,0 +1,29 @@
+#pragma once
+
+#include "text/template/value.h"
+
+namespace nybble::jinja {
+
+enum class Operator {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kFloorDivide,
+  kModulo,
+  kPower,
+  kConcatenate,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessOrEqual,
+  kGreater,
+  kGreaterOrEqual,
+  kIn,
+  kNotIn,
+};
+
+Value apply(Operator op, const Value& left, const Value& right);
+Value negate(const Value& number);
+
+}  // namespace nybble::jinja

@@ -1,0 +1,94 @@
+#include "text/template/request.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "text/template/characters.h"
+
+namespace nybble::jinja {
+namespace {
+
+constexpr int kMaxDepth = 128;
+
+// Templates build special tokens from these, as in '<|' + role + '|>'. Any other role is the user's text.
+constexpr std::array<std::string_view, 7> kRoles = {"system", "developer", "user",   "assistant",
+                                                    "tool",   "function",  "ipython"};
+
+Value user_string(std::string_view text) {
+  if (!is_utf8(text)) fail("a string in the chat request is not valid UTF-8");
+  return Text(text, Author::kUser);
+}
+
+Value convert(const Json& json, int depth = 0) {
+  if (depth > kMaxDepth) fail("the chat request nests more than {} levels deep", kMaxDepth);
+  if (json.is_string()) return user_string(json.get_ref<const std::string&>());
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_unsigned()) return Value::from_integer(json.get<uint64_t>());
+  if (json.is_number_integer()) return Value::from_integer(json.get<int64_t>());
+  if (json.is_number_float()) return Value::from_float(json.get<double>());
+  if (json.is_array()) {
+    Items items;
+    for (const Json& item : json) items.push_back(convert(item, depth + 1));
+    return items;
+  }
+  if (!json.is_object()) return Value::none();
+  Dict dict;
+  for (const auto& [key, value] : json.items()) dict.set(user_string(key), convert(value, depth + 1));
+  return dict;
+}
+
+std::optional<Value> find_reasoning(const Json& message) {
+  for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
+    if (message.contains(key) && !message[key].is_null()) return convert(message[key]);
+  }
+  return std::nullopt;
+}
+
+// As in transformers, a null is left out, and reasoning stands under both of the names that templates read.
+Value convert_message(const Json& json) {
+  const std::optional<Value> reasoning = find_reasoning(json);
+  Dict message;
+  if (reasoning) message.set(user_string("thinking"), *reasoning);
+  for (const auto& [key, field] : json.items()) {
+    if (field.is_null()) continue;
+    const Value value = convert(field);
+    const bool is_known_role = key == "role" && value.is_string() && std::ranges::count(kRoles, value.view()) > 0;
+    message.set(user_string(key), is_known_role ? Text(value.view(), Author::kTemplate) : value);
+  }
+  if (reasoning) message.set(user_string("reasoning_content"), *reasoning);
+  return message;
+}
+
+bool is_list_of_objects(const Json& json) { return json.is_array() && std::ranges::all_of(json, &Json::is_object); }
+
+Value convert_messages(const Json& json) {
+  Items messages;
+  for (const Json& message : json) messages.push_back(convert_message(message));
+  return messages;
+}
+
+}  // namespace
+
+Dict request_variables(const Json& request, const Dict& special_tokens) {
+  if (!request.contains("messages") || !is_list_of_objects(request["messages"]) || request["messages"].empty()) {
+    fail("'messages' must be a list of one or more objects");
+  }
+  Dict variables = special_tokens;
+  variables.set(Text("tools"), Value::none());
+  variables.set(Text("documents"), Value::none());
+  variables.set(Text("add_generation_prompt"), true);
+  for (const auto& [key, value] : request.items()) {
+    if (key == "tools" || key == "documents" || key == "add_generation_prompt") {
+      if (value.is_null()) continue;
+      if (key != "add_generation_prompt" && !is_list_of_objects(value)) fail("'{}' must be a list of objects", key);
+    }
+    // In transformers this is no variable, but cuts the rendered text.
+    if (key == "continue_final_message" && convert(value).truth()) fail("'continue_final_message' is not supported");
+    variables.set(user_string(key), key == "messages" ? convert_messages(value) : convert(value));
+  }
+  return variables;
+}
+
+}  // namespace nybble::jinja
