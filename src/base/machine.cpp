@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Number `index` of a file of numbers. Control groups write "max" or -1 for no limit.
-std::optional<double> read_limit(const fs::path& path, int index = 0) {
+std::optional<double> read_number(const fs::path& path, int index = 0) {
   std::ifstream file(path);
   double value = 0;
   for (int i = 0; i <= index; ++i) file >> value;
@@ -33,10 +33,10 @@ void apply_group(const fs::path& group, ContainerLimits& limits) {
   const auto apply_quota = [&](std::optional<double> quota, std::optional<double> period) {
     if (quota && period) tighten(limits.cpus, *quota / *period);
   };
-  apply_quota(read_limit(group / "cpu.max"), read_limit(group / "cpu.max", 1));
-  apply_quota(read_limit(group / "cpu.cfs_quota_us"), read_limit(group / "cpu.cfs_period_us"));
+  apply_quota(read_number(group / "cpu.max"), read_number(group / "cpu.max", 1));
+  apply_quota(read_number(group / "cpu.cfs_quota_us"), read_number(group / "cpu.cfs_period_us"));
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    if (const auto bytes = read_limit(group / name)) tighten(limits.memory_bytes, *bytes);
+    if (const auto bytes = read_number(group / name)) tighten(limits.memory_bytes, *bytes);
   }
 }
 
@@ -84,6 +84,10 @@ int usable_cores() {
   // Rounded down: a thread that the quota throttles makes all the others wait.
   const double quota = container_limits().cpus.value_or(cores);
   return std::max(1, static_cast<int>(std::min<double>(cores, quota)));
+}
+
+uint64_t resident_memory() {
+  return static_cast<uint64_t>(read_number("/proc/self/statm", 1).value_or(0)) * ::sysconf(_SC_PAGESIZE);
 }
 
 uint64_t usable_memory() {

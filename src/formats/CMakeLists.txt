@@ -1,0 +1,5 @@
+nybble_layer(formats
+  SOURCES plain_weights.cpp quantizer.cpp random_weights.cpp scheme.cpp weights.cpp
+  USES nybble_base)
+# Lets the compiler vectorise the codecs' comparisons. Results do not change.
+target_compile_options(nybble_formats PRIVATE -fno-trapping-math)

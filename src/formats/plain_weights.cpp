@@ -1,0 +1,45 @@
+#include "formats/plain_weights.h"
+
+namespace nybble {
+namespace {
+
+size_t field_bytes(size_t count, Element element) { return ceil_div(count * bit_width(element), 8); }
+
+template <typename Code>
+void put_fields(uint8_t* bytes, Element element, int count, Code code) {
+  const int bits = bit_width(element);
+  uint64_t pending = 0;
+  int pending_bits = 0;
+  for (int i = 0; i < count; ++i) {
+    pending |= static_cast<uint64_t>(code(i)) << pending_bits;
+    for (pending_bits += bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8) *bytes++ = pending & 0xFF;
+  }
+  if (pending_bits > 0) *bytes = pending;
+}
+
+}  // namespace
+
+PlainLayout::PlainLayout(const WeightFormat& format, int columns) : format_(format) {
+  const int groups = format.has_scales() ? format.groups(columns) : 0;
+  scales_at_ = field_bytes(columns, format.element);
+  zeros_at_ = scales_at_ + field_bytes(groups, format.scale);
+  row_bytes_ = zeros_at_ + field_bytes(format.zero_points ? groups : 0, format.element);
+}
+
+void PlainLayout::pack(const WeightPanel& panel, int row, uint8_t* packed) const {
+  const Element element = format_.element;
+  const size_t first = panel.index(row, 0);
+  if (!format_.has_scales()) {
+    put_fields(packed, element, panel.columns, [&](int i) { return encode(element, panel.values[first + i]); });
+    return;
+  }
+  const size_t first_group = panel.group_index(row, 0);
+  put_fields(packed, element, panel.columns, [&](int i) { return panel.codes[first + i]; });
+  put_fields(packed + scales_at_, format_.scale, panel.groups,
+             [&](int i) { return encode(format_.scale, panel.scales[first_group + i]); });
+  if (format_.zero_points) {
+    put_fields(packed + zeros_at_, element, panel.groups, [&](int i) { return panel.zeros[first_group + i]; });
+  }
+}
+
+}  // namespace nybble

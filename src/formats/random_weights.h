@@ -1,0 +1,21 @@
+#pragma once
+
+#include "formats/weights.h"
+
+namespace nybble {
+
+// Dummy weights of any format, with a deviation near 1 / sqrt(columns) so that activations stay finite.
+// Scales and zero points vary too, which makes these the test input of every kernel.
+class RandomWeights : public WeightSource {
+ public:
+  RandomWeights(const WeightFormat& format, int rows, int columns, uint64_t seed)
+      : WeightSource(format, rows, columns), key_(mix_bits(seed)) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override;
+  std::optional<uint64_t> random_key() const override { return key_; }
+
+ private:
+  uint64_t key_;
+};
+
+}  // namespace nybble

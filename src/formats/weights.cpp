@@ -1,0 +1,26 @@
+#include "formats/weights.h"
+
+namespace nybble {
+
+void WeightPanel::reshape(const WeightFormat& new_format, int new_rows, int new_columns) {
+  format = new_format;
+  rows = new_rows;
+  columns = new_columns;
+  groups = format.has_scales() ? format.groups(columns) : 0;
+  if (!format.has_scales()) {
+    values.resize(index(rows, 0));
+    return;
+  }
+  codes.resize(index(rows, 0));
+  scales.resize(group_index(rows, 0));
+  if (is_integer(format.element)) zeros.assign(scales.size(), middle_code(format.element));
+}
+
+float WeightPanel::dequantized(int row, int column) const {
+  if (!format.has_scales()) return values[index(row, column)];
+  const size_t group = group_index(row, format.group_of(column));
+  const float zero = is_integer(format.element) ? zeros[group] : 0;
+  return (decode(format.element, codes[index(row, column)]) - zero) * scales[group];
+}
+
+}  // namespace nybble
