@@ -1,3 +1,6 @@
 add_subdirectory(base)
+add_subdirectory(formats)
+add_subdirectory(ops)
+add_subdirectory(backends)
 add_subdirectory(checkpoint)
 add_subdirectory(text)

@@ -1,0 +1,4 @@
+nybble_layer(cpu
+  SOURCES backend.cpp kernels.cpp
+  USES nybble_ops
+  PRIVATE_USES nybble_reference hwy::hwy)

@@ -1,0 +1,22 @@
+#pragma once
+
+// The definition of every op: short, plain, summed in double, and never tuned.
+
+#include <memory>
+#include <span>
+
+#include "backends/reference/host_backend.h"
+
+namespace nybble::reference {
+
+double dot(std::span<const float> a, std::span<const float> b);
+void normalize(const RmsNorm& norm, std::span<float> values);
+void round_activations(const ActivationRounding& rounding, std::span<float> values);
+void rotate(const Rope& rope, int position, std::span<float> head);
+float gated(double gate, double up);
+int32_t draw_token(std::span<const float> logits, const SamplingRow& row);
+
+std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearLayer& layer);
+std::unique_ptr<Attention> emulate_attention(HostBackend& backend, const AttentionLayer& layer);
+
+}  // namespace nybble::reference

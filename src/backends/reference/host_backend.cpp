@@ -1,0 +1,105 @@
+#include "backends/reference/host_backend.h"
+
+#include <algorithm>
+
+#include "backends/reference/emulation.h"
+#include "base/error.h"
+#include "base/machine.h"
+#include "base/stopwatch.h"
+#include "ops/selection.h"
+
+namespace nybble::reference {
+namespace {
+
+bool all_finite(std::span<const float> values) {
+  float largest = 0;
+  for (const float value : values) largest = larger_magnitude(largest, value);
+  return std::isfinite(largest);
+}
+
+void require_emulation(std::string_view kernel) {
+  if (kernel != kEmulation) fail("the kernel {} does not run on this device", kernel);
+}
+
+}  // namespace
+
+HostBackend::HostBackend(const BackendOptions& options) : options_(options), pool_(options.threads) {
+  for (std::vector<int32_t>& tokens : sampled_) tokens.reserve(options.limits.outputs);
+}
+
+uint64_t HostBackend::free_memory() const { return usable_memory() - std::min(usable_memory(), resident_memory()); }
+
+Matrix HostBackend::allocate(Element type, int rows, int columns) {
+  const int stride = round_up(columns, kRowAlignment);
+  return {matrices_.emplace_back(sizeof(float) * rows * stride).as<void>(), type, columns, stride};
+}
+
+void HostBackend::upload(std::span<const float> values, const Matrix& matrix) {
+  for (size_t row = 0; row < values.size() / matrix.columns; ++row) {
+    std::copy_n(&values[row * matrix.columns], matrix.columns, matrix.row<float>(row));
+  }
+}
+
+void HostBackend::download(const Matrix& matrix, std::span<float> values) {
+  for (size_t row = 0; row < values.size() / matrix.columns; ++row) {
+    std::copy_n(matrix.row<float>(row), matrix.columns, &values[row * matrix.columns]);
+  }
+}
+
+std::unique_ptr<Linear> HostBackend::load_linear(std::string_view kernel, const LinearLayer& layer) {
+  require_emulation(kernel);
+  return emulate_linear(*this, layer);
+}
+
+std::unique_ptr<Attention> HostBackend::load_attention(std::string_view kernel, const AttentionLayer& layer) {
+  require_emulation(kernel);
+  return emulate_attention(*this, layer);
+}
+
+void HostBackend::start_step(const Step& step, FunctionRef<void()> ops) {
+  step_ = &step;
+  sampled_[(started_ + 1) % 2].resize(step.outputs());
+  ops();
+  ++started_;
+}
+
+void HostBackend::gather_outputs(const Matrix& from, const Matrix& to) {
+  for (int output = 0; output < step_->outputs(); ++output) {
+    std::copy_n(from.row<float>(step_->output_rows[output]), from.columns, to.row<float>(output));
+  }
+}
+
+void HostBackend::gate(const Matrix& gate_up, const Matrix& output, int rows) {
+  pool_.run(rows, [&](int row, int) {
+    const float* input = gate_up.row<float>(row);
+    for (int i = 0; i < output.columns; ++i) output.row<float>(row)[i] = gated(input[i], input[output.columns + i]);
+  });
+}
+
+void HostBackend::sample(const Matrix& logits) {
+  pool_.run(step_->outputs(), [&](int output, int worker) {
+    const SamplingRow& row = step_->sampling[output];
+    const std::span<float> values(logits.row<float>(output), logits.columns);
+    for (const SeenToken& seen : std::span(step_->seen).subspan(row.seen.begin, row.seen.size())) {
+      values[seen.token] = row.penalize(values[seen.token], seen.generated);
+    }
+    sampled_[(started_ + 1) % 2][output] = all_finite(values) ? draw(values, row, worker) : kNonFiniteLogits;
+  });
+}
+
+int32_t HostBackend::draw(std::span<const float> logits, const SamplingRow& row, int /*worker*/) {
+  return draw_token(logits, row);
+}
+
+std::vector<double> HostBackend::time(FunctionRef<void()> ops, int runs) {
+  ops();
+  std::vector<double> seconds(runs);
+  for (double& run : seconds) {
+    const Stopwatch clock;
+    ops();
+    run = clock.seconds();
+  }
+  return seconds;
+}
+
+}  // namespace nybble::reference

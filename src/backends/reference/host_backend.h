@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "base/host_buffer.h"
+#include "base/thread_pool.h"
+#include "ops/backend.h"
+
+namespace nybble::reference {
+
+// The emulation of every op, on fp32 activations in host memory. The CPU back end extends it with fast kernels.
+class HostBackend : public Backend {
+ public:
+  explicit HostBackend(const BackendOptions& options);
+
+  const BackendOptions& options() const { return options_; }
+  ThreadPool& pool() { return pool_; }
+  // The running step, and the token of one of its rows.
+  const Step& step() const { return *step_; }
+  int32_t token(int row) const { return resolve_token(step_->tokens[row], sampled_[started_ % 2].data()); }
+
+  Element activation_type() const override { return Element::kF32; }
+  uint64_t free_memory() const override;
+  Matrix allocate(Element type, int rows, int columns) override;
+  void upload(std::span<const float> values, const Matrix& matrix) override;
+  void download(const Matrix& matrix, std::span<float> values) override;
+
+  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override;
+  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override;
+
+  void start_step(const Step& step, FunctionRef<void()> ops) override;
+  std::span<const int32_t> finish_step() override { return sampled_[++finished_ % 2]; }
+  bool is_asynchronous() const override { return false; }
+
+  void gather_outputs(const Matrix& from, const Matrix& to) override;
+  void gate(const Matrix& gate_up, const Matrix& output, int rows) override;
+  void sample(const Matrix& logits) override;
+  std::vector<double> time(FunctionRef<void()> ops, int runs) override;
+
+ protected:
+  // Draws from finite logits, with the penalties already applied.
+  virtual int32_t draw(std::span<const float> logits, const SamplingRow& row, int worker);
+
+ private:
+  BackendOptions options_;
+  ThreadPool pool_;
+  std::vector<HostBuffer> matrices_;
+  const Step* step_ = nullptr;
+  std::array<std::vector<int32_t>, 2> sampled_;  // of step number n, counted from 1, at n % 2
+  uint64_t started_ = 0;
+  uint64_t finished_ = 0;
+};
+
+}  // namespace nybble::reference

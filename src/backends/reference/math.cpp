@@ -1,0 +1,43 @@
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "backends/reference/emulation.h"
+
+namespace nybble::reference {
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(), std::multiplies<double>());
+}
+
+void normalize(const RmsNorm& norm, std::span<float> values) {
+  const double inverse = 1 / std::sqrt(dot(values, values) / values.size() + norm.epsilon);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * inverse * norm.weight[i];
+}
+
+void round_activations(const ActivationRounding& rounding, std::span<float> values) {
+  const size_t width = rounding.group == 0 ? values.size() : rounding.group;
+  for (size_t first = 0; first < values.size(); first += width) {
+    const std::span<float> group = values.subspan(first, std::min(width, values.size() - first));
+    float largest = 0;
+    for (const float value : group) largest = larger_magnitude(largest, value);
+    const float scale = rounding.scale(largest);
+    for (float& value : group) value = rounding.quantize(value / scale) * scale;
+  }
+}
+
+void rotate(const Rope& rope, int position, std::span<float> head) {
+  const size_t half = rope.frequencies.size();
+  for (size_t i = 0; i < half; ++i) {
+    const double angle = static_cast<float>(position) * rope.frequencies[i];
+    const double first = head[i];
+    const double second = head[i + half];
+    head[i] = (first * std::cos(angle) - second * std::sin(angle)) * rope.factor;
+    head[i + half] = (second * std::cos(angle) + first * std::sin(angle)) * rope.factor;
+  }
+}
+
+float gated(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
+
+}  // namespace nybble::reference

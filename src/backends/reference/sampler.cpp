@@ -1,0 +1,49 @@
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "backends/reference/emulation.h"
+
+namespace nybble::reference {
+namespace {
+
+float lowest_kept_logit(std::span<const float> logits, const SamplingRow& row) {
+  std::vector<float> kept(logits.begin(), logits.end());
+  std::ranges::sort(kept, std::greater<>());
+  const double highest = kept.front();
+  const auto weight = [&](double logit) { return std::exp((logit - highest) / row.temperature); };
+
+  std::erase_if(kept, [&](float logit) { return weight(logit) < row.min_p; });
+  if (row.top_k > 0 && row.top_k < std::ssize(kept)) {
+    std::erase_if(kept, [lowest = kept[row.top_k - 1]](float logit) { return logit < lowest; });
+  }
+  if (row.top_p >= 1) return kept.back();
+  double total = 0;
+  for (const float logit : kept) total += weight(logit);
+  double covered = 0;
+  for (const float logit : kept) {
+    covered += weight(logit);
+    if (covered >= row.top_p * total) return logit;
+  }
+  return kept.back();
+}
+
+}  // namespace
+
+int32_t draw_token(std::span<const float> logits, const SamplingRow& row) {
+  const float lowest = row.filters() ? lowest_kept_logit(logits, row) : -std::numeric_limits<float>::infinity();
+  int32_t best = -1;
+  float best_score = 0;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] < lowest) continue;
+    const float score = row.score(logits[token], token);
+    if (best < 0 || score > best_score) {
+      best = token;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+}  // namespace nybble::reference

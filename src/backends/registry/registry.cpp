@@ -1,0 +1,51 @@
+#include "backends/registry/registry.h"
+
+#include <algorithm>
+
+#include "backends/cpu/backend.h"
+#include "backends/reference/kernels.h"
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace nybble {
+
+const KernelTable& kernel_table() {
+  static const KernelTable kTable = [] {
+    KernelTable table;
+    for (const KernelTable& rows : {cpu::kernels(), reference::kernels()}) {
+      table.linear.insert(table.linear.end(), rows.linear.begin(), rows.linear.end());
+      table.attention.insert(table.attention.end(), rows.attention.begin(), rows.attention.end());
+    }
+    return table;
+  }();
+  return kTable;
+}
+
+Platform detect_platform(std::string_view device) {
+  if (device == "cpu" || device == "auto") return cpu::detect_platform();
+  fail("--device {} is not available; use auto or cpu", device);
+}
+
+Platform named_platform(std::string_view name) {
+  constexpr uint64_t kGiB = uint64_t{1} << 30;
+  const auto gpu = [](const char* model, int capability, uint64_t gib) {
+    return Platform{model, Device::kCuda, "", capability, gib * kGiB};
+  };
+  const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
+  const std::vector<Platform> known = {
+      gpu("h100", 90, 79),    gpu("h200", 90, 139),   gpu("a100", 80, 79), gpu("l40s", 89, 44),
+      gpu("rtx4090", 89, 23), gpu("rtx3090", 86, 23), gpu("t4", 75, 15),   cpu("avx2"),
+      cpu("avx512"),          cpu("avx512_vnni"),     cpu("neon")};
+  std::vector<std::string> names;
+  for (const Platform& platform : known) {
+    if (platform.name == ascii_lower(name)) return platform;
+    names.push_back(platform.name);
+  }
+  fail("--platform {} is unknown; use {}", name, join(names));
+}
+
+std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
+  return cpu::create_backend(platform, options);
+}
+
+}  // namespace nybble

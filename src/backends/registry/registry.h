@@ -1,0 +1,24 @@
+#pragma once
+
+// The one place that knows every back end.
+
+#include <memory>
+#include <string_view>
+
+#include "ops/backend.h"
+#include "ops/selection.h"
+
+namespace nybble {
+
+// The same in every build, so that any machine can explain any other.
+const KernelTable& kernel_table();
+
+// This machine, for a value of --device. "auto" prefers a GPU.
+Platform detect_platform(std::string_view device);
+
+// A machine that need not be here, for a value of --platform.
+Platform named_platform(std::string_view name);
+
+std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
+
+}  // namespace nybble

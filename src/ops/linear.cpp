@@ -1,0 +1,50 @@
+#include "ops/linear.h"
+
+#include <algorithm>
+
+namespace nybble {
+
+void LinearLayer::read_rows(Range rows, WeightPanel& panel) const {
+  panel.reshape(problem.scheme.weights, rows.size(), problem.inputs);
+  int first = 0;
+  for (const LinearPart& part : parts) {
+    const Range shared = {std::max(rows.begin - first, 0), std::min(rows.end - first, part.weights->rows())};
+    if (shared.size() == rows.size()) {
+      part.weights->read_rows(shared, panel);
+    } else if (shared.size() > 0) {
+      WeightPanel piece;
+      part.weights->read_rows(shared, piece);
+      const int row = first + shared.begin - rows.begin;
+      const auto place = [](const auto& from, auto& to, size_t at) {
+        if (!from.empty()) std::ranges::copy(from, to.data() + at);
+      };
+      place(piece.values, panel.values, panel.index(row, 0));
+      place(piece.codes, panel.codes, panel.index(row, 0));
+      place(piece.scales, panel.scales, panel.group_index(row, 0));
+      place(piece.zeros, panel.zeros, panel.group_index(row, 0));
+    }
+    first += part.weights->rows();
+  }
+}
+
+void LinearLayer::for_each_panel(ThreadPool& pool, FunctionRef<void(int, const WeightPanel&)> visit) const {
+  constexpr int kPanelRows = 64;
+  std::vector<WeightPanel> panels(pool.size());
+  pool.run(ceil_div(problem.outputs, kPanelRows), [&](int task, int worker) {
+    const int first = task * kPanelRows;
+    read_rows({first, std::min(problem.outputs, first + kPanelRows)}, panels[worker]);
+    visit(first, panels[worker]);
+  });
+}
+
+std::vector<float> LinearLayer::bias() const {
+  std::vector<float> stacked;
+  for (const LinearPart& part : parts) {
+    const size_t end = stacked.size() + part.weights->rows();
+    stacked.insert(stacked.end(), part.bias.begin(), part.bias.end());
+    stacked.resize(end);
+  }
+  return stacked;
+}
+
+}  // namespace nybble

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "formats/weights.h"
+#include "ops/matrix.h"
+
+namespace nybble {
+
+// x * weight / sqrt(mean(x^2) + epsilon)
+struct RmsNorm {
+  std::vector<float> weight;
+  float epsilon = 0;
+};
+
+// What becomes of y = x W^T + bias.
+enum class Epilogue {
+  kStore,       // output = y
+  kGated,       // output = silu(gate) * up, where y is the two equal parts gate and up
+  kAccumulate,  // output += y, into the fp32 residual stream
+};
+
+// What selection needs to know of a linear layer.
+struct LinearProblem {
+  Scheme scheme;
+  int outputs = 0;  // N, over all parts
+  int inputs = 0;   // K
+  Epilogue epilogue = Epilogue::kStore;
+
+  bool operator==(const LinearProblem&) const = default;
+  int output_columns() const { return epilogue == Epilogue::kGated ? outputs / 2 : outputs; }
+};
+
+struct LinearPart {
+  std::shared_ptr<const WeightSource> weights;
+  std::vector<float> bias;  // may be empty
+};
+
+// Matrices of one scheme that read the same input and are stacked into one product, such as q, k and v.
+// The order of work: norm, activation rounding, product, bias, epilogue.
+struct LinearLayer {
+  LinearProblem problem;
+  std::vector<LinearPart> parts;
+  std::optional<RmsNorm> norm;
+
+  // Rows of the stacked matrix, which may span parts.
+  void read_rows(Range rows, WeightPanel& panel) const;
+  // Reads all rows, on the pool's threads, in panels that start at multiples of 64 rows.
+  void for_each_panel(ThreadPool& pool, FunctionRef<void(int first_row, const WeightPanel&)> visit) const;
+  // The stacked bias, with zeros for parts that have none.
+  std::vector<float> bias() const;
+};
+
+// A linear layer that a kernel has loaded into its own layout.
+class Linear {
+ public:
+  virtual ~Linear() = default;
+
+  // `input` is fp32 if the layer has a norm, and otherwise of the back end's activation type. `output` is either.
+  virtual void apply(const Matrix& input, const Matrix& output, int rows) = 0;
+
+  // Writes the weight row of each token of the running step to the fp32 `output`, so that a tied head is also the
+  // embedding table. For unquantized layers only.
+  virtual void look_up(const Matrix& output) = 0;
+};
+
+}  // namespace nybble

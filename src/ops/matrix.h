@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+
+#include "formats/element.h"
+
+namespace nybble {
+
+// Rows of activations in a back end's memory, one a token. Every row starts on a multiple of 16 bytes.
+// What lies between `columns` and `stride` may be anything, and belongs to someone else.
+struct Matrix {
+  void* data = nullptr;
+  Element type = Element::kF32;
+  int columns = 0;
+  int stride = 0;  // in elements
+
+  template <typename T>
+  NYBBLE_SHARED T* row(int index) const {
+    return static_cast<T*>(data) + static_cast<size_t>(index) * stride;
+  }
+
+  Matrix slice(Range range) const {
+    return {static_cast<char*>(data) + static_cast<size_t>(range.begin) * bit_width(type) / 8, type, range.size(),
+            stride};
+  }
+};
+
+}  // namespace nybble

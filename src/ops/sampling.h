@@ -1,0 +1,54 @@
+#pragma once
+
+// The definition of sampling, shared by the host and the CUDA kernels. A token is drawn by the Gumbel-max trick from
+// counter-based noise, so the draw depends on the logits, the seed and the position, and on nothing else.
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/integers.h"
+
+namespace nybble {
+
+// Stands for the sampled token of a row whose logits were not all finite.
+inline constexpr int32_t kNonFiniteLogits = -1;
+
+// A token that a sequence holds, and how often it was generated; 0 if it is only in the prompt.
+struct SeenToken {
+  int32_t token = 0;
+  int32_t generated = 0;
+};
+
+// Applied in vLLM's order: penalties, temperature, min-p, top-k, top-p. Each filter keeps all ties of a kept token.
+struct SamplingRow {
+  float temperature = 0;  // 0 takes the first largest logit
+  float min_p = 0;
+  int32_t top_k = 0;  // 0 keeps all
+  float top_p = 1;    // keeps a token while the likelier ones hold less than this share of what is left
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  Range seen;  // in Step::seen; no token twice
+  uint64_t noise_key = 0;
+
+  NYBBLE_SHARED bool filters() const { return temperature > 0 && (min_p > 0 || top_k > 0 || top_p < 1); }
+
+  NYBBLE_SHARED float penalize(float logit, int generated) const {
+    logit = logit > 0 ? logit / repetition_penalty : logit * repetition_penalty;
+    return generated == 0 ? logit : logit - frequency_penalty * static_cast<float>(generated) - presence_penalty;
+  }
+
+  // Smaller bits give more noise.
+  NYBBLE_SHARED uint32_t noise_bits(int token) const {
+    return static_cast<uint32_t>(random_bits(noise_key, token) >> 32);
+  }
+
+  // The kept token with the highest score is drawn.
+  NYBBLE_SHARED float score(float logit, int token) const {
+    if (temperature == 0) return logit;
+    const float uniform = fminf((static_cast<float>(noise_bits(token)) + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);
+    return logit - temperature * logf(-log1pf(-uniform));
+  }
+};
+
+}  // namespace nybble

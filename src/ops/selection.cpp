@@ -1,0 +1,99 @@
+#include "ops/selection.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace nybble {
+namespace {
+
+constexpr std::string_view kAuto = "auto";
+constexpr std::string_view kLinearFlag = "--linear-backend";
+constexpr std::string_view kAttentionFlag = "--attention-backend";
+
+bool is_vllm_kernel(std::string_view name) {
+  constexpr std::array<std::string_view, 21> kFamilies = {
+      "aiter",  "b12x",       "conch",    "cpu_attn",   "cutlass",        "deep_gemm", "exllama",
+      "fbgemm", "flash_attn", "flashmla", "flashinfer", "flex_attention", "humming",   "machete",
+      "marlin", "rocm",       "torch",    "tree_attn",  "triton",         "xformers",  "xpu"};
+  return std::ranges::any_of(kFamilies, [&](std::string_view family) {
+    return name == family || name.starts_with(fmt::format("{}_", family));
+  });
+}
+
+template <typename Problem>
+std::vector<std::string> names_of(const std::vector<Kernel<Problem>>& kernels) {
+  std::vector<std::string> names;
+  names.reserve(kernels.size());
+  for (const auto& kernel : kernels) names.emplace_back(kernel.name);
+  return names;
+}
+
+bool holds(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+std::string resolve_name(std::string_view flag, std::string_view given, const std::vector<std::string>& known) {
+  std::string name = ascii_lower(given);
+  std::ranges::replace(name, '-', '_');
+  if (name == kAuto || holds(known, name)) return name;
+  if (!is_vllm_kernel(name)) fail("{} {} is unknown; use auto, {}", flag, given, join(known));
+  notice("{} {} names one of vLLM's kernels; choosing automatically", flag, given);
+  return std::string(kAuto);
+}
+
+template <typename Problem>
+Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& platform, const Problem& problem,
+                 const Arithmetic& arithmetic, std::string_view flag, std::string_view choice,
+                 const std::vector<std::string>& disabled) {
+  Selection selection;
+  selection.forced = choice != kAuto;
+  for (const Kernel<Problem>& kernel : kernels) {
+    Objection objection = kernel.objection(platform, problem, arithmetic);
+    if (!objection && holds(disabled, kernel.name)) objection = "disabled by NYBBLE_DISABLED_KERNELS";
+    if (objection && choice == kernel.name) fail("{} {} cannot run it: {}", flag, choice, *objection);
+    if (!objection && selection.forced && choice != kernel.name)
+      objection = fmt::format("{} asks for {}", flag, choice);
+    if (objection) {
+      selection.refused.push_back({std::string(kernel.name), *objection});
+      continue;
+    }
+    selection.kernel = kernel.name;
+    selection.description = kernel.describe(platform, problem, arithmetic);
+    selection.bytes = kernel.bytes(platform, problem, arithmetic);
+    return selection;
+  }
+  fail("no kernel is left for it");
+}
+
+}  // namespace
+
+KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides overrides) {
+  const std::vector<std::string> linear = names_of(table.linear);
+  const std::vector<std::string> attention = names_of(table.attention);
+  overrides.linear = resolve_name(kLinearFlag, overrides.linear, linear);
+  overrides.attention = resolve_name(kAttentionFlag, overrides.attention, attention);
+  overrides.moe = resolve_name("--moe-backend", overrides.moe, {std::string(kEmulation)});
+  for (std::string& name : overrides.disabled) {
+    const std::string given = std::exchange(name, ascii_lower(name));
+    if (name == kEmulation) fail("the emulation is the last resort and cannot be disabled");
+    if (!holds(linear, name) && !holds(attention, name)) notice("the disabled kernel {} is none of ours", given);
+  }
+  return overrides;
+}
+
+Selection select_linear(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
+                        const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  return select(table.linear, platform, problem, arithmetic, kLinearFlag, overrides.linear, overrides.disabled);
+}
+
+Selection select_attention(const KernelTable& table, const Platform& platform, const AttentionProblem& problem,
+                           const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  return select(table.attention, platform, problem, arithmetic, kAttentionFlag, overrides.attention,
+                overrides.disabled);
+}
+
+}  // namespace nybble

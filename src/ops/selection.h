@@ -1,0 +1,73 @@
+#pragma once
+
+// Kernel selection: a pure function of the platform, the layer and the user's options.
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/platform.h"
+
+namespace nybble {
+
+inline constexpr std::string_view kEmulation = "emulation";
+
+// Why a kernel cannot run something, or nothing if it can.
+using Objection = std::optional<std::string>;
+
+// A row of the kernel table. Rows know nothing of each other.
+template <typename Problem>
+struct Kernel {
+  std::string_view name;
+  Objection (*objection)(const Platform&, const Problem&, const Arithmetic&);
+  // What it computes with, in a few words.
+  std::string (*describe)(const Platform&, const Problem&, const Arithmetic&);
+  // Resident bytes: a linear layer's weights, or one page of an attention layer's cache.
+  uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
+};
+
+// Fastest first. Each list ends in the emulation, which accepts everything.
+struct KernelTable {
+  std::vector<Kernel<LinearProblem>> linear;
+  std::vector<Kernel<AttentionProblem>> attention;
+};
+
+// Each back end flag is "auto", "emulation" or a kernel's name.
+struct KernelOverrides {
+  std::string linear = "auto";
+  std::string moe = "auto";
+  std::string attention = "auto";
+  std::vector<std::string> disabled;
+};
+
+struct Refusal {
+  std::string kernel;
+  std::string reason;
+
+  bool operator==(const Refusal&) const = default;
+};
+
+struct Selection {
+  std::string kernel;
+  std::string description;
+  uint64_t bytes = 0;
+  std::vector<Refusal> refused;  // every row above the chosen one
+  bool forced = false;
+
+  bool emulated() const { return kernel == kEmulation; }
+};
+
+// Checks the names against the table, whatever their letter case. The name of one of vLLM's kernels becomes "auto"
+// with a notice; any other unknown name is an error.
+KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides overrides);
+
+// A forced kernel that cannot run the problem is an error.
+Selection select_linear(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
+                        const Arithmetic& arithmetic, const KernelOverrides& overrides);
+Selection select_attention(const KernelTable& table, const Platform& platform, const AttentionProblem& problem,
+                           const Arithmetic& arithmetic, const KernelOverrides& overrides);
+
+}  // namespace nybble

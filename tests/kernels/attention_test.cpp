@@ -1,0 +1,153 @@
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "kernels/rig.h"
+
+namespace nybble::test {
+namespace {
+
+// The rows that each sequence adds, step by step.
+using Schedule = std::vector<std::vector<int>>;
+
+AttentionLayer make_layer(const AttentionProblem& shape, bool normed, int rotated) {
+  AttentionLayer layer{shape, 1 / std::sqrt(static_cast<float>(shape.head_dim)), {{}, 1.1F}};
+  for (int i = 0; i < rotated / 2; ++i) layer.rope.frequencies.push_back(std::pow(1e4F, -2.0F * i / rotated));
+  if (normed) {
+    layer.query_norm = RmsNorm{random_values(shape.head_dim, 1), 1e-6F};
+    layer.key_norm = RmsNorm{random_values(shape.head_dim, 2), 1e-6F};
+  }
+  layer.kv_kind = 1;
+  return layer;
+}
+
+const std::vector<AttentionLayer> kLayers = {make_layer({9, 3, 64}, false, 64),  make_layer({7, 1, 128}, true, 128),
+                                             make_layer({2, 2, 80}, false, 40),  make_layer({20, 1, 32, 45}, false, 32),
+                                             make_layer({2, 1, 256}, true, 256), make_layer({4, 2, 16, 7}, true, 16)};
+
+// Plays a schedule over scattered pages that were first filled with NaN. Returns each sequence's output rows.
+class Player {
+ public:
+  Player(const Platform& platform, const Arithmetic& arithmetic, std::string_view kernel, const AttentionLayer& layer,
+         int threads = 2)
+      : rig_(platform, arithmetic, threads),
+        shape_(layer.problem),
+        attention_(rig_->load_attention(kernel, layer)),
+        qkv_(rig_->allocate(rig_->activation_type(), kLimits.rows,
+                            (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim)),
+        output_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.heads * shape_.head_dim)) {
+    attention_->allocate_cache(kPages);
+  }
+
+  std::vector<std::vector<float>> play(const Schedule& schedule) {
+    std::vector<int> lengths(schedule[0].size());
+    std::vector<std::vector<float>> results(lengths.size());
+    for (const std::vector<int>& rows : schedule) {
+      Step step;
+      std::vector<float> qkv;
+      for (int sequence = 0; sequence < std::ssize(rows); ++sequence) {
+        for (int i = 0; i < rows[sequence]; ++i) {
+          const std::vector<float> row = random_values(qkv_.columns, sequence * 10000 + lengths[sequence] + i);
+          qkv.insert(qkv.end(), row.begin(), row.end());
+        }
+        if (rows[sequence] > 0) add_span(step, sequence, lengths[sequence], rows[sequence]);
+        poison_last_page(sequence, lengths[sequence], rows[sequence]);
+        lengths[sequence] += rows[sequence];
+      }
+      const std::vector<float> output = run(step, qkv);
+      auto next = output.begin();
+      for (size_t sequence = 0; sequence < rows.size(); next += rows[sequence++] * output_.columns) {
+        results[sequence].insert(results[sequence].end(), next, next + rows[sequence] * output_.columns);
+      }
+    }
+    return results;
+  }
+
+ private:
+  static constexpr int kPages = 127;  // a prime, so that any stride visits each page once
+
+  static int page_of(int sequence, int index) { return (index * 3 + sequence) * 29 % kPages; }
+
+  void add_span(Step& step, int sequence, int position, int rows) const {
+    const SequenceSpan span{step.rows(), rows, position, static_cast<int>(step.pages.size())};
+    step.sequences.push_back(span);
+    step.tokens.resize(step.rows() + rows);
+    step.pages.resize(span.page_table(1), -1);
+    for (int index = 0; index * kPageTokens < span.context(); ++index) {
+      const bool unseen = shape_.window > 0 && (index + 1) * kPageTokens <= position + 1 - shape_.window;
+      step.pages.push_back(unseen ? -1 : page_of(sequence, index));
+    }
+  }
+
+  void poison_last_page(int sequence, int position, int rows) {
+    const int index = (position + rows - 1) / kPageTokens;
+    if (rows == 0 || index * kPageTokens < position) return;
+    const Step step{std::vector<int32_t>(kPageTokens), {{.rows = kPageTokens}}, {-1, page_of(sequence, index)}};
+    run(step, std::vector<float>(kPageTokens * qkv_.columns, std::nanf("")));
+  }
+
+  std::vector<float> run(const Step& step, const std::vector<float>& qkv) {
+    rig_->upload(qkv, qkv_);
+    rig_->upload(std::vector<float>(step.rows() * output_.columns, std::nanf("")), output_);
+    rig_.run(step, [&] { attention_->apply(qkv_, output_); });
+    return rig_.read(output_, step.rows());
+  }
+
+  Rig rig_;
+  AttentionProblem shape_;
+  std::unique_ptr<Attention> attention_;
+  Matrix qkv_;
+  Matrix output_;
+};
+
+class AttentionKernels : public DeviceTest {
+ protected:
+  void for_each_kernel(const AttentionLayer& layer, const Arithmetic& arithmetic,
+                       FunctionRef<void(const Platform&, const std::string&)> check) {
+    for (const Platform& platform : platforms_) {
+      const std::vector<std::string> kernels = accepting(kernel_table().attention, platform, layer.problem, arithmetic);
+      EXPECT_TRUE(!kernels.empty() && kernels.front() != kEmulation);
+      for (const std::string& kernel : kernels) {
+        SCOPED_TRACE(fmt::format("{} {}: head size {}", kernel, platform.simd, layer.problem.head_dim));
+        check(platform, kernel);
+      }
+    }
+  }
+};
+
+TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
+  const Schedule schedule = {{1, 0, 0},  {1, 31, 600}, {1, 1, 1}, {1, 1, 1},
+                             {70, 1, 3}, {1, 0, 1},    {0, 0, 1}, {2, 33, 1}};
+  for (const AttentionLayer& layer : kLayers) {
+    for (const bool float32 : {false, true}) {
+      if (float32 && GetParam() == "cuda") continue;
+      const Arithmetic arithmetic{.float32 = float32};
+      const auto expected = Player(detect_platform("cpu"), arithmetic, kEmulation, layer).play(schedule);
+      for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+        const auto actual = Player(platform, arithmetic, kernel, layer).play(schedule);
+        // In bf16 the queries and the weights of the values may be rounded, as well as the cache.
+        for (size_t sequence = 0; sequence < expected.size(); ++sequence) {
+          EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.heads * layer.problem.head_dim),
+                    float32 ? 2e-5 : 0.012);
+        }
+      });
+    }
+  }
+}
+
+TEST_P(AttentionKernels, GiveTheSameBitsForAnyChunkingAndThreads) {
+  const Arithmetic arithmetic{.batch_invariant = true};
+  const Schedule chunked = {{1, 5}, {1, 0}, {29, 1}, {1, 1}, {1, 40}, {500, 0}, {1, 1}, {2, 0}, {1, 0}, {63, 9}};
+  for (const AttentionLayer& layer : kLayers) {
+    for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+      EXPECT_TRUE(Player(platform, arithmetic, kernel, layer, 1).play({{600}})[0] ==
+                  Player(platform, arithmetic, kernel, layer, 3).play(chunked)[0]);
+    });
+  }
+}
+
+NYBBLE_TEST_ON_DEVICES(AttentionKernels);
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,145 @@
+#include <cmath>
+
+#include "kernels/linear_case.h"
+
+namespace nybble::test {
+namespace {
+
+using enum Element;
+
+const std::vector<Scheme> kSchemes = {
+    {{kBF16}},
+    {{kF16}},
+    {{kF32}},
+    {mx_format(kE2M1)},
+    {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kEven}},
+    {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kFloor}},
+    {mx_format(kE2M1), activation_rounding_named("fp8")},
+    {mx_format(kE4M3)},
+    {mx_format(kE4M3), activation_rounding_named("mxfp8")},
+    {{kInt4, kF16, 128, true}},
+    {{kInt4, kBF16, 64, true}},
+    {{kInt4, kBF16, 32, true}},
+    {{kInt4, kF16, 0, true}},
+    {{kInt8, kF32}},
+    {{kInt8, kF32}, activation_rounding_named("int8")},
+    {{kBF16}, activation_rounding_named("mxfp6")},
+};
+
+std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
+  return {random_layer(scheme, {72, 24, 24}, 576, Epilogue::kStore, true),
+          random_layer(scheme, {100, 100}, 160, Epilogue::kGated, true),
+          random_layer(scheme, {67}, 2880, Epilogue::kAccumulate, false),
+          random_layer(scheme, {273}, 100, Epilogue::kStore, false)};
+}
+
+// fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. int8 in blocks of
+// 32 is off by 0.6%. A gated result has the errors of two products. Rounding that follows a norm may flip a code.
+double tolerance(const Platform& platform, const Arithmetic& arithmetic, const LinearLayer& layer) {
+  const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
+  if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
+  if (platform.device == Device::kCuda) return 0.006 * gating;
+  return (arithmetic.may_approximate ? 0.01 : 1e-5) * gating;
+}
+
+std::vector<float> rows_of(const std::vector<float>& values, int columns, Range rows) {
+  return {values.begin() + rows.begin * columns, values.begin() + rows.end * columns};
+}
+
+class LinearKernels : public DeviceTest {
+ protected:
+  // Calls `check` for every kernel that accepts the layer.
+  void for_each_kernel(const LinearLayer& layer, const Arithmetic& arithmetic,
+                       FunctionRef<void(const Platform&, const std::string&)> check) {
+    for (const Platform& platform : platforms_) {
+      const std::vector<std::string> kernels = accepting(kernel_table().linear, platform, layer.problem, arithmetic);
+      EXPECT_TRUE(!kernels.empty() && kernels.front() != kEmulation) << "no fast kernel for " << describe(layer);
+      for (const std::string& kernel : kernels) {
+        SCOPED_TRACE(fmt::format("{} {}: {}", kernel, platform.simd, describe(layer)));
+        check(platform, kernel);
+      }
+    }
+  }
+};
+
+TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
+  constexpr int kMostRows = 150;
+  const Rig oracle(detect_platform("cpu"), {});
+  for (const Scheme& scheme : kSchemes) {
+    for (const LinearLayer& layer : odd_layers(scheme)) {
+      const int columns = layer.problem.output_columns();
+      const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 3);
+      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+      for (const Arithmetic arithmetic : {Arithmetic{}, Arithmetic{.may_approximate = false}}) {
+        for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+          const Rig rig(platform, arithmetic);
+          const auto linear = rig->load_linear(kernel, layer);
+          for (const int rows : {1, 3, 9, 17, 65, kMostRows}) {
+            const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
+            EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns),
+                      tolerance(platform, arithmetic, layer))
+                << rows << " rows";
+          }
+        });
+      }
+    }
+  }
+}
+
+TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
+  constexpr int kRows = 141;
+  const Arithmetic arithmetic{.batch_invariant = true};
+  for (const Scheme& scheme : kSchemes) {
+    for (const LinearLayer& layer : odd_layers(scheme)) {
+      const std::vector<float> input = random_values(kRows * layer.problem.inputs, 4);
+      for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+        const Rig one(platform, arithmetic, 1);
+        const Rig three(platform, arithmetic, 3);
+        const std::vector<float> together = apply(one, *one->load_linear(kernel, layer), layer, input);
+        const auto linear = three->load_linear(kernel, layer);
+        for (const Range rows : {Range{0, 1}, Range{140, 141}, Range{5, 7}, Range{9, 22}, Range{50, 91}}) {
+          EXPECT_EQ(apply(three, *linear, layer, rows_of(input, layer.problem.inputs, rows)),
+                    rows_of(together, layer.problem.output_columns(), rows));
+        }
+      });
+    }
+  }
+}
+
+TEST_P(LinearKernels, KeepANonFiniteInputInItsOwnRow) {
+  for (const Scheme& scheme : kSchemes) {
+    const LinearLayer layer = random_layer(scheme, {40}, 96, Epilogue::kStore, false);
+    std::vector<float> input = random_values(3 * 96, 5);
+    input[96 + 50] = std::nanf("");
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, {});
+      const std::vector<float> output = apply(rig, *rig->load_linear(kernel, layer), layer, input);
+      for (int i = 0; i < 3 * 40; ++i) ASSERT_EQ(std::isfinite(output[i]), i / 40 != 1) << i;
+    });
+  }
+}
+
+TEST_P(LinearKernels, LookUpTheRowsOfATiedHead) {
+  for (const Element element : {kBF16, kF16, kF32}) {
+    const LinearLayer layer = random_layer({{element}}, {91}, 104, Epilogue::kStore, true);
+    Step step{.tokens = {90, 0, 17}, .sequences = {{.rows = 3}}, .pages = {0, 0}};
+    WeightPanel table;
+    layer.read_rows({0, 91}, table);
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, {});
+      const auto linear = rig->load_linear(kernel, layer);
+      const Matrix output = rig.poisoned(kF32, 3, 104);
+      rig.run(step, [&] { linear->look_up(output); });
+      const std::vector<float> rows = rig.read(output, 3);
+      for (int i = 0; i < 3 * 104; ++i) {
+        const float weight = table.dequantized(step.tokens[i / 104], i % 104);
+        ASSERT_NEAR(rows[i], weight, platform.device == Device::kCuda ? std::abs(weight) / 256 : 0);
+      }
+    });
+  }
+}
+
+NYBBLE_TEST_ON_DEVICES(LinearKernels);
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,71 @@
+#include "kernels/rig.h"
+
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "base/error.h"
+
+namespace nybble::test {
+
+Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads)
+    : backend_(create_backend(platform, {threads, arithmetic, kLimits})) {}
+
+Matrix Rig::poisoned(Element type, int rows, int columns) const {
+  const Matrix matrix = backend_->allocate(type, rows, columns);
+  Matrix padded = matrix;
+  padded.columns = padded.stride;
+  backend_->upload(std::vector<float>(static_cast<size_t>(rows) * padded.columns, std::nanf("")), padded);
+  return matrix;
+}
+
+Matrix Rig::matrix(Element type, int columns, const std::vector<float>& values) const {
+  const Matrix matrix = poisoned(type, static_cast<int>(values.size()) / columns, columns);
+  backend_->upload(values, matrix);
+  return matrix;
+}
+
+std::vector<float> Rig::read(const Matrix& matrix, int rows) const {
+  std::vector<float> values(static_cast<size_t>(rows) * matrix.columns);
+  backend_->download(matrix, values);
+  return values;
+}
+
+std::vector<int32_t> Rig::run(const Step& step, FunctionRef<void()> ops) const {
+  backend_->start_step(step, ops);
+  const std::span<const int32_t> tokens = backend_->finish_step();
+  return {tokens.begin(), tokens.end()};
+}
+
+void DeviceTest::SetUp() {
+  try {
+    platforms_ = {detect_platform(GetParam())};
+  } catch (const Error& error) {
+    GTEST_SKIP() << "GPU test skipped: " << error.what();
+  }
+}
+
+std::vector<float> random_values(size_t count, uint64_t seed, float deviation) {
+  std::mt19937_64 generator(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  std::vector<float> values(count);
+  for (float& value : values) value = decode_bf16(encode_bf16(normal(generator)));
+  return values;
+}
+
+double worst_row_error(const std::vector<float>& actual, const std::vector<float>& expected, int columns) {
+  double worst = 0;
+  for (size_t first = 0; first < expected.size(); first += columns) {
+    double distance = 0;
+    double length = 0;
+    for (size_t i = first; i < first + columns; ++i) {
+      distance += std::pow(static_cast<double>(actual.at(i)) - expected[i], 2);
+      length += std::pow(static_cast<double>(expected[i]), 2);
+    }
+    if (!std::isfinite(distance)) return std::numeric_limits<double>::infinity();
+    if (distance > 0) worst = std::max(worst, std::sqrt(distance / length));
+  }
+  return worst;
+}
+
+}  // namespace nybble::test

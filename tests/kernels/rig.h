@@ -1,0 +1,66 @@
+#pragma once
+
+// One test body serves every back end: each is run beside the emulation on the same inputs.
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/registry/registry.h"
+
+namespace nybble::test {
+
+// A back end, with ways to move whole matrices in and out.
+class Rig {
+ public:
+  Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2);
+
+  Backend* operator->() const { return backend_.get(); }
+
+  // Both fill the padding of each row with NaN.
+  Matrix matrix(Element type, int columns, const std::vector<float>& values) const;
+  Matrix poisoned(Element type, int rows, int columns) const;
+  std::vector<float> read(const Matrix& matrix, int rows) const;
+
+  std::vector<int32_t> run(const Step& step, FunctionRef<void()> ops) const;
+
+ private:
+  std::unique_ptr<Backend> backend_;
+};
+
+inline constexpr StepLimits kLimits = {
+    .rows = 700, .sequences = 64, .outputs = 700, .context = 4096, .kv_kinds = 2, .vocabulary = 50257};
+
+// Runs once for the CPU and once for CUDA, where it says so if it must skip.
+class DeviceTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+
+  // The device, once for each instruction set that it can run.
+  std::vector<Platform> platforms_;
+};
+
+#define NYBBLE_TEST_ON_DEVICES(suite) \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; })
+
+// Normal values that bf16 holds exactly, so that every device starts from the same numbers.
+std::vector<float> random_values(size_t count, uint64_t seed, float deviation = 1);
+
+// The largest relative distance between two rows; infinite if a value is not finite.
+double worst_row_error(const std::vector<float>& actual, const std::vector<float>& expected, int columns);
+
+// The kernels that accept a problem. The host's emulation is left out, being the oracle.
+template <typename Problem>
+std::vector<std::string> accepting(const std::vector<Kernel<Problem>>& kernels, const Platform& platform,
+                                   const Problem& problem, const Arithmetic& arithmetic) {
+  std::vector<std::string> names;
+  for (const Kernel<Problem>& kernel : kernels) {
+    const bool oracle = kernel.name == kEmulation && platform.device == Device::kCpu;
+    if (!oracle && !kernel.objection(platform, problem, arithmetic)) names.emplace_back(kernel.name);
+  }
+  return names;
+}
+
+}  // namespace nybble::test

@@ -1,0 +1,107 @@
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "backends/reference/emulation.h"
+#include "kernels/rig.h"
+
+namespace nybble::test {
+namespace {
+
+// One prompt whose every row is sampled.
+Step step_of(std::vector<SamplingRow> sampling) {
+  const int rows = static_cast<int>(sampling.size());
+  Step step{std::vector<int32_t>(rows),
+            {{.rows = rows}},
+            std::vector<int32_t>(2 * ceil_div(rows, kPageTokens)),
+            std::vector<int32_t>(rows),
+            std::move(sampling)};
+  std::iota(step.output_rows.begin(), step.output_rows.end(), 0);
+  return step;
+}
+
+class Sampling : public DeviceTest {
+ protected:
+  std::vector<int32_t> sample(const Step& step, const std::vector<float>& logits) {
+    const Rig rig(platforms_.front(), {});
+    const Matrix matrix = rig.matrix(Element::kF32, static_cast<int>(logits.size()) / step.outputs(), logits);
+    return rig.run(step, [&] { rig->sample(matrix); });
+  }
+
+  // The share of draws that each token gets.
+  std::vector<double> shares(SamplingRow row, const std::vector<float>& probabilities) {
+    constexpr int kSteps = 10;
+    std::vector<float> logits;
+    for (size_t i = 0; i < kLimits.outputs * probabilities.size(); ++i) {
+      logits.push_back(std::log(probabilities[i % probabilities.size()]) + 3);
+    }
+    std::vector<double> result(probabilities.size());
+    for (int step = 0; step < kSteps; ++step) {
+      std::vector<SamplingRow> rows(kLimits.outputs, row);
+      for (size_t i = 0; i < rows.size(); ++i) rows[i].noise_key = random_bits(step, i);
+      for (const int32_t token : sample(step_of(rows), logits)) result.at(token) += 1.0 / (kSteps * kLimits.outputs);
+    }
+    return result;
+  }
+};
+
+TEST_P(Sampling, DrawsFromTheFilteredDistribution) {
+  const std::vector<float> probabilities = {0.15F, 0.5F, 0.05F, 0.3F};
+  const std::vector<std::pair<SamplingRow, std::vector<double>>> cases = {
+      {{.temperature = 0}, {0, 1, 0, 0}},
+      {{.temperature = 1}, {0.15, 0.5, 0.05, 0.3}},
+      {{.temperature = 0.5F}, {0.0616, 0.6849, 0.0068, 0.2466}},
+      {{.temperature = 1, .min_p = 0.2F}, {0.1579, 0.5263, 0, 0.3158}},
+      {{.temperature = 1, .top_k = 2}, {0, 0.625, 0, 0.375}},
+      {{.temperature = 1, .top_k = 99}, {0.15, 0.5, 0.05, 0.3}},
+      {{.temperature = 1, .top_p = 0.81F}, {0.1579, 0.5263, 0, 0.3158}},
+      {{.temperature = 1, .top_k = 2, .top_p = 0.6F}, {0, 1, 0, 0}},
+  };
+  for (const auto& [row, expected] : cases) {
+    const std::vector<double> actual = shares(row, probabilities);
+    // Four standard errors of 7,000 draws.
+    for (size_t token = 0; token < expected.size(); ++token) {
+      EXPECT_NEAR(actual[token], expected[token], 4 * std::sqrt(expected[token] * (1 - expected[token]) / 7000) + 1e-9);
+    }
+  }
+}
+
+TEST_P(Sampling, DrawsWhatTheEmulationDraws) {
+  std::vector<SamplingRow> rows(96);
+  for (int i = 0; i < 96; ++i) {
+    rows[i] = {.temperature = std::array{0.0F, 0.3F, 1.0F, 1.7F}[i % 4],
+               .min_p = i / 4 % 2 == 0 ? 0 : 0.01F,
+               .top_k = std::array{0, 1, 40, 5000}[i / 8 % 4],
+               .top_p = std::array{1.0F, 0.9F, 0.2F}[i / 32],
+               .noise_key = random_bits(7, i)};
+  }
+  // These logits have many ties.
+  const std::vector<float> logits = random_values(rows.size() * kLimits.vocabulary, 8, 2.5F);
+  const std::vector<int32_t> tokens = sample(step_of(rows), logits);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    EXPECT_EQ(tokens[i], reference::draw_token({&logits[i * kLimits.vocabulary], kLimits.vocabulary}, rows[i])) << i;
+  }
+}
+
+TEST_P(Sampling, AppliesPenaltiesAsVllmDoes) {
+  Step step = step_of({{.repetition_penalty = 2, .seen = {0, 2}},
+                       {.repetition_penalty = 2, .seen = {0, 2}},
+                       {.presence_penalty = 1.5F, .seen = {0, 2}},
+                       {.frequency_penalty = 0.5F, .seen = {0, 2}},
+                       {.frequency_penalty = 0.2F, .seen = {0, 2}}});
+  step.seen = {{.token = 0, .generated = 3}, {.token = 1, .generated = 0}};
+  EXPECT_EQ(sample(step, {4, 3, 2.5F, -1, -1.2F, -1.5F, 4, 3, 2, 4, 3, 2, 4, 3, 2}),
+            (std::vector<int32_t>{2, 2, 1, 1, 0}));
+}
+
+TEST_P(Sampling, FailsOnlyTheRowsThatAreNotFinite) {
+  const float infinity = std::numeric_limits<float>::infinity();
+  const Step step = step_of({{}, {}, {.temperature = 1, .top_p = 0.5F}, {.temperature = 1}});
+  EXPECT_EQ(sample(step, {0, std::nanf(""), 1, 2, std::nanf(""), 0, -infinity, 0}),
+            (std::vector<int32_t>{kNonFiniteLogits, 1, kNonFiniteLogits, kNonFiniteLogits}));
+}
+
+NYBBLE_TEST_ON_DEVICES(Sampling);
+
+}  // namespace
+}  // namespace nybble::test
