@@ -210,7 +210,7 @@ class ModelReader {
   }
 
   // Like the library, this numbers new tokens in order from the end of the vocabulary, whatever ids the file states.
-  std::vector<AddedToken> read_added_tokens() {
+  std::vector<AddedToken> read_added_tokens(std::optional<NormalForm> form) {
     std::vector<AddedToken> tokens;
     std::unordered_map<std::string, size_t> places;
     auto next_id = static_cast<int32_t>(document_.tokens.size());
@@ -232,7 +232,8 @@ class ModelReader {
       if (!known) {
         if (token.id >= Vocabulary::kMaxSize) entry.reject("is one token too many");
         if (!model_.vocabulary.bytes(token.id).empty()) entry.reject("would take the id of another token");
-        model_.vocabulary.add_for_decoding(token.id, decode(token.content) ? bytes_ : token.content);
+        const std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
+        model_.vocabulary.add_for_decoding(token.id, decode(text) ? bytes_ : text);
       }
       tokens.push_back(std::move(token));
     }
@@ -280,7 +281,7 @@ TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path) {
   reader.read_vocabulary();
   reader.read_merges();
   reader.read_options();
-  definition.added_tokens = reader.read_added_tokens();
+  definition.added_tokens = reader.read_added_tokens(definition.normal_form);
   read_post_processor(settings["post_processor"], definition);
   return definition;
 }
