@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace nybble {
@@ -67,7 +68,11 @@ class ClusterNormalizer {
   void order_marks() {
     for (auto run = characters_.begin(); run != characters_.end();) {
       const auto end = std::ranges::find(run, characters_.end(), 0, combining_class);
-      if (end - run > 1) std::ranges::stable_sort(run, end, {}, combining_class);
+      if (!std::ranges::is_sorted(run, end, {}, combining_class)) {
+        std::multimap<int, int32_t> by_class;  // keeps equal classes in order
+        for (auto mark = run; mark != end; ++mark) by_class.emplace(combining_class(*mark), *mark);
+        for (const auto& entry : by_class) *run++ = entry.second;
+      }
       run = end == characters_.end() ? end : end + 1;
     }
   }

@@ -136,11 +136,11 @@ class DocumentBuilder {
 }  // namespace
 
 TokenizerDocument TokenizerDocument::load(const std::filesystem::path& path) {
-  const std::string text = read_file(path);
+  const MappedFile file(path);
   TokenizerDocument document;
   Json root;
   DocumentBuilder builder(document, root, path.string());
-  Json::sax_parse(text, &builder);
+  Json::sax_parse(file.bytes().begin(), file.bytes().end(), &builder);
   document.settings = Setting(std::move(root), path.string());
   return document;
 }

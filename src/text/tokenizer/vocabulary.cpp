@@ -6,12 +6,20 @@
 #include "base/error.h"
 
 namespace nybble {
+namespace {
 
-Vocabulary::Vocabulary(size_t capacity) : slots_(std::bit_ceil(2 * capacity + 1), kFree) {}
+size_t hash_of(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
+
+uint32_t tag_of(uint64_t hash) { return hash >> 54 | 1; }
+
+}  // namespace
+
+Vocabulary::Vocabulary(size_t capacity) : slots_(std::bit_ceil(2 * capacity + 1)) {}
 
 void Vocabulary::add(int32_t id, std::string_view bytes) {
   add_for_decoding(id, bytes);
-  slots_[slot_of(bytes)] = id;
+  const size_t hash = hash_of(bytes);
+  slots_[slot_of(bytes, hash)] = {static_cast<uint32_t>(id), tag_of(hash)};
 }
 
 void Vocabulary::add_for_decoding(int32_t id, std::string_view bytes) {
@@ -22,8 +30,8 @@ void Vocabulary::add_for_decoding(int32_t id, std::string_view bytes) {
 }
 
 std::optional<int32_t> Vocabulary::find(std::string_view bytes) const {
-  const int32_t id = slots_[slot_of(bytes)];
-  return id == kFree ? std::nullopt : std::optional(id);
+  const Slot slot = slots_[slot_of(bytes, hash_of(bytes))];
+  return slot.tag == 0 ? std::nullopt : std::optional(static_cast<int32_t>(slot.id));
 }
 
 std::string_view Vocabulary::bytes(int32_t id) const {
@@ -31,11 +39,12 @@ std::string_view Vocabulary::bytes(int32_t id) const {
   return {storage_.data() + places_[id].offset, places_[id].size};
 }
 
-size_t Vocabulary::slot_of(std::string_view bytes) const {
+size_t Vocabulary::slot_of(std::string_view bytes, size_t hash) const {
   const size_t mask = slots_.size() - 1;
-  size_t slot = std::hash<std::string_view>{}(bytes)&mask;
-  while (slots_[slot] != kFree && this->bytes(slots_[slot]) != bytes) slot = (slot + 1) & mask;
-  return slot;
+  for (size_t index = hash;; ++index) {
+    const Slot slot = slots_[index & mask];
+    if (slot.tag == 0 || (slot.tag == tag_of(hash) && this->bytes(slot.id) == bytes)) return index & mask;
+  }
 }
 
 }  // namespace nybble

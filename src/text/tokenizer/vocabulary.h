@@ -33,13 +33,16 @@ class Vocabulary {
     uint32_t offset = 0;
     uint32_t size = 0;
   };
-  static constexpr int32_t kFree = -1;
+  struct Slot {
+    uint32_t id : 22 = 0;
+    uint32_t tag : 10 = 0;  // from the hash, so that few probes read a token's bytes; 0 in a free slot
+  };
 
-  size_t slot_of(std::string_view bytes) const;
+  size_t slot_of(std::string_view bytes, size_t hash) const;
 
   std::string storage_;
-  std::vector<Place> places_;   // by id
-  std::vector<int32_t> slots_;  // ids, by open addressing; at most half full
+  std::vector<Place> places_;  // by id
+  std::vector<Slot> slots_;    // open addressing; at most half full
 };
 
 }  // namespace nybble
