@@ -48,7 +48,7 @@ s | upper, s | lower, nothing | lower, 'aB cD' | capitalize, "it's a-b (c) ßd" 
 'a\n\nb\r\nc\n' | indent, 'a\n\nb' | indent(2, true), 'a\n\nb' | indent('> ', blank=true), '' | indent(first=true)
 '12' | int, ' -1_2.9 ' | int, 'a' | int, 'a' | int(5), nothing | int, x | int, true | int, '' | int, '+3' | int, '0x1' | int
 '1e3' | float, '.5' | float, 'a' | float, n | float, '1_' | float, [] | float, '+-1' | float
-x | round, 3.5 | round, 2.675 | round(2), n | round, -0.2 | round
+x | round, 3.5 | round, 2.675 | round(2), n | round, -0.2 | round, x | round(0, 'ceil'), 2.678 | round(2, method='floor'), n | round(1, 'ceil'), -0.2 | round(0, 'ceil')
 d | tojson, s | tojson, '"\\/\b\f\x01\x7f<&' | tojson, (1, 2) | tojson, {1: 1, none: 2, true: 3, 1.5: 4} | tojson
 d | tojson(indent=2), [[], {}] | tojson(indent=0), [1] | tojson(indent='\t'), d | tojson(sort_keys=true)
 s | tojson(ensure_ascii=true), '\x7f' | tojson(true), d | tojson(separators=(',', ':')), d | tojson(indent=1, separators=[';', '='])
@@ -73,8 +73,36 @@ strftime_now('%Y, 100%%'), tools, documents, add_generation_prompt, bos_token, e
 ('<' + '<' | safe + '"&\'') | string ~ '<', '<' | e | e ~ '', ((' < ' | safe | trim) + '<') ~ '', '<' | safe == '<'
 """.strip().split("\n")
 
-KINDS = "missing none true 1 1.5 s words (1,) d range(1) d.items() (words|select) namespace() range".split()
-TESTS = "defined undefined none boolean integer float number string mapping iterable sequence callable".split()
+KINDS = [
+    "missing",
+    "none",
+    "true",
+    "1",
+    "1.5",
+    "s",
+    "words",
+    "(1,)",
+    "d",
+    "range(1)",
+    "d.items()",
+    "(words|select)",
+    "namespace()",
+    "range",
+]
+TESTS = [
+    "defined",
+    "undefined",
+    "none",
+    "boolean",
+    "integer",
+    "float",
+    "number",
+    "string",
+    "mapping",
+    "iterable",
+    "sequence",
+    "callable",
+]
 
 STATEMENTS = r"""
 {% if n > 7 %}a{% elif n > 6 %}b{% else %}c{% endif %}{% if missing %}d{% endif %}{% if 1: %}e{% endif %}
@@ -117,6 +145,10 @@ ERRORS = r"""
 {{ 1 in s }}
 {{ 'a' in nothing }}
 {{ [] in d }}
+{{ (1, []) in d }}
+{{ ''.strip(1) }}
+{{ x | round(0, 'up') }}
+{{ words | sum(start='') }}
 {{ n / 0 }}
 {{ n % 0 }}
 {{ nothing | length }}

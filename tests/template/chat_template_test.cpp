@@ -147,7 +147,8 @@ TEST(Refusal, NamesTheConstructAndItsLine) {
   EXPECT_ERROR(render("\n{{ 'a'.zfill(\n3) }}"), "line 2: the method 'zfill' of a string is not supported");
   EXPECT_ERROR(render("\n{{ messages.append(1) }}"), "line 2: cannot call the undefined 'append'");
   EXPECT_ERROR(render("\n{{ joiner() }}"), "line 2: the function 'joiner'");
-  EXPECT_ERROR(render("{{ 1.5 | round(method='ceil') }}"), "'round' does not take the argument 'method'");
+  EXPECT_ERROR(render("{{ 'f' | int(base=16) }}"), "'int' does not take the argument 'base'");
+  EXPECT_ERROR(render("{{ 'ab'.find('a', 1) }}"), "'find' is given more arguments than the 1 it supports");
   EXPECT_ERROR(render("{{ '%5d' % 1 }}"), "the format '%5d' is not supported");
   EXPECT_ERROR(render("{{ 2 ** 64 }}"), "past 64 bits");
   EXPECT_ERROR(render("{{ messages[0].items }}"), "printing a method");

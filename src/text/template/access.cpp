@@ -71,7 +71,7 @@ std::optional<Value> find_item(const Value& subject, const Value& key) {
   if (subject.is(Kind::kUndefined) || subject.is(Kind::kMarkup)) {
     fail("cannot read {} of {}", key.is_string() ? fmt::format("'{}'", key.view()) : "an item", subject.describe());
   }
-  if (subject.is(Kind::kDict) && !key.is(Kind::kList) && !key.is(Kind::kDict)) {
+  if (subject.is(Kind::kDict) && key.is_hashable()) {
     const Value* found = subject.dict().find(key);
     return found == nullptr ? std::nullopt : std::optional(*found);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include "base/error.h"
@@ -68,7 +69,8 @@ struct Builtin {
   Result (*apply)(const Value& subject, Arguments& arguments);
 
   Result operator()(const Value& subject, Arguments& arguments) const {
-    if (subject.is_string()) Budget::spend_on_bytes(subject.view().size());
+    // Most filters and methods read the whole of a string. Tests pay for themselves.
+    if (!std::is_same_v<Result, bool> && subject.is_string()) Budget::spend_on_bytes(subject.view().size());
     Result result = apply(subject, arguments);
     arguments.finish();
     return result;

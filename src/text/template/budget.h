@@ -37,12 +37,15 @@ struct Metered {
   template <typename U>
   Metered(const Metered<U>& /*other*/) {}
 
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): T may be a pointer.
+  static size_t bytes(size_t count) { return count * sizeof(T); }
+
   T* allocate(size_t count) {
-    Budget::hold(count * sizeof(T));
+    Budget::hold(bytes(count));
     return std::allocator<T>().allocate(count);
   }
   void deallocate(T* data, size_t count) {
-    Budget::release(count * sizeof(T));
+    Budget::release(bytes(count));
     std::allocator<T>().deallocate(data, count);
   }
   bool operator==(const Metered&) const = default;

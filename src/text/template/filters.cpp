@@ -131,9 +131,18 @@ Value abs_filter(const Value& value, Arguments& /*arguments*/) {
 
 Value round_filter(const Value& value, Arguments& arguments) {
   const Integer digits = arguments.take_integer("precision", 0);
-  if (digits < 0 || digits > 100) fail("'round' does not support a precision of {}", digits);
+  const Value method = arguments.take("method", Text("common"));
+  if (digits < 0 || digits > 15) fail("'round' does not support a precision of {}", digits);
+  if (method.view() == "ceil" || method.view() == "floor") {
+    const double scale = std::pow(10, static_cast<int>(digits));
+    const double whole =
+        method.view() == "ceil" ? std::ceil(value.number() * scale) : std::floor(value.number() * scale);
+    // Python passes through an integer, which has no negative zero.
+    return Value::from_float(whole == 0 ? 0 : whole / scale);
+  }
+  if (method.view() != "common") fail("'round' has no method '{}'", method.view());
   if (value.is_integral()) return Value::from_integer(value.integer());
-  return float_filter(Text(fmt::format("{:.{}f}", value.number(), static_cast<int>(digits))), arguments);
+  return Value::from_float(read_float(Text(fmt::format("{:.{}f}", value.number(), static_cast<int>(digits)))).value());
 }
 
 constexpr Filter kFilters[] = {

@@ -10,6 +10,7 @@ namespace {
 
 // The limit of Jinja's sandbox.
 constexpr size_t kMaxRange = 100'000;
+constexpr size_t kMaxDateBytes = 1024;
 
 Value range(const Value& /*subject*/, Arguments& arguments) {
   const Integer bound = arguments.take("stop").integer();
@@ -45,6 +46,8 @@ Value raise_exception(const Value& /*subject*/, Arguments& arguments) {
 Value strftime_now(const Value& /*subject*/, Arguments& arguments) {
   const Value format = arguments.take("format");
   const std::string pattern(format.view());
+  if (pattern.size() > kMaxDateBytes || pattern.find('\0') != std::string::npos)
+    fail("'strftime_now' has a bad format");
   // Python fills these in by itself.
   for (const char* field : {"%f", "%z", "%:z", "%Z"}) {
     if (pattern.find(field) != std::string::npos) fail("'strftime_now' does not support {}", field);
@@ -52,7 +55,7 @@ Value strftime_now(const Value& /*subject*/, Arguments& arguments) {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   ::localtime_r(&now, &local);
-  std::string date(1024, '\0');
+  std::string date(kMaxDateBytes, '\0');
   Budget::spend(date.size());
   date.resize(std::strftime(date.data(), date.size(), pattern.c_str(), &local));
   if (date.empty() && !pattern.empty()) fail("the format of 'strftime_now' is too long");

@@ -1,7 +1,7 @@
 #include "text/template/printing.h"
 
-#include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "base/error.h"
 #include "text/template/characters.h"
@@ -107,7 +107,7 @@ class JsonWriter {
   void write_container(const Value& value, int level) {
     const bool is_dict = value.is(Kind::kDict);
     Items items = is_dict ? value.dict().keys() : value.items();
-    if (is_dict && style_.sort_keys) std::stable_sort(items.begin(), items.end(), less);
+    if (is_dict && style_.sort_keys) items = sorted(items, std::identity(), false);
     out_.append(is_dict ? "{" : "[");
     for (const Value& item : items) {
       if (&item != items.data()) out_.append(style_.item_separator);

@@ -46,17 +46,6 @@ struct SortKey {
   }
 };
 
-template <typename Key>
-Value sorted(Items items, const Key& key, bool descending) {
-  MeteredVector<std::pair<Value, Value>> keyed;
-  for (Value& item : items) keyed.emplace_back(key(item), item);
-  std::stable_sort(keyed.begin(), keyed.end(), [&](const auto& a, const auto& b) {
-    return descending ? less(b.first, a.first) : less(a.first, b.first);
-  });
-  std::ranges::transform(keyed, items.begin(), [](const auto& entry) { return entry.second; });
-  return items;
-}
-
 Value sort(const Value& value, Arguments& arguments) {
   const bool descending = arguments.take_flag("reverse");
   const SortKey key = SortKey::take(arguments);
@@ -99,6 +88,7 @@ Value extreme(const Value& value, Arguments& arguments) {
 Value sum(const Value& value, Arguments& arguments) {
   const Value path = arguments.take_or_none("attribute");
   Value total = arguments.take("start", Value::from_integer(0));
+  if (total.is_string()) total.reject("a number or a list");
   for (const Value& item : items_of(value)) total = apply(Operator::kAdd, total, follow(item, path));
   return total;
 }

@@ -35,11 +35,12 @@ Items split_at_space(const Text& text, Integer limit) {
 size_t find_text(std::string_view text, std::string_view needle, size_t from) {
   const auto* found =
       static_cast<const char*>(::memmem(text.data() + from, text.size() - from, needle.data(), needle.size()));
-  Budget::spend_on_bytes((found == nullptr ? text.size() : found - text.data()) - from);
+  Budget::spend_on_bytes((found == nullptr ? text.size() : found - text.data() + needle.size()) - from);
   return found == nullptr ? kAbsent : found - text.data();
 }
 
 Text strip(const Text& text, const Value& characters, Side side) {
+  if (!characters.is(Kind::kNone) && !characters.is_string()) characters.reject("the characters to strip");
   const std::string_view bytes = text.view();
   const auto goes = [&](Character c) {
     Budget::spend(1);

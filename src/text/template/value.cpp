@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <list>
 #include <utility>
 
 #include "base/error.h"
@@ -99,6 +100,12 @@ bool Value::is_sized() const {
   return is(Kind::kUndefined) || is_string() || is_indexable() || is(Kind::kView) || is(Kind::kDict);
 }
 
+bool Value::is_hashable() const {
+  Budget::spend(1);
+  if (is(Kind::kTuple)) return std::ranges::all_of(items(), &Value::is_hashable);
+  return !is(Kind::kList) && !is(Kind::kDict) && !is(Kind::kView);
+}
+
 Integer Value::integer() const {
   if (!is_integral()) reject("an integer");
   return integer_;
@@ -191,7 +198,7 @@ std::optional<size_t> Dict::position(const Value& key) const {
     const auto found = string_positions_.find(key.view());
     return found == string_positions_.end() ? std::nullopt : std::optional(found->second);
   }
-  if (key.is(Kind::kList) || key.is(Kind::kDict)) key.reject("a key");
+  if (!key.is_hashable()) key.reject("a key");
   const auto found = std::ranges::find_if(keys_, [&](const Value& other) { return equal(key, other); });
   return found == keys_.end() ? std::nullopt : std::optional<size_t>(found - keys_.begin());
 }
@@ -231,6 +238,16 @@ bool less(const Value& left, const Value& right) {
   }
   const auto [first, second] = std::ranges::mismatch(left.items(), right.items(), equal);
   return second != right.items().end() && (first == left.items().end() || less(*first, *second));
+}
+
+Items sorted(Items items, FunctionRef<Value(const Value&)> key, bool descending) {
+  // A list's sort stays in bounds even where NaNs make the order inconsistent.
+  std::list<std::pair<Value, Value>, Metered<std::pair<Value, Value>>> keyed;
+  for (const Value& item : items) keyed.emplace_back(key(item), item);
+  keyed.sort(
+      [&](const auto& a, const auto& b) { return descending ? less(b.first, a.first) : less(a.first, b.first); });
+  std::ranges::transform(keyed, items.begin(), [](const auto& entry) { return entry.second; });
+  return items;
 }
 
 }  // namespace nybble::jinja

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "base/function_ref.h"
 #include "text/template/marked_text.h"
 
 namespace nybble::jinja {
@@ -67,6 +68,7 @@ class Value {
   bool is_list_or_tuple() const { return is(Kind::kList) || is(Kind::kTuple); }
   bool is_indexable() const { return is_list_or_tuple() || is(Kind::kRange); }
   bool is_sized() const;
+  bool is_hashable() const;
   bool is_same_object(const Value& other) const { return object_ == other.object_; }
 
   // Each fails on a value of another kind.
@@ -121,5 +123,7 @@ class Dict {
 // Python's == and <.
 bool equal(const Value& left, const Value& right);
 bool less(const Value& left, const Value& right);
+// Python's sorted(): stable in both directions.
+Items sorted(Items items, FunctionRef<Value(const Value&)> key, bool descending);
 
 }  // namespace nybble::jinja
