@@ -4,6 +4,7 @@
 #include <limits>
 #include <random>
 
+#include "backends/cpu/backend.h"
 #include "base/error.h"
 
 namespace nybble::test {
@@ -42,6 +43,11 @@ void DeviceTest::SetUp() {
     platforms_ = {detect_platform(GetParam())};
   } catch (const Error& error) {
     GTEST_SKIP() << "GPU test skipped: " << error.what();
+  }
+  const Platform detected = platforms_.front();
+  if (detected.device != Device::kCpu) return;
+  for (const std::string& simd : cpu::runnable_simd()) {
+    if (simd != detected.simd) platforms_.emplace_back(detected).simd = simd;
   }
 }
 

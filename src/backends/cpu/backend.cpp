@@ -1,14 +1,73 @@
 #include "backends/cpu/backend.h"
 
-#include "backends/reference/host_backend.h"
+#include "backends/cpu/kernels.h"
+#include "base/error.h"
 #include "base/machine.h"
+#include "base/strings.h"
 
 namespace nybble::cpu {
+namespace {
 
-Platform detect_platform() { return {.name = "this CPU", .device = Device::kCpu, .memory_bytes = usable_memory()}; }
+class CpuBackend : public reference::HostBackend {
+ public:
+  CpuBackend(const Simd& simd, const BackendOptions& options)
+      : HostBackend(options),
+        workspace_(pool().size(), options.limits),
+        context_{simd, *this, workspace_},
+        draw_scratch_(pool().size()) {
+    for (std::vector<float>& scratch : draw_scratch_) scratch.reserve(options.limits.vocabulary);
+  }
 
-std::unique_ptr<Backend> create_backend(const Platform& /*platform*/, const BackendOptions& options) {
-  return std::make_unique<reference::HostBackend>(options);
+  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override {
+    if (kernel == kInt8Kernel) return load_int8_linear(context_, layer);
+    if (kernel == kFloatKernel) return load_float_linear(context_, layer);
+    return HostBackend::load_linear(kernel, layer);
+  }
+
+  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
+    return kernel == kPagedKernel ? load_paged_attention(context_, layer) : HostBackend::load_attention(kernel, layer);
+  }
+
+ private:
+  int32_t draw(std::span<const float> logits, const SamplingRow& row, int worker) override {
+    return draw_token(context_.simd, logits, row, draw_scratch_[worker]);
+  }
+
+  Workspace workspace_;
+  Context context_;
+  std::vector<std::vector<float>> draw_scratch_;
+};
+
+const Simd& require_simd(std::string_view setting, std::string_view name) {
+  for (const Simd* simd : supported_simd()) {
+    if (simd->name == ascii_lower(name)) return *simd;
+  }
+  const std::vector<std::string> names = runnable_simd();
+  fail("{} {} is {}; this CPU runs {}", setting, escape_controls(name),
+       find_simd(ascii_lower(name)) == nullptr ? "unknown" : "not supported", names.empty() ? "none" : join(names));
+}
+
+}  // namespace
+
+std::vector<std::string> runnable_simd() {
+  std::vector<std::string> names;
+  for (const Simd* simd : supported_simd()) names.emplace_back(simd->name);
+  return names;
+}
+
+Platform detect_platform() {
+  Platform platform{.name = "this CPU", .device = Device::kCpu, .memory_bytes = usable_memory()};
+  if (const auto name = environment_variable("NYBBLE_CPU_SIMD")) {
+    platform.simd = require_simd("NYBBLE_CPU_SIMD", *name).name;
+  } else if (const std::vector<std::string> names = runnable_simd(); !names.empty()) {
+    platform.simd = names.front();
+  }
+  return platform;
+}
+
+std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
+  if (platform.simd.empty()) return std::make_unique<reference::HostBackend>(options);
+  return std::make_unique<CpuBackend>(require_simd("the instruction set", platform.simd), options);
 }
 
 }  // namespace nybble::cpu

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "ops/backend.h"
 #include "ops/selection.h"
@@ -10,6 +12,10 @@ namespace nybble::cpu {
 // This back end's rows of the kernel table.
 KernelTable kernels();
 
+// The values of Platform::simd that this CPU can run, best first.
+std::vector<std::string> runnable_simd();
+
+// Picks the best instruction set, or the one that NYBBLE_CPU_SIMD names.
 Platform detect_platform();
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);

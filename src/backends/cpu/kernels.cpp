@@ -1,7 +1,92 @@
+#include "backends/cpu/kernels.h"
+
+#include <algorithm>
+#include <initializer_list>
+
 #include "backends/cpu/backend.h"
+#include "backends/cpu/packing.h"
+#include "base/error.h"
 
 namespace nybble::cpu {
+namespace {
 
-KernelTable kernels() { return {}; }
+using enum Element;
+
+bool is_among(Element element, std::initializer_list<Element> elements) {
+  return std::ranges::find(elements, element) != elements.end();
+}
+
+Objection platform_objection(const Platform& platform) {
+  if (platform.device != Device::kCpu) return fmt::format("runs on a CPU, not on {}", platform.name);
+  if (find_simd(platform.simd) == nullptr) return fmt::format("needs SSE4 or NEON, which {} lacks", platform.name);
+  return std::nullopt;
+}
+
+// What both linear kernels need. `step` is the number of inputs that the kernel takes under one scale.
+Objection panel_objection(const Platform& platform, const Scheme& scheme, std::initializer_list<Element> elements,
+                          int step) {
+  const WeightFormat& weights = scheme.weights;
+  if (Objection objection = platform_objection(platform)) return objection;
+  if (!is_among(weights.element, elements)) return fmt::format("does not take {} weights", to_string(weights.element));
+  if (weights.has_scales() && !is_among(weights.scale, {kE8M0, kF16, kBF16, kF32})) {
+    return fmt::format("does not take {} scales", to_string(weights.scale));
+  }
+  if (weights.group % step != 0) {
+    return fmt::format("weight groups of {} are not a multiple of {}", weights.group, step);
+  }
+  if (scheme.activations && scheme.activations->group % step != 0) {
+    return fmt::format("activation groups of {} are not a multiple of {}", scheme.activations->group, step);
+  }
+  return std::nullopt;
+}
+
+Objection int8_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+  const Scheme& scheme = problem.scheme;
+  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kInt4, kInt8}, kBlockInputs)) return objection;
+  if (scheme.weights.element == kInt8 && scheme.weights.zero_points) return "does not take int8 with zero points";
+  if (scheme.activations) {
+    if (int8_factor(scheme.activations->element) != 0) return std::nullopt;
+    return fmt::format("{} activations are not exact in int8", to_string(scheme.activations->element));
+  }
+  if (arithmetic.float32) return "rounds activations to int8, which --dtype float32 forbids";
+  if (!arithmetic.may_approximate) return "rounds activations to int8, which --activations none forbids";
+  return std::nullopt;
+}
+
+Objection float_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return panel_objection(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE4M3, kInt4, kInt8}, 16);
+}
+
+uint64_t panel_bytes(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return PanelLayout(problem, find_simd(platform.simd)->lanes).bytes();
+}
+
+}  // namespace
+
+KernelTable kernels() {
+  const Kernel<LinearProblem> int8 = {
+      kInt8Kernel, int8_objection,
+      [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
+        return fmt::format("{} integer dot products, activations {}", platform.simd,
+                           problem.scheme.activations ? "exact in int8" : "rounded to int8 in blocks of 32");
+      },
+      panel_bytes};
+  const Kernel<LinearProblem> floats = {kFloatKernel, float_objection,
+                                        [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
+                                          return fmt::format("{} fp32 products and sums", platform.simd);
+                                        },
+                                        panel_bytes};
+  const Kernel<AttentionProblem> paged = {
+      kPagedKernel,
+      [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return platform_objection(platform); },
+      [](const Platform& platform, const AttentionProblem&, const Arithmetic& arithmetic) {
+        return fmt::format("{} fp32 tiles, {} KV", platform.simd, arithmetic.float32 ? "fp32" : "bf16");
+      },
+      [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+        const uint64_t value_bytes = arithmetic.float32 ? 4 : 2;
+        return value_bytes * problem.kv_heads * page_values(problem.head_dim, find_simd(platform.simd)->lanes);
+      }};
+  return {{int8, floats}, {paged}};
+}
 
 }  // namespace nybble::cpu

@@ -1,0 +1,377 @@
+// cpu_paged: attention over the paged cache, in fp32.
+//
+// The cache is [page][KV head][keys, values]. Both are cut into bands two vectors wide: keys as [band of tokens]
+// [channel][token], values as [band of channels][token][channel]. So scores and outputs are the same small product,
+// with no sum across lanes, and a page is read front to back. In bf16 the two vectors of a band share 32-bit lanes.
+//
+// Keys are taken in segments that start at fixed positions. Each segment gets a softmax of its own, and the segments
+// are merged in order. A query's arithmetic is thus the same whether a thread walks all its segments or the segments
+// are shared among threads, and whichever other queries are in its tile.
+
+#include <limits>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if NYBBLE_KERNEL_PASS
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kBand = 2 * kLanes;
+constexpr int kSegment = 8 * kPageTokens;
+constexpr int kScoreStride = kSegment + kLanes;  // not a power of two, to spread queries over the cache's sets
+constexpr int kTileQueries = 48;
+constexpr int kRegisterQueries = kRegisters == 16 ? 6 : 8;
+constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+
+HWY_INLINE void put(float* band, int i, float value) { band[i] = value; }
+HWY_INLINE void put(uint16_t* band, int i, float value) { band[i % kLanes * 2 + i / kLanes] = encode_bf16(value); }
+
+HWY_INLINE void get(const float* band, Floats& low, Floats& high) {
+  low = hn::Load(kF32, band);
+  high = hn::Load(kF32, band + kLanes);
+}
+HWY_INLINE void get(const uint16_t* band, Floats& low, Floats& high) {
+  const Ints pairs = hn::BitCast(kI32, hn::Load(kU16, band));
+  low = low_bf16(pairs);
+  high = high_bf16(pairs);
+}
+
+// One row of floats a query.
+struct Rows {
+  float* data;
+  size_t stride;
+
+  float* operator[](int query) const { return data + query * stride; }
+  Rows from(int query, int column) const { return {(*this)[query] + column, stride}; }
+};
+
+// sums[q][0 .. kBand) (+)= factors[q][i] * band[i] over `steps`. Prefetches the same steps of the band `next`.
+template <int kQueries, bool kAdds, typename Stored>
+HWY_NOINLINE void multiply_band(const Stored* band, const Stored* next, Range steps, Rows factors, Rows sums) {
+  Floats tile[kQueries][2];
+  NYBBLE_UNROLL
+  for (int q = 0; q < kQueries; ++q) {
+    tile[q][0] = kAdds ? hn::Load(kF32, sums[q]) : hn::Zero(kF32);
+    tile[q][1] = kAdds ? hn::Load(kF32, sums[q] + kLanes) : hn::Zero(kF32);
+  }
+  for (ptrdiff_t i = steps.begin; i < steps.end; ++i) {
+    Floats low, high;
+    get(band + i * kBand, low, high);
+    prefetch(next + i * kBand, 0);
+    NYBBLE_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      const Floats factor = hn::Set(kF32, factors[q][i]);
+      tile[q][0] = hn::MulAdd(factor, low, tile[q][0]);
+      tile[q][1] = hn::MulAdd(factor, high, tile[q][1]);
+    }
+  }
+  NYBBLE_UNROLL
+  for (int q = 0; q < kQueries; ++q) {
+    hn::Store(tile[q][0], kF32, sums[q]);
+    hn::Store(tile[q][1], kF32, sums[q] + kLanes);
+  }
+}
+
+template <bool kAdds, typename Stored>
+void multiply(int queries, const Stored* band, const Stored* next, Range steps, Rows factors, Rows sums) {
+  const int height = ceil_div(queries, ceil_div(queries, kRegisterQueries));
+  for (int q = 0; q < queries; q += height) {
+    with_constant<kRegisterQueries>(std::min(height, queries - q), [&](auto count) HWY_ATTR {
+      multiply_band<count(), kAdds>(band, next, steps, factors.from(q, 0), sums.from(q, 0));
+    });
+  }
+}
+
+// What stands after the weighted sum of values in a partial result.
+struct Softmax {
+  float highest = kNoScore;
+  float total = 0;  // 0 only if no key was seen
+};
+
+// Replaces the scores in `all`, whole vectors, by their weights: 0 outside `seen`.
+Softmax weigh(float* scores, Range all, Range seen) {
+  if (seen.size() <= 0) {
+    std::fill(scores + all.begin, scores + all.end, 0.0F);
+    return {};
+  }
+  std::fill(scores + all.begin, scores + seen.begin, kNoScore);
+  std::fill(scores + seen.end, scores + all.end, kNoScore);
+  Floats highest = hn::Set(kF32, kNoScore);
+  for (int i = all.begin; i < all.end; i += kLanes) highest = hn::Max(highest, hn::Load(kF32, scores + i));
+  highest = hn::MaxOfLanes(kF32, highest);
+  Floats total = hn::Zero(kF32);
+  for (int i = all.begin; i < all.end; i += kLanes) {
+    const Floats weights = exp_nonpositive(hn::Sub(hn::Load(kF32, scores + i), highest));
+    hn::Store(weights, kF32, scores + i);
+    total = hn::Add(total, weights);
+  }
+  return {hn::GetLane(highest), sum_of(total)};
+}
+
+void rotate(float* __restrict first, float* __restrict second, const float* __restrict factors, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float x = first[i];
+    const float y = second[i];
+    first[i] = x * factors[i] - y * factors[half + i];
+    second[i] = y * factors[i] + x * factors[half + i];
+  }
+}
+
+template <typename Stored>
+class PagedAttention final : public Attention {
+ public:
+  PagedAttention(const Context& context, const AttentionLayer& layer)
+      : context_(context),
+        layer_(layer),
+        shape_(layer.problem),
+        group_(shape_.heads / shape_.kv_heads),
+        tile_rows_(std::max(1, kTileQueries / group_)),
+        channels_(round_up(shape_.head_dim, kBand)),
+        stride_(channels_ + kLanes),
+        rope_(context.workspace.rope_table(layer.rope)) {
+    if (layer_.query_norm) layer_.query_norm->weight.resize(channels_);
+    if (layer_.key_norm) layer_.key_norm->weight.resize(channels_);
+    context.workspace.reserve(sizeof(float) * kSharedFloats,
+                              sizeof(float) * tile_rows_ * group_ * (3 * stride_ + kScoreStride));
+  }
+
+  void allocate_cache(int pages) override {
+    cache_ = HostBuffer(sizeof(Stored) * pages * shape_.kv_heads * page_values(shape_.head_dim, kLanes));
+  }
+
+  void apply(const Matrix& qkv, const Matrix& output) override {
+    ThreadPool& pool = context_.backend.pool();
+    std::vector<QueryTile>& tiles = context_.workspace.query_tiles();
+    tiles.clear();
+    int most_segments = 0;
+    int most_queries = 0;
+    for (const SequenceSpan& span : context_.backend.step().sequences) {
+      for (int i = 0; i < span.rows; i += tile_rows_) {
+        tiles.push_back({&span, span.first_row + i, span.first_position + i, std::min(tile_rows_, span.rows - i)});
+        most_segments = std::max(most_segments, segments(tiles.back()).size());
+        most_queries = std::max(most_queries, tiles.back().rows * group_);
+      }
+    }
+    const int tile_count = std::ssize(tiles);
+    pool.run(tile_count, [&](int tile, int worker) HWY_ATTR { store(tiles[tile], qkv, worker); });
+
+    // A job is a tile and a KV head. Later tiles see more keys, so they start first.
+    const int jobs = tile_count * shape_.kv_heads;
+    const auto job = [&](int index) { return Job{tiles[tile_count - 1 - index % tile_count], index / tile_count}; };
+    const size_t partial_floats = most_queries * stride_;
+    const bool split = pool.size() > 1 && jobs < 4 * pool.size() && most_segments > 1 &&
+                       partial_floats * jobs * most_segments <= kSharedFloats;
+    const auto shared_partial = [&](int index, int nth) {
+      return Rows{context_.workspace.template shared<float>() + (index * most_segments + nth) * partial_floats,
+                  stride_};
+    };
+    if (split) {
+      pool.run(jobs * most_segments, [&](int task, int worker) HWY_ATTR {
+        const int index = task / most_segments;
+        const int nth = task % most_segments;
+        const Range all = segments(job(index).tile);
+        if (nth >= all.size()) return;
+        gather_queries(job(index), qkv, worker);
+        attend(job(index), all.begin + nth, shared_partial(index, nth), worker);
+      });
+    }
+    pool.run(jobs, [&](int index, int worker) HWY_ATTR {
+      const Job current = job(index);
+      const Range all = segments(current.tile);
+      const Scratch own = scratch(worker);
+      if (!split) gather_queries(current, qkv, worker);
+      clear(own.merged, queries(current));
+      for (int nth = 0; nth < all.size(); ++nth) {
+        const Rows partial = split ? shared_partial(index, nth) : own.partial;
+        if (!split) attend(current, all.begin + nth, partial, worker);
+        for (int q = 0; q < queries(current); ++q) merge(own.merged[q], partial[q]);
+      }
+      finish(current, own.merged, output);
+    });
+  }
+
+ private:
+  // Room for the partial results of a split. A step that needs more is not split.
+  static constexpr size_t kSharedFloats = size_t{4} << 20;
+
+  // Its queries are numbered by row, then by head.
+  struct Job {
+    QueryTile tile;
+    int kv_head;
+  };
+  struct Scratch {
+    Rows queries, partial, merged, scores;
+  };
+
+  int queries(const Job& job) const { return job.tile.rows * group_; }
+  float* head_of(const Job& job, int query, const Matrix& matrix) const {
+    return matrix.row<float>(job.tile.first_row + query / group_) +
+           (job.kv_head * group_ + query % group_) * shape_.head_dim;
+  }
+  Softmax& softmax_of(float* partial) const { return *reinterpret_cast<Softmax*>(partial + channels_); }
+
+  Scratch scratch(int worker) const {
+    float* data = context_.workspace.of_worker(worker);
+    const size_t size = tile_rows_ * group_ * stride_;
+    return {{data, stride_}, {data + size, stride_}, {data + 2 * size, stride_}, {data + 3 * size, kScoreStride}};
+  }
+
+  int first_key(int position) const { return shape_.window == 0 ? 0 : std::max(0, position + 1 - shape_.window); }
+  Range keys(const QueryTile& tile) const { return {first_key(tile.first_position), tile.first_position + tile.rows}; }
+  Range segments(const QueryTile& tile) const {
+    return {keys(tile).begin / kSegment, ceil_div(keys(tile).end, kSegment)};
+  }
+
+  Stored* keys_at(const QueryTile& tile, int kv_head, int position) const {
+    const size_t page = context_.backend.step().pages[tile.span->page_table(layer_.kv_kind) + position / kPageTokens];
+    return cache_.as<Stored>() + (page * shape_.kv_heads + kv_head) * page_values(shape_.head_dim, kLanes);
+  }
+  Stored* values_at(const QueryTile& tile, int kv_head, int position) const {
+    return keys_at(tile, kv_head, position) + kPageTokens * shape_.head_dim;
+  }
+
+  // Norms and RoPE. Queries stay in `qkv`, scaled; keys and values go to the cache.
+  void store(const QueryTile& tile, const Matrix& qkv, int worker) const {
+    const int size = shape_.head_dim;
+    const int half = std::ssize(layer_.rope.frequencies);
+    float* head = context_.workspace.of_worker(worker);
+    for (int h = 0; h < shape_.heads + shape_.kv_heads; ++h) {
+      const std::optional<RmsNorm>& norm = h < shape_.heads ? layer_.query_norm : layer_.key_norm;
+      for (int row = tile.first_row, position = tile.first_position; row < tile.first_row + tile.rows;
+           ++row, ++position) {
+        float* source = qkv.row<float>(row) + h * size;
+        std::fill(std::copy_n(source, size, head), head + channels_, 0.0F);
+        if (norm) normalize(head, size, norm->weight.data(), norm->epsilon);
+        rotate(head, head + half, rope_.factors(row, position), half);
+        if (h < shape_.heads) {
+          for (int i = 0; i < size; ++i) source[i] = head[i] * layer_.score_scale;
+        } else {
+          store_token(tile, h - shape_.heads, position, head, source + shape_.kv_heads * size);
+        }
+      }
+    }
+  }
+
+  void store_token(const QueryTile& tile, int kv_head, int position, const float* key, const float* value) const {
+    const int token = position % kPageTokens;
+    Stored* key_band = keys_at(tile, kv_head, position) + token / kBand * kBand * shape_.head_dim;
+    Stored* values = values_at(tile, kv_head, position) + token * kBand;
+    for (int i = 0; i < shape_.head_dim; ++i) {
+      put(key_band + i * kBand, token % kBand, key[i]);
+      put(values + i / kBand * kBand * kPageTokens, i % kBand, value[i]);
+    }
+  }
+
+  void gather_queries(const Job& job, const Matrix& qkv, int worker) const {
+    const Rows gathered = scratch(worker).queries;
+    for (int q = 0; q < queries(job); ++q) std::copy_n(head_of(job, q, qkv), shape_.head_dim, gathered[q]);
+  }
+
+  void clear(Rows partial, int count) const {
+    for (int q = 0; q < count; ++q) {
+      std::fill_n(partial[q], channels_, 0.0F);
+      softmax_of(partial[q]) = {};
+    }
+  }
+
+  // The gathered queries against one segment.
+  void attend(const Job& job, int segment, Rows partial, int worker) const {
+    const auto& [tile, kv_head] = job;
+    const Scratch own = scratch(worker);
+    const int origin = segment * kSegment;
+    // Counted from the segment's start, as are all places below.
+    const Range used = {std::max(keys(tile).begin - origin, 0), std::min(keys(tile).end - origin, kSegment)};
+    const Range banded = {used.begin / kBand * kBand, round_up(used.end, kBand)};
+    const int first_page = used.begin / kPageTokens * kPageTokens;
+
+    for (int key = banded.begin; key < banded.end; key += kBand) {
+      const int next = key / kPageTokens * kPageTokens + kPageTokens;
+      const int offset = key % kPageTokens * shape_.head_dim;
+      const Stored* ahead =
+          next < used.end ? keys_at(tile, kv_head, origin + next) : values_at(tile, kv_head, origin + first_page);
+      multiply<false>(queries(job), keys_at(tile, kv_head, origin + key) + offset, ahead + offset, {0, shape_.head_dim},
+                      own.queries, own.scores.from(0, key));
+    }
+    clear(partial, queries(job));
+    for (int q = 0; q < queries(job); ++q) {
+      const int position = tile.first_position + q / group_;
+      const Range seen = {std::max(first_key(position) - origin, 0), std::min(position + 1 - origin, kSegment)};
+      softmax_of(partial[q]) = weigh(own.scores[q], banded, seen);
+    }
+    // Only the tokens of the sequence are read: the rest of a page may hold NaN, which a weight of 0 would not hide.
+    for (int page = first_page; page < used.end; page += kPageTokens) {
+      const int next = page + kPageTokens;
+      const Stored* values = values_at(tile, kv_head, origin + page);
+      const Stored* ahead = next < used.end                  ? values_at(tile, kv_head, origin + next)
+                            : origin + next < keys(tile).end ? keys_at(tile, kv_head, origin + next)
+                                                             : values;
+      const Range tokens = {std::max(used.begin - page, 0), std::min(used.end - page, kPageTokens)};
+      for (int channel = 0; channel < channels_; channel += kBand) {
+        multiply<true>(queries(job), values + channel * kPageTokens, ahead + channel * kPageTokens, tokens,
+                       own.scores.from(0, page), partial.from(0, channel));
+      }
+    }
+  }
+
+  void merge(float* merged, float* partial) const {
+    Softmax& before = softmax_of(merged);
+    const Softmax added = softmax_of(partial);
+    if (added.total == 0) return;
+    const float highest = std::max(before.highest, added.highest);
+    const float keep = std::exp(before.highest - highest);
+    const float take = std::exp(added.highest - highest);
+    for (int i = 0; i < channels_; i += kLanes) {
+      const Floats kept = hn::Mul(hn::Load(kF32, merged + i), hn::Set(kF32, keep));
+      hn::Store(hn::MulAdd(hn::Load(kF32, partial + i), hn::Set(kF32, take), kept), kF32, merged + i);
+    }
+    before = {highest, before.total * keep + added.total * take};
+  }
+
+  void finish(const Job& job, Rows merged, const Matrix& output) const {
+    for (int q = 0; q < queries(job); ++q) {
+      const float inverse = 1 / softmax_of(merged[q]).total;
+      float* result = head_of(job, q, output);
+      for (int i = 0; i < shape_.head_dim; ++i) result[i] = merged[q][i] * inverse;
+    }
+  }
+
+  Context context_;
+  AttentionLayer layer_;
+  AttentionProblem shape_;
+  int group_;  // query heads that share a KV head
+  int tile_rows_;
+  int channels_;   // of a head, padded to whole bands
+  size_t stride_;  // of a query or a partial result
+  RopeTable& rope_;
+  HostBuffer cache_;
+};
+
+std::unique_ptr<Attention> load(const Context& context, const AttentionLayer& layer) {
+  if (context.backend.options().arithmetic.float32) return std::make_unique<PagedAttention<float>>(context, layer);
+  return std::make_unique<PagedAttention<uint16_t>>(context, layer);
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+std::unique_ptr<Attention> load_paged_attention(const Context& context, const AttentionLayer& layer) {
+  decltype(&load_paged_attention) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
+  return kernel(context, layer);
+}
+
+}  // namespace nybble::cpu
+#endif

@@ -1,0 +1,253 @@
+// cpu_float: weights decoded to exactly their fp32 values, then one fused multiply-add for each input.
+//
+// A lane holds one weight of one output, and is multiplied by an activation broadcast to every lane. Activations are
+// plain floats, already rounded if the scheme says so.
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/targets.h"
+#include "base/error.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/float_linear.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if NYBBLE_KERNEL_PASS
+#include "backends/cpu/linear-inl.h"
+#include "backends/cpu/rounding-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+// A weight format decodes input `i` of a vector of units, to its value / kStep before zero point and scale.
+
+struct F32Weights {
+  static constexpr Element kElement = Element::kF32;
+  static constexpr int kUnitBytes = 4;
+  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) { return hn::BitCast(kF32, hn::LoadU(kU8, units)); }
+};
+
+struct F16Weights {
+  static constexpr Element kElement = Element::kF16;
+  static constexpr int kUnitBytes = 2;
+  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
+    return hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(units));
+  }
+};
+
+struct Bf16Weights {
+  static constexpr Element kElement = Element::kBF16;
+  static constexpr int kUnitBytes = 4;
+  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
+    const Ints pairs = hn::BitCast(kI32, hn::LoadU(kU8, units));
+    return i == 0 ? low_bf16(pairs) : high_bf16(pairs);
+  }
+};
+
+// Moved into the fields of an fp16, whose conversion handles subnormals at full speed.
+struct E4m3Weights {
+  static constexpr Element kElement = Element::kE4M3;
+  static constexpr int kUnitBytes = 1;
+  static constexpr float kStep = 256;
+  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
+    constexpr hn::Rebind<int16_t, FloatTag> kHalves;
+    const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(kHalves, load_narrow<int8_t>(units)));
+    const auto bits = hn::And(shifted, hn::Set(kHalves, ~0x4000));
+    return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits));
+  }
+};
+
+// Byte `i` of each lane, as a signed number.
+HWY_INLINE Floats byte_of_lanes(Bytes bytes, int i) {
+  return hn::ConvertTo(kF32, hn::ShiftRight<24>(hn::ShiftLeftSame(hn::BitCast(kI32, bytes), 24 - 8 * i)));
+}
+
+struct E2m1Weights {
+  static constexpr Element kElement = Element::kE2M1;
+  static constexpr int kUnitBytes = 4;
+  static constexpr float kStep = 0.5F;
+  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
+    return byte_of_lanes(doubled_e2m1<0>(nibbles(units, i >= 4)), i % 4);
+  }
+};
+
+struct Int4Weights {
+  static constexpr Element kElement = Element::kInt4;
+  static constexpr int kUnitBytes = 4;
+  static constexpr float kStep = 1;
+  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
+    const Ints shifted = hn::ShiftRightSame(hn::BitCast(kI32, hn::LoadU(kU8, units)), i % 4 * 8 + i / 4 * 4);
+    return hn::ConvertTo(kF32, hn::And(shifted, hn::Set(kI32, 0x0F)));
+  }
+};
+
+struct Int8Weights {
+  static constexpr Element kElement = Element::kInt8;
+  static constexpr int kUnitBytes = 1;
+  static constexpr float kStep = 1;
+  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
+    return hn::ConvertTo(kF32, hn::PromoteTo(kI32, load_narrow<uint8_t>(units)));
+  }
+};
+
+// The sums of kRows rows by kVectors vectors of outputs, in registers.
+template <int kRows, int kVectors>
+struct SumTile {
+  HWY_INLINE explicit SumTile(const float* sums) {
+    NYBBLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) tile[r][v] = hn::Load(kF32, sums + r * kPanelRows + v * kLanes);
+    }
+  }
+
+  template <typename Chunk>
+  HWY_INLINE void add(const Floats* weights, const Chunk* chunks, size_t input) {
+    Floats w[kVectors];
+    NYBBLE_UNROLL
+    for (int v = 0; v < kVectors; ++v) w[v] = weights[v];
+    NYBBLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats x = hn::Set(kF32, chunks[r].values[input]);
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) tile[r][v] = hn::MulAdd(w[v], x, tile[r][v]);
+    }
+  }
+
+  HWY_INLINE void store(float* sums) const {
+    NYBBLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) hn::Store(tile[r][v], kF32, sums + r * kPanelRows + v * kLanes);
+    }
+  }
+
+  Floats tile[kRows][kVectors];
+};
+
+// What does not depend on the weight format.
+struct FloatTiles {
+  static constexpr int kChunkInputs = kExpandedBytes / (kPanelVectors * kVectorBytes);
+  static constexpr int kDirectRows = 2;
+  static constexpr int kTileRows = HWY_ARCH_X86 ? 6 : 5;
+
+  struct Chunk {
+    float values[kChunkInputs];
+  };
+  struct Expanded {
+    Floats weights[kChunkInputs][kPanelVectors];
+  };
+
+  static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count, Chunk* chunks,
+                        int stride) {
+    for (int first = 0; rounding && first < count;) {
+      const int end = rounding->group == 0 ? count : std::min(count, first + rounding->group);
+      const Floats scale = hn::Set(kF32, quantize_group(*rounding, values + first, end - first));
+      for (; first < end; first += kLanes)
+        hn::Store(hn::Mul(hn::Load(kF32, values + first), scale), kF32, values + first);
+    }
+    for (int first = 0; first < count; first += kChunkInputs, chunks += stride) {
+      std::copy_n(values + first, std::min(kChunkInputs, count - first), chunks->values);
+    }
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums) {
+    constexpr int kVectors = kRegisters == 32 || kRows <= 2 ? kPanelVectors : 2;
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      SumTile<kRows, kVectors> tile(sums + first * kLanes);
+      for (size_t input = 0; input < inputs; ++input) tile.add(&expanded.weights[input][first], chunks, input);
+      tile.store(sums + first * kLanes);
+    }
+  }
+};
+
+template <typename Weights>
+struct FloatProduct : FloatTiles {
+  static constexpr Element kElement = Weights::kElement;
+  static constexpr int kUnitBytes = Weights::kUnitBytes;
+  static constexpr int kUnitInputs = 8 * kUnitBytes / bit_width(kElement);
+  static constexpr int kUnitStride = kPanelRows * kUnitBytes;
+
+  // Calls visit(input, weights of the panel's rows) for the next `inputs` inputs.
+  template <bool kPrefetch, typename Visit>
+  static HWY_INLINE void decode(PanelCursor& start, int inputs, const Visit& visit) {
+    PanelCursor cursor = start;
+    for (size_t input = 0; input < inputs;) {
+      Floats scales[kPanelVectors];
+      Floats zeros[kPanelVectors];
+      if constexpr (!is_wide_float(kElement)) {
+        cursor.load_scales(0, scales);
+        NYBBLE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          scales[v] = hn::Mul(scales[v], hn::Set(kF32, Weights::kStep));
+          if constexpr (is_integer(kElement)) zeros[v] = hn::ConvertTo(kF32, cursor.zero_points(kElement, v));
+        }
+      }
+      const int run = std::min<int>(inputs - input, cursor.left_in_group());
+      const uint8_t* units = cursor.codes();
+      for (const size_t end = input + run; input < end; input += kUnitInputs, units += kUnitStride) {
+        for (int at = 0; kPrefetch && at < kUnitStride; at += kCacheLine) prefetch(units, kPrefetchBytes + at);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kUnitInputs; ++i) {
+          Floats weights[kPanelVectors];
+          NYBBLE_UNROLL
+          for (int v = 0; v < kPanelVectors; ++v) {
+            weights[v] = Weights::decode(units + v * kLanes * kUnitBytes, i);
+            if constexpr (is_integer(kElement)) weights[v] = hn::Sub(weights[v], zeros[v]);
+            if constexpr (!is_wide_float(kElement)) weights[v] = hn::Mul(weights[v], scales[v]);
+          }
+          visit(input + i, weights);
+        }
+      }
+      cursor.advance(run);
+    }
+    start = cursor;
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE HWY_FLATTEN void multiply_packed(PanelCursor& cursor, int inputs, const Chunk* chunks,
+                                                       float* sums) {
+    SumTile<kRows, kPanelVectors> tile(sums);
+    decode<true>(cursor, inputs,
+                 [&](size_t input, const Floats* weights) HWY_ATTR { tile.add(weights, chunks, input); });
+    tile.store(sums);
+  }
+
+  static HWY_NOINLINE HWY_FLATTEN void expand(PanelCursor& cursor, int inputs, Expanded& expanded) {
+    decode<false>(cursor, inputs, [&](size_t input, const Floats* weights) HWY_ATTR {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) expanded.weights[input][v] = weights[v];
+    });
+  }
+};
+
+template <typename Weights, typename... Others>
+std::unique_ptr<Linear> load_one_of(const Context& context, const LinearLayer& layer) {
+  const Element element = layer.problem.scheme.weights.element;
+  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatProduct<Weights>>>(context, layer);
+  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, layer);
+  fail("{} does not take {} weights", kFloatKernel, to_string(element));
+}
+
+std::unique_ptr<Linear> load(const Context& context, const LinearLayer& layer) {
+  return load_one_of<F32Weights, F16Weights, Bf16Weights, E4m3Weights, E2m1Weights, Int4Weights, Int8Weights>(context,
+                                                                                                              layer);
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearLayer& layer) {
+  decltype(&load_float_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
+  return kernel(context, layer);
+}
+
+}  // namespace nybble::cpu
+#endif

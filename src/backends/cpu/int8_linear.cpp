@@ -1,0 +1,306 @@
+// cpu_int8: integer dot products over blocks of 32 inputs, scaled and summed in fp32.
+//
+// A lane holds consecutive weights of one output, and is multiplied by the same activations broadcast to every lane.
+// A block of activations is its 32 codes, its scale, and the correction for the weights' offset (see dots-inl.h).
+
+#include <cstring>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/targets.h"
+#include "base/error.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/int8_linear.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if NYBBLE_KERNEL_PASS
+#include "backends/cpu/dots-inl.h"
+#include "backends/cpu/linear-inl.h"
+#include "backends/cpu/rounding-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+// A weight format decodes one vector of rows of a block. load(step) gives the inputs that a lane takes in that step,
+// each as its value / kStep + kOffset.
+
+class E2m1Weights {
+ public:
+  static constexpr int kBits = 4, kUnitBytes = 4, kOffset = 12;
+  static constexpr float kStep = 0.5F;
+
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
+  HWY_INLINE Ints load(int step) const {
+    return hn::BitCast(kI32, doubled_e2m1<kOffset>(nibbles(units_ + step / 2 * kPanelRows * kUnitBytes, step % 2)));
+  }
+
+ private:
+  const uint8_t* units_;
+};
+
+class Int4Weights {
+ public:
+  static constexpr int kBits = 4, kUnitBytes = 4, kOffset = 15;
+  static constexpr float kStep = 1;
+
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) {
+    units_ = cursor.codes() + vector * kVectorBytes;
+    const Ints shift = hn::Sub(hn::Set(kI32, kOffset), cursor.zero_points(Element::kInt4, vector));
+    shift_ = hn::BitCast(kU8, hn::Mul(shift, hn::Set(kI32, 0x01010101)));
+  }
+  HWY_INLINE Ints load(int step) const {
+    return hn::BitCast(kI32, hn::Add(nibbles(units_ + step / 2 * kPanelRows * kUnitBytes, step % 2), shift_));
+  }
+
+ private:
+  const uint8_t* units_;
+  Bytes shift_;
+};
+
+template <typename Code>
+class Int8Weights {
+ public:
+  static constexpr bool kSigned = HWY_ARCH_ARM && sizeof(Code) == 1;
+  static constexpr int kBits = 8, kUnitBytes = 4 / sizeof(Code), kOffset = kSigned ? 0 : 128;
+  static constexpr float kStep = 1;
+
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) {
+    units_ = cursor.codes() + vector * kLanes * kUnitBytes;
+  }
+  HWY_INLINE Ints load(int step) const {
+    const uint8_t* units = units_ + step * kPanelRows * kUnitBytes;
+    if constexpr (sizeof(Code) == 2) {
+      return hn::BitCast(kI32, hn::PromoteTo(kI16, hn::LoadU(hn::Half<decltype(kU8)>(), units)));
+    } else {
+      return hn::BitCast(kI32, hn::Xor(hn::LoadU(kU8, units), hn::Set(kU8, kSigned ? 0x80 : 0)));
+    }
+  }
+
+ private:
+  const uint8_t* units_;
+};
+
+// The factor that takes a block of activations to int8. Of the eight that map its largest magnitude to 120 .. 127, one
+// a lane, this is the one that rounds it best: the error is 8 to 10% below that of always taking 127.
+HWY_INLINE float best_factor(const float* values) {
+  constexpr int kCandidates = 8;
+  constexpr hn::CappedTag<float, kCandidates> kTag;
+  constexpr hn::RebindToSigned<decltype(kTag)> kIntTag;
+  // The floor keeps the factor finite. A non-finite block gets NaN or 0, and so a non-finite scale.
+  const float inverse = 1 / larger_magnitude(0x1p-100F, largest_magnitude(values, kBlockInputs));
+  const auto shifter = hn::Set(kTag, 0x1.8p23F);
+  auto least = hn::Set(kIntTag, 0x7FFFFFFF);
+  for (int first = 0; first < kCandidates; first += hn::MaxLanes(kTag)) {
+    const auto tops = hn::Iota(kTag, 120 + first);
+    const auto factors = hn::Mul(tops, hn::Set(kTag, inverse));
+    decltype(hn::Zero(kTag)) squares[2] = {hn::Zero(kTag), hn::Zero(kTag)};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const auto x = hn::Set(kTag, values[i]);
+      const auto error = hn::MulSub(x, factors, hn::Sub(hn::MulAdd(x, factors, shifter), shifter));
+      squares[i % 2] = hn::MulAdd(error, error, squares[i % 2]);
+    }
+    // The last three bits of an error name its candidate.
+    const auto errors = hn::BitCast(kIntTag, hn::Div(hn::Add(squares[0], squares[1]), hn::Mul(tops, tops)));
+    least = hn::Min(least, hn::Or(hn::And(errors, hn::Set(kIntTag, -kCandidates)), hn::Iota(kIntTag, first)));
+  }
+  return static_cast<float>(120 + (hn::GetLane(hn::MinOfLanes(kIntTag, least)) & (kCandidates - 1))) * inverse;
+}
+
+// What does not depend on the weight format.
+template <typename Dot>
+struct Int8Tiles {
+  using Code = typename Dot::Code;
+  static constexpr int kSteps = kBlockInputs * sizeof(Code) / 4;
+  static constexpr int kChunkBlocks = kExpandedBytes / (kSteps * kPanelVectors * kVectorBytes);
+  static constexpr int kChunkInputs = kChunkBlocks * kBlockInputs;
+  static constexpr int kMostSums = kRegisters / 2 / Dot::kSumRegisters;
+  static constexpr int kDirectRows = 4;
+  static constexpr int kTileRows = 4;
+
+  struct Block {
+    Code codes[kBlockInputs];
+    float scale;
+    int32_t correction;
+  };
+  struct Chunk {
+    Block blocks[kChunkBlocks];
+  };
+  struct ExpandedVector {
+    Ints steps[kSteps];
+    HWY_INLINE Ints load(int step) const { return steps[step]; }
+  };
+  struct Expanded {
+    ExpandedVector weights[kChunkBlocks][kPanelVectors];
+    Floats scales[kChunkBlocks][kPanelVectors];
+  };
+
+  static constexpr int tile_vectors(int rows) { return rows * kPanelVectors <= kMostSums ? kPanelVectors : 2; }
+
+  template <int kRows, int kVectors, typename Vector>
+  static HWY_INLINE void multiply_block(const Vector* weights, const Floats* scales, const Chunk* chunks, int block,
+                                        float* sums) {
+    typename Dot::Sum tile[kRows][kVectors];
+    NYBBLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) tile[r][v] = Dot::start(chunks[r].blocks[block].correction);
+    }
+    NYBBLE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      Ints w[kVectors];
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) w[v] = weights[v].load(step);
+      NYBBLE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        int32_t lane = 0;
+        std::memcpy(&lane, chunks[r].blocks[block].codes + step * (kBlockInputs / kSteps), sizeof lane);
+        const Ints x = hn::Set(kI32, lane);
+        NYBBLE_UNROLL
+        for (int v = 0; v < kVectors; ++v) Dot::add(tile[r][v], w[v], x);
+      }
+    }
+    NYBBLE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats row_scale = hn::Set(kF32, chunks[r].blocks[block].scale);
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        float* sum = sums + r * kPanelRows + v * kLanes;
+        const Floats dot = hn::ConvertTo(kF32, Dot::finish(tile[r][v]));
+        hn::Store(hn::MulAdd(dot, hn::Mul(scales[v], row_scale), hn::Load(kF32, sum)), kF32, sum);
+      }
+    }
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums) {
+    constexpr int kVectors = tile_vectors(kRows);
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      for (int block = 0; block < inputs / kBlockInputs; ++block) {
+        multiply_block<kRows, kVectors>(&expanded.weights[block][first], &expanded.scales[block][first], chunks, block,
+                                        sums + first * kLanes);
+      }
+    }
+  }
+};
+
+template <typename Weights, typename Dot>
+struct Int8Product : Int8Tiles<Dot> {
+  using Tiles = Int8Tiles<Dot>;
+  using typename Tiles::Block, typename Tiles::Chunk, typename Tiles::Code, typename Tiles::Expanded;
+  static constexpr int kUnitBytes = Weights::kUnitBytes;
+  static constexpr int kBlockBytes = kBlockInputs * kPanelRows * Weights::kBits / 8;
+
+  static HWY_INLINE int32_t correction(Ints sums) {
+    if constexpr (Dot::kSplitCorrection) {
+      sums = hn::IfThenElse(hn::TestBit(hn::Iota(kI32, 0), hn::Set(kI32, 2)), hn::ShiftLeft<16>(sums), sums);
+    }
+    const uint32_t total = static_cast<uint32_t>(hn::GetLane(hn::SumOfLanes(kI32, sums))) * -Weights::kOffset;
+    // A negative low half has borrowed from the high half.
+    return static_cast<int32_t>(Dot::kSplitCorrection ? total + ((total & 0x8000) << 1) : total);
+  }
+
+  static HWY_INLINE void store_block(const float* values, float factor, float scale, Block& block) {
+    constexpr hn::Rebind<Code, FloatTag> kCodes;
+    Ints sums = hn::Zero(kI32);
+    for (int i = 0; i < kBlockInputs; i += kLanes) {
+      const Ints codes = hn::NearestInt(hn::Mul(hn::Load(kF32, values + i), hn::Set(kF32, factor)));
+      hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, block.codes + i);
+      sums = hn::Add(sums, codes);
+    }
+    block.scale = scale * Weights::kStep;
+    block.correction = correction(sums);
+  }
+
+  static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count, Chunk* chunks,
+                        int stride) {
+    float scale = 0;
+    for (int first = 0, group_end = 0; first < count; first += kBlockInputs) {
+      Block& block = chunks[first / Tiles::kChunkInputs * stride].blocks[first % Tiles::kChunkInputs / kBlockInputs];
+      if (!rounding) {
+        const float factor = best_factor(values + first);
+        store_block(values + first, factor, 1 / factor, block);
+        continue;
+      }
+      if (first == group_end) {
+        group_end = rounding->group == 0 ? count : std::min(count, first + rounding->group);
+        scale = quantize_group(*rounding, values + first, group_end - first);
+      }
+      const float factor = int8_factor(rounding->element);
+      store_block(values + first, factor, scale / factor, block);
+    }
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void multiply_packed(PanelCursor& start, int inputs, const Chunk* chunks, float* sums) {
+    constexpr int kVectors = kRows == 1 ? Tiles::tile_vectors(kRows) : 2;
+    PanelCursor cursor = start;
+    for (int block = 0; block < inputs / kBlockInputs; ++block, cursor.advance(kBlockInputs)) {
+      // One line more than the codes, for the header.
+      NYBBLE_UNROLL
+      for (int at = 0; at <= kBlockBytes; at += kCacheLine) prefetch(cursor.codes(), kPrefetchBytes + at);
+      for (int first = 0; first < kPanelVectors; first += kVectors) {
+        Weights weights[kVectors];
+        Floats scales[kVectors];
+        NYBBLE_UNROLL
+        for (int v = 0; v < kVectors; ++v) weights[v].start(cursor, first + v);
+        cursor.load_scales(first, scales);
+        Tiles::template multiply_block<kRows, kVectors>(weights, scales, chunks, block, sums + first * kLanes);
+      }
+    }
+    start = cursor;
+  }
+
+  static HWY_NOINLINE void expand(PanelCursor& start, int inputs, Expanded& expanded) {
+    PanelCursor cursor = start;
+    for (int block = 0; block < inputs / kBlockInputs; ++block, cursor.advance(kBlockInputs)) {
+      cursor.load_scales(0, expanded.scales[block]);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Weights weights;
+        weights.start(cursor, v);
+        NYBBLE_UNROLL
+        for (int step = 0; step < Tiles::kSteps; ++step) expanded.weights[block][v].steps[step] = weights.load(step);
+      }
+    }
+    start = cursor;
+  }
+};
+
+template <typename Dot4, typename Dot8>
+std::unique_ptr<Linear> load_with(const Context& context, const LinearLayer& layer) {
+  switch (const Element element = layer.problem.scheme.weights.element) {
+    case Element::kE2M1:
+      return std::make_unique<PanelLinear<Int8Product<E2m1Weights, Dot4>>>(context, layer);
+    case Element::kInt4:
+      return std::make_unique<PanelLinear<Int8Product<Int4Weights, Dot4>>>(context, layer);
+    case Element::kInt8:
+      return std::make_unique<PanelLinear<Int8Product<Int8Weights<typename Dot8::Code>, Dot8>>>(context, layer);
+    default:
+      fail("{} does not take {} weights", kInt8Kernel, to_string(element));
+  }
+}
+
+std::unique_ptr<Linear> load(const Context& context, const LinearLayer& layer) {
+#if HWY_TARGET != HWY_SSE4
+  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot>(context, layer);
+#endif
+  return load_with<NarrowDot, WideDot>(context, layer);
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearLayer& layer) {
+  decltype(&load_int8_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
+  return kernel(context, layer);
+}
+
+}  // namespace nybble::cpu
+#endif

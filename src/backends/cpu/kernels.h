@@ -1,0 +1,43 @@
+#pragma once
+
+// The kernels, as the back end loads them. Each takes only what its row of the kernel table accepts.
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "backends/cpu/simd.h"
+#include "backends/cpu/workspace.h"
+#include "backends/reference/host_backend.h"
+
+namespace nybble::cpu {
+
+inline constexpr std::string_view kInt8Kernel = "cpu_int8";
+inline constexpr std::string_view kFloatKernel = "cpu_float";
+inline constexpr std::string_view kPagedKernel = "cpu_paged";
+
+// What a kernel borrows from its back end.
+struct Context {
+  const Simd& simd;
+  reference::HostBackend& backend;
+  Workspace& workspace;
+};
+
+// The factor that makes every value of an activation element a whole number that fits int8, or 0 if none does.
+constexpr int int8_factor(Element element) {
+  return element == Element::kInt8 ? 1 : element == Element::kE2M1 ? 2 : element == Element::kE2M3 ? 8 : 0;
+}
+
+// Values that the cache holds for one page of one KV head: keys, and values padded to two vectors.
+constexpr int page_values(int head_dim, int lanes) { return kPageTokens * (head_dim + round_up(head_dim, 2 * lanes)); }
+
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearLayer& layer);
+std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearLayer& layer);
+std::unique_ptr<Attention> load_paged_attention(const Context& context, const AttentionLayer& layer);
+
+// What the emulation draws from finite logits. `scratch` does not grow if it has room for them.
+int32_t draw_token(const Simd& simd, std::span<const float> logits, const SamplingRow& row,
+                   std::vector<float>& scratch);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,52 @@
+#pragma once
+
+// The weight layout of both linear kernels.
+//
+// Rows are interleaved in panels of four vectors, one row a lane, so a product needs no sum across lanes and a thread
+// reads one unbroken stream. For each group of inputs a panel holds
+//
+//   scales [rows], in their stored type    zero points [rows], a byte each, if stored    codes [units][rows]
+//
+// A unit is 1, 2 or 4 bytes of one row's consecutive codes: as many as the kernel wants in a lane. Eight 4-bit codes
+// fill a unit of 4 bytes, the first four in the low nibbles. In a gated layer the first half of a panel is gate rows
+// and the second half their up rows. Missing rows, and inputs up to a multiple of 32, are zero bytes.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/linear.h"
+
+namespace nybble::cpu {
+
+inline constexpr int kPanelVectors = 4;
+inline constexpr int kBlockInputs = 32;
+
+struct PanelLayout {
+  PanelLayout(const LinearProblem& problem, int lanes);
+
+  size_t bytes() const { return panel_bytes * panels; }
+  // Of a row of the stacked matrix, its panel times `rows` plus its place in that panel.
+  int slot(int row) const;
+
+  WeightFormat format;
+  int rows;            // of a panel
+  int columns;         // of the output that a panel gives: its rows, or half of them if gated
+  int output_columns;  // of the layer
+  int panels;
+  int inputs;        // padded
+  int group;         // inputs that share a header; all of them if the format has no groups
+  int zeros_at;      // in a header
+  int header_bytes;  // scales and zero points
+  int input_bytes;   // the codes of one input, over the rows of a panel
+  size_t group_bytes;
+  size_t panel_bytes;
+};
+
+// Fills `packed`, which must be zeroed, on the pool's threads.
+void pack_weights(const LinearLayer& layer, const PanelLayout& layout, int unit_bytes, ThreadPool& pool,
+                  uint8_t* packed);
+
+// The first `inputs` weights of one row of unquantized weights.
+void unpack_row(const PanelLayout& layout, int unit_bytes, const uint8_t* packed, int row, int inputs, float* values);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,63 @@
+#include "backends/cpu/simd.h"
+
+// clang-format off: our choice of targets must precede Highway.
+#include "backends/cpu/targets.h"
+#include <hwy/targets.h>
+// clang-format on
+
+#include <algorithm>
+#include <array>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+namespace nybble::cpu {
+namespace {
+
+constexpr std::array<Simd, 7> kInstructionSets = {{
+    {"avx512_vnni", Target::kAvx512, 16, true},
+    {"avx512", Target::kAvx512, 16, false},
+    {"avx2_vnni", Target::kAvx2, 8, true},
+    {"avx2", Target::kAvx2, 8, false},
+    {"sse4", Target::kSse4, 4, false},
+    {"neon_dot", Target::kNeon, 4, true},
+    {"neon", Target::kNeon, 4, false},
+}};
+
+// Highway's own VNNI target also needs extensions that Cascade Lake and Alder Lake lack, so the byte dot product is
+// detected here and issued by inline assembly.
+bool is_supported([[maybe_unused]] const Simd& simd) {
+#if defined(__x86_64__)
+  if (simd.target == Target::kNeon) return false;
+  const bool avx512 = simd.target == Target::kAvx512;
+  const int64_t target = avx512 ? HWY_AVX3 : simd.target == Target::kAvx2 ? HWY_AVX2 : HWY_SSE4;
+  if ((hwy::SupportedTargets() & HWY_TARGETS & target) == 0) return false;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid_count(7, avx512 ? 0 : 1, &eax, &ebx, &ecx, &edx);
+  return !simd.byte_dot || (avx512 ? ecx & bit_AVX512VNNI : eax & bit_AVXVNNI) != 0;
+#elif defined(__aarch64__)
+  return simd.target == Target::kNeon && (!simd.byte_dot || (::getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0);
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+const Simd* find_simd(std::string_view name) {
+  const auto* simd = std::ranges::find(kInstructionSets, name, &Simd::name);
+  return simd == kInstructionSets.end() ? nullptr : simd;
+}
+
+std::vector<const Simd*> supported_simd() {
+  std::vector<const Simd*> supported;
+  for (const Simd& simd : kInstructionSets) {
+    if (is_supported(simd)) supported.push_back(&simd);
+  }
+  return supported;
+}
+
+}  // namespace nybble::cpu

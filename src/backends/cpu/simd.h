@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+namespace nybble::cpu {
+
+// The Highway target that a kernel is compiled for.
+enum class Target { kSse4, kAvx2, kAvx512, kNeon };
+
+// An instruction set, as Platform::simd names it.
+struct Simd {
+  std::string_view name;
+  Target target;
+  int lanes;      // floats in a vector
+  bool byte_dot;  // one instruction adds four products of bytes to a 32-bit lane
+};
+
+// Null if no kernel is written for it.
+const Simd* find_simd(std::string_view name);
+
+// What this CPU and this build can run, best first.
+std::vector<const Simd*> supported_simd();
+
+}  // namespace nybble::cpu
