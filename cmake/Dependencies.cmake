@@ -17,6 +17,7 @@ if(NYBBLE_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # unknown to CMake before 3.25.2
   find_package(CUDAToolkit 12 REQUIRED)
   set(NYBBLE_HAS_CUDA ON)
 else()

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -13,23 +14,72 @@ namespace {
 
 constexpr int kMaxDepth = 128;
 
-// The parser's own depth callback makes large objects quadratic, so depth is counted in a pass of its own.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') quoted = !quoted;
-    if (quoted) {
-      i += c == '\\' ? 1 : 0;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxDepth) return true;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
+// The library's own builder searches an ordered object for every key that it adds, which takes minutes on the index
+// of a large model.
+class DocumentBuilder : public nlohmann::json_sax<Json> {
+ public:
+  explicit DocumentBuilder(std::string_view origin) : origin_(origin), open_(1) {}
+
+  Json take() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool binary(binary_t& value) override { return add(std::move(value)); }
+  bool start_array(size_t /*size*/) override { return open(); }
+  bool end_array() override { return add(close().values); }
+  bool start_object(size_t /*size*/) override { return open(); }
+  bool key(string_t& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return true;
   }
-  return false;
-}
+
+  // A repeated key keeps its first place and its last value, as in Python.
+  bool end_object() override {
+    Container closed = close();
+    Json::object_t object;
+    object.reserve(closed.keys.size());
+    std::unordered_map<std::string_view, Json*> places;
+    for (size_t i = 0; i < closed.keys.size(); ++i) {
+      Json*& place = places[closed.keys[i]];
+      if (place == nullptr) place = &object.emplace_back(closed.keys[i], nullptr).second;
+      *place = std::move(closed.values[i]);
+    }
+    return add(std::move(object));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
+    const std::string_view reason = error.what();
+    fail("{} is not valid JSON: {}", origin_, reason.substr(reason.find("] ") + 2, 160));
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    Json::array_t values;
+  };
+
+  bool add(Json value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+  bool open() {
+    if (open_.size() > kMaxDepth) fail("{} nests more than {} levels deep", origin_, kMaxDepth);
+    open_.emplace_back();
+    return true;
+  }
+  Container close() {
+    Container closed = std::move(open_.back());
+    open_.pop_back();
+    return closed;
+  }
+
+  std::string_view origin_;
+  std::vector<Container> open_;
+};
 
 std::string excerpt(const Json& value) {
   constexpr size_t kLimit = 60;
@@ -47,13 +97,9 @@ bool holds_integer(const Json& value) {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin) {
-  if (nests_too_deeply(text)) fail("{} nests more than {} levels deep", origin, kMaxDepth);
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    const std::string_view reason = error.what();
-    fail("{} is not valid JSON: {}", origin, reason.substr(reason.find("] ") + 2, 160));
-  }
+  DocumentBuilder builder(origin);
+  Json::sax_parse(text, &builder);
+  return builder.take();
 }
 
 Setting::Setting(Json document, std::string origin) : origin_(std::move(origin)) {

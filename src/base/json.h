@@ -37,7 +37,7 @@ class Setting {
   T as() const;
   template <typename T>
   T value_or(T fallback) const {
-    return *this ? as<T>() : fallback;
+    return *this ? as<T>() : std::move(fallback);
   }
   template <typename T>
   std::optional<T> optional() const {

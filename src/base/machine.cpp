@@ -86,10 +86,6 @@ int usable_cores() {
   return std::max(1, static_cast<int>(std::min<double>(cores, quota)));
 }
 
-uint64_t resident_memory() {
-  return static_cast<uint64_t>(read_number("/proc/self/statm", 1).value_or(0)) * ::sysconf(_SC_PAGESIZE);
-}
-
 uint64_t usable_memory() {
   const uint64_t physical = static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES)) * ::sysconf(_SC_PAGESIZE);
   return std::min(physical, container_limits().memory_bytes.value_or(physical));

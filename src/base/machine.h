@@ -26,7 +26,4 @@ int usable_cores();
 // Physical memory, within the container's limit.
 uint64_t usable_memory();
 
-// What this process holds of it.
-uint64_t resident_memory();
-
 }  // namespace nybble

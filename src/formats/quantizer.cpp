@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace nybble {
 namespace {
@@ -65,9 +66,16 @@ bool is_quantizer_name(std::string_view name) {
   return std::ranges::find(kFormats, name, &NamedFormat::name) != kFormats.end();
 }
 
+std::string quantizer_names() {
+  std::vector<std::string> names;
+  names.reserve(kFormats.size());
+  for (const NamedFormat& format : kFormats) names.emplace_back(format.name);
+  return join(names);
+}
+
 WeightFormat quantizer_format(std::string_view name, int inputs) {
   const auto* named = std::ranges::find(kFormats, name, &NamedFormat::name);
-  if (named == kFormats.end()) fail("cannot quantize to '{}'; use mxfp4, mxfp8, int8 or int4", name);
+  if (named == kFormats.end()) fail("cannot quantize to '{}'; use {}", name, quantizer_names());
   WeightFormat format = named->format;
   while (format.group > kMxBlock && inputs % format.group != 0) format.group /= 2;
   return format;

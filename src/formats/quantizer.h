@@ -9,6 +9,7 @@ namespace nybble {
 
 // Whether `name` is a format that float weights can be quantized to, as --quantization spells it.
 bool is_quantizer_name(std::string_view name);
+std::string quantizer_names();
 
 // That format, for a layer with so many inputs.
 WeightFormat quantizer_format(std::string_view name, int inputs);

@@ -25,8 +25,6 @@ class Backend {
 
   // The type of activations between layers. The residual stream and the logits are always fp32.
   virtual Element activation_type() const = 0;
-  // Bytes that can still be allocated.
-  virtual uint64_t free_memory() const = 0;
 
   virtual Matrix allocate(Element type, int rows, int columns) = 0;
   // Dense rows of fp32, converted from or to the matrix's type. Both wait for the work before them.

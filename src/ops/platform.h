@@ -13,7 +13,7 @@ struct Platform {
   Device device = Device::kCpu;
   std::string simd;            // CPU: the instruction set that the kernels run, or empty if none will do
   int compute_capability = 0;  // CUDA: 90 for sm_90
-  uint64_t memory_bytes = 0;
+  uint64_t memory_bytes = 0;   // free for a model; 0 if unknown
 };
 
 // What the user asked of the arithmetic, beyond what the checkpoint declares.

@@ -4,7 +4,6 @@
 
 #include "backends/reference/emulation.h"
 #include "base/error.h"
-#include "base/machine.h"
 #include "base/stopwatch.h"
 #include "ops/selection.h"
 
@@ -26,8 +25,6 @@ void require_emulation(std::string_view kernel) {
 HostBackend::HostBackend(const BackendOptions& options) : options_(options), pool_(options.threads) {
   for (std::vector<int32_t>& tokens : sampled_) tokens.reserve(options.limits.outputs);
 }
-
-uint64_t HostBackend::free_memory() const { return usable_memory() - std::min(usable_memory(), resident_memory()); }
 
 Matrix HostBackend::allocate(Element type, int rows, int columns) {
   const int stride = round_up(columns, kRowAlignment);

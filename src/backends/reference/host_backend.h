@@ -21,7 +21,6 @@ class HostBackend : public Backend {
   int32_t token(int row) const { return resolve_token(step_->tokens[row], sampled_[started_ % 2].data()); }
 
   Element activation_type() const override { return Element::kF32; }
-  uint64_t free_memory() const override;
   Matrix allocate(Element type, int rows, int columns) override;
   void upload(std::span<const float> values, const Matrix& matrix) override;
   void download(const Matrix& matrix, std::span<float> values) override;

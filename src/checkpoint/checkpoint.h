@@ -1,0 +1,57 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/dialects/dialect.h"
+
+namespace nybble {
+
+struct CheckpointOptions {
+  std::string quantization;          // --quantization, in lower case
+  std::string activations = "auto";  // --activations, in lower case
+  std::string config_overrides;      // --hf-overrides
+  bool dummy = false;                // random weights from the config alone
+};
+
+// Hands a model its tensors by name, whichever producer wrote them. Matrices are not read until a kernel loads them.
+class Checkpoint {
+ public:
+  Checkpoint(const std::filesystem::path& folder, CheckpointOptions options);
+
+  const Setting& config() const { return config_; }
+  // The float type that the config names.
+  Element dtype() const { return dtype_; }
+
+  // Whether any weight of the module is stored. Never so for dummy weights.
+  bool stores(const std::string& module) const;
+
+  // A linear layer of a block, which --quantization and --activations act on.
+  ModuleWeights linear(const Module& module);
+  // A layer that they leave alone, such as the head.
+  ModuleWeights as_stored(const Module& module);
+  // A matrix that must be stored as floats, such as the embedding table.
+  ModuleWeights floats(const Module& module);
+  // Dummy weights fill it with `neutral`.
+  std::vector<float> vector(const std::string& name, int size, float neutral);
+
+  // Call once the model has asked for everything. Fails on a missing or unused tensor, or an option that had no effect.
+  void finish() const;
+
+ private:
+  ModuleWeights random(const Module& module, const Scheme& scheme);
+
+  CheckpointOptions options_;
+  Setting config_;
+  Element dtype_;
+  std::unique_ptr<Dialect> dialect_;
+  std::optional<TensorStore> tensors_;  // absent for dummy weights
+  uint64_t random_matrices_ = 0;
+  bool stores_named_format_ = false;
+  std::vector<std::string> against_skip_list_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "formats/element.h"
+
+namespace nybble {
+
+using Shape = std::vector<int64_t>;
+
+// A view into a mapped file, which it keeps open. The bytes may have any alignment.
+struct Tensor {
+  std::string name;
+  std::string dtype;  // as safetensors spells it
+  Shape shape;
+  std::span<const uint8_t> bytes;
+  std::shared_ptr<const MappedFile> file;
+
+  // Set for F32, F16 and BF16.
+  std::optional<Element> wide_float() const;
+};
+
+// Reads the header alone, and checks that every tensor has its size and lies inside the file, apart from the others.
+std::vector<Tensor> read_safetensors(const std::filesystem::path& path);
+
+std::string to_string(const Shape& shape);
+
+}  // namespace nybble

@@ -1,0 +1,92 @@
+#include "checkpoint/tensor_store.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/strings.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+// The single file wins over an index, as in transformers.
+std::set<fs::path> shards_of(const fs::path& folder) {
+  if (fs::exists(folder / kSingleFile)) return {folder / kSingleFile};
+  std::set<fs::path> shards;
+  for (const auto& [tensor, file] : Setting::load_if_present(folder / kIndexFile)["weight_map"].entries()) {
+    const fs::path name = fs::path(file.as<std::string>()).lexically_normal();
+    if (name.empty() || name.is_absolute() || *name.begin() == "..")
+      file.reject("names a file outside the model's folder");
+    shards.insert(folder / name);
+  }
+  return shards;
+}
+
+std::string name_some(std::string_view state, std::vector<std::string> names) {
+  constexpr size_t kShown = 3;
+  const size_t count = names.size();
+  names.resize(std::min(count, kShown));
+  return fmt::format("{} tensor{} {}{}", state, count > 1 ? "s" : "", join(names),
+                     count > kShown ? fmt::format(" and {} more", count - kShown) : "");
+}
+
+}  // namespace
+
+TensorStore::TensorStore(const fs::path& folder) {
+  const std::set<fs::path> shards = shards_of(folder);
+  if (shards.empty()) fail("{} holds neither {} nor the shards of {}", folder.string(), kSingleFile, kIndexFile);
+  for (const fs::path& shard : shards) {
+    for (const Tensor& tensor : read_safetensors(shard)) {
+      if (!tensors_.emplace(tensor.name, tensor).second) {
+        fail("tensor {} is stored twice, the second time in {}", tensor.name, shard.string());
+      }
+    }
+  }
+}
+
+bool TensorStore::is_complete(const fs::path& folder) {
+  const std::set<fs::path> shards = shards_of(folder);
+  return !shards.empty() && std::ranges::all_of(shards, [](const fs::path& shard) { return fs::exists(shard); });
+}
+
+const Tensor* TensorStore::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+bool TensorStore::has_prefix(const std::string& prefix) const {
+  const auto next = tensors_.lower_bound(prefix);
+  return next != tensors_.end() && next->first.starts_with(prefix);
+}
+
+Tensor TensorStore::take(const std::string& name, const Dtypes& dtypes, const Shape& shape) {
+  const Tensor* tensor = find(name);
+  if (tensor == nullptr) {
+    missing_.push_back(name);
+    return {name, dtypes.front(), shape};
+  }
+  if (std::ranges::find(dtypes, tensor->dtype) == dtypes.end() || tensor->shape != shape) {
+    fail("tensor {} is {} {}, but the config calls for {} {}", name, tensor->dtype, to_string(tensor->shape),
+         join(dtypes, " or "), to_string(shape));
+  }
+  used_.insert(name);
+  return *tensor;
+}
+
+void TensorStore::audit(FunctionRef<bool(const std::string&)> known_unread) const {
+  std::vector<std::string> unused;
+  for (const auto& [name, tensor] : tensors_) {
+    if (!used_.contains(name) && !known_unread(name)) unused.push_back(name);
+  }
+  std::vector<std::string> faults;
+  if (!missing_.empty()) faults.push_back(name_some("missing", missing_));
+  if (!unused.empty()) faults.push_back(name_some("unused", unused));
+  if (!faults.empty()) fail("the checkpoint does not match its config: {}", join(faults, "; "));
+}
+
+}  // namespace nybble

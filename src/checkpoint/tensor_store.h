@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "checkpoint/safetensors.h"
+
+namespace nybble {
+
+using Dtypes = std::vector<std::string>;
+inline const Dtypes kWideFloats = {"BF16", "F16", "F32"};
+
+// The tensors of all shards of a checkpoint, and the account of which were used.
+class TensorStore {
+ public:
+  explicit TensorStore(const std::filesystem::path& folder);
+
+  // Whether the folder holds a single file, or an index and all its shards.
+  static bool is_complete(const std::filesystem::path& folder);
+
+  const Tensor* find(const std::string& name) const;
+  bool has_prefix(const std::string& prefix) const;
+
+  // Marks a tensor as used; another type or shape is an error. One that is missing comes back with no bytes and fails
+  // the audit, which can then name the stray tensor that was meant as well.
+  Tensor take(const std::string& name, const Dtypes& dtypes, const Shape& shape);
+
+  // Fails unless every tensor asked for was there, and every other one is `known_unread`.
+  void audit(FunctionRef<bool(const std::string&)> known_unread) const;
+
+ private:
+  std::map<std::string, Tensor> tensors_;
+  std::set<std::string> used_;
+  std::vector<std::string> missing_;
+};
+
+}  // namespace nybble

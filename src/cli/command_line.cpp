@@ -1,0 +1,221 @@
+#include "cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <new>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/commands.h"
+
+namespace nybble::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+const CLI::Validator& count() {
+  static const CLI::Validator kCount = CLI::Range(1, 1 << 24).description("");
+  return kCount;
+}
+
+CLI::Validator one_of(const std::vector<std::string>& names) { return CLI::IsMember(names, CLI::ignore_case); }
+
+std::string lower(const std::string& text) { return ascii_lower(text); }
+
+void add_device_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("Device and kernels");
+  command.add_option("--device", options.device, "Where it runs")->transform(one_of({"auto", "cpu", "cuda", "opencl"}));
+  command.add_option("--threads", options.threads, "CPU threads; default: the physical cores within the CPU quota")
+      ->check(CLI::Range(1, 1024).description(""));
+  command.add_option("--dtype", options.dtype, "float32 keeps activations and KV in fp32")
+      ->transform(one_of({"auto", "bfloat16", "half", "float16", "float", "float32"}));
+  command
+      .add_option("--activations", options.engine.checkpoint.activations,
+                  "Activation rounding; auto does what the checkpoint declares")
+      ->transform(one_of({"auto", "none", "mxfp4", "mxfp6", "mxfp8", "fp8", "int8"}));
+  KernelOverrides& kernels = options.engine.kernels;
+  command.add_option("--linear-backend", kernels.linear, "auto, emulation or a kernel's name");
+  command.add_option("--moe-backend", kernels.moe, "The same, for experts");
+  command.add_option("--attention-backend", kernels.attention, "The same, for attention");
+  command.add_flag("--batch-invariant", options.engine.arithmetic.batch_invariant,
+                   "The same bits in any batch on a GPU; always so on the CPU");
+}
+
+void add_model_options(CLI::App& command, ModelOptions& options) {
+  EngineOptions& engine = options.engine;
+  command.option_defaults()->group("Model");
+  command
+      .add_option("-q,--quantization", engine.checkpoint.quantization,
+                  "Quantize a float checkpoint as it loads: mxfp4, mxfp8, int8 or int4")
+      ->transform(lower);
+  command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
+  command.add_option("--load-format", options.load_format, "dummy makes random weights from config.json")
+      ->transform(one_of({"auto", "safetensors", "dummy"}));
+  command.add_option("--hf-overrides", engine.checkpoint.config_overrides, "A JSON object of changes to config.json");
+  const std::map<std::string, int> units = {{"k", 1000}, {"K", 1024}, {"m", 1000000}, {"M", 1 << 20}};
+  command
+      .add_option("--max-model-len", engine.max_model_len,
+                  "Tokens of context, such as 8192 or 8K; default: the model's")
+      ->transform(CLI::AsNumberWithUnit(units, CLI::AsNumberWithUnit::CASE_SENSITIVE).description(""))
+      ->check(count());
+  command
+      .add_option("--max-num-batched-tokens", engine.max_num_batched_tokens,
+                  "Tokens a step; default: 512 on a CPU, 8192 on a GPU")
+      ->check(count());
+  command
+      .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
+                  "The most of the GPU's free memory to use; default: 0.9")
+      ->check(CLI::Range(0.01, 1.0).description(""));
+  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto is bf16")->transform(lower);
+  command.add_option("--tensor-parallel-size", options.tensor_parallel_size, "Also -tp. Must be 1");
+  add_device_options(command, options);
+}
+
+CLI::App& add_command(CLI::App& app, ModelOptions& model, const char* name, const char* purpose, const char* examples) {
+  CLI::App& command = *app.add_subcommand(name, purpose)->footer(fmt::format("Examples:\n{}", examples));
+  command.add_option("MODEL", model.model, "A directory or a Hugging Face id")->required();
+  return command;
+}
+
+void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
+  CLI::App& command = add_command(app, model, "run", "Stream a reply; with no prompt, chat",
+                                  "  nybble run HuggingFaceTB/SmolLM2-135M-Instruct -q int8 \"What is gravity?\"\n"
+                                  "  nybble run ./my-model --raw \"Once upon a time\" --max-tokens 100 --seed 1");
+  command.add_option("PROMPT", options.prompt, "Left out, each line of standard input is a message");
+  auto* raw = command.add_flag("--raw", options.raw, "Skip the chat template");
+  command.add_option("--system", options.system, "A system message")->excludes(raw);
+  command.add_option("--chat-template", options.chat_template, "A Jinja file to use in place of the model's")
+      ->excludes(raw);
+  command.option_defaults()->group("Sampling (defaults come from the model's generation_config.json)");
+  command.add_option("--max-tokens", options.max_tokens, "The longest reply")->check(count());
+  command.add_option("--temperature", options.temperature, "0 is greedy")
+      ->check(CLI::Range(0.0, 100.0).description(""));
+  command.add_option("--top-k", options.top_k, "Keep this many tokens")->check(CLI::Range(-1, 1 << 24).description(""));
+  command.add_option("--top-p", options.top_p, "Keep this much probability")
+      ->check(CLI::Range(0.0, 1.0).description(""));
+  command.add_option("--min-p", options.min_p, "Drop tokens under this share of the likeliest")
+      ->check(CLI::Range(0.0, 1.0).description(""));
+  command.add_option("--repetition-penalty", options.repetition_penalty, "Above 1 discourages tokens already seen");
+  command.add_option("--presence-penalty", options.presence_penalty, "Taken once from the logit of a generated token");
+  command.add_option("--frequency-penalty", options.frequency_penalty, "Taken for each time it was generated");
+  command.add_option("--seed", options.seed, "Makes sampling repeatable");
+  command.add_option("--stop", options.stop, "End the reply before this text; may be repeated")
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  add_model_options(command, model);
+  command.callback([&] { run(model, options); });
+}
+
+void add_score(CLI::App& app, ModelOptions& model, ScoreOptions& options) {
+  CLI::App& command = add_command(app, model, "score", "Measure the perplexity of a text",
+                                  "  nybble score HuggingFaceTB/SmolLM2-135M-Instruct --text essay.txt -q int4\n"
+                                  "  nybble score ./my-model --ids ids.json --logits logits.npy --json");
+  CLI::App& input = *command.add_option_group("Input")->require_option(1);
+  input.add_option("--text", options.text_file, "A UTF-8 file");
+  input.add_option("--ids", options.ids_file, "A JSON list of token ids");
+  command.add_option("--logits", options.logits_file, "Write float32 [tokens, vocabulary] to this .npy file");
+  command.add_flag("--json", options.json, "Print JSON");
+  add_model_options(command, model);
+  command.callback([&] { score(model, options); });
+}
+
+void add_explain(CLI::App& app, ModelOptions& model, ExplainOptions& options) {
+  CLI::App& command = add_command(app, model, "explain", "Say which kernel each layer gets, and why",
+                                  "  nybble explain HuggingFaceTB/SmolLM2-135M-Instruct -q mxfp4\n"
+                                  "  nybble explain Qwen/Qwen2.5-7B-Instruct-AWQ --platform h100 --json");
+  command.add_option("--platform", options.platform, "A machine that is not here, such as h100, a100, avx2 or neon");
+  command.add_flag("--json", options.json, "Print JSON");
+  add_model_options(command, model);
+  command.callback([&] { explain(model, options); });
+}
+
+void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
+  CLI::App& command =
+      add_command(app, model, "bench", "Time prefill and decode",
+                  "  nybble bench HuggingFaceTB/SmolLM2-135M-Instruct -q int8\n"
+                  "  nybble bench ./my-model --load-format dummy --input-len 2048 --concurrency 8 --json");
+  command.add_option("--input-len", options.input_len, "Tokens a prompt")->check(count())->capture_default_str();
+  command.add_option("--output-len", options.output_len, "Tokens a reply")->check(count())->capture_default_str();
+  command.add_option("--concurrency", options.concurrency, "Prompts that start together")
+      ->check(CLI::Range(1, 4096).description(""))
+      ->capture_default_str();
+  command.add_flag("--json", options.json, "Print JSON");
+  add_model_options(command, model);
+  command.callback([&] { bench(model, options); });
+}
+
+void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions& options) {
+  CLI::App& command = *app.add_subcommand("bench-kernels", "Time one linear layer")
+                           ->footer(
+                               "Examples:\n  nybble bench-kernels --format mxfp4 --shape 5760,2880 --rows 1,16,64\n"
+                               "  nybble bench-kernels --format mxfp4 --activations mxfp4 --shape 4608,3584 --json");
+  command.add_option("--format", options.format, "A value of --quantization, or bf16")->required()->transform(lower);
+  command.add_option("--shape", options.shape, "N,K: outputs and inputs")
+      ->required()
+      ->delimiter(',')
+      ->expected(2)
+      ->check(count())
+      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  command.add_option("--rows", options.rows, "Tokens a call; default: 1,16,64")
+      ->delimiter(',')
+      ->check(count())
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  command.add_flag("--json", options.json, "Print JSON");
+  add_device_options(command, device);
+  command.callback([&] { bench_kernels(device, options); });
+}
+
+// vLLM has one short flag of two letters, and takes underscores in the names of the long ones.
+std::string respell(std::string argument) {
+  const size_t name_length = std::min(argument.find('='), argument.size());
+  if (argument.compare(0, name_length, "-tp") == 0) return "--tensor-parallel-size" + argument.substr(name_length);
+  if (argument.starts_with("--")) std::replace(argument.begin(), argument.begin() + name_length, '_', '-');
+  return argument;
+}
+
+}  // namespace
+
+int run_command_line(const std::vector<std::string>& arguments) {
+  CLI::App app("Runs low-bit language models straight from their Hugging Face checkpoints.", "nybble");
+  app.footer(
+      "Examples:\n  nybble run HuggingFaceTB/SmolLM2-135M-Instruct -q int8 \"What is gravity?\"\n"
+      "  nybble explain ./my-model\n  nybble run --help");
+  app.set_version_flag("--version", "nybble " NYBBLE_VERSION);
+  app.require_subcommand(0, 1);
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+
+  ModelOptions model;
+  RunOptions run_options;
+  ScoreOptions score_options;
+  ExplainOptions explain_options;
+  BenchOptions bench_options;
+  BenchKernelsOptions bench_kernels_options;
+  add_run(app, model, run_options);
+  add_score(app, model, score_options);
+  add_explain(app, model, explain_options);
+  add_bench(app, model, bench_options);
+  add_bench_kernels(app, model, bench_kernels_options);
+
+  std::vector<std::string> words = arguments;
+  std::transform(words.begin(), std::ranges::find(words, "--"), words.begin(), respell);
+  std::ranges::reverse(words);
+  try {
+    app.parse(words);
+    if (!app.get_subcommands().empty()) return 0;
+    fmt::print(stderr, "{}", app.help());
+    return kWrongUsage;
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    log_line("error", fmt::format("{}; see --help", error.what()));
+    return kWrongUsage;
+  } catch (const std::bad_alloc&) {
+    log_line("error", "out of memory");
+  } catch (const std::exception& error) {
+    log_line("error", error.what());
+  }
+  return kFailed;
+}
+
+}  // namespace nybble::cli

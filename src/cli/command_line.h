@@ -1,0 +1,11 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace nybble::cli {
+
+// Returns the exit status: 0 done, 1 failed, 2 wrong usage.
+int run_command_line(const std::vector<std::string>& arguments);
+
+}  // namespace nybble::cli

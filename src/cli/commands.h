@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/model_options.h"
+
+namespace nybble::cli {
+
+// Sampling values that are absent come from the model's generation_config.json.
+struct RunOptions {
+  std::optional<std::string> prompt;
+  std::optional<std::string> system;
+  std::string chat_template;
+  bool raw = false;
+  std::optional<int> max_tokens;
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::optional<int64_t> seed;
+  std::vector<std::string> stop;
+};
+void run(const ModelOptions& model, const RunOptions& options);
+
+struct ScoreOptions {
+  std::string text_file;
+  std::string ids_file;
+  std::string logits_file;
+  bool json = false;
+};
+void score(const ModelOptions& model, const ScoreOptions& options);
+
+struct ExplainOptions {
+  std::string platform;
+  bool json = false;
+};
+void explain(const ModelOptions& model, const ExplainOptions& options);
+
+struct BenchOptions {
+  int input_len = 128;
+  int output_len = 128;
+  int concurrency = 1;
+  bool json = false;
+};
+void bench(const ModelOptions& model, const BenchOptions& options);
+
+struct BenchKernelsOptions {
+  std::string format;
+  std::vector<int> shape;
+  std::vector<int> rows = {1, 16, 64};
+  bool json = false;
+};
+void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& options);
+
+}  // namespace nybble::cli

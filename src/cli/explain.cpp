@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <regex>
+
+#include "backends/registry/registry.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/commands.h"
+
+namespace nybble::cli {
+namespace {
+
+// Layers that differ only in the indices of their names.
+struct LayerGroup {
+  std::string name;
+  std::string scheme;
+  Selection selection;
+  int count = 0;
+  uint64_t bytes = 0;
+};
+
+void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const std::string& scheme,
+               const Selection& selection, uint64_t bytes) {
+  static const std::regex kIndex(R"(\.[0-9]+(?=\.|$))");
+  const std::string name = std::regex_replace(module, kIndex, ".*");
+  auto group = std::ranges::find_if(groups, [&](const LayerGroup& other) {
+    return other.name == name && other.scheme == scheme && other.selection.kernel == selection.kernel &&
+           other.selection.refused == selection.refused;
+  });
+  if (group == groups.end()) group = groups.insert(group, {name, scheme, selection});
+  ++group->count;
+  group->bytes += bytes;
+}
+
+std::vector<LayerGroup> linear_groups(const Model& model) {
+  std::vector<LayerGroup> groups;
+  for (const LinearSlot& slot : model.linears) {
+    if (slot.role == LinearSlot::Role::kEmbedding) continue;
+    for (size_t part = 0; part < slot.modules.size(); ++part) {
+      const double share = static_cast<double>(slot.layer.parts[part].weights->rows()) / slot.layer.problem.outputs;
+      add_layer(groups, slot.modules[part], to_string(slot.layer.problem.scheme), slot.selection,
+                std::llround(share * static_cast<double>(slot.selection.bytes)));
+    }
+  }
+  return groups;
+}
+
+std::vector<LayerGroup> attention_groups(const Plan& plan) {
+  std::vector<LayerGroup> groups;
+  for (const AttentionSlot& slot : plan.model->attentions) {
+    const AttentionProblem& shape = slot.layer.problem;
+    std::string scheme = fmt::format("{} heads of {} over {} KV heads", shape.heads, shape.head_dim, shape.kv_heads);
+    if (shape.window > 0) scheme += fmt::format(", window {}", shape.window);
+    add_layer(groups, slot.module, scheme, slot.selection,
+              slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);
+  }
+  return groups;
+}
+
+Json groups_json(const std::vector<LayerGroup>& groups) {
+  Json rows = Json::array();
+  for (const LayerGroup& group : groups) {
+    Json refused = Json::array();
+    for (const Refusal& refusal : group.selection.refused)
+      refused.push_back({{"kernel", refusal.kernel}, {"reason", refusal.reason}});
+    rows.push_back({{"name", group.name},
+                    {"scheme", group.scheme},
+                    {"kernel", group.selection.kernel},
+                    {"emulated", group.selection.emulated()},
+                    {"refused", refused},
+                    {"arithmetic", group.selection.description},
+                    {"count", group.count},
+                    {"bytes", group.bytes}});
+  }
+  return rows;
+}
+
+// Neighbours with the same choice share its explanation.
+std::string groups_text(const std::vector<LayerGroup>& groups) {
+  const auto choice_of = [](const LayerGroup& group) {
+    std::string text = fmt::format("  scheme   {}\n  kernel   {}: {}\n", group.scheme, group.selection.kernel,
+                                   group.selection.description);
+    for (const Refusal& refusal : group.selection.refused)
+      text += fmt::format("  refused  {}: {}\n", refusal.kernel, refusal.reason);
+    return text + "\n";
+  };
+  std::string text;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    text += fmt::format("{:<44}{:>4} x {:>9}\n", groups[i].name, groups[i].count,
+                        format_bytes(groups[i].bytes / groups[i].count));
+    if (i + 1 == groups.size() || choice_of(groups[i]) != choice_of(groups[i + 1])) text += choice_of(groups[i]);
+  }
+  return text;
+}
+
+std::string plan_json(const Plan& plan) {
+  const MemoryPlan& memory = plan.memory;
+  const Json document = {{"architecture", plan.model->architecture},
+                         {"platform", plan.platform.name},
+                         {"layers", groups_json(linear_groups(*plan.model))},
+                         {"attention", groups_json(attention_groups(plan))},
+                         {"memory",
+                          {{"weights", memory.weights},
+                           {"activations", memory.activations},
+                           {"kv", memory.kv},
+                           {"available", memory.available == 0 ? Json() : Json(memory.available)},
+                           {"context", memory.longest_context},
+                           {"fits", !memory_shortage(plan)}}}};
+  return document.dump(2) + "\n";
+}
+
+std::string plan_text(const Plan& plan) {
+  const MemoryPlan& memory = plan.memory;
+  std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
+  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan));
+  text += fmt::format(
+      "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
+      format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
+      format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
+  if (const auto shortage = memory_shortage(plan)) text += fmt::format("It does not fit: {}\n", *shortage);
+  return text;
+}
+
+}  // namespace
+
+void explain(const ModelOptions& model, const ExplainOptions& options) {
+  EngineOptions engine_options = model.resolved();
+  const Platform platform = options.platform.empty() ? detect_platform(model.device) : named_platform(options.platform);
+  ModelOptions config_only = model;
+  config_only.load_format = "dummy";
+  const std::filesystem::path folder = config_only.fetch(Fetch::kConfig);
+  const bool weights_absent = !engine_options.checkpoint.dummy && !TensorStore::is_complete(folder);
+  engine_options.checkpoint.dummy |= weights_absent;
+  const Plan plan = make_plan(folder, platform, engine_options);
+  if (weights_absent) notice("the weights are not all here, so this goes by config.json alone");
+  print(options.json ? plan_json(plan) : plan_text(plan));
+}
+
+}  // namespace nybble::cli

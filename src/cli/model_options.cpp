@@ -1,0 +1,45 @@
+#include "cli/model_options.h"
+
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/machine.h"
+#include "base/strings.h"
+
+namespace nybble::cli {
+
+EngineOptions ModelOptions::resolved() const {
+  if (tensor_parallel_size != 1) fail("-tp {} is not supported: a model runs on one device", tensor_parallel_size);
+  if (kv_cache_dtype != "auto" && kv_cache_dtype != "bfloat16") {
+    fail("--kv-cache-dtype {} is not supported; use auto", kv_cache_dtype);
+  }
+  EngineOptions options = engine;
+  options.threads = threads > 0 ? threads : usable_cores();
+  options.checkpoint.dummy = load_format == "dummy";
+  options.asked_for_half = dtype == "half" || dtype == "float16";
+  options.arithmetic.float32 = dtype == "float32" || dtype == "float";
+  options.arithmetic.may_approximate = !options.arithmetic.float32 && options.checkpoint.activations == "auto";
+  options.arithmetic.batch_invariant |= environment_flag("VLLM_BATCH_INVARIANT");
+  for (const char* variable : {"NYBBLE_DISABLED_KERNELS", "VLLM_DISABLED_KERNELS"}) {
+    for (const std::string& name : split_list(environment_variable(variable).value_or(""))) {
+      options.kernels.disabled.push_back(name);
+    }
+  }
+  return options;
+}
+
+std::filesystem::path ModelOptions::fetch(Fetch without_weights) const {
+  HubOptions hub = HubOptions::from_environment();
+  hub.revision = revision;
+  return resolve_model(model, load_format == "dummy" ? without_weights : Fetch::kEverything, hub);
+}
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail("cannot write to standard output: {}", std::generic_category().message(errno));
+  }
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,141 @@
+#include <unistd.h>
+
+#include <cstdio>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "backends/registry/registry.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "cli/commands.h"
+#include "engine/engine.h"
+#include "text/template/chat_template.h"
+
+namespace nybble::cli {
+namespace {
+
+SamplingParams sampling_for(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+                            const RunOptions& options) {
+  SamplingParams sampling = recommended_sampling(folder);
+  // Whoever asks for a filter or a seed expects sampling, even from a model that recommends none.
+  if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p || options.seed))
+    sampling.temperature = 1;
+  sampling.temperature = options.temperature.value_or(sampling.temperature);
+  sampling.top_k = options.top_k.value_or(sampling.top_k);
+  sampling.top_p = options.top_p.value_or(sampling.top_p);
+  sampling.min_p = options.min_p.value_or(sampling.min_p);
+  sampling.repetition_penalty = options.repetition_penalty.value_or(sampling.repetition_penalty);
+  sampling.presence_penalty = options.presence_penalty;
+  sampling.frequency_penalty = options.frequency_penalty;
+  sampling.seed = options.seed;
+  sampling.max_tokens = options.max_tokens;
+  if (tokenizer.eos()) sampling.stop_token_ids.push_back(*tokenizer.eos());
+  sampling.validate();
+  return sampling;
+}
+
+std::optional<ChatTemplate> template_for(const std::filesystem::path& folder, const RunOptions& options) {
+  if (options.raw) return std::nullopt;
+  if (!options.chat_template.empty()) return ChatTemplate::load(folder, read_text_file(options.chat_template));
+  std::optional<ChatTemplate> own = ChatTemplate::load(folder);
+  if (!own) notice("the model has no chat template, so it continues the prompt as it is");
+  return own;
+}
+
+class Conversation {
+ public:
+  Conversation(const std::filesystem::path& folder, const RunOptions& options)
+      : tokenizer_(Tokenizer::load(folder)),
+        template_(template_for(folder, options)),
+        sampling_(sampling_for(folder, tokenizer_, options)),
+        stop_(options.stop) {
+    if (options.system && !template_) fail("--system needs a chat template");
+    if (options.system) messages_.push_back({{"role", "system"}, {"content", *options.system}});
+  }
+
+  // Streams the reply. After a failure the conversation is as it was.
+  void answer(Engine& engine, const std::string& text) {
+    Json messages = messages_;
+    messages.push_back({{"role", "user"}, {"content", text}});
+    std::vector<int32_t> prompt =
+        template_ ? tokenizer_.encode(template_->render({{"messages", messages}})) : tokenizer_.encode(text, true);
+    messages.push_back({{"role", "assistant"}, {"content", stream(engine, std::move(prompt))}});
+    messages_ = std::move(messages);
+  }
+
+ private:
+  std::string stream(Engine& engine, std::vector<int32_t> prompt) const {
+    const size_t prompt_tokens = prompt.size();
+    const Stopwatch clock;
+    engine.add({std::move(prompt), sampling_, TextStream(tokenizer_, stop_)});
+    std::string reply;
+    int tokens = 0;
+    double first = 0;
+    double last = 0;
+    Finish finish = Finish::kNotYet;
+    while (engine.busy()) {
+      for (const Output& output : engine.step()) {
+        if (output.finish == Finish::kError) throw Error(output.error);
+        last = clock.seconds();
+        if (tokens++ == 0) first = last;
+        print(output.text);
+        reply += output.text;
+        finish = output.finish;
+      }
+    }
+    print("\n");
+    if (finish == Finish::kLength && tokens != sampling_.max_tokens) {
+      notice("the reply ended because the context of {} tokens is full", engine.max_context());
+    }
+    std::string speed = fmt::format("prompt: {} tokens, {:.0f} tokens/s; reply: {} token", prompt_tokens,
+                                    prompt_tokens / first, tokens);
+    if (tokens > 1) speed += fmt::format("s, {:.1f} tokens/s", (tokens - 1) / (last - first));
+    fmt::print(stderr, "[{}]\n", speed);
+    return reply;
+  }
+
+  Tokenizer tokenizer_;
+  std::optional<ChatTemplate> template_;
+  SamplingParams sampling_;
+  std::vector<std::string> stop_;
+  Json messages_ = Json::array();
+};
+
+// A line is a message. At a terminal, a message that fails does not end the chat.
+void chat(Conversation& conversation, Engine& engine) {
+  const bool interactive = ::isatty(STDIN_FILENO) != 0;
+  if (interactive) fmt::print(stderr, "Type a message; Ctrl-D ends the chat.\n");
+  for (std::string line;;) {
+    if (interactive) fmt::print(stderr, "> ");
+    if (!std::getline(std::cin, line)) break;
+    if (line.ends_with('\r')) line.pop_back();
+    if (line.empty()) continue;
+    try {
+      conversation.answer(engine, line);
+    } catch (const Error& error) {
+      if (!interactive) throw;
+      log_line("error", error.what());
+    }
+  }
+  if (interactive) fmt::print(stderr, "\n");
+}
+
+}  // namespace
+
+void run(const ModelOptions& model, const RunOptions& options) {
+  const EngineOptions engine_options = model.resolved();
+  const Platform platform = detect_platform(model.device);
+  const std::filesystem::path folder = model.fetch(Fetch::kText);
+  Plan plan = make_plan(folder, platform, engine_options);
+  Conversation conversation(folder, options);
+  Engine engine(std::move(plan));
+  if (options.prompt) {
+    conversation.answer(engine, *options.prompt);
+  } else {
+    chat(conversation, engine);
+  }
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,3 @@
+nybble_layer(engine
+  SOURCES engine.cpp kernel_benchmark.cpp kv_pages.cpp memory_plan.cpp plan.cpp request.cpp scheduler.cpp
+  USES nybble_models nybble_registry nybble_text)

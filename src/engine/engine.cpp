@@ -1,0 +1,139 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+
+#include "backends/registry/registry.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "base/strings.h"
+
+namespace nybble {
+namespace {
+
+// One warning for all layers that fell to the emulation without being asked.
+template <typename Slots, typename Name>
+void warn_of_emulation(const Slots& slots, Name name_of) {
+  const auto fell = [](const auto& slot) { return slot.selection.emulated() && !slot.selection.forced; };
+  const auto first = std::ranges::find_if(slots, fell);
+  if (first == slots.end()) return;
+  std::vector<std::string> reasons;
+  for (const Refusal& refusal : first->selection.refused) reasons.push_back(refusal.kernel + ": " + refusal.reason);
+  warning("{} of the layers run on the slow emulation, such as {} ({})", std::ranges::count_if(slots, fell),
+          name_of(*first), join(reasons, "; "));
+}
+
+}  // namespace
+
+Engine::Engine(Plan plan) : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds) {
+  if (const auto shortage = memory_shortage(plan)) throw Error(*shortage);
+  if (!plan.context_is_required && limits_.context < plan.model->max_context) {
+    notice("memory holds a context of {} tokens, of the model's {}", limits_.context, plan.model->max_context);
+  }
+  if (plan.converts_half) notice("fp16 runs as bf16 on a GPU");
+  warn_of_emulation(plan.model->linears, [](const LinearSlot& slot) { return slot.modules.front(); });
+  warn_of_emulation(plan.model->attentions, [](const AttentionSlot& slot) { return slot.module; });
+  backend_ = create_backend(plan.platform, plan.backend);
+  model_ = std::move(plan.model);
+  load(plan.memory);
+}
+
+void Engine::load(const MemoryPlan& memory) {
+  ProgressBar progress("Loading", 1);
+  uint64_t loaded = 0;
+  for (LinearSlot& slot : model_->linears) {
+    slot.kernel = backend_->load_linear(slot.selection.kernel, slot.layer);
+    slot.layer.parts.clear();
+    progress.update(loaded += slot.selection.bytes, memory.weights);
+  }
+  for (AttentionSlot& slot : model_->attentions) {
+    slot.kernel = backend_->load_attention(slot.selection.kernel, slot.layer);
+    slot.kernel->allocate_cache(memory.kv_kinds[slot.layer.kv_kind].pages);
+  }
+  model_->allocate_activations(*backend_, limits_);
+}
+
+uint64_t Engine::add(Request request) {
+  request.sampling.validate();
+  const int64_t length = std::ssize(request.prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (length + (request.score ? 0 : 1) > limits_.context) {
+    fail("a prompt of {} tokens leaves no room in the context of {} tokens", length, limits_.context);
+  }
+  auto sequence = std::make_shared<Sequence>();
+  for (const int32_t token : request.prompt) {
+    if (token < 0 || token >= vocabulary())
+      fail("token id {} is outside the model's vocabulary of {}", token, vocabulary());
+    if (request.sampling.penalizes()) sequence->seen[token] = 0;
+  }
+  if (request.score) scored_logits_.resize(vocabulary());
+  sequence->id = next_id_++;
+  sequence->seed = request.sampling.seed.value_or(seeds_());
+  sequence->max_length = static_cast<int>(
+      std::min<int64_t>(limits_.context, length + request.sampling.max_tokens.value_or(limits_.context)));
+  sequence->tokens = std::move(request.prompt);
+  sequence->request = std::move(request);
+  scheduler_.add(sequence);
+  return sequence->id;
+}
+
+void Engine::start_step() {
+  PlannedStep& planned = steps_[started_steps_ % 2];
+  scheduler_.plan(planned);
+  if (planned.step.rows() == 0) return;
+  backend_->start_step(planned.step, [&] { model_->forward(*backend_, planned.step.rows(), planned.step.outputs()); });
+  ++started_steps_;
+}
+
+std::vector<Output> Engine::step() {
+  if (finished_steps_ == started_steps_) start_step();
+  if (finished_steps_ == started_steps_) return {};
+  if (backend_->is_asynchronous() && scheduler_.can_plan_ahead()) start_step();
+
+  const std::span<const int32_t> tokens = backend_->finish_step();
+  const PlannedStep& planned = steps_[finished_steps_++ % 2];
+  std::vector<Output> outputs;
+  for (int i = 0; i < std::ssize(tokens); ++i) {
+    Sequence& sequence = *planned.owners[i];
+    if (sequence.finished) continue;
+    Output output = accept(sequence, i, tokens[i]);
+    if (output.finish != Finish::kNotYet) scheduler_.remove(sequence.id);
+    if (output.finish != Finish::kNotYet || output.token) outputs.push_back(std::move(output));
+  }
+  return outputs;
+}
+
+Output Engine::accept(Sequence& sequence, int output, int32_t token) {
+  Request& request = sequence.request;
+  Output result{sequence.id};
+  if (token == kNonFiniteLogits) {
+    result.finish = Finish::kError;
+    result.error = fmt::format("the logits after token {} are not finite; the weights may be damaged",
+                               request.score ? sequence.scored + 1 : std::ssize(sequence.tokens));
+    return result;
+  }
+  if (request.score) {
+    Matrix row = model_->logits();
+    row.data = row.row<float>(output);
+    backend_->download(row, scored_logits_);
+    request.score(sequence.scored++, scored_logits_);
+    if (sequence.scored == sequence.length()) result.finish = Finish::kLength;
+    return result;
+  }
+
+  result.token = token;
+  sequence.tokens.push_back(token);
+  --sequence.awaited;
+  if (request.sampling.penalizes()) ++sequence.seen[token];
+  if (std::ranges::count(request.sampling.stop_token_ids, token) > 0) {
+    result.finish = Finish::kStop;
+  } else {
+    if (request.text) result.text = request.text->push(token);
+    if (std::ssize(sequence.tokens) == sequence.max_length) result.finish = Finish::kLength;
+  }
+  if (request.text && result.finish != Finish::kNotYet) result.text += request.text->finish();
+  if (request.text && request.text->stopped()) result.finish = Finish::kStop;
+  return result;
+}
+
+}  // namespace nybble

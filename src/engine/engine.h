@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "engine/plan.h"
+#include "engine/request.h"
+#include "engine/scheduler.h"
+
+namespace nybble {
+
+// A loaded model and the requests that it is working on. Not thread-safe.
+class Engine {
+ public:
+  // Loads the weights.
+  explicit Engine(Plan plan);
+
+  int vocabulary() const { return limits_.vocabulary; }
+  int max_context() const { return limits_.context; }
+  int pages_in_use() const { return scheduler_.pages_in_use(); }
+
+  // Fails, and changes nothing, if the request cannot run. Returns the id that its outputs carry.
+  uint64_t add(Request request);
+  void cancel(uint64_t id) { scheduler_.remove(id); }
+
+  bool busy() const { return !scheduler_.empty() || finished_steps_ < started_steps_; }
+  // Finishes one step.
+  std::vector<Output> step();
+
+ private:
+  void load(const MemoryPlan& memory);
+  void start_step();
+  Output accept(Sequence& sequence, int output, int32_t token);
+
+  StepLimits limits_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Model> model_;
+  Scheduler scheduler_;
+  std::array<PlannedStep, 2> steps_;
+  uint64_t started_steps_ = 0;
+  uint64_t finished_steps_ = 0;
+  uint64_t next_id_ = 0;
+  std::mt19937_64 seeds_{std::random_device{}()};
+  std::vector<float> scored_logits_;
+};
+
+}  // namespace nybble

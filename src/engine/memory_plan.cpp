@@ -1,0 +1,36 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+
+namespace nybble {
+
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, uint64_t available) {
+  MemoryPlan plan{.activations = model.activation_bytes(limits), .available = available};
+  for (const LinearSlot& slot : model.linears) plan.weights += slot.selection.bytes;
+
+  // Sizes every pool for `pages` pages of context over all sequences. A window needs less, however long they grow.
+  const auto size_pools = [&](int pages) {
+    plan.kv_kinds.clear();
+    for (const int window : model.kv_windows) {
+      const int64_t sliding = int64_t{limits.sequences} * (window / kPageTokens + 3) + limits.rows / kPageTokens;
+      plan.kv_kinds.push_back({window, window == 0 ? pages : static_cast<int>(std::min<int64_t>(pages, sliding))});
+    }
+    plan.kv = 0;
+    for (const AttentionSlot& slot : model.attentions)
+      plan.kv += slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages;
+    return available == 0 || plan.total() <= available;
+  };
+  constexpr int64_t kMostPages = 1 << 24;
+  int fitting = 0;
+  int too_many =
+      static_cast<int>(std::min(kMostPages, int64_t{limits.sequences} * ceil_div(limits.context, kPageTokens))) + 1;
+  while (fitting + 1 < too_many) {
+    const int pages = (fitting + too_many) / 2;
+    (size_pools(pages) ? fitting : too_many) = pages;
+  }
+  size_pools(fitting);
+  plan.longest_context = std::min(limits.context, fitting * kPageTokens);
+  return plan;
+}
+
+}  // namespace nybble

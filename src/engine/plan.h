@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "checkpoint/checkpoint.h"
+#include "engine/memory_plan.h"
+#include "models/model.h"
+
+namespace nybble {
+
+// Flags and environment variables, read once.
+struct EngineOptions {
+  CheckpointOptions checkpoint;
+  KernelOverrides kernels;
+  Arithmetic arithmetic;
+  bool asked_for_half = false;
+  int threads = 1;
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_batched_tokens;
+  int max_num_seqs = 1;
+  double gpu_memory_utilization = 0.9;
+  // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
+  std::optional<int> longest_sequence;
+  bool scores = false;
+};
+
+// Everything that is decided before a weight is read.
+struct Plan {
+  Platform platform;
+  BackendOptions backend;
+  std::unique_ptr<Model> model;  // with a kernel selected for every slot
+  MemoryPlan memory;
+  bool context_is_required = false;  // if not, it may shrink to what memory allows
+  bool converts_half = false;        // fp16 was stored or asked for, and the device computes in bf16
+};
+
+Plan make_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options);
+
+// Why the plan cannot run in this much memory, and what would; nothing if it can.
+std::optional<std::string> memory_shortage(const Plan& plan);
+
+}  // namespace nybble
