@@ -22,7 +22,7 @@ std::vector<KernelTiming> time_linear(const Platform& platform, const EngineOpti
     fail("this shape needs {}, but {} has {}", format_bytes(needed), platform.name,
          format_bytes(platform.memory_bytes));
   }
-  const auto backend = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}});
+  const auto backend = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}, true});
 
   std::vector<std::unique_ptr<Linear>> copies;
   for (uint64_t copy = 0; copy < count; ++copy) {

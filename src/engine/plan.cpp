@@ -68,7 +68,8 @@ Plan make_plan(const std::filesystem::path& folder, const Platform& platform, co
             .context_is_required = options.max_model_len || options.longest_sequence,
             .converts_half = on_gpu && (options.asked_for_half || checkpoint.dtype() == Element::kF16)};
   select_kernels(*plan.model, platform, options);
-  plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options)};
+  plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
+                  options.checkpoint.dummy};
   const double share = on_gpu ? options.gpu_memory_utilization : 1;
   plan.memory = plan_memory(*plan.model, plan.backend.limits, static_cast<uint64_t>(share * platform.memory_bytes));
   if (!plan.context_is_required && plan.memory.longest_context > 0)

@@ -14,7 +14,7 @@ class PlainLayout {
 
   NYBBLE_SHARED size_t row_bytes() const { return row_bytes_; }
 
-  // `packed` is zeroed and row_bytes() long.
+  // `packed` is row_bytes() long.
   void pack(const WeightPanel& panel, int row, uint8_t* packed) const;
 
   NYBBLE_SHARED float weight(const uint8_t* packed, int column) const {

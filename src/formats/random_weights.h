@@ -12,7 +12,6 @@ class RandomWeights : public WeightSource {
       : WeightSource(format, rows, columns), key_(mix_bits(seed)) {}
 
   void read(Range rows, Range columns, WeightPanel& panel) const override;
-  std::optional<uint64_t> random_key() const override { return key_; }
 
  private:
   uint64_t key_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "base/integers.h"
@@ -45,9 +44,6 @@ class WeightSource {
   // Some files store the transpose, so panels of 64 rows or more read fastest.
   virtual void read(Range rows, Range columns, WeightPanel& panel) const = 0;
   void read_rows(Range rows, WeightPanel& panel) const { read(rows, {0, columns_}, panel); }
-
-  // Set for dummy weights, which a device may make by itself instead of reading them.
-  virtual std::optional<uint64_t> random_key() const { return std::nullopt; }
 
  private:
   WeightFormat format_;

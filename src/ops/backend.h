@@ -16,6 +16,7 @@ struct BackendOptions {
   int threads = 1;
   Arithmetic arithmetic;
   StepLimits limits;
+  bool dummy_weights = false;  // the values do not matter, so a device may make most of them by itself
 };
 
 // A device and its kernels. It outlives the layers and matrices that it made.

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
 #include "backends/reference/kernels.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -12,7 +14,7 @@ namespace nybble {
 const KernelTable& kernel_table() {
   static const KernelTable kTable = [] {
     KernelTable table;
-    for (const KernelTable& rows : {cpu::kernels(), reference::kernels()}) {
+    for (const KernelTable& rows : {cuda::kernels(), cpu::kernels(), reference::kernels()}) {
       table.linear.insert(table.linear.end(), rows.linear.begin(), rows.linear.end());
       table.attention.insert(table.attention.end(), rows.attention.begin(), rows.attention.end());
     }
@@ -22,8 +24,15 @@ const KernelTable& kernel_table() {
 }
 
 Platform detect_platform(std::string_view device) {
-  if (device == "cpu" || device == "auto") return cpu::detect_platform();
-  fail("--device {} is not available; use auto or cpu", device);
+  if (device == "cpu") return cpu::detect_platform();
+  if (device == "cuda") return cuda::detect_platform();
+  if (device != "auto") fail("--device {} is not available; use auto, cpu or cuda", device);
+  try {
+    if (cuda::has_device()) return cuda::detect_platform();
+  } catch (const Error& error) {
+    warning("running on the CPU, since the GPU cannot be used: {}", error.what());
+  }
+  return cpu::detect_platform();
 }
 
 Platform named_platform(std::string_view name) {
@@ -33,9 +42,8 @@ Platform named_platform(std::string_view name) {
   };
   const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
   const std::vector<Platform> known = {
-      gpu("h100", 90, 79),    gpu("h200", 90, 139),   gpu("a100", 80, 79), gpu("l40s", 89, 44),
-      gpu("rtx4090", 89, 23), gpu("rtx3090", 86, 23), gpu("t4", 75, 15),   cpu("avx2"),
-      cpu("avx512"),          cpu("avx512_vnni"),     cpu("neon")};
+      gpu("h100", 90, 79),    gpu("h200", 90, 139), gpu("a100", 80, 79), gpu("l40s", 89, 44), gpu("rtx4090", 89, 23),
+      gpu("rtx3090", 86, 23), cpu("avx2"),          cpu("avx512"),       cpu("avx512_vnni"),  cpu("neon")};
   std::vector<std::string> names;
   for (const Platform& platform : known) {
     if (platform.name == ascii_lower(name)) return platform;
@@ -45,7 +53,7 @@ Platform named_platform(std::string_view name) {
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
-  return cpu::create_backend(platform, options);
+  return (platform.device == Device::kCuda ? cuda::create_backend : cpu::create_backend)(platform, options);
 }
 
 }  // namespace nybble

@@ -1,0 +1,190 @@
+#include "backends/cuda/backend.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "backends/cuda/context.h"
+#include "backends/cuda/step_upload.h"
+#include "base/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, 0));
+  return value;
+}
+
+Graph record(cudaStream_t stream, FunctionRef<void()> ops) {
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  std::exception_ptr failure;
+  try {
+    ops();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  cudaGraph_t captured = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(stream, &captured);
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
+  if (failure) std::rethrow_exception(failure);
+  check(status);
+  cudaGraphExec_t graph = nullptr;
+  check(cudaGraphInstantiate(&graph, captured));
+  return Graph(graph);
+}
+
+class CudaBackend : public Backend {
+ public:
+  CudaBackend(const Platform& platform, const BackendOptions& options)
+      : stream_(make_stream()),
+        // Only the sm_90a code has the instructions that overlap kernels.
+        context_{options, ThreadPool(options.threads),
+                 Queue{stream_.get(), device_attribute(cudaDevAttrMultiProcessorCount),
+                       platform.compute_capability == 90, options.arithmetic.batch_invariant}},
+        upload_(options.limits),
+        sampled_(sizeof(int32_t) * options.limits.outputs, stream_.get()),
+        draws_(sizeof(DrawState) * options.limits.outputs, stream_.get()) {
+    context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());
+    for (Result& result : results_) result = {allocate_pinned(sampled_.size()), make_event()};
+  }
+  ~CudaBackend() override { cudaStreamSynchronize(stream_.get()); }
+
+  Element activation_type() const override { return Element::kBF16; }
+
+  Matrix allocate(Element type, int rows, int columns) override {
+    const int stride = round_up(columns, kRowAlignment);
+    return {matrices_.emplace_back(bytes_of(type, rows) * stride, stream_.get()).as<void>(), type, columns, stride};
+  }
+
+  void upload(std::span<const float> values, const Matrix& matrix) override {
+    std::vector<uint16_t> narrow(matrix.type == Element::kBF16 ? values.size() : 0);
+    for (size_t i = 0; i < narrow.size(); ++i) narrow[i] = encode_bf16(values[i]);
+    const size_t width = bytes_of(matrix.type, matrix.columns);
+    const void* from = narrow.empty() ? static_cast<const void*>(values.data()) : narrow.data();
+    check(cudaMemcpy2DAsync(matrix.data, bytes_of(matrix.type, matrix.stride), from, width, width,
+                            values.size() / matrix.columns, cudaMemcpyHostToDevice, stream_.get()));
+    check(cudaStreamSynchronize(stream_.get()));
+  }
+
+  void download(const Matrix& matrix, std::span<float> values) override {
+    std::vector<uint16_t> narrow(matrix.type == Element::kBF16 ? values.size() : 0);
+    const size_t width = bytes_of(matrix.type, matrix.columns);
+    void* to = narrow.empty() ? static_cast<void*>(values.data()) : narrow.data();
+    check(cudaMemcpy2DAsync(to, width, matrix.data, bytes_of(matrix.type, matrix.stride), width,
+                            values.size() / matrix.columns, cudaMemcpyDeviceToHost, stream_.get()));
+    check(cudaStreamSynchronize(stream_.get()));
+    std::ranges::transform(narrow, values.begin(), decode_bf16);
+  }
+
+  // Loading may move the scratch memory that graphs point into.
+  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override {
+    graphs_.clear();
+    return cuda::load_linear(context_, layer, kernel == kEmulation);
+  }
+
+  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
+    graphs_.clear();
+    return cuda::load_attention(context_, layer, kernel == kEmulation);
+  }
+
+  void start_step(const Step& step, FunctionRef<void()> ops) override {
+    context_.step = upload_.send(step, context_.queue);
+    context_.step.sampled = sampled_.as<int32_t>();
+    if (step.outputs() == step.rows() && std::ssize(step.sequences) == step.rows()) {
+      Graph& graph = graphs_[{step.rows(), context_.step.penalizes, context_.step.filters}];
+      if (!graph) graph = record(stream_.get(), ops);
+      check(cudaGraphLaunch(graph.get(), stream_.get()));
+    } else {
+      ops();
+    }
+    Result& result = results_[started_++ % 2];
+    result.count = step.outputs();
+    check(cudaMemcpyAsync(result.tokens.get(), sampled_.as<void>(), sizeof(int32_t) * result.count,
+                          cudaMemcpyDeviceToHost, stream_.get()));
+    check(cudaEventRecord(result.ready.get(), stream_.get()));
+  }
+
+  std::span<const int32_t> finish_step() override {
+    const Result& result = results_[finished_++ % 2];
+    check(cudaEventSynchronize(result.ready.get()));
+    return {static_cast<const int32_t*>(result.tokens.get()), result.count};
+  }
+
+  bool is_asynchronous() const override { return true; }
+
+  void gather_outputs(const Matrix& from, const Matrix& to) override {
+    check(launch_gather_outputs(context_.queue, context_.step, from, to));
+  }
+  void gate(const Matrix& gate_up, const Matrix& output, int rows) override {
+    check(launch_gate(context_.queue, gate_up, output, rows));
+  }
+  void sample(const Matrix& logits) override {
+    check(launch_sampling(context_.queue, context_.step, logits, draws_.as<DrawState>()));
+  }
+
+  std::vector<double> time(FunctionRef<void()> ops, int runs) override {
+    const Graph graph = record(stream_.get(), ops);
+    std::vector<Event> marks;
+    for (int run = 0; run <= runs; ++run) {
+      check(cudaGraphLaunch(graph.get(), stream_.get()));
+      check(cudaEventRecord(marks.emplace_back(make_event()).get(), stream_.get()));
+    }
+    check(cudaStreamSynchronize(stream_.get()));
+    std::vector<double> seconds;
+    for (int run = 0; run < runs; ++run) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, marks[run].get(), marks[run + 1].get()));
+      seconds.push_back(milliseconds / 1e3);
+    }
+    return seconds;
+  }
+
+ private:
+  struct Result {
+    PinnedMemory tokens;
+    Event ready;
+    size_t count = 0;
+  };
+
+  static size_t bytes_of(Element type, size_t count) { return count * bit_width(type) / 8; }
+
+  Stream stream_;
+  Context context_;
+  StepUpload upload_;
+  DeviceBuffer sampled_;
+  DeviceBuffer draws_;
+  std::vector<DeviceBuffer> matrices_;
+  std::map<std::tuple<int, bool, bool>, Graph> graphs_;  // of decode steps, by rows and the sampler's stages
+  std::array<Result, 2> results_;
+  uint64_t started_ = 0;
+  uint64_t finished_ = 0;
+};
+
+}  // namespace
+
+bool has_device() {
+  int driver = 0;
+  int count = 0;
+  cudaDriverGetVersion(&driver);
+  return driver > 0 && cudaGetDeviceCount(&count) != cudaErrorNoDevice;
+}
+
+Platform detect_platform() {
+  if (!has_device()) fail("no NVIDIA GPU with a driver was found");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0));
+  const int capability = 10 * properties.major + properties.minor;
+  if (capability < 80) fail("{} is sm_{}, and the kernels need sm_80 or later", properties.name, capability);
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total));
+  return {.name = properties.name, .device = Device::kCuda, .compute_capability = capability, .memory_bytes = free};
+}
+
+std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
+  return std::make_unique<CudaBackend>(platform, options);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "backends/cuda/launches.h"
+#include "backends/cuda/runtime.h"
+#include "base/thread_pool.h"
+#include "ops/backend.h"
+
+namespace nybble::cuda {
+
+// Memory that all layers share. It grows as they load, so they must look it up at each call.
+class Scratch {
+ public:
+  void reserve(size_t bytes) {
+    if (bytes <= buffer_.size()) return;
+    buffer_ = {};
+    buffer_ = DeviceBuffer(bytes);
+  }
+  template <typename T>
+  T* as() const {
+    return buffer_.as<T>();
+  }
+
+ private:
+  DeviceBuffer buffer_;
+};
+
+// What the layers of one back end share.
+struct Context {
+  BackendOptions options;
+  ThreadPool pool;  // for repacking
+  Queue queue;
+  DeviceStep step;
+  Scratch activations;  // a product's prepared input, or attention's queries
+  Scratch token_scales;
+  Scratch dequantized;
+  Scratch partials;
+  DeviceBuffer arrivals;
+  PinnedMemory staging;
+  size_t staging_bytes = 0;
+};
+
+std::unique_ptr<Linear> load_linear(Context& context, const LinearLayer& layer, bool emulated);
+std::unique_ptr<Attention> load_attention(Context& context, const AttentionLayer& layer, bool emulated);
+
+}  // namespace nybble::cuda

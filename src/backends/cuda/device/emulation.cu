@@ -1,0 +1,85 @@
+// The GPU's emulation: plain kernels that accept any format and shape, and are never tuned.
+
+#include "backends/cuda/device/bf16_strip.cuh"
+#include "backends/cuda/device/kv_cache.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+
+NYBBLE_DEVICE float weight_at(const PlainWeights& weights, int row, int input) {
+  return weights.layout.weight(weights.rows + row * weights.layout.row_bytes(), input);
+}
+
+// A block writes one row of a strip, padding included.
+__global__ void dequantize(const PlainWeights weights, Range range, const WeightLayout layout, uint8_t* strips) {
+  wait_for_last_kernel();
+  const int row = range.begin + blockIdx.x;
+  const int source = weights.gated ? row % 2 * (weights.outputs / 2) + row / 2 : row;
+  uint8_t* strip = strips + static_cast<size_t>(blockIdx.x / kStripRows) * layout.strip_bytes;
+  for (int input = threadIdx.x; input < layout.tiles * kTileInputs; input += kThreads) {
+    const float weight = row < range.end && input < weights.inputs ? weight_at(weights, source, input) : 0;
+    reinterpret_cast<uint16_t*>(strip)[bf16_strip_index(row % kStripRows, input)] = to_bf16(weight);
+  }
+  if (threadIdx.x == 0)
+    reinterpret_cast<RowTerms*>(strip + layout.terms_at)[row % kStripRows] = {
+        1, row < range.end ? weights.bias[source] : 0};
+}
+
+__global__ void look_up(const DeviceStep step, const PlainWeights weights, const Matrix output) {
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  const int token = resolve_token(step.tokens[blockIdx.x], step.sampled);
+  const int input = blockIdx.y * kThreads + threadIdx.x;
+  if (input < weights.inputs) output.row<float>(blockIdx.x)[input] = weight_at(weights, token, input);
+}
+
+// One warp for a head of a row, one key at a time.
+__global__ void attend(const AttentionArgs args) {
+  extern __shared__ float sums[];
+  wait_for_last_kernel();
+  const int row = blockIdx.x;
+  const int head = blockIdx.y;
+  const SequenceSpan span = args.step.sequences[args.step.sequence_of_row[row]];
+  const int position = span.first_position + row - span.first_row;
+  const uint16_t* query = query_at(args, row, head);
+  for (int i = threadIdx.x; i < args.channels; i += kWarp) sums[i] = 0;
+  float highest = -INFINITY;
+  float total = 0;
+  for (int at = first_visible(args, position); at <= position; ++at) {
+    const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
+    const uint16_t* key = page_at(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;
+    const uint16_t* value = key + kPageTokens * args.channels;
+    float score = 0;
+    for (int i = threadIdx.x; i < args.channels; i += kWarp) score += decode_bf16(query[i]) * decode_bf16(key[i]);
+    score = reduce_lanes(score, kWarp, Add()) * args.score_scale;
+    const float shrink = expf(highest - fmaxf(highest, score));
+    highest = fmaxf(highest, score);
+    const float weight = expf(score - highest);
+    total = total * shrink + weight;
+    for (int i = threadIdx.x; i < args.channels; i += kWarp)
+      sums[i] = sums[i] * shrink + weight * decode_bf16(value[i]);
+  }
+  for (int i = threadIdx.x; i < args.channels; i += kWarp)
+    args.output.row<uint16_t>(row)[head * args.channels + i] = to_bf16(sums[i] / total);
+}
+
+}  // namespace
+
+cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, Range range, const WeightLayout& layout,
+                              uint8_t* strips) {
+  return launch(queue, dequantize, round_up(range.size(), kStripRows), kThreads, 0, weights, range, layout, strips);
+}
+
+cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
+                                 const Matrix& output) {
+  return launch(queue, look_up, dim3(step.rows, ceil_div(weights.inputs, kThreads)), kThreads, 0, step, weights,
+                output);
+}
+
+cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args) {
+  return launch(queue, attend, dim3(args.step.rows, args.shape.heads), kWarp, sizeof(float) * args.channels, args);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,126 @@
+#pragma once
+
+// How a lane turns its share of a tile, in shared memory, into bf16 operands. weight_layout.h has the layout.
+
+#include "backends/cuda/device/primitives.cuh"
+
+namespace nybble::cuda {
+
+// Codec<E>::decode gives the four registers of one operand, unscaled, from that operand's bit_width(E) / 4 words.
+template <Element kElement>
+struct Codec;
+
+template <>
+struct Codec<Element::kBF16> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) { return {words[0], words[1], words[2], words[3]}; }
+};
+
+// A nibble under the bits of 128 reads as 128 + code.
+template <>
+struct Codec<Element::kInt4> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
+    const auto pair = [&](int shift) { return mask_or(words[0] >> shift, 0x000F000F, 0x43004300); };
+    return {pair(0), pair(4), pair(8), pair(12)};
+  }
+};
+
+// Signed bytes: 128 plus the low seven bits, less 128 or 256 by the sign.
+template <>
+struct Codec<Element::kInt8> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
+    const auto pair = [](uint32_t bits) {
+      return subtract_pairs(mask_or(bits, 0x007F007F, 0x43004300), mask_or(bits, 0x00800080, 0x43004300));
+    };
+    return {pair(words[0]), pair(words[0] >> 8), pair(words[1]), pair(words[1] >> 8)};
+  }
+};
+
+// Three pairs need a shift and a mask at most. The fourth is gathered from the bits that they leave.
+template <>
+struct Codec<Element::kE2M1> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
+    constexpr uint32_t kMask = 0x81C081C0;
+    const uint32_t w = words[0];
+    const uint32_t scattered = mask_or(w << 1, 0x80008000, mask_or(w >> 5, 0x01000100, (w >> 4) & 0x00C000C0));
+    return {w & kMask, (w << 3) & kMask, (w << 6) & kMask, scattered};
+  }
+};
+
+template <>
+struct Codec<Element::kE4M3> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
+    const auto high_bytes = [](uint32_t bits) { return mask_or(bits, 0x80008000, (bits >> 4) & 0x07F007F0); };
+    return {high_bytes(words[0] << 8), high_bytes(words[0]), high_bytes(words[1] << 8), high_bytes(words[1])};
+  }
+};
+
+template <Element kElement, Scaling kScaling>
+class TileReader {
+ public:
+  static constexpr int kBits = bit_width(kElement);
+  static constexpr int kCodeBytes = tile_bytes(kElement);
+  static constexpr int kRecordBytes =
+      kScaling == Scaling::kNone ? 0 : groups_in_record(kScaling) * group_bytes(is_integer(kElement));
+  static constexpr int kBytes = kCodeBytes + kRecordBytes;
+
+  // The warp copies a tile and its record to kBytes of shared memory.
+  static NYBBLE_DEVICE void fetch(const WeightLayout& layout, const uint8_t* strip, int tile, int record, int lane,
+                                  uint32_t to) {
+#pragma unroll
+    for (int at = 0; at < kCodeBytes; at += 16 * kWarp)
+      copy_async(to + at + 16 * lane, strip + (tile * kCodeBytes + at + 16 * lane));
+    if (kRecordBytes > 0 && 16 * lane < layout.record_bytes) {
+      copy_async(to + kCodeBytes + 16 * lane, strip + (layout.records_at + record * layout.record_bytes + 16 * lane));
+    }
+  }
+
+  // The record that holds a tile's scales. `inverse` is 1 / tiles_per_record, since integer division is slow.
+  static NYBBLE_DEVICE int record_of(int tile, float inverse) {
+    return kScaling == Scaling::kGroup64 ? __float2int_rz((tile + 0.5F) * inverse) : tile;
+  }
+
+  NYBBLE_DEVICE void load(const uint8_t* tile, bool zero_points, int lane) {
+#pragma unroll
+    for (int i = 0; i < kBits / 4; ++i)
+      *reinterpret_cast<uint4*>(&words_[4 * i]) = reinterpret_cast<const uint4*>(tile)[i * kWarp + lane];
+    if constexpr (kScaling != Scaling::kNone) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        const uint8_t* group = tile + kCodeBytes + i * group_bytes(zero_points);
+        scales_[i] = reinterpret_cast<const uint32_t*>(group)[lane / 4];
+        if constexpr (is_integer(kElement)) {
+          zeros_[i] = zero_points ? reinterpret_cast<const uint16_t*>(group + 2 * kStripRows)[lane / 4]
+                                  : 0x0101 * middle_code(kElement);
+        }
+      }
+    }
+  }
+
+  // Inputs 16 * step .. 16 * step + 15 of the tile. x and z belong to the lane's even row, y and w to its odd one.
+  NYBBLE_DEVICE uint4 operand(int step) const {
+    const uint4 codes = Codec<kElement>::decode(&words_[step * kBits / 4]);
+    return {scaled(codes.x, step, 0), scaled(codes.y, step, 1), scaled(codes.z, step, 0), scaled(codes.w, step, 1)};
+  }
+
+ private:
+  static constexpr int kGroups = groups_in_record(kScaling);
+
+  NYBBLE_DEVICE uint32_t scaled(uint32_t pair, int step, int odd) const {
+    if constexpr (kScaling == Scaling::kNone) {
+      return pair;
+    } else if constexpr (kScaling == Scaling::kMx) {
+      return multiply_pairs(pair, __byte_perm(scales_[0], 0, 0x4040 + 0x0101 * (2 * odd + step / 2)) << 7);
+    } else {
+      // The zero point comes off first, which is exact; one fused multiply-add would not be.
+      const int group = step * kGroups / 4;
+      const uint32_t zero = __byte_perm(zeros_[group], 0x43, odd ? 0x4141 : 0x4040);
+      return multiply_pairs(subtract_pairs(pair, zero), __byte_perm(scales_[group], 0, odd ? 0x3232 : 0x1010));
+    }
+  }
+
+  alignas(16) uint32_t words_[kBits];
+  uint32_t scales_[kGroups];
+  uint32_t zeros_[kGroups];
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,53 @@
+#include <fmt/core.h>
+
+#include "backends/cuda/attention_layout.h"
+#include "backends/cuda/backend.h"
+#include "backends/cuda/weight_layout.h"
+
+namespace nybble::cuda {
+namespace {
+
+Objection needs_tensor_cores(const Platform& platform, const Arithmetic& arithmetic) {
+  if (platform.device != Device::kCuda) return "needs an NVIDIA GPU";
+  if (platform.compute_capability < 80)
+    return fmt::format("needs sm_80 or later, not sm_{}", platform.compute_capability);
+  if (arithmetic.float32) return "computes in bf16, and --dtype asks for float32";
+  return std::nullopt;
+}
+
+constexpr Kernel<LinearProblem> kMma = {
+    "cuda_mma",
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Objection {
+      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+      if (layout_for(problem.scheme.weights, problem.inputs)) return std::nullopt;
+      return fmt::format("cannot decode {}; groups must be multiples of 32", to_string(problem.scheme.weights));
+    },
+    [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+      return fmt::format("{}{}bf16 tensor cores, fp32 sums",
+                         problem.scheme.weights.has_scales() ? "weights decoded in registers, " : "",
+                         problem.scheme.activations ? "activations rounded as declared, " : "");
+    },
+    [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
+      return layout_for(problem.scheme.weights, problem.inputs).value().bytes(problem.outputs);
+    }};
+
+constexpr Kernel<AttentionProblem> kPaged = {
+    "cuda_paged",
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
+      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+      if (problem.head_dim % 2 != 0) return fmt::format("heads of {} channels are odd", problem.head_dim);
+      if (problem.head_dim <= kWidestHead) return std::nullopt;
+      return fmt::format("heads of {} channels are wider than {}", problem.head_dim, kWidestHead);
+    },
+    [](const Platform&, const AttentionProblem&, const Arithmetic&) -> std::string {
+      return "bf16 tensor cores, online softmax in fp32, bf16 KV";
+    },
+    [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
+      return sizeof(uint16_t) * 2 * kPageTokens * problem.kv_heads * padded_head(problem.head_dim);
+    }};
+
+}  // namespace
+
+KernelTable kernels() { return {{kMma}, {kPaged}}; }
+
+}  // namespace nybble::cuda

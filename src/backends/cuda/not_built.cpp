@@ -1,0 +1,19 @@
+#include "backends/cuda/backend.h"
+#include "base/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr const char* kReason = "this program was built without CUDA; install the CUDA toolkit and run scripts/build";
+
+}  // namespace
+
+bool has_device() { return false; }
+
+Platform detect_platform() { throw Error(kReason); }
+
+std::unique_ptr<Backend> create_backend(const Platform& /*platform*/, const BackendOptions& /*options*/) {
+  throw Error(kReason);
+}
+
+}  // namespace nybble::cuda

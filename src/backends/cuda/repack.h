@@ -1,0 +1,20 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/weight_layout.h"
+#include "formats/weights.h"
+
+namespace nybble::cuda {
+
+// Where one row of a strip comes from. A row past the end of the matrix has no panel.
+struct StripRow {
+  const WeightPanel* panel = nullptr;
+  int row = 0;
+  float bias = 0;
+};
+
+// Fills layout.strip_bytes at `strip`.
+void pack_strip(const WeightLayout& layout, const std::array<StripRow, kStripRows>& rows, uint8_t* strip);
+
+}  // namespace nybble::cuda

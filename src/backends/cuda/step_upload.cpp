@@ -1,0 +1,82 @@
+#include "backends/cuda/step_upload.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr size_t kAlignment = 16;
+constexpr size_t kArrays = 9;
+
+size_t seen_bytes(const StepLimits& limits) {
+  return sizeof(SeenToken) * limits.sequences * std::min(limits.context, limits.vocabulary);
+}
+
+size_t step_bytes(const StepLimits& limits) {
+  return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
+         (sizeof(SequenceSpan) + sizeof(int32_t) + sizeof(QueryTile)) * limits.sequences +
+         sizeof(QueryTile) * (limits.rows / kQueryTileRows) +
+         sizeof(int32_t) * limits.sequences * limits.kv_kinds * ceil_div(limits.context, kPageTokens) +
+         seen_bytes(limits) + kArrays * kAlignment;
+}
+
+}  // namespace
+
+StepUpload::StepUpload(const StepLimits& limits)
+    : device_(step_bytes(limits)), staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
+  sequence_of_row_.reserve(limits.rows);
+  decoding_.reserve(limits.sequences);
+  tiles_.reserve(limits.sequences + limits.rows / kQueryTileRows);
+}
+
+DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
+  sequence_of_row_.clear();
+  decoding_.clear();
+  tiles_.clear();
+  for (int index = 0; index < std::ssize(step.sequences); ++index) {
+    const int rows = step.sequences[index].rows;
+    sequence_of_row_.insert(sequence_of_row_.end(), rows, index);
+    if (rows == 1 && !queue.batch_invariant) {
+      decoding_.push_back(index);
+    } else {
+      // The last rows see the most keys, so they start first.
+      for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
+    }
+  }
+
+  auto* staging = static_cast<uint8_t*>(staging_[sent_++ % 2].get());
+  size_t used = 0;
+  const auto place = [&]<typename T>(const std::vector<T>& array) {
+    const size_t at = std::exchange(used, round_up(used + sizeof(T) * array.size(), kAlignment));
+    if (used > device_.size()) fail("a step is larger than the limits that the GPU was set up for");
+    std::ranges::copy(array, reinterpret_cast<T*>(staging + at));
+    return reinterpret_cast<const T*>(device_.as<uint8_t>() + at);
+  };
+  // The arrays of changing length come last. Tokens that were seen follow the pages, where the sampler finds them
+  // through the offset in its rows.
+  DeviceStep sent{.rows = step.rows(),
+                  .outputs = step.outputs(),
+                  .decoding = static_cast<int>(decoding_.size()),
+                  .query_tiles = static_cast<int>(tiles_.size()),
+                  .penalizes = !step.seen.empty(),
+                  .filters = std::ranges::any_of(step.sampling, &SamplingRow::filters),
+                  .sampling = place(step.sampling),
+                  .sequences = place(step.sequences),
+                  .tokens = place(step.tokens),
+                  .sequence_of_row = place(sequence_of_row_),
+                  .decoding_sequences = place(decoding_),
+                  .tiles = place(tiles_),
+                  .output_rows = place(step.output_rows),
+                  .pages = place(step.pages)};
+  sent.seen = reinterpret_cast<const SeenToken*>(sent.pages);
+  const auto offset = static_cast<int>(place(step.seen) - sent.seen);
+  for (SamplingRow& row : std::span(reinterpret_cast<SamplingRow*>(staging), step.sampling.size())) {
+    row.seen = {row.seen.begin + offset, row.seen.end + offset};
+  }
+  check(cudaMemcpyAsync(device_.as<void>(), staging, used, cudaMemcpyHostToDevice, queue.stream));
+  return sent;
+}
+
+}  // namespace nybble::cuda

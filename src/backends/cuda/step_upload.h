@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/launches.h"
+#include "backends/cuda/runtime.h"
+
+namespace nybble::cuda {
+
+// Sends steps to the device, each in one copy. The addresses depend only on a step's counts of rows, sequences and
+// outputs, so that a graph can be replayed on the next step of the same counts.
+class StepUpload {
+ public:
+  explicit StepUpload(const StepLimits& limits);
+
+  // The step before the last must have finished.
+  DeviceStep send(const Step& step, const Queue& queue);
+
+ private:
+  DeviceBuffer device_;
+  std::array<PinnedMemory, 2> staging_;
+  uint64_t sent_ = 0;
+  std::vector<int32_t> sequence_of_row_;
+  std::vector<int32_t> decoding_;
+  std::vector<QueryTile> tiles_;
+};
+
+}  // namespace nybble::cuda

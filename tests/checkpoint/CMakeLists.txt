@@ -1,0 +1,1 @@
+nybble_test(checkpoint SOURCES stored_weights_test.cpp USES nybble_checkpoint)

@@ -1,0 +1,1 @@
+nybble_test(engine SOURCES engine_test.cpp kv_pages_test.cpp USES nybble_engine)

@@ -1,0 +1,134 @@
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include "backends/registry/registry.h"
+#include "support/expect_error.h"
+
+namespace nybble {
+namespace {
+
+using enum Element;
+
+const std::vector<std::string> kPlatforms = {"h100", "a100", "rtx4090", "avx2", "avx512", "avx512_vnni", "neon"};
+
+// The kernel that a scheme should get on a CPU, on one that may not approximate activations, and on a GPU.
+struct Expected {
+  Scheme scheme;
+  std::string cpu;
+  std::string exact_cpu;
+  std::string gpu;
+};
+
+const std::vector<Expected> kExpected = {
+    {{{kBF16}}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{{kF16}}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{{kF32}}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{mx_format(kE2M1)}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4")}, "cpu_int8", "cpu_int8", "cuda_mma"},
+    {{mx_format(kE2M1), activation_rounding_named("fp8")}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{mx_format(kE4M3)}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{{kInt4, kF16, 128, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{{kInt4, kBF16, 32, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{{kInt4, kF16, 0, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{{kInt8, kF32}}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{{kInt4, kF16, 20, true}}, "emulation", "emulation", "emulation"},
+};
+
+std::vector<std::string> linear_names() {
+  std::vector<std::string> names;
+  for (const auto& kernel : kernel_table().linear) names.emplace_back(kernel.name);
+  return names;
+}
+
+void for_each_case(
+    FunctionRef<void(const Platform&, const LinearProblem&, const Arithmetic&, const std::string&)> check) {
+  for (const std::string& name : kPlatforms) {
+    const Platform platform = named_platform(name);
+    for (const Expected& row : kExpected) {
+      for (const auto& [outputs, inputs] : {std::pair{4096, 4096}, {2880, 2880}, {576, 1536}, {50257, 160}}) {
+        for (const bool approximate : {true, false}) {
+          SCOPED_TRACE(fmt::format("{}, {}, {} x {}", name, to_string(row.scheme), outputs, inputs));
+          const std::string& kernel =
+              platform.device == Device::kCuda ? row.gpu : (approximate ? row.cpu : row.exact_cpu);
+          check(platform, {row.scheme, outputs, inputs}, {.may_approximate = approximate}, kernel);
+        }
+      }
+    }
+  }
+}
+
+TEST(Selection, PicksTheFastestKernelAndSaysWhyNotTheOthers) {
+  for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
+                   const std::string& kernel) {
+    const Selection selection = select_linear(kernel_table(), platform, problem, arithmetic, {});
+    ASSERT_EQ(selection.kernel, kernel);
+    EXPECT_FALSE(selection.forced || selection.description.empty());
+    const std::vector<std::string> names = linear_names();
+    ASSERT_EQ(names.at(selection.refused.size()), kernel);
+    for (size_t i = 0; i < selection.refused.size(); ++i) {
+      EXPECT_EQ(selection.refused[i].kernel, names[i]);
+      EXPECT_FALSE(selection.refused[i].reason.empty());
+    }
+    if (problem.inputs == 4096 && problem.scheme.weights.has_scales()) {
+      EXPECT_LE(selection.bytes, 1.03 * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
+    }
+  });
+}
+
+TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
+  for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
+                   const std::string& best) {
+    for (const std::string& name : linear_names()) {
+      const bool runs = name == best || name == "emulation" || (name == "cpu_float" && best == "cpu_int8");
+      const auto force = [&] { return select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name}); };
+      if (runs) {
+        EXPECT_EQ(force().kernel, name);
+      } else {
+        EXPECT_ERROR(force(), "--linear-backend " + name + " cannot run it: ");
+      }
+    }
+  });
+}
+
+TEST(Selection, DisablingAKernelLeavesTheOthers) {
+  for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
+                   const std::string& best) {
+    for (const std::string name : {"cuda_mma", "cpu_int8", "cpu_float"}) {
+      const std::string next = best == "cpu_int8" ? "cpu_float" : "emulation";
+      EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
+                name == best ? next : best);
+      EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
+                   "cannot run");
+    }
+  });
+}
+
+TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
+  for (const std::string& name : kPlatforms) {
+    const Platform platform = named_platform(name);
+    const bool gpu = platform.device == Device::kCuda;
+    const auto pick = [&](int head_dim, const KernelOverrides& overrides) {
+      return select_attention(kernel_table(), platform, {28, 4, head_dim}, {}, overrides).kernel;
+    };
+    for (const int head_dim : {64, 80, 128})
+      EXPECT_EQ(pick(head_dim, {.linear = "emulation"}), gpu ? "cuda_paged" : "cpu_paged");
+    EXPECT_EQ(pick(512, {}), gpu ? "emulation" : "cpu_paged");
+    EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");
+    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_paged"}}), "emulation");
+    EXPECT_ERROR(pick(64, {.attention = gpu ? "cpu_paged" : "cuda_paged"}), "--attention-backend");
+  }
+}
+
+TEST(Selection, NamesAreCheckedOnce) {
+  const auto resolve = [](const KernelOverrides& overrides) { return resolve_overrides(kernel_table(), overrides); };
+  EXPECT_EQ(resolve({.linear = "CPU_Float"}).linear, "cpu_float");
+  EXPECT_EQ(resolve({.linear = "marlin"}).linear, "auto");
+  EXPECT_EQ(resolve({.moe = "flashinfer_cutlass"}).moe, "auto");
+  EXPECT_EQ(resolve({.attention = "FLASH_ATTN"}).attention, "auto");
+  EXPECT_ERROR(resolve({.linear = "cpu_paged"}), "--linear-backend cpu_paged is unknown; use auto, cuda_mma");
+  EXPECT_ERROR(resolve({.disabled = {"emulation"}}), "cannot be disabled");
+  EXPECT_ERROR(named_platform("abacus"), "use h100");
+}
+
+}  // namespace
+}  // namespace nybble
