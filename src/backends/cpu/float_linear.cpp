@@ -167,59 +167,56 @@ template <typename Weights>
 struct FloatProduct : FloatTiles {
   static constexpr Element kElement = Weights::kElement;
   static constexpr int kUnitBytes = Weights::kUnitBytes;
-  static constexpr int kUnitInputs = 8 * kUnitBytes / bit_width(kElement);
-  static constexpr int kUnitStride = kPanelRows * kUnitBytes;
+  static constexpr int kBits = bit_width(kElement);
+  static constexpr int kUnitInputs = 8 * kUnitBytes / kBits;
+  static constexpr int kStepInputs = is_wide_float(kElement) ? 128 / kBits : 16;
 
-  // Calls visit(input, weights of the panel's rows) for the next `inputs` inputs.
-  template <bool kPrefetch, typename Visit>
-  static HWY_INLINE void decode(PanelCursor& start, int inputs, const Visit& visit) {
-    PanelCursor cursor = start;
-    for (size_t input = 0; input < inputs;) {
-      Floats scales[kPanelVectors];
-      Floats zeros[kPanelVectors];
-      if constexpr (!is_wide_float(kElement)) {
-        cursor.load_scales(0, scales);
+  // Calls visit(input, weights of the panel's rows) for the inputs of one step.
+  template <typename Visit>
+  static HWY_INLINE void decode(const PanelCursor& cursor, const Visit& visit) {
+    Floats scales[kPanelVectors];
+    Floats zeros[kPanelVectors];
+    if constexpr (!is_wide_float(kElement)) {
+      cursor.load_scales(0, scales);
+      NYBBLE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        scales[v] = hn::Mul(scales[v], hn::Set(kF32, Weights::kStep));
+        if constexpr (is_integer(kElement)) zeros[v] = hn::ConvertTo(kF32, cursor.zero_points(kElement, v));
+      }
+    }
+    const uint8_t* units = cursor.codes();
+#pragma GCC unroll 1
+    for (size_t input = 0; input < kStepInputs; input += kUnitInputs, units += kPanelRows * kUnitBytes) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kUnitInputs; ++i) {
+        Floats weights[kPanelVectors];
         NYBBLE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          scales[v] = hn::Mul(scales[v], hn::Set(kF32, Weights::kStep));
-          if constexpr (is_integer(kElement)) zeros[v] = hn::ConvertTo(kF32, cursor.zero_points(kElement, v));
+          weights[v] = Weights::decode(units + v * kLanes * kUnitBytes, i);
+          if constexpr (is_integer(kElement)) weights[v] = hn::Sub(weights[v], zeros[v]);
+          if constexpr (!is_wide_float(kElement)) weights[v] = hn::Mul(weights[v], scales[v]);
         }
+        visit(input + i, weights);
       }
-      const int run = std::min<int>(inputs - input, cursor.left_in_group());
-      const uint8_t* units = cursor.codes();
-      for (const size_t end = input + run; input < end; input += kUnitInputs, units += kUnitStride) {
-        for (int at = 0; kPrefetch && at < kUnitStride; at += kCacheLine) prefetch(units, kPrefetchBytes + at);
-        NYBBLE_UNROLL
-        for (int i = 0; i < kUnitInputs; ++i) {
-          Floats weights[kPanelVectors];
-          NYBBLE_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) {
-            weights[v] = Weights::decode(units + v * kLanes * kUnitBytes, i);
-            if constexpr (is_integer(kElement)) weights[v] = hn::Sub(weights[v], zeros[v]);
-            if constexpr (!is_wide_float(kElement)) weights[v] = hn::Mul(weights[v], scales[v]);
-          }
-          visit(input + i, weights);
-        }
-      }
-      cursor.advance(run);
     }
-    start = cursor;
   }
 
   template <int kRows>
-  static HWY_NOINLINE HWY_FLATTEN void multiply_packed(PanelCursor& cursor, int inputs, const Chunk* chunks,
-                                                       float* sums) {
+  static HWY_INLINE void multiply_packed(const PanelCursor& cursor, const Chunk* chunks, size_t first, float* sums) {
     SumTile<kRows, kPanelVectors> tile(sums);
-    decode<true>(cursor, inputs,
-                 [&](size_t input, const Floats* weights) HWY_ATTR { tile.add(weights, chunks, input); });
+    decode(cursor, [&](size_t input, const Floats* weights) HWY_ATTR { tile.add(weights, chunks, first + input); });
     tile.store(sums);
   }
 
-  static HWY_NOINLINE HWY_FLATTEN void expand(PanelCursor& cursor, int inputs, Expanded& expanded) {
-    decode<false>(cursor, inputs, [&](size_t input, const Floats* weights) HWY_ATTR {
-      NYBBLE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) expanded.weights[input][v] = weights[v];
-    });
+  static HWY_NOINLINE HWY_FLATTEN void expand(PanelCursor& start, int inputs, Expanded& expanded) {
+    PanelCursor cursor = start;
+    for (size_t first = 0; first < inputs; first += kStepInputs, cursor.advance(kStepInputs)) {
+      decode(cursor, [&](size_t input, const Floats* weights) HWY_ATTR {
+        NYBBLE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) expanded.weights[first + input][v] = weights[v];
+      });
+    }
+    start = cursor;
   }
 };
 

@@ -23,17 +23,19 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int kUnitStride = kPanelVectors * kVectorBytes;
+
 // A weight format decodes one vector of rows of a block. load(step) gives the inputs that a lane takes in that step,
 // each as its value / kStep + kOffset.
 
 class E2m1Weights {
  public:
-  static constexpr int kBits = 4, kUnitBytes = 4, kOffset = 12;
+  static constexpr int kOffset = 12;
   static constexpr float kStep = 0.5F;
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
   HWY_INLINE Ints load(int step) const {
-    return hn::BitCast(kI32, doubled_e2m1<kOffset>(nibbles(units_ + step / 2 * kPanelRows * kUnitBytes, step % 2)));
+    return hn::BitCast(kI32, doubled_e2m1<kOffset>(nibbles(units_ + step / 2 * kUnitStride, step % 2)));
   }
 
  private:
@@ -42,7 +44,7 @@ class E2m1Weights {
 
 class Int4Weights {
  public:
-  static constexpr int kBits = 4, kUnitBytes = 4, kOffset = 15;
+  static constexpr int kOffset = 15;
   static constexpr float kStep = 1;
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) {
@@ -51,7 +53,7 @@ class Int4Weights {
     shift_ = hn::BitCast(kU8, hn::Mul(shift, hn::Set(kI32, 0x01010101)));
   }
   HWY_INLINE Ints load(int step) const {
-    return hn::BitCast(kI32, hn::Add(nibbles(units_ + step / 2 * kPanelRows * kUnitBytes, step % 2), shift_));
+    return hn::BitCast(kI32, hn::Add(nibbles(units_ + step / 2 * kUnitStride, step % 2), shift_));
   }
 
  private:
@@ -63,19 +65,16 @@ template <typename Code>
 class Int8Weights {
  public:
   static constexpr bool kSigned = HWY_ARCH_ARM && sizeof(Code) == 1;
-  static constexpr int kBits = 8, kUnitBytes = 4 / sizeof(Code), kOffset = kSigned ? 0 : 128;
+  static constexpr int kOffset = kSigned ? 0 : 128;
   static constexpr float kStep = 1;
 
-  HWY_INLINE void start(const PanelCursor& cursor, int vector) {
-    units_ = cursor.codes() + vector * kLanes * kUnitBytes;
-  }
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
   HWY_INLINE Ints load(int step) const {
-    const uint8_t* units = units_ + step * kPanelRows * kUnitBytes;
-    if constexpr (sizeof(Code) == 2) {
-      return hn::BitCast(kI32, hn::PromoteTo(kI16, hn::LoadU(hn::Half<decltype(kU8)>(), units)));
-    } else {
-      return hn::BitCast(kI32, hn::Xor(hn::LoadU(kU8, units), hn::Set(kU8, kSigned ? 0x80 : 0)));
-    }
+    const Bytes bytes = hn::LoadU(kU8, units_ + step / sizeof(Code) * kUnitStride);
+    if constexpr (sizeof(Code) == 1) return hn::BitCast(kI32, hn::Xor(bytes, hn::Set(kU8, kSigned ? 0x80 : 0)));
+    // A unit's first and third byte, then its second and fourth.
+    const auto pairs = hn::BitCast(kU16, bytes);
+    return hn::BitCast(kI32, step % 2 == 0 ? hn::And(pairs, hn::Set(kU16, 0xFF)) : hn::ShiftRight<8>(pairs));
   }
 
  private:
@@ -190,8 +189,8 @@ template <typename Weights, typename Dot>
 struct Int8Product : Int8Tiles<Dot> {
   using Tiles = Int8Tiles<Dot>;
   using typename Tiles::Block, typename Tiles::Chunk, typename Tiles::Code, typename Tiles::Expanded;
-  static constexpr int kUnitBytes = Weights::kUnitBytes;
-  static constexpr int kBlockBytes = kBlockInputs * kPanelRows * Weights::kBits / 8;
+  static constexpr int kUnitBytes = 4;
+  static constexpr int kStepInputs = kBlockInputs;
 
   static HWY_INLINE int32_t correction(Ints sums) {
     if constexpr (Dot::kSplitCorrection) {
@@ -206,7 +205,12 @@ struct Int8Product : Int8Tiles<Dot> {
     constexpr hn::Rebind<Code, FloatTag> kCodes;
     Ints sums = hn::Zero(kI32);
     for (int i = 0; i < kBlockInputs; i += kLanes) {
-      const Ints codes = hn::NearestInt(hn::Mul(hn::Load(kF32, values + i), hn::Set(kF32, factor)));
+      Ints codes = hn::NearestInt(hn::Mul(hn::Load(kF32, values + i), hn::Set(kF32, factor)));
+      if constexpr (sizeof(Code) == 2) {
+        // The order in which Int8Weights widens a unit.
+        alignas(16) static constexpr int32_t kOrder[4] = {0x03020100, 0x0B0A0908, 0x07060504, 0x0F0E0D0C};
+        codes = hn::TableLookupBytes(codes, hn::LoadDup128(kI32, kOrder));
+      }
       hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, block.codes + i);
       sums = hn::Add(sums, codes);
     }
@@ -234,23 +238,17 @@ struct Int8Product : Int8Tiles<Dot> {
   }
 
   template <int kRows>
-  static HWY_NOINLINE void multiply_packed(PanelCursor& start, int inputs, const Chunk* chunks, float* sums) {
-    constexpr int kVectors = kRows == 1 ? Tiles::tile_vectors(kRows) : 2;
-    PanelCursor cursor = start;
-    for (int block = 0; block < inputs / kBlockInputs; ++block, cursor.advance(kBlockInputs)) {
-      // One line more than the codes, for the header.
+  static HWY_INLINE void multiply_packed(const PanelCursor& cursor, const Chunk* chunks, unsigned input, float* sums) {
+    constexpr int kVectors = kRows == 1 ? kPanelVectors : 2;
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      Weights weights[kVectors];
+      Floats scales[kVectors];
       NYBBLE_UNROLL
-      for (int at = 0; at <= kBlockBytes; at += kCacheLine) prefetch(cursor.codes(), kPrefetchBytes + at);
-      for (int first = 0; first < kPanelVectors; first += kVectors) {
-        Weights weights[kVectors];
-        Floats scales[kVectors];
-        NYBBLE_UNROLL
-        for (int v = 0; v < kVectors; ++v) weights[v].start(cursor, first + v);
-        cursor.load_scales(first, scales);
-        Tiles::template multiply_block<kRows, kVectors>(weights, scales, chunks, block, sums + first * kLanes);
-      }
+      for (int v = 0; v < kVectors; ++v) weights[v].start(cursor, first + v);
+      cursor.load_scales(first, scales);
+      Tiles::template multiply_block<kRows, kVectors>(weights, scales, chunks, input / kBlockInputs,
+                                                      sums + first * kLanes);
     }
-    start = cursor;
   }
 
   static HWY_NOINLINE void expand(PanelCursor& start, int inputs, Expanded& expanded) {

@@ -6,12 +6,12 @@
 // neither the path, the tile nor the thread can change its bits.
 //
 // A Product provides:
-//   kUnitBytes, kChunkInputs, kDirectRows, kTileRows
+//   kUnitBytes, kChunkInputs, kStepInputs, kDirectRows, kTileRows
 //   Chunk                  one row's activations for a chunk
 //   Expanded               one panel's weights for a chunk
 //   store_row(...)         rounds a normalised row and spreads it over its chunks
-//   multiply_packed<R>     adds to the sums of R rows, from the packed weights
-//   expand, multiply<R>    the same in two steps
+//   multiply_packed<R>     adds to the sums of R rows, for kStepInputs of the packed weights
+//   expand, multiply<R>    the same for a chunk, in two stages
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
@@ -20,7 +20,9 @@
 #define NYBBLE_CPU_LINEAR_INL_H
 #endif
 
+#include <array>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
@@ -73,7 +75,8 @@ class PanelLinear final : public Linear {
     }
     // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
     for (int first = 0; first < layout_.panels; first = runs_.back().end) {
-      runs_.push_back({first, first + std::max(1, (layout_.panels - first) / (2 * pool_.size()))});
+      const int share = ceil_div(layout_.panels - first, pool_.size());
+      runs_.push_back({first, first + (share <= kStreams ? share : round_up(share / 2, kStreams))});
     }
     context.workspace.reserve(sizeof(Chunk) * kSlabRows * ceil_div(layout_.inputs, Product::kChunkInputs),
                               sizeof(float) * std::max(layout_.inputs, kTaskRows * kPanelRows));
@@ -100,6 +103,7 @@ class PanelLinear final : public Linear {
   static constexpr int kSlabRows = 512;  // prepared at once, which bounds the scratch
   static constexpr int kTaskRows = 256;  // that share an expansion of the weights
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
+  static constexpr int kStreams = 4;     // a core reads a few places at once about a fifth faster than one
 
   void prepare(const Matrix& input, Range slab) const {
     constexpr int kRows = 4;
@@ -116,6 +120,10 @@ class PanelLinear final : public Linear {
   }
 
   void multiply(const Matrix& output, Range slab) const {
+    if (slab.size() <= Product::kDirectRows) {
+      pool_.run(runs_.size(), [&](int task, int worker) HWY_ATTR { multiply_run(runs_[task], slab, output, worker); });
+      return;
+    }
     if (slab.size() <= kFewRows) {
       pool_.run(runs_.size(), [&](int task, int worker) HWY_ATTR {
         for (int panel = runs_[task].begin; panel < runs_[task].end; ++panel) {
@@ -134,29 +142,67 @@ class PanelLinear final : public Linear {
     });
   }
 
-  void multiply_panel(int panel, Range slab, Range rows, const Matrix& output, int worker) const {
-    float* sums = context_.workspace.of_worker(worker);
+  PanelCursor cursor_at(int panel) const { return {layout_, weights_.get() + panel * layout_.panel_bytes}; }
+
+  void start_sums(int panel, int rows, float* sums) const {
     for (int i = 0; i < kPanelRows; i += kLanes) {
       const Floats bias = bias_.empty() ? hn::Zero(kF32) : hn::LoadU(kF32, &bias_[panel * kPanelRows + i]);
-      for (int row = 0; row < rows.size(); ++row) hn::Store(bias, kF32, sums + row * kPanelRows + i);
+      for (int row = 0; row < rows; ++row) hn::Store(bias, kF32, sums + row * kPanelRows + i);
     }
-    PanelCursor cursor(layout_, weights_.get() + panel * layout_.panel_bytes);
-    const Chunk* chunks = context_.workspace.template shared<Chunk>() + (rows.begin - slab.begin);
-    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += slab.size()) {
-      const int inputs = std::min(Product::kChunkInputs, layout_.inputs - first);
-      if (rows.size() > Product::kDirectRows) {
-        multiply_expanded(cursor, inputs, chunks, rows.size(), sums);
-        continue;
-      }
-      with_constant<Product::kDirectRows>(rows.size(), [&](auto count) HWY_ATTR {
-        Product::template multiply_packed<count()>(cursor, inputs, chunks, sums);
-      });
-    }
+  }
+
+  void finish_sums(int panel, Range rows, float* sums, const Matrix& output) const {
     const int column = panel * layout_.columns;
     for (int row = 0; row < rows.size(); ++row) {
       finish_row(problem_.epilogue, sums + row * kPanelRows, std::min(layout_.columns, layout_.output_columns - column),
                  output.row<float>(rows.begin + row) + column);
     }
+  }
+
+  // Cuts a run of panels into streams, and reads those side by side. Prefetch instructions only slow this down.
+  void multiply_run(Range run, Range rows, const Matrix& output, int worker) const {
+    float* sums = context_.workspace.of_worker(worker);
+    const int panel_sums = rows.size() * kPanelRows;
+    const int length = ceil_div(run.size(), kStreams);
+    for (int first = run.begin; first < run.begin + length; ++first) {
+      const int streams = ceil_div(run.end - first, length);
+      std::array<PanelCursor, kStreams> cursors;
+      for (int i = 0; i < streams; ++i) {
+        cursors[i] = cursor_at(first + i * length);
+        start_sums(first + i * length, rows.size(), sums + i * panel_sums);
+      }
+      with_constant<Product::kDirectRows>(rows.size(), [&](auto count) HWY_ATTR {
+        multiply_streams<count()>({cursors.data(), size_t{1} * streams}, sums);
+      });
+      for (int i = 0; i < streams; ++i) finish_sums(first + i * length, rows, sums + i * panel_sums, output);
+    }
+  }
+
+  template <int kRows>
+  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, float* sums) const {
+    const Chunk* chunks = context_.workspace.template shared<Chunk>();
+    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += kRows) {
+      const int inputs = std::min(Product::kChunkInputs, layout_.inputs - first);
+      for (int input = 0; input < inputs; input += Product::kStepInputs) {
+        float* panel_sums = sums;
+        for (PanelCursor& cursor : cursors) {
+          Product::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
+          cursor.advance(Product::kStepInputs);
+          panel_sums += kRows * kPanelRows;
+        }
+      }
+    }
+  }
+
+  void multiply_panel(int panel, Range slab, Range rows, const Matrix& output, int worker) const {
+    float* sums = context_.workspace.of_worker(worker);
+    start_sums(panel, rows.size(), sums);
+    PanelCursor cursor = cursor_at(panel);
+    const Chunk* chunks = context_.workspace.template shared<Chunk>() + (rows.begin - slab.begin);
+    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += slab.size()) {
+      multiply_expanded(cursor, std::min(Product::kChunkInputs, layout_.inputs - first), chunks, rows.size(), sums);
+    }
+    finish_sums(panel, rows, sums, output);
   }
 
   static void multiply_expanded(PanelCursor& cursor, int inputs, const Chunk* chunks, int rows, float* sums) {

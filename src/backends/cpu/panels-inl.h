@@ -15,20 +15,16 @@ namespace nybble::cpu::HWY_NAMESPACE {
 
 constexpr int kPanelRows = kPanelVectors * kLanes;
 
-// How far ahead of a kernel that streams weights their lines are asked for.
-constexpr int kPrefetchBytes = 2048;
-
 // A place in a panel.
 class PanelCursor {
  public:
+  PanelCursor() = default;
   PanelCursor(const PanelLayout& layout, const uint8_t* panel)
       : layout_(&layout), header_(panel), codes_(panel + layout.header_bytes), left_(layout.group) {}
 
   const uint8_t* codes() const { return codes_; }
-  // Inputs before the next header.
-  int left_in_group() const { return left_; }
 
-  // Moves on by at most left_in_group().
+  // Moves on by a number of inputs that divides the group.
   HWY_INLINE void advance(int inputs) {
     codes_ += inputs * layout_->input_bytes;
     left_ -= inputs;
@@ -65,10 +61,10 @@ class PanelCursor {
   }
 
  private:
-  const PanelLayout* layout_;
-  const uint8_t* header_;
-  const uint8_t* codes_;
-  int left_;
+  const PanelLayout* layout_ = nullptr;
+  const uint8_t* header_ = nullptr;
+  const uint8_t* codes_ = nullptr;
+  int left_ = 0;
 };
 
 // The low or the high nibble of each byte.
