@@ -26,7 +26,8 @@ class PagedAttention : public Attention {
              .key_epsilon = key_norm.epsilon,
              .arrivals = context.arrivals.as<uint32_t>()};
     context.activations.reserve(sizeof(uint16_t) * context.options.limits.rows * args_.shape.heads * args_.channels);
-    context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile * (args_.channels + 2));
+    context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile *
+                             partial_floats(args_.channels));
   }
 
   void allocate_cache(int pages) override {

@@ -46,7 +46,8 @@ struct DeviceStep {
   int32_t* sampled = nullptr;  // holds the last step's tokens until this one samples
 };
 
-// Norm and activation rounding, into bf16. A scale for the whole token is left out and goes to `token_scales`.
+// Norm and activation rounding, into bf16, padded with zeros to the output's stride. A scale for the whole token is
+// left out and goes to `token_scales`.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
@@ -63,7 +64,7 @@ struct ProductArgs {
   WeightLayout layout;
   int outputs = 0;
   Epilogue epilogue = Epilogue::kStore;
-  Matrix input;  // bf16
+  Matrix input;  // bf16, with zeros up to the end of the last tile
   const float* token_scales = nullptr;
   Matrix output;
   int rows = 0;
@@ -113,10 +114,11 @@ struct AttentionArgs {
   Matrix qkv;
   uint16_t* queries = nullptr;  // [row][head][channel]
   uint16_t* cache = nullptr;
-  float* partials = nullptr;     // for each of partial_blocks(), [kHeadsInTile][channels + 2]
+  float* partials = nullptr;     // for each of partial_blocks(), [kHeadsInTile][partial_floats()]
   uint32_t* arrivals = nullptr;  // zero between launches
   Matrix output;
 };
+constexpr int partial_floats(int channels) { return channels + 4; }
 // Decoding is split by keys only while that takes no more blocks than this.
 constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);

@@ -36,7 +36,7 @@ class PreparedLinear : public Linear {
       norm_weight_ = copy_to_device(layer.norm->weight, context.queue.stream);
       epsilon_ = layer.norm->epsilon;
     }
-    if (!layer.norm && !problem_.scheme.activations) return;
+    if (!prepares()) return;
     context.activations.reserve(sizeof(uint16_t) * context.options.limits.rows * stride());
     context.token_scales.reserve(sizeof(float) * context.options.limits.rows);
   }
@@ -45,7 +45,7 @@ class PreparedLinear : public Linear {
     ProductArgs product{
         .outputs = problem_.outputs, .epilogue = problem_.epilogue, .input = input, .output = output, .rows = rows};
     const std::optional<ActivationRounding>& rounding = problem_.scheme.activations;
-    if (norm_weight_.size() > 0 || rounding) {
+    if (prepares()) {
       float* token_scales = rounding && rounding->group == 0 ? context_.token_scales.as<float>() : nullptr;
       product.input = {context_.activations.as<void>(), Element::kBF16, problem_.inputs, stride()};
       product.token_scales = token_scales;
@@ -64,6 +64,9 @@ class PreparedLinear : public Linear {
   bool gated() const { return problem_.epilogue == Epilogue::kGated; }
 
  private:
+  bool prepares() const {
+    return norm_weight_.size() > 0 || problem_.scheme.activations || stride() != problem_.inputs;
+  }
   int stride() const { return round_up(problem_.inputs, kTileInputs); }
 
   Context& context_;

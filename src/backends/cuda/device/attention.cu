@@ -69,27 +69,40 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
   }
 }
 
-// A partial result is, for each head, its unnormalised sums, the highest score and the total weight.
+// A partial result is, for each head, its unnormalised sums, and then the highest score and the total weight.
 template <int kChannels>
 struct Partial {
-  static constexpr int kHighest = kChannels;
-  static constexpr int kTotal = kChannels + 1;
-  static constexpr int kFloats = kChannels + 2;
+  static constexpr int kFloats = partial_floats(kChannels);
 
-  float2 sums = {};
+  float4 sums = {};
   float highest = AttentionWarp<kChannels>::kNoScore;
   float total = 0;
 
-  // Two channels of one head, over `count` parts in order.
+  // Four channels of one head, over `count` parts in order. Parts are loaded in batches, to wait for memory once.
   NYBBLE_DEVICE Partial(const float* head, int channel, int count, int stride) {
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) highest = fmaxf(highest, head[i * stride + kHighest]);
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const float* part = head + i * stride;
-      const float weight = exp2f(part[kHighest] - highest);
-      sums = {sums.x + weight * part[channel], sums.y + weight * part[channel + 1]};
-      total += weight * part[kTotal];
+    constexpr int kBatch = 8;
+    for (int first = 0; first < count; first += kBatch) {
+      float4 values[kBatch];
+      float2 scores[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float* part = head + min(first + i, count - 1) * stride;
+        values[i] = *reinterpret_cast<const float4*>(part + channel);
+        scores[i] = *reinterpret_cast<const float2*>(part + kChannels);
+      }
+      const float before = highest;
+#pragma unroll
+      for (const float2& score : scores) highest = fmaxf(highest, score.x);
+      const float shrink = exp2f(before - highest);
+      sums = {sums.x * shrink, sums.y * shrink, sums.z * shrink, sums.w * shrink};
+      total *= shrink;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = first + i < count ? exp2f(scores[i].x - highest) : 0;
+        const float4& v = values[i];
+        sums = {sums.x + weight * v.x, sums.y + weight * v.y, sums.z + weight * v.z, sums.w + weight * v.w};
+        total += weight * scores[i].y;
+      }
     }
   }
 };
@@ -121,17 +134,21 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(
   const int first_page = pages.begin + blockIdx.x * pages_a_split + warp;
   const int end_page = min(pages.end, first_page - warp + pages_a_split);
   if (blockIdx.x >= splits) return;
-  const uint16_t* next_page = first_page < end_page ? page_at(args, span, first_page, kv_head) : nullptr;
-
-  wait_for_last_kernel();
   uint8_t* own = shared + warp * Page::kBytes;
+  const uint16_t* next_page = first_page < end_page ? page_at(args, span, first_page, kv_head) : nullptr;
   AttentionWarp<kChannels> state;
-  state.load_queries(query_at(args, span.first_row, first_head + min(lane / 4, heads - 1)),
-                     query_at(args, span.first_row, first_head + min(lane / 4 + 8, heads - 1)), lane);
+  if (next_page == nullptr) wait_for_last_kernel();
   for (int page = first_page; page < end_page; page += kWarps) {
+    // Only the last page is written in this step, so any other can be read before the wait.
+    if (page == pages.end - 1) wait_for_last_kernel();
     Page::template fetch<kWarp>(next_page, span.context() - page * kPageTokens, lane, shared_address(own));
     commit_copies();
     if (page + kWarps < end_page) next_page = page_at(args, span, page + kWarps, kv_head);
+    if (page == first_page) {
+      wait_for_last_kernel();
+      state.load_queries(query_at(args, span.first_row, first_head + min(lane / 4, heads - 1)),
+                         query_at(args, span.first_row, first_head + min(lane / 4 + 8, heads - 1)), lane);
+    }
     wait_for_copies<0>();
     __syncwarp();
     const Range keys = visible_in_page(args, span.first_position, page);
@@ -144,7 +161,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(
     float* part = reinterpret_cast<float*>(own) + (lane / 4 + 8 * query) * Part::kFloats;
     const float total = state.whole_total(query);
     if (lane / 4 + 8 * query >= heads) continue;
-    if (lane % 4 == 0) *reinterpret_cast<float2*>(part + Part::kHighest) = {state.highest[query], total};
+    if (lane % 4 == 0) *reinterpret_cast<float2*>(part + kChannels) = {state.highest[query], total};
 #pragma unroll
     for (int i = 0; i < kChannels / 8; ++i)
       *reinterpret_cast<float2*>(part + 8 * i + lane % 4 * 2) = state.sum_pair(query, i);
@@ -154,24 +171,31 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(
   const int unit = blockIdx.z * gridDim.y + blockIdx.y;
   constexpr int kSplitFloats = kHeadsInTile * Part::kFloats;
   float* partials = args.partials + static_cast<size_t>(unit) * gridDim.x * kSplitFloats;
-  const auto merge = [&](const float* parts, int count, int stride, bool final) {
-    for (int i = 2 * threadIdx.x; i < heads * kChannels; i += 2 * kWarps * kWarp) {
+  // One loop for both merges keeps the code short, which matters in a kernel that runs each instruction once.
+  const float* parts = reinterpret_cast<const float*>(shared);
+  int count = kWarps;
+  int stride = Page::kBytes / sizeof(float);
+#pragma unroll 1
+  for (bool final = splits == 1;; final = true, parts = partials, count = splits, stride = kSplitFloats) {
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < heads * kChannels; i += 4 * kWarps * kWarp) {
       const int head = i / kChannels;
       const int channel = i % kChannels;
       const Part merged(parts + head * Part::kFloats, channel, count, stride);
-      if (!final) {
+      if (final) {
+        const float inverse = __frcp_rn(merged.total);
+        auto* output = reinterpret_cast<uint32_t*>(args.output.row<uint16_t>(span.first_row) +
+                                                   (first_head + head) * args.shape.head_dim + channel);
+        if (channel < args.shape.head_dim) output[0] = make_pair(merged.sums.x * inverse, merged.sums.y * inverse);
+        if (channel + 2 < args.shape.head_dim) output[1] = make_pair(merged.sums.z * inverse, merged.sums.w * inverse);
+      } else {
         float* part = partials + blockIdx.x * kSplitFloats + head * Part::kFloats;
-        *reinterpret_cast<float2*>(part + channel) = merged.sums;
-        if (channel == 0) *reinterpret_cast<float2*>(part + Part::kHighest) = {merged.highest, merged.total};
-      } else if (channel < args.shape.head_dim) {
-        uint16_t* output = args.output.row<uint16_t>(span.first_row) + (first_head + head) * args.shape.head_dim;
-        *reinterpret_cast<uint32_t*>(output + channel) =
-            make_pair(merged.sums.x / merged.total, merged.sums.y / merged.total);
+        *reinterpret_cast<float4*>(part + channel) = merged.sums;
+        if (channel == 0) *reinterpret_cast<float2*>(part + kChannels) = {merged.highest, merged.total};
       }
     }
-  };
-  merge(reinterpret_cast<const float*>(shared), kWarps, Page::kBytes / sizeof(float), splits == 1);
-  if (splits > 1 && arrives_last(args.arrivals + unit, splits)) merge(partials, splits, kSplitFloats, true);
+    if (final || !arrives_last(args.arrivals + unit, splits)) return;
+  }
 }
 
 template <int kChannels>

@@ -49,6 +49,7 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// No cache hint: with one, ptxas 13.0 emits an illegal instruction if part of `to` is in a uniform register.
 NYBBLE_DEVICE void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }

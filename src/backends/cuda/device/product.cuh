@@ -19,12 +19,12 @@ cudaError_t launch_product(const Queue& queue, const ProductArgs& args) {
   }
   if (args.rows > 8) {
     if constexpr (Reader::kBits < 8) {
-      if (fills(64, 16)) return launch_few_rows<Reader, 4, 2>(queue, args);
+      if (fills(64, 16)) return launch_few_rows<Reader, 4, 1, 16>(queue, args);
     }
-    return launch_few_rows<Reader, 2, 2>(queue, args);
+    return launch_few_rows<Reader, 2, 1, 16>(queue, args);
   }
-  if (Reader::kBits < 16 && fills(args.rows > 2 ? 32 : 128, 8)) return launch_few_rows<Reader, 2, 1>(queue, args);
-  return launch_few_rows<Reader, 1, 1>(queue, args);
+  if (args.rows > 2) return launch_few_rows<Reader, 2, (Reader::kBits < 8 ? 2 : 1), 8>(queue, args);
+  return launch_few_rows<Reader, 1, 16 / Reader::kBits, 2>(queue, args);
 }
 
 }  // namespace nybble::cuda

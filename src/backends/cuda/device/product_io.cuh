@@ -7,15 +7,8 @@
 
 namespace nybble::cuda {
 
-// In shared memory a token has one swizzled row for the 64 inputs of a tile.
+// A token's share of one tile.
 inline constexpr int kTokenBytes = 2 * kTileInputs;
-
-// Copies one of a row's eight chunks. Inputs past the end become zeros.
-NYBBLE_DEVICE void fetch_inputs(const Matrix& input, const uint16_t* row, int tile, int chunk, uint32_t to) {
-  const int first = tile * kTileInputs + chunk * 8;
-  const int bytes = min(16, 2 * max(0, input.columns - first));
-  copy_async(to, row + (bytes > 0 ? first : 0), bytes);
-}
 
 // Finishes the outputs 2g and 2g + 1 of a strip, which lanes 4g .. 4g + 3 hold.
 class OutputPair {

@@ -35,21 +35,24 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
   const int tiles = args.layout.tiles;
   const uint32_t base = shared_address(shared);
 
-  const float inverse = __frcp_rn(args.layout.tiles_per_record);
+  const typename Reader::template Fetcher<1> fetcher(args.layout, lane);
   const auto fetch_weights = [&](int tile, int stage) {
-    const int record = Reader::record_of(tile, inverse);
 #pragma unroll
     for (int i = 0; i < Shape::kStrips; i += Shape::kWarps) {
-      Reader::fetch(args.layout, strip_at(args, first_strip + i + warp), tile, record, lane,
+      fetcher.fetch(args.layout, strip_at(args, first_strip + i + warp), tile, 1,
                     base + stage * Shape::kStageBytes + (i + warp) * Reader::kBytes);
     }
   };
+  // The places of tokens past the last keep what they held. Their sums are not written.
+  const int fetched_token = threadIdx.x / 8;
+  const uint16_t* fetched_row = args.input.row<uint16_t>(first_token + fetched_token) + lane % 8 * 8;
   const auto fetch_tokens = [&](int tile, int stage) {
+    const uint32_t to =
+        base + stage * Shape::kStageBytes + Shape::kWeightBytes + swizzled<kTokenBytes>(fetched_token, lane % 8);
 #pragma unroll
     for (int i = 0; i < Shape::kTokens; i += 16) {
-      const int token = i + threadIdx.x / 8;
-      fetch_inputs(args.input, args.input.row<uint16_t>(min(first_token + token, args.rows - 1)), tile, lane % 8,
-                   base + stage * Shape::kStageBytes + Shape::kWeightBytes + swizzled<kTokenBytes>(token, lane % 8));
+      if (first_token + fetched_token + i < args.rows)
+        copy_async(to + i * kTokenBytes, fetched_row + (i * args.input.stride + tile * kTileInputs));
     }
   };
 

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(1024) prologue(const PrologueArgs args) {
 #pragma unroll
       for (float& value : chunk.values) value = rounding.quantize(value / scale) * (rounding.group > 0 ? scale : 1);
     }
-    if (first >= args.input.columns) continue;
+    if (first >= args.output.stride) continue;
     const float* v = chunk.values;
     *reinterpret_cast<uint4*>(args.output.row<uint16_t>(row) + first) = {make_pair(v[0], v[1]), make_pair(v[2], v[3]),
                                                                          make_pair(v[4], v[5]), make_pair(v[6], v[7])};
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(1024) prologue(const PrologueArgs args) {
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
   const bool whole_rows = args.norm_weight != nullptr || args.token_scales != nullptr;
-  const int chunks = ceil_div(args.input.columns, kChunk);
+  const int chunks = args.output.stride / kChunk;
   const int threads = std::min(whole_rows ? 1024 : 128, round_up(chunks, kWarp));
   return launch(queue, prologue, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0, args);
 }

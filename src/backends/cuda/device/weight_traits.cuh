@@ -63,21 +63,41 @@ class TileReader {
       kScaling == Scaling::kNone ? 0 : groups_in_record(kScaling) * group_bytes(is_integer(kElement));
   static constexpr int kBytes = kCodeBytes + kRecordBytes;
 
-  // The warp copies a tile and its record to kBytes of shared memory.
-  static NYBBLE_DEVICE void fetch(const WeightLayout& layout, const uint8_t* strip, int tile, int record, int lane,
-                                  uint32_t to) {
-#pragma unroll
-    for (int at = 0; at < kCodeBytes; at += 16 * kWarp)
-      copy_async(to + at + 16 * lane, strip + (tile * kCodeBytes + at + 16 * lane));
-    if (kRecordBytes > 0 && 16 * lane < layout.record_bytes) {
-      copy_async(to + kCodeBytes + 16 * lane, strip + (layout.records_at + record * layout.record_bytes + 16 * lane));
-    }
-  }
+  // A lane's part in copying runs of up to kRun tiles. Each tile, with its record behind it, takes kBytes.
+  template <int kRun>
+  class Fetcher {
+   public:
+    NYBBLE_DEVICE Fetcher(const WeightLayout& layout, int lane)
+        : inverse_(1.0F / layout.tiles_per_record),
+          lane_at_(16 * lane),
+          record_tile_(lane % kRecordLanes * 16 < layout.record_bytes ? lane / kRecordLanes : kRun),
+          record_at_(lane % kRecordLanes * 16) {}
 
-  // The record that holds a tile's scales. `inverse` is 1 / tiles_per_record, since integer division is slow.
-  static NYBBLE_DEVICE int record_of(int tile, float inverse) {
-    return kScaling == Scaling::kGroup64 ? __float2int_rz((tile + 0.5F) * inverse) : tile;
-  }
+    NYBBLE_DEVICE void fetch(const WeightLayout& layout, const uint8_t* strip, int first, int count,
+                             uint32_t to) const {
+      const uint8_t* codes = strip + (first * kCodeBytes + lane_at_);
+#pragma unroll
+      for (int at = 0; at < kRun * kCodeBytes; at += 16 * kWarp) {
+        const int tile = at / kCodeBytes;
+        if (tile == 0 || tile < count) copy_async(to + lane_at_ + at + tile * kRecordBytes, codes + at);
+      }
+      if (kRecordBytes == 0 || record_tile_ >= count) return;
+      // Integer division is slow.
+      const int record = kScaling == Scaling::kGroup64 ? __float2int_rz((first + record_tile_ + 0.5F) * inverse_)
+                                                       : first + record_tile_;
+      copy_async(to + record_tile_ * kBytes + kCodeBytes + record_at_,
+                 strip + (layout.records_at + record * layout.record_bytes + record_at_));
+    }
+
+   private:
+    static constexpr int kRecordLanes = kWarp / kRun;
+    static_assert(kRecordBytes <= 16 * kRecordLanes);
+
+    float inverse_;
+    int lane_at_;
+    int record_tile_;
+    int record_at_;
+  };
 
   NYBBLE_DEVICE void load(const uint8_t* tile, bool zero_points, int lane) {
 #pragma unroll
