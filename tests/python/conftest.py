@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from program import CHECKPOINTS, Nybble
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -19,3 +20,16 @@ def smollm():
 
     patterns = ["*.json", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def nybble(programs):
+    return Nybble(programs / "nybble")
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request, nybble):
+    probe = nybble("explain", CHECKPOINTS / "llama-bf16", "--device", request.param, status=None)
+    if request.param == "cuda" and probe.returncode:
+        pytest.skip(f"GPU test skipped: {probe.stderr.strip()}")
+    return request.param

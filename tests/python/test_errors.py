@@ -1,0 +1,142 @@
+"""Bad input gets one line that names the cause."""
+
+import json
+import socket
+
+import pytest
+from program import CHECKPOINTS, Copy
+
+LLAMA = CHECKPOINTS / "llama-bf16"
+AWQ = CHECKPOINTS / "qwen2-awq-gemm"
+QUARK = "qwen3-quark-mxfp4-w4a4"
+
+
+@pytest.fixture
+def refusal(nybble):
+    def refuse(model, *flags, ids="[1, 2, 3]", **options):
+        return nybble.error("score", model, "--ids", "/dev/stdin", "--device", "cpu", *flags, stdin=ids, **options)
+
+    return refuse
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file(refusal, tmp_path, kept):
+    file = Copy(QUARK, tmp_path).save() / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:kept])
+    assert "model.safetensors is truncated" in refusal(file.parent)
+
+
+def test_a_missing_shard(refusal, tmp_path):
+    for name in ["config.json", "model.safetensors.index.json", "model-00001-of-00002.safetensors"]:
+        (tmp_path / name).symlink_to(LLAMA / name)
+    assert "model-00002-of-00002.safetensors: No such file" in refusal(tmp_path)
+
+
+def test_a_renamed_tensor_is_named_as_missing_and_as_unused(refusal, tmp_path):
+    copy = Copy(QUARK, tmp_path)
+    copy.tensors["stray\nname"] = copy.tensors.pop("model.layers.1.mlp.up_proj.weight_scale")
+    assert "missing tensor model.layers.1.mlp.up_proj.weight_scale; unused tensor stray\\nname" in refusal(copy.save())
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM', an unknown architecture"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq', an unknown quantization method"),
+        ({"quantization_config": {"quant_method": None}}, "quant_method is missing"),
+        ({"quantization_config": {"version": "gemv_fast"}}, "'gemv_fast', a packing"),
+        ({"quantization_config": {"bits": 8}}, "AWQ has 4 bits"),
+        (
+            {"quantization_config": {"group_size": 64}},
+            "q_proj.qzeros is I32 [1, 16], but the config calls for I32 [2, 16]",
+        ),
+        ({"quantization_config": None}, "missing tensors model.layers.0.self_attn.q_proj.weight"),
+        ({"num_hidden_layers": 1}, "unused tensors model.layers.1."),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"hidden_size": "128"}, "hidden_size must be a whole number"),
+        ({"vocab_size": 0}, "vocab_size must be from 1"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling.type is 'longrope'"),
+    ],
+)
+def test_a_config_that_cannot_run(refusal, changes, words):
+    assert words in refusal(AWQ, "--hf-overrides", json.dumps(changes))
+
+
+def test_an_unknown_quark_algorithm_is_refused_and_not_skipped(refusal):
+    changes = {"quantization_config": {"algo_config": [{"name": "svdquant"}]}}
+    assert "'svdquant'" in refusal(CHECKPOINTS / QUARK, "--hf-overrides", json.dumps(changes))
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "words"),
+    [
+        (AWQ, ["-q", "mxfp4"], "does not name this checkpoint"),
+        (CHECKPOINTS / QUARK, ["-q", "awq_marlin"], "quantized with quark"),
+        (LLAMA, ["-q", "awq"], "does not fit a checkpoint of floats"),
+        (LLAMA, ["--linear-backend", "cpu_int8"], "q_proj: --linear-backend cpu_int8 cannot run it"),
+        (LLAMA, ["--attention-backend", "cuda_paged"], "needs an NVIDIA GPU"),
+        (LLAMA, ["--max-model-len", "1K"], "1024 is past the model's context of 512"),
+        (LLAMA, ["--max_model_len", 2], "3 tokens is past the context of 2"),
+        (LLAMA, ["-tp", 2], "-tp 2 is not supported"),
+        (LLAMA, ["--logits", "/no/such/folder/out.npy"], "cannot write /no/such/folder/out.npy"),
+        (
+            LLAMA,
+            ["--load-format", "dummy", "--hf-overrides", '{"hidden_size": 999999, "vocab_size": 9999999}'],
+            "needs",
+        ),
+        ("./no/such/model", [], "no/such/model"),
+    ],
+)
+def test_flags_that_cannot_be_obeyed(refusal, model, flags, words):
+    assert words in refusal(model, *flags)
+
+
+@pytest.mark.parametrize(
+    ("ids", "words"),
+    [
+        (json.dumps([1] * 513), "513 tokens is past the context of 512"),
+        ("[1, 128]", "token id 128 is outside"),
+        ("[1, -1]", "token id -1 is outside"),
+        ("[1, 2.5]", "[1] must be a whole number"),
+        ("[1, null]", "must be a list of token ids"),
+        ("[]", "holds no tokens"),
+        ("1 2 3", "is not valid JSON"),
+    ],
+)
+def test_bad_ids(refusal, ids, words):
+    assert words in refusal(LLAMA, ids=ids)
+
+
+def test_non_finite_logits_fail_and_keep_the_old_file(nybble, device, tmp_path):
+    copy = Copy(QUARK, tmp_path)
+    dtype, shape, scales = copy.tensors["model.layers.0.mlp.down_proj.weight_scale"]
+    copy.tensors["model.layers.0.mlp.down_proj.weight_scale"] = (dtype, shape, b"\xff" + scales[1:])
+    (tmp_path / "out.npy").write_text("old")
+    flags = ["--ids", "/dev/stdin", "--logits", tmp_path / "out.npy", "--device", device]
+    assert "not finite" in nybble.error("score", copy.save(), *flags, stdin="[1, 2]")
+    assert (tmp_path / "out.npy").read_text() == "old"
+
+
+def test_no_network(refusal, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert "127.0.0.1" in refusal("some/model", env={"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["frobnicate"],
+        ["run"],
+        ["run", LLAMA, "--threads", 0],
+        ["run", LLAMA, "--temperature", "warm"],
+        ["score", LLAMA],
+        ["score", LLAMA, "--ids", "a", "--text", "b"],
+        ["bench", LLAMA, "--device", "abacus"],
+        ["bench-kernels", "--format", "int4", "--shape", "64"],
+    ],
+)
+def test_wrong_usage(nybble, arguments):
+    assert "--help" in nybble.error(*arguments, status=2)
