@@ -87,12 +87,16 @@ float pack_mx_scales(const WeightLayout& layout, const StripRow& row, uint8_t* r
 // A scale for the whole row is returned instead, to be applied in fp32.
 float pack_group_scales(const WeightLayout& layout, const StripRow& row, int index, uint8_t* records) {
   const WeightPanel& panel = *row.panel;
-  const int width = layout.tiles_per_record * kTileInputs / groups_in_record(layout.scaling);
-  for (int first = 0; first < panel.columns; first += width, records += group_bytes(layout.zero_points)) {
-    const size_t group = panel.group_index(row.row, panel.format.group_of(first));
+  const int groups = groups_in_record(layout.scaling);
+  const int width = layout.tiles_per_record * kTileInputs / groups;
+  for (int i = 0; i * width < panel.columns; ++i) {
+    uint8_t* record = records + i / groups * layout.record_bytes;
+    const size_t group = panel.group_index(row.row, panel.format.group_of(i * width));
     const uint16_t scale = encode_bf16(panel.groups == 1 ? 1 : panel.scales[group]);
-    memcpy(records + index * sizeof scale, &scale, sizeof scale);
-    if (layout.zero_points) records[kStripRows * sizeof scale + index] = panel.zeros[group];
+    memcpy(record + (i % groups * kStripRows + index) * sizeof scale, &scale, sizeof scale);
+    const int bit = i % groups * bit_width(layout.element);
+    if (layout.zero_points)
+      record[zeros_at(layout.scaling) + bit / 8 * kStripRows + index] |= panel.zeros[group] << bit % 8;
   }
   return panel.groups == 1 ? panel.scales[row.row] : 1;
 }

@@ -24,8 +24,7 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   if (layout.scaling == Scaling::kGroup64) {
     layout.tiles_per_record = format.groups(inputs) == 1 ? layout.tiles : format.group / kTileInputs;
   }
-  if (layout.scaling != Scaling::kNone)
-    layout.record_bytes = groups_in_record(layout.scaling) * group_bytes(layout.zero_points);
+  layout.record_bytes = record_bytes(layout.element, layout.scaling, layout.zero_points);
   layout.records_at = layout.tiles * tile_bytes(layout.element);
   layout.terms_at = layout.records_at + ceil_div(layout.tiles, layout.tiles_per_record) * layout.record_bytes;
   // Strips start on a sector of memory.

@@ -23,8 +23,8 @@ inline constexpr int kTileInputs = 64;
 enum class Scaling {
   kNone,     // nothing: the row's scale follows the sum
   kMx,       // a bf16 exponent byte for each row and 32 inputs: [row][half of the tile]
-  kGroup64,  // for the whole tile, 16 bf16 scales and then, if there are any, 16 zero points of a byte
-  kGroup32,  // the same twice
+  kGroup64,  // bf16 scales, [group][row], for one group in a tile; then any zero points, [byte][row]
+  kGroup32,  // for two groups, whose 4-bit zero points share a byte
 };
 
 // A sum becomes sum * scale + bias, in fp32.
@@ -35,7 +35,12 @@ struct RowTerms {
 
 constexpr int tile_bytes(Element element) { return kStripRows * kTileInputs * bit_width(element) / 8; }
 constexpr int groups_in_record(Scaling scaling) { return scaling == Scaling::kGroup32 ? 2 : 1; }
-constexpr int group_bytes(bool zero_points) { return kStripRows * (zero_points ? 3 : 2); }
+constexpr int zeros_at(Scaling scaling) { return groups_in_record(scaling) * kStripRows * 2; }
+constexpr int record_bytes(Element element, Scaling scaling, bool zero_points) {
+  if (scaling == Scaling::kNone) return 0;
+  return zeros_at(scaling) +
+         (zero_points ? kStripRows * ceil_div(groups_in_record(scaling) * bit_width(element), 8) : 0);
+}
 
 // A small float's bits go to the foot of a bf16's exponent, where they read as its value over 2 to this power.
 constexpr int missing_exponent(Element element) { return 127 - minifloat(element).bias; }

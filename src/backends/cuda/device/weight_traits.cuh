@@ -59,8 +59,7 @@ class TileReader {
  public:
   static constexpr int kBits = bit_width(kElement);
   static constexpr int kCodeBytes = tile_bytes(kElement);
-  static constexpr int kRecordBytes =
-      kScaling == Scaling::kNone ? 0 : groups_in_record(kScaling) * group_bytes(is_integer(kElement));
+  static constexpr int kRecordBytes = record_bytes(kElement, kScaling, is_integer(kElement));
   static constexpr int kBytes = kCodeBytes + kRecordBytes;
 
   // A lane's part in copying runs of up to kRun tiles. Each tile, with its record behind it, takes kBytes.
@@ -106,11 +105,14 @@ class TileReader {
     if constexpr (kScaling != Scaling::kNone) {
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        const uint8_t* group = tile + kCodeBytes + i * group_bytes(zero_points);
-        scales_[i] = reinterpret_cast<const uint32_t*>(group)[lane / 4];
+        const uint8_t* record = tile + kCodeBytes;
+        scales_[i] = reinterpret_cast<const uint32_t*>(record + i * 2 * kStripRows)[lane / 4];
         if constexpr (is_integer(kElement)) {
-          zeros_[i] = zero_points ? reinterpret_cast<const uint16_t*>(group + 2 * kStripRows)[lane / 4]
-                                  : 0x0101 * middle_code(kElement);
+          const auto* zeros =
+              reinterpret_cast<const uint16_t*>(record + zeros_at(kScaling) + i * kBits / 8 * kStripRows);
+          zeros_[i] = !zero_points                ? 0x0101 * middle_code(kElement)
+                      : kGroups > 1 && kBits == 4 ? zeros[lane / 4] >> (i % 2 * 4) & 0x0F0F
+                                                  : zeros[lane / 4];
         }
       }
     }
