@@ -27,7 +27,9 @@ RC_GTEST_PROP(KvPages, VisibleKeysAlwaysHavePagesOfTheirOwn, ()) {
     std::set<std::pair<size_t, int>> held;
     for (size_t i = 0; i < tables.size(); ++i) {
       for (size_t kind = 0; kind < tables[i].size(); ++kind) {
-        for (const int page : tables[i][kind]) RC_ASSERT(page < 0 || held.emplace(kind, page).second);
+        for (const int page : tables[i][kind]) {
+          if (page >= 0) RC_ASSERT(held.emplace(kind, page).second);
+        }
         const int oldest = kinds[kind].window == 0 ? 0 : std::max(0, lengths[i] + 1 - kinds[kind].window);
         for (int key = oldest; key < lengths[i]; ++key) RC_ASSERT(tables[i][kind].at(key / kPageTokens) >= 0);
       }

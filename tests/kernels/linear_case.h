@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "formats/random_weights.h"
 #include "kernels/rig.h"
 
@@ -17,6 +19,29 @@ inline LinearLayer random_layer(const Scheme& scheme, const std::vector<int>& he
     layer.problem.outputs += height;
   }
   if (normed) layer.norm = RmsNorm{random_values(inputs, 2), 1e-5F};
+  return layer;
+}
+
+class Identity : public WeightSource {
+ public:
+  explicit Identity(int size) : WeightSource(mx_format(Element::kE2M1), size, size) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override {
+    panel.reshape(format(), rows.size(), columns.size());
+    std::ranges::fill(panel.scales, 1);
+    std::ranges::fill(panel.codes, 0);
+    for (int i = std::max(rows.begin, columns.begin); i < std::min(rows.end, columns.end); ++i) {
+      panel.codes[panel.index(i - rows.begin, i - columns.begin)] = encode(format().element, 1);
+    }
+  }
+};
+
+// A layer whose outputs are what `layer` makes of its inputs before the product.
+inline LinearLayer identity_before(LinearLayer layer) {
+  layer.parts = {{std::make_shared<Identity>(layer.problem.inputs), {}}};
+  layer.problem.scheme.weights = layer.parts.front().weights->format();
+  layer.problem.outputs = layer.problem.inputs;
+  layer.problem.epilogue = Epilogue::kStore;
   return layer;
 }
 

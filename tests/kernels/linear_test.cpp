@@ -1,5 +1,7 @@
 #include <cmath>
+#include <numeric>
 
+#include "backends/reference/emulation.h"
 #include "kernels/linear_case.h"
 
 namespace nybble::test {
@@ -33,13 +35,34 @@ std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
           random_layer(scheme, {273}, 100, Epilogue::kStore, false)};
 }
 
-// fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. int8 in blocks of
-// 32 is off by 0.6%. A gated result has the errors of two products. Rounding that follows a norm may flip a code.
-double tolerance(const Platform& platform, const Arithmetic& arithmetic, const LinearLayer& layer) {
+// fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. A gated result has
+// the errors of two products. Rounding that follows a norm may flip a code.
+double tolerance(const Platform& platform, const LinearLayer& layer) {
   const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
   if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
-  if (platform.device == Device::kCuda) return 0.006 * gating;
-  return (arithmetic.may_approximate ? 0.01 : 1e-5) * gating;
+  return (platform.device == Device::kCuda ? 0.006 : 1e-5) * gating;
+}
+
+// Where a kernel rounds inputs to int8 of its own accord, no tolerance on its outputs is sharp. So each input must be
+// within half a step of its value, and the outputs must be those of exactly the rounded inputs.
+std::vector<float> expected_after_int8_rounding(const Rig& oracle, const Rig& rig, const std::string& kernel,
+                                                LinearLayer layer, const std::vector<float>& input) {
+  const LinearLayer identity = identity_before(layer);
+  const std::vector<float> rounded = apply(rig, *rig->load_linear(kernel, identity), identity, input);
+  std::vector<float> exact = input;
+  const int inputs = layer.problem.inputs;
+  int too_far = 0;
+  for (size_t row = 0; row < exact.size(); row += inputs) {
+    if (layer.norm) reference::normalize(*layer.norm, std::span(exact).subspan(row, inputs));
+    for (size_t first = row; first < row + inputs; first += 32) {
+      const size_t end = std::min(first + 32, row + inputs);
+      const float step = std::accumulate(exact.begin() + first, exact.begin() + end, 0.0F, larger_magnitude) / 120;
+      for (size_t i = first; i < end; ++i) too_far += std::abs(rounded[i] - exact[i]) <= 0.5001F * step ? 0 : 1;
+    }
+  }
+  EXPECT_EQ(too_far, 0);
+  layer.norm.reset();
+  return apply(oracle, *oracle->load_linear(kEmulation, layer), layer, rounded);
 }
 
 std::vector<float> rows_of(const std::vector<float>& values, int columns, Range rows) {
@@ -69,19 +92,19 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
     for (const LinearLayer& layer : odd_layers(scheme)) {
       const int columns = layer.problem.output_columns();
       const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 3);
-      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
-      for (const Arithmetic arithmetic : {Arithmetic{}, Arithmetic{.may_approximate = false}}) {
-        for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
-          const Rig rig(platform, arithmetic);
-          const auto linear = rig->load_linear(kernel, layer);
-          for (const int rows : {1, 3, 9, 17, 65, kMostRows}) {
-            const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
-            EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns),
-                      tolerance(platform, arithmetic, layer))
-                << rows << " rows";
-          }
-        });
-      }
+      const std::vector<float> exact = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+      for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+        const Rig rig(platform, {});
+        const std::vector<float> expected = kernel == "cpu_int8" && !scheme.activations
+                                                ? expected_after_int8_rounding(oracle, rig, kernel, layer, input)
+                                                : exact;
+        const auto linear = rig->load_linear(kernel, layer);
+        for (const int rows : {1, 3, 9, 17, 65, kMostRows}) {
+          const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
+          EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
+              << rows << " rows";
+        }
+      });
     }
   }
 }

@@ -12,20 +12,6 @@ using enum Element;
 
 constexpr int kWidth = 160;
 
-class Identity : public WeightSource {
- public:
-  explicit Identity(const WeightFormat& format) : WeightSource(format, kWidth, kWidth) {}
-
-  void read(Range rows, Range columns, WeightPanel& panel) const override {
-    panel.reshape(format(), rows.size(), columns.size());
-    std::ranges::fill(panel.scales, 1);
-    for (int i = 0; i < rows.size() * columns.size(); ++i) {
-      panel.codes[i] =
-          encode(format().element, rows.begin + i / columns.size() == columns.begin + i % columns.size() ? 1 : 0);
-    }
-  }
-};
-
 // Every bf16 mantissa under every largest value, which takes in all ties, subnormals and clipping; then zeros, and
 // random rows from tiny to huge.
 std::vector<float> hard_inputs() {
@@ -58,8 +44,7 @@ TEST_P(ActivationRoundingKernels, GiveTheEmulationsValuesBitForBit) {
   for (const ActivationRounding& rounding : roundings) {
     std::vector<float> expected = input;
     for (int row = 0; row < rows; ++row) reference::round_activations(rounding, {&expected[row * kWidth], kWidth});
-    const LinearLayer layer{{{mx_format(kE2M1), rounding}, kWidth, kWidth},
-                            {{std::make_shared<Identity>(mx_format(kE2M1)), {}}}};
+    const LinearLayer layer = identity_before({{{{}, rounding}, 0, kWidth}});
     for (const Platform& platform : platforms_) {
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
         const Rig rig(platform, {});

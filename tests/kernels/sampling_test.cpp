@@ -31,10 +31,8 @@ class Sampling : public DeviceTest {
   // The share of draws that each token gets.
   std::vector<double> shares(SamplingRow row, const std::vector<float>& probabilities) {
     constexpr int kSteps = 10;
-    std::vector<float> logits;
-    for (size_t i = 0; i < kLimits.outputs * probabilities.size(); ++i) {
-      logits.push_back(std::log(probabilities[i % probabilities.size()]) + 3);
-    }
+    std::vector<float> logits(kLimits.outputs * probabilities.size());
+    for (size_t i = 0; i < logits.size(); ++i) logits[i] = std::log(probabilities[i % probabilities.size()]) + 3;
     std::vector<double> result(probabilities.size());
     for (int step = 0; step < kSteps; ++step) {
       std::vector<SamplingRow> rows(kLimits.outputs, row);
