@@ -76,6 +76,14 @@ void AtomicFile::write(const void* data, size_t size) {
   }
 }
 
+void AtomicFile::write_at(uint64_t offset, std::span<const uint8_t> bytes) const {
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = ::pwrite(descriptor_, &bytes[done], bytes.size() - done, offset + done);
+    if (count > 0) done += count;
+    if (count < 0 && errno != EINTR) fail_on("write", path_);
+  }
+}
+
 void AtomicFile::commit() {
   if (::close(std::exchange(descriptor_, -1)) != 0) fail_on("write", path_);
   if (!temporary_.empty() && ::rename(temporary_.c_str(), path_.c_str()) != 0) fail_on("write", path_);

@@ -25,6 +25,8 @@ class AtomicFile {
 
   void write(const void* data, size_t size);
   void write(std::string_view text) { write(text.data(), text.size()); }
+  // From any thread.
+  void write_at(uint64_t offset, std::span<const uint8_t> bytes) const;
   void commit();
 
  private:

@@ -128,7 +128,16 @@ Setting Setting::child(const Json* value, std::string path) const {
 Setting Setting::operator[](std::string_view key) const {
   if (*this && !is_object()) reject(fmt::format("must be an object, not {}", excerpt(json())));
   const auto found = json().find(std::string(key));
-  return child(found == json().end() ? nullptr : &*found, fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key));
+  Setting own =
+      child(found == json().end() ? nullptr : &*found, fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key));
+  return own || !defaults_ ? own : own | (*defaults_)[key];
+}
+
+Setting Setting::over(const Setting& defaults) const {
+  if (!*this) return defaults;
+  Setting layered = *this;
+  layered.defaults_ = std::make_shared<Setting>(defaults);
+  return layered;
 }
 
 template <typename T>

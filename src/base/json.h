@@ -32,6 +32,9 @@ class Setting {
   // This value if present, or else the other: for keys that were renamed.
   Setting operator|(const Setting& other) const { return *this || !other ? *this : other; }
 
+  // This object, with any key that it lacks looked up in the other.
+  Setting over(const Setting& defaults) const;
+
   // T is bool, int, int64_t, float, double or std::string. A wrong type is an error.
   template <typename T>
   T as() const;
@@ -63,6 +66,7 @@ class Setting {
   Setting child(const Json* value, std::string path) const;
 
   std::shared_ptr<const Json> value_;  // shares ownership of the whole document
+  std::shared_ptr<const Setting> defaults_;
   std::string origin_;
   std::string path_;
 };

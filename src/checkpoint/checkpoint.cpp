@@ -6,7 +6,6 @@
 #include "base/log.h"
 #include "checkpoint/config.h"
 #include "checkpoint/stored_weights.h"
-#include "formats/quantizer.h"
 #include "formats/random_weights.h"
 
 namespace nybble {
@@ -19,8 +18,9 @@ Element read_dtype(const Setting& config) {
 }
 
 bool is_kv_scale(const std::string& name) {
-  constexpr std::array kEndings = {".k_scale", ".v_scale",           ".kv_scale",
-                                   ".q_scale", "_proj.output_scale", ".prob_output_scale"};
+  constexpr std::array kEndings = {
+      ".k_scale",           ".v_scale",      ".kv_scale",     ".q_scale",      "_proj.output_scale",
+      ".prob_output_scale", ".k_zero_point", ".v_zero_point", ".q_zero_point", "_proj.output_zero_point"};
   return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
@@ -30,11 +30,14 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, CheckpointOptions op
     : options_(std::move(options)),
       config_(load_config(folder, options_.config_overrides)),
       dtype_(read_dtype(config_)),
-      dialect_(open_dialect(config_["quantization_config"])) {
+      dialect_(open_dialect(folder, config_)) {
   if (!options_.dummy) tensors_.emplace(folder);
   if (!dialect_ && !options_.quantization.empty() && !is_quantizer_name(options_.quantization)) {
     fail("--quantization {} does not fit a checkpoint of floats, which can be quantized to {}", options_.quantization,
          quantizer_names());
+  }
+  if (options_.rotation != 0 && (dialect_ || options_.quantization.empty())) {
+    fail("--rotation applies while floats are quantized, so it needs --quantization and a checkpoint of floats");
   }
 }
 
@@ -43,16 +46,13 @@ bool Checkpoint::stores(const std::string& module) const { return tensors_ && te
 ModuleWeights Checkpoint::linear(const Module& module) {
   ModuleWeights weights = as_stored(module);
   const std::string& named = options_.quantization;
-  if (!dialect_ && !named.empty()) {
-    const Scheme scheme{quantizer_format(named, module.inputs)};
-    weights = options_.dummy
-                  ? random(module, scheme)
-                  : ModuleWeights{scheme, std::make_shared<QuantizedWeights>(weights.source, scheme.weights)};
-  }
+  if (!dialect_ && !named.empty()) weights = quantized(module, weights.source);
   const WeightFormat& format = weights.scheme.weights;
   if (is_quantizer_name(named)) {
     const WeightFormat wanted = quantizer_format(named, module.inputs);
-    stores_named_format_ |= wanted.element == format.element && wanted.is_mx() == format.is_mx();
+    stores_named_format_ |= bit_width(wanted.element) == bit_width(format.element) &&
+                            is_integer(wanted.element) == is_integer(format.element) &&
+                            wanted.is_mx() == format.is_mx();
   }
 
   std::optional<ActivationRounding>& rounding = weights.scheme.activations;
@@ -67,14 +67,34 @@ ModuleWeights Checkpoint::linear(const Module& module) {
   return weights;
 }
 
+ModuleWeights Checkpoint::quantized(const Module& module, std::shared_ptr<const WeightSource> floats) {
+  Scheme scheme{quantizer_format(options_.quantization, module.inputs)};
+  if (options_.rotation != 0) {
+    scheme.transform.rotation = block_hadamard(options_.rotation, module.inputs, module.name);
+    floats = std::make_shared<RotatedWeights>(std::move(floats), options_.rotation);
+  }
+  if (options_.dummy) return random(module, scheme);
+  std::shared_ptr<SharedOuterScale>& outer = outer_scales_[module.name.substr(0, module.name.rfind('.'))];
+  if (!outer) outer = std::make_shared<SharedOuterScale>(options_.threads);
+  return {scheme, std::make_shared<QuantizedWeights>(std::move(floats), scheme.weights, outer)};
+}
+
 ModuleWeights Checkpoint::as_stored(const Module& module) {
   if (!dialect_) return floats(module);
   const bool skipped = dialect_->skips(module.name);
-  if (!tensors_) return skipped ? floats(module) : random(module, dialect_->declared_scheme(module));
+  if (!tensors_)
+    return with_rotation(module, skipped ? floats(module) : random(module, dialect_->declared_scheme(module)));
   const Tensor* weight = tensors_->find(module.name + ".weight");
   const bool packed = stores(module.name) ? weight == nullptr || !weight->wide_float() : !skipped;
   if (packed == skipped) against_skip_list_.push_back(module.name);
-  return packed ? dialect_->read(*tensors_, module) : floats(module);
+  return with_rotation(module, packed ? dialect_->read(*tensors_, module) : floats(module));
+}
+
+ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) { return with_rotation(head, floats(stored)); }
+
+ModuleWeights Checkpoint::with_rotation(const Module& module, ModuleWeights weights) {
+  if (dialect_) dialect_->add_rotation(tensors_ ? &*tensors_ : nullptr, module, weights.scheme.transform);
+  return weights;
 }
 
 ModuleWeights Checkpoint::floats(const Module& module) {
@@ -85,11 +105,8 @@ ModuleWeights Checkpoint::floats(const Module& module) {
 }
 
 std::vector<float> Checkpoint::vector(const std::string& name, int size, float neutral) {
-  std::vector<float> values(size, neutral);
-  if (!tensors_) return values;
-  const Tensor tensor = tensors_->take(name, kWideFloats, {size});
-  if (!tensor.bytes.empty()) read_floats(tensor, tensor.wide_float().value(), 0, size, values.data());
-  MappedFile::evict(tensor.bytes);
+  std::vector<float> values = tensors_ ? read_numbers(tensors_->take(name, kWideFloats, {size})) : std::vector<float>{};
+  values.resize(size, neutral);
   return values;
 }
 
@@ -104,6 +121,11 @@ void Checkpoint::finish() const {
       fail("--quantization {} does not name this checkpoint, which is quantized with {}; leave the flag out",
            options_.quantization, names.front());
     }
+  }
+  if (dialect_ && dialect_->shares_scales_across_tokens() && options_.activations == "auto") {
+    notice(
+        "the checkpoint asks for one dynamic scale over all tokens of a batch; each token gets its own, as in "
+        "decoding");
   }
   if (!tensors_) return;
   bool has_kv_scales = false;

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/dialects/dialect.h"
+#include "formats/quantizer.h"
 
 namespace nybble {
 
@@ -14,7 +16,9 @@ struct CheckpointOptions {
   std::string quantization;          // --quantization, in lower case
   std::string activations = "auto";  // --activations, in lower case
   std::string config_overrides;      // --hf-overrides
-  bool dummy = false;                // random weights from the config alone
+  int rotation = 0;                  // --rotation
+  int threads = 1;
+  bool dummy = false;  // random weights from the config alone
 };
 
 // Hands a model its tensors by name, whichever producer wrote them. Matrices are not read until a kernel loads them.
@@ -26,6 +30,7 @@ class Checkpoint {
   // The float type that the config names.
   Element dtype() const { return dtype_; }
 
+  bool is_quantized() const { return dialect_ != nullptr; }
   // Whether any weight of the module is stored. Never so for dummy weights.
   bool stores(const std::string& module) const;
 
@@ -35,6 +40,8 @@ class Checkpoint {
   ModuleWeights as_stored(const Module& module);
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);
+  // A head whose floats are those of another module.
+  ModuleWeights tied(const Module& head, const Module& stored);
   // Dummy weights fill it with `neutral`.
   std::vector<float> vector(const std::string& name, int size, float neutral);
 
@@ -42,13 +49,16 @@ class Checkpoint {
   void finish() const;
 
  private:
+  ModuleWeights quantized(const Module& module, std::shared_ptr<const WeightSource> floats);
+  ModuleWeights with_rotation(const Module& module, ModuleWeights weights);
   ModuleWeights random(const Module& module, const Scheme& scheme);
 
   CheckpointOptions options_;
   Setting config_;
   Element dtype_;
   std::unique_ptr<Dialect> dialect_;
-  std::optional<TensorStore> tensors_;  // absent for dummy weights
+  std::optional<TensorStore> tensors_;                                     // absent for dummy weights
+  std::map<std::string, std::shared_ptr<SharedOuterScale>> outer_scales_;  // by the block that modules are in
   uint64_t random_matrices_ = 0;
   bool stores_named_format_ = false;
   std::vector<std::string> against_skip_list_;

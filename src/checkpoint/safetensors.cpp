@@ -14,17 +14,6 @@ namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
-int dtype_bits(const Setting& dtype) {
-  static const std::map<std::string, int> kBits = {
-      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},      {"I8", 8},
-      {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E8M0", 8}, {"U16", 16},
-      {"I16", 16},    {"F16", 16},    {"BF16", 16},       {"U32", 32},        {"I32", 32},    {"F32", 32},
-      {"U64", 64},    {"I64", 64},    {"F64", 64},        {"C64", 64}};
-  const auto found = kBits.find(dtype.as<std::string>());
-  if (found == kBits.end()) dtype.reject(fmt::format("is the unknown type {}", dtype.as<std::string>()));
-  return found->second;
-}
-
 std::string_view header_of(std::span<const uint8_t> bytes, const std::string& path) {
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (text.starts_with("version https://git-lfs")) fail("{} is a Git LFS pointer; run `git lfs pull`", path);
@@ -37,6 +26,16 @@ std::string_view header_of(std::span<const uint8_t> bytes, const std::string& pa
 }
 
 }  // namespace
+
+int dtype_bits(const std::string& dtype) {
+  static const std::map<std::string, int> kBits = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},      {"I8", 8},
+      {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E8M0", 8}, {"U16", 16},
+      {"I16", 16},    {"F16", 16},    {"BF16", 16},       {"U32", 32},        {"I32", 32},    {"F32", 32},
+      {"U64", 64},    {"I64", 64},    {"F64", 64},        {"C64", 64}};
+  const auto found = kBits.find(dtype);
+  return found == kBits.end() ? 0 : found->second;
+}
 
 std::optional<Element> Tensor::wide_float() const {
   if (dtype == "F32") return Element::kF32;
@@ -54,7 +53,8 @@ std::vector<Tensor> read_safetensors(const std::filesystem::path& path) {
   for (const auto& [name, entry] : Setting::parse(header, "the header of " + path.string()).entries()) {
     if (name == "__metadata__") continue;
     Tensor tensor{name, entry["dtype"].as<std::string>(), {}, {}, file};
-    int64_t bits = dtype_bits(entry["dtype"]);
+    int64_t bits = dtype_bits(tensor.dtype);
+    if (bits == 0) entry["dtype"].reject(fmt::format("is the unknown type {}", tensor.dtype));
     for (const Setting& extent : entry["shape"].items()) {
       tensor.shape.push_back(extent.as<int64_t>());
       if (tensor.shape.back() < 0 || __builtin_mul_overflow(bits, tensor.shape.back(), &bits))

@@ -27,6 +27,9 @@ struct Tensor {
   std::optional<Element> wide_float() const;
 };
 
+// 0 for a type that the format does not have.
+int dtype_bits(const std::string& dtype);
+
 // Reads the header alone, and checks that every tensor has its size and lies inside the file, apart from the others.
 std::vector<Tensor> read_safetensors(const std::filesystem::path& path);
 

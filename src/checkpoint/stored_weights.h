@@ -9,14 +9,22 @@
 
 namespace nybble {
 
-// Which index of the weight matrix a 2-D tensor's rows stand for.
+// Which index of the weight matrix a line of a tensor stands for.
 enum class Major { kOutputs, kInputs };
 
-// Codes or zero points. Each row of the tensor is a little-endian string of fields.
+// How the codes or zero points of a 2-D tensor are packed. Each line is a little-endian string of fields.
+struct Packing {
+  Major major = Major::kOutputs;
+  bool runs_down = false;    // a line is a column of 32-bit words, not a row
+  bool awq_order = false;    // the nibbles of a word hold fields 0, 2, 4, 6, 1, 3, 5, 7
+  bool is_signed = false;    // two's complement
+  bool whole_bytes = false;  // a field takes a byte, however narrow it is
+  uint32_t word_offset = 0;  // was taken off each word
+};
+
 struct FieldView {
   Tensor tensor;
-  Major major = Major::kOutputs;
-  bool awq_order = false;  // the nibbles of a word hold fields 0, 2, 4, 6, 1, 3, 5, 7
+  Packing packing;
 };
 
 struct ScaleView {
@@ -26,6 +34,10 @@ struct ScaleView {
 
 // Decodes `count` floats or scales of the given format, from element `first` of a tensor.
 void read_floats(const Tensor& tensor, Element element, size_t first, size_t count, float* values);
+// The same for a tensor of any ordinary type. BOOL reads as a sign, +1 or -1.
+void read_numbers(const Tensor& tensor, size_t first, std::span<float> values);
+// All of a small tensor.
+std::vector<float> read_numbers(const Tensor& tensor);
 
 class FloatWeights : public WeightSource {
  public:
@@ -38,18 +50,29 @@ class FloatWeights : public WeightSource {
   Tensor tensor_;
 };
 
+struct PackedTensors {
+  FieldView codes;
+  ScaleView scales;
+  // If the format has no zero points, these must all be neutral.
+  std::optional<FieldView> zeros;
+  float outer_scale = 1;
+  std::vector<int32_t> order;  // if any, column j is read from the stored column order[j]
+};
+
 class PackedWeights : public WeightSource {
  public:
-  PackedWeights(const WeightFormat& format, int rows, int columns, FieldView codes, ScaleView scales,
-                std::optional<FieldView> zeros = std::nullopt);
+  PackedWeights(const WeightFormat& format, int rows, int columns, PackedTensors tensors)
+      : WeightSource(format, rows, columns), tensors_(std::move(tensors)) {}
   ~PackedWeights() override;
 
   void read(Range rows, Range columns, WeightPanel& panel) const override;
+  float outer_scale() const override { return tensors_.outer_scale; }
 
  private:
-  FieldView codes_;
-  ScaleView scales_;
-  std::optional<FieldView> zeros_;
+  void read_codes(Range rows, Range columns, WeightPanel& panel) const;
+  void read_scales(Range rows, Range groups, WeightPanel& panel) const;
+
+  PackedTensors tensors_;
 };
 
 }  // namespace nybble

@@ -14,17 +14,9 @@ namespace fs = std::filesystem;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
-// The single file wins over an index, as in transformers.
-std::set<fs::path> shards_of(const fs::path& folder) {
-  if (fs::exists(folder / kSingleFile)) return {folder / kSingleFile};
-  std::set<fs::path> shards;
-  for (const auto& [tensor, file] : Setting::load_if_present(folder / kIndexFile)["weight_map"].entries()) {
-    const fs::path name = fs::path(file.as<std::string>()).lexically_normal();
-    if (name.empty() || name.is_absolute() || *name.begin() == "..")
-      file.reject("names a file outside the model's folder");
-    shards.insert(folder / name);
-  }
-  return shards;
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
 }
 
 std::string name_some(std::string_view state, std::vector<std::string> names) {
@@ -36,6 +28,19 @@ std::string name_some(std::string_view state, std::vector<std::string> names) {
 }
 
 }  // namespace
+
+// The single file wins over an index, as in transformers.
+std::set<fs::path> TensorStore::shards_of(const fs::path& folder) {
+  if (fs::exists(folder / kSingleFile)) return {folder / kSingleFile};
+  std::set<fs::path> shards;
+  for (const auto& [tensor, file] : Setting::load_if_present(folder / kIndexFile)["weight_map"].entries()) {
+    const fs::path name = fs::path(file.as<std::string>()).lexically_normal();
+    if (name.empty() || name.is_absolute() || *name.begin() == "..")
+      file.reject("names a file outside the model's folder");
+    shards.insert(folder / name);
+  }
+  return shards;
+}
 
 TensorStore::TensorStore(const fs::path& folder) {
   const std::set<fs::path> shards = shards_of(folder);
@@ -64,18 +69,26 @@ bool TensorStore::has_prefix(const std::string& prefix) const {
   return next != tensors_.end() && next->first.starts_with(prefix);
 }
 
+std::vector<const Tensor*> TensorStore::ending_in(const std::string& ending) const {
+  std::vector<const Tensor*> found;
+  for (const auto& [name, tensor] : tensors_) {
+    if (name.ends_with(ending)) found.push_back(&tensor);
+  }
+  return found;
+}
+
 Tensor TensorStore::take(const std::string& name, const Dtypes& dtypes, const Shape& shape) {
   const Tensor* tensor = find(name);
   if (tensor == nullptr) {
     missing_.push_back(name);
     return {name, dtypes.front(), shape};
   }
-  if (std::ranges::find(dtypes, tensor->dtype) == dtypes.end() || tensor->shape != shape) {
+  if (std::ranges::find(dtypes, tensor->dtype) == dtypes.end() || without_ones(tensor->shape) != without_ones(shape)) {
     fail("tensor {} is {} {}, but the config calls for {} {}", name, tensor->dtype, to_string(tensor->shape),
          join(dtypes, " or "), to_string(shape));
   }
   used_.insert(name);
-  return *tensor;
+  return {name, tensor->dtype, shape, tensor->bytes, tensor->file};
 }
 
 void TensorStore::audit(FunctionRef<bool(const std::string&)> known_unread) const {

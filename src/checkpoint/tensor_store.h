@@ -19,13 +19,16 @@ class TensorStore {
  public:
   explicit TensorStore(const std::filesystem::path& folder);
 
+  static std::set<std::filesystem::path> shards_of(const std::filesystem::path& folder);
   // Whether the folder holds a single file, or an index and all its shards.
   static bool is_complete(const std::filesystem::path& folder);
 
   const Tensor* find(const std::string& name) const;
   bool has_prefix(const std::string& prefix) const;
+  std::vector<const Tensor*> ending_in(const std::string& ending) const;
 
-  // Marks a tensor as used; another type or shape is an error. One that is missing comes back with no bytes and fails
+  // Marks a tensor as used; another type or shape is an error, but for axes of size 1.
+  // One that is missing comes back with no bytes and fails
   // the audit, which can then name the stray tensor that was meant as well.
   Tensor take(const std::string& name, const Dtypes& dtypes, const Shape& shape);
 

@@ -16,6 +16,9 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
   if (const std::string& name = engine_options.checkpoint.activations; name != "auto" && name != "none") {
     problem.scheme.activations = activation_rounding_named(name);
   }
+  if (const int size = engine_options.checkpoint.rotation; size != 0) {
+    problem.scheme.transform.rotation = block_hadamard(size, problem.inputs, "--shape");
+  }
 
   const auto bytes = static_cast<double>(problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
   Json cells = Json::array();

@@ -23,17 +23,36 @@ CLI::Validator one_of(const std::vector<std::string>& names) { return CLI::IsMem
 
 std::string lower(const std::string& text) { return ascii_lower(text); }
 
-void add_device_options(CLI::App& command, ModelOptions& options) {
-  command.option_defaults()->group("Device and kernels");
-  command.add_option("--device", options.device, "Where it runs")->transform(one_of({"auto", "cpu", "cuda", "opencl"}));
+void add_threads_and_rounding(CLI::App& command, ModelOptions& options) {
   command.add_option("--threads", options.threads, "CPU threads; default: the physical cores within the CPU quota")
       ->check(CLI::Range(1, 1024).description(""));
-  command.add_option("--dtype", options.dtype, "float32 keeps activations and KV in fp32")
-      ->transform(one_of({"auto", "bfloat16", "half", "float16", "float", "float32"}));
   command
       .add_option("--activations", options.engine.checkpoint.activations,
                   "Activation rounding; auto does what the checkpoint declares")
       ->transform(one_of({"auto", "none", "mxfp4", "mxfp6", "mxfp8", "fp8", "int8"}));
+  command
+      .add_option("--rotation", options.engine.checkpoint.rotation,
+                  "When quantizing, a block Hadamard of this size, a power of two")
+      ->check(CLI::Range(2, 1 << 14).description(""));
+}
+
+// Returns --quantization.
+CLI::Option* add_source_options(CLI::App& command, ModelOptions& options) {
+  command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
+  command.add_option("--hf-overrides", options.engine.checkpoint.config_overrides,
+                     "A JSON object of changes to config.json");
+  return command
+      .add_option("-q,--quantization", options.engine.checkpoint.quantization,
+                  "Quantize a float checkpoint: " + quantizer_names())
+      ->transform(lower);
+}
+
+void add_device_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("Device and kernels");
+  command.add_option("--device", options.device, "Where it runs")->transform(one_of({"auto", "cpu", "cuda", "opencl"}));
+  add_threads_and_rounding(command, options);
+  command.add_option("--dtype", options.dtype, "float32 keeps activations and KV in fp32")
+      ->transform(one_of({"auto", "bfloat16", "half", "float16", "float", "float32"}));
   KernelOverrides& kernels = options.engine.kernels;
   command.add_option("--linear-backend", kernels.linear, "auto, emulation or a kernel's name");
   command.add_option("--moe-backend", kernels.moe, "The same, for experts");
@@ -45,14 +64,9 @@ void add_device_options(CLI::App& command, ModelOptions& options) {
 void add_model_options(CLI::App& command, ModelOptions& options) {
   EngineOptions& engine = options.engine;
   command.option_defaults()->group("Model");
-  command
-      .add_option("-q,--quantization", engine.checkpoint.quantization,
-                  "Quantize a float checkpoint as it loads: mxfp4, mxfp8, int8 or int4")
-      ->transform(lower);
-  command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
+  add_source_options(command, options);
   command.add_option("--load-format", options.load_format, "dummy makes random weights from config.json")
       ->transform(one_of({"auto", "safetensors", "dummy"}));
-  command.add_option("--hf-overrides", engine.checkpoint.config_overrides, "A JSON object of changes to config.json");
   const std::map<std::string, int> units = {{"k", 1000}, {"K", 1024}, {"m", 1000000}, {"M", 1 << 20}};
   command
       .add_option("--max-model-len", engine.max_model_len,
@@ -130,6 +144,29 @@ void add_explain(CLI::App& app, ModelOptions& model, ExplainOptions& options) {
   command.callback([&] { explain(model, options); });
 }
 
+void add_verify(CLI::App& app, ModelOptions& model, VerifyFlags& flags) {
+  CLI::App& command = add_command(app, model, "verify", "Check the chosen kernels against the emulation",
+                                  "  nybble verify ./my-model\n"
+                                  "  nybble verify ./my-model-mxfp4 --against ./my-model --text essay.txt --json");
+  command.add_option("--tokens", flags.tokens, "The length of the decode; default: 2048")->check(count());
+  command.add_option("--text", flags.text_file, "A UTF-8 file to follow, in place of what the model samples");
+  command.add_option("--against", flags.against, "The float model, to measure what quantizing it cost");
+  command.add_flag("--json", flags.json, "Print JSON");
+  add_model_options(command, model);
+  command.callback([&] { verify(model, flags); });
+}
+
+void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) {
+  CLI::App& command =
+      add_command(app, model, "quantize", "Write a low-bit checkpoint that other engines read too",
+                  "  nybble quantize HuggingFaceTB/SmolLM2-135M-Instruct ./smol-int8 -q int8\n"
+                  "  nybble quantize ./my-model ./my-model-w4a4 -q mxfp4 --activations mxfp4 --rotation 32");
+  command.add_option("OUT", options.output, "A new or empty folder")->required();
+  add_source_options(command, model)->required();
+  add_threads_and_rounding(command, model);
+  command.callback([&] { quantize(model, options); });
+}
+
 void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
   CLI::App& command =
       add_command(app, model, "bench", "Time prefill and decode",
@@ -189,11 +226,15 @@ int run_command_line(const std::vector<std::string>& arguments) {
   RunOptions run_options;
   ScoreOptions score_options;
   ExplainOptions explain_options;
+  VerifyFlags verify_flags;
+  QuantizeOptions quantize_options;
   BenchOptions bench_options;
   BenchKernelsOptions bench_kernels_options;
   add_run(app, model, run_options);
   add_score(app, model, score_options);
   add_explain(app, model, explain_options);
+  add_verify(app, model, verify_flags);
+  add_quantize(app, model, quantize_options);
   add_bench(app, model, bench_options);
   add_bench_kernels(app, model, bench_kernels_options);
 

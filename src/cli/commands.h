@@ -42,6 +42,19 @@ struct ExplainOptions {
 };
 void explain(const ModelOptions& model, const ExplainOptions& options);
 
+struct VerifyFlags {
+  std::optional<int> tokens;
+  std::string text_file;
+  std::string against;
+  bool json = false;
+};
+void verify(const ModelOptions& model, const VerifyFlags& flags);
+
+struct QuantizeOptions {
+  std::string output;
+};
+void quantize(const ModelOptions& model, const QuantizeOptions& options);
+
 struct BenchOptions {
   int input_len = 128;
   int output_len = 128;

@@ -17,6 +17,7 @@ EngineOptions ModelOptions::resolved() const {
   }
   EngineOptions options = engine;
   options.threads = threads > 0 ? threads : usable_cores();
+  options.checkpoint.threads = options.threads;
   options.checkpoint.dummy = load_format == "dummy";
   options.asked_for_half = dtype == "half" || dtype == "float16";
   options.arithmetic.float32 = dtype == "float32" || dtype == "float";

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
+#include "engine/verify/stored_logits.h"
 
 namespace nybble::cli {
 namespace {
@@ -26,13 +27,6 @@ std::string npy_header(size_t rows, int columns) {
   const std::string fields =
       fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}", rows, columns);
   return std::string("\x93NUMPY\x01\x00", 8) + char{kLength} + '\0' + fmt::format("{:<{}}\n", fields, kLength - 1);
-}
-
-double log_probability(std::span<const float> logits, int32_t token) {
-  const float highest = *std::ranges::max_element(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - highest);
-  return logits[token] - highest - std::log(total);
 }
 
 }  // namespace
@@ -56,7 +50,7 @@ void score(const ModelOptions& model, const ScoreOptions& options) {
   if (logits_file) logits_file->write(npy_header(ids.size(), engine.vocabulary()));
   double surprise = 0;
   engine.add({.prompt = ids, .score = [&](int position, std::span<const float> logits) {
-                if (position + 1 < std::ssize(ids)) surprise -= log_probability(logits, ids[position + 1]);
+                if (position + 1 < std::ssize(ids)) surprise += log_partition(logits) - logits[ids[position + 1]];
                 if (logits_file) logits_file->write(logits.data(), logits.size_bytes());
               }});
   while (engine.busy()) {

@@ -25,7 +25,8 @@ void warn_of_emulation(const Slots& slots, Name name_of) {
 
 }  // namespace
 
-Engine::Engine(Plan plan) : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds) {
+Engine::Engine(Plan plan, const KernelLoader& loader)
+    : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds) {
   if (const auto shortage = memory_shortage(plan)) throw Error(*shortage);
   if (!plan.context_is_required && limits_.context < plan.model->max_context) {
     notice("memory holds a context of {} tokens, of the model's {}", limits_.context, plan.model->max_context);
@@ -35,19 +36,19 @@ Engine::Engine(Plan plan) : limits_(plan.backend.limits), scheduler_(limits_, pl
   warn_of_emulation(plan.model->attentions, [](const AttentionSlot& slot) { return slot.module; });
   backend_ = create_backend(plan.platform, plan.backend);
   model_ = std::move(plan.model);
-  load(plan.memory);
+  load(plan.memory, loader);
 }
 
-void Engine::load(const MemoryPlan& memory) {
+void Engine::load(const MemoryPlan& memory, const KernelLoader& loader) {
   ProgressBar progress("Loading", 1);
   uint64_t loaded = 0;
   for (LinearSlot& slot : model_->linears) {
-    slot.kernel = backend_->load_linear(slot.selection.kernel, slot.layer);
+    slot.kernel = loader.linear(*backend_, slot);
     slot.layer.parts.clear();
     progress.update(loaded += slot.selection.bytes, memory.weights);
   }
   for (AttentionSlot& slot : model_->attentions) {
-    slot.kernel = backend_->load_attention(slot.selection.kernel, slot.layer);
+    slot.kernel = loader.attention(*backend_, slot);
     slot.kernel->allocate_cache(memory.kv_kinds[slot.layer.kv_kind].pages);
   }
   model_->allocate_activations(*backend_, limits_);
@@ -66,7 +67,7 @@ uint64_t Engine::add(Request request) {
       fail("token id {} is outside the model's vocabulary of {}", token, vocabulary());
     if (request.sampling.penalizes()) sequence->seen[token] = 0;
   }
-  if (request.score) scored_logits_.resize(vocabulary());
+  if (request.reads_logits()) scored_logits_.resize(vocabulary());
   sequence->id = next_id_++;
   sequence->seed = request.sampling.seed.value_or(seeds_());
   sequence->max_length = static_cast<int>(
@@ -112,10 +113,13 @@ Output Engine::accept(Sequence& sequence, int output, int32_t token) {
                                request.score ? sequence.scored + 1 : std::ssize(sequence.tokens));
     return result;
   }
-  if (request.score) {
+  if (request.reads_logits()) {
     Matrix row = model_->logits();
     row.data = row.row<float>(output);
     backend_->download(row, scored_logits_);
+  }
+  if (request.watch) request.watch(static_cast<int>(sequence.tokens.size()) - 1, scored_logits_);
+  if (request.score) {
     request.score(sequence.scored++, scored_logits_);
     if (sequence.scored == sequence.length()) result.finish = Finish::kLength;
     return result;

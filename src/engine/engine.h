@@ -5,6 +5,7 @@
 #include <random>
 #include <vector>
 
+#include "engine/kernel_loader.h"
 #include "engine/plan.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
@@ -15,7 +16,7 @@ namespace nybble {
 class Engine {
  public:
   // Loads the weights.
-  explicit Engine(Plan plan);
+  explicit Engine(Plan plan, const KernelLoader& loader = {});
 
   int vocabulary() const { return limits_.vocabulary; }
   int max_context() const { return limits_.context; }
@@ -30,7 +31,7 @@ class Engine {
   std::vector<Output> step();
 
  private:
-  void load(const MemoryPlan& memory);
+  void load(const MemoryPlan& memory, const KernelLoader& loader);
   void start_step();
   Output accept(Sequence& sequence, int output, int32_t token);
 

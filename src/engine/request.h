@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -41,6 +42,12 @@ struct Request {
   std::optional<TextStream> text;
   // If set, nothing is generated: this gets the logits after each token of the prompt, in order.
   std::function<void(int position, std::span<const float> logits)> score;
+  // If set, this gets the logits that each token of the reply was drawn from.
+  std::function<void(int position, std::span<const float> logits)> watch;
+  // Of the prompt in one step. With 1, it goes through the decode kernels.
+  int most_rows = std::numeric_limits<int>::max();
+
+  bool reads_logits() const { return score || watch; }
 };
 
 enum class Finish { kNotYet, kStop, kLength, kError };

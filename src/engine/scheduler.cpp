@@ -36,7 +36,7 @@ void Scheduler::remove(uint64_t id) {
 
 bool Scheduler::can_plan_ahead() const {
   const auto waits = [](const auto& sequence) {
-    return sequence->request.score || sequence->request.sampling.penalizes();
+    return sequence->request.reads_logits() || sequence->request.sampling.penalizes();
   };
   return std::ranges::none_of(running_, waits) && std::ranges::none_of(waiting_, waits);
 }
@@ -73,7 +73,8 @@ void Scheduler::plan(PlannedStep& planned) {
 }
 
 int Scheduler::rows_for(const Sequence& sequence, const Step& step) const {
-  const int rows = std::min(sequence.length() - sequence.computed, limits_.rows - step.rows());
+  const int rows =
+      std::min({sequence.length() - sequence.computed, limits_.rows - step.rows(), sequence.request.most_rows});
   const int outputs_left = limits_.outputs - step.outputs();
   if (sequence.request.score) return std::min(rows, outputs_left);
   return sequence.length() < sequence.max_length && outputs_left > 0 ? rows : 0;

@@ -145,6 +145,7 @@ NYBBLE_SHARED uint32_t encode(Element element, float value) {
   if (element == Element::kF32) return float_bits(value);
   if (element == Element::kBF16) return encode_bf16(value);
   if (element == Element::kE8M0) return (float_bits(value) >> 23) & 0xFF;
+  if (element == Element::kF16 && fabsf(value) == INFINITY) return value < 0 ? 0xFC00 : 0x7C00;
   return minifloat(element).encode(value);
 }
 

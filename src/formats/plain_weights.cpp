@@ -1,23 +1,8 @@
 #include "formats/plain_weights.h"
 
+#include "formats/bit_strings.h"
+
 namespace nybble {
-namespace {
-
-size_t field_bytes(size_t count, Element element) { return ceil_div(count * bit_width(element), 8); }
-
-template <typename Code>
-void put_fields(uint8_t* bytes, Element element, int count, Code code) {
-  const int bits = bit_width(element);
-  uint64_t pending = 0;
-  int pending_bits = 0;
-  for (int i = 0; i < count; ++i) {
-    pending |= static_cast<uint64_t>(code(i)) << pending_bits;
-    for (pending_bits += bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8) *bytes++ = pending & 0xFF;
-  }
-  if (pending_bits > 0) *bytes = pending;
-}
-
-}  // namespace
 
 PlainLayout::PlainLayout(const WeightFormat& format, int columns) : format_(format) {
   const int groups = format.has_scales() ? format.groups(columns) : 0;

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <span>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/thread_pool.h"
+#include "formats/quantizer_loops.h"
 
 namespace nybble {
 namespace {
@@ -15,50 +18,19 @@ struct NamedFormat {
   WeightFormat format;
 };
 
-constexpr std::array<NamedFormat, 4> kFormats = {{
+// Float scales are exact in bf16, since other engines load them in the model's type.
+constexpr std::array<NamedFormat, 7> kFormats = {{
     {"mxfp4", mx_format(Element::kE2M1)},
+    {"mxfp6", mx_format(Element::kE2M3)},
     {"mxfp8", mx_format(Element::kE4M3)},
-    {"int8", {Element::kInt8, Element::kF32}},
+    {"nvfp4", kNvfp4},
+    {"fp8", {Element::kE4M3, Element::kBF16}},
+    {"int8", {Element::kInt8, Element::kBF16}},
     {"int4", {Element::kInt4, Element::kBF16, 128, true}},
 }};
 
-struct GroupScale {
-  float scale = 1;
-  int zero = 0;
-};
-
-float storable(const WeightFormat& format, float scale) {
-  const float stored = decode(format.scale, encode(format.scale, scale));
-  return stored == 0 ? 1 : stored;
-}
-
-GroupScale choose_scale(const WeightFormat& format, std::span<const float> values) {
-  float largest = 0;
-  for (const float value : values) largest = larger_magnitude(largest, value);
-  if (format.is_mx()) return {decode_e8m0(mx_scale_byte(largest, minifloat(format.element), ScaleRule::kEven))};
-  const int middle = middle_code(format.element);
-  if (!format.zero_points || !std::isfinite(largest)) return {storable(format, largest / (middle - 1)), middle};
-  const float low = std::min(0.0F, *std::ranges::min_element(values));
-  const float high = std::max(0.0F, *std::ranges::max_element(values));
-  const float top_code = 2 * middle - 1;
-  const float scale = storable(format, (high - low) / top_code);
-  return {scale, static_cast<int>(std::min(std::rint(-low / scale), top_code))};
-}
-
-void encode_group(Element element, GroupScale group, std::span<const float> values, uint8_t* codes) {
-  if (!is_integer(element)) {
-    const Minifloat codec = minifloat(element);
-    for (size_t i = 0; i < values.size(); ++i) codes[i] = codec.encode(values[i] / group.scale);
-    return;
-  }
-  // Adding this rounds to an integer, ties to even, in a form that vectorises on any processor.
-  constexpr float kShifter = 0x1.8p23F;
-  const float top_code = 2 * middle_code(element) - 1;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const float code = (values[i] / group.scale + kShifter) - kShifter + static_cast<float>(group.zero);
-    codes[i] = static_cast<uint8_t>(std::min(top_code, std::max(0.0F, code)));
-  }
-}
+// Rows that are read at a time, so that their floats stay in the cache.
+constexpr int kBandRows = 8;
 
 }  // namespace
 
@@ -81,20 +53,73 @@ WeightFormat quantizer_format(std::string_view name, int inputs) {
   return format;
 }
 
+Rotation block_hadamard(int size, int inputs, std::string_view layer) {
+  Rotation rotation = Rotation::hadamard(size);
+  if (inputs % size != 0)
+    fail("--rotation {} does not divide the {} inputs of {}; {} does", size, inputs, layer, inputs & -inputs);
+  return rotation;
+}
+
+void RotatedWeights::read(Range rows, Range columns, WeightPanel& panel) const {
+  const Range blocks = {columns.begin / size_ * size_, round_up(columns.end, size_)};
+  floats_->read(rows, blocks, panel);
+  for (int row = 0; row < rows.size(); ++row) {
+    float* values = panel.values.data() + panel.index(row, 0);
+    rotate_weights(size_, {values, values + blocks.size()});
+    if (blocks.size() == columns.size()) continue;
+    memmove(panel.values.data() + size_t{1} * row * columns.size(), values + columns.begin - blocks.begin,
+            sizeof(float) * columns.size());
+  }
+  panel.reshape(format(), rows.size(), columns.size());
+}
+
+float SharedOuterScale::get() {
+  std::call_once(measured_, [&] {
+    ThreadPool pool(threads_);
+    std::vector<float> largest(pool.size());
+    std::vector<WeightPanel> panels(pool.size());
+    for (const auto& floats : members_) {
+      pool.run(ceil_div(floats->rows(), kBandRows), [&](int band, int worker) {
+        floats->read_rows({band * kBandRows, std::min(floats->rows(), (band + 1) * kBandRows)}, panels[worker]);
+        float own = largest[worker];
+        for (const float value : panels[worker].values) own = larger_magnitude(own, value);
+        largest[worker] = own;
+      });
+    }
+    members_.clear();
+    const float overall = std::accumulate(largest.begin(), largest.end(), 0.0F, larger_magnitude);
+    // A power of two is the same whether a file stores it or its reciprocal.
+    const float wanted = overall / (minifloat(kNvfp4.element).max * minifloat(kNvfp4.scale).max);
+    if (std::isnormal(wanted)) scale_ = std::ldexp(1.0F, std::ilogb(wanted) + 1);
+  });
+  return scale_;
+}
+
+QuantizedWeights::QuantizedWeights(std::shared_ptr<const WeightSource> floats, const WeightFormat& format,
+                                   std::shared_ptr<SharedOuterScale> outer)
+    : WeightSource(format, floats->rows(), floats->columns()), floats_(std::move(floats)) {
+  if (!format.has_outer_scale()) return;
+  outer_ = outer ? std::move(outer) : std::make_shared<SharedOuterScale>(1);
+  outer_->add(floats_);
+}
+
 void QuantizedWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   panel.reshape(format(), rows.size(), columns.size());
   // A scale for the whole row needs the whole row, whichever columns are wanted.
   const Range needed = format().group == 0 ? Range{0, this->columns()} : columns;
   const int width = format().group == 0 ? needed.size() : format().group;
+  const float outer = outer_scale();
   WeightPanel floats;
-  floats_->read(rows, needed, floats);
   for (int row = 0; row < panel.rows; ++row) {
-    const std::span<const float> values(floats.values.data() + floats.index(row, 0), needed.size());
+    if (row % kBandRows == 0)
+      floats_->read({rows.begin + row, std::min(rows.end, rows.begin + row + kBandRows)}, needed, floats);
+    const std::span<const float> values(floats.values.data() + floats.index(row % kBandRows, 0), needed.size());
     for (int group = 0; group < panel.groups; ++group) {
       const int first = group * width;
-      const GroupScale scale = choose_scale(format(), values.subspan(first, std::min(width, needed.size() - first)));
-      panel.scales[panel.group_index(row, group)] = scale.scale;
-      if (format().zero_points) panel.zeros[panel.group_index(row, group)] = scale.zero;
+      const GroupScale scale =
+          choose_scale(format(), outer, values.subspan(first, std::min(width, needed.size() - first)));
+      panel.scales[panel.group_index(row, group)] = scale.block;
+      if (format().zero_points) panel.zeros[panel.group_index(row, group)] = static_cast<uint8_t>(scale.zero);
       encode_group(format().element, scale,
                    values.subspan(first + columns.begin - needed.begin, std::min(width, columns.size() - first)),
                    panel.codes.data() + panel.index(row, first));

@@ -43,11 +43,15 @@ void draw(uint64_t key, Range columns, const std::array<T, 256>& table, T* out) 
 
 }  // namespace
 
+float RandomWeights::outer_scale() const {
+  return format().has_outer_scale() ? 0.004F + 0.001F * static_cast<float>(key_ % 4) : 1;
+}
+
 void RandomWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   const WeightFormat& f = format();
   panel.reshape(f, rows.size(), columns.size());
   CodeTable table(f.element);
-  const float typical_scale = 1 / (table.deviation * std::sqrt(static_cast<float>(this->columns())));
+  const float typical_scale = 1 / (outer_scale() * table.deviation * std::sqrt(static_cast<float>(this->columns())));
   for (float& value : table.value_of) {
     if (!f.has_scales()) value = decode(f.element, encode(f.element, value * typical_scale));
   }
@@ -59,7 +63,8 @@ void RandomWeights::read(Range rows, Range columns, WeightPanel& panel) const {
     }
     draw(row_key, columns, table.code_of, panel.codes.data() + panel.index(row, 0));
     for (int group = 0; group < panel.groups; ++group) {
-      const uint64_t bits = random_bits(~row_key, f.group_of(columns.begin) + group);
+      const uint64_t bits =
+          random_bits(~random_bits(key_, f.band_of(rows.begin + row)), f.group_of(columns.begin) + group);
       const float spread = 0.5F + static_cast<float>(bits & 0xFFFF) / 0x10000;
       panel.scales[panel.group_index(row, group)] = decode(f.scale, encode(f.scale, typical_scale * spread));
       if (f.zero_points) panel.zeros[panel.group_index(row, group)] += static_cast<int>((bits >> 16) % 6) - 3;

@@ -12,6 +12,7 @@ class RandomWeights : public WeightSource {
       : WeightSource(format, rows, columns), key_(mix_bits(seed)) {}
 
   void read(Range rows, Range columns, WeightPanel& panel) const override;
+  float outer_scale() const override;
 
  private:
   uint64_t key_;

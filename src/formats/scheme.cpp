@@ -20,11 +20,12 @@ std::string plain_name(Element element) {
 }  // namespace
 
 uint64_t WeightFormat::packed_bytes(int outputs, int inputs) const {
-  uint64_t row_bits = static_cast<uint64_t>(inputs) * bit_width(element);
+  uint64_t bits = static_cast<uint64_t>(outputs) * inputs * bit_width(element);
   if (has_scales()) {
-    row_bits += static_cast<uint64_t>(groups(inputs)) * (bit_width(scale) + (zero_points ? bit_width(element) : 0));
+    bits += static_cast<uint64_t>(bands(outputs)) * groups(inputs) *
+            (bit_width(scale) + (zero_points ? bit_width(element) : 0));
   }
-  return ceil_div(row_bits * outputs, 8);
+  return ceil_div(bits, 8);
 }
 
 std::string_view to_string(Element element) {
@@ -36,23 +37,33 @@ std::string_view to_string(Element element) {
 std::string to_string(const WeightFormat& format) {
   if (!format.has_scales()) return std::string(to_string(format.element));
   if (format.is_mx()) return mx_name(format.element);
-  return fmt::format("{} {}{}", plain_name(format.element),
-                     format.group == 0 ? "per row" : fmt::format("g{}", format.group),
-                     format.zero_points ? " with zero points" : "");
+  if (format == kNvfp4) return "nvfp4";
+  std::string extent = format.shared_rows == 1 ? "per row" : "per tensor";
+  if (format.group != 0) extent = fmt::format("g{}", format.group);
+  if (format.has_blocks()) extent = fmt::format("in {}x{} blocks", format.shared_rows, format.group);
+  return fmt::format("{} {}{}", plain_name(format.element), extent, format.zero_points ? " with zero points" : "");
 }
 
 std::string to_string(const ActivationRounding& rounding) {
-  constexpr std::array kRules = {"even", "floor", "ceil", "rceil", "absmax"};
+  constexpr std::array kRules = {"even",   "even at 1.75", "floor",  "ceil",      "rceil",
+                                 "absmax", "minmax",       "static", "two-level", "two-level"};
   const char* rule = kRules.at(static_cast<size_t>(rounding.rule));
   if (is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock) {
     return fmt::format("{} ({})", mx_name(rounding.element), rule);
   }
+  if (rounding.rule == ScaleRule::kStatic) return plain_name(rounding.element) + " per tensor (static)";
+  if (rounding.has_two_levels() && rounding.group == kNvBlock) return "nvfp4";
   return fmt::format("{} {} ({})", plain_name(rounding.element),
                      rounding.group == 0 ? "per token" : fmt::format("g{}", rounding.group), rule);
 }
 
 std::string to_string(const Scheme& scheme) {
   std::string text = to_string(scheme.weights);
+  if (!scheme.transform.prescale.empty()) text += ", inputs prescaled";
+  if (const std::optional<Rotation>& rotation = scheme.transform.rotation) {
+    text += fmt::format(", {} rotation of {}", rotation->sylvester() > 1 ? "Hadamard" : "dense", rotation->size());
+  }
+  if (!scheme.transform.order.empty()) text += ", inputs reordered";
   if (scheme.activations) text += ", activations " + to_string(*scheme.activations);
   return text;
 }
@@ -60,7 +71,7 @@ std::string to_string(const Scheme& scheme) {
 ActivationRounding activation_rounding_named(std::string_view name) {
   if (name == "mxfp4") return {Element::kE2M1, ScaleRule::kEven};
   if (name == "mxfp6") return {Element::kE2M3, ScaleRule::kEven};
-  if (name == "mxfp8") return {Element::kE4M3, ScaleRule::kRceil};
+  if (name == "mxfp8") return {Element::kE4M3, ScaleRule::kEvenOneBit};
   if (name == "fp8") return {Element::kE4M3, ScaleRule::kAbsMax, 0};
   if (name == "int8") return {Element::kInt8, ScaleRule::kAbsMax, 0};
   fail("unknown activation format '{}'; use mxfp4, mxfp6, mxfp8, fp8 or int8", name);

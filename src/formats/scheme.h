@@ -4,8 +4,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/element.h"
+#include "formats/rotation.h"
 #include "formats/rounding.h"
 
 namespace nybble {
@@ -16,12 +18,18 @@ struct WeightFormat {
   Element scale = Element::kF32;
   int group = 0;             // consecutive inputs of a row that share a scale, the last group maybe fewer; 0 for all
   bool zero_points = false;  // stored, one a scale; otherwise middle_code(element)
+  int shared_rows = 1;       // consecutive rows that share their scales, the last such band maybe fewer; 0 for all
 
   bool operator==(const WeightFormat&) const = default;
 
   NYBBLE_SHARED bool has_scales() const { return !is_wide_float(element); }
   NYBBLE_SHARED int groups(int inputs) const { return group == 0 ? 1 : ceil_div(inputs, group); }
   NYBBLE_SHARED int group_of(int input) const { return group == 0 ? 0 : input / group; }
+  NYBBLE_SHARED int bands(int outputs) const { return shared_rows == 0 ? 1 : ceil_div(outputs, shared_rows); }
+  NYBBLE_SHARED int band_of(int output) const { return shared_rows == 0 ? 0 : output / shared_rows; }
+  bool has_blocks() const { return group != 0 && shared_rows != 1; }
+  // Scales of so narrow a range come with WeightSource::outer_scale().
+  bool has_outer_scale() const { return has_scales() && scale == Element::kE4M3; }
   bool is_mx() const { return has_scales() && scale == Element::kE8M0 && group == kMxBlock; }
 
   // Codes, scales and zero points with no padding.
@@ -30,10 +38,24 @@ struct WeightFormat {
 
 constexpr WeightFormat mx_format(Element element) { return {element, Element::kE8M0, kMxBlock}; }
 
+inline constexpr WeightFormat kNvfp4 = {Element::kE2M1, Element::kE4M3, kNvBlock};
+
+// What is done to a layer's input before it is rounded, in this order. Any step may be absent.
+struct InputTransform {
+  std::vector<float> prescale;  // multiplies each input
+  std::optional<Rotation> rotation;
+  std::vector<int32_t> order;  // column j of the weights meets input order[j]
+
+  bool operator==(const InputTransform&) const = default;
+  bool empty() const { return prescale.empty() && !rotation && order.empty(); }
+  uint64_t bytes() const { return 4 * (prescale.size() + order.size() + (rotation ? rotation->matrix().size() : 0)); }
+};
+
 // What a linear layer computes, whoever exported it.
 struct Scheme {
   WeightFormat weights;
   std::optional<ActivationRounding> activations;
+  InputTransform transform;
 
   bool operator==(const Scheme&) const = default;
 };

@@ -1,5 +1,8 @@
 #include "formats/weights.h"
 
+#include <algorithm>
+#include <span>
+
 namespace nybble {
 
 void WeightPanel::reshape(const WeightFormat& new_format, int new_rows, int new_columns) {
@@ -21,6 +24,14 @@ float WeightPanel::dequantized(int row, int column) const {
   const size_t group = group_index(row, format.group_of(column));
   const float zero = is_integer(format.element) ? zeros[group] : 0;
   return (decode(format.element, codes[index(row, column)]) - zero) * scales[group];
+}
+
+bool WeightPanel::has_non_finite_code(int row) const {
+  if (format.element != Element::kE4M3 && format.element != Element::kE5M2) return false;
+  uint8_t largest = 0;
+  for (const uint8_t code : std::span(codes).subspan(index(row, 0), columns))
+    largest = std::max<uint8_t>(largest, code & 0x7F);
+  return !std::isfinite(decode(format.element, largest));
 }
 
 }  // namespace nybble

@@ -17,7 +17,7 @@ struct WeightPanel {
   int groups = 0;
   std::vector<float> values;   // [rows, columns], wide floats only
   std::vector<uint8_t> codes;  // [rows, columns], all other elements
-  std::vector<float> scales;   // [rows, groups], each exact in format.scale
+  std::vector<float> scales;   // [rows, groups], each exact in format.scale; repeated where rows share them
   std::vector<uint8_t> zeros;  // [rows, groups], integers only; filled in even where the format stores none
 
   // Sizes the arrays that the format uses. Their memory is kept from one panel to the next.
@@ -26,6 +26,8 @@ struct WeightPanel {
   size_t index(int row, int column) const { return static_cast<size_t>(row) * columns + column; }
   size_t group_index(int row, int group) const { return static_cast<size_t>(row) * groups + group; }
   float dequantized(int row, int column) const;
+  // Whether an 8-bit float of the row is NaN or infinite.
+  bool has_non_finite_code(int row) const;
 };
 
 // A weight matrix [outputs, inputs] that has not been loaded yet.
@@ -44,6 +46,8 @@ class WeightSource {
   // Some files store the transpose, so panels of 64 rows or more read fastest.
   virtual void read(Range rows, Range columns, WeightPanel& panel) const = 0;
   void read_rows(Range rows, WeightPanel& panel) const { read(rows, {0, columns_}, panel); }
+  // Multiplies every weight, on top of the panels' scales.
+  virtual float outer_scale() const { return 1; }
 
  private:
   WeightFormat format_;

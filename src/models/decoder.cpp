@@ -38,7 +38,7 @@ std::unique_ptr<Model> Decoder::finish() {
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
   if (config()["tie_word_embeddings"].value_or(false) &&
       !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name))) {
-    const ModuleWeights shared = checkpoint_.floats(checkpoint_.stores(head.name) ? head : table);
+    const ModuleWeights shared = checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table);
     model_->embedding = model_->head = add(LinearSlot::Role::kHead, head, shared);
   } else {
     model_->embedding = add(LinearSlot::Role::kEmbedding, table, checkpoint_.floats(table));

@@ -17,9 +17,13 @@ int Model::kv_kind(int window) {
   return static_cast<int>(kind);
 }
 
-// Counts four bytes a value, and the workspace twice, to cover the back end's own scratch.
+// Counts four bytes a value, and the workspace and a rotated input twice, to cover the back end's own scratch.
 uint64_t Model::activation_bytes(const StepLimits& limits) const {
-  return sizeof(float) * limits.rows * (hidden_size + 2 * workspace.columns()) +
+  int rotated = 0;
+  for (const LinearSlot& slot : linears) {
+    if (slot.layer.problem.scheme.transform.rotation) rotated = std::max(rotated, slot.layer.problem.inputs);
+  }
+  return sizeof(float) * limits.rows * (hidden_size + 2 * (workspace.columns() + rotated)) +
          sizeof(float) * limits.outputs * (hidden_size + vocabulary);
 }
 

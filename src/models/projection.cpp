@@ -13,8 +13,9 @@ Projection::Projection(Model& model, Checkpoint& checkpoint, const std::vector<M
   int columns = 0;
   for (const Module& module : modules) {
     const ModuleWeights weights = checkpoint.linear(module);
-    if (slots_.empty() || slots_.back()->layer.problem.scheme != weights.scheme) {
-      if (columns % 8 != 0) fail("{} differs in scheme from a neighbour whose size is no multiple of 8", module.name);
+    const bool cuts_a_block = weights.scheme.weights.has_blocks() && columns % kBlockedPartRows != 0;
+    if (slots_.empty() || slots_.back()->layer.problem.scheme != weights.scheme || cuts_a_block) {
+      if (columns % 8 != 0) fail("{} cannot be joined to a neighbour whose size is no multiple of 8", module.name);
       slots_.push_back(&model.linears.emplace_back());
       slots_.back()->layer = {{weights.scheme, 0, module.inputs}, {}, norm};
     }

@@ -17,6 +17,7 @@ struct BackendOptions {
   Arithmetic arithmetic;
   StepLimits limits;
   bool dummy_weights = false;  // the values do not matter, so a device may make most of them by itself
+  bool bf16_queries = false;   // has the host's emulation round queries as a GPU does, to be compared with one
 };
 
 // A device and its kernels. It outlives the layers and matrices that it made.

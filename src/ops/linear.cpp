@@ -47,4 +47,18 @@ std::vector<float> LinearLayer::bias() const {
   return stacked;
 }
 
+std::vector<float> LinearLayer::outer_scales() const {
+  std::vector<float> stacked;
+  for (const LinearPart& part : parts) stacked.insert(stacked.end(), part.weights->rows(), part.weights->outer_scale());
+  return stacked;
+}
+
+std::vector<float> LinearLayer::input_gains() const {
+  const std::vector<float>& prescale = problem.scheme.transform.prescale;
+  if (!norm) return prescale;
+  std::vector<float> gains = norm->weight;
+  for (size_t i = 0; i < prescale.size(); ++i) gains[i] *= prescale[i];
+  return gains;
+}
+
 }  // namespace nybble

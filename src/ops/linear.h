@@ -34,13 +34,16 @@ struct LinearProblem {
   int output_columns() const { return epilogue == Epilogue::kGated ? outputs / 2 : outputs; }
 };
 
+inline constexpr int kBlockedPartRows = 16;
+
 struct LinearPart {
   std::shared_ptr<const WeightSource> weights;
   std::vector<float> bias;  // may be empty
 };
 
 // Matrices of one scheme that read the same input and are stacked into one product, such as q, k and v.
-// The order of work: norm, activation rounding, product, bias, epilogue.
+// Where blocks of rows share scales, each part starts on a multiple of kBlockedPartRows.
+// The order of work: norm, input transform, activation rounding, product, bias, epilogue.
 struct LinearLayer {
   LinearProblem problem;
   std::vector<LinearPart> parts;
@@ -52,6 +55,10 @@ struct LinearLayer {
   void for_each_panel(ThreadPool& pool, FunctionRef<void(int first_row, const WeightPanel&)> visit) const;
   // The stacked bias, with zeros for parts that have none.
   std::vector<float> bias() const;
+  // Each row's WeightSource::outer_scale().
+  std::vector<float> outer_scales() const;
+  // The norm's weights times the prescale; empty if there is neither.
+  std::vector<float> input_gains() const;
 };
 
 // A linear layer that a kernel has loaded into its own layout.

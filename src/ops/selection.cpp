@@ -64,6 +64,7 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
     selection.kernel = kernel.name;
     selection.description = kernel.describe(platform, problem, arithmetic);
     selection.bytes = kernel.bytes(platform, problem, arithmetic);
+    selection.tolerance = kernel.tolerance(platform, problem, arithmetic);
     return selection;
   }
   fail("no kernel is left for it");
@@ -87,7 +88,10 @@ KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides over
 
 Selection select_linear(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
                         const Arithmetic& arithmetic, const KernelOverrides& overrides) {
-  return select(table.linear, platform, problem, arithmetic, kLinearFlag, overrides.linear, overrides.disabled);
+  Selection selection =
+      select(table.linear, platform, problem, arithmetic, kLinearFlag, overrides.linear, overrides.disabled);
+  selection.bytes += problem.scheme.transform.bytes();
+  return selection;
 }
 
 Selection select_attention(const KernelTable& table, const Platform& platform, const AttentionProblem& problem,

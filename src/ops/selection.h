@@ -27,7 +27,13 @@ struct Kernel {
   std::string (*describe)(const Platform&, const Problem&, const Arithmetic&);
   // Resident bytes: a linear layer's weights, or one page of an attention layer's cache.
   uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
+  // The relative error of a row of its output, beside the host's emulation, that its arithmetic can explain.
+  double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
 };
+
+// The tolerance of kernels with bf16 operands: they round inputs, weights or scores, and results, to 8 bits each.
+inline constexpr double kBf16LinearTolerance = 0.015;
+inline constexpr double kBf16AttentionTolerance = 0.015;
 
 // Fastest first. Each list ends in the emulation, which accepts everything.
 struct KernelTable {
@@ -55,6 +61,7 @@ struct Selection {
   std::string description;
   uint64_t bytes = 0;
   std::vector<Refusal> refused;  // every row above the chosen one
+  double tolerance = 0;
   bool forced = false;
 
   bool emulated() const { return kernel == kEmulation; }

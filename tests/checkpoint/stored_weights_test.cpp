@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/dialects/names.h"
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
 
@@ -39,7 +40,8 @@ TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
 }
 
 TEST(PackedWeights, AnyRangeReadsWhatTheWholeDoes) {
-  for (const char* name : {"qwen2-awq-gemm", "qwen3-quark-mxfp4-w4a16"}) {
+  for (const char* name : {"qwen2-awq-gemm", "qwen3-quark-mxfp4-w4a16", "llama-gptq-4bit-desc-act",
+                           "llama-ct-w4a16-asym", "llama-quark-mxfp6-e2m3"}) {
     Checkpoint checkpoint(std::filesystem::path("tests/checkpoints") / name, {});
     const int inputs = checkpoint.config()["intermediate_size"].as<int>();
     const auto source = checkpoint.linear({"model.layers.0.mlp.down_proj", 128, inputs}).source;

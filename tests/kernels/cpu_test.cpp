@@ -102,21 +102,6 @@ TEST_P(CpuKernels, RoundActivationsToTheEmulationsCodes) {
   }
 }
 
-TEST_P(CpuKernels, DecodeEveryCode) {
-  for (const WeightFormat& format : {mx_format(kE2M1), mx_format(kE4M3), WeightFormat{kE4M3, kF32},
-                                     WeightFormat{kInt4, kF16, 32, true}, WeightFormat{kInt8, kBF16, 16, true}}) {
-    std::vector<ChosenWeights::Row> rows;
-    for (int code = 0; code < 1 << bit_width(format.element); ++code) {
-      if (!std::isfinite(decode(format.element, code))) continue;
-      const float scale = format.is_mx() ? decode_e8m0(code) : -0.375F;
-      rows.push_back({[code](int) { return code; }, std::min(scale, 0x1p100F), code * 7 % 16});
-    }
-    std::vector<float> input(5 * 32);
-    for (int row = 0; row < 5; ++row) input[row * 32 + row * 7] = 1;
-    expect_exact(chosen_layer({format}, 32, rows), input, {.may_approximate = false});
-  }
-}
-
 TEST_P(CpuKernels, DoNotOverflowOnTheLargestCodes) {
   // With a scale of 1, these round to 127 and -128.
   std::vector<float> input;
@@ -133,21 +118,6 @@ TEST_P(CpuKernels, DoNotOverflowOnTheLargestCodes) {
         rows.push_back({[code](int) { return code; }, format.is_mx() ? 2.0F : -2.0F, zero});
     }
     expect_exact(chosen_layer({format, activation_rounding_named("int8")}, 64, rows), input, {.float32 = true});
-  }
-}
-
-TEST_P(CpuKernels, KeepANonFiniteWeightInItsOwnColumn) {
-  const auto ones = [](int) { return 0x02; };
-  for (const LinearLayer& layer :
-       {chosen_layer({mx_format(kE4M3)}, 64, {{ones}, {[](int i) { return i == 40 ? 0xFF : 0x02; }}, {ones}}),
-        chosen_layer({mx_format(kE2M1)}, 64, {{ones}, {ones, decode_e8m0(255)}, {ones}})}) {
-    for (const Platform& platform : platforms_) {
-      const Rig rig(platform, {});
-      for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
-        const std::vector<float> output = apply(rig, *rig->load_linear(kernel, layer), layer, random_values(64, 1));
-        for (int i = 0; i < 3; ++i) EXPECT_EQ(std::isfinite(output[i]), i != 1) << kernel << " " << platform.simd;
-      }
-    }
   }
 }
 
@@ -206,7 +176,7 @@ INSTANTIATE_TEST_SUITE_P(On, CpuKernels, testing::Values("cpu"), [](const auto& 
 TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
   for (const char* simd : {"avx2", "avx512", "neon"}) {
     for (const auto& [outputs, inputs] : {std::pair{960, 576}, {576, 1536}, {5760, 2880}, {151936, 4096}}) {
-      for (const char* name : {"mxfp4", "mxfp8", "int4", "int8"}) {
+      for (const char* name : {"mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8", "int4", "int8"}) {
         const LinearProblem problem{{quantizer_format(name, inputs)}, outputs, inputs};
         const Selection selection = select_linear(kernel_table(), named_platform(simd), problem, {}, {});
         EXPECT_FALSE(selection.emulated());

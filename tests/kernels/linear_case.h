@@ -6,6 +6,7 @@
 
 #include "formats/random_weights.h"
 #include "kernels/rig.h"
+#include "support/packed_formats.h"
 
 namespace nybble::test {
 
@@ -13,7 +14,8 @@ namespace nybble::test {
 inline LinearLayer random_layer(const Scheme& scheme, const std::vector<int>& heights, int inputs, Epilogue epilogue,
                                 bool normed) {
   LinearLayer layer{{scheme, 0, inputs, epilogue}};
-  for (const int height : heights) {
+  for (int height : heights) {
+    if (scheme.weights.has_blocks() && heights.size() > 1) height = round_up(2 * height, kBlockedPartRows);
     layer.parts.push_back({std::make_shared<RandomWeights>(scheme.weights, height, inputs, layer.problem.outputs),
                            layer.parts.empty() ? random_values(height, 1, 0.3F) : std::vector<float>{}});
     layer.problem.outputs += height;

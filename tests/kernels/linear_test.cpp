@@ -9,24 +9,25 @@ namespace {
 
 using enum Element;
 
-const std::vector<Scheme> kSchemes = {
-    {{kBF16}},
-    {{kF16}},
-    {{kF32}},
-    {mx_format(kE2M1)},
-    {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kEven}},
-    {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kFloor}},
-    {mx_format(kE2M1), activation_rounding_named("fp8")},
-    {mx_format(kE4M3)},
-    {mx_format(kE4M3), activation_rounding_named("mxfp8")},
-    {{kInt4, kF16, 128, true}},
-    {{kInt4, kBF16, 64, true}},
-    {{kInt4, kBF16, 32, true}},
-    {{kInt4, kF16, 0, true}},
-    {{kInt8, kF32}},
-    {{kInt8, kF32}, activation_rounding_named("int8")},
-    {{kBF16}, activation_rounding_named("mxfp6")},
-};
+std::vector<Scheme> schemes() {
+  std::vector<Scheme> all = {
+      {{kBF16}},
+      {{kF16}},
+      {{kF32}},
+      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kEven}},
+      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kFloor}},
+      {mx_format(kE2M1), activation_rounding_named("fp8")},
+      {mx_format(kE2M3), activation_rounding_named("mxfp6")},
+      {mx_format(kE4M3), activation_rounding_named("mxfp8")},
+      {kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevelInverse, kNvBlock, 90}},
+      {{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
+      {{kInt8, kF32}, activation_rounding_named("int8")},
+      {{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0, 0.03F, -9}},
+      {{kBF16}, activation_rounding_named("mxfp6")},
+  };
+  for (const WeightFormat& format : packed_formats()) all.push_back({format});
+  return all;
+}
 
 std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
   return {random_layer(scheme, {72, 24, 24}, 576, Epilogue::kStore, true),
@@ -88,7 +89,7 @@ class LinearKernels : public DeviceTest {
 TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
   constexpr int kMostRows = 150;
   const Rig oracle(detect_platform("cpu"), {});
-  for (const Scheme& scheme : kSchemes) {
+  for (const Scheme& scheme : schemes()) {
     for (const LinearLayer& layer : odd_layers(scheme)) {
       const int columns = layer.problem.output_columns();
       const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 3);
@@ -112,7 +113,7 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
 TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
   constexpr int kRows = 141;
   const Arithmetic arithmetic{.batch_invariant = true};
-  for (const Scheme& scheme : kSchemes) {
+  for (const Scheme& scheme : schemes()) {
     for (const LinearLayer& layer : odd_layers(scheme)) {
       const std::vector<float> input = random_values(kRows * layer.problem.inputs, 4);
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
@@ -130,7 +131,7 @@ TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
 }
 
 TEST_P(LinearKernels, KeepANonFiniteInputInItsOwnRow) {
-  for (const Scheme& scheme : kSchemes) {
+  for (const Scheme& scheme : schemes()) {
     const LinearLayer layer = random_layer(scheme, {40}, 96, Epilogue::kStore, false);
     std::vector<float> input = random_values(3 * 96, 5);
     input[96 + 50] = std::nanf("");

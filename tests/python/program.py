@@ -44,7 +44,7 @@ class Copy:
     """A checkpoint of one file. Its tensors are name -> (dtype, shape, bytes)."""
 
     def __init__(self, name, folder):
-        self.folder = Path(shutil.copytree(CHECKPOINTS / name, folder / name))
+        self.folder = Path(shutil.copytree(CHECKPOINTS / name, folder / Path(name).name))
         self.config = json.loads((self.folder / "config.json").read_text())
         self.tensors = {}
         for file in self.folder.glob("*.safetensors"):

@@ -13,7 +13,7 @@ AWQ = CHECKPOINTS / "qwen2-awq-gemm"
 
 def test_help_and_version(nybble):
     assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
-    for command in [[], ["run"], ["score"], ["explain"], ["bench"], ["bench-kernels"]]:
+    for command in [[], ["run"], ["score"], ["explain"], ["verify"], ["quantize"], ["bench"], ["bench-kernels"]]:
         assert "Examples:\n  nybble " in nybble(*command, "--help").stdout
 
 

@@ -1,8 +1,12 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <set>
+
 #include "backends/registry/registry.h"
+#include "base/files.h"
 #include "support/expect_error.h"
+#include "support/packed_formats.h"
 
 namespace nybble {
 namespace {
@@ -31,6 +35,20 @@ const std::vector<Expected> kExpected = {
     {{{kInt4, kBF16, 32, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
     {{{kInt4, kF16, 0, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
     {{{kInt8, kF32}}, "cpu_int8", "cpu_float", "cuda_mma"},
+    {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, "cpu_int8", "cpu_int8", "cuda_mma"},
+    {{mx_format(kE3M2)}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{kNvfp4}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
+     "cpu_float",
+     "cpu_float",
+     "cuda_mma"},
+    {{{kInt8, kF16, 32, true}}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0}}, "cpu_int8", "cpu_int8", "cuda_mma"},
+    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kMinMax, 0}}, "cpu_float", "cpu_float", "cuda_mma"},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4"), {.rotation = Rotation::hadamard(32)}},
+     "cpu_int8",
+     "cpu_int8",
+     "cuda_mma"},
     {{{kInt4, kF16, 20, true}}, "emulation", "emulation", "emulation"},
 };
 
@@ -73,6 +91,40 @@ TEST(Selection, PicksTheFastestKernelAndSaysWhyNotTheOthers) {
       EXPECT_LE(selection.bytes, 1.03 * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
     }
   });
+}
+
+TEST(Selection, KeepsEveryFormatFusedAndWithinThreePercentOfItsPackedSize) {
+  for (const std::string& name : kPlatforms) {
+    for (const WeightFormat& format : test::packed_formats()) {
+      for (const auto& [outputs, inputs] : {std::pair{5760, 2880}, {4608, 3584}, {3584, 18944}}) {
+        const Selection selection =
+            select_linear(kernel_table(), named_platform(name), {{format}, outputs, inputs}, {}, {});
+        EXPECT_FALSE(selection.emulated());
+        EXPECT_LE(selection.bytes, 1.03 * format.packed_bytes(outputs, inputs)) << name << ", " << to_string(format);
+      }
+    }
+  }
+}
+
+TEST(Selection, GivesTheTableInTheDocs) {
+  std::string table = "| Weights | CPU | CPU, with `--activations none` | CUDA |\n|---|---|---|---|\n";
+  std::vector<WeightFormat> formats = test::packed_formats();
+  formats.insert(formats.begin(), {kBF16});
+  formats.push_back({kInt4, kF16, 24});
+  std::set<std::string> listed;
+  for (const WeightFormat& format : formats) {
+    const auto kernel = [&](const char* platform, bool approximate) {
+      return select_linear(kernel_table(), named_platform(platform), {{format}, 4096, 4096},
+                           {.may_approximate = approximate}, {})
+          .kernel;
+    };
+    if (!listed.insert(to_string(format)).second) continue;
+    table += fmt::format("| {} | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
+                         kernel("avx2", false), kernel("h100", true));
+  }
+  EXPECT_NE(read_text_file("docs/formats.md").find("\n\n" + table + "\n"), std::string::npos)
+      << "docs/formats.md should hold:\n"
+      << table;
 }
 
 TEST(Selection, AnOverrideIsObeyedOrIsAnError) {

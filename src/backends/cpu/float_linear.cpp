@@ -45,16 +45,15 @@ struct Bf16Weights {
   }
 };
 
-// Moved into the fields of an fp16, whose conversion handles subnormals at full speed.
-struct E4m3Weights {
-  static constexpr Element kElement = Element::kE4M3;
+// Floats of 6 or 8 bits.
+template <Element kFormat>
+struct SmallFloatWeights {
+  static constexpr Element kElement = kFormat;
   static constexpr int kUnitBytes = 1;
-  static constexpr float kStep = 256;
-  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
-    constexpr hn::Rebind<int16_t, FloatTag> kHalves;
-    const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(kHalves, load_narrow<int8_t>(units)));
-    const auto bits = hn::And(shifted, hn::Set(kHalves, ~0x4000));
-    return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits));
+  static constexpr float kStep = kHalfStep<kFormat>;
+  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
+    const auto unit = [&](int index) HWY_ATTR { return widen_bytes(units + index * kPanelRows); };
+    return through_half<kFormat>(i < 3 ? unit(i) : fourth_sixes(unit(0), unit(1), unit(2)));
   }
 };
 
@@ -168,7 +167,7 @@ struct FloatProduct : FloatTiles {
   static constexpr Element kElement = Weights::kElement;
   static constexpr int kUnitBytes = Weights::kUnitBytes;
   static constexpr int kBits = bit_width(kElement);
-  static constexpr int kUnitInputs = 8 * kUnitBytes / kBits;
+  static constexpr int kUnitInputs = kBits == 6 ? 4 : 8 * kUnitBytes / kBits;
   static constexpr int kStepInputs = is_wide_float(kElement) ? 128 / kBits : 16;
 
   // Calls visit(input, weights of the panel's rows) for the inputs of one step.
@@ -186,7 +185,7 @@ struct FloatProduct : FloatTiles {
     }
     const uint8_t* units = cursor.codes();
 #pragma GCC unroll 1
-    for (size_t input = 0; input < kStepInputs; input += kUnitInputs, units += kPanelRows * kUnitBytes) {
+    for (size_t input = 0; input < kStepInputs; input += kUnitInputs, units += kPanelRows * kUnitInputs * kBits / 8) {
       NYBBLE_UNROLL
       for (int i = 0; i < kUnitInputs; ++i) {
         Floats weights[kPanelVectors];
@@ -229,8 +228,10 @@ std::unique_ptr<Linear> load_one_of(const Context& context, const LinearLayer& l
 }
 
 std::unique_ptr<Linear> load(const Context& context, const LinearLayer& layer) {
-  return load_one_of<F32Weights, F16Weights, Bf16Weights, E4m3Weights, E2m1Weights, Int4Weights, Int8Weights>(context,
-                                                                                                              layer);
+  using enum Element;
+  return load_one_of<F32Weights, F16Weights, Bf16Weights, SmallFloatWeights<kE4M3>, SmallFloatWeights<kE5M2>,
+                     SmallFloatWeights<kE2M3>, SmallFloatWeights<kE3M2>, E2m1Weights, Int4Weights, Int8Weights>(context,
+                                                                                                                layer);
 }
 
 }  // namespace

@@ -61,16 +61,39 @@ class Int4Weights {
   Bytes shift_;
 };
 
-template <typename Code>
-class Int8Weights {
+// Formats that decode to a whole byte give the bytes of four inputs at a time, with an offset of 128.
+struct Int8Bytes {
+  static constexpr float kStep = 1;
+  static HWY_INLINE Bytes load(const uint8_t* units, int quad) { return hn::LoadU(kU8, units + quad * kUnitStride); }
+};
+
+// Eight times an E2M3 value is a whole number, which for the first 16 codes is the code itself.
+struct E2m3Bytes {
+  static constexpr float kStep = 0.125F;
+  static HWY_INLINE Bytes load(const uint8_t* units, int quad) {
+    const auto unit = [&](int i) HWY_ATTR {
+      return hn::BitCast(kU16, hn::LoadU(kU8, units + (quad / 4 * 3 + i) * kUnitStride));
+    };
+    const Bytes codes = hn::BitCast(kU8, quad % 4 < 3 ? unit(quad % 4) : fourth_sixes(unit(0), unit(1), unit(2)));
+    alignas(16) static constexpr uint8_t kUpper[16] = {16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60};
+    const Bytes low = hn::And(codes, hn::Set(kU8, 15));
+    const Bytes magnitude = hn::IfThenElse(hn::TestBit(codes, hn::Set(kU8, 16)),
+                                           hn::TableLookupBytes(hn::LoadDup128(kU8, kUpper), low), low);
+    const Bytes offset = hn::Set(kU8, 128);
+    return hn::IfThenElse(hn::TestBit(codes, hn::Set(kU8, 32)), hn::Sub(offset, magnitude), hn::Add(offset, magnitude));
+  }
+};
+
+template <typename Source, typename Code>
+class ByteWeights {
  public:
   static constexpr bool kSigned = HWY_ARCH_ARM && sizeof(Code) == 1;
   static constexpr int kOffset = kSigned ? 0 : 128;
-  static constexpr float kStep = 1;
+  static constexpr float kStep = Source::kStep;
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
   HWY_INLINE Ints load(int step) const {
-    const Bytes bytes = hn::LoadU(kU8, units_ + step / sizeof(Code) * kUnitStride);
+    const Bytes bytes = Source::load(units_, step / sizeof(Code));
     if constexpr (sizeof(Code) == 1) return hn::BitCast(kI32, hn::Xor(bytes, hn::Set(kU8, kSigned ? 0x80 : 0)));
     // A unit's first and third byte, then its second and fourth.
     const auto pairs = hn::BitCast(kU16, bytes);
@@ -207,7 +230,7 @@ struct Int8Product : Int8Tiles<Dot> {
     for (int i = 0; i < kBlockInputs; i += kLanes) {
       Ints codes = hn::NearestInt(hn::Mul(hn::Load(kF32, values + i), hn::Set(kF32, factor)));
       if constexpr (sizeof(Code) == 2) {
-        // The order in which Int8Weights widens a unit.
+        // The order in which ByteWeights widens a unit.
         alignas(16) static constexpr int32_t kOrder[4] = {0x03020100, 0x0B0A0908, 0x07060504, 0x0F0E0D0C};
         codes = hn::TableLookupBytes(codes, hn::LoadDup128(kI32, kOrder));
       }
@@ -274,7 +297,11 @@ std::unique_ptr<Linear> load_with(const Context& context, const LinearLayer& lay
     case Element::kInt4:
       return std::make_unique<PanelLinear<Int8Product<Int4Weights, Dot4>>>(context, layer);
     case Element::kInt8:
-      return std::make_unique<PanelLinear<Int8Product<Int8Weights<typename Dot8::Code>, Dot8>>>(context, layer);
+      return std::make_unique<PanelLinear<Int8Product<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>>>(context,
+                                                                                                           layer);
+    case Element::kE2M3:
+      return std::make_unique<PanelLinear<Int8Product<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>>>(context,
+                                                                                                           layer);
     default:
       fail("{} does not take {} weights", kInt8Kernel, to_string(element));
   }

@@ -12,6 +12,8 @@ namespace {
 
 using enum Element;
 
+constexpr double kFp32Tolerance = 1e-4;
+
 bool is_among(Element element, std::initializer_list<Element> elements) {
   return std::ranges::find(elements, element) != elements.end();
 }
@@ -28,9 +30,6 @@ Objection panel_objection(const Platform& platform, const Scheme& scheme, std::i
   const WeightFormat& weights = scheme.weights;
   if (Objection objection = platform_objection(platform)) return objection;
   if (!is_among(weights.element, elements)) return fmt::format("does not take {} weights", to_string(weights.element));
-  if (weights.has_scales() && !is_among(weights.scale, {kE8M0, kF16, kBF16, kF32})) {
-    return fmt::format("does not take {} scales", to_string(weights.scale));
-  }
   if (weights.group % step != 0) {
     return fmt::format("weight groups of {} are not a multiple of {}", weights.group, step);
   }
@@ -42,9 +41,13 @@ Objection panel_objection(const Platform& platform, const Scheme& scheme, std::i
 
 Objection int8_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
   const Scheme& scheme = problem.scheme;
-  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kInt4, kInt8}, kBlockInputs)) return objection;
+  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kInt4, kInt8}, kBlockInputs))
+    return objection;
   if (scheme.weights.element == kInt8 && scheme.weights.zero_points) return "does not take int8 with zero points";
   if (scheme.activations) {
+    if (scheme.activations->element == kInt8 && scheme.activations->has_zero_point()) {
+      return "int8 activations less their zero point do not fit int8";
+    }
     if (int8_factor(scheme.activations->element) != 0) return std::nullopt;
     return fmt::format("{} activations are not exact in int8", to_string(scheme.activations->element));
   }
@@ -54,7 +57,8 @@ Objection int8_objection(const Platform& platform, const LinearProblem& problem,
 }
 
 Objection float_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
-  return panel_objection(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE4M3, kInt4, kInt8}, 16);
+  return panel_objection(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4, kInt8},
+                         16);
 }
 
 uint64_t panel_bytes(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
@@ -70,12 +74,17 @@ KernelTable kernels() {
         return fmt::format("{} integer dot products, activations {}", platform.simd,
                            problem.scheme.activations ? "exact in int8" : "rounded to int8 in blocks of 32");
       },
-      panel_bytes};
-  const Kernel<LinearProblem> floats = {kFloatKernel, float_objection,
-                                        [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
-                                          return fmt::format("{} fp32 products and sums", platform.simd);
-                                        },
-                                        panel_bytes};
+      panel_bytes,
+      // An outlier coarsens the steps of its whole block.
+      [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+        return problem.scheme.activations ? kFp32Tolerance : 0.04;
+      }};
+  const Kernel<LinearProblem> floats = {
+      kFloatKernel, float_objection,
+      [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
+        return fmt::format("{} fp32 products and sums", platform.simd);
+      },
+      panel_bytes, [](const Platform&, const LinearProblem&, const Arithmetic&) { return kFp32Tolerance; }};
   const Kernel<AttentionProblem> paged = {
       kPagedKernel,
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return platform_objection(platform); },
@@ -85,6 +94,10 @@ KernelTable kernels() {
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         const uint64_t value_bytes = arithmetic.float32 ? 4 : 2;
         return value_bytes * problem.kv_heads * page_values(problem.head_dim, find_simd(platform.simd)->lanes);
+      },
+      // The last bit of a key can tip its rounding to bf16.
+      [](const Platform&, const AttentionProblem&, const Arithmetic& arithmetic) {
+        return arithmetic.float32 ? kFp32Tolerance : 0.01;
       }};
   return {{int8, floats}, {paged}};
 }

@@ -26,7 +26,7 @@ struct Context {
 
 // The factor that makes every value of an activation element a whole number that fits int8, or 0 if none does.
 constexpr int int8_factor(Element element) {
-  return element == Element::kInt8 ? 1 : element == Element::kE2M1 ? 2 : element == Element::kE2M3 ? 8 : 0;
+  return is_integer(element) ? 1 : element == Element::kE2M1 ? 2 : element == Element::kE2M3 ? 8 : 0;
 }
 
 // Values that the cache holds for one page of one KV head: keys, and values padded to two vectors.

@@ -25,6 +25,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/input_stage.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels-inl.h"
 
@@ -64,22 +65,16 @@ class PanelLinear final : public Linear {
         pool_(context.backend.pool()),
         problem_(layer.problem),
         layout_(problem_, kLanes),
-        norm_(layer.norm),
+        input_stage_(context.simd, layer),
         weights_(context.workspace.allocate_weights(layout_.bytes())) {
-    pack_weights(layer, layout_, Product::kUnitBytes, pool_, weights_.get());
-    if (norm_) norm_->weight.resize(layout_.inputs);
-    if (std::ranges::any_of(layer.parts, [](const LinearPart& part) { return !part.bias.empty(); })) {
-      const std::vector<float> bias = layer.bias();
-      bias_.resize(layout_.panels * kPanelRows);
-      for (int row = 0; row < problem_.outputs; ++row) bias_[layout_.slot(row)] = bias[row];
-    }
+    terms_ = pack_weights(layer, layout_, Product::kUnitBytes, pool_, weights_.get());
     // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
     for (int first = 0; first < layout_.panels; first = runs_.back().end) {
       const int share = ceil_div(layout_.panels - first, pool_.size());
       runs_.push_back({first, first + (share <= kStreams ? share : round_up(share / 2, kStreams))});
     }
     context.workspace.reserve(sizeof(Chunk) * kSlabRows * ceil_div(layout_.inputs, Product::kChunkInputs),
-                              sizeof(float) * std::max(layout_.inputs, kTaskRows * kPanelRows));
+                              sizeof(float) * std::max<size_t>(input_stage_.scratch_floats(), kTaskRows * kPanelRows));
   }
 
   void apply(const Matrix& input, const Matrix& output, int rows) override {
@@ -108,11 +103,8 @@ class PanelLinear final : public Linear {
   void prepare(const Matrix& input, Range slab) const {
     constexpr int kRows = 4;
     pool_.run(ceil_div(slab.size(), kRows), [&](int task, int worker) HWY_ATTR {
-      float* values = context_.workspace.of_worker(worker);
       for (int row = task * kRows; row < std::min(slab.size(), (task + 1) * kRows); ++row) {
-        std::copy_n(input.row<float>(slab.begin + row), problem_.inputs, values);
-        std::fill(values + problem_.inputs, values + layout_.inputs, 0.0F);
-        if (norm_) normalize(values, problem_.inputs, norm_->weight.data(), norm_->epsilon);
+        float* values = input_stage_.apply(input.row<float>(slab.begin + row), context_.workspace.of_worker(worker));
         Product::store_row(problem_.scheme.activations, values, layout_.inputs,
                            context_.workspace.template shared<Chunk>() + row, slab.size());
       }
@@ -144,14 +136,14 @@ class PanelLinear final : public Linear {
 
   PanelCursor cursor_at(int panel) const { return {layout_, weights_.get() + panel * layout_.panel_bytes}; }
 
-  void start_sums(int panel, int rows, float* sums) const {
-    for (int i = 0; i < kPanelRows; i += kLanes) {
-      const Floats bias = bias_.empty() ? hn::Zero(kF32) : hn::LoadU(kF32, &bias_[panel * kPanelRows + i]);
-      for (int row = 0; row < rows; ++row) hn::Store(bias, kF32, sums + row * kPanelRows + i);
-    }
-  }
-
   void finish_sums(int panel, Range rows, float* sums, const Matrix& output) const {
+    for (int i = 0; !terms_.scales.empty() && i < kPanelRows; i += kLanes) {
+      const Floats scale = hn::LoadU(kF32, &terms_.scales[panel * kPanelRows + i]);
+      const Floats bias = hn::LoadU(kF32, &terms_.bias[panel * kPanelRows + i]);
+      for (float* sum = sums + i; sum < sums + rows.size() * kPanelRows; sum += kPanelRows) {
+        hn::Store(hn::MulAdd(hn::Load(kF32, sum), scale, bias), kF32, sum);
+      }
+    }
     const int column = panel * layout_.columns;
     for (int row = 0; row < rows.size(); ++row) {
       finish_row(problem_.epilogue, sums + row * kPanelRows, std::min(layout_.columns, layout_.output_columns - column),
@@ -167,10 +159,8 @@ class PanelLinear final : public Linear {
     for (int first = run.begin; first < run.begin + length; ++first) {
       const int streams = ceil_div(run.end - first, length);
       std::array<PanelCursor, kStreams> cursors;
-      for (int i = 0; i < streams; ++i) {
-        cursors[i] = cursor_at(first + i * length);
-        start_sums(first + i * length, rows.size(), sums + i * panel_sums);
-      }
+      for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(first + i * length);
+      std::fill_n(sums, streams * panel_sums, 0.0F);
       with_constant<Product::kDirectRows>(rows.size(), [&](auto count) HWY_ATTR {
         multiply_streams<count()>({cursors.data(), size_t{1} * streams}, sums);
       });
@@ -196,7 +186,7 @@ class PanelLinear final : public Linear {
 
   void multiply_panel(int panel, Range slab, Range rows, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
-    start_sums(panel, rows.size(), sums);
+    std::fill_n(sums, rows.size() * kPanelRows, 0.0F);
     PanelCursor cursor = cursor_at(panel);
     const Chunk* chunks = context_.workspace.template shared<Chunk>() + (rows.begin - slab.begin);
     for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += slab.size()) {
@@ -224,9 +214,9 @@ class PanelLinear final : public Linear {
   ThreadPool& pool_;
   LinearProblem problem_;
   PanelLayout layout_;
-  std::optional<RmsNorm> norm_;
+  InputStage input_stage_;
   std::shared_ptr<uint8_t> weights_;
-  std::vector<float> bias_;  // by slot; empty if there is none
+  RowTerms terms_;
   std::vector<Range> runs_;  // of panels, one a task
 };
 

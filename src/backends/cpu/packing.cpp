@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <limits>
 
@@ -33,8 +34,20 @@ void join_nibbles(uint8_t* bytes, int count) {
   }
 }
 
+// The same for 6-bit codes.
+template <typename Unit>
+void join_sixes(uint8_t* bytes, int count) {
+  constexpr auto kLowBits = static_cast<Unit>(0x03030303);
+  std::array<Unit, 4> units{};
+  for (int at = 0; at < count / sizeof units; ++at) {
+    std::memcpy(units.data(), bytes + at * sizeof units, sizeof units);
+    for (int i = 0; i < 3; ++i) units[i] |= (units[3] >> (2 * i) & kLowBits) << 6;
+    std::memcpy(bytes + at * 3 * sizeof(Unit), units.data(), 3 * sizeof(Unit));
+  }
+}
+
 // The units of some inputs of a row, back to back.
-void encode_piece(const WeightPanel& source, int row, Range inputs, Piece& piece) {
+void encode_piece(const WeightPanel& source, int row, Range inputs, int unit_bytes, Piece& piece) {
   const Element element = source.format.element;
   const int present = std::min(inputs.end, source.columns) - inputs.begin;
   const size_t first = source.index(row, inputs.begin);
@@ -48,6 +61,8 @@ void encode_piece(const WeightPanel& source, int row, Range inputs, Piece& piece
   } else {
     std::memcpy(piece.data(), &source.codes[first], present);
     if (bit_width(element) == 4) join_nibbles(piece.data(), inputs.size());
+    if (bit_width(element) == 6)
+      (unit_bytes == 1 ? join_sixes<uint8_t> : join_sixes<uint32_t>)(piece.data(), inputs.size());
   }
 }
 
@@ -66,25 +81,32 @@ void scatter_piece(const PanelLayout& layout, const uint8_t* piece, Range inputs
   }
 }
 
-bool holds_e4m3_nan(const WeightPanel& source, int row) {
-  uint8_t largest = 0;
-  const uint8_t* codes = &source.codes[source.index(row, 0)];
-  for (int i = 0; i < source.columns; ++i) largest = std::max<uint8_t>(largest, codes[i] & 0x7F);
-  return largest == 0x7F;
+// The kernels may read a NaN of 16 bits or fewer as a number, so the row's scale carries it instead.
+bool holds_non_finite(const WeightPanel& source, int row) {
+  const bool halves = source.format.element == Element::kF16;
+  const float* values =
+      halves ? &source.values[source.index(row, 0)] : source.scales.data() + source.group_index(row, 0);
+  uint32_t largest = 0;
+  for (int i = 0; i < (halves ? source.columns : source.groups); ++i)
+    largest = std::max(largest, float_bits(values[i]) << 1);
+  return !std::isfinite(bits_float(largest >> 1)) || source.has_non_finite_code(row);
 }
 
 void pack_headers(const PanelLayout& layout, const WeightPanel& source, int row, int place, uint8_t* panel) {
   const WeightFormat& format = layout.format;
-  const int scale_bytes = bit_width(format.scale) / 8;
-  // The kernel reads E4M3's NaN as a number, so the scales carry it instead.
-  const bool poisoned = format.element == Element::kE4M3 && holds_e4m3_nan(source, row);
+  const int scale_bytes = place % layout.scale_rows == 0 ? bit_width(format.scale) / 8 : 0;
   for (int group = 0; group < source.groups; ++group) {
     uint8_t* header = panel + group * layout.group_bytes;
     const size_t index = source.group_index(row, group);
-    const uint32_t code =
-        encode(format.scale, poisoned ? std::numeric_limits<float>::quiet_NaN() : source.scales[index]);
-    for (int byte = 0; byte < scale_bytes; ++byte) header[place * scale_bytes + byte] = code >> (8 * byte);
-    if (format.zero_points) header[layout.zeros_at + place] = source.zeros[index];
+    const uint32_t code = encode(format.scale, source.scales[index]);
+    for (int byte = 0; byte < scale_bytes; ++byte)
+      header[place / layout.scale_rows * scale_bytes + byte] = code >> (8 * byte);
+    if (!format.zero_points) continue;
+    // Another thread may have the row of the other nibble.
+    const int lanes = layout.rows / kPanelVectors;
+    const int bit = place / lanes * bit_width(format.element);
+    std::atomic_ref(header[layout.zeros_at + bit / 8 * lanes + place % lanes])
+        .fetch_or(source.zeros[index] << bit % 8, std::memory_order_relaxed);
   }
 }
 
@@ -98,8 +120,11 @@ PanelLayout::PanelLayout(const LinearProblem& problem, int lanes)
       panels(ceil_div(output_columns, columns)),
       inputs(round_up(problem.inputs, kBlockInputs)),
       group(format.has_scales() && format.group != 0 ? std::min(format.group, inputs) : inputs),
-      zeros_at(format.has_scales() ? rows * bit_width(format.scale) / 8 : 0),
-      header_bytes(zeros_at + (format.zero_points ? rows : 0)),
+      scale_rows(format.has_blocks() && format.shared_rows % kBlockedPartRows == 0 && format.scale == Element::kF32
+                     ? lanes
+                     : 1),
+      zeros_at(format.has_scales() ? rows / scale_rows * bit_width(format.scale) / 8 : 0),
+      header_bytes(zeros_at + (format.zero_points ? rows * bit_width(format.element) / 8 : 0)),
       input_bytes(rows * bit_width(format.element) / 8),
       group_bytes(header_bytes + size_t{1} * group * input_bytes),
       panel_bytes(size_t{1} * ceil_div(inputs, group) * header_bytes + size_t{1} * inputs * input_bytes) {}
@@ -109,26 +134,35 @@ int PanelLayout::slot(int row) const {
   return column / columns * rows + row / output_columns * columns + column % columns;
 }
 
-void pack_weights(const LinearLayer& layer, const PanelLayout& layout, int unit_bytes, ThreadPool& pool,
-                  uint8_t* packed) {
+RowTerms pack_weights(const LinearLayer& layer, const PanelLayout& layout, int unit_bytes, ThreadPool& pool,
+                      uint8_t* packed) {
   const auto scatter = unit_bytes == 1 ? scatter_piece<1> : unit_bytes == 2 ? scatter_piece<2> : scatter_piece<4>;
+  const std::vector<float> bias = layer.bias();
+  const std::vector<float> outer_scales = layer.outer_scales();
+  RowTerms terms{std::vector<float>(layout.panels * layout.rows, 1), std::vector<float>(layout.panels * layout.rows)};
   layer.for_each_panel(pool, [&](int first_row, const WeightPanel& source) {
     std::vector<uint8_t*> lanes(source.rows);
     for (int row = 0; row < source.rows; ++row) {
       const int slot = layout.slot(first_row + row);
       uint8_t* panel = packed + slot / layout.rows * layout.panel_bytes;
       lanes[row] = panel + slot % layout.rows * unit_bytes;
+      terms.scales[slot] =
+          holds_non_finite(source, row) ? std::numeric_limits<float>::quiet_NaN() : outer_scales[first_row + row];
+      terms.bias[slot] = bias[first_row + row];
       if (layout.format.has_scales()) pack_headers(layout, source, row, slot % layout.rows, panel);
     }
     Piece piece;
     for (int first = 0; first < layout.inputs; first += kPieceInputs) {
       const Range inputs = {first, std::min(layout.inputs, first + kPieceInputs)};
       for (int row = 0; row < source.rows; ++row) {
-        encode_piece(source, row, inputs, piece);
+        encode_piece(source, row, inputs, unit_bytes, piece);
         scatter(layout, piece.data(), inputs, lanes[row]);
       }
     }
   });
+  const bool neutral =
+      std::ranges::count(terms.scales, 1.0F) + std::ranges::count(terms.bias, 0.0F) == 2 * std::ssize(terms.bias);
+  return neutral ? RowTerms{} : terms;
 }
 
 void unpack_row(const PanelLayout& layout, int unit_bytes, const uint8_t* packed, int row, int inputs, float* values) {

@@ -7,6 +7,8 @@
 #define NYBBLE_CPU_PANELS_INL_H
 #endif
 
+#include <cstring>
+
 #include "backends/cpu/packing.h"
 #include "backends/cpu/vectors-inl.h"
 
@@ -14,6 +16,25 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
 constexpr int kPanelRows = kPanelVectors * kLanes;
+
+using Halves = hn::Vec<hn::Rebind<int16_t, FloatTag>>;
+
+HWY_INLINE Halves widen_bytes(const uint8_t* bytes) {
+  return hn::PromoteTo(hn::DFromV<Halves>(), load_narrow<uint8_t>(bytes));
+}
+
+// Small floats move into the fields of an fp16, whose conversion handles subnormals at full speed. Bits above the code
+// are ignored. The result is the value over kHalfStep.
+template <Element kElement>
+HWY_INLINE Floats through_half(Halves codes) {
+  constexpr Minifloat kFormat = minifloat(kElement);
+  constexpr int kGap = 6 + kFormat.mantissa_bits - kFormat.bits;  // exponent bits that fp16 has and this format lacks
+  const Halves extended = hn::ShiftRight<kGap>(hn::ShiftLeft<16 - kFormat.bits>(codes));
+  const Halves bits = hn::And(extended, hn::Set(hn::DFromV<Halves>(), ~(((1 << kGap) - 1) << (15 - kGap))));
+  return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits));
+}
+template <Element kElement>
+constexpr float kHalfStep = 1 << (15 - minifloat(kElement).bias);
 
 // A place in a panel.
 class PanelCursor {
@@ -49,6 +70,13 @@ class PanelCursor {
         scales[v] = low_bf16(hn::PromoteTo(kI32, load_narrow<uint16_t>(header_ + 2 * row)));
       } else if (type == Element::kF16) {
         scales[v] = hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(header_ + 2 * row));
+      } else if (type == Element::kE4M3) {
+        scales[v] =
+            hn::Mul(through_half<Element::kE4M3>(widen_bytes(header_ + row)), hn::Set(kF32, kHalfStep<Element::kE4M3>));
+      } else if (layout_->scale_rows > 1) {
+        float shared = 0;
+        std::memcpy(&shared, header_ + 4 * (first + v), sizeof shared);
+        scales[v] = hn::Set(kF32, shared);
       } else {
         scales[v] = hn::BitCast(kF32, hn::LoadU(kU8, header_ + 4 * row));
       }
@@ -57,7 +85,10 @@ class PanelCursor {
 
   HWY_INLINE Ints zero_points(Element element, int vector) const {
     if (!layout_->format.zero_points) return hn::Set(kI32, middle_code(element));
-    return hn::PromoteTo(kI32, load_narrow<uint8_t>(header_ + layout_->zeros_at + vector * kLanes));
+    const int bit = vector * bit_width(element);
+    const Ints bytes = hn::PromoteTo(kI32, load_narrow<uint8_t>(header_ + layout_->zeros_at + bit / 8 * kLanes));
+    if (element == Element::kInt8) return bytes;
+    return bit % 8 == 0 ? hn::And(bytes, hn::Set(kI32, 15)) : hn::ShiftRight<4>(bytes);
   }
 
  private:
@@ -71,6 +102,14 @@ class PanelCursor {
 HWY_INLINE Bytes nibbles(const uint8_t* units, bool high) {
   const auto bytes = hn::BitCast(kU16, hn::LoadU(kU8, units));
   return hn::And(hn::BitCast(kU8, high ? hn::ShiftRight<4>(bytes) : bytes), hn::Set(kU8, 0x0F));
+}
+
+// The fourth 6-bit codes of three units, from the top two bits of their bytes. `T` has lanes of 16 bits.
+template <typename T>
+HWY_INLINE T fourth_sixes(T first, T second, T third) {
+  const T tops = hn::Set(hn::DFromV<T>(), static_cast<hn::TFromV<T>>(0xC0C0));
+  return hn::Or(hn::Or(hn::ShiftRight<6>(hn::And(first, tops)), hn::ShiftRight<4>(hn::And(second, tops))),
+                hn::ShiftRight<2>(hn::And(third, tops)));
 }
 
 // Twice the value of each E2M1 code, which is a whole number, plus kOffset.

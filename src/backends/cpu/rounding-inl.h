@@ -35,17 +35,36 @@ HWY_INLINE Floats round_to(const Minifloat& element, Floats values) {
   return hn::CopySign(hn::Sub(hn::Add(magnitude, shifter), shifter), values);
 }
 
-// Replaces the values of one group by their elements, and returns the group's scale.
+HWY_INLINE Extent extent_of(const ActivationRounding& rounding, const float* values, int count) {
+  if (rounding.rule != ScaleRule::kMinMax) return {largest_magnitude(values, count)};
+  Floats below = hn::Zero(kF32);
+  Floats above = hn::Zero(kF32);
+  for (int i = 0; i < count; i += kLanes) {
+    below = hn::Max(below, hn::Neg(hn::Load(kF32, values + i)));
+    above = hn::Max(above, hn::Load(kF32, values + i));
+  }
+  return {largest_magnitude(values, count), -max_of(below), max_of(above)};
+}
+
+HWY_INLINE Floats round_to_integer(const ActivationRounding& rounding, const GroupScale& scale, Floats values) {
+  const Floats zero = hn::Set(kF32, scale.zero);
+  const Floats code = rounding.by_reciprocal ? hn::Add(hn::Round(hn::Mul(values, hn::Set(kF32, 1 / scale.step))), zero)
+                                             : hn::Round(hn::Add(hn::Div(values, hn::Set(kF32, scale.step)), zero));
+  const int middle = middle_code(rounding.element);
+  return hn::Sub(hn::Neg(at_most(hn::Neg(at_most(code, middle - 1)), middle)), zero);
+}
+
+// Replaces the values of one group by their elements less the zero point, and returns the group's step.
 HWY_INLINE float quantize_group(const ActivationRounding& rounding, float* values, int count) {
-  const float scale = rounding.scale(largest_magnitude(values, count));
+  const GroupScale scale = rounding.scale(extent_of(rounding, values, count));
   const Minifloat element = minifloat(rounding.element);
   for (int i = 0; i < count; i += kLanes) {
-    const Floats scaled = hn::Div(hn::Load(kF32, values + i), hn::Set(kF32, scale));
-    hn::Store(rounding.element == Element::kInt8 ? hn::Neg(at_most(hn::Neg(at_most(hn::Round(scaled), 127)), 128))
-                                                 : round_to(element, scaled),
+    const Floats x = hn::Load(kF32, values + i);
+    hn::Store(is_integer(rounding.element) ? round_to_integer(rounding, scale, x)
+                                           : round_to(element, hn::Div(x, hn::Set(kF32, scale.step))),
               kF32, values + i);
   }
-  return scale;
+  return scale.step;
 }
 
 }  // namespace nybble::cpu::HWY_NAMESPACE

@@ -6,9 +6,16 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp linear.cpp repack.cpp runtime.cpp step_upload.cpp
-  device/attention.cu device/emulation.cu device/linear_float.cu device/linear_integer.cu device/prologue.cu
-  device/rope.cu device/rows.cu device/sampling.cu)
+  attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp runtime.cpp step_upload.cpp
+  device/attention.cu device/emulation.cu device/prologue.cu device/rope.cu device/rows.cu device/sampling.cu)
+# One file of products for each element, so that they compile in parallel.
+foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
+  file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[
+#include "backends/cuda/device/product.cuh"
+template cudaError_t nybble::cuda::launch_product_of<nybble::Element::k@element@>(const Queue&, const ProductArgs&);
+]])
+  target_sources(nybble_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
+endforeach()
 target_link_libraries(nybble_cuda PRIVATE CUDA::cudart_static)
 set(cuda_flags
   "-gencode=arch=compute_80,code=[sm_80,compute_80]" -gencode=arch=compute_90a,code=sm_90a

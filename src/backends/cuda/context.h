@@ -35,6 +35,7 @@ struct Context {
   DeviceStep step;
   Scratch activations;  // a product's prepared input, or attention's queries
   Scratch token_scales;
+  Scratch rotated;  // two fp32 copies of a product's input
   Scratch dequantized;
   Scratch partials;
   DeviceBuffer arrivals;

@@ -20,7 +20,7 @@ constexpr Kernel<LinearProblem> kMma = {
     [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Objection {
       if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
       if (layout_for(problem.scheme.weights, problem.inputs)) return std::nullopt;
-      return fmt::format("cannot decode {}; groups must be multiples of 32", to_string(problem.scheme.weights));
+      return fmt::format("has no decoder for {}", to_string(problem.scheme.weights));
     },
     [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
       return fmt::format("{}{}bf16 tensor cores, fp32 sums",
@@ -29,7 +29,8 @@ constexpr Kernel<LinearProblem> kMma = {
     },
     [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
       return layout_for(problem.scheme.weights, problem.inputs).value().bytes(problem.outputs);
-    }};
+    },
+    [](const Platform&, const LinearProblem&, const Arithmetic&) { return kBf16LinearTolerance; }};
 
 constexpr Kernel<AttentionProblem> kPaged = {
     "cuda_paged",
@@ -44,7 +45,8 @@ constexpr Kernel<AttentionProblem> kPaged = {
     },
     [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
       return sizeof(uint16_t) * 2 * kPageTokens * problem.kv_heads * padded_head(problem.head_dim);
-    }};
+    },
+    [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
 
 }  // namespace
 

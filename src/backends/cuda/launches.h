@@ -46,31 +46,48 @@ struct DeviceStep {
   int32_t* sampled = nullptr;  // holds the last step's tokens until this one samples
 };
 
-// Norm and activation rounding, into bf16, padded with zeros to the output's stride. A scale for the whole token is
-// left out and goes to `token_scales`.
+inline constexpr int kWidestSylvester = 256;
+
+// Gathers, normalises, multiplies by the gains, rotates and rounds. The output is padded with zeros to its stride.
+// A stored scale is left out of it, and so is one for the whole token, which goes to `token_scales`.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
-  const float* norm_weight = nullptr;
+  const int32_t* order = nullptr;
+  bool normalizes = false;
   float epsilon = 0;
+  const float* gains = nullptr;
+  int sylvester = 1;
+  float rotation_factor = 1;
   bool rounds = false;
-  ActivationRounding rounding;
+  ActivationRounding rounding;  // groups are powers of two from 8 to 256
   float* token_scales = nullptr;
 };
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows);
+
+// A rotation's dense factor, between fp32 matrices. Each of its entries stands for a run of inputs.
+struct MixArgs {
+  Matrix from;
+  Matrix to;
+  const float* matrix = nullptr;
+  int dense = 0;
+  int run = 1;
+};
+cudaError_t launch_mix(const Queue& queue, const MixArgs& args, int rows);
 
 struct ProductArgs {
   const uint8_t* weights = nullptr;
   WeightLayout layout;
   int outputs = 0;
   Epilogue epilogue = Epilogue::kStore;
-  Matrix input;  // bf16, with zeros up to the end of the last tile
+  Matrix input;           // bf16, with zeros up to the end of the last tile
+  float input_scale = 1;  // unless there is one for each token
   const float* token_scales = nullptr;
   Matrix output;
   int rows = 0;
 };
-cudaError_t launch_float_product(const Queue& queue, const ProductArgs& args);
-cudaError_t launch_integer_product(const Queue& queue, const ProductArgs& args);
+template <Element kElement>
+cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args);
 
 cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uint8_t* bf16_strips, int strip_bytes,
                            const Matrix& output);
@@ -85,6 +102,7 @@ struct PlainWeights {
   const uint8_t* rows;
   PlainLayout layout;
   const float* bias;
+  const float* outer_scales;
   int outputs;
   int inputs;
   bool gated;

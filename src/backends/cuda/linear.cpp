@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/cuda/context.h"
+#include "backends/cuda/input_stage.h"
 #include "backends/cuda/repack.h"
 
 namespace nybble::cuda {
@@ -28,32 +28,27 @@ void upload_panels(Context& context, uint8_t* device, int rows, FunctionRef<size
   }
 }
 
-// The prologue, which the fused and the emulated product share.
+template <size_t kRow = 0>
+void launch_product(const Queue& queue, const ProductArgs& args) {
+  if constexpr (kRow < kDecoders.size()) {
+    constexpr Element kElement = kDecoders[kRow].element;
+    args.layout.element == kElement ? check(launch_product_of<kElement>(queue, args))
+                                    : launch_product<kRow + 1>(queue, args);
+  }
+}
+
+// What the fused and the emulated product share.
 class PreparedLinear : public Linear {
  public:
-  PreparedLinear(Context& context, const LinearLayer& layer) : context_(context), problem_(layer.problem) {
-    if (layer.norm) {
-      norm_weight_ = copy_to_device(layer.norm->weight, context.queue.stream);
-      epsilon_ = layer.norm->epsilon;
-    }
-    if (!prepares()) return;
-    context.activations.reserve(sizeof(uint16_t) * context.options.limits.rows * stride());
-    context.token_scales.reserve(sizeof(float) * context.options.limits.rows);
-  }
+  PreparedLinear(Context& context, const LinearLayer& layer)
+      : context_(context),
+        outputs_(layer.problem.outputs),
+        epilogue_(layer.problem.epilogue),
+        input_stage_(context, layer) {}
 
   void apply(const Matrix& input, const Matrix& output, int rows) final {
-    ProductArgs product{
-        .outputs = problem_.outputs, .epilogue = problem_.epilogue, .input = input, .output = output, .rows = rows};
-    const std::optional<ActivationRounding>& rounding = problem_.scheme.activations;
-    if (prepares()) {
-      float* token_scales = rounding && rounding->group == 0 ? context_.token_scales.as<float>() : nullptr;
-      product.input = {context_.activations.as<void>(), Element::kBF16, problem_.inputs, stride()};
-      product.token_scales = token_scales;
-      check(launch_prologue(context_.queue,
-                            {input, product.input, norm_weight_.as<float>(), epsilon_, rounding.has_value(),
-                             rounding.value_or(ActivationRounding{}), token_scales},
-                            rows));
-    }
+    ProductArgs product{.outputs = outputs_, .epilogue = epilogue_, .output = output, .rows = rows};
+    input_stage_.apply(input, product);
     multiply(product);
   }
 
@@ -61,18 +56,13 @@ class PreparedLinear : public Linear {
   virtual void multiply(ProductArgs product) = 0;
 
   Context& context() const { return context_; }
-  bool gated() const { return problem_.epilogue == Epilogue::kGated; }
+  bool gated() const { return epilogue_ == Epilogue::kGated; }
 
  private:
-  bool prepares() const {
-    return norm_weight_.size() > 0 || problem_.scheme.activations || stride() != problem_.inputs;
-  }
-  int stride() const { return round_up(problem_.inputs, kTileInputs); }
-
   Context& context_;
-  LinearProblem problem_;
-  DeviceBuffer norm_weight_;
-  float epsilon_ = 0;
+  int outputs_;
+  Epilogue epilogue_;
+  InputStage input_stage_;
 };
 
 class FusedLinear : public PreparedLinear {
@@ -83,11 +73,13 @@ class FusedLinear : public PreparedLinear {
         weights_(layout_.bytes(layer.problem.outputs)) {
     const int outputs = layer.problem.outputs;
     const int rows = context.options.dummy_weights ? std::min(outputs, 2 * kStripRows) : outputs;
-    const std::vector<float> bias = layer.bias();
+    std::vector<RowTerms> terms(outputs);
+    std::ranges::transform(layer.outer_scales(), layer.bias(), terms.begin(),
+                           [](float scale, float bias) { return RowTerms{scale, bias}; });
     std::vector<std::array<WeightPanel, 2>> panels(context.pool.size());
     upload_panels(
         context, weights_.as<uint8_t>(), rows, [&](int count) { return layout_.bytes(count); },
-        [&](Range range, int worker, uint8_t* strips) { pack(layer, bias, range, panels[worker], strips); });
+        [&](Range range, int worker, uint8_t* strips) { pack(layer, terms, range, panels[worker], strips); });
     if (rows == outputs) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
                                ceil_div(outputs, kStripRows)));
@@ -100,8 +92,8 @@ class FusedLinear : public PreparedLinear {
 
  private:
   // In a gated layer the rows of the two parts alternate.
-  void pack(const LinearLayer& layer, const std::vector<float>& bias, Range range, std::array<WeightPanel, 2>& panels,
-            uint8_t* strips) const {
+  void pack(const LinearLayer& layer, const std::vector<RowTerms>& terms, Range range,
+            std::array<WeightPanel, 2>& panels, uint8_t* strips) const {
     const int parts = gated() ? 2 : 1;
     const auto first_of = [&](int part) { return part * layer.problem.output_columns() + range.begin / parts; };
     for (int part = 0; part < parts; ++part)
@@ -109,7 +101,7 @@ class FusedLinear : public PreparedLinear {
     for (int first = 0; first < range.size(); first += kStripRows) {
       std::array<StripRow, kStripRows> rows;
       for (int i = first; i < std::min(range.size(), first + kStripRows); ++i) {
-        rows[i - first] = {&panels[i % parts], i / parts, bias[first_of(i % parts) + i / parts]};
+        rows[i - first] = {&panels[i % parts], i / parts, terms[first_of(i % parts) + i / parts]};
       }
       pack_strip(layout_, rows, strips + layout_.bytes(first));
     }
@@ -118,7 +110,7 @@ class FusedLinear : public PreparedLinear {
   void multiply(ProductArgs product) override {
     product.weights = weights_.as<uint8_t>();
     product.layout = layout_;
-    check((is_integer(layout_.element) ? launch_integer_product : launch_float_product)(context().queue, product));
+    launch_product(context().queue, product);
   }
 
   WeightLayout layout_;
@@ -132,9 +124,11 @@ class EmulatedLinear : public PreparedLinear {
       : PreparedLinear(context, layer),
         slice_layout_(layout_for({Element::kBF16}, layer.problem.inputs).value()),
         bias_(copy_to_device(layer.bias(), context.queue.stream)),
+        outer_scales_(copy_to_device(layer.outer_scales(), context.queue.stream)),
         plain_{nullptr,
                PlainLayout(layer.problem.scheme.weights, layer.problem.inputs),
                bias_.as<float>(),
+               outer_scales_.as<float>(),
                layer.problem.outputs,
                layer.problem.inputs,
                gated()},
@@ -171,12 +165,13 @@ class EmulatedLinear : public PreparedLinear {
       check(launch_dequantize(queue, plain_, slice, slice_layout_, context().dequantized.as<uint8_t>()));
       product.outputs = slice.size();
       product.output = output.slice({slice.begin / rows_a_column, slice.end / rows_a_column});
-      check(launch_float_product(queue, product));
+      launch_product(queue, product);
     }
   }
 
   WeightLayout slice_layout_;
   DeviceBuffer bias_;
+  DeviceBuffer outer_scales_;
   PlainWeights plain_;
   DeviceBuffer rows_;
 };

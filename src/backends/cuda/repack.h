@@ -11,7 +11,7 @@ namespace nybble::cuda {
 struct StripRow {
   const WeightPanel* panel = nullptr;
   int row = 0;
-  float bias = 0;
+  RowTerms terms = {1, 0};
 };
 
 // Fills layout.strip_bytes at `strip`.

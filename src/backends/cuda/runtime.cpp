@@ -46,11 +46,4 @@ void copy_to_device(void* to, const void* from, size_t bytes, cudaStream_t strea
   check(cudaStreamSynchronize(stream));
 }
 
-DeviceBuffer copy_to_device(std::span<const float> values, cudaStream_t stream) {
-  if (values.empty()) return {};
-  DeviceBuffer buffer(values.size_bytes());
-  copy_to_device(buffer.as<void>(), values.data(), values.size_bytes(), stream);
-  return buffer;
-}
-
 }  // namespace nybble::cuda

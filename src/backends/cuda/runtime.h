@@ -5,7 +5,6 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
-#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -50,6 +49,12 @@ class DeviceBuffer {
 
 // Waits until the copy is done.
 void copy_to_device(void* to, const void* from, size_t bytes, cudaStream_t stream);
-DeviceBuffer copy_to_device(std::span<const float> values, cudaStream_t stream);
+template <typename T>
+DeviceBuffer copy_to_device(const std::vector<T>& values, cudaStream_t stream) {
+  if (values.empty()) return {};
+  DeviceBuffer buffer(sizeof(T) * values.size());
+  copy_to_device(buffer.as<void>(), values.data(), buffer.size(), stream);
+  return buffer;
+}
 
 }  // namespace nybble::cuda

@@ -1,26 +1,26 @@
 #include "backends/cuda/weight_layout.h"
 
+#include <algorithm>
+
 namespace nybble::cuda {
 namespace {
 
-std::optional<Scaling> scaling_for(const WeightFormat& format, int inputs) {
-  if (!format.has_scales()) return Scaling::kNone;
-  if (format.is_mx() && (format.element == Element::kE2M1 || format.element == Element::kE4M3)) return Scaling::kMx;
+bool holds(Scaling scaling, const WeightFormat& format, int inputs) {
   const bool whole_rows = format.groups(inputs) == 1;
-  if (format.element == Element::kInt8 && whole_rows && !format.zero_points) return Scaling::kNone;
-  if (format.element != Element::kInt4) return std::nullopt;
-  if (whole_rows || format.group % 64 == 0) return Scaling::kGroup64;
-  if (format.group % 32 == 0) return Scaling::kGroup32;
-  return std::nullopt;
+  if (scaling == Scaling::kNone) return whole_rows && !format.zero_points;
+  if (scaling == Scaling::kMx) return format.is_mx();
+  if (scaling == Scaling::kNv) return format == kNvfp4;
+  return whole_rows || format.group % (kTileInputs / groups_in_record(scaling)) == 0;
 }
 
 }  // namespace
 
 std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
-  const std::optional<Scaling> scaling = scaling_for(format, inputs);
-  if (!scaling) return std::nullopt;
-  WeightLayout layout{format.has_scales() ? format.element : Element::kBF16, *scaling, format.zero_points,
-                      ceil_div(inputs, kTileInputs)};
+  const Element element = format.has_scales() ? format.element : Element::kBF16;
+  const auto* decoder = std::ranges::find_if(
+      kDecoders, [&](const Decoder& row) { return row.element == element && holds(row.scaling, format, inputs); });
+  if (decoder == kDecoders.end()) return std::nullopt;
+  WeightLayout layout{element, decoder->scaling, format.zero_points, ceil_div(inputs, kTileInputs)};
   if (layout.scaling == Scaling::kGroup64) {
     layout.tiles_per_record = format.groups(inputs) == 1 ? layout.tiles : format.group / kTileInputs;
   }

@@ -4,10 +4,12 @@
 //
 // A strip is 16 rows of the matrix, and is contiguous: its tiles of codes, its scale records, then a RowTerms a row.
 // A tile is 64 inputs of a strip: four A operands of mma.m16n8k16, each also one warp's share of a wgmma operand.
-// It is stored as 16-byte vectors, [vector][lane], so that a lane loads its own fragments with no shuffle.
+// It is stored as 16-byte vectors, [vector][lane], so that a lane loads its own fragments with no shuffle. A 6-bit
+// tile is a vector a lane of four of the bits, then 8 bytes a lane of the other two.
 // Rows 2g and 2g + 1 take the operand's rows g and g + 8, which leaves two neighbouring outputs in one thread; in a
 // gated layer they are a gate and its up. A record holds the scales of one tile, and may serve several in a row.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -23,9 +25,39 @@ inline constexpr int kTileInputs = 64;
 enum class Scaling {
   kNone,     // nothing: the row's scale follows the sum
   kMx,       // a bf16 exponent byte for each row and 32 inputs: [row][half of the tile]
+  kNv,       // a byte for each row and 16 inputs, [row][quarter]: bits 4 to 11 of a bf16 that starts as kNvScaleBase
   kGroup64,  // bf16 scales, [group][row], for one group in a tile; then any zero points, [byte][row]
   kGroup32,  // for two groups, whose 4-bit zero points share a byte
+  kGroup16,  // for four
 };
+
+inline constexpr uint32_t kNvScaleBase = 0x7000;
+
+struct Decoder {
+  Element element;
+  Scaling scaling;
+};
+
+// The products that are built. A format gets the first that can hold it.
+inline constexpr auto kDecoders = std::to_array<Decoder>({
+    {Element::kBF16, Scaling::kNone},
+    {Element::kE2M1, Scaling::kMx},
+    {Element::kE2M1, Scaling::kNv},
+    {Element::kE2M3, Scaling::kMx},
+    {Element::kE3M2, Scaling::kMx},
+    {Element::kE4M3, Scaling::kMx},
+    {Element::kE4M3, Scaling::kGroup64},
+    {Element::kE4M3, Scaling::kGroup32},
+    {Element::kE5M2, Scaling::kMx},
+    {Element::kE5M2, Scaling::kGroup64},
+    {Element::kInt4, Scaling::kGroup64},
+    {Element::kInt4, Scaling::kGroup32},
+    {Element::kInt4, Scaling::kGroup16},
+    {Element::kInt8, Scaling::kNone},
+    {Element::kInt8, Scaling::kGroup64},
+    {Element::kInt8, Scaling::kGroup32},
+    {Element::kInt8, Scaling::kGroup16},
+});
 
 // A sum becomes sum * scale + bias, in fp32.
 struct RowTerms {
@@ -34,7 +66,10 @@ struct RowTerms {
 };
 
 constexpr int tile_bytes(Element element) { return kStripRows * kTileInputs * bit_width(element) / 8; }
-constexpr int groups_in_record(Scaling scaling) { return scaling == Scaling::kGroup32 ? 2 : 1; }
+// Pairs of bytes that a row has in a record, before any zero points.
+constexpr int groups_in_record(Scaling scaling) {
+  return scaling == Scaling::kGroup16 ? 4 : (scaling == Scaling::kGroup32 || scaling == Scaling::kNv ? 2 : 1);
+}
 constexpr int zeros_at(Scaling scaling) { return groups_in_record(scaling) * kStripRows * 2; }
 constexpr int record_bytes(Element element, Scaling scaling, bool zero_points) {
   if (scaling == Scaling::kNone) return 0;
@@ -44,6 +79,12 @@ constexpr int record_bytes(Element element, Scaling scaling, bool zero_points) {
 
 // A small float's bits go to the foot of a bf16's exponent, where they read as its value over 2 to this power.
 constexpr int missing_exponent(Element element) { return 127 - minifloat(element).bias; }
+
+// The bits of a pair of bf16 that a 6-bit float has and E2M1 lacks, and how far up each of eight pairs stores them.
+constexpr uint32_t extra_bits_mask(Element element) { return element == Element::kE2M3 ? 0x00300030 : 0x02200220; }
+constexpr int extra_bits_shift(Element element, int pair) {
+  return element == Element::kE2M3 ? 2 * pair - 4 : pair / 4 * 8 + pair % 4 - 5;
+}
 
 struct WeightLayout {
   Element element = Element::kBF16;

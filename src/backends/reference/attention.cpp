@@ -45,6 +45,8 @@ class EmulatedAttention : public Attention {
     }
     const float* keys_and_values = head_of(row, shape_.heads).data();
     const bool float32 = backend_.options().arithmetic.float32;
+    for (int i = 0; backend_.options().bf16_queries && i < shape_.heads * shape_.head_dim; ++i)
+      row[i] = decode_bf16(encode_bf16(row[i]));
     std::transform(keys_and_values, keys_and_values + token_floats(), cached(span, position),
                    [&](float value) { return float32 ? value : decode_bf16(encode_bf16(value)); });
   }

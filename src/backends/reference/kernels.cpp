@@ -21,6 +21,9 @@ KernelTable kernels() {
       },
       [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
         return PlainLayout(problem.scheme.weights, problem.inputs).row_bytes() * problem.outputs;
+      },
+      [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
+        return platform.device == Device::kCpu ? 1e-9 : kBf16LinearTolerance;
       }};
   const Kernel<AttentionProblem> attention = {
       kEmulation, no_objection<AttentionProblem>,
@@ -30,6 +33,9 @@ KernelTable kernels() {
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
         const uint64_t value_bytes = platform.device == Device::kCpu ? 4 : 2;
         return value_bytes * 2 * kPageTokens * problem.kv_heads * problem.head_dim;
+      },
+      [](const Platform& platform, const AttentionProblem&, const Arithmetic&) {
+        return platform.device == Device::kCpu ? 1e-9 : kBf16AttentionTolerance;
       }};
   return {{linear}, {attention}};
 }

@@ -11,6 +11,7 @@ class EmulatedLinear : public Linear {
         problem_(layer.problem),
         norm_(layer.norm),
         bias_(layer.bias()),
+        outer_scales_(layer.outer_scales()),
         layout_(problem_.scheme.weights, problem_.inputs),
         weights_(layout_.row_bytes() * problem_.outputs) {
     layer.for_each_panel(backend.pool(), [&](int first, const WeightPanel& panel) {
@@ -23,6 +24,7 @@ class EmulatedLinear : public Linear {
     for (int row = 0; row < rows; ++row) {
       auto& x = inputs.emplace_back(input.row<float>(row), input.row<float>(row) + problem_.inputs);
       if (norm_) normalize(*norm_, x);
+      transform_inputs(problem_.scheme.transform, x);
       if (problem_.scheme.activations) round_activations(*problem_.scheme.activations, x);
     }
     const int columns = problem_.output_columns();
@@ -55,7 +57,8 @@ class EmulatedLinear : public Linear {
     dequantize(weight_row, weights.data());
     std::vector<double> sums;
     sums.reserve(inputs.size());
-    for (const std::vector<float>& x : inputs) sums.push_back(bias_[weight_row] + dot(x, weights));
+    for (const std::vector<float>& x : inputs)
+      sums.push_back(bias_[weight_row] + dot(x, weights) * outer_scales_[weight_row]);
     return sums;
   }
 
@@ -63,6 +66,7 @@ class EmulatedLinear : public Linear {
   LinearProblem problem_;
   std::optional<RmsNorm> norm_;
   std::vector<float> bias_;
+  std::vector<float> outer_scales_;
   PlainLayout layout_;
   HostBuffer weights_;
 };

@@ -16,14 +16,30 @@ void normalize(const RmsNorm& norm, std::span<float> values) {
   for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * inverse * norm.weight[i];
 }
 
+void transform_inputs(const InputTransform& transform, std::span<float> values) {
+  for (size_t i = 0; i < transform.prescale.size(); ++i) values[i] *= transform.prescale[i];
+  if (transform.rotation) {
+    const std::vector<float> before(values.begin(), values.end());
+    const size_t size = transform.rotation->size();
+    for (size_t j = 0; j < values.size(); ++j) {
+      double sum = 0;
+      for (size_t i = 0; i < size; ++i)
+        sum += double{before[j / size * size + i]} * transform.rotation->at(i, j % size);
+      values[j] = sum;
+    }
+  }
+  const std::vector<float> unordered(values.begin(), values.end());
+  for (size_t j = 0; j < transform.order.size(); ++j) values[j] = unordered[transform.order[j]];
+}
+
 void round_activations(const ActivationRounding& rounding, std::span<float> values) {
   const size_t width = rounding.group == 0 ? values.size() : rounding.group;
   for (size_t first = 0; first < values.size(); first += width) {
     const std::span<float> group = values.subspan(first, std::min(width, values.size() - first));
-    float largest = 0;
-    for (const float value : group) largest = larger_magnitude(largest, value);
-    const float scale = rounding.scale(largest);
-    for (float& value : group) value = rounding.quantize(value / scale) * scale;
+    Extent extent;
+    for (const float value : group) extent.add(value);
+    const GroupScale scale = rounding.scale(extent);
+    for (float& value : group) value = rounding.quantize(value, scale) * scale.step;
   }
 }
 

@@ -1,35 +1,76 @@
 #include "checkpoint/dialects/dialect.h"
 
 #include <fmt/core.h>
-#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/strings.h"
 
 namespace nybble {
+namespace {
 
-std::unique_ptr<Dialect> open_dialect(const Setting& quantization) {
-  if (quantization.entries().empty()) return nullptr;
-  const Setting method = quantization["quant_method"];
-  const std::string name = method.keyword();
-  if (name == "awq" || name == "awq_marlin" || name == "auto_awq") return open_awq(quantization);
-  if (name == "quark") return open_quark(quantization);
-  method.reject(
-      fmt::format("is '{}', an unknown quantization method; awq and quark are supported", method.as<std::string>()));
+struct Method {
+  std::string_view name;
+  std::unique_ptr<Dialect> (*open)(const Setting&);
+};
+
+constexpr auto kMethods = std::to_array<Method>({{"auto-round", open_auto_round},
+                                                 {"awq", open_awq},
+                                                 {"compressed-tensors", open_compressed_tensors},
+                                                 {"fp8", open_fp8},
+                                                 {"gptq", open_gptq},
+                                                 {"modelopt", open_modelopt},
+                                                 {"mxfp8", open_fp8},
+                                                 {"quark", open_quark}});
+
+std::string usual_name(std::string name) {
+  if (name == "awq_marlin" || name == "auto_awq") return "awq";
+  if (name == "gptq_marlin" || name == "auto_gptq") return "gptq";
+  if (name.starts_with("modelopt_")) return "modelopt";
+  std::ranges::replace(name, '_', '-');
+  return name == "intel/auto-round" ? "auto-round" : name;
 }
 
-std::vector<std::string> read_names(const Setting& list) {
-  std::vector<std::string> names;
-  for (const Setting& item : list.items()) names.push_back(item.as<std::string>());
-  return names;
+// Older exports keep their settings in a file of their own, which need not name the method.
+Setting read_side_file(const std::filesystem::path& folder, std::string& method) {
+  if (Setting modelopt = Setting::load_if_present(folder / "hf_quant_config.json")["quantization"]) {
+    method = "modelopt";
+    return modelopt;
+  }
+  for (const char* file : {"quantize_config.json", "quant_config.json"}) {
+    Setting side = Setting::load_if_present(folder / file);
+    if (side.entries().empty()) continue;
+    const bool awq = side["w_bit"] || side["q_group_size"] || side["zero_point"];
+    method = usual_name(side["quant_method"].keyword(awq ? "awq" : "gptq"));
+    return side;
+  }
+  return {};
 }
 
-bool matches_glob(const std::string& pattern, const std::string& module) {
-  return ::fnmatch(pattern.c_str(), module.c_str(), FNM_NOESCAPE) == 0;
-}
+}  // namespace
 
-bool matches_part(const std::string& pattern, const std::string& module) {
-  const size_t first = pattern.find_first_not_of('.');
-  if (first == std::string::npos) return false;
-  const std::string parts = pattern.substr(first, pattern.find_last_not_of('.') + 1 - first);
-  return matches_glob("*." + parts + ".*", "." + module + ".");
+std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config) {
+  Setting quantization =
+      config["quantization_config"] | config["text_config"]["quantization_config"] | config["compression_config"];
+  std::string name;
+  const Setting side = read_side_file(folder, name);
+  if (quantization.entries().empty()) {
+    if (!side) return nullptr;
+    quantization = side;
+  } else {
+    // The file may say more than the config, such as how zero points are stored.
+    if (side && usual_name(quantization["quant_method"].keyword(name)) == name) quantization = quantization.over(side);
+    if (!side || quantization["quant_method"])
+      name = usual_name(ascii_lower(quantization["quant_method"].as<std::string>()));
+  }
+  std::vector<std::string> known;
+  for (const Method& method : kMethods) {
+    if (method.name == name) return method.open(quantization);
+    known.emplace_back(method.name);
+  }
+  quantization["quant_method"].reject(
+      fmt::format("is '{}', an unknown quantization method; {} are supported", name, join(known)));
 }
 
 }  // namespace nybble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -36,18 +37,24 @@ class Dialect {
 
   // Takes the tensors of a module that has no plain float weight.
   virtual ModuleWeights read(TensorStore& tensors, const Module& module) const = 0;
+
+  // Adds the rotation of a module, which it may have whether it is quantized or not. Dummy weights have no tensors.
+  virtual void add_rotation(TensorStore* /*tensors*/, const Module& /*module*/, InputTransform& /*transform*/) {}
+
+  // Whether the config asks for a dynamic scale over a whole batch. That would let requests change each other's
+  // answers, so the scheme has one for each token.
+  virtual bool shares_scales_across_tokens() const { return false; }
 };
 
-// The reader for a config's quantization_config; null if there is none.
-std::unique_ptr<Dialect> open_dialect(const Setting& quantization);
+// The reader for a model's quantization config, wherever its producer keeps that; null if there is none.
+std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config);
 
+std::unique_ptr<Dialect> open_auto_round(const Setting& quantization);
 std::unique_ptr<Dialect> open_awq(const Setting& quantization);
+std::unique_ptr<Dialect> open_compressed_tensors(const Setting& quantization);
+std::unique_ptr<Dialect> open_fp8(const Setting& quantization);
+std::unique_ptr<Dialect> open_gptq(const Setting& quantization);
+std::unique_ptr<Dialect> open_modelopt(const Setting& quantization);
 std::unique_ptr<Dialect> open_quark(const Setting& quantization);
-
-std::vector<std::string> read_names(const Setting& list);
-bool matches_glob(const std::string& pattern, const std::string& module);
-// Whether the pattern, which may be a glob, matches whole parts of the dotted name: "mlp.gate" is not in
-// "mlp.gate_proj".
-bool matches_part(const std::string& pattern, const std::string& module);
 
 }  // namespace nybble

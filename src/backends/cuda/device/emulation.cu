@@ -24,7 +24,7 @@ __global__ void dequantize(const PlainWeights weights, Range range, const Weight
   }
   if (threadIdx.x == 0)
     reinterpret_cast<RowTerms*>(strip + layout.terms_at)[row % kStripRows] = {
-        1, row < range.end ? weights.bias[source] : 0};
+        row < range.end ? weights.outer_scales[source] : 1, row < range.end ? weights.bias[source] : 0};
 }
 
 __global__ void look_up(const DeviceStep step, const PlainWeights weights, const Matrix output) {

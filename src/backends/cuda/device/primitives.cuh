@@ -25,6 +25,10 @@ cudaError_t launch(const Queue& queue, void (*kernel)(Parameters...), dim3 grid,
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes - 1024);
     if (status != cudaSuccess) return status;
   }
+  // A multiprocessor cannot divide its L1 cache anew while it has blocks. If a small kernel set it to little shared
+  // memory, the product that overlaps it would crowd onto the others, and take twice as long.
+  if (queue.overlaps)
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -21,7 +21,7 @@ class OutputPair {
 
   // What a token adds to its sums: its scale in x, and in y and z the outputs so far. Loading it early hides the wait.
   NYBBLE_DEVICE float3 read(const ProductArgs& args, int token) const {
-    float3 before = {1, 0, 0};
+    float3 before = {args.input_scale, 0, 0};
     if (token >= args.rows || first_ >= args.outputs) return before;
     if (args.token_scales != nullptr) before.x = args.token_scales[token];
     if (args.epilogue == Epilogue::kAccumulate) {

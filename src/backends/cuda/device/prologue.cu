@@ -1,5 +1,5 @@
-// Norm and activation rounding. A thread takes eight consecutive inputs, so a group is a run of lanes. Where a
-// statistic of the whole row is needed, one block takes the row; otherwise blocks split it.
+// What comes before a product. A thread takes eight consecutive inputs, so a rounding group or a Hadamard block is a
+// run of lanes. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks split it.
 
 #include <algorithm>
 
@@ -9,9 +9,16 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kChunk = 8;
+static_assert(kWidestSylvester == kChunk * kWarp);
 
 struct Chunk {
   float values[kChunk];
+};
+
+// The arguments, with what the usual rounding would otherwise work out in every thread.
+struct Prologue : PrologueArgs {
+  Minifloat element;
+  uint32_t carry;
 };
 
 // Zeros past the end of the row.
@@ -35,39 +42,120 @@ NYBBLE_DEVICE Chunk load_chunk(const Matrix& matrix, int row, int first) {
   return chunk;
 }
 
-NYBBLE_DEVICE Chunk load_norm_weights(const PrologueArgs& args, int first) {
-  Chunk chunk;
+NYBBLE_DEVICE Chunk gather_chunk(const Matrix& matrix, const int32_t* order, int row, int first) {
+  Chunk chunk = {};
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
+    if (first + i >= matrix.columns) continue;
+    const int input = __ldg(order + first + i);
     chunk.values[i] =
-        args.norm_weight != nullptr && first + i < args.input.columns ? __ldg(args.norm_weight + first + i) : 1;
+        matrix.type == Element::kF32 ? matrix.row<float>(row)[input] : decode_bf16(matrix.row<uint16_t>(row)[input]);
   }
   return chunk;
 }
 
-NYBBLE_DEVICE uint32_t largest_bits(const Chunk& chunk) {
-  float largest = 0;
-#pragma unroll
-  for (const float value : chunk.values) largest = larger_magnitude(largest, value);
-  return float_bits(largest);
+NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const Chunk& chunk) {
+  if (first >= matrix.stride) return;
+  const float* v = chunk.values;
+  if (matrix.type == Element::kF32) {
+    auto* vectors = reinterpret_cast<float4*>(matrix.row<float>(row) + first);
+    vectors[0] = {v[0], v[1], v[2], v[3]};
+    vectors[1] = {v[4], v[5], v[6], v[7]};
+  } else {
+    *reinterpret_cast<uint4*>(matrix.row<uint16_t>(row) + first) = {make_pair(v[0], v[1]), make_pair(v[2], v[3]),
+                                                                    make_pair(v[4], v[5]), make_pair(v[6], v[7])};
+  }
 }
 
-__global__ void __launch_bounds__(1024) prologue(const PrologueArgs args) {
+NYBBLE_DEVICE Chunk load_gains(const Prologue& args, int first) {
+  Chunk chunk;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    chunk.values[i] = args.gains != nullptr && first + i < args.input.columns ? __ldg(args.gains + first + i) : 1;
+  }
+  return chunk;
+}
+
+// The fast transform: first within a thread, then between lanes.
+NYBBLE_DEVICE void multiply_by_sylvester(const Prologue& args, Chunk& chunk) {
+  float* v = chunk.values;
+#pragma unroll
+  for (int distance = 1; distance < kChunk; distance *= 2) {
+    if (distance >= args.sylvester) break;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if ((i & distance) != 0) continue;
+      const float sum = __fadd_rn(v[i], v[i + distance]);
+      v[i + distance] = __fsub_rn(v[i], v[i + distance]);
+      v[i] = sum;
+    }
+  }
+#pragma unroll 1
+  for (int distance = 1; distance * kChunk < args.sylvester; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) v[i] = fmaf(v[i], sign, __shfl_xor_sync(kAllLanes, v[i], distance));
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) v[i] = __fmul_rn(v[i], args.rotation_factor);
+}
+
+// `reduce` takes the largest of some unsigned number over the group. Magnitudes are compared by their bits.
+template <typename Reduce>
+NYBBLE_DEVICE Extent joined(const ActivationRounding& rounding, const Extent& own, Reduce reduce) {
+  const auto magnitude = [&](float value) { return bits_float(reduce(float_bits(fabsf(value)) & 0x7FFFFFFF)); };
+  if (rounding.rule != ScaleRule::kMinMax) return {magnitude(own.largest)};
+  return {magnitude(own.largest), -magnitude(own.low), magnitude(own.high)};
+}
+
+// With no division and no choice of rule, since this is a link in the chain of every decode step.
+NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (const float value : chunk.values) largest = max(largest, float_bits(value) & 0x7FFFFFFF);
+  largest = reduce_lanes(largest, kMxBlock / kChunk, Larger());
+  const uint8_t byte = mx_scale_byte(bits_float(largest), args.element, args.carry);
+  const float step = decode_e8m0(byte);
+  const float inverse = decode_e8m0(254 - byte);
+#pragma unroll
+  for (float& value : chunk.values) value = args.element.round(value * inverse) * step;
+}
+
+NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupScale scale, Chunk& chunk) {
+  if (rounding.group > 0) {
+    Extent own;
+#pragma unroll
+    for (const float value : chunk.values) own.add(value);
+    scale = rounding.scale(
+        joined(rounding, own, [&](uint32_t bits) { return reduce_lanes(bits, rounding.group / kChunk, Larger()); }));
+  }
+#pragma unroll
+  for (float& value : chunk.values) value = rounding.quantize(value, scale) * (rounding.group > 0 ? scale.block : 1);
+}
+
+// The plain version reads its inputs in order, and rounds them to an MX format or not at all.
+template <bool kPlain, bool kWholeRows>
+__global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(const Prologue args) {
   const int row = blockIdx.x;
   const int own = (blockIdx.y * blockDim.x + threadIdx.x) * kChunk;
-  const int stride = gridDim.y * blockDim.x * kChunk;
+  const int stride = blockDim.x * kChunk;
   // Whole warps stay in the loops, since they shuffle.
-  const int end = round_up(args.input.columns, kWarp * kChunk);
+  const int end = kWholeRows ? round_up(args.input.columns, kWarp * kChunk) : own + 1;
   let_next_kernel_start();
-  const Chunk own_weights = load_norm_weights(args, own);
+  const Chunk own_gains = load_gains(args, own);
   wait_for_last_kernel();
+  const auto load = [&](int first) {
+    return !kPlain && args.order != nullptr ? gather_chunk(args.input, args.order, row, first)
+                                            : load_chunk(args.input, row, first);
+  };
   // Most rows have one chunk a thread, which is read once.
-  const Chunk own_inputs = load_chunk(args.input, row, own);
-  const auto inputs_at = [&](int first) { return first == own ? own_inputs : load_chunk(args.input, row, first); };
+  const Chunk own_inputs = load(own);
+  const auto inputs_at = [&](int first) { return !kWholeRows || first == own ? own_inputs : load(first); };
 
   float inverse_norm = 1;
-  if (args.norm_weight != nullptr) {
+  if (kWholeRows && args.normalizes) {
     float squares = 0;
+#pragma unroll 1
     for (int first = own; first < end; first += stride) {
       const Chunk chunk = inputs_at(first);
 #pragma unroll
@@ -75,45 +163,82 @@ __global__ void __launch_bounds__(1024) prologue(const PrologueArgs args) {
     }
     inverse_norm = rsqrtf(reduce_block(squares, 0.0F, Add()) / args.input.columns + args.epsilon);
   }
-  const auto normed_at = [&](int first) {
+  const auto transformed_at = [&](int first) {
     Chunk chunk = inputs_at(first);
-    const Chunk weights = first == own ? own_weights : load_norm_weights(args, first);
+    const Chunk gains = !kWholeRows || first == own ? own_gains : load_gains(args, first);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) chunk.values[i] = chunk.values[i] * inverse_norm * weights.values[i];
+    for (int i = 0; i < kChunk; ++i) chunk.values[i] = chunk.values[i] * inverse_norm * gains.values[i];
+    multiply_by_sylvester(args, chunk);
     return chunk;
   };
 
-  const ActivationRounding rounding = args.rounding;
-  float scale = 1;
-  if (args.token_scales != nullptr) {
-    uint32_t largest = 0;
-    for (int first = own; first < end; first += stride) largest = max(largest, largest_bits(normed_at(first)));
-    scale = rounding.scale(bits_float(reduce_block(largest, 0U, Larger())));
-    if (threadIdx.x == 0) args.token_scales[row] = scale;
+  GroupScale scale{args.rounding.stored_scale, static_cast<float>(args.rounding.stored_zero)};
+  if (!kPlain && kWholeRows && args.token_scales != nullptr) {
+    Extent extent;
+#pragma unroll 1
+    for (int first = own; first < end; first += stride) {
+      const Chunk chunk = transformed_at(first);
+#pragma unroll
+      for (const float value : chunk.values) extent.add(value);
+    }
+    scale = args.rounding.scale(
+        joined(args.rounding, extent, [](uint32_t bits) { return reduce_block(bits, 0U, Larger()); }));
+    if (threadIdx.x == 0) args.token_scales[row] = scale.step;
   }
 
+#pragma unroll 1
   for (int first = own; first < end; first += stride) {
-    Chunk chunk = normed_at(first);
-    if (args.rounds) {
-      if (rounding.group > 0)
-        scale = rounding.scale(bits_float(reduce_lanes(largest_bits(chunk), rounding.group / kChunk, Larger())));
+    Chunk chunk = transformed_at(first);
+    if (args.rounds) kPlain ? round_to_mx(args, chunk) : round_by_any_rule(args.rounding, scale, chunk);
+    store_chunk(args.output, row, first, chunk);
+    if (!kWholeRows) break;
+  }
+}
+
+constexpr int kMixRows = 4;
+
+// A thread takes one output of a few rows, so that each entry of the matrix serves them all.
+__global__ void __launch_bounds__(128) mix(const MixArgs args, int rows) {
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  const int output = blockIdx.y * blockDim.x + threadIdx.x;
+  if (output >= args.from.columns) return;
+  const int column = output / args.run % args.dense;
+  const int first_row = blockIdx.x * kMixRows;
+  float sums[kMixRows] = {};
+#pragma unroll 8
+  for (int i = 0; i < args.dense; ++i) {
+    const float entry = __ldg(args.matrix + static_cast<size_t>(i) * args.dense + column);
 #pragma unroll
-      for (float& value : chunk.values) value = rounding.quantize(value / scale) * (rounding.group > 0 ? scale : 1);
+    for (int r = 0; r < kMixRows; ++r) {
+      sums[r] =
+          fmaf(args.from.row<float>(min(first_row + r, rows - 1))[output + (i - column) * args.run], entry, sums[r]);
     }
-    if (first >= args.output.stride) continue;
-    const float* v = chunk.values;
-    *reinterpret_cast<uint4*>(args.output.row<uint16_t>(row) + first) = {make_pair(v[0], v[1]), make_pair(v[2], v[3]),
-                                                                         make_pair(v[4], v[5]), make_pair(v[6], v[7])};
+  }
+#pragma unroll
+  for (int r = 0; r < kMixRows; ++r) {
+    if (first_row + r < rows) args.to.row<float>(first_row + r)[output] = sums[r];
   }
 }
 
 }  // namespace
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
-  const bool whole_rows = args.norm_weight != nullptr || args.token_scales != nullptr;
+  const ActivationRounding& rounding = args.rounding;
+  const Minifloat element = minifloat(rounding.element);
+  const bool whole_rows = args.normalizes || args.token_scales != nullptr;
+  const bool plain =
+      args.order == nullptr && (!args.rounds || (is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock));
   const int chunks = args.output.stride / kChunk;
   const int threads = std::min(whole_rows ? 1024 : 128, round_up(chunks, kWarp));
-  return launch(queue, prologue, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0, args);
+  const auto kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
+                            : (whole_rows ? prologue<false, true> : prologue<false, false>);
+  return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0,
+                Prologue{args, element, exponent_carry(element, rounding.rule)});
+}
+
+cudaError_t launch_mix(const Queue& queue, const MixArgs& args, int rows) {
+  return launch(queue, mix, dim3(ceil_div(rows, kMixRows), ceil_div(args.from.columns, 128)), 128, 0, args, rows);
 }
 
 }  // namespace nybble::cuda

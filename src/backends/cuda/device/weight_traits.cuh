@@ -6,51 +6,81 @@
 
 namespace nybble::cuda {
 
-// Codec<E>::decode gives the four registers of one operand, unscaled, from that operand's bit_width(E) / 4 words.
+// Codec<E>::decode gives the four registers of one operand, unscaled, from the lane's bit_width(E) words of the tile.
 template <Element kElement>
 struct Codec;
 
 template <>
 struct Codec<Element::kBF16> {
-  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) { return {words[0], words[1], words[2], words[3]}; }
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
+    return {words[4 * step], words[4 * step + 1], words[4 * step + 2], words[4 * step + 3]};
+  }
 };
 
 // A nibble under the bits of 128 reads as 128 + code.
 template <>
 struct Codec<Element::kInt4> {
-  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
-    const auto pair = [&](int shift) { return mask_or(words[0] >> shift, 0x000F000F, 0x43004300); };
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
+    const auto pair = [&](int shift) { return mask_or(words[step] >> shift, 0x000F000F, 0x43004300); };
     return {pair(0), pair(4), pair(8), pair(12)};
+  }
+  // One of two zero points, twice, as a code would read.
+  static NYBBLE_DEVICE uint32_t zero(uint32_t bytes, int odd) {
+    return __byte_perm(bytes, 0x43, odd ? 0x4141 : 0x4040);
   }
 };
 
 // Signed bytes: 128 plus the low seven bits, less 128 or 256 by the sign.
 template <>
 struct Codec<Element::kInt8> {
-  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
-    const auto pair = [](uint32_t bits) {
-      return subtract_pairs(mask_or(bits, 0x007F007F, 0x43004300), mask_or(bits, 0x00800080, 0x43004300));
-    };
-    return {pair(words[0]), pair(words[0] >> 8), pair(words[1]), pair(words[1] >> 8)};
+  static NYBBLE_DEVICE uint32_t pair(uint32_t bits) {
+    return subtract_pairs(mask_or(bits, 0x007F007F, 0x43004300), mask_or(bits, 0x00800080, 0x43004300));
+  }
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
+    const uint32_t* own = words + 2 * step;
+    return {pair(own[0]), pair(own[0] >> 8), pair(own[1]), pair(own[1] >> 8)};
+  }
+  static NYBBLE_DEVICE uint32_t zero(uint32_t bytes, int odd) {
+    return pair(__byte_perm(bytes ^ 0x8080, 0, odd ? 0x1111 : 0));
   }
 };
 
 // Three pairs need a shift and a mask at most. The fourth is gathered from the bits that they leave.
 template <>
 struct Codec<Element::kE2M1> {
-  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
     constexpr uint32_t kMask = 0x81C081C0;
-    const uint32_t w = words[0];
+    const uint32_t w = words[step];
     const uint32_t scattered = mask_or(w << 1, 0x80008000, mask_or(w >> 5, 0x01000100, (w >> 4) & 0x00C000C0));
     return {w & kMask, (w << 3) & kMask, (w << 6) & kMask, scattered};
   }
 };
 
-template <>
-struct Codec<Element::kE4M3> {
-  static NYBBLE_DEVICE uint4 decode(const uint32_t* words) {
-    const auto high_bytes = [](uint32_t bits) { return mask_or(bits, 0x80008000, (bits >> 4) & 0x07F007F0); };
-    return {high_bytes(words[0] << 8), high_bytes(words[0]), high_bytes(words[1] << 8), high_bytes(words[1])};
+// Four bits stand where E2M1 has its own, and decode the same way. The other two come from the last two words.
+template <Element kElement>
+  requires(bit_width(kElement) == 6)
+struct Codec<kElement> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
+    const uint4 four = Codec<Element::kE2M1>::decode(words, step);
+    const auto pair = [&](int i, uint32_t others) {
+      const int shift = extra_bits_shift(kElement, step % 2 * 4 + i);
+      const uint32_t word = words[4 + step / 2];
+      return mask_or(shift < 0 ? word << -shift : word >> shift, extra_bits_mask(kElement), others);
+    };
+    return {pair(0, four.x), pair(1, four.y), pair(2, four.z), pair(3, four.w)};
+  }
+};
+
+template <Element kElement>
+  requires(kElement == Element::kE4M3 || kElement == Element::kE5M2)
+struct Codec<kElement> {
+  static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
+    constexpr int kShift = 1 + minifloat(kElement).mantissa_bits;
+    const auto high_bytes = [](uint32_t bits) {
+      return mask_or(bits, 0x80008000, (bits >> kShift) & (0x7F007F00 >> kShift));
+    };
+    const uint32_t* own = words + 2 * step;
+    return {high_bytes(own[0] << 8), high_bytes(own[0]), high_bytes(own[1] << 8), high_bytes(own[1])};
   }
 };
 
@@ -76,9 +106,13 @@ class TileReader {
                              uint32_t to) const {
       const uint8_t* codes = strip + (first * kCodeBytes + lane_at_);
 #pragma unroll
-      for (int at = 0; at < kRun * kCodeBytes; at += 16 * kWarp) {
-        const int tile = at / kCodeBytes;
-        if (tile == 0 || tile < count) copy_async(to + lane_at_ + at + tile * kRecordBytes, codes + at);
+      for (int tile = 0; tile < kRun; ++tile) {
+#pragma unroll
+        for (int at = 0; at < kCodeBytes; at += 16 * kWarp) {
+          const bool inside = at + 16 * kWarp <= kCodeBytes || at + lane_at_ < kCodeBytes;
+          if (inside && (tile == 0 || tile < count))
+            copy_async(to + lane_at_ + tile * kBytes + at, codes + tile * kCodeBytes + at);
+        }
       }
       if (kRecordBytes == 0 || record_tile_ >= count) return;
       // Integer division is slow.
@@ -102,7 +136,13 @@ class TileReader {
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
       *reinterpret_cast<uint4*>(&words_[4 * i]) = reinterpret_cast<const uint4*>(tile)[i * kWarp + lane];
-    if constexpr (kScaling != Scaling::kNone) {
+    if constexpr (kBits == 6)
+      *reinterpret_cast<uint2*>(&words_[4]) = reinterpret_cast<const uint2*>(tile + 16 * kWarp)[lane];
+    if constexpr (kScaling == Scaling::kNv) {
+      const uint2 rows = reinterpret_cast<const uint2*>(tile + kCodeBytes)[lane / 4];
+      scales_[0] = rows.x;
+      scales_[1] = rows.y;
+    } else if constexpr (kScaling != Scaling::kNone) {
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
         const uint8_t* record = tile + kCodeBytes;
@@ -120,7 +160,7 @@ class TileReader {
 
   // Inputs 16 * step .. 16 * step + 15 of the tile. x and z belong to the lane's even row, y and w to its odd one.
   NYBBLE_DEVICE uint4 operand(int step) const {
-    const uint4 codes = Codec<kElement>::decode(&words_[step * kBits / 4]);
+    const uint4 codes = Codec<kElement>::decode(words_, step);
     return {scaled(codes.x, step, 0), scaled(codes.y, step, 1), scaled(codes.z, step, 0), scaled(codes.w, step, 1)};
   }
 
@@ -132,11 +172,14 @@ class TileReader {
       return pair;
     } else if constexpr (kScaling == Scaling::kMx) {
       return multiply_pairs(pair, __byte_perm(scales_[0], 0, 0x4040 + 0x0101 * (2 * odd + step / 2)) << 7);
+    } else if constexpr (kScaling == Scaling::kNv) {
+      return multiply_pairs(pair,
+                            __byte_perm(scales_[odd], 0, 0x4040 + 0x0101 * step) * 16 + 0x00010001 * kNvScaleBase);
     } else {
-      // The zero point comes off first, which is exact; one fused multiply-add would not be.
       const int group = step * kGroups / 4;
-      const uint32_t zero = __byte_perm(zeros_[group], 0x43, odd ? 0x4141 : 0x4040);
-      return multiply_pairs(subtract_pairs(pair, zero), __byte_perm(scales_[group], 0, odd ? 0x3232 : 0x1010));
+      // The zero point comes off first, which is exact; one fused multiply-add would not be.
+      if constexpr (is_integer(kElement)) pair = subtract_pairs(pair, Codec<kElement>::zero(zeros_[group], odd));
+      return multiply_pairs(pair, __byte_perm(scales_[group], 0, odd ? 0x3232 : 0x1010));
     }
   }
 

@@ -1,0 +1,36 @@
+#pragma once
+
+// The ways in which configs name modules.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+
+namespace nybble {
+
+std::vector<std::string> read_names(const Setting& list);
+
+bool matches_glob(const std::string& pattern, const std::string& module);
+bool matches_any_glob(const std::vector<std::string>& patterns, const std::string& module);
+
+// Whether the pattern, which may be a glob, matches whole parts of the dotted name: "mlp.gate" is not in
+// "mlp.gate_proj".
+bool matches_part(const std::string& pattern, const std::string& module);
+bool matches_any_part(const std::vector<std::string>& patterns, const std::string& module);
+
+// A regular expression that, like Python's re.match, must match from the start of a name.
+class NameRegex {
+ public:
+  // `where` is blamed if the pattern is invalid.
+  NameRegex(const std::string& pattern, const Setting& where);
+
+  bool matches(const std::string& module) const;
+
+ private:
+  std::string pattern_;
+  std::shared_ptr<void> code_;
+};
+
+}  // namespace nybble

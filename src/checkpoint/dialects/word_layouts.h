@@ -1,0 +1,22 @@
+#pragma once
+
+// The tensors qweight, qzeros and scales, which several producers write in one of these ways.
+
+#include "checkpoint/dialects/dialect.h"
+
+namespace nybble {
+
+enum class WordLayout {
+  kAwqGemm,  // transposed, eight outputs to a word
+  kAwqGemv,  // along the inputs, with the groups padded
+  kGptqV1,   // transposed, inputs in a word; zero points are stored less one
+  kGptqV2,
+};
+
+// Zero points are stored either way. If the scheme has none, they must be neutral.
+ModuleWeights read_words(TensorStore& tensors, const Module& module, const Scheme& scheme, WordLayout layout);
+
+// The integers of so many bits, 4 or 8.
+Element read_integer_element(const Setting& bits);
+
+}  // namespace nybble

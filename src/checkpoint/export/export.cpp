@@ -1,0 +1,142 @@
+#include "checkpoint/export/export.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/atomic_folder.h"
+#include "base/error.h"
+#include "base/progress.h"
+#include "base/thread_pool.h"
+#include "checkpoint/export/safetensors_writer.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+void write_json(const fs::path& path, const Json& document) {
+  AtomicFile file(path);
+  file.write(document.dump(2) + "\n");
+  file.commit();
+}
+
+// The tokenizer, templates, licence and the like: everything but weights, in whichever format, and the config.
+void copy_companions(const fs::path& source, const fs::path& target) {
+  constexpr std::array kLeftOut = {".safetensors", ".index.json", ".bin",  ".pt", ".pth",
+                                   ".ckpt",        ".gguf",       ".onnx", ".h5", ".msgpack"};
+  for (const fs::path folder : {"", "additional_chat_templates"}) {
+    if (!fs::is_directory(source / folder)) continue;
+    fs::create_directories(target / folder);
+    for (const fs::directory_entry& entry : fs::directory_iterator(source / folder)) {
+      const std::string name = entry.path().filename();
+      const bool left_out = name == "config.json" ||
+                            std::ranges::any_of(kLeftOut, [&](const char* ending) { return name.ends_with(ending); });
+      if (entry.is_regular_file() && !left_out) fs::copy_file(entry.path(), target / folder / name);
+    }
+  }
+}
+
+class Exporter {
+ public:
+  Exporter(const QuantizedModules& modules, int threads, uint64_t source_bytes, const std::atomic<bool>& interrupted)
+      : modules_(modules),
+        pool_(threads),
+        panels_(pool_.size()),
+        source_bytes_(source_bytes),
+        interrupted_(interrupted) {}
+
+  void write_shard(const std::vector<Tensor>& stored, const fs::path& path) {
+    std::vector<Tensor> headers;
+    std::map<std::string, std::vector<ExportedTensor>> replaced;
+    for (const Tensor& tensor : stored) {
+      if (!tensor.name.ends_with(".weight") || !modules_.contains(module_of(tensor))) {
+        headers.push_back(tensor);
+        continue;
+      }
+      for (const ExportedTensor& part : replaced[tensor.name] = spell_module(modules_, module_of(tensor)))
+        headers.push_back(part.header);
+    }
+    for (const Tensor& header : headers) weight_map_[header.name] = path.filename().string();
+    SafetensorsWriter writer(path, headers);
+    for (const Tensor& tensor : stored) {
+      replaced.contains(tensor.name) ? quantize(tensor, replaced[tensor.name], writer) : copy(tensor, writer);
+      progress_.update(done_bytes_ += tensor.bytes.size(), source_bytes_);
+    }
+    writer.commit();
+    written_bytes_ += writer.data_bytes();
+  }
+
+  uint64_t written_bytes() const { return written_bytes_; }
+  Json index() const { return {{"metadata", {{"total_size", written_bytes_}}}, {"weight_map", Json(weight_map_)}}; }
+
+ private:
+  static std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
+
+  void stop_if_interrupted() const {
+    if (interrupted_) fail("interrupted; nothing was written");
+  }
+
+  void copy(const Tensor& tensor, const SafetensorsWriter& writer) const {
+    constexpr size_t kPieceBytes = 8 << 20;
+    for (size_t offset = 0; offset < tensor.bytes.size(); offset += kPieceBytes) {
+      stop_if_interrupted();
+      const auto piece = tensor.bytes.subspan(offset, std::min(kPieceBytes, tensor.bytes.size() - offset));
+      writer.write(tensor.name, offset, piece);
+      MappedFile::evict(piece);
+    }
+  }
+
+  void quantize(const Tensor& tensor, const std::vector<ExportedTensor>& parts, const SafetensorsWriter& writer) {
+    const WeightSource& source = *modules_.at(module_of(tensor)).source;
+    for (const ExportedTensor& part : parts) writer.write(part.header.name, 0, part.constant);
+    pool_.run(ceil_div(source.rows(), kExportedRows), [&](int index, int worker) {
+      stop_if_interrupted();
+      WeightPanel& panel = panels_[worker];
+      source.read_rows({index * kExportedRows, std::min(source.rows(), (index + 1) * kExportedRows)}, panel);
+      if (std::ranges::any_of(panel.scales, [](float scale) { return std::isnan(scale); }))
+        fail("tensor {} is not finite", tensor.name);
+      for (const ExportedTensor& part : parts) {
+        if (part.from_panel) writer.write(part.header.name, index * part.bytes_a_panel, part.from_panel(panel));
+      }
+    });
+    MappedFile::evict(tensor.bytes);
+  }
+
+  const QuantizedModules& modules_;
+  ThreadPool pool_;
+  std::vector<WeightPanel> panels_;
+  ProgressBar progress_{"Quantizing"};
+  uint64_t source_bytes_;
+  uint64_t done_bytes_ = 0;
+  uint64_t written_bytes_ = 0;
+  const std::atomic<bool>& interrupted_;
+  std::map<std::string, std::string> weight_map_;
+};
+
+}  // namespace
+
+uint64_t export_checkpoint(const fs::path& source, const Setting& config, const QuantizedModules& modules,
+                           const fs::path& target, int threads, const std::atomic<bool>& interrupted) {
+  std::vector<std::vector<Tensor>> shards;
+  uint64_t source_bytes = 0;
+  for (const fs::path& file : TensorStore::shards_of(source)) {
+    for (const Tensor& tensor : shards.emplace_back(read_safetensors(file))) source_bytes += tensor.bytes.size();
+  }
+  AtomicFolder folder(target);
+  Exporter exporter(modules, threads, source_bytes, interrupted);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string suffix = shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", i + 1, shards.size());
+    exporter.write_shard(shards[i], folder.path() / fmt::format("model{}.safetensors", suffix));
+  }
+  if (shards.size() > 1) write_json(folder.path() / "model.safetensors.index.json", exporter.index());
+  copy_companions(source, folder.path());
+  // Last, so that what a killed run leaves behind is no checkpoint.
+  Json changed = config.json();
+  changed["quantization_config"] = spell_config(modules);
+  write_json(folder.path() / "config.json", changed);
+  folder.commit();
+  return exporter.written_bytes();
+}
+
+}  // namespace nybble

@@ -1,0 +1,234 @@
+#include "checkpoint/export/spelling.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <regex>
+#include <set>
+
+#include "base/error.h"
+#include "formats/bit_strings.h"
+
+namespace nybble {
+namespace {
+
+using enum Element;
+
+constexpr const char* kTransformName = "hadamard";
+
+bool is_quark(const Scheme& scheme) {
+  const bool mxfp4 = scheme.weights == mx_format(kE2M1);
+  return scheme.weights.element == kE2M3 || (mxfp4 && scheme.activations && scheme.activations->element == kE2M3);
+}
+
+// Other engines read weight-only integers from words, and int8 that meets rounded inputs from bytes.
+bool is_in_words(const Scheme& scheme) {
+  return scheme.weights.element == kInt4 || (scheme.weights.element == kInt8 && !scheme.activations);
+}
+
+template <typename T>
+ExportedTensor constant(std::string name, const char* dtype, Shape shape, const std::vector<T>& values) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+  return {{std::move(name), dtype, std::move(shape)}, {bytes, bytes + sizeof(T) * values.size()}};
+}
+
+// A tensor with a line for each row of the weights. `code(panel, row, i)` is one of its `count` fields.
+template <typename Code>
+ExportedTensor by_rows(std::string name, const std::string& dtype, int rows, Element field, int count, Code code) {
+  const int64_t words = ceil_div(int64_t{count} * bit_width(field), dtype_bits(dtype));
+  const size_t line = words * dtype_bits(dtype) / 8;
+  const auto fill = [=](const WeightPanel& panel) {
+    std::vector<uint8_t> bytes(line * panel.rows);
+    for (int row = 0; row < panel.rows; ++row)
+      put_fields(&bytes[row * line], field, count, [&](int i) { return code(panel, row, i); });
+    return bytes;
+  };
+  return {{std::move(name), dtype, {rows, words}}, {}, fill, line * kExportedRows};
+}
+
+// A word holds the zero points of eight rows.
+ExportedTensor zero_point_words(std::string name, int rows, int groups) {
+  const auto fill = [](const WeightPanel& panel) {
+    std::vector<uint8_t> bytes(size_t{4} * ceil_div(panel.rows, 8) * panel.groups);
+    for (int row = 0; row < panel.rows; ++row) {
+      for (int group = 0; group < panel.groups; ++group) {
+        bytes[4 * (row / 8 * panel.groups + group) + row % 8 / 2] |= panel.zeros[panel.group_index(row, group)]
+                                                                     << (row % 2 * 4);
+      }
+    }
+    return bytes;
+  };
+  return {{std::move(name), "I32", {ceil_div(rows, 8), groups}}, {}, fill, size_t{kExportedRows / 2} * groups};
+}
+
+template <typename T>
+ExportedTensor signs_of(const Rotation& rotation, std::string name, const char* dtype) {
+  const int size = rotation.size();
+  std::vector<T> signs(size_t{1} * size * size);
+  for (size_t i = 0; i < signs.size(); ++i) signs[i] = rotation.at(i / size, i % size) > 0 ? 1 : -1;
+  return constant(std::move(name), dtype, {size, size}, signs);
+}
+
+Json arguments(Element element, const char* strategy, int group, bool dynamic) {
+  return {{"num_bits", bit_width(element)},
+          {"type", is_integer(element) ? "int" : "float"},
+          {"symmetric", true},
+          {"strategy", group == 0 ? strategy : "group"},
+          {"group_size", group == 0 ? Json() : Json(group)},
+          {"dynamic", dynamic}};
+}
+
+Json compressed_tensors_group(const Scheme& scheme) {
+  const WeightFormat& format = scheme.weights;
+  Json weights = arguments(format.element, "channel", format.group, false);
+  weights["symmetric"] = !format.zero_points;
+  std::string name =
+      is_in_words(scheme) ? "pack-quantized" : (format.element == kInt8 ? "int-quantized" : "float-quantized");
+  if (format.is_mx()) {
+    weights["scale_dtype"] = "torch.uint8";
+    name = format.element == kE2M1 ? "mxfp4-pack-quantized" : "mxfp8-quantized";
+  } else if (format.has_outer_scale()) {
+    weights.update({{"strategy", "tensor_group"}, {"scale_dtype", "torch.float8_e4m3fn"}});
+    name = "nvfp4-pack-quantized";
+  }
+  Json inputs;
+  if (scheme.activations) inputs = arguments(scheme.activations->element, "token", scheme.activations->group, true);
+  if (scheme.activations && is_power_of_two_rule(scheme.activations->rule)) inputs["scale_dtype"] = "torch.uint8";
+  return {{"format", name}, {"weights", weights}, {"input_activations", inputs}, {"output_activations", nullptr}};
+}
+
+Json compressed_tensors_config(const QuantizedModules& modules) {
+  std::map<std::string, Json> targets;  // by the text of their group
+  for (const auto& [name, module] : modules) targets[compressed_tensors_group(module.scheme).dump()].push_back(name);
+  Json config = {{"quant_method", "compressed-tensors"},
+                 {"quantization_status", "compressed"},
+                 {"format", compressed_tensors_group(modules.begin()->second.scheme)["format"]},
+                 {"ignore", {"lm_head"}},
+                 {"config_groups", Json::object()}};
+  for (const auto& [group, names] : targets) {
+    const std::string key = fmt::format("group_{}", config["config_groups"].size());
+    Json& added = config["config_groups"][key] = Json::parse(group);
+    added["targets"] = targets.size() == 1 ? Json{"Linear"} : names;
+  }
+  if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
+    const auto place = [](const char* location, bool inverse) {
+      return Json{{"targets", {"Linear"}}, {"ignore", {"lm_head"}}, {"location", location}, {"inverse", inverse}};
+    };
+    config["transform_config"]["config_groups"][kTransformName] = {
+        {"type", "hadamard"},           {"head_dim", rotation->size()},
+        {"randomize", false},           {"requires_grad", false},
+        {"precision", "torch.float32"}, {"apply", {place("input", false), place("weight_input", true)}}};
+  }
+  return config;
+}
+
+Json quark_spec(Element element, int group, bool dynamic) {
+  const bool mx = group != 0;
+  return {{"dtype", element == kInt8
+                        ? "int8"
+                        : (element == kE2M1 ? "fp4" : fmt::format("fp{}_{}", bit_width(element), to_string(element)))},
+          {"is_dynamic", dynamic},
+          {"qscheme", mx ? "per_group" : "per_channel"},
+          {"ch_axis", mx ? -1 : 1},
+          {"group_size", mx ? Json(group) : Json()},
+          {"symmetric", mx ? Json() : Json(true)},
+          {"round_method", "half_even"},
+          {"scale_type", "float"},
+          {"scale_format", mx ? Json("e8m0") : Json()},
+          {"scale_calculation_mode", mx ? Json("even") : Json()},
+          {"mx_element_dtype", nullptr},
+          {"observer_cls", mx ? "PerBlockMXObserver" : "PerChannelMinMaxObserver"},
+          {"is_scale_quant", false}};
+}
+
+Json quark_rotation(const QuantizedModules& modules, int size) {
+  Json names;
+  std::set<std::string> templates;
+  for (const auto& [name, module] : modules) {
+    names.push_back(name);
+    if (!name.ends_with("down_proj"))
+      templates.insert(std::regex_replace(name, std::regex(R"(\.[0-9]+\.)"), ".layer_id."));
+  }
+  const Json layer = Json::array({{{"target_modules", templates}}});
+  return {{"name", "rotation"},
+          {"r1", true},
+          {"online_r1_rotation", true},
+          {"r2", false},
+          {"r3", false},
+          {"r4", true},
+          {"rotation_size", size},
+          {"trainable", false},
+          {"scaling_layers", {{"first_layer", layer}, {"middle_layers", layer}, {"last_layer", Json::array()}}},
+          {"online_config", {{"shared_parallel", false}, {"online_rotation_layers", names}}}};
+}
+
+Json quark_config(const QuantizedModules& modules) {
+  const Scheme& scheme = modules.begin()->second.scheme;
+  const std::optional<ActivationRounding>& inputs = scheme.activations;
+  const std::optional<Rotation>& rotation = scheme.transform.rotation;
+  return {{"quant_method", "quark"},
+          {"quant_mode", "eager_mode"},
+          {"version", "0.13"},
+          {"exclude", {"lm_head"}},
+          {"global_quant_config",
+           {{"weight", quark_spec(scheme.weights.element, kMxBlock, false)},
+            {"input_tensors", inputs ? quark_spec(inputs->element, inputs->group, true) : Json()},
+            {"output_tensors", nullptr},
+            {"bias", nullptr},
+            {"target_device", nullptr}}},
+          {"layer_quant_config", Json::object()},
+          {"layer_type_quant_config", Json::object()},
+          {"kv_cache_quant_config", Json::object()},
+          {"softmax_quant_spec", nullptr},
+          {"algo_config", rotation ? Json::array({quark_rotation(modules, rotation->size())}) : Json()},
+          {"export",
+           {{"kv_cache_group", Json::array()},
+            {"min_kv_scale", 0.0},
+            {"pack_method", "reorder"},
+            {"weight_format", "real_quantized"},
+            {"weight_merge_groups", nullptr}}}};
+}
+
+}  // namespace
+
+std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name) {
+  const auto& [scheme, source] = modules.at(name);
+  const WeightFormat& format = scheme.weights;
+  const int rows = source->rows();
+  const int groups = format.groups(source->columns());
+  for (const int group : {format.group, scheme.activations ? scheme.activations->group : 0}) {
+    if (group != 0 && source->columns() % group != 0) {
+      fail("{} has {} inputs, which other engines cannot read in groups of {}; use fp8 or int8", name,
+           source->columns(), group);
+    }
+  }
+
+  const bool in_words = is_in_words(scheme);
+  const bool packed = !is_quark(scheme) && (in_words || bit_width(format.element) < 8);
+  const int flip = format.element == kInt8 && !in_words ? 0x80 : 0;
+  const char* code_type = in_words ? "I32" : (flip != 0 ? "I8" : (format.element == kE4M3 ? "F8_E4M3" : "U8"));
+  const char* scale_type = format.is_mx() ? "U8" : (format.has_outer_scale() ? "F8_E4M3" : "BF16");
+  std::vector<ExportedTensor> tensors = {
+      by_rows(name + (packed ? ".weight_packed" : ".weight"), code_type, rows, format.element, source->columns(),
+              [flip](const WeightPanel& panel, int row, int i) { return panel.codes[panel.index(row, i)] ^ flip; }),
+      by_rows(name + ".weight_scale", scale_type, rows, format.scale, groups,
+              [](const WeightPanel& panel, int row, int i) {
+                return encode(panel.format.scale, panel.scales[panel.group_index(row, i)]);
+              })};
+  if (in_words) tensors.push_back(constant<int64_t>(name + ".weight_shape", "I64", {2}, {rows, source->columns()}));
+  if (format.zero_points) tensors.push_back(zero_point_words(name + ".weight_zero_point", rows, groups));
+  if (format.has_outer_scale())
+    tensors.push_back(constant<float>(name + ".weight_global_scale", "F32", {1}, {1 / source->outer_scale()}));
+  if (const std::optional<Rotation>& rotation = scheme.transform.rotation; rotation && is_quark(scheme)) {
+    tensors.push_back(signs_of<int8_t>(*rotation, name + ".input_rotation", "I8"));
+  } else if (rotation && name.ends_with(".0.self_attn.q_proj")) {
+    // A shared matrix is saved once, under the first module that uses it.
+    tensors.push_back(signs_of<float>(*rotation, fmt::format("{}.{}_input.weight", name, kTransformName), "F32"));
+  }
+  return tensors;
+}
+
+Json spell_config(const QuantizedModules& modules) {
+  return is_quark(modules.begin()->second.scheme) ? quark_config(modules) : compressed_tensors_config(modules);
+}
+
+}  // namespace nybble

@@ -1,0 +1,30 @@
+#pragma once
+
+// How what the quantizer makes is spelled for other engines: as compressed-tensors, or with MXFP6 as Quark.
+
+#include <functional>
+#include <map>
+
+#include "checkpoint/dialects/dialect.h"
+
+namespace nybble {
+
+using QuantizedModules = std::map<std::string, ModuleWeights>;
+
+// Panels hold a multiple of this many rows, but for the last.
+inline constexpr int kExportedRows = 64;
+
+// A tensor that is either constant, or made of the bytes of one panel after another.
+struct ExportedTensor {
+  Tensor header;
+  std::vector<uint8_t> constant;
+  std::function<std::vector<uint8_t>(const WeightPanel&)> from_panel;
+  size_t bytes_a_panel = 0;
+};
+
+// What stands in place of a module's weight.
+std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name);
+
+Json spell_config(const QuantizedModules& modules);
+
+}  // namespace nybble

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "models/model.h"
+
+namespace nybble {
+
+// Loads the kernel that was selected for a slot. Overriding it lets a caller watch or change single layers.
+class KernelLoader {
+ public:
+  virtual ~KernelLoader() = default;
+
+  virtual std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const {
+    return backend.load_linear(slot.selection.kernel, slot.layer);
+  }
+  virtual std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const {
+    return backend.load_attention(slot.selection.kernel, slot.layer);
+  }
+};
+
+}  // namespace nybble

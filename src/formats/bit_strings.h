@@ -1,0 +1,24 @@
+#pragma once
+
+// Little-endian strings of fields as wide as an element: field 0 is in the lowest bits of the first byte.
+
+#include "formats/element.h"
+
+namespace nybble {
+
+constexpr size_t field_bytes(size_t count, Element element) { return ceil_div(count * bit_width(element), 8); }
+
+// Writes code(0) .. code(count - 1).
+template <typename Code>
+void put_fields(uint8_t* bytes, Element element, int count, Code code) {
+  const int bits = bit_width(element);
+  uint64_t pending = 0;
+  int pending_bits = 0;
+  for (int i = 0; i < count; ++i) {
+    pending |= static_cast<uint64_t>(code(i)) << pending_bits;
+    for (pending_bits += bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8) *bytes++ = pending & 0xFF;
+  }
+  if (pending_bits > 0) *bytes = pending;
+}
+
+}  // namespace nybble
