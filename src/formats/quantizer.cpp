@@ -30,7 +30,7 @@ constexpr std::array<NamedFormat, 7> kFormats = {{
 }};
 
 // Rows that are read at a time, so that their floats stay in the cache.
-constexpr int kBandRows = 8;
+constexpr int kBandRows = 32;
 
 }  // namespace
 

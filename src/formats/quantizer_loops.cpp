@@ -109,10 +109,10 @@ NYBBLE_VECTORISED GroupScale choose_scale(const WeightFormat& format, float oute
     const int byte = std::max<int>(2, mx_scale_byte(extent.largest, codec, ScaleRule::kRceil));
     for (const int lower : {0, 1}) search.offer(decode_e8m0(byte - lower));
   } else if (format.has_outer_scale()) {
-    // From a little clipping up to the scale that puts the largest value at 4, not 6.
+    // The nearest, one that clips a little, and one that puts the largest value near 4, not 6.
     const Minifloat scales = minifloat(format.scale);
     const auto nearest = static_cast<int>(scales.encode(extent.largest / (codec.max * outer_scale)));
-    for (const int offset : {0, -1, 1, 4, 5}) search.offer(scales.decode(std::clamp(nearest + offset, 1, 0x7E)));
+    for (const int offset : {0, -1, 5}) search.offer(scales.decode(std::clamp(nearest + offset, 1, 0x7E)));
   } else if (format.zero_points) {
     for (const float share : {1.0F, 0.96F, 0.92F, 0.88F, 0.84F}) {
       search.offer(storable(format.scale, share * (extent.high - extent.low) / top_code_of(format.element)),

@@ -1,17 +1,18 @@
-"""Write rounding.json: what amd-quark and compressed-tensors make of every code, and of inputs that are hard to round.
-
-Needs torch and those two packages, which the tests themselves do not.
-"""
+"""Write rounding.json: what amd-quark and compressed-tensors make of every code, and of hard inputs."""
 
 import json
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+import compressed_tensors.quantization as ct
 import numpy as np
+import torch
+from compressed_tensors.quantization import utils as helpers
+from quark.torch.export.nn.modules import realquantizer as quantizers
+from quark.torch.quantization.config import config as q
+from quark.torch.utils.pack import create_pack_method as pack
 
 WIDTH = 128
-torch = import_module("torch")
 
 
 def hard_inputs():
@@ -45,8 +46,6 @@ def digests(rows):
 
 
 def quark_cases(inputs):
-    q = import_module("quark.torch.quantization.config.config")
-    quantizers = import_module("quark.torch.export.nn.modules.realquantizer")
     elements = [q.OCP_MXFP4Spec, q.OCP_MXFP6E2M3Spec, q.OCP_MXFP6E3M2Spec, q.OCP_MXFP8E4M3Spec, q.OCP_MXFP8E5M2Spec]
     specs = [mx(ch_axis=-1, scale_calculation_mode=mode) for mx in elements for mode in ("even", "floor", "ceil")]
     specs += [
@@ -70,8 +69,6 @@ def quark_cases(inputs):
 
 
 def compressed_tensors_cases(inputs):
-    ct = import_module("compressed_tensors.quantization")
-    helpers = import_module("compressed_tensors.quantization.utils")
     presets = ["MXFP4", "MXFP8", "NVFP4", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"]
     cases = [ct.preset_name_to_scheme(name, ["Linear"]).input_activations for name in presets]
     cases += [ct.QuantizationArgs(strategy="token", dynamic=True, symmetric=False), ct.QuantizationArgs(symmetric=False)]
@@ -87,7 +84,6 @@ def compressed_tensors_cases(inputs):
 
 
 def code_values():
-    pack = import_module("quark.torch.utils.pack").create_pack_method
     codes = torch.arange(256, dtype=torch.int32)
     words = (codes[:64].view(-1, 4) << torch.tensor([0, 6, 12, 18])).sum(1)
     sixes = (words[:, None] >> torch.tensor([0, 8, 16])).to(torch.uint8).view(1, -1)

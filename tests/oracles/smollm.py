@@ -1,8 +1,11 @@
-"""Write smollm.json: what transformers makes of SmolLM2 in fp32. Needs torch, which the tests themselves do not."""
+"""Write smollm.json: what transformers makes of SmolLM2 in fp32."""
 
 import json
-from importlib import import_module
 from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France?"
@@ -10,11 +13,10 @@ HERE = Path(__file__).resolve().parent
 
 
 def main() -> None:
-    torch, transformers = import_module("torch"), import_module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     # transformers 5 rebuilds this tokenizer without the step that splits digits, which tokenizer.json has.
-    as_published = import_module("tokenizers").Tokenizer.from_pretrained(MODEL)
+    as_published = tokenizers.Tokenizer.from_pretrained(MODEL)
     ids = torch.tensor([as_published.encode((HERE.parents[1] / "LICENSE").read_text()).ids])
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt", return_dict=True

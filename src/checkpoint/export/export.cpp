@@ -39,7 +39,7 @@ void copy_companions(const fs::path& source, const fs::path& target) {
 
 class Exporter {
  public:
-  Exporter(const QuantizedModules& modules, int threads, uint64_t source_bytes, const std::atomic<bool>& interrupted)
+  Exporter(QuantizedModules& modules, int threads, uint64_t source_bytes, const std::atomic<bool>& interrupted)
       : modules_(modules),
         pool_(threads),
         panels_(pool_.size()),
@@ -100,10 +100,11 @@ class Exporter {
         if (part.from_panel) writer.write(part.header.name, index * part.bytes_a_panel, part.from_panel(panel));
       }
     });
-    MappedFile::evict(tensor.bytes);
+    // This releases its pages of the source file.
+    modules_.at(module_of(tensor)).source.reset();
   }
 
-  const QuantizedModules& modules_;
+  QuantizedModules& modules_;
   ThreadPool pool_;
   std::vector<WeightPanel> panels_;
   ProgressBar progress_{"Quantizing"};
@@ -116,7 +117,7 @@ class Exporter {
 
 }  // namespace
 
-uint64_t export_checkpoint(const fs::path& source, const Setting& config, const QuantizedModules& modules,
+uint64_t export_checkpoint(const fs::path& source, const Setting& config, QuantizedModules modules,
                            const fs::path& target, int threads, const std::atomic<bool>& interrupted) {
   std::vector<std::vector<Tensor>> shards;
   uint64_t source_bytes = 0;
