@@ -23,7 +23,9 @@ def hard_inputs():
         tops = 0x4080 + (4 * row + np.arange(4)) % 128 if row < 32 else np.full(4, 0x4080 + 16 * (row - 32))
         below = generator.integers(0, generator.choice([200, 700, 2600, 4400], (4, 32)))
         below[:, 0] = 0
-        bits = (tops[:, None] - below) & np.where(below == 0, 0xFFFF, generator.choice([0xFFFF, 0xFFF8, 0xFFE0], (4, 32)))
+        bits = (tops[:, None] - below) & np.where(
+            below == 0, 0xFFFF, generator.choice([0xFFFF, 0xFFF8, 0xFFE0], (4, 32))
+        )
         rows.append(bits.ravel() | generator.integers(0, 2, WIDTH) << 15)
     exact = torch.from_numpy(np.array(rows, np.uint16)).view(torch.bfloat16).float()
     halves = torch.arange(WIDTH) - 63.5
@@ -57,11 +59,18 @@ def quark_cases(inputs):
     ]
     for spec in (one.to_quantization_spec() for one in specs):
         yield {"quark": spec.to_dict(), "digests": digests(quantizers.DynamicScaledQuantizer(spec)(inputs[None])[0])}
-    static = [(q.FP8E4M3PerTensorSpec, 0), (q.FP8E5M2PerTensorSpec, 0), (q.Int8PerTensorSpec, 0), (q.Int8PerTensorSpec, -7)]
+    static = [
+        (q.FP8E4M3PerTensorSpec, 0),
+        (q.FP8E5M2PerTensorSpec, 0),
+        (q.Int8PerTensorSpec, 0),
+        (q.Int8PerTensorSpec, -7),
+    ]
     for make, zero in static:
         for scale in (1.0, 0.0234375):
             spec = make(is_dynamic=False).to_quantization_spec()
-            quantizer = quantizers.StaticScaledRealQuantizer(spec, None, True, False, torch.float32, torch.device("cpu"))
+            quantizer = quantizers.StaticScaledRealQuantizer(
+                spec, None, True, False, torch.float32, torch.device("cpu")
+            )
             quantizer.scale.fill_(scale)
             if hasattr(quantizer, "zero_point"):
                 quantizer.zero_point.fill_(zero)
@@ -71,7 +80,10 @@ def quark_cases(inputs):
 def compressed_tensors_cases(inputs):
     presets = ["MXFP4", "MXFP8", "NVFP4", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"]
     cases = [ct.preset_name_to_scheme(name, ["Linear"]).input_activations for name in presets]
-    cases += [ct.QuantizationArgs(strategy="token", dynamic=True, symmetric=False), ct.QuantizationArgs(symmetric=False)]
+    cases += [
+        ct.QuantizationArgs(strategy="token", dynamic=True, symmetric=False),
+        ct.QuantizationArgs(symmetric=False),
+    ]
     for args in cases:
         stored = {"scale": 100.0} if args.dynamic == "local" else {} if args.dynamic else {"scale": 1.0, "zero": -7}
         outer = torch.tensor([stored["scale"]]) if args.dynamic == "local" else None

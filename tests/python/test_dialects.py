@@ -16,7 +16,9 @@ GPTQ = "llama-gptq-4bit-desc-act"
 @pytest.fixture
 def same_logits(nybble):
     def check(copy, original):
-        assert np.array_equal(nybble.logits(copy.save(), IDS, *EXACT), nybble.logits(CHECKPOINTS / original, IDS, *EXACT))
+        assert np.array_equal(
+            nybble.logits(copy.save(), IDS, *EXACT), nybble.logits(CHECKPOINTS / original, IDS, *EXACT)
+        )
 
     return check
 
@@ -47,7 +49,11 @@ def respelled(value, key=""):
         return [respelled(item) for item in value]
     if isinstance(value, dict):
         kept = {name: respelled(item, name) for name, item in value.items() if item is not None}
-        return kept | {"added_later": None} | ({"note": "new"} if {"dtype", "num_bits", "quant_method"} & set(value) else {})
+        return (
+            kept
+            | {"added_later": None}
+            | ({"note": "new"} if {"dtype", "num_bits", "quant_method"} & set(value) else {})
+        )
     keywords = {"dtype", "qscheme", "quant_method", "format", "type", "strategy", "version", "name", "location"}
     return value.upper() if key in keywords and isinstance(value, str) else value
 
@@ -71,7 +77,9 @@ def test_settings_in_a_file_of_their_own(same_logits, tmp_path, name):
 def test_awq_with_its_old_keys(same_logits, tmp_path):
     copy = Copy("llama-awq-gemv", tmp_path)
     del copy.config["quantization_config"]
-    (copy.folder / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 64, "w_bit": 4, "version": "GEMV"}')
+    (copy.folder / "quant_config.json").write_text(
+        '{"zero_point": true, "q_group_size": 64, "w_bit": 4, "version": "GEMV"}'
+    )
     same_logits(copy, "llama-awq-gemv")
 
 
@@ -79,9 +87,20 @@ def test_awq_with_its_old_keys(same_logits, tmp_path):
     "config",
     [
         {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 64, "sym": False},
-        {"quant_method": "gptq", "format": "gptq_v2", "checkpoint_format": "gptq_v2", "bits": 8, "dynamic": {r"+:model\.": {"bits": 4}}},
+        {
+            "quant_method": "gptq",
+            "format": "gptq_v2",
+            "checkpoint_format": "gptq_v2",
+            "bits": 8,
+            "dynamic": {r"+:model\.": {"bits": 4}},
+        },
         {"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel", "bits": 4, "group_size": 64},
-        {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4, "extra_config": {".*_proj": {"group_size": 64}}},
+        {
+            "quant_method": "auto-round",
+            "packing_format": "auto_round",
+            "bits": 4,
+            "extra_config": {".*_proj": {"group_size": 64}},
+        },
     ],
 )
 def test_zero_points_stored_as_they_are(same_logits, tmp_path, config):
@@ -104,7 +123,9 @@ def test_a_v1_zero_point_of_0_borrows_from_its_neighbour(nybble, tmp_path):
 @pytest.mark.parametrize("online", [None, {"online_rotation_layers": None}])
 def test_rotated_layers_are_derived_where_they_are_not_listed(same_logits, tmp_path, online):
     copy = Copy(ROTATED, tmp_path)
-    copy.config["quantization_config"]["algo_config"] = copy.config["quantization_config"]["algo_config"][0] | {"online_config": online}
+    copy.config["quantization_config"]["algo_config"] = copy.config["quantization_config"]["algo_config"][0] | {
+        "online_config": online
+    }
     same_logits(copy, ROTATED)
 
 
@@ -114,10 +135,17 @@ def test_tuned_rotations_may_differ_within_a_fused_product(nybble, device, tmp_p
     copy.config["quantization_config"]["algo_config"][0]["trainable"] = True
     for name, (_, shape, data) in copy.tensors.items():
         if name.endswith("input_rotation"):
-            copy.tensors[name] = ("F64", shape, (np.frombuffer(data, np.int8) / 32**0.5 * (-1 if "k_proj" in name else 1)).tobytes())
+            copy.tensors[name] = (
+                "F64",
+                shape,
+                (np.frombuffer(data, np.int8) / 32**0.5 * (-1 if "k_proj" in name else 1)).tobytes(),
+            )
     change(copy, "k_proj.weight", np.uint8, lambda codes: codes ^ 0x88)
     flags = ["--device", device, "--activations", "none"]
-    assert distances(nybble.logits(copy.save(), IDS, *flags), nybble.logits(CHECKPOINTS / ROTATED, IDS, *flags)).max() < 1e-6
+    assert (
+        distances(nybble.logits(copy.save(), IDS, *flags), nybble.logits(CHECKPOINTS / ROTATED, IDS, *flags)).max()
+        < 1e-6
+    )
 
 
 def test_mxfp8_in_three_dialects(nybble, tmp_path):
@@ -144,7 +172,9 @@ def test_partial_fp8_blocks_are_the_same_as_their_scales_spelled_out(nybble, dev
         for name in [name for name in copy.tensors if name.endswith("weight_scale")]:
             del copy.tensors[name]
             rows, inputs = copy.tensors[name.removesuffix("_scale")][1]
-            scales = np.random.default_rng(0).uniform(2e-4, 6e-4, (-(-rows // 48), -(-inputs // 128))).astype(np.float32)
+            scales = (
+                np.random.default_rng(0).uniform(2e-4, 6e-4, (-(-rows // 48), -(-inputs // 128))).astype(np.float32)
+            )
             scales = scales if block_rows == 48 else scales.repeat(48, 0)[:rows]
             copy.tensors[name + "_inv"] = ("F32", scales.shape, scales.tobytes())
         logits.append(nybble.logits(copy.save(), IDS, "--device", device))
@@ -183,7 +213,11 @@ def transform(**changes):
         ("qwen3-quark-mxfp4-w4a4", {"algo_config": [{"name": "rotation", "r4": True}]}, "missing tensors"),
         ("llama-ct-w4a16-hadamard", transform(type="givens"), "'givens', an unknown transform"),
         ("llama-ct-w4a16-hadamard", transform(apply=[{"location": "k_cache"}]), "location is 'k_cache'"),
-        ("llama-ct-w4a16-hadamard", transform(randomize=True), "missing tensors model.layers.0.mlp.down_proj.R4_input.perm"),
+        (
+            "llama-ct-w4a16-hadamard",
+            transform(randomize=True),
+            "missing tensors model.layers.0.mlp.down_proj.R4_input.perm",
+        ),
         ("llama-ct-w4a16-asym", {"ignore": ["re:("]}, "'(', which is not a regular expression"),
         ("llama-ct-w4a16-asym", {"config_groups": {"group_0": {"weights": {"symmetric": True}}}}, "not neutral"),
         (GPTQ, {"bits": 3}, "bits is 3"),

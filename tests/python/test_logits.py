@@ -40,7 +40,10 @@ def test_float32(nybble, name, flags):
     assert np.median(distances(np.concatenate(short), expected[len(long) :])) <= tolerance["short_float32"]
 
 
-@pytest.mark.parametrize(("name", "most"), [("int8", 0.03), ("fp8", 0.08), ("mxfp8", 0.08), ("mxfp6", 0.08), ("nvfp4", 0.3), ("int4", 0.3), ("mxfp4", 0.35)])
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("int8", 0.03), ("fp8", 0.08), ("mxfp8", 0.08), ("mxfp6", 0.08), ("nvfp4", 0.3), ("int4", 0.3), ("mxfp4", 0.35)],
+)
 def test_quantizing_at_load(nybble, device, name, most):
     (ids, *_), expected, _ = known("llama-bf16")
     model = CHECKPOINTS / "llama-bf16"

@@ -191,6 +191,7 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
   const Bench host({.name = "the host"}, options, widest);
 
   std::vector<LayerCheck> checks;
+  checks.reserve(recording.attentions.size() + recording.linears.size());
   ProgressBar progress("Checking layers", 2);
   uint64_t done = 0;
   for (const Recorded<AttentionSlot>& recorded : recording.attentions)
