@@ -39,9 +39,9 @@ class Values:
             wanted = self.deviation / E2M1_DEVIATION
             exponent = math.floor(math.log2(wanted))
             share_of_larger = ((wanted / 2**exponent) ** 2 - 1) / 3
-            return (127 + exponent + (rng.random(RING) < share_of_larger)).astype(np.uint8)
+            return np.asarray(127 + exponent + (rng.random(RING) < share_of_larger), dtype=np.uint8)
         numbers = (rng.standard_normal(RING) * self.deviation + self.mean).astype(np.float32)
-        return np.asarray((numbers.view(np.uint32) + 0x8000) >> 16, dtype="<u2")
+        return ((numbers.view(np.uint32) + 0x8000) >> 16).astype("<u2")
 
 
 @dataclass(frozen=True)
