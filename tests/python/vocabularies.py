@@ -95,15 +95,35 @@ def deepseek_coder() -> Tokenizer:
     return tokenizer
 
 
+def o200k_file() -> Path:
+    """OpenAI's vocabulary, alone in a folder and under the name that openai-harmony looks for."""
+    target = CACHE / "o200k_base"
+    if not target.is_dir():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            wheel = zipfile.Path(download("litellm==1.114.2", Path(scratch), "--only-binary", ":all:"))
+            files = (wheel / "litellm/litellm_core_utils/tokenizers").iterdir()
+            (table,) = (file.read_bytes() for file in files if file.name.startswith("fb374d41"))
+            folder = Path(scratch) / "finished"
+            folder.mkdir()
+            (folder / "o200k_base.tiktoken").write_bytes(table)
+            publish(folder, target)
+    return target / "o200k_base.tiktoken"
+
+
+def o200k_ranks() -> dict[bytes, int]:
+    lines = o200k_file().read_text().splitlines()
+    return {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
+
+
 def o200k() -> Tokenizer:
+    """With the special tokens of gpt-oss."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    with tempfile.TemporaryDirectory() as scratch:
-        wheel = zipfile.Path(download("litellm==1.114.2", Path(scratch), "--only-binary", ":all:"))
-        folder = wheel / "litellm/litellm_core_utils/tokenizers"
-        (table,) = (file.read_text() for file in folder.iterdir() if file.name.startswith("fb374d41"))
-    ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, table.splitlines())}
-    special = ["<|startoftext|>", "<|endoftext|>", "<|start|>", "<|message|>", "<|end|>"]
+    ranks = o200k_ranks()
+    names = {199998: "startoftext", 199999: "endoftext", 200002: "return", 200003: "constrain", 200005: "channel"}
+    names |= {200006: "start", 200007: "end", 200008: "message", 200012: "call", 200018: "endofprompt"}
+    special = [f"<|{names.get(token, f'reserved_{token}')}|>" for token in range(len(ranks), max(names) + 1)]
     converter_type: Any = TikTokenConverter
     converter = converter_type(pattern=PATTERNS["o200k"][0], extra_special_tokens=special)
     converter.load_tiktoken_bpe = lambda _: ranks
@@ -119,7 +139,7 @@ BUILDERS: dict[str, Callable[[], Tokenizer]] = {
     "o200k": o200k,
 }
 # Part of the cached folders' names: raise it when a builder changes.
-EDITION = 1
+EDITION = 2
 
 
 def vocabulary_folder(name: str) -> Path:

@@ -5,6 +5,7 @@ target_sources(nybble_text PRIVATE
   pattern.cpp
   pre_tokenizer.cpp
   text_stream.cpp
+  tiktoken_model.cpp
   tokenizer.cpp
   tokenizer_document.cpp
   tokenizer_json.cpp

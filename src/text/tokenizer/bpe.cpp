@@ -52,6 +52,7 @@ void BpeEncoder::encode(std::string_view piece, std::vector<int32_t>& ids) {
 }
 
 void BpeEncoder::split_into_bytes(std::string_view piece) {
+  piece_ = piece;
   symbols_.clear();
   bool after_unknown = false;
   for (const char byte : piece) {
@@ -65,9 +66,19 @@ void BpeEncoder::split_into_bytes(std::string_view piece) {
   if (!symbols_.empty()) symbols_.back().next = kNone;
 }
 
+Merge BpeEncoder::merge_with_next(int32_t left) const {
+  if (symbols_[left].next == kNone) return {};
+  const Symbol& right = symbols_[symbols_[left].next];
+  if (!model_.ids_are_ranks) return model_.merges.find(symbols_[left].id, right.id);
+  // No byte was dropped, so a symbol's place is that of its first byte.
+  const size_t end = right.next == kNone ? piece_.size() : right.next;
+  const std::optional<int32_t> id = model_.vocabulary.find(piece_.substr(left, end - left));
+  return id ? Merge{static_cast<uint32_t>(*id), *id} : Merge{};
+}
+
 void BpeEncoder::consider_pair(int32_t left) {
   Symbol& symbol = symbols_[left];
-  symbol.with_next = symbol.next == kNone ? Merge{} : model_.merges.find(symbol.id, symbols_[symbol.next].id);
+  symbol.with_next = merge_with_next(left);
   if (symbol.with_next.rank == Merge::kNever) return;
   queue_.push_back(static_cast<uint64_t>(symbol.with_next.rank) << 32 | left);
   std::ranges::push_heap(queue_, std::greater{});

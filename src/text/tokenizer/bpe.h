@@ -42,6 +42,9 @@ struct BpeModel {
   Vocabulary vocabulary;
   MergeTable merges;
   bool ignore_merges = false;  // a piece that is a token is not merged from its bytes
+  // As in tiktoken: there is no table, and any pair that spells a token merges, the lowest id first. Every byte must
+  // be a token.
+  bool ids_are_ranks = false;
   // Stands for a byte that the vocabulary lacks. Without it, such a byte is dropped.
   std::optional<int32_t> unknown;
   bool fuse_unknown = false;
@@ -66,10 +69,12 @@ class BpeEncoder {
   };
 
   void split_into_bytes(std::string_view piece);
+  Merge merge_with_next(int32_t left) const;
   void consider_pair(int32_t left);
 
   const BpeModel& model_;
   std::array<std::optional<int32_t>, 256> byte_ids_;
+  std::string_view piece_;
   std::vector<Symbol> symbols_;  // a linked list; a merge keeps the left place
   std::vector<uint64_t> queue_;  // a heap of rank and place, which may be out of date
 };

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "text/tokenizer/tiktoken_model.h"
 #include "text/tokenizer/tokenizer_json.h"
 
 namespace nybble {
@@ -26,6 +27,14 @@ std::vector<ByteRange> clip(std::span<const ByteRange> ranges, ByteRange window)
         {std::max(range->begin, window.begin) - window.begin, std::min(range->end, window.end) - window.begin});
   }
   return clipped;
+}
+
+// A tokenizer.json beside Kimi's own file is someone's conversion, and those split text differently.
+TokenizerDefinition read_definition(const std::filesystem::path& folder) {
+  const std::filesystem::path ranks = folder / "tiktoken.model";
+  std::error_code ignored;
+  if (!std::filesystem::exists(ranks, ignored)) return read_tokenizer_json(folder / "tokenizer.json");
+  return read_tiktoken_model(ranks, Setting::load(folder / "tokenizer_config.json"));
 }
 
 std::optional<std::string> read_eos_token(const std::filesystem::path& folder) {
@@ -94,7 +103,7 @@ class Tokenizer::Encoder {
 
 Tokenizer Tokenizer::load(const std::filesystem::path& model_folder) {
   Tokenizer tokenizer;
-  tokenizer.tables_ = std::make_shared<const Tables>(read_tokenizer_json(model_folder / "tokenizer.json"));
+  tokenizer.tables_ = std::make_shared<const Tables>(read_definition(model_folder));
   if (const std::optional<std::string> token = read_eos_token(model_folder)) {
     tokenizer.eos_ = tokenizer.find(*token);
     if (!tokenizer.eos_) warning("the eos_token '{}' of {} is not in the vocabulary", *token, model_folder.string());

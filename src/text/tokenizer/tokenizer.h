@@ -11,9 +11,10 @@
 
 namespace nybble {
 
-// Byte-level BPE, id for id as in the `tokenizers` library. Any number of threads may share one.
+// Byte-level BPE, id for id as in the `tokenizers` library or in tiktoken. Any number of threads may share one.
 class Tokenizer {
  public:
+  // From tiktoken.model, or else tokenizer.json.
   static Tokenizer load(const std::filesystem::path& model_folder);
 
   // Special tokens in the text are recognised. `add_special_tokens` asks for those that the tokenizer puts around a
