@@ -82,7 +82,7 @@ def chosen_requests() -> list[Request]:
         [question, message("assistant", "<think>\nHm.\n</think>\n\nSo."), question],
         [question, message("assistant", "<think>Hm.</think>So.")],
         [message("system", parts("Be ", "brief.")), message("user", parts("Why", ODD_TEXT))],
-        [question, message("assistant", parts("So.")), message("user", [{"type": "image"}, *parts("This?")])],
+        [question, message("assistant", parts("So.")), message("user", [{"type": "other"}, *parts("This?")])],
         [question, message("assistant", None), question],
         [question, calling],
         [system, question, calling, result(1, "Sunny"), answer, question],

@@ -276,5 +276,32 @@ TEST(ChatTemplate, RendersOnManyThreadsAtOnce) {
   for (int k = 0; k < prompts.size(); ++k) EXPECT_EQ(show(prompts.at(k).get()), std::to_string(9999 * k));
 }
 
+TEST(ChatTemplate, RefusesPartsThatAreNotText) {
+  const auto with = [](std::string_view part) {
+    return fmt::format(R"({{"messages": [{{"role": "user", "content": [{{"type": "text", "text": "Hi"}}, {}]}}]}})",
+                       part);
+  };
+  for (const auto& [part, medium] : {std::pair{R"({"type": "image"})", "image"},
+                                     {R"({"type": "image_url", "image_url": {"url": "a.png"}})", "image"},
+                                     {R"({"type": "input_audio"})", "audio"},
+                                     {R"({"type": "audio"})", "audio"},
+                                     {R"({"type": "video_url"})", "video"},
+                                     {R"({"type": "input_file"})", "file"},
+                                     {R"({"video": "a.mp4"})", "video"},
+                                     {R"({"type": "tool_result", "content": [{"type": "image"}]})", "image"}}) {
+    EXPECT_ERROR(render("", with(part)), fmt::format("only text is supported, but a message has {} input", medium));
+  }
+  EXPECT_EQ(render("{{ messages[0].content[1].text }}", with(R"({"type": "text", "text": "image"})")), "«image»");
+}
+
+TEST(ChatTemplate, KnowsWhichVariablesItReads) {
+  for (const char* source : {"{{ 'a' + effort | upper }}", "{% if x %}{% elif effort %}{% endif %}",
+                             "{% if x %}{% else %}{{ effort }}{% endif %}", "{% for x in y if effort %}{% endfor %}",
+                             "{% macro f(x=effort) %}{% endmacro %}", "{% macro f() %}{{ effort }}{% endmacro %}"}) {
+    EXPECT_TRUE(compile(source).reads("effort")) << source;
+  }
+  EXPECT_FALSE(compile("effort {# effort #} {{ 'effort' }} {{ x.effort }} {% set effort = 1 %}").reads("effort"));
+}
+
 }  // namespace
 }  // namespace nybble

@@ -44,6 +44,8 @@ class Program {
     }
   }
 
+  bool reads(std::string_view variable) const { return jinja::reads(root_, variable); }
+
  private:
   // The message may quote any amount of the template or of the request.
   [[noreturn]] void fail_at(int line, const Error& error) const {
@@ -144,6 +146,10 @@ Prompt ChatTemplate::render(const Json& request) const {
   const std::optional<Program>& program = has_tools && for_tools ? for_tools : usual;
   if (!program) fail("the model has a chat template only for requests with tools");
   return program->render(std::move(variables));
+}
+
+bool ChatTemplate::reads(std::string_view variable) const {
+  return parts_->programs.usual && parts_->programs.usual->reads(variable);
 }
 
 }  // namespace nybble

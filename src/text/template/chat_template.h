@@ -21,7 +21,11 @@ class ChatTemplate {
 
   // `request` is an object of the template's variables: "messages", and optionally "tools", "add_generation_prompt"
   // (true if absent) and any others. All its strings come out as the user's, but for the well-known roles.
+  // A message with an image, a sound, a video or a file in it is an error.
   Prompt render(const Json& request) const;
+
+  // Whether the template for requests without tools reads this variable anywhere.
+  bool reads(std::string_view variable) const;
 
  private:
   struct Parts;

@@ -46,6 +46,30 @@ std::optional<Value> find_reasoning(const Json& message) {
   return std::nullopt;
 }
 
+// A template would put a placeholder in the prompt, or drop the part, and the model would answer without having seen
+// it.
+void require_text(const Json& content) {
+  if (content.is_array()) {
+    for (const Json& part : content) require_text(part);
+  }
+  if (!content.is_object()) return;
+  const auto refuse_media = [](std::string_view name) {
+    for (const char* medium : {"image", "audio", "video", "file", "document"}) {
+      if (name.find(medium) != std::string_view::npos)
+        fail("only text is supported, but a message has {} input", medium);
+    }
+  };
+  if (content.contains("type") && content["type"].is_string()) {
+    refuse_media(content["type"].get_ref<const std::string&>());
+  } else {
+    // Qwen's templates also know a part by its key alone.
+    for (const char* key : {"image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url"}) {
+      if (content.contains(key) && !content[key].is_null()) refuse_media(key);
+    }
+  }
+  if (content.contains("content")) require_text(content["content"]);
+}
+
 // As in transformers, a null is left out, and reasoning stands under both of the names that templates read.
 Value convert_message(const Json& json) {
   const std::optional<Value> reasoning = find_reasoning(json);
@@ -54,6 +78,7 @@ Value convert_message(const Json& json) {
   for (const auto& [key, field] : json.items()) {
     if (field.is_null()) continue;
     const Value value = convert(field);
+    if (key == "content") require_text(field);  // whose depth `convert` has bounded
     const bool is_known_role = key == "role" && value.is_string() && std::ranges::count(kRoles, value.view()) > 0;
     message.set(user_string(key), is_known_role ? Text(value.view(), Author::kTemplate) : value);
   }

@@ -1,5 +1,6 @@
 #include "text/template/resolver.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -95,8 +96,25 @@ class Frame {
   std::vector<Statement*> with_inner_frames_;
 };
 
+bool reads(const Expression& expression, std::string_view variable) {
+  if (expression.form == Expression::Form::kVariable) return expression.value.view() == variable;
+  return std::ranges::any_of(expression.operands, [&](const Expression& operand) { return reads(operand, variable); });
+}
+
+bool reads(const Statement& statement, std::string_view variable) {
+  const auto in = [&](const auto& part) { return reads(part, variable); };
+  const auto in_fallback = [&](const Parameter& parameter) { return parameter.fallback && in(*parameter.fallback); };
+  return in(statement.value) || (statement.condition && in(*statement.condition)) ||
+         std::ranges::any_of(statement.parameters, in_fallback) || std::ranges::any_of(statement.branches, in) ||
+         jinja::reads(statement.body, variable) || jinja::reads(statement.otherwise, variable);
+}
+
 }  // namespace
 
 void resolve(Block& root, int& line) { Frame(root, nullptr, line).resolve(); }
+
+bool reads(const Block& block, std::string_view variable) {
+  return std::ranges::any_of(block.statements, [&](const Statement& statement) { return reads(statement, variable); });
+}
 
 }  // namespace nybble::jinja

@@ -11,4 +11,7 @@ namespace nybble::jinja {
 //   its start, so a loop or macro that reads it earlier finds it undefined, even if the request has it.
 void resolve(Block& root, int& line);
 
+// Whether any expression in the block, reached or not, reads a variable of this name.
+bool reads(const Block& block, std::string_view variable);
+
 }  // namespace nybble::jinja
