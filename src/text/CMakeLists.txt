@@ -2,3 +2,4 @@ nybble_layer(text USES nybble_base PRIVATE_USES PkgConfig::pcre2 PkgConfig::utf8
 
 add_subdirectory(tokenizer)
 add_subdirectory(template)
+add_subdirectory(reply)

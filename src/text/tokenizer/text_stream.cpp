@@ -30,8 +30,12 @@ TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop
 }
 
 std::string TextStream::push(int32_t id) {
-  if (stopped() || (skip_special_tokens_ && tokenizer_.is_special(id))) return {};
-  undecoded_ += tokenizer_.token_bytes(id);
+  return skip_special_tokens_ && tokenizer_.is_special(id) ? std::string() : push_bytes(tokenizer_.token_bytes(id));
+}
+
+std::string TextStream::push_bytes(std::string_view bytes) {
+  if (stopped()) return {};
+  undecoded_ += bytes;
   std::string_view rest = undecoded_;
   while (!rest.empty() && !stopped()) {
     const Utf8Start start = classify_utf8(rest);

@@ -18,6 +18,7 @@ class TextStream {
 
   // The text that is now safe to show. A split character, and what may become a stop string, are held back.
   std::string push(int32_t id);
+  std::string push_bytes(std::string_view bytes);
   // What was held back, once no more ids will come.
   std::string finish();
 
