@@ -97,9 +97,12 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
                                   "  nybble run HuggingFaceTB/SmolLM2-135M-Instruct -q int8 \"What is gravity?\"\n"
                                   "  nybble run ./my-model --raw \"Once upon a time\" --max-tokens 100 --seed 1");
   command.add_option("PROMPT", options.prompt, "Left out, each line of standard input is a message");
-  auto* raw = command.add_flag("--raw", options.raw, "Skip the chat template");
+  auto* raw = command.add_flag("--raw", options.raw, "Skip the chat template, and leave reasoning in the text");
   command.add_option("--system", options.system, "A system message")->excludes(raw);
   command.add_option("--chat-template", options.chat_template, "A Jinja file to use in place of the model's")
+      ->excludes(raw);
+  command.add_option("--reasoning-effort", options.reasoning_effort, "How long gpt-oss thinks before it answers")
+      ->check(CLI::IsMember({"low", "medium", "high"}))
       ->excludes(raw);
   command.option_defaults()->group("Sampling (defaults come from the model's generation_config.json)");
   command.add_option("--max-tokens", options.max_tokens, "The longest reply")->check(count());
@@ -114,7 +117,7 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
   command.add_option("--presence-penalty", options.presence_penalty, "Taken once from the logit of a generated token");
   command.add_option("--frequency-penalty", options.frequency_penalty, "Taken for each time it was generated");
   command.add_option("--seed", options.seed, "Makes sampling repeatable");
-  command.add_option("--stop", options.stop, "End the reply before this text; may be repeated")
+  command.add_option("--stop", options.stop, "End the answer before this text; may be repeated")
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add_model_options(command, model);

@@ -14,6 +14,7 @@ struct RunOptions {
   std::optional<std::string> prompt;
   std::optional<std::string> system;
   std::string chat_template;
+  std::optional<std::string> reasoning_effort;
   bool raw = false;
   std::optional<int> max_tokens;
   std::optional<float> temperature;

@@ -3,14 +3,18 @@
 #include <cstdio>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/stopwatch.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
+#include "text/reply/end_tokens.h"
+#include "text/reply/reply_splitter.h"
 #include "text/template/chat_template.h"
 
 namespace nybble::cli {
@@ -31,7 +35,7 @@ SamplingParams sampling_for(const std::filesystem::path& folder, const Tokenizer
   sampling.frequency_penalty = options.frequency_penalty;
   sampling.seed = options.seed;
   sampling.max_tokens = options.max_tokens;
-  if (tokenizer.eos()) sampling.stop_token_ids.push_back(*tokenizer.eos());
+  sampling.stop_token_ids = end_tokens(tokenizer, std::move(sampling.stop_token_ids));
   sampling.validate();
   return sampling;
 }
@@ -44,6 +48,33 @@ std::optional<ChatTemplate> template_for(const std::filesystem::path& folder, co
   return own;
 }
 
+// Keeps reasoning off standard output, so that a pipe gets the answer alone.
+class ReplyPrinter {
+ public:
+  void show(const ReplyText& text) {
+    if (!text.reasoning.empty()) {
+      // Each piece restores the terminal, since Ctrl-C may come at any time.
+      fmt::print(stderr, "{}{}{}", dim_ ? "\033[2m" : "", text.reasoning, dim_ ? "\033[0m" : "");
+      inside_line_ = !text.reasoning.ends_with('\n');
+    }
+    if (text.answer.empty()) return;
+    end_reasoning();
+    print(text.answer);
+    answer_ += text.answer;
+  }
+
+  void end_reasoning() {
+    if (std::exchange(inside_line_, false)) fmt::print(stderr, "\n");
+  }
+
+  const std::string& answer() const { return answer_; }
+
+ private:
+  bool dim_ = ::isatty(STDERR_FILENO) != 0 && environment_variable("NO_COLOR").value_or("").empty();
+  bool inside_line_ = false;
+  std::string answer_;
+};
+
 class Conversation {
  public:
   Conversation(const std::filesystem::path& folder, const RunOptions& options)
@@ -52,39 +83,56 @@ class Conversation {
         sampling_(sampling_for(folder, tokenizer_, options)),
         stop_(options.stop) {
     if (options.system && !template_) fail("--system needs a chat template");
-    if (options.system) messages_.push_back({{"role", "system"}, {"content", *options.system}});
+    if (options.system) request_["messages"].push_back({{"role", "system"}, {"content", *options.system}});
+    if (options.reasoning_effort) {
+      if (!template_ || !template_->reads("reasoning_effort")) {
+        fail("--reasoning-effort needs a chat template that uses reasoning_effort, as that of gpt-oss does");
+      }
+      request_["reasoning_effort"] = *options.reasoning_effort;
+    }
   }
 
-  // Streams the reply. After a failure the conversation is as it was.
+  // Streams the reply, and keeps its answer. After a failure the conversation is as it was.
   void answer(Engine& engine, const std::string& text) {
-    Json messages = messages_;
+    Json request = request_;
+    Json& messages = request["messages"];
     messages.push_back({{"role", "user"}, {"content", text}});
     std::vector<int32_t> prompt =
-        template_ ? tokenizer_.encode(template_->render({{"messages", messages}})) : tokenizer_.encode(text, true);
+        template_ ? tokenizer_.encode(template_->render(request)) : tokenizer_.encode(text, true);
     messages.push_back({{"role", "assistant"}, {"content", stream(engine, std::move(prompt))}});
-    messages_ = std::move(messages);
+    request_ = std::move(request);
   }
 
  private:
   std::string stream(Engine& engine, std::vector<int32_t> prompt) const {
     const size_t prompt_tokens = prompt.size();
+    ReplySplitter splitter = template_ ? ReplySplitter(tokenizer_, stop_, prompt) : ReplySplitter(tokenizer_, stop_);
+    ReplyPrinter printer;
     const Stopwatch clock;
-    engine.add({std::move(prompt), sampling_, TextStream(tokenizer_, stop_)});
-    std::string reply;
+    engine.add({std::move(prompt), sampling_});
     int tokens = 0;
     double first = 0;
     double last = 0;
     Finish finish = Finish::kNotYet;
     while (engine.busy()) {
       for (const Output& output : engine.step()) {
-        if (output.finish == Finish::kError) throw Error(output.error);
+        if (output.finish == Finish::kError) {
+          printer.end_reasoning();
+          throw Error(output.error);
+        }
         last = clock.seconds();
         if (tokens++ == 0) first = last;
-        print(output.text);
-        reply += output.text;
         finish = output.finish;
+        if (finish != Finish::kStop) printer.show(splitter.push(output.token.value()));
+        if (splitter.stopped()) {
+          engine.cancel(output.request);
+          finish = Finish::kStop;
+        }
       }
     }
+    using enum ReplySplitter::Ending;
+    printer.show(splitter.finish(finish == Finish::kStop ? kEndOfTurn : kCutShort));
+    printer.end_reasoning();
     print("\n");
     if (finish == Finish::kLength && tokens != sampling_.max_tokens) {
       notice("the reply ended because the context of {} tokens is full", engine.max_context());
@@ -93,14 +141,14 @@ class Conversation {
                                     prompt_tokens / first, tokens);
     if (tokens > 1) speed += fmt::format("s, {:.1f} tokens/s", (tokens - 1) / (last - first));
     fmt::print(stderr, "[{}]\n", speed);
-    return reply;
+    return printer.answer();
   }
 
   Tokenizer tokenizer_;
   std::optional<ChatTemplate> template_;
   SamplingParams sampling_;
   std::vector<std::string> stop_;
-  Json messages_ = Json::array();
+  Json request_ = {{"messages", Json::array()}};
 };
 
 // A line is a message. At a terminal, a message that fails does not end the chat.

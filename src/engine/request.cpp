@@ -30,7 +30,8 @@ SamplingParams recommended_sampling(const std::filesystem::path& model_folder) {
   sampling.top_p = generation["top_p"].value_or(sampling.top_p);
   sampling.min_p = generation["min_p"].value_or(sampling.min_p);
   sampling.repetition_penalty = generation["repetition_penalty"].value_or(sampling.repetition_penalty);
-  for (const Setting& file : {generation, Setting::load(model_folder / "config.json")}) {
+  const Setting config = Setting::load(model_folder / "config.json");
+  for (const Setting& file : {generation, config, config["text_config"]}) {
     for (const Setting& id : file["eos_token_id"].items()) sampling.stop_token_ids.push_back(id.as<int>());
   }
   return sampling;
