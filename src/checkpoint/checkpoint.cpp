@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/strings.h"
 #include "checkpoint/config.h"
 #include "checkpoint/stored_weights.h"
 #include "formats/random_weights.h"
@@ -12,7 +12,7 @@ namespace nybble {
 namespace {
 
 Element read_dtype(const Setting& config) {
-  const std::string name = (config["dtype"] | config["torch_dtype"]).keyword();
+  const std::string name = (config["dtype"] | config["torch_dtype"] | text_config(config)["dtype"]).keyword();
   if (name.ends_with("float32")) return Element::kF32;
   return name == "float16" || name == "torch.float16" ? Element::kF16 : Element::kBF16;
 }
@@ -43,6 +43,20 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, CheckpointOptions op
 
 bool Checkpoint::stores(const std::string& module) const { return tensors_ && tensors_->has_prefix(module + "."); }
 
+std::string Checkpoint::first_stored(const std::vector<std::string>& names) const {
+  const auto found = std::ranges::find_if(
+      names, [&](const std::string& name) { return stores(name) || (tensors_ && tensors_->find(name) != nullptr); });
+  return found == names.end() ? names.front() : *found;
+}
+
+void Checkpoint::unstack(const StackedExperts& stack) {
+  if (tensors_) unstack_experts(*tensors_, stack);
+}
+
+void Checkpoint::leave_unread(const std::string& module, const std::string& reason) {
+  if (stores(module)) unread_[reason].push_back(module);
+}
+
 ModuleWeights Checkpoint::linear(const Module& module) {
   ModuleWeights weights = as_stored(module);
   const std::string& named = options_.quantization;
@@ -64,6 +78,7 @@ ModuleWeights Checkpoint::linear(const Module& module) {
     const ActivationRounding asked = activation_rounding_named(options_.activations);
     if (!rounding || rounding->element != asked.element || rounding->group != asked.group) rounding = asked;
   }
+  if (!dialect_ && !named.empty()) quantized_[module.name] = weights;
   return weights;
 }
 
@@ -81,13 +96,25 @@ ModuleWeights Checkpoint::quantized(const Module& module, std::shared_ptr<const 
 
 ModuleWeights Checkpoint::as_stored(const Module& module) {
   if (!dialect_) return floats(module);
-  const bool skipped = dialect_->skips(module.name);
+  // Skip lists name the head as it is called inside the language model, whatever wraps that.
+  const bool skipped =
+      dialect_->skips(module.name) || (module.name.ends_with(".lm_head") && dialect_->skips("lm_head"));
   if (!tensors_)
     return with_rotation(module, skipped ? floats(module) : random(module, dialect_->declared_scheme(module)));
   const Tensor* weight = tensors_->find(module.name + ".weight");
   const bool packed = stores(module.name) ? weight == nullptr || !weight->wide_float() : !skipped;
   if (packed == skipped) against_skip_list_.push_back(module.name);
   return with_rotation(module, packed ? dialect_->read(*tensors_, module) : floats(module));
+}
+
+ModuleWeights Checkpoint::router(const Module& module) {
+  const Tensor* weight = tensors_ ? tensors_->find(module.name + ".weight") : nullptr;
+  if (!dialect_ || !stores(module.name) || (weight != nullptr && weight->wide_float())) {
+    return tensors_ ? with_rotation(module, floats(module)) : floats(module);
+  }
+  ModuleWeights weights = as_stored(module);
+  if (options_.activations == "none") weights.scheme.activations.reset();
+  return weights;
 }
 
 ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) { return with_rotation(head, floats(stored)); }
@@ -114,7 +141,7 @@ ModuleWeights Checkpoint::random(const Module& module, const Scheme& scheme) {
   return {scheme, std::make_shared<RandomWeights>(scheme.weights, module.outputs, module.inputs, random_matrices_++)};
 }
 
-void Checkpoint::finish() const {
+void Checkpoint::finish() {
   if (dialect_ && !options_.quantization.empty() && !stores_named_format_) {
     const std::vector<std::string> names = dialect_->names();
     if (std::ranges::find(names, options_.quantization) == names.end()) {
@@ -123,7 +150,7 @@ void Checkpoint::finish() const {
     }
   }
   if (dialect_ && dialect_->shares_scales_across_tokens() && options_.activations == "auto") {
-    notice(
+    notices_.emplace_back(
         "the checkpoint asks for one dynamic scale over all tokens of a batch; each token gets its own, as in "
         "decoding");
   }
@@ -131,12 +158,17 @@ void Checkpoint::finish() const {
   bool has_kv_scales = false;
   tensors_->audit([&](const std::string& name) {
     has_kv_scales |= is_kv_scale(name);
-    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq");
+    const auto holds_it = [&](const std::string& module) { return name.starts_with(module + "."); };
+    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq") ||
+           std::ranges::any_of(unread_, [&](const auto& entry) { return std::ranges::any_of(entry.second, holds_it); });
   });
-  if (has_kv_scales) notice("the checkpoint's KV scales are left unread, since KV is not 8-bit");
+  for (const auto& [reason, modules] : unread_)
+    notices_.push_back(fmt::format("skipping {}, since {}", join(modules), reason));
+  if (has_kv_scales) notices_.emplace_back("the checkpoint's KV scales are left unread, since KV is not 8-bit");
   if (!against_skip_list_.empty()) {
-    notice("the config's skip list is wrong about {} of the layers, such as {}; going by what is stored",
-           against_skip_list_.size(), against_skip_list_.front());
+    notices_.push_back(
+        fmt::format("the config's skip list is wrong about {} of the layers, such as {}; going by what is stored",
+                    against_skip_list_.size(), against_skip_list_.front()));
   }
 }
 

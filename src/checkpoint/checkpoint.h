@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/dialects/dialect.h"
+#include "checkpoint/stacked_experts.h"
 #include "formats/quantizer.h"
 
 namespace nybble {
@@ -33,11 +34,18 @@ class Checkpoint {
   bool is_quantized() const { return dialect_ != nullptr; }
   // Whether any weight of the module is stored. Never so for dummy weights.
   bool stores(const std::string& module) const;
+  // Of names for one module or tensor, the one that is stored, or else the first.
+  std::string first_stored(const std::vector<std::string>& names) const;
+  void unstack(const StackedExperts& stack);
+  // Lets a module's tensors go unused, with a notice if there are any.
+  void leave_unread(const std::string& module, const std::string& reason);
 
   // A linear layer of a block, which --quantization and --activations act on.
   ModuleWeights linear(const Module& module);
   // A layer that they leave alone, such as the head.
   ModuleWeights as_stored(const Module& module);
+  // Producers leave it as floats whether their skip lists say so or not.
+  ModuleWeights router(const Module& module);
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);
   // A head whose floats are those of another module.
@@ -46,7 +54,12 @@ class Checkpoint {
   std::vector<float> vector(const std::string& name, int size, float neutral);
 
   // Call once the model has asked for everything. Fails on a missing or unused tensor, or an option that had no effect.
-  void finish() const;
+  void finish();
+  // What the user should know of it, once finished.
+  const std::vector<std::string>& notices() const { return notices_; }
+
+  // The layers that --quantization acted on. Call at most once.
+  std::map<std::string, ModuleWeights> take_quantized() { return std::move(quantized_); }
 
  private:
   ModuleWeights quantized(const Module& module, std::shared_ptr<const WeightSource> floats);
@@ -62,6 +75,9 @@ class Checkpoint {
   uint64_t random_matrices_ = 0;
   bool stores_named_format_ = false;
   std::vector<std::string> against_skip_list_;
+  std::map<std::string, std::vector<std::string>> unread_;  // by reason
+  std::map<std::string, ModuleWeights> quantized_;
+  std::vector<std::string> notices_;
 };
 
 }  // namespace nybble

@@ -1,10 +1,12 @@
 #include "checkpoint/config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/strings.h"
 
 namespace nybble {
 
@@ -20,6 +22,10 @@ Setting load_config(const std::filesystem::path& folder, const std::string& over
   return {std::move(config), path};
 }
 
+Setting text_config(const Setting& config) {
+  return config["thinker_config"]["text_config"] | config["text_config"] | config;
+}
+
 int read_size(const Setting& setting, int fallback, int most) {
   const int size = fallback > 0 ? setting.value_or(fallback) : setting.as<int>();
   if (size < 1 || size > most) setting.reject(fmt::format("must be from 1 to {}, not {}", most, size));
@@ -30,6 +36,18 @@ float read_positive(const Setting& setting, float fallback) {
   const float value = fallback > 0 ? setting.value_or(fallback) : setting.as<float>();
   if (value <= 0 || !std::isfinite(value)) setting.reject(fmt::format("must be above 0, not {}", value));
   return value;
+}
+
+bool is_one_of(const Setting& setting, const std::vector<std::string>& these, const std::vector<std::string>& others) {
+  const std::string keyword = setting.keyword();
+  if (std::ranges::count(these, keyword) > 0) return true;
+  if (std::ranges::count(others, keyword) > 0) return false;
+  setting.reject(fmt::format("is '{}', not one of {}, {}", keyword, join(these), join(others)));
+}
+
+void require_keyword(const Setting& setting, const std::string& only) {
+  if (setting.keyword(only) != only)
+    setting.reject(fmt::format("is '{}'; only {} is supported", setting.keyword(), only));
 }
 
 }  // namespace nybble

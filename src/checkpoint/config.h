@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "base/json.h"
 
@@ -11,10 +12,19 @@ namespace nybble {
 // config.json, with the JSON object `overrides` merged into it, if there is one.
 Setting load_config(const std::filesystem::path& folder, const std::string& overrides);
 
+// That of the language model: the whole, or an object inside it where there are towers too.
+Setting text_config(const Setting& config);
+
 // A size of the model: from 1 to `most`. With a fallback it may be absent.
 int read_size(const Setting& setting, int fallback = 0, int most = 1 << 24);
 
 // Above zero, and finite as a float.
 float read_positive(const Setting& setting, float fallback = 0);
+
+// Whether a keyword is among `these` and not among the `others`. One in neither is an error.
+bool is_one_of(const Setting& setting, const std::vector<std::string>& these, const std::vector<std::string>& others);
+
+// Fails if the setting is there and says something else.
+void require_keyword(const Setting& setting, const std::string& only);
 
 }  // namespace nybble

@@ -22,6 +22,7 @@ struct Tensor {
   Shape shape;
   std::span<const uint8_t> bytes;
   std::shared_ptr<const MappedFile> file;
+  bool transposed = false;  // the bytes of a matrix of floats run down its columns
 
   // Set for F32, F16 and BF16.
   std::optional<Element> wide_float() const;

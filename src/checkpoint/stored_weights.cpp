@@ -166,10 +166,13 @@ FloatWeights::FloatWeights(Tensor tensor)
 
 void FloatWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   panel.reshape(format(), rows.size(), columns.size());
-  read_block(Major::kOutputs, rows, columns, panel.values.data(), [&](int line, Range range, float* to) {
-    read_floats(tensor_, format().element, line * tensor_.shape[1] + range.begin, range.size(), to);
-  });
-  evict_lines(tensor_, rows);
+  const bool transposed = tensor_.transposed;
+  read_block(transposed ? Major::kInputs : Major::kOutputs, rows, columns, panel.values.data(),
+             [&](int line, Range range, float* to) {
+               read_floats(tensor_, format().element, line * tensor_.shape[transposed ? 0 : 1] + range.begin,
+                           range.size(), to);
+             });
+  if (!transposed) evict_lines(tensor_, rows);
 }
 
 PackedWeights::~PackedWeights() {

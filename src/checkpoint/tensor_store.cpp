@@ -88,7 +88,11 @@ Tensor TensorStore::take(const std::string& name, const Dtypes& dtypes, const Sh
          join(dtypes, " or "), to_string(shape));
   }
   used_.insert(name);
-  return {name, tensor->dtype, shape, tensor->bytes, tensor->file};
+  return {name, tensor->dtype, shape, tensor->bytes, tensor->file, tensor->transposed};
+}
+
+void TensorStore::add_view(const Tensor& view) {
+  if (!tensors_.emplace(view.name, view).second) fail("tensor {} is stored both alone and in a stack", view.name);
 }
 
 void TensorStore::audit(FunctionRef<bool(const std::string&)> known_unread) const {

@@ -32,6 +32,9 @@ class TensorStore {
   // the audit, which can then name the stray tensor that was meant as well.
   Tensor take(const std::string& name, const Dtypes& dtypes, const Shape& shape);
 
+  // Adds a part of a tensor that was taken, under a name of its own.
+  void add_view(const Tensor& view);
+
   // Fails unless every tensor asked for was there, and every other one is `known_unread`.
   void audit(FunctionRef<bool(const std::string&)> known_unread) const;
 

@@ -1,38 +1,62 @@
 #include <fmt/core.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
+#include "base/error.h"
 #include "cli/commands.h"
 #include "engine/kernel_benchmark.h"
 #include "formats/quantizer.h"
 
 namespace nybble::cli {
+namespace {
+
+LinearProblem problem_of(const std::string& format, const CheckpointOptions& options, int outputs, int inputs) {
+  LinearProblem problem{.outputs = outputs, .inputs = inputs};
+  if (format != "bf16") problem.scheme.weights = quantizer_format(format, inputs);
+  if (options.activations != "auto" && options.activations != "none")
+    problem.scheme.activations = activation_rounding_named(options.activations);
+  if (options.rotation != 0) problem.scheme.transform.rotation = block_hadamard(options.rotation, inputs, "--shape");
+  return problem;
+}
+
+}  // namespace
 
 void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& options) {
   const EngineOptions engine_options = device.resolved();
-  LinearProblem problem{.outputs = options.shape.at(0), .inputs = options.shape.at(1)};
-  if (options.format != "bf16") problem.scheme.weights = quantizer_format(options.format, problem.inputs);
-  if (const std::string& name = engine_options.checkpoint.activations; name != "auto" && name != "none") {
-    problem.scheme.activations = activation_rounding_named(name);
-  }
-  if (const int size = engine_options.checkpoint.rotation; size != 0) {
-    problem.scheme.transform.rotation = block_hadamard(size, problem.inputs, "--shape");
+  const Platform platform = detect_platform(device.device);
+  const LinearProblem problem =
+      problem_of(options.format, engine_options.checkpoint, options.shape.at(0), options.shape.at(1));
+  std::optional<MixtureProblem> mixture;
+  if (options.experts > 0) {
+    if (problem.outputs % 2 != 0)
+      fail("--shape gives {} rows, which are not gate and up in equal parts", problem.outputs);
+    if (options.top_k > options.experts) fail("--top-k {} is more than the {} experts", options.top_k, options.experts);
+    mixture = {problem, problem_of(options.format, engine_options.checkpoint, problem.inputs, problem.outputs / 2),
+               options.experts, options.top_k};
   }
 
-  const auto bytes = static_cast<double>(problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
   Json cells = Json::array();
-  std::string table = fmt::format("{} x {}, {}\n{:>6}{:>12}{:>10}{:>10}  kernel\n", problem.outputs, problem.inputs,
-                                  to_string(problem.scheme), "rows", "us", "GB/s", "TFLOP/s");
-  for (const KernelTiming& timing :
-       time_linear(detect_platform(device.device), engine_options, problem, options.rows)) {
+  std::string table = fmt::format("{} x {}, {}{}\n{:>6}{:>12}{:>10}{:>10}  kernel\n", problem.outputs, problem.inputs,
+                                  to_string(problem.scheme),
+                                  mixture ? fmt::format(", {} of {} experts", options.top_k, options.experts) : "",
+                                  "rows", "us", "GB/s", "TFLOP/s");
+  for (const KernelTiming& timing : mixture ? time_mixture(platform, engine_options, *mixture, options.rows)
+                                            : time_linear(platform, engine_options, problem, options.rows)) {
     cells.push_back({{"format", options.format},
                      {"n", problem.outputs},
                      {"k", problem.inputs},
                      {"m", timing.rows},
                      {"kernel", timing.kernel},
                      {"us", timing.microseconds}});
-    const double operations = 2.0 * timing.rows * problem.outputs * problem.inputs;
+    double operations = 2.0 * timing.rows * problem.outputs * problem.inputs;
+    auto bytes = static_cast<double>(problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
+    if (mixture) {
+      const double untouched = std::pow(1 - static_cast<double>(options.top_k) / options.experts, timing.rows);
+      bytes = options.experts * (1 - untouched) * static_cast<double>(mixture->expert_bytes());
+      operations *= 1.5 * options.top_k;
+    }
     table += fmt::format("{:>6}{:>12.2f}{:>10.1f}{:>10.2f}  {}\n", timing.rows, timing.microseconds,
                          bytes / timing.microseconds / 1e3, operations / timing.microseconds / 1e6, timing.kernel);
   }

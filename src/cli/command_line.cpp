@@ -186,10 +186,10 @@ void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
 }
 
 void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions& options) {
-  CLI::App& command = *app.add_subcommand("bench-kernels", "Time one linear layer")
+  CLI::App& command = *app.add_subcommand("bench-kernels", "Time one linear layer, or one layer of experts")
                            ->footer(
                                "Examples:\n  nybble bench-kernels --format mxfp4 --shape 5760,2880 --rows 1,16,64\n"
-                               "  nybble bench-kernels --format mxfp4 --activations mxfp4 --shape 4608,3584 --json");
+                               "  nybble bench-kernels --format mxfp4 --shape 5760,2880 --experts 32 --top-k 4 --json");
   command.add_option("--format", options.format, "A value of --quantization, or bf16")->required()->transform(lower);
   command.add_option("--shape", options.shape, "N,K: outputs and inputs")
       ->required()
@@ -201,6 +201,13 @@ void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions&
       ->delimiter(',')
       ->check(count())
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  CLI::Option* experts =
+      command
+          .add_option("--experts", options.experts, "Time a layer of so many experts, whose gate and up rows number N")
+          ->check(CLI::Range(1, kMostExperts));
+  command.add_option("--top-k", options.top_k, "Experts a token; default: 4")
+      ->check(CLI::Range(1, kMostChoices))
+      ->needs(experts);
   command.add_flag("--json", options.json, "Print JSON");
   add_device_options(command, device);
   command.callback([&] { bench_kernels(device, options); });

@@ -68,6 +68,8 @@ struct BenchKernelsOptions {
   std::string format;
   std::vector<int> shape;
   std::vector<int> rows = {1, 16, 64};
+  int experts = 0;
+  int top_k = 4;
   bool json = false;
 };
 void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& options);

@@ -21,7 +21,7 @@ struct LayerGroup {
 };
 
 void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const std::string& scheme,
-               const Selection& selection, uint64_t bytes) {
+               const Selection& selection, uint64_t bytes, int count = 1) {
   static const std::regex kIndex(R"(\.[0-9]+(?=\.|$))");
   const std::string name = std::regex_replace(module, kIndex, ".*");
   auto group = std::ranges::find_if(groups, [&](const LayerGroup& other) {
@@ -29,7 +29,7 @@ void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const
            other.selection.refused == selection.refused;
   });
   if (group == groups.end()) group = groups.insert(group, {name, scheme, selection});
-  ++group->count;
+  group->count += count;
   group->bytes += bytes;
 }
 
@@ -37,10 +37,14 @@ std::vector<LayerGroup> linear_groups(const Model& model) {
   std::vector<LayerGroup> groups;
   for (const LinearSlot& slot : model.linears) {
     if (slot.role == LinearSlot::Role::kEmbedding) continue;
+    const std::vector<int> present = slot.bank.present();
+    const LinearLayer& first = slot.bank.members[present.front()];
     for (size_t part = 0; part < slot.modules.size(); ++part) {
-      const double share = static_cast<double>(slot.layer.parts[part].weights->rows()) / slot.layer.problem.outputs;
-      add_layer(groups, slot.modules[part], to_string(slot.layer.problem.scheme), slot.selection,
-                std::llround(share * static_cast<double>(slot.selection.bytes)));
+      const double share = static_cast<double>(first.parts[part].weights->rows()) / first.problem.outputs;
+      const bool continues = part > 0 && slot.modules[part] == slot.modules[part - 1];
+      const int count = slot.role == LinearSlot::Role::kExperts ? static_cast<int>(present.size()) : 1;
+      add_layer(groups, slot.modules[part], slot.origin.empty() ? to_string(first.problem.scheme) : slot.origin,
+                slot.selection, std::llround(share * static_cast<double>(slot.selection.bytes)), continues ? 0 : count);
     }
   }
   return groups;
@@ -51,6 +55,10 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
   for (const AttentionSlot& slot : plan.model->attentions) {
     const AttentionProblem& shape = slot.layer.problem;
     std::string scheme = fmt::format("{} heads of {} over {} KV heads", shape.heads, shape.head_dim, shape.kv_heads);
+    if (shape.latent) scheme = fmt::format("{} heads over a latent cache of {}", shape.heads, shape.head_dim);
+    if (shape.index.dim > 0)
+      scheme += fmt::format(", the best {} blocks of {} keys", shape.index.kept_blocks, shape.index.block);
+    if (!slot.layer.sinks.empty()) scheme += ", sinks";
     if (shape.window > 0) scheme += fmt::format(", window {}", shape.window);
     add_layer(groups, slot.module, scheme, slot.selection,
               slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);
@@ -85,9 +93,11 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
       text += fmt::format("  refused  {}: {}\n", refusal.kernel, refusal.reason);
     return text + "\n";
   };
+  size_t width = 0;
+  for (const LayerGroup& group : groups) width = std::max(width, group.name.size());
   std::string text;
   for (size_t i = 0; i < groups.size(); ++i) {
-    text += fmt::format("{:<44}{:>4} x {:>9}\n", groups[i].name, groups[i].count,
+    text += fmt::format("{:<{}}{:>7} x {:>9}\n", groups[i].name, width, groups[i].count,
                         format_bytes(groups[i].bytes / groups[i].count));
     if (i + 1 == groups.size() || choice_of(groups[i]) != choice_of(groups[i + 1])) text += choice_of(groups[i]);
   }
@@ -106,7 +116,7 @@ std::string plan_json(const Plan& plan) {
                            {"kv", memory.kv},
                            {"available", memory.available == 0 ? Json() : Json(memory.available)},
                            {"context", memory.longest_context},
-                           {"fits", !memory_shortage(plan)}}}};
+                           {"fits", plan.fits()}}}};
   return document.dump(2) + "\n";
 }
 
@@ -118,7 +128,7 @@ std::string plan_text(const Plan& plan) {
       "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
       format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
       format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
-  if (const auto shortage = memory_shortage(plan)) text += fmt::format("It does not fit: {}\n", *shortage);
+  if (plan.shortage) text += fmt::format("It does not fit: {}\n", *plan.shortage);
   return text;
 }
 

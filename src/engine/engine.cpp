@@ -1,56 +1,50 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <map>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/progress.h"
 #include "base/strings.h"
 
 namespace nybble {
 namespace {
 
-// One warning for all layers that fell to the emulation without being asked.
-template <typename Slots, typename Name>
-void warn_of_emulation(const Slots& slots, Name name_of) {
-  const auto fell = [](const auto& slot) { return slot.selection.emulated() && !slot.selection.forced; };
-  const auto first = std::ranges::find_if(slots, fell);
-  if (first == slots.end()) return;
-  std::vector<std::string> reasons;
-  for (const Refusal& refusal : first->selection.refused) reasons.push_back(refusal.kernel + ": " + refusal.reason);
-  warning("{} of the layers run on the slow emulation, such as {} ({})", std::ranges::count_if(slots, fell),
-          name_of(*first), join(reasons, "; "));
+// One warning for each kind of layer that fell to the emulation without being asked.
+void warn_of_emulation(const Model& model) {
+  std::map<std::string_view, std::vector<std::pair<std::string, const Selection*>>> fallen;
+  const auto note = [&](std::string_view kind, const std::string& module, const Selection& selection) {
+    if (selection.emulated() && !selection.forced) fallen[kind].emplace_back(module, &selection);
+  };
+  for (const LinearSlot& slot : model.linears) {
+    note(slot.role == LinearSlot::Role::kExperts ? "banks of experts" : "layers", slot.modules.front(), slot.selection);
+  }
+  for (const AttentionSlot& slot : model.attentions) note("attention layers", slot.module, slot.selection);
+  for (const auto& [kind, layers] : fallen) {
+    std::vector<std::string> reasons;
+    for (const Refusal& refusal : layers.front().second->refused)
+      reasons.push_back(refusal.kernel + ": " + refusal.reason);
+    warning("{} of the {} run on the slow emulation, such as {} ({})", layers.size(), kind, layers.front().first,
+            join(reasons, "; "));
+  }
 }
 
 }  // namespace
 
 Engine::Engine(Plan plan, const KernelLoader& loader)
     : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds) {
-  if (const auto shortage = memory_shortage(plan)) throw Error(*shortage);
+  if (plan.shortage) throw Error(*plan.shortage);
   if (!plan.context_is_required && limits_.context < plan.model->max_context) {
     notice("memory holds a context of {} tokens, of the model's {}", limits_.context, plan.model->max_context);
   }
   if (plan.converts_half) notice("fp16 runs as bf16 on a GPU");
-  warn_of_emulation(plan.model->linears, [](const LinearSlot& slot) { return slot.modules.front(); });
-  warn_of_emulation(plan.model->attentions, [](const AttentionSlot& slot) { return slot.module; });
+  warn_of_emulation(*plan.model);
   backend_ = create_backend(plan.platform, plan.backend);
   model_ = std::move(plan.model);
-  load(plan.memory, loader);
-}
-
-void Engine::load(const MemoryPlan& memory, const KernelLoader& loader) {
-  ProgressBar progress("Loading", 1);
-  uint64_t loaded = 0;
-  for (LinearSlot& slot : model_->linears) {
-    slot.kernel = loader.linear(*backend_, slot);
-    slot.layer.parts.clear();
-    progress.update(loaded += slot.selection.bytes, memory.weights);
-  }
-  for (AttentionSlot& slot : model_->attentions) {
-    slot.kernel = loader.attention(*backend_, slot);
-    slot.kernel->allocate_cache(memory.kv_kinds[slot.layer.kv_kind].pages);
-  }
+  load_kernels(*model_, *backend_, loader);
+  for (const AttentionSlot& slot : model_->attentions)
+    slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
   model_->allocate_activations(*backend_, limits_);
 }
 

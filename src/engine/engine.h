@@ -31,7 +31,6 @@ class Engine {
   std::vector<Output> step();
 
  private:
-  void load(const MemoryPlan& memory, const KernelLoader& loader);
   void start_step();
   Output accept(Sequence& sequence, int output, int32_t token);
 

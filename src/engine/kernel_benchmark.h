@@ -18,4 +18,21 @@ struct KernelTiming {
 std::vector<KernelTiming> time_linear(const Platform& platform, const EngineOptions& options,
                                       const LinearProblem& problem, const std::vector<int>& row_counts);
 
+struct MixtureProblem {
+  LinearProblem gate_up;
+  LinearProblem down;
+  int experts = 0;
+  int top_k = 0;
+
+  uint64_t expert_bytes() const {
+    return gate_up.scheme.weights.packed_bytes(gate_up.outputs, gate_up.inputs) +
+           down.scheme.weights.packed_bytes(down.outputs, down.inputs);
+  }
+};
+
+// The same for a whole layer of experts, from the norm and a random router to the sum. The experts that one token
+// touches add up to 400 MiB over the copies, if memory allows.
+std::vector<KernelTiming> time_mixture(const Platform& platform, const EngineOptions& options,
+                                       const MixtureProblem& problem, const std::vector<int>& row_counts);
+
 }  // namespace nybble

@@ -12,11 +12,14 @@ class KernelLoader {
   virtual ~KernelLoader() = default;
 
   virtual std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const {
-    return backend.load_linear(slot.selection.kernel, slot.layer);
+    return backend.load_bank(slot.selection.kernel, slot.bank);
   }
   virtual std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const {
     return backend.load_attention(slot.selection.kernel, slot.layer);
   }
 };
+
+// Loads every slot, and lets go of the files behind it.
+void load_kernels(Model& model, Backend& backend, const KernelLoader& loader = {});
 
 }  // namespace nybble

@@ -4,8 +4,8 @@
 
 namespace nybble {
 
-MemoryPlan plan_memory(const Model& model, const StepLimits& limits, uint64_t available) {
-  MemoryPlan plan{.activations = model.activation_bytes(limits), .available = available};
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type, uint64_t available) {
+  MemoryPlan plan{.activations = model.activation_bytes(limits, activation_type), .available = available};
   for (const LinearSlot& slot : model.linears) plan.weights += slot.selection.bytes;
 
   // Sizes every pool for `pages` pages of context over all sequences. A window needs less, however long they grow.

@@ -20,6 +20,6 @@ struct MemoryPlan {
 };
 
 // For a model whose kernels are selected. KV gets what the limits can use, or else what is left.
-MemoryPlan plan_memory(const Model& model, const StepLimits& limits, uint64_t available);
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type, uint64_t available);
 
 }  // namespace nybble

@@ -4,37 +4,19 @@
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
-#include "base/strings.h"
+#include "base/log.h"
+#include "engine/shortage.h"
 #include "models/families.h"
 
 namespace nybble {
 namespace {
 
-// A named kernel is meant for the blocks. The head is usually of another format, and would make most names an error.
-// A table that is only looked up needs no kernel, and is kept in the emulation's plain layout.
+// A named kernel is meant for the blocks. Heads and routers are usually of another format, and would make most names
+// an error. A table that is only looked up needs no kernel, and is kept in the emulation's plain layout.
 KernelOverrides overrides_for(LinearSlot::Role role, KernelOverrides overrides) {
-  if (role == LinearSlot::Role::kHead && overrides.linear != kEmulation) overrides.linear = "auto";
+  if (role != LinearSlot::Role::kBlock && overrides.linear != kEmulation) overrides.linear = "auto";
   if (role == LinearSlot::Role::kEmbedding) overrides.linear = kEmulation;
   return overrides;
-}
-
-void select_kernels(Model& model, const Platform& platform, const EngineOptions& options) {
-  const KernelTable& table = kernel_table();
-  const KernelOverrides overrides = resolve_overrides(table, options.kernels);
-  std::string module;
-  try {
-    for (LinearSlot& slot : model.linears) {
-      module = slot.modules.front();
-      slot.selection =
-          select_linear(table, platform, slot.layer.problem, options.arithmetic, overrides_for(slot.role, overrides));
-    }
-    for (AttentionSlot& slot : model.attentions) {
-      module = slot.module;
-      slot.selection = select_attention(table, platform, slot.layer.problem, options.arithmetic, overrides);
-    }
-  } catch (const Error& error) {
-    fail("{}: {}", module, error.what());
-  }
 }
 
 StepLimits step_limits(const Model& model, const Platform& platform, const EngineOptions& options) {
@@ -59,39 +41,52 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
 
 }  // namespace
 
-Plan make_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
+void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
+                    const KernelOverrides& overrides) {
+  const KernelTable& table = kernel_table();
+  std::string module;
+  try {
+    for (LinearSlot& slot : model.linears) {
+      module = slot.modules.front();
+      const auto select = slot.role == LinearSlot::Role::kExperts ? select_experts : select_linear;
+      slot.selection = select(table, platform, slot.bank.problem(), arithmetic, overrides_for(slot.role, overrides));
+      slot.selection.bytes *= slot.bank.present().size();
+    }
+    for (AttentionSlot& slot : model.attentions) {
+      module = slot.module;
+      slot.selection = select_attention(table, platform, slot.layer.problem, arithmetic, overrides);
+    }
+  } catch (const Error& error) {
+    fail("{}: {}", module, error.what());
+  }
+}
+
+Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
   const bool on_gpu = platform.device == Device::kCuda;
   if (on_gpu && options.arithmetic.float32) fail("--dtype float32 is not offered on CUDA; add --device cpu");
   Checkpoint checkpoint(folder, options.checkpoint);
   Plan plan{.platform = platform,
             .model = describe_model(checkpoint),
+            .notices = checkpoint.notices(),
             .context_is_required = options.max_model_len || options.longest_sequence,
             .converts_half = on_gpu && (options.asked_for_half || checkpoint.dtype() == Element::kF16)};
-  select_kernels(*plan.model, platform, options);
+  select_kernels(*plan.model, platform, options.arithmetic, options.kernels);
   plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
                   options.checkpoint.dummy};
   const double share = on_gpu ? options.gpu_memory_utilization : 1;
-  plan.memory = plan_memory(*plan.model, plan.backend.limits, static_cast<uint64_t>(share * platform.memory_bytes));
+  plan.memory = plan_memory(*plan.model, plan.backend.limits, on_gpu ? Element::kBF16 : Element::kF32,
+                            static_cast<uint64_t>(share * platform.memory_bytes));
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;
   return plan;
 }
 
-std::optional<std::string> memory_shortage(const Plan& plan) {
-  const MemoryPlan& memory = plan.memory;
-  if (memory.longest_context >= plan.backend.limits.context) return std::nullopt;
-  if (memory.longest_context > 0) {
-    return fmt::format("KV for {} tokens does not fit in the {} that the weights leave; --max-model-len {} would",
-                       plan.backend.limits.context, format_bytes(memory.available - memory.weights),
-                       memory.longest_context);
-  }
-  const LinearSlot& first = plan.model->linears.front();
-  const char* remedy =
-      first.layer.problem.scheme.weights.has_scales() ? "use a device with more memory" : "try --quantization int4";
-  return fmt::format("the model needs {} for weights and {} for activations, but {} has {}; {}",
-                     format_bytes(memory.weights), format_bytes(memory.activations), plan.platform.name,
-                     format_bytes(memory.available),
-                     memory.weights < memory.available ? "lower --max-num-batched-tokens" : remedy);
+Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
+  options.kernels = resolve_overrides(kernel_table(), options.kernels);
+  Plan plan = draft_plan(folder, platform, options);
+  for (const std::string& text : plan.notices) notice("{}", text);
+  if (!plan.fits()) plan.shortage = describe_shortage(plan, folder, options);
+  return plan;
 }
 
 }  // namespace nybble

@@ -32,13 +32,21 @@ struct Plan {
   BackendOptions backend;
   std::unique_ptr<Model> model;  // with a kernel selected for every slot
   MemoryPlan memory;
-  bool context_is_required = false;  // if not, it may shrink to what memory allows
-  bool converts_half = false;        // fp16 was stored or asked for, and the device computes in bf16
+  std::vector<std::string> notices;
+  bool context_is_required = false;     // if not, it may shrink to what memory allows
+  bool converts_half = false;           // fp16 was stored or asked for, and the device computes in bf16
+  std::optional<std::string> shortage;  // why it does not fit, and what would
+
+  bool fits() const { return memory.longest_context >= backend.limits.context; }
 };
 
-Plan make_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options);
+// `overrides` have been through resolve_overrides().
+void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
+                    const KernelOverrides& overrides);
 
-// Why the plan cannot run in this much memory, and what would; nothing if it can.
-std::optional<std::string> memory_shortage(const Plan& plan);
+// Logs the plan's notices, and explains any shortage.
+Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);
+// Does neither, and takes resolved overrides.
+Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options);
 
 }  // namespace nybble

@@ -62,6 +62,8 @@ NYBBLE_SHARED uint16_t encode_bf16(float value) {
   return static_cast<uint16_t>((nan ? bits | 0x400000 : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
+NYBBLE_SHARED float round_to_bf16(float value) { return decode_bf16(encode_bf16(value)); }
+
 // Byte 0 is a subnormal float and byte 255 is NaN, so a plain shift is not enough.
 NYBBLE_SHARED float decode_e8m0(uint8_t byte) {
   return bits_float((static_cast<uint32_t>(byte) << 23) | (byte == 0 || byte == 255 ? 0x400000 : 0));

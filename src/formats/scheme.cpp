@@ -1,6 +1,7 @@
 #include "formats/scheme.h"
 
 #include <array>
+#include <tuple>
 
 #include "base/error.h"
 
@@ -26,6 +27,20 @@ uint64_t WeightFormat::packed_bytes(int outputs, int inputs) const {
             (bit_width(scale) + (zero_points ? bit_width(element) : 0));
   }
   return ceil_div(bits, 8);
+}
+
+bool same_kind(const Scheme& one, const Scheme& other) {
+  const auto kind = [](const Scheme& scheme) {
+    std::optional<ActivationRounding> rounding = scheme.activations;
+    if (rounding) {
+      rounding->stored_scale = 1;
+      rounding->stored_zero = rounding->stored_zero != 0 ? 1 : 0;
+    }
+    const auto& [prescale, rotation, order] = scheme.transform;
+    return std::tuple(scheme.weights, rounding, prescale.size(), order.size(), rotation ? rotation->size() : 0,
+                      rotation ? rotation->dense() : 0);
+  };
+  return kind(one) == kind(other);
 }
 
 std::string_view to_string(Element element) {

@@ -60,6 +60,9 @@ struct Scheme {
   bool operator==(const Scheme&) const = default;
 };
 
+// Whether they differ at most in the values of stored scales, matrices and orders.
+bool same_kind(const Scheme& one, const Scheme& other);
+
 std::string_view to_string(Element element);
 std::string to_string(const WeightFormat& format);
 std::string to_string(const ActivationRounding& rounding);

@@ -19,6 +19,16 @@ void WeightPanel::reshape(const WeightFormat& new_format, int new_rows, int new_
   if (is_integer(format.element)) zeros.assign(scales.size(), middle_code(format.element));
 }
 
+void WeightPanel::copy_rows(const WeightPanel& from, int first, int count, int to) {
+  const auto copy = [&](const auto& source, auto& target, size_t width) {
+    std::copy_n(source.data() + first * width, count * width, target.data() + to * width);
+  };
+  if (!format.has_scales()) return copy(from.values, values, columns);
+  copy(from.codes, codes, columns);
+  copy(from.scales, scales, groups);
+  if (is_integer(format.element)) copy(from.zeros, zeros, groups);
+}
+
 float WeightPanel::dequantized(int row, int column) const {
   if (!format.has_scales()) return values[index(row, column)];
   const size_t group = group_index(row, format.group_of(column));

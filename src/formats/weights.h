@@ -25,6 +25,8 @@ struct WeightPanel {
 
   size_t index(int row, int column) const { return static_cast<size_t>(row) * columns + column; }
   size_t group_index(int row, int group) const { return static_cast<size_t>(row) * groups + group; }
+  // From a panel of the same format and columns.
+  void copy_rows(const WeightPanel& from, int first, int count, int to);
   float dequantized(int row, int column) const;
   // Whether an 8-bit float of the row is NaN or infinite.
   bool has_non_finite_code(int row) const;

@@ -1,3 +1,5 @@
 nybble_layer(models
-  SOURCES decoder.cpp families.cpp gated_mlp.cpp llama.cpp model.cpp projection.cpp qwen.cpp rope.cpp self_attention.cpp
+  SOURCES
+    decoder.cpp gated_mlp.cpp latent_attention.cpp mixture.cpp model.cpp projection.cpp rope.cpp self_attention.cpp
+    deepseek.cpp families.cpp gpt_oss.cpp llama.cpp minimax.cpp qwen.cpp
   USES nybble_checkpoint nybble_ops)

@@ -3,48 +3,102 @@
 #include <fmt/core.h>
 
 #include "checkpoint/config.h"
-#include "models/projection.h"
-#include "models/rope.h"
 
 namespace nybble {
+namespace {
 
-Decoder::Decoder(Checkpoint& checkpoint, int head_dim)
+// transformers has two ways to save a wrapped model: as it was published, and as it stands in memory.
+std::string find_body(const Checkpoint& checkpoint, const std::string& wrapper) {
+  if (wrapper.empty()) return "model";
+  constexpr std::string_view kNorm = ".norm";
+  const std::string norm = checkpoint.first_stored(
+      {wrapper + ".model.norm", wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
+  return norm.substr(0, norm.size() - kNorm.size());
+}
+
+}  // namespace
+
+Decoder::Decoder(Checkpoint& checkpoint, const DecoderStyle& style)
     : checkpoint_(checkpoint),
+      style_(style),
+      config_(text_config(checkpoint.config())),
       model_(std::make_unique<Model>()),
-      layers_(read_size(config()["num_hidden_layers"], 0, 4096)),
+      body_(find_body(checkpoint, style.wrapper)),
+      layers_name_(checkpoint.first_stored({body_ + ".layers", body_ + ".blocks"})),
       epsilon_(read_positive(config()["rms_norm_eps"], 1e-6F)) {
+  // The outer key wins, so that one override shortens any model.
+  model_->layers = read_size(checkpoint.config()["num_hidden_layers"] | config()["num_hidden_layers"], 0, 4096);
   model_->hidden_size = read_size(config()["hidden_size"]);
   model_->vocabulary = read_size(config()["vocab_size"]);
   heads_.heads = read_size(config()["num_attention_heads"], 0, 4096);
   heads_.kv_heads = read_size(config()["num_key_value_heads"], heads_.heads);
   if (heads_.heads % heads_.kv_heads != 0) config()["num_key_value_heads"].reject("must divide num_attention_heads");
-  heads_.head_dim = read_size(config()["head_dim"], head_dim > 0 ? head_dim : model_->hidden_size / heads_.heads, 4096);
-  RopeConfig rope = read_rope(config(), heads_.head_dim);
-  rope_ = std::move(rope.rope);
-  model_->max_context = rope.max_context;
+  heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
+                              style.head_dim > 0 ? style.head_dim : model_->hidden_size / heads_.heads, 4096);
+  rope_ = read_rope(config(), heads_.head_dim);
+  model_->max_context = rope_.max_context;
 }
 
-std::string Decoder::name_in(int layer, std::string_view module) {
-  return fmt::format("model.layers.{}.{}", layer, module);
+Setting Decoder::of_layer(const Setting& list, int layer) const {
+  if (!list) return list;
+  const std::vector<Setting> entries = list.items();
+  if (std::ssize(entries) < layers()) list.reject("lists too few layers");
+  return entries[layer];
+}
+
+std::string Decoder::name_in(int layer, std::string_view module) const {
+  return fmt::format("{}.{}.{}", layers_name_, layer, module);
+}
+
+RmsNorm Decoder::read_norm(const std::string& module, int size) {
+  RmsNorm norm{checkpoint_.vector(module + ".weight", size, 1 - style_.norm_offset), epsilon_};
+  for (float& weight : norm.weight) weight += style_.norm_offset;
+  return norm;
+}
+
+Part Decoder::with_bias(const Module& module, ModuleWeights weights, bool biased) {
+  Part part{module.name, std::move(weights.scheme), {std::move(weights.source)}};
+  if (biased) part.values.bias = checkpoint_.vector(module.name + ".bias", module.outputs, 0);
+  return part;
+}
+
+void Decoder::leave_unread_what_is_not_text() {
+  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower", "mm_projector",
+                                  "multi_modal_projector", "patch_merge_mlp", "talker",      "token2wav"};
+  constexpr std::array kParents = {"", "model.", "thinker.", "thinker.model."};
+  for (const char* parent : kParents) {
+    for (const char* tower : kTowers) {
+      if (!style_.wrapper.empty())
+        checkpoint_.leave_unread(fmt::format("{}{}", parent, tower), "only text is supported");
+    }
+  }
+  constexpr const char* kDrafts = "nothing is drafted";
+  for (const std::string& parent : {body_ + ".", std::string()}) checkpoint_.leave_unread(parent + "mtp", kDrafts);
+  const int drafting = std::min(config()["num_nextn_predict_layers"].value_or(0), 64);
+  for (int layer = layers(); layer < layers() + drafting; ++layer)
+    checkpoint_.leave_unread(fmt::format("{}.{}", layers_name_, layer), kDrafts);
 }
 
 std::unique_ptr<Model> Decoder::finish() {
   const auto add = [&](LinearSlot::Role role, const Module& module, const ModuleWeights& weights) {
     const LinearLayer layer{{weights.scheme, module.outputs, module.inputs}, {{weights.source, {}}}};
-    return &model_->linears.emplace_back(LinearSlot{{module.name}, layer, role});
+    return &model_->linears.emplace_back(LinearSlot{{module.name}, LinearBank::of(layer), role});
   };
-  const Module table{"model.embed_tokens", model_->vocabulary, model_->hidden_size};
-  const Module head{"lm_head", model_->vocabulary, model_->hidden_size};
+  const Module table{body_ + ".embed_tokens", model_->vocabulary, model_->hidden_size};
+  const Module head{
+      style_.wrapper.empty() ? "lm_head" : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
+      model_->vocabulary, model_->hidden_size};
+  const bool tied = (checkpoint_.config()["tie_word_embeddings"] | config()["tie_word_embeddings"]).value_or(false);
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
-  if (config()["tie_word_embeddings"].value_or(false) &&
-      !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name))) {
+  if (tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name))) {
     const ModuleWeights shared = checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table);
     model_->embedding = model_->head = add(LinearSlot::Role::kHead, head, shared);
   } else {
     model_->embedding = add(LinearSlot::Role::kEmbedding, table, checkpoint_.floats(table));
     model_->head = add(LinearSlot::Role::kHead, head, checkpoint_.as_stored(head));
   }
-  model_->head->layer.norm = read_norm(checkpoint_, "model.norm", model_->hidden_size, epsilon_);
+  model_->head->bank.norm = read_norm(body_ + ".norm", model_->hidden_size);
+  leave_unread_what_is_not_text();
   return std::move(model_);
 }
 

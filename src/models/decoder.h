@@ -6,40 +6,82 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
-#include "models/model.h"
+#include "models/gated_mlp.h"
+#include "models/rope.h"
 
 namespace nybble {
+
+struct DecoderStyle {
+  int head_dim = 0;       // the family's default, if that is not the hidden size over the heads
+  float norm_offset = 0;  // added to the weights of every norm
+  std::string wrapper;    // the module that holds the language model, where towers stand beside it
+};
 
 struct AttentionStyle {
   bool qkv_bias = false;
   bool output_bias = false;
   bool head_norms = false;  // q_norm and k_norm
+  bool sinks = false;
   int window = 0;
+  BlockIndex index;
+};
+
+struct MlpStyle {
+  Gating gating;
+  bool biased = false;
+  bool interleaved = false;  // as in gpt-oss: gate and up rows alternate, and stacked floats are transposed
+};
+
+struct MixtureStyle {
+  RoutingRule routing;
+  int width = 0;
+  int shared_width = 0;
+  MlpStyle mlp;  // its bias goes for the router too
+  bool choice_bias = false;
+  std::string module = "mlp";
+  std::string router = "gate";
 };
 
 // Reads the sizes that all decoders share, and appends blocks to a model.
 class Decoder {
  public:
-  // `head_dim` is the family's default, if that is not the hidden size over the heads.
-  explicit Decoder(Checkpoint& checkpoint, int head_dim = 0);
+  explicit Decoder(Checkpoint& checkpoint, const DecoderStyle& style = {});
 
-  const Setting& config() const { return checkpoint_.config(); }
-  int layers() const { return layers_; }
+  // That of the language model.
+  const Setting& config() const { return config_; }
+  int layers() const { return model_->layers; }
+  // An entry of a list with one for each layer; absent if the list is.
+  Setting of_layer(const Setting& list, int layer) const;
+
+  Gating silu() const;
+  Gating clamped_swiglu() const;
+  // The counts of experts and of choices, with the rest at their defaults.
+  RoutingRule read_routing() const;
 
   void add_self_attention(int layer, const AttentionStyle& style);
-  void add_gated_mlp(int layer, bool biased);
+  void add_latent_attention(int layer);
+  void add_gated_mlp(int layer, int width, const MlpStyle& style);
+  void add_mixture(int layer, const MixtureStyle& style);
   // Adds the embedding table, the final norm and the head.
   std::unique_ptr<Model> finish();
 
  private:
-  static std::string name_in(int layer, std::string_view module);
+  std::string name_in(int layer, std::string_view module) const;
+  RmsNorm read_norm(const std::string& module, int size);
+  Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
+  Part with_bias(const Module& module, ModuleWeights weights, bool biased);
+  MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
+  void leave_unread_what_is_not_text();
 
   Checkpoint& checkpoint_;
+  DecoderStyle style_;
+  Setting config_;
   std::unique_ptr<Model> model_;
-  int layers_;
+  std::string body_;  // the module of the table, the layers and the final norm
+  std::string layers_name_;
   float epsilon_;
   AttentionProblem heads_;
-  Rope rope_;
+  RopeConfig rope_;
 };
 
 }  // namespace nybble

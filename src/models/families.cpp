@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/strings.h"
@@ -15,21 +16,41 @@ struct Family {
   std::unique_ptr<Model> (*describe)(Checkpoint&);
 };
 
-constexpr std::array<Family, 3> kFamilies = {{
+constexpr auto kFamilies = std::to_array<Family>({
     {"LlamaForCausalLM", "llama", describe_llama},
     {"Qwen2ForCausalLM", "qwen2", describe_qwen2},
     {"Qwen3ForCausalLM", "qwen3", describe_qwen3},
-}};
+    {"Qwen3MoeForCausalLM", "qwen3_moe", describe_qwen3_moe},
+    {"Qwen2_5OmniForConditionalGeneration", "qwen2_5_omni", describe_qwen2_5_omni},
+    {"GptOssForCausalLM", "gpt_oss", describe_gpt_oss},
+    {"DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek_v3},
+    {"KimiK25ForConditionalGeneration", "kimi_k25", describe_kimi_k25},
+    {"MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl", describe_minimax_m3},
+});
+
+// The same families, as other classes and releases call them.
+constexpr auto kOtherNames = std::to_array<Family>({
+    {"Qwen2_5OmniModel", "qwen2_5_omni", describe_qwen2_5_omni},
+    {"Qwen2_5OmniThinkerForConditionalGeneration", "qwen2_5_omni_thinker", describe_qwen2_5_omni},
+    {"DeepseekV3ForCausalLM", "kimi_k2", describe_deepseek_v3},
+    {"Kimi_K25ForConditionalGeneration", "kimi_k25", describe_kimi_k25},
+    {"MiniMaxM3SparseForCausalLM", "minimax_m3", describe_minimax_m3},
+    {"MiniMaxM3VLForCausalLM", "minimax_m3_vl_text", describe_minimax_m3},
+});
 
 // The architecture decides where there is one: a classifier shares its model type with the language model.
 const Family& family_of(const Setting& config) {
   const std::vector<Setting> architectures = config["architectures"].items();
   const Setting name = architectures.empty() ? config["model_type"] : architectures.front();
+  const auto matches = [&](const Family& family) {
+    return name.keyword() == ascii_lower(architectures.empty() ? family.model_type : family.architecture);
+  };
   std::vector<std::string> known;
   for (const Family& family : kFamilies) {
-    if (name.keyword() == ascii_lower(architectures.empty() ? family.model_type : family.architecture)) return family;
+    if (matches(family)) return family;
     known.emplace_back(family.architecture);
   }
+  if (const auto* family = std::ranges::find_if(kOtherNames, matches); family != kOtherNames.end()) return *family;
   name.reject(fmt::format("is '{}', an unknown architecture; {} are supported", name.as<std::string>(), join(known)));
 }
 

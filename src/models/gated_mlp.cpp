@@ -1,51 +1,107 @@
+#include "models/gated_mlp.h"
+
 #include <fmt/core.h>
 
 #include "checkpoint/config.h"
 #include "models/decoder.h"
-#include "models/projection.h"
 
 namespace nybble {
 namespace {
 
-class GatedMlp : public Block {
- public:
-  GatedMlp(Workspace& workspace, Projection gate_up, Projection down, int width)
-      : gate_up_(std::move(gate_up)), down_(std::move(down)), width_(width) {
-    workspace.reserve(Workspace::kMixed, width);
-    if (!fused()) workspace.reserve(Workspace::kProjected, 2 * width);
+std::vector<std::vector<Part>> parts_of(const std::vector<MlpParts>& members,
+                                        std::initializer_list<Part MlpParts::*> which) {
+  std::vector<std::vector<Part>> parts(members.size());
+  for (size_t i = 0; i < members.size(); ++i) {
+    for (Part MlpParts::* const part : which) parts[i].push_back(members[i].*part);
   }
+  return parts;
+}
+
+LinearSlot::Role role_under(const std::optional<Routing>& routing) {
+  return routing ? LinearSlot::Role::kExperts : LinearSlot::Role::kBlock;
+}
+
+class MlpBlock : public Block {
+ public:
+  explicit MlpBlock(GatedMlp mlp) : mlp_(std::move(mlp)) {}
 
   void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const override {
-    const Matrix mixed = workspace.matrix(Workspace::kMixed, width_);
-    const Matrix projected = fused() ? mixed : workspace.matrix(Workspace::kProjected, 2 * width_);
-    gate_up_.apply(residual, projected, rows);
-    if (!fused()) backend.gate(projected, mixed, rows);
-    down_.apply(mixed, residual, rows);
+    mlp_.apply(backend, workspace, residual, residual, rows);
   }
 
  private:
-  bool fused() const { return gate_up_.epilogue() == Epilogue::kGated; }
-
-  Projection gate_up_;
-  Projection down_;
-  int width_;
+  GatedMlp mlp_;
 };
+
+std::vector<int> rows_from(int first, int count, int step) {
+  std::vector<int> rows(count);
+  for (int i = 0; i < count; ++i) rows[i] = first + i * step;
+  return rows;
+}
 
 }  // namespace
 
-void Decoder::add_gated_mlp(int layer, bool biased) {
-  if (const std::string activation = config()["hidden_act"].keyword("silu");
-      activation != "silu" && activation != "swish") {
+GatedMlp::GatedMlp(Model& model, const std::vector<MlpParts>& members, const RmsNorm& norm, const Gating& gating,
+                   const std::optional<Routing>& routing)
+    : gate_up_(model, parts_of(members, {&MlpParts::gate, &MlpParts::up}),
+               {Epilogue::kGated, norm, gating, role_under(routing), routing}),
+      down_(model, parts_of(members, {&MlpParts::down}),
+            {.epilogue = routing ? Epilogue::kStore : Epilogue::kAccumulate,
+             .role = role_under(routing),
+             .routing = routing}),
+      gating_(gating),
+      width_(members.front().gate.outputs()),
+      pairs_a_token_(routing ? routing->top_k : 1) {
+  model.workspace.reserve(Workspace::kMixed, width_, pairs_a_token_);
+  if (!fused()) model.workspace.reserve(Workspace::kProjected, 2 * width_, pairs_a_token_);
+}
+
+void GatedMlp::apply(Backend& backend, const Workspace& workspace, const Matrix& residual, const Matrix& output,
+                     int tokens) const {
+  const Matrix mixed = workspace.matrix(Workspace::kMixed, width_);
+  const Matrix projected = fused() ? mixed : workspace.matrix(Workspace::kProjected, 2 * width_);
+  gate_up_.apply(residual, projected, tokens);
+  if (!fused()) backend.gate(gating_, projected, mixed, tokens * pairs_a_token_);
+  down_.apply(mixed, output, tokens);
+}
+
+Gating Decoder::silu() const {
+  const std::string activation = config()["hidden_act"].keyword("silu");
+  if (activation != "silu" && activation != "swish") {
     config()["hidden_act"].reject(fmt::format("is '{}'; only silu is supported", activation));
   }
-  const std::string name = name_in(layer, "mlp");
+  return {};
+}
+
+Gating Decoder::clamped_swiglu() const {
+  return {read_positive(config()["swiglu_alpha"], 1.702F), read_positive(config()["swiglu_limit"], 7), 1};
+}
+
+MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& style) {
   const int hidden = model_->hidden_size;
-  const int width = read_size(config()["intermediate_size"]);
-  Projection gate_up(*model_, checkpoint_, {{name + ".gate_proj", width, hidden}, {name + ".up_proj", width, hidden}},
-                     biased, Epilogue::kGated,
-                     read_norm(checkpoint_, name_in(layer, "post_attention_layernorm"), hidden, epsilon_));
-  Projection down(*model_, checkpoint_, {{name + ".down_proj", hidden, width}}, biased, Epilogue::kAccumulate);
-  model_->blocks.push_back(std::make_unique<GatedMlp>(model_->workspace, std::move(gate_up), std::move(down), width));
+  const bool numbered = checkpoint_.stores(name + ".w2");
+  const auto read = [&](const char* module, int outputs, int inputs) {
+    return read_part({name + module, outputs, inputs}, style.biased);
+  };
+  MlpParts parts;
+  if (style.interleaved || checkpoint_.stores(name + ".gate_up_proj")) {
+    const Part both = read(".gate_up_proj", 2 * width, hidden);
+    parts.gate = both.select(rows_from(0, width, style.interleaved ? 2 : 1));
+    parts.up = both.select(style.interleaved ? rows_from(1, width, 2) : rows_from(width, width, 1));
+  } else {
+    parts.gate = read(numbered ? ".w1" : ".gate_proj", width, hidden);
+    parts.up = read(numbered ? ".w3" : ".up_proj", width, hidden);
+  }
+  parts.down = read(numbered ? ".w2" : ".down_proj", hidden, width);
+  return parts;
+}
+
+void Decoder::add_gated_mlp(int layer, int width, const MlpStyle& style) {
+  const RmsNorm norm = read_norm(name_in(layer, "post_attention_layernorm"), model_->hidden_size);
+  // One release of transformers saves MiniMax-M3's dense layers under the name of its others.
+  const std::string name = checkpoint_.first_stored({name_in(layer, "mlp"), name_in(layer, "block_sparse_moe")});
+  model_->blocks.push_back(
+      std::make_unique<MlpBlock>(GatedMlp(*model_, {read_mlp(name, width, style)}, norm, style.gating)));
 }
 
 }  // namespace nybble

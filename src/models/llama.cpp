@@ -1,3 +1,4 @@
+#include "checkpoint/config.h"
 #include "models/decoder.h"
 #include "models/families.h"
 
@@ -5,10 +6,12 @@ namespace nybble {
 
 std::unique_ptr<Model> describe_llama(Checkpoint& checkpoint) {
   Decoder decoder(checkpoint);
-  const bool attention_bias = decoder.config()["attention_bias"].value_or(false);
+  const Setting& config = decoder.config();
+  const bool attention_bias = config["attention_bias"].value_or(false);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     decoder.add_self_attention(layer, {.qkv_bias = attention_bias, .output_bias = attention_bias});
-    decoder.add_gated_mlp(layer, decoder.config()["mlp_bias"].value_or(false));
+    decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]),
+                          {decoder.silu(), config["mlp_bias"].value_or(false)});
   }
   return decoder.finish();
 }

@@ -1,10 +1,27 @@
 #include "models/model.h"
 
+#include <limits>
+
+#include "base/error.h"
+
 namespace nybble {
 
-void Workspace::allocate(Backend& backend, int rows) {
-  for (const Use use : {kProjected, kMixed})
-    matrices_[use] = backend.allocate(backend.activation_type(), rows, columns_[use]);
+void Workspace::reserve(Use use, int columns, int rows_a_token) {
+  const int64_t values = int64_t{rows_a_token} * round_up(columns, kRowAlignment);
+  if (values > std::numeric_limits<int>::max() / 16) fail("a layer with {} activations a token is too wide", values);
+  values_a_token_[use] = std::max<int>(values_a_token_[use], values);
+}
+
+uint64_t Workspace::bytes_a_token(Element activation_type) const {
+  const uint64_t narrow = values_a_token_[kProjected] + values_a_token_[kMixed] + values_a_token_[kSpare];
+  return narrow * bit_width(activation_type) / 8 + sizeof(float) * values_a_token_[kWide];
+}
+
+void Workspace::allocate(Backend& backend, int tokens) {
+  for (int use = 0; use < kUses; ++use) {
+    matrices_[use] =
+        backend.allocate(use == kWide ? Element::kF32 : backend.activation_type(), tokens, values_a_token_[use]);
+  }
 }
 
 Matrix Workspace::matrix(Use use, int columns) const {
@@ -17,13 +34,17 @@ int Model::kv_kind(int window) {
   return static_cast<int>(kind);
 }
 
-// Counts four bytes a value, and the workspace and a rotated input twice, to cover the back end's own scratch.
-uint64_t Model::activation_bytes(const StepLimits& limits) const {
-  int rotated = 0;
+// A back end's own scratch is taken to hold the widest input once in fp32, and twice more if that is rotated.
+uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_type) const {
+  uint64_t scratch = 0;
   for (const LinearSlot& slot : linears) {
-    if (slot.layer.problem.scheme.transform.rotation) rotated = std::max(rotated, slot.layer.problem.inputs);
+    const LinearProblem& problem = slot.bank.problem();
+    scratch = std::max(
+        scratch, uint64_t{problem.scheme.transform.rotation ? 3U : 1U} * slot.bank.pairs_a_token() * problem.inputs);
   }
-  return sizeof(float) * limits.rows * (hidden_size + 2 * (workspace.columns() + rotated)) +
+  for (const AttentionSlot& slot : attentions)
+    scratch = std::max<uint64_t>(scratch, slot.layer.problem.input_columns());
+  return limits.rows * (workspace.bytes_a_token(activation_type) + sizeof(float) * (hidden_size + scratch)) +
          sizeof(float) * limits.outputs * (hidden_size + vocabulary);
 }
 

@@ -14,11 +14,13 @@ namespace nybble {
 
 // A model is described first, from the checkpoint's headers. Kernels are then selected for its slots, and loaded.
 struct LinearSlot {
-  enum class Role { kBlock, kHead, kEmbedding };
+  // kFolded is what latent attention makes of a layer of the checkpoint.
+  enum class Role { kBlock, kExperts, kRouter, kFolded, kHead, kEmbedding };
 
-  std::vector<std::string> modules;  // one a part
-  LinearLayer layer;
+  std::vector<std::string> modules;  // one for each part of the first member
+  LinearBank bank;
   Role role = Role::kBlock;
+  std::string origin;  // of a folded layer
   Selection selection;
   std::unique_ptr<Linear> kernel;
 };
@@ -30,19 +32,25 @@ struct AttentionSlot {
   std::unique_ptr<Attention> kernel;
 };
 
-// Two matrices of activations that the blocks use in turn.
+struct RouterSlot {
+  std::string module;
+  Routing routing;
+  std::unique_ptr<Router> kernel;
+};
+
+// Matrices that the blocks use in turn. kWide is fp32, and the others are of the activation type.
 class Workspace {
  public:
-  enum Use { kProjected, kMixed };
+  enum Use { kProjected, kMixed, kSpare, kWide, kUses };
 
-  void reserve(Use use, int columns) { columns_[use] = std::max(columns_[use], columns); }
-  int columns() const { return columns_[kProjected] + columns_[kMixed]; }
-  void allocate(Backend& backend, int rows);
+  void reserve(Use use, int columns, int rows_a_token = 1);
+  uint64_t bytes_a_token(Element activation_type) const;
+  void allocate(Backend& backend, int tokens);
   Matrix matrix(Use use, int columns) const;
 
  private:
-  std::array<int, 2> columns_ = {1, 1};
-  std::array<Matrix, 2> matrices_;
+  std::array<int, kUses> values_a_token_ = {1, 1, 1, 1};
+  std::array<Matrix, kUses> matrices_;
 };
 
 // Reads the residual stream and adds to it.
@@ -56,6 +64,7 @@ class Block {
 class Model {
  public:
   std::string architecture;
+  int layers = 0;
   int hidden_size = 0;
   int vocabulary = 0;
   int max_context = 0;
@@ -63,6 +72,7 @@ class Model {
   // Deques, so that blocks can point into them.
   std::deque<LinearSlot> linears;
   std::deque<AttentionSlot> attentions;
+  std::deque<RouterSlot> routers;
   std::vector<int> kv_windows;  // one a kind of KV; 0 keeps every token
   Workspace workspace;
 
@@ -73,7 +83,7 @@ class Model {
   // The index of the kind of KV with this window, which is added if it is new.
   int kv_kind(int window);
 
-  uint64_t activation_bytes(const StepLimits& limits) const;
+  uint64_t activation_bytes(const StepLimits& limits, Element activation_type) const;
   void allocate_activations(Backend& backend, const StepLimits& limits);
 
   // The ops of one step, from tokens to sampled tokens.

@@ -1,40 +1,68 @@
 #include "models/projection.h"
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "formats/derived_weights.h"
 
 namespace nybble {
 
-RmsNorm read_norm(Checkpoint& checkpoint, const std::string& module, int size, float epsilon) {
-  return {checkpoint.vector(module + ".weight", size, 1), epsilon};
+Part Part::select(const std::vector<int>& rows) const {
+  Part part{module, scheme, {std::make_shared<SelectedRows>(values.weights, rows)}};
+  part.scheme.weights = part.values.weights->format();
+  for (size_t i = 0; i < rows.size() && !values.bias.empty(); ++i) part.values.bias.push_back(values.bias[rows[i]]);
+  return part;
 }
 
-Projection::Projection(Model& model, Checkpoint& checkpoint, const std::vector<Module>& modules, bool biased,
-                       Epilogue epilogue, const std::optional<RmsNorm>& norm) {
+Projection::Projection(Model& model, const std::vector<std::vector<Part>>& members, const ProjectionStyle& style) {
+  const std::vector<Part>& first = members.front();
   int columns = 0;
-  for (const Module& module : modules) {
-    const ModuleWeights weights = checkpoint.linear(module);
-    const bool cuts_a_block = weights.scheme.weights.has_blocks() && columns % kBlockedPartRows != 0;
-    if (slots_.empty() || slots_.back()->layer.problem.scheme != weights.scheme || cuts_a_block) {
-      if (columns % 8 != 0) fail("{} cannot be joined to a neighbour whose size is no multiple of 8", module.name);
-      slots_.push_back(&model.linears.emplace_back());
-      slots_.back()->layer = {{weights.scheme, 0, module.inputs}, {}, norm};
+  for (Range parts; parts.end < std::ssize(first);) {
+    columns += first[parts.end++].outputs();
+    const auto differs = [&](const std::vector<Part>& member) {
+      const Scheme& next = member[parts.end].scheme;
+      return next != member[parts.begin].scheme || (next.weights.has_blocks() && columns % kBlockedPartRows != 0);
+    };
+    if (parts.end < std::ssize(first)) {
+      if (std::ranges::none_of(members, differs)) continue;
+      if (columns % 8 != 0)
+        fail("{} cannot be joined to a neighbour whose size is no multiple of 8", first[parts.end].module);
+      columns = 0;
     }
-    LinearSlot& slot = *slots_.back();
-    slot.modules.push_back(module.name);
-    slot.layer.parts.push_back({weights.source, {}});
-    if (biased) slot.layer.parts.back().bias = checkpoint.vector(module.name + ".bias", module.outputs, 0);
-    slot.layer.problem.outputs += module.outputs;
-    columns += module.outputs;
+    add_products(model, members, parts, style);
+    parts.begin = parts.end;
   }
-  if (slots_.size() == 1) slots_.front()->layer.problem.epilogue = epilogue;
 }
 
-void Projection::apply(const Matrix& input, const Matrix& output, int rows) const {
-  Range columns;
-  for (const LinearSlot* slot : slots_) {
-    columns = {columns.end, columns.end + slot->layer.problem.output_columns()};
-    slot->kernel->apply(input, output.slice(columns), rows);
+void Projection::add_products(Model& model, const std::vector<std::vector<Part>>& members, Range parts,
+                              const ProjectionStyle& style) {
+  const int first_column = products_.empty() ? 0 : products_.back().columns.end;
+  if (parts.size() == std::ssize(members.front())) epilogue_ = style.epilogue;
+  std::vector<std::pair<Scheme, LinearSlot*>> banks;
+  for (size_t index = 0; index < members.size(); ++index) {
+    const auto own = std::span(members[index]).subspan(parts.begin, parts.size());
+    LinearLayer layer{{own.front().scheme, 0, own.front().inputs(), epilogue_, style.gating}};
+    for (const Part& part : own) {
+      layer.parts.push_back(part.values);
+      layer.problem.outputs += part.outputs();
+    }
+    auto bank =
+        std::ranges::find_if(banks, [&](const auto& other) { return same_kind(other.first, layer.problem.scheme); });
+    if (bank == banks.end()) {
+      LinearSlot& slot = model.linears.emplace_back(LinearSlot{
+          .bank = {std::vector<LinearLayer>(style.routing ? style.routing->experts : 1), style.norm, style.routing},
+          .role = style.role,
+          .origin = style.origin});
+      for (const Part& part : own) slot.modules.push_back(part.module);
+      products_.push_back({&slot, {first_column, first_column + layer.problem.output_columns()}});
+      bank = banks.emplace(bank, layer.problem.scheme, &slot);
+    }
+    bank->second->bank.members[index] = std::move(layer);
   }
+}
+
+void Projection::apply(const Matrix& input, const Matrix& output, int tokens) const {
+  for (const auto& [slot, columns] : products_) slot->kernel->apply(input, output.slice(columns), tokens);
 }
 
 }  // namespace nybble

@@ -26,7 +26,8 @@ void apply_llama3(const Setting& scaling, double original_context, std::vector<f
   }
 }
 
-void apply_yarn(const Setting& scaling, double theta, double original_context, double factor, Rope& rope) {
+void apply_yarn(const Setting& scaling, double theta, double original_context, double factor, RopeConfig& result) {
+  Rope& rope = result.rope;
   const auto channels = static_cast<double>(2 * rope.frequencies.size());
   const auto channel_making = [&](double turns) {
     return channels * std::log(original_context / (turns * kTurn)) / (2 * std::log(theta));
@@ -50,6 +51,7 @@ void apply_yarn(const Setting& scaling, double theta, double original_context, d
   const double all = scaling["mscale_all_dim"].value_or(0.0);
   rope.factor =
       scaling["attention_factor"].value_or(own != 0 && all != 0 ? magnitude(own) / magnitude(all) : magnitude(1));
+  result.score_factor = magnitude(all) * magnitude(all);
 }
 
 }  // namespace
@@ -81,9 +83,9 @@ RopeConfig read_rope(const Setting& config, int head_dim) {
     apply_llama3(scaling, original, result.rope.frequencies);
   } else if (kind == "yarn") {
     const double factor = read_positive(scaling["factor"], result.max_context / original);
-    apply_yarn(scaling, theta, original, factor, result.rope);
+    apply_yarn(scaling, theta, original, factor, result);
     result.max_context = static_cast<int>(std::clamp<double>(original * factor, result.max_context, kLongestContext));
-  } else if (kind != "default") {
+  } else if (kind != "default" && kind != "mrope") {
     type.reject(fmt::format("is '{}'; default, linear, llama3 and yarn are supported", kind));
   }
   return result;

@@ -7,7 +7,8 @@ namespace nybble {
 
 struct RopeConfig {
   Rope rope;
-  int max_context = 0;  // YaRN may stretch it past max_position_embeddings
+  float score_factor = 1;  // what YaRN adds to latent attention, over all its channels
+  int max_context = 0;     // YaRN may stretch it past max_position_embeddings
 };
 
 // Plain, linear, llama3 or YaRN, as transformers 4 or 5 spells it.

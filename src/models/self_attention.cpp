@@ -1,7 +1,9 @@
+#include <fmt/core.h>
+
 #include <cmath>
 
+#include "base/error.h"
 #include "models/decoder.h"
-#include "models/projection.h"
 
 namespace nybble {
 namespace {
@@ -10,27 +12,24 @@ class SelfAttention : public Block {
  public:
   SelfAttention(Workspace& workspace, Projection qkv, const AttentionSlot& attention, Projection output)
       : qkv_(std::move(qkv)), attention_(attention), output_(std::move(output)) {
-    const AttentionProblem& shape = attention.layer.problem;
-    mixed_columns_ = shape.heads * shape.head_dim;
-    qkv_columns_ = mixed_columns_ + 2 * shape.kv_heads * shape.head_dim;
-    workspace.reserve(Workspace::kProjected, qkv_columns_);
-    workspace.reserve(Workspace::kMixed, mixed_columns_);
+    workspace.reserve(Workspace::kProjected, shape().input_columns());
+    workspace.reserve(Workspace::kMixed, shape().output_columns());
   }
 
   void apply(Backend& /*backend*/, const Workspace& workspace, const Matrix& residual, int rows) const override {
-    const Matrix qkv = workspace.matrix(Workspace::kProjected, qkv_columns_);
-    const Matrix mixed = workspace.matrix(Workspace::kMixed, mixed_columns_);
+    const Matrix qkv = workspace.matrix(Workspace::kProjected, shape().input_columns());
+    const Matrix mixed = workspace.matrix(Workspace::kMixed, shape().output_columns());
     qkv_.apply(residual, qkv, rows);
     attention_.kernel->apply(qkv, mixed);
     output_.apply(mixed, residual, rows);
   }
 
  private:
+  const AttentionProblem& shape() const { return attention_.layer.problem; }
+
   Projection qkv_;
   const AttentionSlot& attention_;
   Projection output_;
-  int qkv_columns_;
-  int mixed_columns_;
 };
 
 }  // namespace
@@ -40,21 +39,34 @@ void Decoder::add_self_attention(int layer, const AttentionStyle& style) {
   const int hidden = model_->hidden_size;
   const int queries = heads_.heads * heads_.head_dim;
   const int keys = heads_.kv_heads * heads_.head_dim;
+  const RmsNorm norm = read_norm(name_in(layer, "input_layernorm"), hidden);
+  std::vector<Part> parts = {read_part({name + ".q_proj", queries, hidden}, style.qkv_bias),
+                             read_part({name + ".k_proj", keys, hidden}, style.qkv_bias),
+                             read_part({name + ".v_proj", keys, hidden}, style.qkv_bias)};
 
-  Projection qkv(
-      *model_, checkpoint_,
-      {{name + ".q_proj", queries, hidden}, {name + ".k_proj", keys, hidden}, {name + ".v_proj", keys, hidden}},
-      style.qkv_bias, Epilogue::kStore, read_norm(checkpoint_, name_in(layer, "input_layernorm"), hidden, epsilon_));
-  Projection output(*model_, checkpoint_, {{name + ".o_proj", hidden, queries}}, style.output_bias,
-                    Epilogue::kAccumulate);
-
-  AttentionLayer attention{heads_, 1 / std::sqrt(static_cast<float>(heads_.head_dim)), rope_};
+  AttentionLayer attention{heads_, 1 / std::sqrt(static_cast<float>(heads_.head_dim)), rope_.rope};
   attention.problem.window = style.window;
+  attention.problem.index = style.index;
   attention.kv_kind = model_->kv_kind(style.window);
   if (style.head_norms) {
-    attention.query_norm = read_norm(checkpoint_, name + ".q_norm", heads_.head_dim, epsilon_);
-    attention.key_norm = read_norm(checkpoint_, name + ".k_norm", heads_.head_dim, epsilon_);
+    attention.query_norm = read_norm(name + ".q_norm", heads_.head_dim);
+    attention.key_norm = read_norm(name + ".k_norm", heads_.head_dim);
   }
+  if (style.sinks) attention.sinks = checkpoint_.vector(name + ".sinks", heads_.heads, 0);
+  if (const int dim = style.index.dim; dim > 0) {
+    if (dim < 2 * std::ssize(rope_.rope.frequencies)) {
+      fail("{}: index heads of {} channels are narrower than RoPE's {}", name, dim, 2 * rope_.rope.frequencies.size());
+    }
+    const std::string index = name + (checkpoint_.stores(name + ".indexer") ? ".indexer." : ".index_");
+    parts.push_back(read_part({index + "q_proj", heads_.kv_heads * dim, hidden}, false));
+    parts.push_back(read_part({index + "k_proj", dim, hidden}, false));
+    attention.index_query_norm = read_norm(index + "q_norm", dim);
+    attention.index_key_norm = read_norm(index + "k_norm", dim);
+  }
+
+  Projection qkv(*model_, parts, {.norm = norm});
+  Projection output(*model_, {read_part({name + ".o_proj", hidden, queries}, style.output_bias)},
+                    {Epilogue::kAccumulate});
   const AttentionSlot& slot = model_->attentions.emplace_back(AttentionSlot{name, std::move(attention)});
   model_->blocks.push_back(std::make_unique<SelfAttention>(model_->workspace, std::move(qkv), slot, std::move(output)));
 }

@@ -10,14 +10,39 @@ namespace nybble {
 
 inline constexpr int kPageTokens = 32;
 
+// Block-sparse attention. Each KV head has an index query, and each token one index key. A block of keys scores the
+// highest dot product in it, and the heads of that KV head see only the best blocks; of equals, the first.
+struct BlockIndex {
+  int dim = 0;  // 0 if every key is seen
+  int block = 1;
+  int kept_blocks = 0;
+  int local_blocks = 0;  // the last so many are always among those kept
+
+  bool operator==(const BlockIndex&) const = default;
+
+  NYBBLE_SHARED uint32_t key_of(float score, int index, int position) const {
+    return choice_key(position / block - index < local_blocks ? INFINITY : score);
+  }
+};
+
 // What selection needs to know of an attention layer. Query head h reads KV head h / (heads / kv_heads).
 struct AttentionProblem {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int window = 0;  // keys that a query sees, its own included; 0 for all before it
+  int window = 0;       // keys that a query sees, its own included; 0 for all before it
+  bool latent = false;  // the keys are the values too, and are cached once
+  BlockIndex index;
 
   bool operator==(const AttentionProblem&) const = default;
+
+  // A row of input is the query heads, key heads and value heads, then any index queries and the index key.
+  NYBBLE_SHARED int value_heads() const { return latent ? 0 : kv_heads; }
+  NYBBLE_SHARED int index_column() const { return (heads + kv_heads + value_heads()) * head_dim; }
+  int input_columns() const { return index_column() + (kv_heads + 1) * index.dim; }
+  int output_columns() const { return heads * head_dim; }
+  // For each token.
+  int cached_values() const { return (kv_heads + value_heads()) * head_dim + index.dim; }
 };
 
 // Channel i and channel i + frequencies.size() turn by the fp32 product position * frequencies[i], and are then
@@ -36,7 +61,10 @@ struct AttentionLayer {
   Rope rope;
   std::optional<RmsNorm> query_norm;
   std::optional<RmsNorm> key_norm;
-  int kv_kind = 0;  // which page table of a sequence this layer reads
+  int kv_kind = 0;           // which page table of a sequence this layer reads
+  std::vector<float> sinks;  // if any, a score for each head that takes its share of the softmax and has no value
+  std::optional<RmsNorm> index_query_norm;
+  std::optional<RmsNorm> index_key_norm;
 };
 
 // An attention layer and its KV cache, in the kernel's own layout: bf16, or fp32 under Arithmetic::float32.
@@ -47,8 +75,7 @@ class Attention {
 
   virtual void allocate_cache(int pages) = 0;
 
-  // For the rows of the running step. A row of `qkv` is all query heads, then key heads, then value heads; it may
-  // be overwritten. Both matrices are of the back end's activation type.
+  // For the rows of the running step. `qkv` may be overwritten. Both matrices are of the back end's activation type.
   virtual void apply(const Matrix& qkv, const Matrix& output) = 0;
 };
 

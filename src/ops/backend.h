@@ -34,7 +34,11 @@ class Backend {
   virtual void download(const Matrix& matrix, std::span<float> values) = 0;
 
   // `kernel` is a row of the kernel table that accepted the layer's problem.
-  virtual std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) = 0;
+  virtual std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) = 0;
+  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) {
+    return load_bank(kernel, LinearBank::of(layer));
+  }
+  virtual std::unique_ptr<Router> load_router(const Routing& routing) = 0;
   virtual std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) = 0;
 
   // Starts `ops`, which call the layers and the ops below. What they call must follow from the step's counts of rows
@@ -48,7 +52,9 @@ class Backend {
   // Copies the step's output rows of one fp32 matrix to the first rows of another.
   virtual void gather_outputs(const Matrix& from, const Matrix& to) = 0;
   // Epilogue::kGated on its own, for gate and up of different schemes. `gate_up` is of the activation type.
-  virtual void gate(const Matrix& gate_up, const Matrix& output, int rows) = 0;
+  virtual void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) = 0;
+  // From fp32 to the activation type.
+  virtual void narrow(const Matrix& from, const Matrix& to, int rows) = 0;
   // Draws a token for each output of the step. Penalties are applied to `logits` in place.
   virtual void sample(const Matrix& logits) = 0;
 

@@ -14,14 +14,7 @@ void LinearLayer::read_rows(Range rows, WeightPanel& panel) const {
     } else if (shared.size() > 0) {
       WeightPanel piece;
       part.weights->read_rows(shared, piece);
-      const int row = first + shared.begin - rows.begin;
-      const auto place = [](const auto& from, auto& to, size_t at) {
-        if (!from.empty()) std::ranges::copy(from, to.data() + at);
-      };
-      place(piece.values, panel.values, panel.index(row, 0));
-      place(piece.codes, panel.codes, panel.index(row, 0));
-      place(piece.scales, panel.scales, panel.group_index(row, 0));
-      place(piece.zeros, panel.zeros, panel.group_index(row, 0));
+      panel.copy_rows(piece, 0, piece.rows, first + shared.begin - rows.begin);
     }
     first += part.weights->rows();
   }
@@ -59,6 +52,18 @@ std::vector<float> LinearLayer::input_gains() const {
   std::vector<float> gains = norm->weight;
   for (size_t i = 0; i < prescale.size(); ++i) gains[i] *= prescale[i];
   return gains;
+}
+
+LinearBank LinearBank::of(LinearLayer layer) {
+  return {{{std::move(layer.problem), std::move(layer.parts)}}, std::move(layer.norm)};
+}
+
+std::vector<int> LinearBank::present() const {
+  std::vector<int> indices;
+  for (int index = 0; index < std::ssize(members); ++index) {
+    if (!members[index].parts.empty()) indices.push_back(index);
+  }
+  return indices;
 }
 
 }  // namespace nybble

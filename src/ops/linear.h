@@ -7,6 +7,7 @@
 #include "base/thread_pool.h"
 #include "formats/weights.h"
 #include "ops/matrix.h"
+#include "ops/routing.h"
 
 namespace nybble {
 
@@ -19,8 +20,22 @@ struct RmsNorm {
 // What becomes of y = x W^T + bias.
 enum class Epilogue {
   kStore,       // output = y
-  kGated,       // output = silu(gate) * up, where y is the two equal parts gate and up
+  kGated,       // output = Gating(gate, up), where y is the two equal parts gate and up
   kAccumulate,  // output += y, into the fp32 residual stream
+};
+
+// gate * sigmoid(alpha * gate) * (up + offset), with gate at most `limit` and up within it. By default, silu(gate) *
+// up.
+struct Gating {
+  float alpha = 1;
+  float limit = INFINITY;
+  float offset = 0;
+
+  bool operator==(const Gating&) const = default;
+
+  // Both keep NaN.
+  NYBBLE_SHARED float clamp_gate(float gate) const { return gate > limit ? limit : gate; }
+  NYBBLE_SHARED float factor_of(float up) const { return (up < -limit ? -limit : clamp_gate(up)) + offset; }
 };
 
 // What selection needs to know of a linear layer.
@@ -29,6 +44,7 @@ struct LinearProblem {
   int outputs = 0;  // N, over all parts
   int inputs = 0;   // K
   Epilogue epilogue = Epilogue::kStore;
+  Gating gating;
 
   bool operator==(const LinearProblem&) const = default;
   int output_columns() const { return epilogue == Epilogue::kGated ? outputs / 2 : outputs; }
@@ -61,13 +77,31 @@ struct LinearLayer {
   std::vector<float> input_gains() const;
 };
 
+// What a kernel loads: one layer, or with a routing one for each expert. Their problems are the same but for what
+// same_kind() allows. An expert with no parts belongs to another bank, and the outputs of its pairs are left alone.
+//
+// A routed bank writes a row for each pair. With a norm it reads a row for each token, and otherwise for each pair.
+struct LinearBank {
+  std::vector<LinearLayer> members;  // without their norm
+  std::optional<RmsNorm> norm;
+  std::optional<Routing> routing;
+
+  static LinearBank of(LinearLayer layer);
+
+  std::vector<int> present() const;
+  const LinearProblem& problem() const { return members[present().front()].problem; }
+  LinearLayer member(int index) const { return {members[index].problem, members[index].parts, norm}; }
+  int pairs_a_token() const { return routing ? routing->top_k : 1; }
+  int pairs_an_input() const { return norm ? pairs_a_token() : 1; }
+};
+
 // A linear layer that a kernel has loaded into its own layout.
 class Linear {
  public:
   virtual ~Linear() = default;
 
   // `input` is fp32 if the layer has a norm, and otherwise of the back end's activation type. `output` is either.
-  virtual void apply(const Matrix& input, const Matrix& output, int rows) = 0;
+  virtual void apply(const Matrix& input, const Matrix& output, int tokens) = 0;
 
   // Writes the weight row of each token of the running step to the fp32 `output`, so that a tied head is also the
   // embedding table. For unquantized layers only.

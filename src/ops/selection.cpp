@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::string_view kAuto = "auto";
 constexpr std::string_view kLinearFlag = "--linear-backend";
+constexpr std::string_view kExpertsFlag = "--moe-backend";
 constexpr std::string_view kAttentionFlag = "--attention-backend";
 
 bool is_vllm_kernel(std::string_view name) {
@@ -75,13 +76,15 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
 KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides overrides) {
   const std::vector<std::string> linear = names_of(table.linear);
   const std::vector<std::string> attention = names_of(table.attention);
+  const std::vector<std::string> experts = names_of(table.experts);
   overrides.linear = resolve_name(kLinearFlag, overrides.linear, linear);
   overrides.attention = resolve_name(kAttentionFlag, overrides.attention, attention);
-  overrides.moe = resolve_name("--moe-backend", overrides.moe, {std::string(kEmulation)});
+  overrides.moe = resolve_name(kExpertsFlag, overrides.moe, experts);
   for (std::string& name : overrides.disabled) {
     const std::string given = std::exchange(name, ascii_lower(name));
     if (name == kEmulation) fail("the emulation is the last resort and cannot be disabled");
-    if (!holds(linear, name) && !holds(attention, name)) notice("the disabled kernel {} is none of ours", given);
+    if (!holds(linear, name) && !holds(attention, name) && !holds(experts, name))
+      notice("the disabled kernel {} is none of ours", given);
   }
   return overrides;
 }
@@ -90,6 +93,14 @@ Selection select_linear(const KernelTable& table, const Platform& platform, cons
                         const Arithmetic& arithmetic, const KernelOverrides& overrides) {
   Selection selection =
       select(table.linear, platform, problem, arithmetic, kLinearFlag, overrides.linear, overrides.disabled);
+  selection.bytes += problem.scheme.transform.bytes();
+  return selection;
+}
+
+Selection select_experts(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
+                         const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  Selection selection =
+      select(table.experts, platform, problem, arithmetic, kExpertsFlag, overrides.moe, overrides.disabled);
   selection.bytes += problem.scheme.transform.bytes();
   return selection;
 }

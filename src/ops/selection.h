@@ -31,6 +31,13 @@ struct Kernel {
   double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
 };
 
+// The row for banks of experts of a kernel that takes them as it takes single layers.
+template <typename Problem>
+constexpr Kernel<Problem> renamed(Kernel<Problem> kernel, std::string_view name) {
+  kernel.name = name;
+  return kernel;
+}
+
 // The tolerance of kernels with bf16 operands: they round inputs, weights or scores, and results, to 8 bits each.
 inline constexpr double kBf16LinearTolerance = 0.015;
 inline constexpr double kBf16AttentionTolerance = 0.015;
@@ -39,6 +46,7 @@ inline constexpr double kBf16AttentionTolerance = 0.015;
 struct KernelTable {
   std::vector<Kernel<LinearProblem>> linear;
   std::vector<Kernel<AttentionProblem>> attention;
+  std::vector<Kernel<LinearProblem>> experts;  // the problem and the bytes are those of one expert
 };
 
 // Each back end flag is "auto", "emulation" or a kernel's name.
@@ -74,6 +82,8 @@ KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides over
 // A forced kernel that cannot run the problem is an error.
 Selection select_linear(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
                         const Arithmetic& arithmetic, const KernelOverrides& overrides);
+Selection select_experts(const KernelTable& table, const Platform& platform, const LinearProblem& problem,
+                         const Arithmetic& arithmetic, const KernelOverrides& overrides);
 Selection select_attention(const KernelTable& table, const Platform& platform, const AttentionProblem& problem,
                            const Arithmetic& arithmetic, const KernelOverrides& overrides);
 

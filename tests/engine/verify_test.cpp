@@ -11,7 +11,9 @@ namespace {
 constexpr const char* kRotated = "tests/checkpoints/qwen3-quark-mxfp4-hadamard32";
 constexpr const char* kAwq = "tests/checkpoints/qwen2-awq-gemm";
 
-// Loads one layer wrongly.
+constexpr const char* kExperts = "tests/checkpoints/gpt-oss-quark-router";
+
+// Loads one layer, or the last of its experts, wrongly.
 class Saboteur : public KernelLoader {
  public:
   std::string module;
@@ -19,9 +21,9 @@ class Saboteur : public KernelLoader {
   std::function<void(AttentionLayer&)> spoil_attention;
 
   std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override {
-    LinearLayer layer = slot.layer;
-    if (slot.modules.front() == module) spoil_linear(layer);
-    return backend.load_linear(slot.selection.kernel, layer);
+    LinearBank bank = slot.bank;
+    if (slot.modules.front() == module) spoil_linear(bank.members.back());
+    return backend.load_bank(slot.selection.kernel, bank);
   }
   std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override {
     AttentionLayer layer = slot.layer;
@@ -102,6 +104,12 @@ TEST_P(Verify, NamesTheLayerWithAPlantedFault) {
   saboteur.module = "model.layers.1.self_attn";
   saboteur.spoil_attention = [](AttentionLayer& layer) { layer.problem.window = 200; };
   expect_caught(kAwq, saboteur);
+  saboteur.spoil_attention = [](AttentionLayer& layer) { layer.sinks.clear(); };
+  expect_caught(kExperts, saboteur);
+
+  saboteur.module = "model.layers.1.mlp.experts.0.down_proj";
+  saboteur.spoil_linear = [](LinearLayer& layer) { layer.parts[0].bias.clear(); };
+  expect_caught(kExperts, saboteur);
 }
 
 TEST_P(Verify, NamesTheLayerThatMakesTheLogitsNonFinite) {

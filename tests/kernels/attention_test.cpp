@@ -18,24 +18,42 @@ AttentionLayer make_layer(const AttentionProblem& shape, bool normed, int rotate
     layer.query_norm = RmsNorm{random_values(shape.head_dim, 1), 1e-6F};
     layer.key_norm = RmsNorm{random_values(shape.head_dim, 2), 1e-6F};
   }
+  if (shape.index.dim > 0) {
+    layer.index_query_norm = RmsNorm{random_values(shape.index.dim, 4), 1e-6F};
+    layer.index_key_norm = RmsNorm{random_values(shape.index.dim, 5), 1e-6F};
+  }
   layer.kv_kind = 1;
   return layer;
 }
 
-const std::vector<AttentionLayer> kLayers = {make_layer({9, 3, 64}, false, 64),  make_layer({7, 1, 128}, true, 128),
-                                             make_layer({2, 2, 80}, false, 40),  make_layer({20, 1, 32, 45}, false, 32),
-                                             make_layer({2, 1, 256}, true, 256), make_layer({4, 2, 16, 7}, true, 16)};
+AttentionLayer with_sinks(AttentionLayer layer) {
+  layer.sinks = random_values(layer.problem.heads, 3, 3);
+  return layer;
+}
+
+const std::vector<AttentionLayer> kLayers = {make_layer({9, 3, 64}, false, 64),
+                                             make_layer({7, 1, 128}, true, 128),
+                                             make_layer({2, 2, 80}, false, 40),
+                                             make_layer({20, 1, 32, 45}, false, 32),
+                                             make_layer({2, 1, 256}, true, 256),
+                                             make_layer({4, 2, 16, 7}, true, 16),
+                                             with_sinks(make_layer({8, 1, 64}, false, 64)),
+                                             with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
+                                             make_layer({3, 1, 576, 0, true}, false, 64),
+                                             make_layer({18, 1, 88, 0, true}, false, 24),
+                                             make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
+                                             make_layer({6, 2, 32, 0, false, {40, 24, 5, 2}}, true, 16),
+                                             make_layer({2, 2, 64, 0, false, {32, 5, 40, 0}}, false, 32)};
 
 // Plays a schedule over scattered pages that were first filled with NaN. Returns each sequence's output rows.
 class Player {
  public:
   Player(const Platform& platform, const Arithmetic& arithmetic, std::string_view kernel, const AttentionLayer& layer,
-         int threads = 2)
-      : rig_(platform, arithmetic, threads),
+         int threads = 2, bool bf16_queries = false)
+      : rig_(platform, arithmetic, threads, bf16_queries),
         shape_(layer.problem),
         attention_(rig_->load_attention(kernel, layer)),
-        qkv_(rig_->allocate(rig_->activation_type(), kLimits.rows,
-                            (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim)),
+        qkv_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.input_columns())),
         output_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.heads * shape_.head_dim)) {
     attention_->allocate_cache(kPages);
   }
@@ -123,7 +141,10 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
     for (const bool float32 : {false, true}) {
       if (float32 && GetParam() == "cuda") continue;
       const Arithmetic arithmetic{.float32 = float32};
-      const auto expected = Player(detect_platform("cpu"), arithmetic, kEmulation, layer).play(schedule);
+      // Which blocks are kept can hang on how index queries are rounded.
+      const bool bf16_queries = GetParam() == "cuda" && layer.problem.index.dim > 0;
+      const auto expected =
+          Player(detect_platform("cpu"), arithmetic, kEmulation, layer, 2, bf16_queries).play(schedule);
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
         const auto actual = Player(platform, arithmetic, kernel, layer).play(schedule);
         // In bf16 the queries and the weights of the values may be rounded, as well as the cache.

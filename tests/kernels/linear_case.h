@@ -4,43 +4,60 @@
 
 #include <algorithm>
 
+#include "formats/derived_weights.h"
 #include "formats/random_weights.h"
 #include "kernels/rig.h"
 #include "support/packed_formats.h"
 
 namespace nybble::test {
 
+inline std::vector<Scheme> schemes() {
+  using enum Element;
+  std::vector<Scheme> all = {
+      {{kBF16}},
+      {{kF16}},
+      {{kF32}},
+      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kEven}},
+      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kFloor}},
+      {mx_format(kE2M1), activation_rounding_named("fp8")},
+      {mx_format(kE2M3), activation_rounding_named("mxfp6")},
+      {mx_format(kE4M3), activation_rounding_named("mxfp8")},
+      {kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevelInverse, kNvBlock, 90}},
+      {{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
+      {{kInt8, kF32}, activation_rounding_named("int8")},
+      {{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0, 0.03F, -9}},
+      {{kBF16}, activation_rounding_named("mxfp6")},
+  };
+  for (const WeightFormat& format : packed_formats()) all.push_back({format});
+  return all;
+}
+
+// fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. A gated result has
+// the errors of two products. Rounding that follows a norm may flip a code.
+inline double tolerance(const Platform& platform, const LinearLayer& layer) {
+  const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
+  if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
+  return (platform.device == Device::kCuda ? 0.006 : 1e-5) * gating;
+}
+
 // A layer of random weights in parts of the given heights. The first part has a bias.
 inline LinearLayer random_layer(const Scheme& scheme, const std::vector<int>& heights, int inputs, Epilogue epilogue,
-                                bool normed) {
+                                bool normed, uint64_t seed = 0) {
   LinearLayer layer{{scheme, 0, inputs, epilogue}};
   for (int height : heights) {
     if (scheme.weights.has_blocks() && heights.size() > 1) height = round_up(2 * height, kBlockedPartRows);
-    layer.parts.push_back({std::make_shared<RandomWeights>(scheme.weights, height, inputs, layer.problem.outputs),
-                           layer.parts.empty() ? random_values(height, 1, 0.3F) : std::vector<float>{}});
+    layer.parts.push_back(
+        {std::make_shared<RandomWeights>(scheme.weights, height, inputs, (seed << 20) + layer.problem.outputs),
+         layer.parts.empty() ? random_values(height, 1 + seed, 0.3F) : std::vector<float>{}});
     layer.problem.outputs += height;
   }
   if (normed) layer.norm = RmsNorm{random_values(inputs, 2), 1e-5F};
   return layer;
 }
 
-class Identity : public WeightSource {
- public:
-  explicit Identity(int size) : WeightSource(mx_format(Element::kE2M1), size, size) {}
-
-  void read(Range rows, Range columns, WeightPanel& panel) const override {
-    panel.reshape(format(), rows.size(), columns.size());
-    std::ranges::fill(panel.scales, 1);
-    std::ranges::fill(panel.codes, 0);
-    for (int i = std::max(rows.begin, columns.begin); i < std::min(rows.end, columns.end); ++i) {
-      panel.codes[panel.index(i - rows.begin, i - columns.begin)] = encode(format().element, 1);
-    }
-  }
-};
-
 // A layer whose outputs are what `layer` makes of its inputs before the product.
 inline LinearLayer identity_before(LinearLayer layer) {
-  layer.parts = {{std::make_shared<Identity>(layer.problem.inputs), {}}};
+  layer.parts = {{std::make_shared<IdentityWeights>(layer.problem.inputs, true), {}}};
   layer.problem.scheme.weights = layer.parts.front().weights->format();
   layer.problem.outputs = layer.problem.inputs;
   layer.problem.epilogue = Epilogue::kStore;

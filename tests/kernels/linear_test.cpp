@@ -9,39 +9,11 @@ namespace {
 
 using enum Element;
 
-std::vector<Scheme> schemes() {
-  std::vector<Scheme> all = {
-      {{kBF16}},
-      {{kF16}},
-      {{kF32}},
-      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kEven}},
-      {mx_format(kE2M1), ActivationRounding{kE2M1, ScaleRule::kFloor}},
-      {mx_format(kE2M1), activation_rounding_named("fp8")},
-      {mx_format(kE2M3), activation_rounding_named("mxfp6")},
-      {mx_format(kE4M3), activation_rounding_named("mxfp8")},
-      {kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevelInverse, kNvBlock, 90}},
-      {{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
-      {{kInt8, kF32}, activation_rounding_named("int8")},
-      {{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0, 0.03F, -9}},
-      {{kBF16}, activation_rounding_named("mxfp6")},
-  };
-  for (const WeightFormat& format : packed_formats()) all.push_back({format});
-  return all;
-}
-
 std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
   return {random_layer(scheme, {72, 24, 24}, 576, Epilogue::kStore, true),
           random_layer(scheme, {100, 100}, 160, Epilogue::kGated, true),
           random_layer(scheme, {67}, 2880, Epilogue::kAccumulate, false),
           random_layer(scheme, {273}, 100, Epilogue::kStore, false)};
-}
-
-// fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. A gated result has
-// the errors of two products. Rounding that follows a norm may flip a code.
-double tolerance(const Platform& platform, const LinearLayer& layer) {
-  const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
-  if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
-  return (platform.device == Device::kCuda ? 0.006 : 1e-5) * gating;
 }
 
 // Where a kernel rounds inputs to int8 of its own accord, no tolerance on its outputs is sharp. So each input must be

@@ -9,8 +9,8 @@
 
 namespace nybble::test {
 
-Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads)
-    : backend_(create_backend(platform, {threads, arithmetic, kLimits})) {}
+Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads, bool bf16_queries)
+    : backend_(create_backend(platform, {threads, arithmetic, kLimits, false, bf16_queries})) {}
 
 Matrix Rig::poisoned(Element type, int rows, int columns) const {
   const Matrix matrix = backend_->allocate(type, rows, columns);

@@ -15,7 +15,7 @@ namespace nybble::test {
 // A back end, with ways to move whole matrices in and out.
 class Rig {
  public:
-  Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2);
+  Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2, bool bf16_queries = false);
 
   Backend* operator->() const { return backend_.get(); }
 

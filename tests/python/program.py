@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 CHECKPOINTS = Path(__file__).resolve().parents[1] / "checkpoints"
-EMULATION = ["--linear-backend", "emulation", "--attention-backend", "emulation"]
+EMULATION = ["--linear-backend", "emulation", "--moe-backend", "emulation", "--attention-backend", "emulation"]
 
 
 class Nybble:

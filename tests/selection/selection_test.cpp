@@ -155,6 +155,41 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
   });
 }
 
+// Every set of disabled kernels, with every value of the flag.
+TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
+  const std::vector<std::string> native = {"cuda_mma_moe", "cpu_int8_moe", "cpu_float_moe"};
+  for_each_case([&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
+                    const std::string& best) {
+    for (int mask = 0; mask < 8; ++mask) {
+      KernelOverrides overrides{.linear = "emulation", .disabled = {"cuda_mma", "cpu_int8"}};
+      std::vector<std::string> left;
+      for (size_t i = 0; i < native.size(); ++i) {
+        const bool runs = native[i] == best + "_moe" || (native[i] == "cpu_float_moe" && best == "cpu_int8");
+        if ((mask >> i & 1) != 0) {
+          overrides.disabled.push_back(native[i]);
+        } else if (runs) {
+          left.push_back(native[i]);
+        }
+      }
+      left.emplace_back("emulation");
+      const auto pick = [&](const std::string& flag) {
+        overrides.moe = flag;
+        return select_experts(kernel_table(), platform, problem, arithmetic, overrides);
+      };
+      EXPECT_EQ(pick("auto").kernel, left.front());
+      EXPECT_FALSE(pick("auto").forced);
+      EXPECT_EQ(pick("emulation").refused.size(), native.size());
+      for (const std::string& name : native) {
+        if (std::ranges::count(left, name) > 0) {
+          EXPECT_EQ(pick(name).kernel, name);
+        } else {
+          EXPECT_ERROR(pick(name), "--moe-backend " + name + " cannot run it: ");
+        }
+      }
+    }
+  });
+}
+
 TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
   for (const std::string& name : kPlatforms) {
     const Platform platform = named_platform(name);

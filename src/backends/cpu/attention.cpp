@@ -7,6 +7,9 @@
 // Keys are taken in segments that start at fixed positions. Each segment gets a softmax of its own, and the segments
 // are merged in order. A query's arithmetic is thus the same whether a thread walks all its segments or the segments
 // are shared among threads, and whichever other queries are in its tile.
+//
+// A latent cache holds only the values, and a band of keys is transposed from them as it is needed. Under a block index
+// each row is a tile, and takes the parts of segments that lie in its blocks.
 
 #include <limits>
 
@@ -19,77 +22,16 @@
 #include <hwy/highway.h>
 
 #if NYBBLE_KERNEL_PASS
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/block_index-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kBand = 2 * kLanes;
 constexpr int kSegment = 8 * kPageTokens;
 constexpr int kScoreStride = kSegment + kLanes;  // not a power of two, to spread queries over the cache's sets
 constexpr int kTileQueries = 48;
-constexpr int kRegisterQueries = kRegisters == 16 ? 6 : 8;
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
-
-HWY_INLINE void put(float* band, int i, float value) { band[i] = value; }
-HWY_INLINE void put(uint16_t* band, int i, float value) { band[i % kLanes * 2 + i / kLanes] = encode_bf16(value); }
-
-HWY_INLINE void get(const float* band, Floats& low, Floats& high) {
-  low = hn::Load(kF32, band);
-  high = hn::Load(kF32, band + kLanes);
-}
-HWY_INLINE void get(const uint16_t* band, Floats& low, Floats& high) {
-  const Ints pairs = hn::BitCast(kI32, hn::Load(kU16, band));
-  low = low_bf16(pairs);
-  high = high_bf16(pairs);
-}
-
-// One row of floats a query.
-struct Rows {
-  float* data;
-  size_t stride;
-
-  float* operator[](int query) const { return data + query * stride; }
-  Rows from(int query, int column) const { return {(*this)[query] + column, stride}; }
-};
-
-// sums[q][0 .. kBand) (+)= factors[q][i] * band[i] over `steps`. Prefetches the same steps of the band `next`.
-template <int kQueries, bool kAdds, typename Stored>
-HWY_NOINLINE void multiply_band(const Stored* band, const Stored* next, Range steps, Rows factors, Rows sums) {
-  Floats tile[kQueries][2];
-  NYBBLE_UNROLL
-  for (int q = 0; q < kQueries; ++q) {
-    tile[q][0] = kAdds ? hn::Load(kF32, sums[q]) : hn::Zero(kF32);
-    tile[q][1] = kAdds ? hn::Load(kF32, sums[q] + kLanes) : hn::Zero(kF32);
-  }
-  for (ptrdiff_t i = steps.begin; i < steps.end; ++i) {
-    Floats low, high;
-    get(band + i * kBand, low, high);
-    prefetch(next + i * kBand, 0);
-    NYBBLE_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
-      const Floats factor = hn::Set(kF32, factors[q][i]);
-      tile[q][0] = hn::MulAdd(factor, low, tile[q][0]);
-      tile[q][1] = hn::MulAdd(factor, high, tile[q][1]);
-    }
-  }
-  NYBBLE_UNROLL
-  for (int q = 0; q < kQueries; ++q) {
-    hn::Store(tile[q][0], kF32, sums[q]);
-    hn::Store(tile[q][1], kF32, sums[q] + kLanes);
-  }
-}
-
-template <bool kAdds, typename Stored>
-void multiply(int queries, const Stored* band, const Stored* next, Range steps, Rows factors, Rows sums) {
-  const int height = ceil_div(queries, ceil_div(queries, kRegisterQueries));
-  for (int q = 0; q < queries; q += height) {
-    with_constant<kRegisterQueries>(std::min(height, queries - q), [&](auto count) HWY_ATTR {
-      multiply_band<count(), kAdds>(band, next, steps, factors.from(q, 0), sums.from(q, 0));
-    });
-  }
-}
 
 // What stands after the weighted sum of values in a partial result.
 struct Softmax {
@@ -117,15 +59,6 @@ Softmax weigh(float* scores, Range all, Range seen) {
   return {hn::GetLane(highest), sum_of(total)};
 }
 
-void rotate(float* __restrict first, float* __restrict second, const float* __restrict factors, int half) {
-  for (int i = 0; i < half; ++i) {
-    const float x = first[i];
-    const float y = second[i];
-    first[i] = x * factors[i] - y * factors[half + i];
-    second[i] = y * factors[i] + x * factors[half + i];
-  }
-}
-
 template <typename Stored>
 class PagedAttention final : public Attention {
  public:
@@ -134,18 +67,23 @@ class PagedAttention final : public Attention {
         layer_(layer),
         shape_(layer.problem),
         group_(shape_.heads / shape_.kv_heads),
-        tile_rows_(std::max(1, kTileQueries / group_)),
+        tile_rows_(sparse() ? 1 : std::max(1, kTileQueries / group_)),
         channels_(round_up(shape_.head_dim, kBand)),
         stride_(channels_ + kLanes),
-        rope_(context.workspace.rope_table(layer.rope)) {
-    if (layer_.query_norm) layer_.query_norm->weight.resize(channels_);
-    if (layer_.key_norm) layer_.key_norm->weight.resize(channels_);
+        rope_(context.workspace.rope_table(layer.rope)),
+        index_(shape_.index) {
+    for (auto* norm : {&layer_.query_norm, &layer_.key_norm, &layer_.index_query_norm, &layer_.index_key_norm}) {
+      if (*norm) (*norm)->weight.resize(round_up((*norm)->weight.size(), kBand));
+    }
+    const size_t blocks = context.backend.options().limits.context / shape_.index.block + kBand + shape_.index.dim;
+    const size_t spare = std::max(shape_.latent ? size_t{kBand} * shape_.head_dim : 0, sparse() ? blocks : 0);
     context.workspace.reserve(sizeof(float) * kSharedFloats,
-                              sizeof(float) * tile_rows_ * group_ * (3 * stride_ + kScoreStride));
+                              sizeof(float) * (tile_rows_ * group_ * (3 * stride_ + kScoreStride) + spare));
   }
 
   void allocate_cache(int pages) override {
-    cache_ = HostBuffer(sizeof(Stored) * pages * shape_.kv_heads * page_values(shape_.head_dim, kLanes));
+    cache_ = HostBuffer(sizeof(Stored) * pages * shape_.kv_heads * page_values(shape_, kLanes));
+    if (sparse()) index_.allocate(pages);
   }
 
   void apply(const Matrix& qkv, const Matrix& output) override {
@@ -168,7 +106,7 @@ class PagedAttention final : public Attention {
     const int jobs = tile_count * shape_.kv_heads;
     const auto job = [&](int index) { return Job{tiles[tile_count - 1 - index % tile_count], index / tile_count}; };
     const size_t partial_floats = most_queries * stride_;
-    const bool split = pool.size() > 1 && jobs < 4 * pool.size() && most_segments > 1 &&
+    const bool split = !sparse() && pool.size() > 1 && jobs < 4 * pool.size() && most_segments > 1 &&
                        partial_floats * jobs * most_segments <= kSharedFloats;
     const auto shared_partial = [&](int index, int nth) {
       return Rows{context_.workspace.template shared<float>() + (index * most_segments + nth) * partial_floats,
@@ -181,7 +119,7 @@ class PagedAttention final : public Attention {
         const Range all = segments(job(index).tile);
         if (nth >= all.size()) return;
         gather_queries(job(index), qkv, worker);
-        attend(job(index), all.begin + nth, shared_partial(index, nth), worker);
+        attend(job(index), keys_in(job(index).tile, all.begin + nth), shared_partial(index, nth), worker);
       });
     }
     pool.run(jobs, [&](int index, int worker) HWY_ATTR {
@@ -190,9 +128,13 @@ class PagedAttention final : public Attention {
       const Scratch own = scratch(worker);
       if (!split) gather_queries(current, qkv, worker);
       clear(own.merged, queries(current));
-      for (int nth = 0; nth < all.size(); ++nth) {
+      for (int q = 0; !layer_.sinks.empty() && q < queries(current); ++q) {
+        softmax_of(own.merged[q]) = {layer_.sinks[current.kv_head * group_ + q % group_], 1};
+      }
+      if (sparse()) attend_blocks(current, qkv, worker);
+      for (int nth = 0; !sparse() && nth < all.size(); ++nth) {
         const Rows partial = split ? shared_partial(index, nth) : own.partial;
-        if (!split) attend(current, all.begin + nth, partial, worker);
+        if (!split) attend(current, keys_in(current.tile, all.begin + nth), partial, worker);
         for (int q = 0; q < queries(current); ++q) merge(own.merged[q], partial[q]);
       }
       finish(current, own.merged, output);
@@ -210,8 +152,10 @@ class PagedAttention final : public Attention {
   };
   struct Scratch {
     Rows queries, partial, merged, scores;
+    void* spare;
   };
 
+  bool sparse() const { return shape_.index.dim > 0; }
   int queries(const Job& job) const { return job.tile.rows * group_; }
   float* head_of(const Job& job, int query, const Matrix& matrix) const {
     return matrix.row<float>(job.tile.first_row + query / group_) +
@@ -222,7 +166,11 @@ class PagedAttention final : public Attention {
   Scratch scratch(int worker) const {
     float* data = context_.workspace.of_worker(worker);
     const size_t size = tile_rows_ * group_ * stride_;
-    return {{data, stride_}, {data + size, stride_}, {data + 2 * size, stride_}, {data + 3 * size, kScoreStride}};
+    return {{data, stride_},
+            {data + size, stride_},
+            {data + 2 * size, stride_},
+            {data + 3 * size, kScoreStride},
+            data + 3 * size + tile_rows_ * group_ * kScoreStride};
   }
 
   int first_key(int position) const { return shape_.window == 0 ? 0 : std::max(0, position + 1 - shape_.window); }
@@ -231,12 +179,33 @@ class PagedAttention final : public Attention {
     return {keys(tile).begin / kSegment, ceil_div(keys(tile).end, kSegment)};
   }
 
+  Range keys_in(const QueryTile& tile, int segment) const {
+    return {std::max(keys(tile).begin, segment * kSegment), std::min(keys(tile).end, (segment + 1) * kSegment)};
+  }
+
+  const int32_t* page_table(const QueryTile& tile) const {
+    return &context_.backend.step().pages[tile.span->page_table(layer_.kv_kind)];
+  }
   Stored* keys_at(const QueryTile& tile, int kv_head, int position) const {
-    const size_t page = context_.backend.step().pages[tile.span->page_table(layer_.kv_kind) + position / kPageTokens];
-    return cache_.as<Stored>() + (page * shape_.kv_heads + kv_head) * page_values(shape_.head_dim, kLanes);
+    const size_t page = page_table(tile)[position / kPageTokens];
+    return cache_.as<Stored>() + (page * shape_.kv_heads + kv_head) * page_values(shape_, kLanes);
   }
   Stored* values_at(const QueryTile& tile, int kv_head, int position) const {
-    return keys_at(tile, kv_head, position) + kPageTokens * shape_.head_dim;
+    return keys_at(tile, kv_head, position) + key_values(shape_);
+  }
+
+  // The band of keys from `position`, which is a multiple of kBand.
+  const Stored* key_band(const Job& job, int position, void* spare) const {
+    const Stored* page = keys_at(job.tile, job.kv_head, position);
+    if (!shape_.latent) return page + position % kPageTokens * shape_.head_dim;
+    auto* band = static_cast<Stored*>(spare);
+    for (int i = 0; i < shape_.head_dim; ++i) {
+      const Stored* channel =
+          page + (i / kBand * kPageTokens + position % kPageTokens) * kBand + place_in_band<Stored>(i % kBand);
+      for (int token = 0; token < kBand; ++token)
+        band[i * kBand + place_in_band<Stored>(token)] = channel[token * kBand];
+    }
+    return band;
   }
 
   // Norms and RoPE. Queries stay in `qkv`, scaled; keys and values go to the cache.
@@ -244,29 +213,35 @@ class PagedAttention final : public Attention {
     const int size = shape_.head_dim;
     const int half = std::ssize(layer_.rope.frequencies);
     float* head = context_.workspace.of_worker(worker);
-    for (int h = 0; h < shape_.heads + shape_.kv_heads; ++h) {
-      const std::optional<RmsNorm>& norm = h < shape_.heads ? layer_.query_norm : layer_.key_norm;
-      for (int row = tile.first_row, position = tile.first_position; row < tile.first_row + tile.rows;
-           ++row, ++position) {
-        float* source = qkv.row<float>(row) + h * size;
-        std::fill(std::copy_n(source, size, head), head + channels_, 0.0F);
-        if (norm) normalize(head, size, norm->weight.data(), norm->epsilon);
-        rotate(head, head + half, rope_.factors(row, position), half);
-        if (h < shape_.heads) {
-          for (int i = 0; i < size; ++i) source[i] = head[i] * layer_.score_scale;
-        } else {
-          store_token(tile, h - shape_.heads, position, head, source + shape_.kv_heads * size);
-        }
+    for (int row = tile.first_row, position = tile.first_position; row < tile.first_row + tile.rows;
+         ++row, ++position) {
+      const float* factors = rope_.factors(row, position);
+      float* source = qkv.row<float>(row);
+      for (int h = 0; h < shape_.heads; ++h, source += size) {
+        prepare_head(source, size, layer_.query_norm, factors, half, head);
+        for (int i = 0; i < size; ++i) source[i] = head[i] * layer_.score_scale;
       }
+      for (int h = 0; h < shape_.kv_heads; ++h, source += size) {
+        prepare_head(source, size, layer_.key_norm, factors, half, head);
+        store_token(tile, h, position, head, shape_.latent ? head : source + shape_.kv_heads * size);
+      }
+      if (!sparse()) continue;
+      source = qkv.row<float>(row) + shape_.index_column();
+      for (int h = 0; h <= shape_.kv_heads; ++h, source += shape_.index.dim) {
+        prepare_head(source, shape_.index.dim, h < shape_.kv_heads ? layer_.index_query_norm : layer_.index_key_norm,
+                     factors, half, head);
+        std::copy_n(head, shape_.index.dim, source);
+      }
+      index_.store(page_table(tile), position, head);
     }
   }
 
   void store_token(const QueryTile& tile, int kv_head, int position, const float* key, const float* value) const {
     const int token = position % kPageTokens;
-    Stored* key_band = keys_at(tile, kv_head, position) + token / kBand * kBand * shape_.head_dim;
+    Stored* band = keys_at(tile, kv_head, position) + token / kBand * kBand * shape_.head_dim;
     Stored* values = values_at(tile, kv_head, position) + token * kBand;
     for (int i = 0; i < shape_.head_dim; ++i) {
-      put(key_band + i * kBand, token % kBand, key[i]);
+      if (!shape_.latent) put(band + i * kBand, token % kBand, key[i]);
       put(values + i / kBand * kBand * kPageTokens, i % kBand, value[i]);
     }
   }
@@ -283,13 +258,27 @@ class PagedAttention final : public Attention {
     }
   }
 
-  // The gathered queries against one segment.
-  void attend(const Job& job, int segment, Rows partial, int worker) const {
+  void attend_blocks(const Job& job, const Matrix& qkv, int worker) const {
+    const BlockIndex& index = shape_.index;
+    const Scratch own = scratch(worker);
+    float* query = qkv.row<float>(job.tile.first_row) + shape_.index_column() + job.kv_head * index.dim;
+    const int position = job.tile.first_position;
+    for (const int block : index_.choose(page_table(job.tile), position, query, static_cast<uint32_t*>(own.spare))) {
+      const int end = std::min(position + 1, (block + 1) * index.block);
+      for (int first = block * index.block; first < end; first = round_up(first + 1, kSegment)) {
+        attend(job, {first, std::min(end, round_up(first + 1, kSegment))}, own.partial, worker);
+        for (int q = 0; q < queries(job); ++q) merge(own.merged[q], own.partial[q]);
+      }
+    }
+  }
+
+  // The gathered queries against some keys of one segment.
+  void attend(const Job& job, Range part, Rows partial, int worker) const {
     const auto& [tile, kv_head] = job;
     const Scratch own = scratch(worker);
-    const int origin = segment * kSegment;
+    const int origin = part.begin / kSegment * kSegment;
     // Counted from the segment's start, as are all places below.
-    const Range used = {std::max(keys(tile).begin - origin, 0), std::min(keys(tile).end - origin, kSegment)};
+    const Range used = {part.begin - origin, part.end - origin};
     const Range banded = {used.begin / kBand * kBand, round_up(used.end, kBand)};
     const int first_page = used.begin / kPageTokens * kPageTokens;
 
@@ -298,13 +287,14 @@ class PagedAttention final : public Attention {
       const int offset = key % kPageTokens * shape_.head_dim;
       const Stored* ahead =
           next < used.end ? keys_at(tile, kv_head, origin + next) : values_at(tile, kv_head, origin + first_page);
-      multiply<false>(queries(job), keys_at(tile, kv_head, origin + key) + offset, ahead + offset, {0, shape_.head_dim},
+      multiply<false>(queries(job), key_band(job, origin + key, own.spare), ahead + offset, {0, shape_.head_dim},
                       own.queries, own.scores.from(0, key));
     }
     clear(partial, queries(job));
     for (int q = 0; q < queries(job); ++q) {
       const int position = tile.first_position + q / group_;
-      const Range seen = {std::max(first_key(position) - origin, 0), std::min(position + 1 - origin, kSegment)};
+      const Range seen = {std::max(first_key(position) - origin, used.begin),
+                          std::min(position + 1 - origin, used.end)};
       softmax_of(partial[q]) = weigh(own.scores[q], banded, seen);
     }
     // Only the tokens of the sequence are read: the rest of a page may hold NaN, which a weight of 0 would not hide.
@@ -352,6 +342,7 @@ class PagedAttention final : public Attention {
   int channels_;   // of a head, padded to whole bands
   size_t stride_;  // of a query or a partial result
   RopeTable& rope_;
+  IndexCache<Stored> index_;
   HostBuffer cache_;
 };
 

@@ -18,10 +18,10 @@ class CpuBackend : public reference::HostBackend {
     for (std::vector<float>& scratch : draw_scratch_) scratch.reserve(options.limits.vocabulary);
   }
 
-  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override {
-    if (kernel == kInt8Kernel) return load_int8_linear(context_, layer);
-    if (kernel == kFloatKernel) return load_float_linear(context_, layer);
-    return HostBackend::load_linear(kernel, layer);
+  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
+    if (kernel == kInt8Kernel || kernel == kInt8Experts) return load_int8_linear(context_, bank);
+    if (kernel == kFloatKernel || kernel == kFloatExperts) return load_float_linear(context_, bank);
+    return HostBackend::load_bank(kernel, bank);
   }
 
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {

@@ -220,18 +220,18 @@ struct FloatProduct : FloatTiles {
 };
 
 template <typename Weights, typename... Others>
-std::unique_ptr<Linear> load_one_of(const Context& context, const LinearLayer& layer) {
-  const Element element = layer.problem.scheme.weights.element;
-  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatProduct<Weights>>>(context, layer);
-  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, layer);
+std::unique_ptr<Linear> load_one_of(const Context& context, const LinearBank& bank) {
+  const Element element = bank.problem().scheme.weights.element;
+  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatProduct<Weights>>>(context, bank);
+  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, bank);
   fail("{} does not take {} weights", kFloatKernel, to_string(element));
 }
 
-std::unique_ptr<Linear> load(const Context& context, const LinearLayer& layer) {
+std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
   using enum Element;
   return load_one_of<F32Weights, F16Weights, Bf16Weights, SmallFloatWeights<kE4M3>, SmallFloatWeights<kE5M2>,
                      SmallFloatWeights<kE2M3>, SmallFloatWeights<kE3M2>, E2m1Weights, Int4Weights, Int8Weights>(context,
-                                                                                                                layer);
+                                                                                                                bank);
 }
 
 }  // namespace
@@ -242,9 +242,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearLayer& layer) {
+std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearBank& bank) {
   decltype(&load_float_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
-  return kernel(context, layer);
+  return kernel(context, bank);
 }
 
 }  // namespace nybble::cpu

@@ -290,28 +290,28 @@ struct Int8Product : Int8Tiles<Dot> {
 };
 
 template <typename Dot4, typename Dot8>
-std::unique_ptr<Linear> load_with(const Context& context, const LinearLayer& layer) {
-  switch (const Element element = layer.problem.scheme.weights.element) {
+std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank) {
+  switch (const Element element = bank.problem().scheme.weights.element) {
     case Element::kE2M1:
-      return std::make_unique<PanelLinear<Int8Product<E2m1Weights, Dot4>>>(context, layer);
+      return std::make_unique<PanelLinear<Int8Product<E2m1Weights, Dot4>>>(context, bank);
     case Element::kInt4:
-      return std::make_unique<PanelLinear<Int8Product<Int4Weights, Dot4>>>(context, layer);
+      return std::make_unique<PanelLinear<Int8Product<Int4Weights, Dot4>>>(context, bank);
     case Element::kInt8:
       return std::make_unique<PanelLinear<Int8Product<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>>>(context,
-                                                                                                           layer);
+                                                                                                           bank);
     case Element::kE2M3:
       return std::make_unique<PanelLinear<Int8Product<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>>>(context,
-                                                                                                           layer);
+                                                                                                           bank);
     default:
       fail("{} does not take {} weights", kInt8Kernel, to_string(element));
   }
 }
 
-std::unique_ptr<Linear> load(const Context& context, const LinearLayer& layer) {
+std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
 #if HWY_TARGET != HWY_SSE4
-  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot>(context, layer);
+  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot>(context, bank);
 #endif
-  return load_with<NarrowDot, WideDot>(context, layer);
+  return load_with<NarrowDot, WideDot>(context, bank);
 }
 
 }  // namespace
@@ -322,9 +322,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearLayer& layer) {
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearBank& bank) {
   decltype(&load_int8_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
-  return kernel(context, layer);
+  return kernel(context, bank);
 }
 
 }  // namespace nybble::cpu

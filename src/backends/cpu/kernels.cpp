@@ -93,13 +93,14 @@ KernelTable kernels() {
       },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         const uint64_t value_bytes = arithmetic.float32 ? 4 : 2;
-        return value_bytes * problem.kv_heads * page_values(problem.head_dim, find_simd(platform.simd)->lanes);
+        return value_bytes * (problem.kv_heads * page_values(problem, find_simd(platform.simd)->lanes) +
+                              kPageTokens * problem.index.dim);
       },
       // The last bit of a key can tip its rounding to bf16.
       [](const Platform&, const AttentionProblem&, const Arithmetic& arithmetic) {
         return arithmetic.float32 ? kFp32Tolerance : 0.01;
       }};
-  return {{int8, floats}, {paged}};
+  return {{int8, floats}, {paged}, {renamed(int8, kInt8Experts), renamed(floats, kFloatExperts)}};
 }
 
 }  // namespace nybble::cpu

@@ -15,6 +15,8 @@ namespace nybble::cpu {
 
 inline constexpr std::string_view kInt8Kernel = "cpu_int8";
 inline constexpr std::string_view kFloatKernel = "cpu_float";
+inline constexpr std::string_view kInt8Experts = "cpu_int8_moe";
+inline constexpr std::string_view kFloatExperts = "cpu_float_moe";
 inline constexpr std::string_view kPagedKernel = "cpu_paged";
 
 // What a kernel borrows from its back end.
@@ -29,11 +31,15 @@ constexpr int int8_factor(Element element) {
   return is_integer(element) ? 1 : element == Element::kE2M1 ? 2 : element == Element::kE2M3 ? 8 : 0;
 }
 
-// Values that the cache holds for one page of one KV head: keys, and values padded to two vectors.
-constexpr int page_values(int head_dim, int lanes) { return kPageTokens * (head_dim + round_up(head_dim, 2 * lanes)); }
+// Values that the cache holds for one page of one KV head: keys, unless they are the values, and values padded to two
+// vectors.
+constexpr int key_values(const AttentionProblem& shape) { return shape.latent ? 0 : kPageTokens * shape.head_dim; }
+constexpr int page_values(const AttentionProblem& shape, int lanes) {
+  return key_values(shape) + kPageTokens * round_up(shape.head_dim, 2 * lanes);
+}
 
-std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearLayer& layer);
-std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearLayer& layer);
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearBank& bank);
+std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearBank& bank);
 std::unique_ptr<Attention> load_paged_attention(const Context& context, const AttentionLayer& layer);
 
 // What the emulation draws from finite logits. `scratch` does not grow if it has room for them.

@@ -5,6 +5,8 @@
 // into the L1 cache, and all rows pass over it. Each output is one lane that adds its terms in the order of K, so
 // neither the path, the tile nor the thread can change its bits.
 //
+// A bank of experts runs the same way: each expert's pairs are a batch, and all batches share each parallel phase.
+//
 // A Product provides:
 //   kUnitBytes, kChunkInputs, kStepInputs, kDirectRows, kTileRows
 //   Chunk                  one row's activations for a chunk
@@ -23,11 +25,13 @@
 #include <array>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/input_stage.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels-inl.h"
+#include "backends/cpu/rounding-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -35,17 +39,24 @@ namespace nybble::cpu::HWY_NAMESPACE {
 // The size of a Product's Expanded, which leaves half of a small L1 cache to what streams past it.
 constexpr int kExpandedBytes = 16384;
 
-HWY_INLINE Floats silu(Floats x) {
+HWY_INLINE Floats gated(const Gating& gating, Floats gate, Floats up) {
   const Floats one = hn::Set(kF32, 1);
-  const Floats small = exp_nonpositive(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::Mul(x, hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one)), hn::Add(one, small));
+  const Floats x = at_most(gate, gating.limit);
+  const Floats scaled = hn::Mul(x, hn::Set(kF32, gating.alpha));
+  const Floats small = exp_nonpositive(hn::Neg(hn::Abs(scaled)));
+  const Floats opened =
+      hn::Div(hn::Mul(x, hn::IfThenElse(hn::Lt(scaled, hn::Zero(kF32)), small, one)), hn::Add(one, small));
+  return hn::Mul(opened,
+                 hn::Sub(hn::Set(kF32, gating.offset), at_most(hn::Neg(at_most(up, gating.limit)), gating.limit)));
 }
 
 // Turns one row's sums for a panel into `columns` outputs. Overwrites the sums.
-HWY_INLINE void finish_row(Epilogue epilogue, float* sums, int columns, float* output) {
+HWY_INLINE void finish_row(const LinearProblem& problem, float* sums, int columns, float* output) {
+  const Epilogue epilogue = problem.epilogue;
   if (epilogue == Epilogue::kGated) {
     for (int i = 0; i < kPanelRows / 2; i += kLanes) {
-      hn::Store(hn::Mul(silu(hn::Load(kF32, sums + i)), hn::Load(kF32, sums + kPanelRows / 2 + i)), kF32, sums + i);
+      hn::Store(gated(problem.gating, hn::Load(kF32, sums + i), hn::Load(kF32, sums + kPanelRows / 2 + i)), kF32,
+                sums + i);
     }
   }
   const bool adds = epilogue == Epilogue::kAccumulate;
@@ -60,34 +71,49 @@ HWY_INLINE void finish_row(Epilogue epilogue, float* sums, int columns, float* o
 template <typename Product>
 class PanelLinear final : public Linear {
  public:
-  PanelLinear(const Context& context, const LinearLayer& layer)
+  PanelLinear(const Context& context, const LinearBank& bank)
       : context_(context),
         pool_(context.backend.pool()),
-        problem_(layer.problem),
+        problem_(bank.problem()),
         layout_(problem_, kLanes),
-        input_stage_(context.simd, layer),
-        weights_(context.workspace.allocate_weights(layout_.bytes())) {
-    terms_ = pack_weights(layer, layout_, Product::kUnitBytes, pool_, weights_.get());
+        routed_(bank.routing.has_value()),
+        pairs_an_input_(bank.pairs_an_input()),
+        members_(bank.members.size()) {
+    for (const int index : bank.present()) {
+      const LinearLayer layer = bank.member(index);
+      Member& member = members_[index].emplace(Member{{context.simd, layer},
+                                                      layer.problem.scheme.activations,
+                                                      context.workspace.allocate_weights(layout_.bytes())});
+      member.terms = pack_weights(layer, layout_, Product::kUnitBytes, pool_, member.weights.get());
+      context.workspace.reserve(
+          sizeof(Chunk) * kSlabRows * chunks_a_row(),
+          sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kTaskRows * kPanelRows));
+    }
     // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
     for (int first = 0; first < layout_.panels; first = runs_.back().end) {
       const int share = ceil_div(layout_.panels - first, pool_.size());
       runs_.push_back({first, first + (share <= kStreams ? share : round_up(share / 2, kStreams))});
     }
-    context.workspace.reserve(sizeof(Chunk) * kSlabRows * ceil_div(layout_.inputs, Product::kChunkInputs),
-                              sizeof(float) * std::max<size_t>(input_stage_.scratch_floats(), kTaskRows * kPanelRows));
+    batches_.reserve(members_.size());
   }
 
-  void apply(const Matrix& input, const Matrix& output, int rows) override {
-    for (int first = 0; first < rows; first += kSlabRows) {
-      const Range slab = {first, std::min(rows, first + kSlabRows)};
-      prepare(input, slab);
-      multiply(output, slab);
+  void apply(const Matrix& input, const Matrix& output, int tokens) override {
+    int filled = 0;
+    for (size_t index = 0; index < members_.size(); ++index) {
+      if (!members_[index]) continue;
+      const Range places = routed_ ? context_.backend.routes().of(index) : Range{0, tokens};
+      for (int first = places.begin; first < places.end; first += kSlabRows) {
+        const int rows = std::min(kSlabRows, places.end - first);
+        if (filled + rows > kSlabRows) run_batches(input, output, std::exchange(filled, 0));
+        add_batch(*members_[index], first, rows, std::exchange(filled, filled + rows));
+      }
     }
+    run_batches(input, output, filled);
   }
 
   void look_up(const Matrix& output) override {
     pool_.run(context_.backend.step().rows(), [&](int row, int) {
-      unpack_row(layout_, Product::kUnitBytes, weights_.get(), context_.backend.token(row), problem_.inputs,
+      unpack_row(layout_, Product::kUnitBytes, members_[0]->weights.get(), context_.backend.token(row), problem_.inputs,
                  output.row<float>(row));
     });
   }
@@ -100,77 +126,111 @@ class PanelLinear final : public Linear {
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
   static constexpr int kStreams = 4;     // a core reads a few places at once about a fifth faster than one
 
-  void prepare(const Matrix& input, Range slab) const {
+  struct Member {
+    InputStage input_stage;
+    std::optional<ActivationRounding> rounding;
+    std::shared_ptr<uint8_t> weights;
+    RowTerms terms;
+  };
+
+  // Rows of the slab that meet the same weights.
+  struct Batch {
+    const Member* member;
+    int first_place;  // among the sorted pairs, or else the tokens
+    int rows;
+    int first_in_slab;
+    int height;  // of a task, where there are many rows
+    int end_task;
+  };
+
+  int chunks_a_row() const { return ceil_div(layout_.inputs, Product::kChunkInputs); }
+  Chunk* chunks_of(const Batch& batch) const {
+    return context_.workspace.template shared<Chunk>() + batch.first_in_slab * chunks_a_row();
+  }
+  int output_row(const Batch& batch, int row) const {
+    return routed_ ? context_.backend.routes().pairs[batch.first_place + row] : batch.first_place + row;
+  }
+
+  void add_batch(const Member& member, int first_place, int rows, int first_in_slab) {
+    // A narrow layer is cut by rows as well, until every thread has a few tasks.
+    const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), rows / kFewRows);
+    const int cuts = std::max(wanted, ceil_div(rows, kTaskRows));
+    const int height = std::min(kTaskRows, round_up(ceil_div(rows, cuts), Product::kTileRows));
+    const int tasks = rows <= kFewRows ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * layout_.panels;
+    batches_.push_back(
+        {&member, first_place, rows, first_in_slab, height, tasks + (batches_.empty() ? 0 : batches_.back().end_task)});
+  }
+
+  void run_batches(const Matrix& input, const Matrix& output, int rows) {
     constexpr int kRows = 4;
-    pool_.run(ceil_div(slab.size(), kRows), [&](int task, int worker) HWY_ATTR {
-      for (int row = task * kRows; row < std::min(slab.size(), (task + 1) * kRows); ++row) {
-        float* values = input_stage_.apply(input.row<float>(slab.begin + row), context_.workspace.of_worker(worker));
-        Product::store_row(problem_.scheme.activations, values, layout_.inputs,
-                           context_.workspace.template shared<Chunk>() + row, slab.size());
+    pool_.run(ceil_div(rows, kRows), [&](int task, int worker) HWY_ATTR {
+      for (int in_slab = task * kRows; in_slab < std::min(rows, (task + 1) * kRows); ++in_slab) {
+        const Batch& batch = *(std::ranges::upper_bound(batches_, in_slab, {}, &Batch::first_in_slab) - 1);
+        const int row = in_slab - batch.first_in_slab;
+        float* values = batch.member->input_stage.apply(input.row<float>(output_row(batch, row) / pairs_an_input_),
+                                                        context_.workspace.of_worker(worker));
+        Product::store_row(batch.member->rounding, values, layout_.inputs, chunks_of(batch) + row, batch.rows);
       }
     });
-  }
-
-  void multiply(const Matrix& output, Range slab) const {
-    if (slab.size() <= Product::kDirectRows) {
-      pool_.run(runs_.size(), [&](int task, int worker) HWY_ATTR { multiply_run(runs_[task], slab, output, worker); });
-      return;
-    }
-    if (slab.size() <= kFewRows) {
-      pool_.run(runs_.size(), [&](int task, int worker) HWY_ATTR {
-        for (int panel = runs_[task].begin; panel < runs_[task].end; ++panel) {
-          multiply_panel(panel, slab, slab, output, worker);
-        }
-      });
-      return;
-    }
-    // A narrow layer is cut by rows as well, until every thread has a few tasks.
-    const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), slab.size() / kFewRows);
-    const int cuts = std::max(wanted, ceil_div(slab.size(), kTaskRows));
-    const int height = std::min(kTaskRows, round_up(ceil_div(slab.size(), cuts), Product::kTileRows));
-    pool_.run(ceil_div(slab.size(), height) * layout_.panels, [&](int task, int worker) HWY_ATTR {
-      const int first = slab.begin + task / layout_.panels * height;
-      multiply_panel(task % layout_.panels, slab, {first, std::min(slab.end, first + height)}, output, worker);
+    pool_.run(batches_.empty() ? 0 : batches_.back().end_task, [&](int task, int worker) HWY_ATTR {
+      const auto batch = std::ranges::upper_bound(batches_, task, {}, &Batch::end_task);
+      multiply(*batch, task - (batch == batches_.begin() ? 0 : batch[-1].end_task), output, worker);
     });
+    batches_.clear();
   }
 
-  PanelCursor cursor_at(int panel) const { return {layout_, weights_.get() + panel * layout_.panel_bytes}; }
+  void multiply(const Batch& batch, int task, const Matrix& output, int worker) const {
+    if (batch.rows <= Product::kDirectRows) return multiply_run(batch, runs_[task], output, worker);
+    if (batch.rows > kFewRows) {
+      const int first = task / layout_.panels * batch.height;
+      return multiply_panel(batch, task % layout_.panels, {first, std::min(batch.rows, first + batch.height)}, output,
+                            worker);
+    }
+    for (int panel = runs_[task].begin; panel < runs_[task].end; ++panel)
+      multiply_panel(batch, panel, {0, batch.rows}, output, worker);
+  }
 
-  void finish_sums(int panel, Range rows, float* sums, const Matrix& output) const {
-    for (int i = 0; !terms_.scales.empty() && i < kPanelRows; i += kLanes) {
-      const Floats scale = hn::LoadU(kF32, &terms_.scales[panel * kPanelRows + i]);
-      const Floats bias = hn::LoadU(kF32, &terms_.bias[panel * kPanelRows + i]);
+  PanelCursor cursor_at(const Batch& batch, int panel) const {
+    return {layout_, batch.member->weights.get() + panel * layout_.panel_bytes};
+  }
+
+  void finish_sums(const Batch& batch, int panel, Range rows, float* sums, const Matrix& output) const {
+    const RowTerms& terms = batch.member->terms;
+    for (int i = 0; !terms.scales.empty() && i < kPanelRows; i += kLanes) {
+      const Floats scale = hn::LoadU(kF32, &terms.scales[panel * kPanelRows + i]);
+      const Floats bias = hn::LoadU(kF32, &terms.bias[panel * kPanelRows + i]);
       for (float* sum = sums + i; sum < sums + rows.size() * kPanelRows; sum += kPanelRows) {
         hn::Store(hn::MulAdd(hn::Load(kF32, sum), scale, bias), kF32, sum);
       }
     }
     const int column = panel * layout_.columns;
     for (int row = 0; row < rows.size(); ++row) {
-      finish_row(problem_.epilogue, sums + row * kPanelRows, std::min(layout_.columns, layout_.output_columns - column),
-                 output.row<float>(rows.begin + row) + column);
+      finish_row(problem_, sums + row * kPanelRows, std::min(layout_.columns, layout_.output_columns - column),
+                 output.row<float>(output_row(batch, rows.begin + row)) + column);
     }
   }
 
   // Cuts a run of panels into streams, and reads those side by side. Prefetch instructions only slow this down.
-  void multiply_run(Range run, Range rows, const Matrix& output, int worker) const {
+  void multiply_run(const Batch& batch, Range run, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
-    const int panel_sums = rows.size() * kPanelRows;
+    const int panel_sums = batch.rows * kPanelRows;
     const int length = ceil_div(run.size(), kStreams);
     for (int first = run.begin; first < run.begin + length; ++first) {
       const int streams = ceil_div(run.end - first, length);
       std::array<PanelCursor, kStreams> cursors;
-      for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(first + i * length);
+      for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
       std::fill_n(sums, streams * panel_sums, 0.0F);
-      with_constant<Product::kDirectRows>(rows.size(), [&](auto count) HWY_ATTR {
-        multiply_streams<count()>({cursors.data(), size_t{1} * streams}, sums);
+      with_constant<Product::kDirectRows>(batch.rows, [&](auto count) HWY_ATTR {
+        multiply_streams<count()>({cursors.data(), size_t{1} * streams}, chunks_of(batch), sums);
       });
-      for (int i = 0; i < streams; ++i) finish_sums(first + i * length, rows, sums + i * panel_sums, output);
+      for (int i = 0; i < streams; ++i)
+        finish_sums(batch, first + i * length, {0, batch.rows}, sums + i * panel_sums, output);
     }
   }
 
   template <int kRows>
-  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, float* sums) const {
-    const Chunk* chunks = context_.workspace.template shared<Chunk>();
+  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
+                                                 float* sums) const {
     for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += kRows) {
       const int inputs = std::min(Product::kChunkInputs, layout_.inputs - first);
       for (int input = 0; input < inputs; input += Product::kStepInputs) {
@@ -184,15 +244,15 @@ class PanelLinear final : public Linear {
     }
   }
 
-  void multiply_panel(int panel, Range slab, Range rows, const Matrix& output, int worker) const {
+  void multiply_panel(const Batch& batch, int panel, Range rows, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
     std::fill_n(sums, rows.size() * kPanelRows, 0.0F);
-    PanelCursor cursor = cursor_at(panel);
-    const Chunk* chunks = context_.workspace.template shared<Chunk>() + (rows.begin - slab.begin);
-    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += slab.size()) {
+    PanelCursor cursor = cursor_at(batch, panel);
+    const Chunk* chunks = chunks_of(batch) + rows.begin;
+    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += batch.rows) {
       multiply_expanded(cursor, std::min(Product::kChunkInputs, layout_.inputs - first), chunks, rows.size(), sums);
     }
-    finish_sums(panel, rows, sums, output);
+    finish_sums(batch, panel, rows, sums, output);
   }
 
   static void multiply_expanded(PanelCursor& cursor, int inputs, const Chunk* chunks, int rows, float* sums) {
@@ -214,10 +274,11 @@ class PanelLinear final : public Linear {
   ThreadPool& pool_;
   LinearProblem problem_;
   PanelLayout layout_;
-  InputStage input_stage_;
-  std::shared_ptr<uint8_t> weights_;
-  RowTerms terms_;
+  bool routed_;
+  int pairs_an_input_;
+  std::vector<std::optional<Member>> members_;
   std::vector<Range> runs_;  // of panels, one a task
+  std::vector<Batch> batches_;
 };
 
 }  // namespace nybble::cpu::HWY_NAMESPACE

@@ -6,8 +6,9 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp runtime.cpp step_upload.cpp
-  device/attention.cu device/emulation.cu device/prologue.cu device/rope.cu device/rows.cu device/sampling.cu)
+  attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
+  device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
+  device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
 # One file of products for each element, so that they compile in parallel.
 foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
   file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[

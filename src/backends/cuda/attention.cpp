@@ -11,28 +11,40 @@ class PagedAttention : public Attention {
     const auto keep = [&](const std::vector<float>& values) {
       return constants_.emplace_back(copy_to_device(values, context.queue.stream)).as<float>();
     };
-    const RmsNorm query_norm = layer.query_norm.value_or(RmsNorm{});
-    const RmsNorm key_norm = layer.key_norm.value_or(RmsNorm{});
+    const auto norm_of = [&](const std::optional<RmsNorm>& norm) {
+      return norm ? HeadNorm{keep(norm->weight), norm->epsilon} : HeadNorm{};
+    };
+    const StepLimits& limits = context.options.limits;
     args_ = {.shape = layer.problem,
-             .channels = emulated ? layer.problem.head_dim : padded_head(layer.problem.head_dim),
+             .channels = emulated ? layer.problem.head_dim : padded_head(layer.problem),
              .kv_kind = layer.kv_kind,
              .score_scale = layer.score_scale,
              .frequencies = keep(layer.rope.frequencies),
              .rotated_pairs = static_cast<int>(layer.rope.frequencies.size()),
              .rope_factor = layer.rope.factor,
-             .query_norm = keep(query_norm.weight),
-             .key_norm = keep(key_norm.weight),
-             .query_epsilon = query_norm.epsilon,
-             .key_epsilon = key_norm.epsilon,
+             .query_norm = norm_of(layer.query_norm),
+             .key_norm = norm_of(layer.key_norm),
+             .sinks = keep(layer.sinks),
+             .index = {padded_index(layer.problem), ceil_div(limits.context, layer.problem.index.block),
+                       norm_of(layer.index_query_norm), norm_of(layer.index_key_norm)},
              .arrivals = context.arrivals.as<uint32_t>()};
-    context.activations.reserve(sizeof(uint16_t) * context.options.limits.rows * args_.shape.heads * args_.channels);
+    context.activations.reserve(sizeof(uint16_t) * limits.rows * args_.shape.heads * args_.channels);
     context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile *
                              partial_floats(args_.channels));
+    if (!sparse()) return;
+    const size_t heads = args_.shape.kv_heads;
+    context.index_queries.reserve(sizeof(uint16_t) * limits.rows * heads * args_.index.channels);
+    context.block_keys.reserve(sizeof(uint32_t) * std::min(limits.rows, kIndexSlabRows) * heads *
+                               args_.index.most_blocks);
+    context.kept_blocks.reserve(sizeof(int32_t) * limits.rows * heads * args_.shape.index.kept_blocks);
   }
 
   void allocate_cache(int pages) override {
-    cache_ = DeviceBuffer(sizeof(uint16_t) * pages * args_.shape.kv_heads * 2 * kPageTokens * args_.channels);
+    cache_ = DeviceBuffer(sizeof(uint16_t) * pages * (args_.shape.kv_heads + args_.shape.value_heads()) * kPageTokens *
+                          args_.channels);
     args_.cache = cache_.as<uint16_t>();
+    if (sparse()) index_cache_ = DeviceBuffer(sizeof(uint16_t) * pages * kPageTokens * args_.index.channels);
+    args_.index.cache = index_cache_.as<uint16_t>();
   }
 
   void apply(const Matrix& qkv, const Matrix& output) override {
@@ -41,15 +53,23 @@ class PagedAttention : public Attention {
     args_.output = output;
     args_.queries = context_.activations.as<uint16_t>();
     args_.partials = context_.partials.as<float>();
+    args_.index.queries = context_.index_queries.as<uint16_t>();
+    args_.index.block_keys = context_.block_keys.as<uint32_t>();
+    args_.index.kept = context_.kept_blocks.as<int32_t>();
     check(launch_rope_and_store(context_.queue, args_));
-    check((emulated_ ? launch_plain_attention : launch_attention)(context_.queue, args_));
+    if (sparse()) check(launch_block_index(context_.queue, args_));
+    const auto fused = args_.shape.latent ? launch_latent_attention : launch_attention;
+    check((emulated_ ? launch_plain_attention : fused)(context_.queue, args_));
   }
 
  private:
+  bool sparse() const { return args_.shape.index.dim > 0; }
+
   Context& context_;
   bool emulated_;
   std::vector<DeviceBuffer> constants_;
   DeviceBuffer cache_;
+  DeviceBuffer index_cache_;
   AttentionArgs args_;
 };
 

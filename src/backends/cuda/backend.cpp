@@ -79,9 +79,14 @@ class CudaBackend : public Backend {
   }
 
   // Loading may move the scratch memory that graphs point into.
-  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override {
+  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
     graphs_.clear();
-    return cuda::load_linear(context_, layer, kernel == kEmulation);
+    return cuda::load_bank(context_, bank, kernel == kEmulation);
+  }
+
+  std::unique_ptr<Router> load_router(const Routing& routing) override {
+    graphs_.clear();
+    return cuda::load_router(context_, routing);
   }
 
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
@@ -117,8 +122,11 @@ class CudaBackend : public Backend {
   void gather_outputs(const Matrix& from, const Matrix& to) override {
     check(launch_gather_outputs(context_.queue, context_.step, from, to));
   }
-  void gate(const Matrix& gate_up, const Matrix& output, int rows) override {
-    check(launch_gate(context_.queue, gate_up, output, rows));
+  void narrow(const Matrix& from, const Matrix& to, int rows) override {
+    check(launch_narrow(context_.queue, from, to, rows));
+  }
+  void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override {
+    check(launch_gate(context_.queue, gating, gate_up, output, rows));
   }
   void sample(const Matrix& logits) override {
     check(launch_sampling(context_.queue, context_.step, logits, draws_.as<DrawState>()));

@@ -38,12 +38,20 @@ struct Context {
   Scratch rotated;  // two fp32 copies of a product's input
   Scratch dequantized;
   Scratch partials;
+  Scratch route_pairs;
+  Scratch route_tiles;
+  DeviceRoutes routes;
+  bool routes_are_old = false;
+  Scratch index_queries;
+  Scratch block_keys;
+  Scratch kept_blocks;
   DeviceBuffer arrivals;
   PinnedMemory staging;
   size_t staging_bytes = 0;
 };
 
-std::unique_ptr<Linear> load_linear(Context& context, const LinearLayer& layer, bool emulated);
+std::unique_ptr<Linear> load_bank(Context& context, const LinearBank& bank, bool emulated);
+std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
 std::unique_ptr<Attention> load_attention(Context& context, const AttentionLayer& layer, bool emulated);
 
 }  // namespace nybble::cuda

@@ -4,63 +4,105 @@
 
 namespace nybble::cuda {
 
-InputStage::InputStage(Context& context, const LinearLayer& layer)
-    : context_(context), inputs_(layer.problem.inputs), stride_(round_up(inputs_, kTileInputs)) {
-  const Scheme& scheme = layer.problem.scheme;
-  const std::vector<int32_t>& order = scheme.transform.order;
-  needed_ = layer.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
+template <typename T>
+const T* InputStage::keep(const std::vector<T>& values) {
+  return constants_.emplace_back(copy_to_device(values, context_.queue.stream)).template as<T>();
+}
+
+InputStage::InputStage(Context& context, const LinearBank& bank)
+    : context_(context),
+      inputs_(bank.problem().inputs),
+      stride_(round_up(inputs_, kTileInputs)),
+      pairs_an_input_(bank.pairs_an_input()) {
+  const Scheme& scheme = bank.problem().scheme;
+  needed_ = bank.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
   if (!needed_) return;
-  const size_t rows = context.options.limits.rows;
+  const std::vector<int> present = bank.present();
+  const bool shared =
+      std::ranges::all_of(present, [&](int index) { return bank.members[index].problem.scheme == scheme; });
+  rows_a_token_ = bank.pairs_a_token() / (shared ? pairs_an_input_ : 1);
+
+  std::vector<InputConstants> first;
+  std::vector<InputConstants> last;
+  for (const int index : shared ? std::vector{present.front()} : present) {
+    // Pairs of other banks' experts get the constants of a neighbour, and are not used.
+    add_member(bank.member(index), first, last);
+    first.resize(index + 1, first.back());
+    last.resize(index + 1, last.back());
+  }
+  first.resize(bank.members.size(), first.back());
+  last.resize(bank.members.size(), last.back());
+  first_.constants = first.front();
+  first_.normalizes = bank.norm.has_value();
+  first_.epsilon = bank.norm ? bank.norm->epsilon : 0;
+  if (!shared) {
+    first_.of_experts = keep(first);
+    first_.rows_an_input = std::exchange(pairs_an_input_, 1);
+  }
+  if (dense_ == 0) last_ = first_;
+  last_.constants = last.front();
+  last_.of_experts = shared ? nullptr : keep(last);
+  last_.rounds = scheme.activations.has_value();
+  last_.rounding = scheme.activations.value_or(ActivationRounding{});
+
+  const size_t rows = size_t{1} * context.options.limits.rows * rows_a_token_;
   context.activations.reserve(sizeof(uint16_t) * rows * stride_);
   context.token_scales.reserve(sizeof(float) * rows);
+  if (dense_ > 0) context.rotated.reserve(2 * sizeof(float) * rows * stride_);
+}
 
-  first_.normalizes = layer.norm.has_value();
-  first_.epsilon = layer.norm ? layer.norm->epsilon : 0;
+void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants>& first,
+                            std::vector<InputConstants>& last) {
+  const Scheme& scheme = layer.problem.scheme;
+  const std::vector<int32_t>& order = scheme.transform.order;
+  InputConstants own;
   std::vector<float> gains = layer.input_gains();
   if (scheme.transform.rotation) {
     const Rotation rotation = scheme.transform.rotation->with_sylvester_up_to(kWidestSylvester);
     first_.sylvester = rotation.sylvester();
     if (rotation.dense() == 1 && order.empty()) {
-      first_.rotation_factor = rotation.matrix().front();
+      own.rotation_factor = rotation.matrix().front();
     } else {
       dense_ = rotation.dense();
-      matrix_ = copy_to_device(rotation.matrix(), context.queue.stream);
-      context.rotated.reserve(2 * sizeof(float) * rows * stride_);
+      own.matrix = keep(rotation.matrix());
     }
   } else if (!order.empty() && !gains.empty()) {
     // The one kernel gathers first.
     std::ranges::transform(order, gains.begin(), [unordered = gains](int32_t input) { return unordered[input]; });
   }
-  gains_ = copy_to_device(gains, context.queue.stream);
-  order_ = copy_to_device(order, context.queue.stream);
-  first_.gains = gains_.as<float>();
-
-  if (dense_ == 0) last_ = first_;
-  last_.order = order_.as<int32_t>();
-  last_.rounds = scheme.activations.has_value();
-  last_.rounding = scheme.activations.value_or(ActivationRounding{});
+  own.gains = keep(gains);
+  first.push_back(own);
+  if (dense_ > 0) own = {};
+  own.order = keep(order);
+  if (scheme.activations) {
+    own.stored_scale = scheme.activations->stored_scale;
+    own.stored_zero = scheme.activations->stored_zero;
+  }
+  last.push_back(own);
 }
 
-void InputStage::apply(const Matrix& input, ProductArgs& product) const {
+void InputStage::apply(const Matrix& input, int tokens, ProductArgs& product) const {
   product.input = input;
+  product.pairs_an_input = pairs_an_input_;
   if (!needed_) return;
+  const int rows = tokens * rows_a_token_;
   PrologueArgs last = last_;
   last.input = input;
+  last.choices = context_.routes.choices;
   if (dense_ > 0) {
     PrologueArgs first = first_;
     first.input = input;
+    first.choices = last.choices;
     first.output = last.input = {context_.rotated.as<void>(), Element::kF32, inputs_, stride_};
-    last.input.data = first.output.row<float>(product.rows);
-    check(launch_prologue(context_.queue, first, product.rows));
-    check(launch_mix(context_.queue, {first.output, last.input, matrix_.as<float>(), dense_, first.sylvester},
-                     product.rows));
+    last.input.data = first.output.row<float>(rows);
+    check(launch_prologue(context_.queue, first, rows));
+    check(launch_mix(context_.queue, first, last.input, dense_, rows));
   }
   const ActivationRounding& rounding = last.rounding;
   if (rounding.group == 0 && rounding.rule != ScaleRule::kStatic) last.token_scales = context_.token_scales.as<float>();
   product.token_scales = last.token_scales;
-  product.input_scale = rounding.outer_scale();
   product.input = last.output = {context_.activations.as<void>(), Element::kBF16, inputs_, stride_};
-  check(launch_prologue(context_.queue, last, product.rows));
+  check(launch_prologue(context_.queue, last, rows));
 }
 
 }  // namespace nybble::cuda

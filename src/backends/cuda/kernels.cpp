@@ -37,19 +37,23 @@ constexpr Kernel<AttentionProblem> kPaged = {
     [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
       if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
       if (problem.head_dim % 2 != 0) return fmt::format("heads of {} channels are odd", problem.head_dim);
-      if (problem.head_dim <= kWidestHead) return std::nullopt;
-      return fmt::format("heads of {} channels are wider than {}", problem.head_dim, kWidestHead);
+      if (problem.latent && (problem.kv_heads != 1 || problem.window != 0 || problem.index.dim != 0))
+        return "takes a latent cache of one head, all of it seen";
+      const int widest = problem.latent ? kWidestLatent : kWidestHead;
+      if (problem.head_dim <= widest) return std::nullopt;
+      return fmt::format("heads of {} channels are wider than {}", problem.head_dim, widest);
     },
     [](const Platform&, const AttentionProblem&, const Arithmetic&) -> std::string {
       return "bf16 tensor cores, online softmax in fp32, bf16 KV";
     },
     [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
-      return sizeof(uint16_t) * 2 * kPageTokens * problem.kv_heads * padded_head(problem.head_dim);
+      return sizeof(uint16_t) * kPageTokens *
+             ((problem.kv_heads + problem.value_heads()) * padded_head(problem) + padded_index(problem));
     },
     [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
 
 }  // namespace
 
-KernelTable kernels() { return {{kMma}, {kPaged}}; }
+KernelTable kernels() { return {{kMma}, {kPaged}, {renamed(kMma, "cuda_mma_moe")}}; }
 
 }  // namespace nybble::cuda

@@ -4,6 +4,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+
+#include "backends/cuda/attention_layout.h"
 #include "backends/cuda/weight_layout.h"
 #include "formats/plain_weights.h"
 #include "ops/step.h"
@@ -46,45 +49,85 @@ struct DeviceStep {
   int32_t* sampled = nullptr;  // holds the last step's tokens until this one samples
 };
 
+// Consecutive places among the sorted pairs, all of one expert. A tile that is not used has no rows.
+struct alignas(16) RowTile {
+  int32_t expert = 0;
+  int32_t first = 0;
+  int32_t rows = 0;
+};
+
+struct DeviceRoutes {
+  int32_t* choices = nullptr;  // by pair
+  int32_t* pairs = nullptr;    // sorted by expert
+  float* weights = nullptr;    // by pair
+  RowTile* tiles = nullptr;
+  int tile_rows = 0;  // the most in a tile
+  int most_tiles = 0;
+};
+
+struct RouteArgs {
+  RoutingRule rule;
+  const float* choice_bias = nullptr;
+  Matrix logits;
+  int tokens = 0;
+  DeviceRoutes routes;
+  uint32_t* arrivals = nullptr;
+};
+cudaError_t launch_route(const Queue& queue, const RouteArgs& args);
+cudaError_t launch_combine(const Queue& queue, const DeviceRoutes& routes, int top_k, const Matrix& outputs,
+                           const Matrix& residual, int tokens);
+
 inline constexpr int kWidestSylvester = 256;
+
+// What may differ between the experts of a bank.
+struct InputConstants {
+  const int32_t* order = nullptr;
+  const float* gains = nullptr;
+  const float* matrix = nullptr;  // a rotation's dense factor
+  float rotation_factor = 1;
+  float stored_scale = 1;
+  int stored_zero = 0;
+};
 
 // Gathers, normalises, multiplies by the gains, rotates and rounds. The output is padded with zeros to its stride.
 // A stored scale is left out of it, and so is one for the whole token, which goes to `token_scales`.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
-  const int32_t* order = nullptr;
+  InputConstants constants;
+  // If set, each row is a pair, and takes the constants of its expert.
+  const InputConstants* of_experts = nullptr;
+  const int32_t* choices = nullptr;
+  int rows_an_input = 1;
   bool normalizes = false;
   float epsilon = 0;
-  const float* gains = nullptr;
   int sylvester = 1;
-  float rotation_factor = 1;
   bool rounds = false;
   ActivationRounding rounding;  // groups are powers of two from 8 to 256
   float* token_scales = nullptr;
 };
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows);
 
-// A rotation's dense factor, between fp32 matrices. Each of its entries stands for a run of inputs.
-struct MixArgs {
-  Matrix from;
-  Matrix to;
-  const float* matrix = nullptr;
-  int dense = 0;
-  int run = 1;
-};
-cudaError_t launch_mix(const Queue& queue, const MixArgs& args, int rows);
+// Multiplies the fp32 output of a prologue by its rotation's dense factor, each entry of which stands for a run of
+// inputs.
+cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows);
 
 struct ProductArgs {
   const uint8_t* weights = nullptr;
   WeightLayout layout;
   int outputs = 0;
   Epilogue epilogue = Epilogue::kStore;
-  Matrix input;           // bf16, with zeros up to the end of the last tile
-  float input_scale = 1;  // unless there is one for each token
+  Gating gating;
+  Matrix input;  // bf16, with zeros up to the end of the last tile
   const float* token_scales = nullptr;
   Matrix output;
-  int rows = 0;
+  int rows = 0;  // of the output
+  // For a bank of experts, whose rows are pairs.
+  DeviceRoutes routes;
+  const int32_t* member_of_expert = nullptr;  // -1 for other banks' experts; null if there are none
+  size_t member_bytes = 0;
+  int pairs_an_input = 1;
+  bool routes_are_old = false;  // made before the last product, and so safe to read while that still runs
 };
 template <Element kElement>
 cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args);
@@ -95,7 +138,9 @@ cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uin
 cudaError_t launch_random_strips(const Queue& queue, uint8_t* weights, const WeightLayout& layout, int made,
                                  int strips);
 cudaError_t launch_gather_outputs(const Queue& queue, const DeviceStep& step, const Matrix& from, const Matrix& to);
-cudaError_t launch_gate(const Queue& queue, const Matrix& gate_up, const Matrix& output, int rows);
+cudaError_t launch_narrow(const Queue& queue, const Matrix& from, const Matrix& to, int rows);
+cudaError_t launch_gate(const Queue& queue, const Gating& gating, const Matrix& gate_up, const Matrix& output,
+                        int rows);
 
 // The emulation's weights, as the checkpoint orders them.
 struct PlainWeights {
@@ -110,11 +155,32 @@ struct PlainWeights {
 // Writes rows `range` of the product's order as bf16 strips.
 cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, Range range, const WeightLayout& layout,
                               uint8_t* strips);
+// A bank of experts, whose members follow each other in all three arrays.
+cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args);
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
                                  const Matrix& output);
 
 inline constexpr int kMostSplits = 32;
 inline constexpr int kHeadsInTile = 16;
+
+// Rows whose blocks are scored at a time, which bounds the scratch.
+inline constexpr int kIndexSlabRows = 1024;
+
+struct HeadNorm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+struct IndexArgs {
+  int channels = 0;
+  int most_blocks = 0;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  uint16_t* queries = nullptr;     // [row][KV head][channel]
+  uint16_t* cache = nullptr;       // [page][token][channel]
+  uint32_t* block_keys = nullptr;  // [row of the slab][KV head][block]
+  int32_t* kept = nullptr;         // [row][KV head][place]
+};
 
 struct AttentionArgs {
   DeviceStep step;
@@ -125,10 +191,10 @@ struct AttentionArgs {
   const float* frequencies = nullptr;
   int rotated_pairs = 0;
   float rope_factor = 1;
-  const float* query_norm = nullptr;
-  const float* key_norm = nullptr;
-  float query_epsilon = 0;
-  float key_epsilon = 0;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  const float* sinks = nullptr;
+  IndexArgs index;
   Matrix qkv;
   uint16_t* queries = nullptr;  // [row][head][channel]
   uint16_t* cache = nullptr;
@@ -139,6 +205,11 @@ struct AttentionArgs {
 constexpr int partial_floats(int channels) { return channels + 4; }
 // Decoding is split by keys only while that takes no more blocks than this.
 constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
+constexpr int key_splits(const Queue& queue, int blocks) {
+  return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMostSplits});
+}
+cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);

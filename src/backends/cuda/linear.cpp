@@ -6,26 +6,37 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kPanelRows = 128;
+constexpr int kPanelRows = 64;
 
-// Has `pack(rows, worker, bytes)` fill panels of rows on all threads, and sends them on through pinned memory.
-// `bytes_of(n)` is the size of the first n rows.
-void upload_panels(Context& context, uint8_t* device, int rows, FunctionRef<size_t(int)> bytes_of,
-                   FunctionRef<void(Range, int, uint8_t*)> pack) {
-  const int batch_rows = kPanelRows * 4 * context.pool.size();
-  if (const size_t bytes = bytes_of(std::min(rows, batch_rows)); bytes > context.staging_bytes) {
-    context.staging = allocate_pinned(bytes);
-    context.staging_bytes = bytes;
+// Has `pack(member, rows, worker, bytes)` fill panels of rows on all threads, and sends them on through pinned memory
+// while the next are filled. `bytes_of(n)` is the size of a member's first n rows.
+void upload_panels(Context& context, uint8_t* device, int members, int rows, FunctionRef<size_t(int)> bytes_of,
+                   FunctionRef<void(int, Range, int, uint8_t*)> pack) {
+  const int panels_a_member = ceil_div(rows, kPanelRows);
+  const int panels = members * panels_a_member;
+  const auto offset_of = [&](int panel) {
+    return panel / panels_a_member * bytes_of(rows) + bytes_of(panel % panels_a_member * kPanelRows);
+  };
+  const int batch = std::min(panels, 8 * context.pool.size());
+  const size_t half = batch * bytes_of(kPanelRows);
+  if (2 * half > context.staging_bytes) {
+    context.staging = allocate_pinned(2 * half);
+    context.staging_bytes = 2 * half;
   }
-  auto* staging = static_cast<uint8_t*>(context.staging.get());
-  for (int first = 0; first < rows; first += batch_rows) {
-    const int count = std::min(batch_rows, rows - first);
-    context.pool.run(ceil_div(count, kPanelRows), [&](int panel, int worker) {
-      const int at = panel * kPanelRows;
-      pack({first + at, first + std::min(count, at + kPanelRows)}, worker, staging + bytes_of(at));
+  for (int first = 0; first < panels; first += batch) {
+    const int end = std::min(panels, first + batch);
+    uint8_t* staging = static_cast<uint8_t*>(context.staging.get()) + first / batch % 2 * half;
+    context.pool.run(end - first, [&](int task, int worker) {
+      const int panel = first + task;
+      const int row = panel % panels_a_member * kPanelRows;
+      pack(panel / panels_a_member, {row, std::min(rows, row + kPanelRows)}, worker,
+           staging + (offset_of(panel) - offset_of(first)));
     });
-    copy_to_device(device + bytes_of(first), staging, bytes_of(count), context.queue.stream);
+    check(cudaStreamSynchronize(context.queue.stream));
+    check(cudaMemcpyAsync(device + offset_of(first), staging, offset_of(end) - offset_of(first), cudaMemcpyHostToDevice,
+                          context.queue.stream));
   }
+  check(cudaStreamSynchronize(context.queue.stream));
 }
 
 template <size_t kRow = 0>
@@ -37,18 +48,41 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
   }
 }
 
+// A stored scale of the inputs is applied to the sums, with that of the weights.
+std::vector<float> row_scales(const LinearLayer& layer) {
+  std::vector<float> scales = layer.outer_scales();
+  for (float& scale : scales) scale *= layer.problem.scheme.activations.value_or(ActivationRounding{}).outer_scale();
+  return scales;
+}
+
 // What the fused and the emulated product share.
 class PreparedLinear : public Linear {
  public:
-  PreparedLinear(Context& context, const LinearLayer& layer)
+  PreparedLinear(Context& context, const LinearBank& bank)
       : context_(context),
-        outputs_(layer.problem.outputs),
-        epilogue_(layer.problem.epilogue),
-        input_stage_(context, layer) {}
+        pairs_a_token_(bank.pairs_a_token()),
+        routed_(bank.routing.has_value()),
+        input_stage_(context, bank) {
+    const LinearProblem& problem = bank.problem();
+    const std::vector<int> present = bank.present();
+    if (present.size() < bank.members.size()) {
+      std::vector<int32_t> members(bank.members.size(), -1);
+      for (int member = 0; member < std::ssize(present); ++member) members[present[member]] = member;
+      member_of_expert_ = copy_to_device(members, context.queue.stream);
+    }
+    constant_ = {.outputs = problem.outputs,
+                 .epilogue = problem.epilogue,
+                 .gating = problem.gating,
+                 .member_of_expert = member_of_expert_.as<int32_t>()};
+  }
 
-  void apply(const Matrix& input, const Matrix& output, int rows) final {
-    ProductArgs product{.outputs = outputs_, .epilogue = epilogue_, .output = output, .rows = rows};
-    input_stage_.apply(input, product);
+  void apply(const Matrix& input, const Matrix& output, int tokens) final {
+    ProductArgs product = constant_;
+    product.output = output;
+    product.rows = tokens * pairs_a_token_;
+    if (routed_) product.routes = context_.routes;
+    product.routes_are_old = std::exchange(context_.routes_are_old, true);
+    input_stage_.apply(input, tokens, product);
     multiply(product);
   }
 
@@ -56,33 +90,43 @@ class PreparedLinear : public Linear {
   virtual void multiply(ProductArgs product) = 0;
 
   Context& context() const { return context_; }
-  bool gated() const { return epilogue_ == Epilogue::kGated; }
+  bool gated() const { return constant_.epilogue == Epilogue::kGated; }
 
  private:
   Context& context_;
-  int outputs_;
-  Epilogue epilogue_;
+  int pairs_a_token_;
+  bool routed_;
   InputStage input_stage_;
+  DeviceBuffer member_of_expert_;
+  ProductArgs constant_;
 };
 
 class FusedLinear : public PreparedLinear {
  public:
-  FusedLinear(Context& context, const LinearLayer& layer)
-      : PreparedLinear(context, layer),
-        layout_(layout_for(layer.problem.scheme.weights, layer.problem.inputs).value()),
-        weights_(layout_.bytes(layer.problem.outputs)) {
-    const int outputs = layer.problem.outputs;
-    const int rows = context.options.dummy_weights ? std::min(outputs, 2 * kStripRows) : outputs;
-    std::vector<RowTerms> terms(outputs);
-    std::ranges::transform(layer.outer_scales(), layer.bias(), terms.begin(),
-                           [](float scale, float bias) { return RowTerms{scale, bias}; });
+  FusedLinear(Context& context, const LinearBank& bank)
+      : PreparedLinear(context, bank),
+        layout_(layout_for(bank.problem().scheme.weights, bank.problem().inputs).value()),
+        weights_(layout_.bytes(bank.problem().outputs) * bank.present().size()) {
+    const int outputs = bank.problem().outputs;
+    const bool dummy = context.options.dummy_weights && outputs > 2 * kStripRows;
+    const int rows = dummy ? 2 * kStripRows : outputs;
+    std::vector<int> members = bank.present();
+    if (dummy) members.resize(1);
+    std::vector<std::vector<RowTerms>> terms;
+    for (const int index : members) {
+      const LinearLayer& layer = bank.members[index];
+      std::ranges::transform(row_scales(layer), layer.bias(), std::back_inserter(terms.emplace_back()),
+                             [](float scale, float bias) { return RowTerms{scale, bias}; });
+    }
     std::vector<std::array<WeightPanel, 2>> panels(context.pool.size());
     upload_panels(
-        context, weights_.as<uint8_t>(), rows, [&](int count) { return layout_.bytes(count); },
-        [&](Range range, int worker, uint8_t* strips) { pack(layer, terms, range, panels[worker], strips); });
-    if (rows == outputs) return;
+        context, weights_.as<uint8_t>(), members.size(), rows, [&](int count) { return layout_.bytes(count); },
+        [&](int member, Range range, int worker, uint8_t* strips) {
+          pack(bank.members[members[member]], terms[member], range, panels[worker], strips);
+        });
+    if (!dummy) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
-                               ceil_div(outputs, kStripRows)));
+                               weights_.size() / layout_.strip_bytes));
     check(cudaStreamSynchronize(context.queue.stream));
   }
 
@@ -110,6 +154,7 @@ class FusedLinear : public PreparedLinear {
   void multiply(ProductArgs product) override {
     product.weights = weights_.as<uint8_t>();
     product.layout = layout_;
+    product.member_bytes = layout_.bytes(product.outputs);
     launch_product(context().queue, product);
   }
 
@@ -117,29 +162,39 @@ class FusedLinear : public PreparedLinear {
   DeviceBuffer weights_;
 };
 
-// Dequantizes a slice of the rows at a time, and runs the bf16 product on it.
+std::vector<float> of_each_member(const LinearBank& bank,
+                                  FunctionRef<std::vector<float>(const LinearLayer&)> values_of) {
+  std::vector<float> values;
+  for (const int index : bank.present()) std::ranges::copy(values_of(bank.members[index]), std::back_inserter(values));
+  return values;
+}
+
+// Dequantizes a slice of the rows at a time, and runs the bf16 product on it. Experts are multiplied as they are read.
 class EmulatedLinear : public PreparedLinear {
  public:
-  EmulatedLinear(Context& context, const LinearLayer& layer)
-      : PreparedLinear(context, layer),
-        slice_layout_(layout_for({Element::kBF16}, layer.problem.inputs).value()),
-        bias_(copy_to_device(layer.bias(), context.queue.stream)),
-        outer_scales_(copy_to_device(layer.outer_scales(), context.queue.stream)),
+  EmulatedLinear(Context& context, const LinearBank& bank)
+      : PreparedLinear(context, bank),
+        slice_layout_(layout_for({Element::kBF16}, bank.problem().inputs).value()),
+        bias_(copy_to_device(of_each_member(bank, [](const LinearLayer& layer) { return layer.bias(); }),
+                             context.queue.stream)),
+        outer_scales_(copy_to_device(of_each_member(bank, [](const LinearLayer& layer) { return row_scales(layer); }),
+                                     context.queue.stream)),
         plain_{nullptr,
-               PlainLayout(layer.problem.scheme.weights, layer.problem.inputs),
+               PlainLayout(bank.problem().scheme.weights, bank.problem().inputs),
                bias_.as<float>(),
                outer_scales_.as<float>(),
-               layer.problem.outputs,
-               layer.problem.inputs,
+               bank.problem().outputs,
+               bank.problem().inputs,
                gated()},
-        rows_(plain_.layout.row_bytes() * plain_.outputs) {
+        rows_(plain_.layout.row_bytes() * plain_.outputs * bank.present().size()) {
     plain_.rows = rows_.as<uint8_t>();
     context.dequantized.reserve(slice_layout_.bytes(std::min(kSliceRows, plain_.outputs)));
     const auto bytes_of = [&](int count) { return plain_.layout.row_bytes() * count; };
+    const std::vector<int> members = bank.present();
     std::vector<WeightPanel> panels(context.pool.size());
-    upload_panels(context, rows_.as<uint8_t>(), plain_.outputs, bytes_of,
-                  [&](Range range, int worker, uint8_t* packed) {
-                    layer.read_rows(range, panels[worker]);
+    upload_panels(context, rows_.as<uint8_t>(), members.size(), plain_.outputs, bytes_of,
+                  [&](int member, Range range, int worker, uint8_t* packed) {
+                    bank.members[members[member]].read_rows(range, panels[worker]);
                     for (int row = 0; row < range.size(); ++row)
                       plain_.layout.pack(panels[worker], row, packed + bytes_of(row));
                   });
@@ -156,6 +211,7 @@ class EmulatedLinear : public PreparedLinear {
     // A product loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;
+    if (product.routes.tiles != nullptr) return check(launch_plain_experts(queue, plain_, product));
     const Matrix output = product.output;
     const int rows_a_column = gated() ? 2 : 1;
     product.weights = context().dequantized.as<uint8_t>();
@@ -178,9 +234,9 @@ class EmulatedLinear : public PreparedLinear {
 
 }  // namespace
 
-std::unique_ptr<Linear> load_linear(Context& context, const LinearLayer& layer, bool emulated) {
-  if (emulated) return std::make_unique<EmulatedLinear>(context, layer);
-  return std::make_unique<FusedLinear>(context, layer);
+std::unique_ptr<Linear> load_bank(Context& context, const LinearBank& bank, bool emulated) {
+  if (emulated) return std::make_unique<EmulatedLinear>(context, bank);
+  return std::make_unique<FusedLinear>(context, bank);
 }
 
 }  // namespace nybble::cuda

@@ -1,18 +1,21 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/reference/emulation.h"
 
 namespace nybble::reference {
 namespace {
 
-// The cache is [page, token, key or value, KV head, channel] in fp32, rounded to bf16 unless the user asked for fp32.
+// The cache is [page][token][keys, values, index key] in fp32, rounded to bf16 unless the user asked for fp32.
 class EmulatedAttention : public Attention {
  public:
   EmulatedAttention(HostBackend& backend, AttentionLayer layer)
-      : backend_(backend), layer_(std::move(layer)), shape_(layer_.problem) {}
+      : backend_(backend), layer_(std::move(layer)), shape_(layer_.problem), index_(shape_.index) {}
 
-  void allocate_cache(int pages) override { cache_ = HostBuffer(sizeof(float) * pages * kPageTokens * token_floats()); }
+  void allocate_cache(int pages) override {
+    cache_ = HostBuffer(sizeof(float) * pages * kPageTokens * shape_.cached_values());
+  }
 
   void apply(const Matrix& qkv, const Matrix& output) override {
     for (const SequenceSpan& span : backend_.step().sequences) {
@@ -20,60 +23,85 @@ class EmulatedAttention : public Attention {
       backend_.pool().run(span.rows * shape_.heads, [&](int task, int) {
         const int i = task / shape_.heads;
         const int head = task % shape_.heads;
-        attend(span, span.first_position + i, head, head_of(qkv.row<float>(span.first_row + i), head),
+        attend(span, span.first_position + i, head, qkv.row<float>(span.first_row + i),
                head_of(output.row<float>(span.first_row + i), head));
       });
     }
   }
 
  private:
-  size_t token_floats() const { return size_t{2} * shape_.kv_heads * shape_.head_dim; }
   std::span<float> head_of(float* row, int head) const {
-    return {row + head * shape_.head_dim, static_cast<size_t>(shape_.head_dim)};
+    return {row + head * shape_.head_dim, size_t{1} * shape_.head_dim};
+  }
+  std::span<float> index_head_of(float* row, int head) const {
+    return {row + shape_.index_column() + head * index_.dim, size_t{1} * index_.dim};
   }
 
   float* cached(const SequenceSpan& span, int position) const {
     const size_t page = backend_.step().pages[span.page_table(layer_.kv_kind) + position / kPageTokens];
-    return cache_.as<float>() + (page * kPageTokens + position % kPageTokens) * token_floats();
+    return cache_.as<float>() + (page * kPageTokens + position % kPageTokens) * shape_.cached_values();
   }
 
   void store(const SequenceSpan& span, int position, float* row) const {
+    const auto prepare = [&](std::span<float> head, bool query, const std::optional<RmsNorm>& norm) {
+      if (norm) normalize(*norm, head);
+      rotate(layer_.rope, position, head);
+      if (query && backend_.options().bf16_queries) std::ranges::transform(head, head.begin(), round_to_bf16);
+    };
     for (int head = 0; head < shape_.heads + shape_.kv_heads; ++head) {
-      const std::optional<RmsNorm>& norm = head < shape_.heads ? layer_.query_norm : layer_.key_norm;
-      if (norm) normalize(*norm, head_of(row, head));
-      rotate(layer_.rope, position, head_of(row, head));
+      prepare(head_of(row, head), head < shape_.heads, head < shape_.heads ? layer_.query_norm : layer_.key_norm);
     }
-    const float* keys_and_values = head_of(row, shape_.heads).data();
-    const bool float32 = backend_.options().arithmetic.float32;
-    for (int i = 0; backend_.options().bf16_queries && i < shape_.heads * shape_.head_dim; ++i)
-      row[i] = decode_bf16(encode_bf16(row[i]));
-    std::transform(keys_and_values, keys_and_values + token_floats(), cached(span, position),
-                   [&](float value) { return float32 ? value : decode_bf16(encode_bf16(value)); });
+    float* kept = cached(span, position);
+    float* end = std::copy(head_of(row, shape_.heads).data(), row + shape_.index_column(), kept);
+    if (index_.dim > 0) {
+      for (int head = 0; head < shape_.kv_heads; ++head)
+        prepare(index_head_of(row, head), true, layer_.index_query_norm);
+      prepare(index_head_of(row, shape_.kv_heads), false, layer_.index_key_norm);
+      end = std::ranges::copy(index_head_of(row, shape_.kv_heads), end).out;
+    }
+    if (!backend_.options().arithmetic.float32) std::transform(kept, end, kept, round_to_bf16);
   }
 
-  void attend(const SequenceSpan& span, int position, int head, std::span<const float> query,
-              std::span<float> result) const {
-    const int kv_head = head / (shape_.heads / shape_.kv_heads);
+  std::vector<int> visible_keys(const SequenceSpan& span, int position, std::span<const float> index_query) const {
     const int first = shape_.window == 0 ? 0 : std::max(0, position + 1 - shape_.window);
-    std::vector<double> scores;
-    for (int key = first; key <= position; ++key) {
-      scores.push_back(dot(query, head_of(cached(span, key), kv_head)) * layer_.score_scale);
+    std::vector<int> keys(position + 1 - first);
+    std::iota(keys.begin(), keys.end(), first);
+    if (index_.dim == 0) return keys;
+    std::vector<uint32_t> scores(position / index_.block + 1);
+    for (const int key : keys) {
+      const float score =
+          dot(index_query, {cached(span, key) + shape_.cached_values() - index_.dim, index_query.size()});
+      scores[key / index_.block] =
+          std::max(scores[key / index_.block], index_.key_of(score, key / index_.block, position));
+    }
+    for (int kept = 0; kept < index_.kept_blocks; ++kept) *std::ranges::max_element(scores) = 0;
+    std::erase_if(keys, [&](int key) { return scores[key / index_.block] != 0; });
+    return keys;
+  }
+
+  void attend(const SequenceSpan& span, int position, int head, float* row, std::span<float> result) const {
+    const int kv_head = head / (shape_.heads / shape_.kv_heads);
+    const std::vector<int> keys = visible_keys(span, position, index_head_of(row, kv_head));
+    std::vector<double> scores(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      scores[i] = dot(head_of(row, head), head_of(cached(span, keys[i]), kv_head)) * layer_.score_scale;
     }
     const double highest = *std::ranges::max_element(scores);
-    double total = 0;
+    double total = layer_.sinks.empty() ? 0 : std::exp(layer_.sinks[head] - highest);
     std::vector<double> sums(shape_.head_dim);
-    for (int key = first; key <= position; ++key) {
-      const double weight = std::exp(scores[key - first] - highest);
-      const std::span<const float> value = head_of(cached(span, key), shape_.kv_heads + kv_head);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const double weight = std::exp(scores[i] - highest);
+      const std::span<const float> value = head_of(cached(span, keys[i]), shape_.value_heads() + kv_head);
       total += weight;
-      for (int i = 0; i < shape_.head_dim; ++i) sums[i] += weight * value[i];
+      for (int channel = 0; channel < shape_.head_dim; ++channel) sums[channel] += weight * value[channel];
     }
-    for (int i = 0; i < shape_.head_dim; ++i) result[i] = sums[i] / total;
+    for (int channel = 0; channel < shape_.head_dim; ++channel) result[channel] = sums[channel] / total;
   }
 
   HostBackend& backend_;
   AttentionLayer layer_;
   AttentionProblem shape_;
+  BlockIndex index_;
   HostBuffer cache_;
 };
 

@@ -14,10 +14,11 @@ void normalize(const RmsNorm& norm, std::span<float> values);
 void transform_inputs(const InputTransform& transform, std::span<float> values);
 void round_activations(const ActivationRounding& rounding, std::span<float> values);
 void rotate(const Rope& rope, int position, std::span<float> head);
-float gated(double gate, double up);
+float gated(const Gating& gating, double gate, double up);
 int32_t draw_token(std::span<const float> logits, const SamplingRow& row);
 
-std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearLayer& layer);
+std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearBank& bank);
+std::unique_ptr<Router> make_router(HostBackend& backend, const Routing& routing);
 std::unique_ptr<Attention> emulate_attention(HostBackend& backend, const AttentionLayer& layer);
 
 }  // namespace nybble::reference

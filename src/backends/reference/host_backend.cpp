@@ -43,10 +43,12 @@ void HostBackend::download(const Matrix& matrix, std::span<float> values) {
   }
 }
 
-std::unique_ptr<Linear> HostBackend::load_linear(std::string_view kernel, const LinearLayer& layer) {
+std::unique_ptr<Linear> HostBackend::load_bank(std::string_view kernel, const LinearBank& bank) {
   require_emulation(kernel);
-  return emulate_linear(*this, layer);
+  return emulate_linear(*this, bank);
 }
+
+std::unique_ptr<Router> HostBackend::load_router(const Routing& routing) { return make_router(*this, routing); }
 
 std::unique_ptr<Attention> HostBackend::load_attention(std::string_view kernel, const AttentionLayer& layer) {
   require_emulation(kernel);
@@ -66,10 +68,15 @@ void HostBackend::gather_outputs(const Matrix& from, const Matrix& to) {
   }
 }
 
-void HostBackend::gate(const Matrix& gate_up, const Matrix& output, int rows) {
+void HostBackend::narrow(const Matrix& from, const Matrix& to, int rows) {
+  for (int row = 0; row < rows; ++row) std::copy_n(from.row<float>(row), from.columns, to.row<float>(row));
+}
+
+void HostBackend::gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) {
   pool_.run(rows, [&](int row, int) {
     const float* input = gate_up.row<float>(row);
-    for (int i = 0; i < output.columns; ++i) output.row<float>(row)[i] = gated(input[i], input[output.columns + i]);
+    for (int i = 0; i < output.columns; ++i)
+      output.row<float>(row)[i] = gated(gating, input[i], input[output.columns + i]);
   });
 }
 

@@ -9,6 +9,15 @@
 
 namespace nybble::reference {
 
+struct Routes {
+  std::vector<int32_t> choices;  // by pair
+  std::vector<float> weights;
+  std::vector<int32_t> pairs;   // sorted by expert
+  std::vector<int32_t> starts;  // of each expert's pairs, and the end of the last
+
+  Range of(size_t expert) const { return {starts[expert], starts[expert + 1]}; }
+};
+
 // The emulation of every op, on fp32 activations in host memory. The CPU back end extends it with fast kernels.
 class HostBackend : public Backend {
  public:
@@ -16,6 +25,7 @@ class HostBackend : public Backend {
 
   const BackendOptions& options() const { return options_; }
   ThreadPool& pool() { return pool_; }
+  Routes& routes() { return routes_; }
   // The running step, and the token of one of its rows.
   const Step& step() const { return *step_; }
   int32_t token(int row) const { return resolve_token(step_->tokens[row], sampled_[started_ % 2].data()); }
@@ -25,7 +35,8 @@ class HostBackend : public Backend {
   void upload(std::span<const float> values, const Matrix& matrix) override;
   void download(const Matrix& matrix, std::span<float> values) override;
 
-  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) override;
+  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override;
+  std::unique_ptr<Router> load_router(const Routing& routing) override;
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override;
 
   void start_step(const Step& step, FunctionRef<void()> ops) override;
@@ -33,7 +44,8 @@ class HostBackend : public Backend {
   bool is_asynchronous() const override { return false; }
 
   void gather_outputs(const Matrix& from, const Matrix& to) override;
-  void gate(const Matrix& gate_up, const Matrix& output, int rows) override;
+  void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override;
+  void narrow(const Matrix& from, const Matrix& to, int rows) override;
   void sample(const Matrix& logits) override;
   std::vector<double> time(FunctionRef<void()> ops, int runs) override;
 
@@ -45,6 +57,7 @@ class HostBackend : public Backend {
   BackendOptions options_;
   ThreadPool pool_;
   std::vector<HostBuffer> matrices_;
+  Routes routes_;
   const Step* step_ = nullptr;
   std::array<std::vector<int32_t>, 2> sampled_;  // of step number n, counted from 1, at n % 2
   uint64_t started_ = 0;

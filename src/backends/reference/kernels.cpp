@@ -31,13 +31,14 @@ KernelTable kernels() {
         return arithmetic.float32 ? "one key at a time, fp32 KV" : "one key at a time, bf16 KV";
       },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
-        const uint64_t value_bytes = platform.device == Device::kCpu ? 4 : 2;
-        return value_bytes * 2 * kPageTokens * problem.kv_heads * problem.head_dim;
+        if (platform.device == Device::kCpu) return sizeof(float) * kPageTokens * problem.cached_values();
+        // A GPU pads index keys.
+        return sizeof(uint16_t) * kPageTokens * (problem.cached_values() + (-problem.index.dim & 31));
       },
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) {
         return platform.device == Device::kCpu ? 1e-9 : kBf16AttentionTolerance;
       }};
-  return {{linear}, {attention}};
+  return {{linear}, {attention}, {linear}};
 }
 
 }  // namespace nybble::reference

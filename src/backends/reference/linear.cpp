@@ -4,52 +4,48 @@
 namespace nybble::reference {
 namespace {
 
-class EmulatedLinear : public Linear {
+class EmulatedMatrix {
  public:
-  EmulatedLinear(HostBackend& backend, const LinearLayer& layer)
-      : backend_(backend),
+  EmulatedMatrix(ThreadPool& pool, const LinearLayer& layer)
+      : pool_(pool),
         problem_(layer.problem),
         norm_(layer.norm),
         bias_(layer.bias()),
         outer_scales_(layer.outer_scales()),
         layout_(problem_.scheme.weights, problem_.inputs),
         weights_(layout_.row_bytes() * problem_.outputs) {
-    layer.for_each_panel(backend.pool(), [&](int first, const WeightPanel& panel) {
+    layer.for_each_panel(pool, [&](int first, const WeightPanel& panel) {
       for (int row = 0; row < panel.rows; ++row) layout_.pack(panel, row, packed_row(first + row));
     });
   }
 
-  void apply(const Matrix& input, const Matrix& output, int rows) override {
+  void apply(const std::vector<const float*>& rows, const std::vector<float*>& outputs) const {
     std::vector<std::vector<float>> inputs;
-    for (int row = 0; row < rows; ++row) {
-      auto& x = inputs.emplace_back(input.row<float>(row), input.row<float>(row) + problem_.inputs);
+    for (const float* row : rows) {
+      auto& x = inputs.emplace_back(row, row + problem_.inputs);
       if (norm_) normalize(*norm_, x);
       transform_inputs(problem_.scheme.transform, x);
       if (problem_.scheme.activations) round_activations(*problem_.scheme.activations, x);
     }
     const int columns = problem_.output_columns();
-    backend_.pool().run(columns, [&](int column, int) {
+    pool_.run(rows.empty() ? 0 : columns, [&](int column, int) {
       const std::vector<double> y = products(inputs, column);
       const bool is_gated = problem_.epilogue == Epilogue::kGated;
       const std::vector<double> up = is_gated ? products(inputs, columns + column) : std::vector<double>{};
-      for (int row = 0; row < rows; ++row) {
-        float& result = output.row<float>(row)[column];
+      for (size_t row = 0; row < rows.size(); ++row) {
+        float& result = outputs[row][column];
         const double before = problem_.epilogue == Epilogue::kAccumulate ? result : 0;
-        result = is_gated ? gated(y[row], up[row]) : before + y[row];
+        result = is_gated ? gated(problem_.gating, y[row], up[row]) : before + y[row];
       }
     });
   }
 
-  void look_up(const Matrix& output) override {
-    for (int row = 0; row < backend_.step().rows(); ++row) dequantize(backend_.token(row), output.row<float>(row));
+  void dequantize(int row, float* values) const {
+    for (int column = 0; column < problem_.inputs; ++column) values[column] = layout_.weight(packed_row(row), column);
   }
 
  private:
   uint8_t* packed_row(int row) const { return weights_.as<uint8_t>() + layout_.row_bytes() * row; }
-
-  void dequantize(int row, float* values) const {
-    for (int column = 0; column < problem_.inputs; ++column) values[column] = layout_.weight(packed_row(row), column);
-  }
 
   // One row of the weights times each input.
   std::vector<double> products(const std::vector<std::vector<float>>& inputs, int weight_row) const {
@@ -62,7 +58,7 @@ class EmulatedLinear : public Linear {
     return sums;
   }
 
-  HostBackend& backend_;
+  ThreadPool& pool_;
   LinearProblem problem_;
   std::optional<RmsNorm> norm_;
   std::vector<float> bias_;
@@ -71,10 +67,47 @@ class EmulatedLinear : public Linear {
   HostBuffer weights_;
 };
 
+class EmulatedLinear : public Linear {
+ public:
+  EmulatedLinear(HostBackend& backend, const LinearBank& bank)
+      : backend_(backend),
+        routed_(bank.routing.has_value()),
+        pairs_an_input_(bank.pairs_an_input()),
+        members_(bank.members.size()) {
+    for (const int index : bank.present()) members_[index].emplace(backend.pool(), bank.member(index));
+  }
+
+  void apply(const Matrix& input, const Matrix& output, int tokens) override {
+    const Routes& routes = backend_.routes();
+    for (size_t index = 0; index < members_.size(); ++index) {
+      std::vector<const float*> from;
+      std::vector<float*> to;
+      const Range places = routed_ ? routes.of(index) : Range{0, tokens};
+      for (int place = places.begin; place < places.end; ++place) {
+        const int row = routed_ ? routes.pairs[place] : place;
+        from.push_back(input.row<float>(row / pairs_an_input_));
+        to.push_back(output.row<float>(row));
+      }
+      if (members_[index]) members_[index]->apply(from, to);
+    }
+  }
+
+  void look_up(const Matrix& output) override {
+    for (int row = 0; row < backend_.step().rows(); ++row)
+      members_[0]->dequantize(backend_.token(row), output.row<float>(row));
+  }
+
+ private:
+  HostBackend& backend_;
+  bool routed_;
+  int pairs_an_input_;
+  std::vector<std::optional<EmulatedMatrix>> members_;
+};
+
 }  // namespace
 
-std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearLayer& layer) {
-  return std::make_unique<EmulatedLinear>(backend, layer);
+std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearBank& bank) {
+  return std::make_unique<EmulatedLinear>(backend, bank);
 }
 
 }  // namespace nybble::reference

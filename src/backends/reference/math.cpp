@@ -54,6 +54,9 @@ void rotate(const Rope& rope, int position, std::span<float> head) {
   }
 }
 
-float gated(double gate, double up) { return gate / (1 + std::exp(-gate)) * up; }
+float gated(const Gating& gating, double gate, double up) {
+  gate = gating.clamp_gate(gate);
+  return gate / (1 + std::exp(-gating.alpha * gate)) * gating.factor_of(up);
+}
 
 }  // namespace nybble::reference

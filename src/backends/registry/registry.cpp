@@ -16,6 +16,7 @@ const KernelTable& kernel_table() {
     KernelTable table;
     for (const KernelTable& rows : {cuda::kernels(), cpu::kernels(), reference::kernels()}) {
       table.linear.insert(table.linear.end(), rows.linear.begin(), rows.linear.end());
+      table.experts.insert(table.experts.end(), rows.experts.begin(), rows.experts.end());
       table.attention.insert(table.attention.end(), rows.attention.begin(), rows.attention.end());
     }
     return table;

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/strings.h"
+#include "checkpoint/config.h"
 
 namespace nybble {
 namespace {
@@ -21,6 +22,7 @@ constexpr auto kMethods = std::to_array<Method>({{"auto-round", open_auto_round}
                                                  {"fp8", open_fp8},
                                                  {"gptq", open_gptq},
                                                  {"modelopt", open_modelopt},
+                                                 {"mxfp4", open_mxfp4},
                                                  {"mxfp8", open_fp8},
                                                  {"quark", open_quark}});
 
@@ -52,7 +54,7 @@ Setting read_side_file(const std::filesystem::path& folder, std::string& method)
 
 std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config) {
   Setting quantization =
-      config["quantization_config"] | config["text_config"]["quantization_config"] | config["compression_config"];
+      config["quantization_config"] | text_config(config)["quantization_config"] | config["compression_config"];
   std::string name;
   const Setting side = read_side_file(folder, name);
   if (quantization.entries().empty()) {

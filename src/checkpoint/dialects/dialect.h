@@ -55,6 +55,7 @@ std::unique_ptr<Dialect> open_compressed_tensors(const Setting& quantization);
 std::unique_ptr<Dialect> open_fp8(const Setting& quantization);
 std::unique_ptr<Dialect> open_gptq(const Setting& quantization);
 std::unique_ptr<Dialect> open_modelopt(const Setting& quantization);
+std::unique_ptr<Dialect> open_mxfp4(const Setting& quantization);
 std::unique_ptr<Dialect> open_quark(const Setting& quantization);
 
 }  // namespace nybble

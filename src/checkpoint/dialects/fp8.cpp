@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "checkpoint/config.h"
 #include "checkpoint/dialects/module_reader.h"
 #include "checkpoint/dialects/names.h"
 
@@ -9,9 +10,7 @@ namespace nybble {
 namespace {
 
 Scheme read_scheme(const Setting& config, bool mx) {
-  if (const std::string element = config["fmt"].keyword("e4m3"); element != "e4m3") {
-    config["fmt"].reject(fmt::format("is '{}'; only e4m3 is supported", element));
-  }
+  require_keyword(config["fmt"], "e4m3");
   const std::string activations = config["activation_scheme"].keyword("dynamic");
   if (activations != "dynamic" && activations != "static") {
     config["activation_scheme"].reject(fmt::format("is '{}', not dynamic or static", activations));

@@ -37,6 +37,25 @@ void copy_companions(const fs::path& source, const fs::path& target) {
   }
 }
 
+std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
+
+// What other engines must be told to leave alone: the head, routers and towers.
+std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& shards,
+                                       const QuantizedModules& modules) {
+  std::set<std::string> names = {"lm_head"};
+  for (const std::vector<Tensor>& shard : shards) {
+    for (const Tensor& tensor : shard) {
+      const std::string module = module_of(tensor);
+      if (module.ends_with(".experts"))
+        fail("tensor {} stacks all experts, which cannot be written quantized; -q at load can take it", tensor.name);
+      if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight") && !modules.contains(module) &&
+          !module.ends_with("embed_tokens"))
+        names.insert(module);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
 class Exporter {
  public:
   Exporter(QuantizedModules& modules, int threads, uint64_t source_bytes, const std::atomic<bool>& interrupted)
@@ -71,8 +90,6 @@ class Exporter {
   Json index() const { return {{"metadata", {{"total_size", written_bytes_}}}, {"weight_map", Json(weight_map_)}}; }
 
  private:
-  static std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
-
   void stop_if_interrupted() const {
     if (interrupted_) fail("interrupted; nothing was written");
   }
@@ -124,6 +141,7 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   for (const fs::path& file : TensorStore::shards_of(source)) {
     for (const Tensor& tensor : shards.emplace_back(read_safetensors(file))) source_bytes += tensor.bytes.size();
   }
+  const std::vector<std::string> left_as_floats = float_modules(shards, modules);
   AtomicFolder folder(target);
   Exporter exporter(modules, threads, source_bytes, interrupted);
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -134,7 +152,7 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   copy_companions(source, folder.path());
   // Last, so that what a killed run leaves behind is no checkpoint.
   Json changed = config.json();
-  changed["quantization_config"] = spell_config(modules);
+  changed["quantization_config"] = spell_config(modules, left_as_floats);
   write_json(folder.path() / "config.json", changed);
   folder.commit();
   return exporter.written_bytes();

@@ -96,13 +96,13 @@ Json compressed_tensors_group(const Scheme& scheme) {
   return {{"format", name}, {"weights", weights}, {"input_activations", inputs}, {"output_activations", nullptr}};
 }
 
-Json compressed_tensors_config(const QuantizedModules& modules) {
+Json compressed_tensors_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
   std::map<std::string, Json> targets;  // by the text of their group
   for (const auto& [name, module] : modules) targets[compressed_tensors_group(module.scheme).dump()].push_back(name);
   Json config = {{"quant_method", "compressed-tensors"},
                  {"quantization_status", "compressed"},
                  {"format", compressed_tensors_group(modules.begin()->second.scheme)["format"]},
-                 {"ignore", {"lm_head"}},
+                 {"ignore", left_as_floats},
                  {"config_groups", Json::object()}};
   for (const auto& [group, names] : targets) {
     const std::string key = fmt::format("group_{}", config["config_groups"].size());
@@ -110,8 +110,8 @@ Json compressed_tensors_config(const QuantizedModules& modules) {
     added["targets"] = targets.size() == 1 ? Json{"Linear"} : names;
   }
   if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
-    const auto place = [](const char* location, bool inverse) {
-      return Json{{"targets", {"Linear"}}, {"ignore", {"lm_head"}}, {"location", location}, {"inverse", inverse}};
+    const auto place = [&](const char* location, bool inverse) {
+      return Json{{"targets", {"Linear"}}, {"ignore", left_as_floats}, {"location", location}, {"inverse", inverse}};
     };
     config["transform_config"]["config_groups"][kTransformName] = {
         {"type", "hadamard"},           {"head_dim", rotation->size()},
@@ -146,7 +146,8 @@ Json quark_rotation(const QuantizedModules& modules, int size) {
   for (const auto& [name, module] : modules) {
     names.push_back(name);
     if (!name.ends_with("down_proj"))
-      templates.insert(std::regex_replace(name, std::regex(R"(\.[0-9]+\.)"), ".layer_id."));
+      templates.insert(
+          std::regex_replace(name, std::regex(R"(\.[0-9]+\.)"), ".layer_id.", std::regex_constants::format_first_only));
   }
   const Json layer = Json::array({{{"target_modules", templates}}});
   return {{"name", "rotation"},
@@ -161,14 +162,14 @@ Json quark_rotation(const QuantizedModules& modules, int size) {
           {"online_config", {{"shared_parallel", false}, {"online_rotation_layers", names}}}};
 }
 
-Json quark_config(const QuantizedModules& modules) {
+Json quark_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
   const Scheme& scheme = modules.begin()->second.scheme;
   const std::optional<ActivationRounding>& inputs = scheme.activations;
   const std::optional<Rotation>& rotation = scheme.transform.rotation;
   return {{"quant_method", "quark"},
           {"quant_mode", "eager_mode"},
           {"version", "0.13"},
-          {"exclude", {"lm_head"}},
+          {"exclude", left_as_floats},
           {"global_quant_config",
            {{"weight", quark_spec(scheme.weights.element, kMxBlock, false)},
             {"input_tensors", inputs ? quark_spec(inputs->element, inputs->group, true) : Json()},
@@ -220,15 +221,16 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
     tensors.push_back(constant<float>(name + ".weight_global_scale", "F32", {1}, {1 / source->outer_scale()}));
   if (const std::optional<Rotation>& rotation = scheme.transform.rotation; rotation && is_quark(scheme)) {
     tensors.push_back(signs_of<int8_t>(*rotation, name + ".input_rotation", "I8"));
-  } else if (rotation && name.ends_with(".0.self_attn.q_proj")) {
+  } else if (rotation && (name.ends_with(".0.self_attn.q_proj") || name.ends_with(".0.self_attn.q_a_proj"))) {
     // A shared matrix is saved once, under the first module that uses it.
     tensors.push_back(signs_of<float>(*rotation, fmt::format("{}.{}_input.weight", name, kTransformName), "F32"));
   }
   return tensors;
 }
 
-Json spell_config(const QuantizedModules& modules) {
-  return is_quark(modules.begin()->second.scheme) ? quark_config(modules) : compressed_tensors_config(modules);
+Json spell_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
+  return is_quark(modules.begin()->second.scheme) ? quark_config(modules, left_as_floats)
+                                                  : compressed_tensors_config(modules, left_as_floats);
 }
 
 }  // namespace nybble

@@ -25,6 +25,6 @@ struct ExportedTensor {
 // What stands in place of a module's weight.
 std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name);
 
-Json spell_config(const QuantizedModules& modules);
+Json spell_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats);
 
 }  // namespace nybble

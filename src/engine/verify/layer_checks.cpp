@@ -7,27 +7,17 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/registry/registry.h"
 #include "base/progress.h"
+#include "engine/verify/bench.h"
+#include "formats/derived_weights.h"
 
 namespace nybble {
 namespace {
 
 // Every regime of every linear kernel has one of these.
 constexpr std::array kBatchSizes = {1, 4, 8, 16, 64, 200};
-// Attention reads a prompt in two chunks, and then decodes across the border of a page.
-constexpr std::array kAttentionSteps = {100, 154, 1, 1, 1, 1};
-constexpr int kContext = std::accumulate(kAttentionSteps.begin(), kAttentionSteps.end(), 0);
-
-// `count` rows of `values`, from row `first` on and round again.
-std::vector<float> cycled(const std::vector<float>& values, size_t columns, int first, int count) {
-  std::vector<float> rows;
-  for (int row = first; row < first + count; ++row) {
-    const float* from = &values[row % (values.size() / columns) * columns];
-    rows.insert(rows.end(), from, from + columns);
-  }
-  return rows;
-}
+// Experts share the rows, so on a GPU their widest tile takes more.
+constexpr int kLargestExpertBatch = 1024;
 
 // The emulation's rows. An error is relative to its row's length, or to the median length if that is more: in a row
 // that a gate has all but shut, what is left is noise.
@@ -65,130 +55,122 @@ double overall(std::vector<double> errors) {
   return std::max(errors[errors.size() / 10], errors.front() / 25);
 }
 
-// A back end, with room for the input and the output of any layer.
-class Bench {
- public:
-  Bench(const Platform& platform, const BackendOptions& options, int widest)
-      : backend_(create_backend(platform, options)),
-        input_(backend_->allocate(Element::kF32, options.limits.rows, widest)),
-        output_(backend_->allocate(Element::kF32, options.limits.rows, widest)) {}
-
-  Backend& backend() const { return *backend_; }
-
-  std::vector<float> run(Linear& kernel, const LinearLayer& layer, const std::vector<float>& rows) const {
-    const int count = static_cast<int>(rows.size()) / layer.problem.inputs;
-    const bool adds = layer.problem.epilogue == Epilogue::kAccumulate;
-    const Matrix input = shaped(input_, layer.norm.has_value(), layer.problem.inputs);
-    const Matrix output = shaped(output_, true, layer.problem.output_columns());
-    std::vector<float> results(size_t{1} * count * output.columns, adds ? 0 : NAN);
-    backend_->upload(rows, input);
-    backend_->upload(results, output);
-    kernel.apply(input, output, count);
-    backend_->download(output, results);
-    return results;
-  }
-
-  std::vector<float> run(Attention& kernel, const AttentionLayer& layer, const std::vector<float>& rows) const {
-    const AttentionProblem& shape = layer.problem;
-    const Matrix qkv = shaped(input_, false, (shape.heads + 2 * shape.kv_heads) * shape.head_dim);
-    const Matrix output = shaped(output_, false, shape.heads * shape.head_dim);
-    std::vector<float> results(size_t{kContext} * output.columns, NAN);
-    kernel.allocate_cache(ceil_div(kContext, kPageTokens));
-    int position = 0;
-    for (const int count : kAttentionSteps) {
-      Step step{std::vector<int32_t>(count), {{.rows = count, .first_position = position}}};
-      const int pages = ceil_div(position + count, kPageTokens);
-      for (int i = 0; i < (layer.kv_kind + 1) * pages; ++i) step.pages.push_back(i % pages);
-      const std::span<float> own =
-          std::span(results).subspan(size_t{1} * position * output.columns, size_t{1} * count * output.columns);
-      backend_->upload(cycled(rows, qkv.columns, position, count), qkv);
-      backend_->upload(own, output);
-      backend_->start_step(step, [&] { kernel.apply(qkv, output); });
-      backend_->finish_step();
-      backend_->download(output, own);
-      position += count;
-    }
-    return results;
-  }
-
- private:
-  Matrix shaped(const Matrix& room, bool wide, int columns) const {
-    return {room.data, wide ? Element::kF32 : backend_->activation_type(), columns, round_up(columns, kRowAlignment)};
-  }
-
-  std::unique_ptr<Backend> backend_;
-  Matrix input_;
-  Matrix output_;
-};
-
 // "model.layers.0.mlp.gate_proj+up_proj"
 std::string name_of(const LinearSlot& slot) {
   std::string name = slot.modules.front();
-  for (size_t i = 1; i < slot.modules.size(); ++i)
-    name.append("+").append(slot.modules[i], slot.modules[i].rfind('.') + 1);
+  for (size_t i = 1; i < slot.modules.size(); ++i) {
+    if (slot.modules[i] != slot.modules[i - 1])
+      name.append("+").append(slot.modules[i], slot.modules[i].rfind('.') + 1);
+  }
+  if (const size_t experts = slot.bank.present().size(); slot.role == LinearSlot::Role::kExperts)
+    name += fmt::format(" ({} experts)", experts);
   return name;
 }
 
 LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host,
                  const KernelLoader& loader) {
   const auto& [slot, rows] = recorded;
-  const LinearLayer& layer = slot.layer;
-  const int columns = layer.problem.output_columns();
-  const Expected expected(host.run(*host.backend().load_linear(kEmulation, layer), layer, rows), columns);
+  const LinearBank& bank = slot.bank;
+  const LinearProblem& problem = bank.problem();
+  const size_t columns = problem.output_columns();
+  const size_t pairs = bank.pairs_a_token();
+  const Expected expected(host.run(*host.backend().load_bank(kEmulation, bank), bank, rows, {0, kRecordedLinearRows}),
+                          columns);
   const std::unique_ptr<Linear> kernel = loader.linear(device.backend(), slot);
-  std::vector<double> errors(kRecordedLinearRows);
-  for (const int size : kBatchSizes) {
+  std::vector<int> sizes(kBatchSizes.begin(), kBatchSizes.end());
+  if (slot.role == LinearSlot::Role::kExperts && device.backend().is_asynchronous())
+    sizes.push_back(kLargestExpertBatch);
+  std::vector<double> errors(kRecordedLinearRows * pairs);
+  for (const int size : sizes) {
     for (int first = 0; first < kRecordedLinearRows; first += size) {
-      const std::vector<float> actual = device.run(*kernel, layer, cycled(rows, layer.problem.inputs, first, size));
-      for (size_t row = 0; row < size; ++row) {
-        const size_t source = (first + row) % kRecordedLinearRows;
+      const std::vector<float> actual = device.run(*kernel, bank, rows, {first, first + size});
+      for (size_t row = 0; row < size * pairs; ++row) {
+        const size_t source = (first * pairs + row) % errors.size();
         errors[source] = std::max(errors[source], expected.error(source, &actual[row * columns]));
       }
     }
   }
   // The last bit of a norm or a rotation can flip a code, and dynamic integers have a tie in every row.
-  const std::optional<ActivationRounding>& rounding = layer.problem.scheme.activations;
+  const std::optional<ActivationRounding>& rounding = problem.scheme.activations;
   double tolerance = slot.selection.tolerance;
-  if (rounding && (layer.norm || !layer.problem.scheme.transform.empty())) {
+  if (rounding && (bank.norm || !problem.scheme.transform.empty())) {
     const bool ties = is_integer(rounding->element) && rounding->rule == ScaleRule::kAbsMax;
     tolerance += ties ? 2.0 / middle_code(rounding->element) : 0.004;
   }
-  const double gating = layer.problem.epilogue == Epilogue::kGated ? 2 : 1;
+  const double gating = problem.epilogue == Epilogue::kGated ? 2 : 1;
   return {name_of(slot), slot.selection.kernel, overall(errors), gating * tolerance};
 }
 
 LayerCheck check(const Recorded<AttentionSlot>& recorded, const Bench& device, const Bench& host,
                  const KernelLoader& loader) {
   const auto& [slot, rows] = recorded;
-  const int columns = slot.layer.problem.heads * slot.layer.problem.head_dim;
+  const int columns = slot.layer.problem.output_columns();
   const Expected expected(host.run(*host.backend().load_attention(kEmulation, slot.layer), slot.layer, rows), columns);
   const std::vector<float> actual = device.run(*loader.attention(device.backend(), slot), slot.layer, rows);
-  std::vector<double> errors(kContext);
-  for (size_t row = 0; row < kContext; ++row) errors[row] = expected.error(row, &actual[row * columns]);
+  std::vector<double> errors(kBenchContext);
+  for (size_t row = 0; row < kBenchContext; ++row) errors[row] = expected.error(row, &actual[row * columns]);
   return {slot.module, slot.selection.kernel, overall(errors), slot.selection.tolerance};
+}
+
+// Experts that are identity matrices hand their rounded inputs back. The error is the share of codes that differ.
+LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host) {
+  constexpr int kMostInputs = 1024;
+  constexpr size_t kMostMembers = 8;
+  const auto& [slot, rows] = recorded;
+  const size_t inputs = slot.bank.problem().inputs;
+  const int size = std::min<int>(inputs, kMostInputs);
+  const auto identity = std::make_shared<IdentityWeights>(size, slot.bank.problem().scheme.weights.has_scales());
+  LinearBank bank{.members = std::vector<LinearLayer>(slot.bank.members.size()), .routing = slot.bank.routing};
+  std::vector<int> present = slot.bank.present();
+  present.resize(std::min(present.size(), kMostMembers));
+  for (const int index : present) {
+    bank.members[index] = {{{identity->format(), slot.bank.members[index].problem.scheme.activations}, size, size},
+                           {{identity, {}}}};
+  }
+  // Both sides get the same bits, since the last bit of a norm could flip a code.
+  std::vector<float> values;
+  for (size_t first = 0; first < rows.size(); first += inputs) {
+    const std::span<const float> row(&rows[first], inputs);
+    const double length = std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 1e-12) / inputs);
+    for (int i = 0; i < size; ++i)
+      values.push_back(round_to_bf16(slot.bank.norm ? row[i] * slot.bank.norm->weight[i] / length : row[i]));
+  }
+  const Range tokens = {0, kRecordedLinearRows};
+  const std::vector<float> expected = host.run(*host.backend().load_bank(kEmulation, bank), bank, values, tokens);
+  const std::vector<float> actual =
+      device.run(*device.backend().load_bank(slot.selection.kernel, bank), bank, values, tokens);
+  // A GPU may hold a code times its scale in bf16, which is still nearer than any other code.
+  double wrong = 0;
+  for (size_t i = 0; i < actual.size(); ++i)
+    wrong += std::abs(actual[i] - expected[i]) <= std::abs(expected[i]) / 256 ? 0 : 1;
+  return {name_of(slot) + ", activation codes", slot.selection.kernel, wrong / static_cast<double>(actual.size()), 0};
+}
+
+LayerCheck check_router(const std::string& module, const Routing& routing, const Bench& device, const Bench& host) {
+  constexpr int kColumns = 64;
+  const Expected expected(host.mix(routing, kBatchSizes.back(), kColumns), kColumns);
+  double error = 0;
+  for (const int size : kBatchSizes) {
+    const std::vector<float> actual = device.mix(routing, size, kColumns);
+    for (size_t row = 0; row < size; ++row) error = std::max(error, expected.error(row, &actual[row * kColumns]));
+  }
+  return {module + ", choices", "routing", error, 1e-4};
 }
 
 }  // namespace
 
 std::vector<LayerCheck> check_layers(const Recording& recording, const Platform& platform, BackendOptions options,
                                      const KernelLoader& loader) {
-  int widest = 0;
   uint64_t total = 0;
-  for (const auto& [slot, rows] : recording.linears) {
-    widest = std::max({widest, slot.layer.problem.inputs, slot.layer.problem.outputs});
-    total += slot.selection.bytes;
-  }
-  for (const auto& [slot, rows] : recording.attentions) {
-    widest =
-        std::max(widest, (slot.layer.problem.heads + 2 * slot.layer.problem.kv_heads) * slot.layer.problem.head_dim);
-  }
-  options.limits.rows = kBatchSizes.back();
-  options.limits.context = kContext;
+  for (const auto& [slot, rows] : recording.linears) total += slot.selection.bytes;
+  options.limits.rows =
+      recording.routers.empty() || platform.device == Device::kCpu ? kBatchSizes.back() : kLargestExpertBatch;
+  options.limits.context = kBenchContext;
   // Both must get the same weights, even if they are random.
   options.dummy_weights = false;
-  const Bench device(platform, options, widest);
+  const Bench device(platform, options, recording);
   options.bf16_queries = platform.device != Device::kCpu;
-  const Bench host({.name = "the host"}, options, widest);
+  const Bench host({.name = "the host"}, options, recording);
 
   std::vector<LayerCheck> checks;
   checks.reserve(recording.attentions.size() + recording.linears.size());
@@ -198,9 +180,13 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
     checks.push_back(check(recorded, device, host, loader));
   for (const Recorded<LinearSlot>& recorded : recording.linears) {
     checks.push_back(check(recorded, device, host, loader));
+    if (recorded.slot.role == LinearSlot::Role::kExperts && recorded.slot.bank.problem().scheme.activations)
+      checks.push_back(check_codes(recorded, device, host));
     progress.update(done += recorded.slot.selection.bytes, total);
   }
-  std::ranges::stable_sort(checks, std::greater<>(), [](const LayerCheck& one) { return one.error / one.tolerance; });
+  for (const auto& [module, routing] : recording.routers) checks.push_back(check_router(module, routing, device, host));
+  std::ranges::stable_sort(checks, std::greater<>(),
+                           [](const LayerCheck& one) { return one.error == 0 ? 0 : one.error / one.tolerance; });
   return checks;
 }
 

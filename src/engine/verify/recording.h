@@ -17,6 +17,7 @@ struct Recorded {
 struct Recording {
   std::deque<Recorded<LinearSlot>> linears;
   std::deque<Recorded<AttentionSlot>> attentions;
+  std::vector<std::pair<std::string, Routing>> routers;
 };
 
 // A prime, so that when they are repeated no row keeps to the same place in a tile.

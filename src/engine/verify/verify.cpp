@@ -44,7 +44,7 @@ Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& t
 
 bool rounds_activations(const Model& model) {
   return std::ranges::any_of(model.linears,
-                             [](const LinearSlot& slot) { return slot.layer.problem.scheme.activations.has_value(); });
+                             [](const LinearSlot& slot) { return slot.bank.problem().scheme.activations.has_value(); });
 }
 
 }  // namespace
@@ -86,6 +86,9 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
   std::optional<StoredLogits> prefilled;
   if (!same_bits && rounds_activations(*plan.model)) prefilled.emplace();
   Recording recording;
+  for (const RouterSlot& slot : plan.model->routers) {
+    if (slot.routing.scoring != Scoring::kEveryExpert) recording.routers.emplace_back(slot.module, slot.routing);
+  }
   StoredLogits decoded;
   try {
     Engine engine(std::move(plan), RecordingLoader(loader, opening, recording));

@@ -1,7 +1,5 @@
 // Paged attention on tensor cores: one kernel for chunks of a prompt, and one for single tokens.
 
-#include <algorithm>
-
 #include "backends/cuda/device/attention_warp.cuh"
 
 namespace nybble::cuda {
@@ -56,121 +54,115 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
   let_next_kernel_start();
 #pragma unroll
   for (int query = 0; query < 2; ++query) {
-    const float inverse = 1 / state.whole_total(query);
-    if (warp_first + lane / 4 + 8 * query >= span.rows) continue;
-    uint16_t* output = args.output.row<uint16_t>(span.first_row + rows[query]) + head * args.shape.head_dim;
-#pragma unroll
-    for (int i = 0; i < kChannels / 8; ++i) {
-      const int channel = 8 * i + lane % 4 * 2;
-      const float2 pair = state.sum_pair(query, i);
-      if (channel < args.shape.head_dim)
-        *reinterpret_cast<uint32_t*>(output + channel) = make_pair(pair.x * inverse, pair.y * inverse);
-    }
+    state.write(args, query, warp_first + lane / 4 + 8 * query < span.rows, span.first_row + rows[query], head, 0,
+                lane);
   }
 }
 
-// A partial result is, for each head, its unnormalised sums, and then the highest score and the total weight.
-template <int kChannels>
-struct Partial {
-  static constexpr int kFloats = partial_floats(kChannels);
-
-  float4 sums = {};
-  float highest = AttentionWarp<kChannels>::kNoScore;
-  float total = 0;
-
-  // Four channels of one head, over `count` parts in order. Parts are loaded in batches, to wait for memory once.
-  NYBBLE_DEVICE Partial(const float* head, int channel, int count, int stride) {
-    constexpr int kBatch = 8;
-    for (int first = 0; first < count; first += kBatch) {
-      float4 values[kBatch];
-      float2 scores[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float* part = head + min(first + i, count - 1) * stride;
-        values[i] = *reinterpret_cast<const float4*>(part + channel);
-        scores[i] = *reinterpret_cast<const float2*>(part + kChannels);
-      }
-      const float before = highest;
-#pragma unroll
-      for (const float2& score : scores) highest = fmaxf(highest, score.x);
-      const float shrink = exp2f(before - highest);
-      sums = {sums.x * shrink, sums.y * shrink, sums.z * shrink, sums.w * shrink};
-      total *= shrink;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = first + i < count ? exp2f(scores[i].x - highest) : 0;
-        const float4& v = values[i];
-        sums = {sums.x + weight * v.x, sums.y + weight * v.y, sums.z + weight * v.z, sums.w + weight * v.w};
-        total += weight * scores[i].y;
-      }
+// The keys of one row and KV head, as pieces of pages: every page that it sees, or the parts of its kept blocks.
+template <bool kSparse>
+class Pieces {
+ public:
+  NYBBLE_DEVICE Pieces(const AttentionArgs& args, int row, int position, int kv_head)
+      : position_(position), first_key_(first_visible(args, position)) {
+    count = position / kPageTokens + 1 - first_key_ / kPageTokens;
+    if constexpr (kSparse) {
+      block_ = args.shape.index.block;
+      pieces_a_block_ = block_ % kPageTokens == 0 || kPageTokens % block_ == 0 ? ceil_div(block_, kPageTokens)
+                                                                               : block_ / kPageTokens + 2;
+      kept_ = kept_blocks_at(args, row, kv_head);
+      count = min(position / block_ + 1, args.shape.index.kept_blocks) * pieces_a_block_;
     }
   }
+
+  // Returns the page, and its visible keys, which may be none.
+  NYBBLE_DEVICE int at(int piece, Range& visible) const {
+    Range keys = {first_key_, position_ + 1};
+    if constexpr (kSparse) {
+      const int block = kept_[piece / pieces_a_block_];
+      keys = {block * block_, min(keys.end, (block + 1) * block_)};
+      piece %= pieces_a_block_;
+    }
+    const int page = keys.begin / kPageTokens + piece;
+    visible = {keys.begin - page * kPageTokens, keys.end - page * kPageTokens};
+    return min(page, position_ / kPageTokens);
+  }
+
+  int count;
+
+ private:
+  int position_;
+  int first_key_;
+  int block_ = 0;
+  int pieces_a_block_ = 1;
+  const int32_t* kept_ = nullptr;
 };
 
 template <int kChannels>
 constexpr int kDecodeWarps = kChannels <= 128 ? 4 : 2;
 
-// The 16 queries of a warp are heads that share a KV head, so that it is read once. Blocks in x split the pages, and
-// warps split a block's. Warps merge through shared memory; the last block to finish merges the blocks.
-template <int kChannels>
-__global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(const AttentionArgs args) {
+// For decoding, and for every row under a block index. The 16 queries of a warp are heads that share a KV head, so that
+// it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory; the last
+// block to finish merges the blocks.
+template <int kChannels, bool kSparse>
+__global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(const AttentionArgs args) {
   using Page = SharedPage<kChannels>;
-  using Part = Partial<kChannels>;
   constexpr int kWarps = kDecodeWarps<kChannels>;
+  constexpr int kHeadFloats = partial_floats(kChannels);
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
+  if (kSparse) wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const SequenceSpan span = args.step.sequences[args.step.decoding_sequences[blockIdx.z]];
+  const SequenceSpan span =
+      kSparse ? span_of(args, blockIdx.x) : args.step.sequences[args.step.decoding_sequences[blockIdx.x]];
+  const int row = kSparse ? blockIdx.x : span.first_row;
   const int group = args.shape.heads / args.shape.kv_heads;
   const int kv_head = blockIdx.y % args.shape.kv_heads;
   const int heads_before = blockIdx.y / args.shape.kv_heads * kHeadsInTile;
   const int first_head = kv_head * group + heads_before;
   const int heads = min(kHeadsInTile, group - heads_before);
 
-  const Range pages = {first_visible(args, span.first_position) / kPageTokens, span.first_position / kPageTokens + 1};
-  const int pages_a_split = round_up(ceil_div(pages.size(), static_cast<int>(gridDim.x)), kWarps);
-  const int splits = ceil_div(pages.size(), pages_a_split);
-  const int first_page = pages.begin + blockIdx.x * pages_a_split + warp;
-  const int end_page = min(pages.end, first_page - warp + pages_a_split);
-  if (blockIdx.x >= splits) return;
+  const Pieces<kSparse> pieces(args, row, position_of(span, row), kv_head);
+  const int pieces_a_split = round_up(ceil_div(pieces.count, static_cast<int>(gridDim.z)), kWarps);
+  const int splits = ceil_div(pieces.count, pieces_a_split);
+  const int first_piece = blockIdx.z * pieces_a_split + warp;
+  const int end_piece = min(pieces.count, first_piece - warp + pieces_a_split);
+  if (blockIdx.z >= splits) return;
   uint8_t* own = shared + warp * Page::kBytes;
-  const uint16_t* next_page = first_page < end_page ? page_at(args, span, first_page, kv_head) : nullptr;
+  Range next_keys;
+  const uint16_t* next_page =
+      first_piece < end_piece ? page_at(args, span, pieces.at(first_piece, next_keys), kv_head) : nullptr;
   AttentionWarp<kChannels> state;
   if (next_page == nullptr) wait_for_last_kernel();
-  for (int page = first_page; page < end_page; page += kWarps) {
+  for (int piece = first_piece; piece < end_piece; piece += kWarps) {
     // Only the last page is written in this step, so any other can be read before the wait.
-    if (page == pages.end - 1) wait_for_last_kernel();
-    Page::template fetch<kWarp>(next_page, span.context() - page * kPageTokens, lane, shared_address(own));
+    if (piece == pieces.count - 1) wait_for_last_kernel();
+    const Range keys = next_keys;
+    Page::template fetch<kWarp>(next_page, keys.end, lane, shared_address(own));
     commit_copies();
-    if (page + kWarps < end_page) next_page = page_at(args, span, page + kWarps, kv_head);
-    if (page == first_page) {
+    if (piece + kWarps < end_piece) next_page = page_at(args, span, pieces.at(piece + kWarps, next_keys), kv_head);
+    if (piece == first_piece) {
       wait_for_last_kernel();
-      state.load_queries(query_at(args, span.first_row, first_head + min(lane / 4, heads - 1)),
-                         query_at(args, span.first_row, first_head + min(lane / 4 + 8, heads - 1)), lane);
+      state.load_queries(query_at(args, row, first_head + min(lane / 4, heads - 1)),
+                         query_at(args, row, first_head + min(lane / 4 + 8, heads - 1)), lane);
     }
     wait_for_copies<0>();
     __syncwarp();
-    const Range keys = visible_in_page(args, span.first_position, page);
     state.attend(shared_address(own), args.score_scale, {keys, keys}, lane);
     __syncwarp();
   }
 
 #pragma unroll
   for (int query = 0; query < 2; ++query) {
-    float* part = reinterpret_cast<float*>(own) + (lane / 4 + 8 * query) * Part::kFloats;
-    const float total = state.whole_total(query);
-    if (lane / 4 + 8 * query >= heads) continue;
-    if (lane % 4 == 0) *reinterpret_cast<float2*>(part + kChannels) = {state.highest[query], total};
-#pragma unroll
-    for (int i = 0; i < kChannels / 8; ++i)
-      *reinterpret_cast<float2*>(part + 8 * i + lane % 4 * 2) = state.sum_pair(query, i);
+    const int head = lane / 4 + 8 * query;
+    state.write_partial(query, head < heads, reinterpret_cast<float*>(own) + head * kHeadFloats, 0, kChannels, lane);
   }
   __syncthreads();
 
-  const int unit = blockIdx.z * gridDim.y + blockIdx.y;
-  constexpr int kSplitFloats = kHeadsInTile * Part::kFloats;
-  float* partials = args.partials + static_cast<size_t>(unit) * gridDim.x * kSplitFloats;
+  const int unit = blockIdx.x * gridDim.y + blockIdx.y;
+  constexpr int kSplitFloats = kHeadsInTile * kHeadFloats;
+  float* partials = args.partials + static_cast<size_t>(unit) * gridDim.z * kSplitFloats;
   // One loop for both merges keeps the code short, which matters in a kernel that runs each instruction once.
   const float* parts = reinterpret_cast<const float*>(shared);
   int count = kWarps;
@@ -181,15 +173,11 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(
     for (int i = 4 * threadIdx.x; i < heads * kChannels; i += 4 * kWarps * kWarp) {
       const int head = i / kChannels;
       const int channel = i % kChannels;
-      const Part merged(parts + head * Part::kFloats, channel, count, stride);
+      const Partial merged(parts + head * kHeadFloats, channel, kChannels, count, stride);
       if (final) {
-        const float inverse = __frcp_rn(merged.total);
-        auto* output = reinterpret_cast<uint32_t*>(args.output.row<uint16_t>(span.first_row) +
-                                                   (first_head + head) * args.shape.head_dim + channel);
-        if (channel < args.shape.head_dim) output[0] = make_pair(merged.sums.x * inverse, merged.sums.y * inverse);
-        if (channel + 2 < args.shape.head_dim) output[1] = make_pair(merged.sums.z * inverse, merged.sums.w * inverse);
+        merged.write(args, row, first_head + head, channel);
       } else {
-        float* part = partials + blockIdx.x * kSplitFloats + head * Part::kFloats;
+        float* part = partials + blockIdx.z * kSplitFloats + head * kHeadFloats;
         *reinterpret_cast<float4*>(part + channel) = merged.sums;
         if (channel == 0) *reinterpret_cast<float2*>(part + kChannels) = {merged.highest, merged.total};
       }
@@ -201,16 +189,20 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_decode(
 template <int kChannels>
 cudaError_t launch_both(const Queue& queue, const AttentionArgs& args) {
   constexpr int kPageBytes = SharedPage<kChannels>::kBytes;
+  const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
+  const auto launch_rows = [&](auto* kernel, int rows) {
+    return launch(queue, kernel, dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)),
+                  kDecodeWarps<kChannels> * kWarp, kDecodeWarps<kChannels> * kPageBytes, args);
+  };
+  if (args.shape.index.dim > 0) return launch_rows(attend_rows<kChannels, true>, args.step.rows);
   cudaError_t status = cudaSuccess;
   if (args.step.query_tiles > 0) {
     status = launch(queue, attend_prefill<kChannels>, args.step.query_tiles * args.shape.heads, 128,
                     kPrefillStages * kPageBytes, args);
   }
-  if (status != cudaSuccess || args.step.decoding == 0) return status;
-  const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
-  const int splits = std::clamp(partial_blocks(queue) / (head_tiles * args.step.decoding), 1, kMostSplits);
-  return launch(queue, attend_decode<kChannels>, dim3(splits, head_tiles, args.step.decoding),
-                kDecodeWarps<kChannels> * kWarp, kDecodeWarps<kChannels> * kPageBytes, args);
+  return status != cudaSuccess || args.step.decoding == 0
+             ? status
+             : launch_rows(attend_rows<kChannels, false>, args.step.decoding);
 }
 
 }  // namespace

@@ -4,6 +4,14 @@
 
 namespace nybble::cuda {
 
+inline constexpr float kNoScore = -1e30F;
+inline constexpr float kLog2E = 1.44269504F;
+
+// A sink joins the total once, at the very end.
+NYBBLE_DEVICE float with_sink(const AttentionArgs& args, int head, float highest, float total) {
+  return args.sinks == nullptr ? total : total + exp2f(__ldg(args.sinks + head) * kLog2E - highest);
+}
+
 // A page of one KV head in shared memory: swizzled rows, first the keys and then the values.
 template <int kChannels>
 struct SharedPage {
@@ -28,7 +36,6 @@ struct SharedPage {
 template <int kChannels>
 struct AttentionWarp {
   static constexpr int kRowBytes = SharedPage<kChannels>::kRowBytes;
-  static constexpr float kNoScore = -1e30F;
 
   uint4 queries[kChannels / 16];
   float4 sums[kChannels / 8] = {};
@@ -47,6 +54,11 @@ struct AttentionWarp {
   // `visible` counts keys from the start of the page.
   NYBBLE_DEVICE void attend(uint32_t page, float score_scale, const Range (&visible)[2], int lane) {
     float4 products[kPageTokens / 8] = {};
+    score(page, products, lane);
+    weigh(page + kPageTokens * kRowBytes, products, score_scale, visible, lane);
+  }
+
+  NYBBLE_DEVICE void score(uint32_t page, float4 (&products)[kPageTokens / 8], int lane) const {
 #pragma unroll
     for (int i = 0; i < kChannels / 32; ++i) {
 #pragma unroll
@@ -56,7 +68,10 @@ struct AttentionWarp {
         multiply_add(products[j], queries[2 * i + 1], keys.z, keys.w);
       }
     }
+  }
 
+  NYBBLE_DEVICE void weigh(uint32_t page, const float4 (&products)[kPageTokens / 8], float score_scale,
+                           const Range (&visible)[2], int lane) {
     uint32_t weights[2][kPageTokens / 8];
     float shrink[2];
 #pragma unroll
@@ -69,7 +84,7 @@ struct AttentionWarp {
         const float score = query == 0 ? (j % 2 ? product.y : product.x) : (j % 2 ? product.w : product.z);
         const int key = j / 2 * 8 + lane % 4 * 2 + j % 2;
         scores[j] =
-            key >= visible[query].begin && key < visible[query].end ? score * (score_scale * 1.44269504F) : -INFINITY;
+            key >= visible[query].begin && key < visible[query].end ? score * (score_scale * kLog2E) : -INFINITY;
         top = fmaxf(top, scores[j]);
       }
       top = reduce_lanes(top, 4, Larger());
@@ -93,11 +108,36 @@ struct AttentionWarp {
 #pragma unroll
       for (int i = 0; i < kChannels / 16; ++i) {
         const uint4 values =
-            load_matrices_transposed(page + swizzled<kRowBytes>(kPageTokens + 16 * j + lane % 16, 2 * i + lane / 16));
+            load_matrices_transposed(page + swizzled<kRowBytes>(16 * j + lane % 16, 2 * i + lane / 16));
         multiply_add(sums[2 * i], operand, values.x, values.y);
         multiply_add(sums[2 * i + 1], operand, values.z, values.w);
       }
     }
+  }
+
+  // The whole warp calls these, and the lanes whose query is `wanted` write. The warp's channels start at `first`.
+  NYBBLE_DEVICE void write(const AttentionArgs& args, int query, bool wanted, int row, int head, int first,
+                           int lane) const {
+    const float whole = whole_total(query);
+    if (!wanted) return;
+    const float inverse = 1 / with_sink(args, head, highest[query], whole);
+    uint16_t* output = args.output.row<uint16_t>(row) + head * args.shape.head_dim;
+#pragma unroll
+    for (int i = 0; i < kChannels / 8; ++i) {
+      const int channel = first + 8 * i + lane % 4 * 2;
+      const float2 pair = sum_pair(query, i);
+      if (channel < args.shape.head_dim)
+        *reinterpret_cast<uint32_t*>(output + channel) = make_pair(pair.x * inverse, pair.y * inverse);
+    }
+  }
+
+  NYBBLE_DEVICE void write_partial(int query, bool wanted, float* part, int first, int channels, int lane) const {
+    const float whole = whole_total(query);
+    if (!wanted) return;
+    if (first == 0 && lane % 4 == 0) *reinterpret_cast<float2*>(part + channels) = {highest[query], whole};
+#pragma unroll
+    for (int i = 0; i < kChannels / 8; ++i)
+      *reinterpret_cast<float2*>(part + first + 8 * i + lane % 4 * 2) = sum_pair(query, i);
   }
 
   NYBBLE_DEVICE float whole_total(int query) const { return reduce_lanes(total[query], 4, Add()); }
@@ -105,6 +145,48 @@ struct AttentionWarp {
   // Channels 8i + 2t and 8i + 2t + 1.
   NYBBLE_DEVICE float2 sum_pair(int query, int i) const {
     return query == 0 ? float2{sums[i].x, sums[i].y} : float2{sums[i].z, sums[i].w};
+  }
+};
+
+// A partial result is, for each head, its unnormalised sums, and then the highest score and the total weight.
+struct Partial {
+  float4 sums = {};
+  float highest = kNoScore;
+  float total = 0;
+
+  // Four channels of one head, over `count` parts in order. Parts are loaded in batches, to wait for memory once.
+  NYBBLE_DEVICE Partial(const float* head, int channel, int channels, int count, int stride) {
+    constexpr int kBatch = 8;
+    for (int first = 0; first < count; first += kBatch) {
+      float4 values[kBatch];
+      float2 scores[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float* part = head + min(first + i, count - 1) * stride;
+        values[i] = *reinterpret_cast<const float4*>(part + channel);
+        scores[i] = *reinterpret_cast<const float2*>(part + channels);
+      }
+      const float before = highest;
+#pragma unroll
+      for (const float2& score : scores) highest = fmaxf(highest, score.x);
+      const float shrink = exp2f(before - highest);
+      sums = {sums.x * shrink, sums.y * shrink, sums.z * shrink, sums.w * shrink};
+      total *= shrink;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = first + i < count ? exp2f(scores[i].x - highest) : 0;
+        const float4& v = values[i];
+        sums = {sums.x + weight * v.x, sums.y + weight * v.y, sums.z + weight * v.z, sums.w + weight * v.w};
+        total += weight * scores[i].y;
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void write(const AttentionArgs& args, int row, int head, int channel) const {
+    const float inverse = 1 / with_sink(args, head, highest, total);
+    auto* output = reinterpret_cast<uint32_t*>(args.output.row<uint16_t>(row) + head * args.shape.head_dim + channel);
+    if (channel < args.shape.head_dim) output[0] = make_pair(sums.x * inverse, sums.y * inverse);
+    if (channel + 2 < args.shape.head_dim) output[1] = make_pair(sums.z * inverse, sums.w * inverse);
   }
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 512;
 
-NYBBLE_DEVICE float weight_at(const PlainWeights& weights, int row, int input) {
+NYBBLE_DEVICE float weight_at(const PlainWeights& weights, size_t row, int input) {
   return weights.layout.weight(weights.rows + row * weights.layout.row_bytes(), input);
 }
 
@@ -35,22 +35,57 @@ __global__ void look_up(const DeviceStep step, const PlainWeights weights, const
   if (input < weights.inputs) output.row<float>(blockIdx.x)[input] = weight_at(weights, token, input);
 }
 
+// A warp for each output of a pair.
+__global__ void multiply_pair(const PlainWeights weights, const ProductArgs args) {
+  wait_for_last_kernel();
+  const int pair = blockIdx.x;
+  const int expert = args.routes.choices[pair];
+  const size_t member = args.member_of_expert == nullptr ? expert : args.member_of_expert[expert];
+  if (args.member_of_expert != nullptr && args.member_of_expert[expert] < 0) return;
+  const int input_row = pair / args.pairs_an_input;
+  const auto product = [&](int output) {
+    const size_t row = member * weights.outputs + output;
+    float sum = 0;
+    for (int input = threadIdx.x; input < weights.inputs; input += kWarp) {
+      sum += round_to_bf16(weight_at(weights, row, input)) * decode_bf16(args.input.row<uint16_t>(input_row)[input]);
+    }
+    const float token_scale = args.token_scales == nullptr ? 1 : args.token_scales[input_row];
+    return reduce_lanes(sum, kWarp, Add()) * (weights.outer_scales[row] * token_scale) + weights.bias[row];
+  };
+  for (int column = blockIdx.y; column < args.output.columns; column += gridDim.y) {
+    const float value =
+        weights.gated ? gated(args.gating, product(column), product(args.output.columns + column)) : product(column);
+    if (threadIdx.x == 0 && args.output.type == Element::kF32) args.output.row<float>(pair)[column] = value;
+    if (threadIdx.x == 0 && args.output.type != Element::kF32) args.output.row<uint16_t>(pair)[column] = to_bf16(value);
+  }
+}
+
+NYBBLE_DEVICE bool is_kept(const AttentionArgs& args, int row, int kv_head, int position, int key) {
+  const BlockIndex& index = args.shape.index;
+  bool kept = index.dim == 0;
+  for (int place = 0; !kept && place < min(position / index.block + 1, index.kept_blocks); ++place) {
+    kept = kept_blocks_at(args, row, kv_head)[place] == key / index.block;
+  }
+  return kept;
+}
+
 // One warp for a head of a row, one key at a time.
 __global__ void attend(const AttentionArgs args) {
   extern __shared__ float sums[];
   wait_for_last_kernel();
   const int row = blockIdx.x;
   const int head = blockIdx.y;
-  const SequenceSpan span = args.step.sequences[args.step.sequence_of_row[row]];
-  const int position = span.first_position + row - span.first_row;
+  const SequenceSpan span = span_of(args, row);
+  const int position = position_of(span, row);
   const uint16_t* query = query_at(args, row, head);
   for (int i = threadIdx.x; i < args.channels; i += kWarp) sums[i] = 0;
-  float highest = -INFINITY;
-  float total = 0;
+  float highest = args.sinks == nullptr ? -INFINITY : args.sinks[head];
+  float total = args.sinks == nullptr ? 0 : 1;
   for (int at = first_visible(args, position); at <= position; ++at) {
     const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
+    if (!is_kept(args, row, kv_head, position, at)) continue;
     const uint16_t* key = page_at(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;
-    const uint16_t* value = key + kPageTokens * args.channels;
+    const uint16_t* value = args.shape.latent ? key : key + kPageTokens * args.channels;
     float score = 0;
     for (int i = threadIdx.x; i < args.channels; i += kWarp) score += decode_bf16(query[i]) * decode_bf16(key[i]);
     score = reduce_lanes(score, kWarp, Add()) * args.score_scale;
@@ -70,6 +105,10 @@ __global__ void attend(const AttentionArgs args) {
 cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, Range range, const WeightLayout& layout,
                               uint8_t* strips) {
   return launch(queue, dequantize, round_up(range.size(), kStripRows), kThreads, 0, weights, range, layout, strips);
+}
+
+cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args) {
+  return launch(queue, multiply_pair, dim3(args.rows, std::min(args.output.columns, 1024)), kWarp, 0, weights, args);
 }
 
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,

@@ -7,12 +7,31 @@ namespace nybble::cuda {
 // One KV head of a sequence's page number `index`: kPageTokens keys, and then as many values.
 NYBBLE_DEVICE uint16_t* page_at(const AttentionArgs& args, const SequenceSpan& span, int index, int kv_head) {
   const size_t page = args.step.pages[span.page_table(args.kv_kind) + index];
-  return args.cache + (page * args.shape.kv_heads + kv_head) * 2 * kPageTokens * args.channels;
+  return args.cache +
+         (page * args.shape.kv_heads + kv_head) * (args.shape.latent ? 1 : 2) * kPageTokens * args.channels;
 }
 
 NYBBLE_DEVICE uint16_t* query_at(const AttentionArgs& args, int row, int head) {
   return args.queries + (static_cast<size_t>(row) * args.shape.heads + head) * args.channels;
 }
+
+NYBBLE_DEVICE uint16_t* index_query_at(const AttentionArgs& args, int row, int kv_head) {
+  return args.index.queries + (static_cast<size_t>(row) * args.shape.kv_heads + kv_head) * args.index.channels;
+}
+
+NYBBLE_DEVICE uint16_t* index_key_at(const AttentionArgs& args, const SequenceSpan& span, int position) {
+  const size_t page = args.step.pages[span.page_table(args.kv_kind) + position / kPageTokens];
+  return args.index.cache + (page * kPageTokens + position % kPageTokens) * args.index.channels;
+}
+
+NYBBLE_DEVICE int32_t* kept_blocks_at(const AttentionArgs& args, int row, int kv_head) {
+  return args.index.kept + (static_cast<size_t>(row) * args.shape.kv_heads + kv_head) * args.shape.index.kept_blocks;
+}
+
+NYBBLE_DEVICE SequenceSpan span_of(const AttentionArgs& args, int row) {
+  return args.step.sequences[args.step.sequence_of_row[row]];
+}
+NYBBLE_DEVICE int position_of(const SequenceSpan& span, int row) { return span.first_position + row - span.first_row; }
 
 NYBBLE_DEVICE int first_visible(const AttentionArgs& args, int position) {
   return args.shape.window == 0 ? 0 : max(0, position + 1 - args.shape.window);

@@ -148,6 +148,23 @@ struct Larger {
   }
 };
 
+// Takes the first of the highest keys out, as a warp. All lanes get its index.
+NYBBLE_DEVICE int take_best(uint32_t* keys, int count, int lane) {
+  uint32_t best = 0;
+  int index = count;
+  for (int i = lane; i < count; i += kWarp) {
+    if (keys[i] > best) {
+      best = keys[i];
+      index = i;
+    }
+  }
+  index = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? index : count);
+  __syncwarp();
+  if (lane == 0 && index < count) keys[index] = 0;
+  __syncwarp();
+  return index;
+}
+
 // Counts a block in. True in the last of `blocks` to arrive, which then sees what the others wrote, and resets the
 // count.
 NYBBLE_DEVICE bool arrives_last(uint32_t* arrivals, uint32_t blocks) {
@@ -158,6 +175,9 @@ NYBBLE_DEVICE bool arrives_last(uint32_t* arrivals, uint32_t blocks) {
   return last;
 }
 
-NYBBLE_DEVICE float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+NYBBLE_DEVICE float gated(const Gating& gating, float gate, float up) {
+  gate = gating.clamp_gate(gate);
+  return __fdividef(gate, 1 + __expf(-gating.alpha * gate)) * gating.factor_of(up);
+}
 
 }  // namespace nybble::cuda

@@ -5,25 +5,32 @@
 
 namespace nybble::cuda {
 
-// The row count picks the regime; within it, the widest tile that still fills the GPU. The two regimes add in different
-// orders, so batch invariance keeps to one.
+// The rows that a block of a single layer takes: the row count picks the regime, and within it the widest tile that
+// still fills the GPU. The two regimes add in different orders, so batch invariance keeps to one.
+inline int rows_a_block(const Queue& queue, const ProductArgs& args) {
+  const auto fills = [&](int outputs, int rows) {
+    return 4 * ceil_div(args.outputs, outputs) * ceil_div(args.rows, rows) >= 3 * queue.multiprocessors;
+  };
+  if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64)))
+    return args.rows > 64 && fills(256, 128) ? 128 : 64;
+  return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
+}
+
 template <Element kElement, Scaling kScaling>
 cudaError_t launch_regime(const Queue& queue, const ProductArgs& args) {
   using Reader = TileReader<kElement, kScaling>;
-  const auto fills = [&](int rows_a_block, int tokens_a_block) {
-    return 4 * ceil_div(args.outputs, rows_a_block) * ceil_div(args.rows, tokens_a_block) >= 3 * queue.multiprocessors;
-  };
-  if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64))) {
-    if (args.rows > 64 && fills(256, 128)) return launch_many_rows<Reader, 4>(queue, args);
-    return launch_many_rows<Reader, 2>(queue, args);
-  }
-  if (args.rows > 8) {
+  const bool routed = args.routes.tiles != nullptr;
+  const int rows = routed ? args.routes.tile_rows : rows_a_block(queue, args);
+  if (rows == 128) return launch_many_rows<Reader, 4>(queue, args);
+  if (rows == 64) return launch_many_rows<Reader, 2>(queue, args);
+  if (rows == 16) {
     if constexpr (Reader::kBits < 8) {
-      if (fills(64, 16)) return launch_few_rows<Reader, 4, 1, 16>(queue, args);
+      const bool fills = 4 * ceil_div(args.outputs, 64) * ceil_div(args.rows, 16) >= 3 * queue.multiprocessors;
+      if (routed || fills) return launch_few_rows<Reader, 4, 1, 16>(queue, args);
     }
     return launch_few_rows<Reader, 2, 1, 16>(queue, args);
   }
-  if (args.rows > 2) return launch_few_rows<Reader, 2, (Reader::kBits < 8 ? 2 : 1), 8>(queue, args);
+  if (rows == 8) return launch_few_rows<Reader, 2, (Reader::kBits < 8 ? 2 : 1), 8>(queue, args);
   return launch_few_rows<Reader, 1, (Reader::kRecordBytes > 128 ? 2 : 16 / Reader::kBits), 2>(queue, args);
 }
 

@@ -42,9 +42,10 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const int first_strip = row_block() * kStrips;
-  const int first_token = blockIdx.x * kTokens;
-  const int tokens = min(kTokens, args.rows - first_token);
+  const BlockWork work(args, kTokens);
+  if (work.rows == 0) return wait_for_last_kernel();
+  const int first_strip = work.weight_block * kStrips;
+  const int tokens = work.rows;
   const int stage_bytes = Shape::stage_bytes(args.rows);
   const int ring_bytes = Shape::ring_bytes(args);
   const Range tiles = {args.layout.tiles * warp / kWarps, args.layout.tiles * (warp + 1) / kWarps};
@@ -55,31 +56,37 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   const auto fetch_weights = [&](int first, int stage_at) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      fetcher.fetch(args.layout, strip_at(args, first_strip + i), first, min(kRun, tiles.end - first),
+      fetcher.fetch(args.layout, work.strip_at(args, first_strip + i), first, min(kRun, tiles.end - first),
                     ring_address + stage_at + i * kRun * Reader::kBytes);
     }
   };
   constexpr int kRowLanes = 8 * kRun;
-  const uint16_t* own_inputs = args.input.row<uint16_t>(first_token + lane / kRowLanes) + lane % kRowLanes * 8;
+  constexpr int kRowsAtOnce = kWarp / kRowLanes;
+  uint32_t inputs_at[ceil_div(kTokens, kRowsAtOnce)];
   const auto fetch_tokens = [&](int first, int stage_at) {
     const int wanted = first + lane % kRowLanes / 8 < tiles.end ? tokens : 0;
 #pragma unroll
-    for (int i = 0; i < kTokens; i += kWarp / kRowLanes) {
+    for (int i = 0; i < kTokens; i += kRowsAtOnce) {
       const int token = i + lane / kRowLanes;
       const uint32_t to =
           ring_address + stage_at + Shape::kWeightBytes + swizzled<Shape::kRowBytes>(token, lane % kRowLanes);
-      if (token < wanted) copy_async(to, own_inputs + (i * args.input.stride + first * kTileInputs));
+      if (token < wanted)
+        copy_async(to, static_cast<const uint4*>(args.input.data) + (inputs_at[i / kRowsAtOnce] + first * 8));
     }
   };
 
 #pragma unroll 1
   for (int stage = 0; stage < kStages && stage * kRun < tiles.size(); ++stage)
     fetch_weights(tiles.begin + stage * kRun, stage * stage_bytes);
+#pragma unroll
+  for (int i = 0; i < kTokens; i += kRowsAtOnce)
+    inputs_at[i / kRowsAtOnce] = work.input_at(args, i + lane / kRowLanes) + lane % kRowLanes;
   // The first warps each finish one strip for eight tokens.
   const bool finishes = warp < kStrips * kTokenTiles;
-  const OutputPair output(args, first_strip + warp / kTokenTiles % kStrips, lane);
+  const OutputPair output(args, work, first_strip + warp / kTokenTiles % kStrips, lane);
   const int own_token = warp % kTokenTiles * 8 + lane % 4 * 2;
-  const int output_token = finishes && own_token < kTokens ? first_token + own_token : args.rows;
+  const int own_rows[2] = {work.output_row(args, finishes ? own_token : kTokens),
+                           work.output_row(args, finishes ? own_token + 1 : kTokens)};
 
   wait_for_last_kernel();
   let_next_kernel_start();
@@ -88,7 +95,7 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
     fetch_tokens(tiles.begin + stage * kRun, stage * stage_bytes);
     commit_copies();
   }
-  const float3 before[2] = {output.read(args, output_token), output.read(args, output_token + 1)};
+  const float3 before[2] = {output.read(args, own_rows[0]), output.read(args, own_rows[1])};
 
   float4 sums[kStrips][kTokenTiles] = {};
   int stage_at = 0;
@@ -144,15 +151,14 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
     const float4 part = reinterpret_cast<const float4*>(shared + other * ring_bytes)[threadIdx.x];
     total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
   }
-  output.write(args, output_token, before[0], total.x, total.z);
-  output.write(args, output_token + 1, before[1], total.y, total.w);
+  output.write(args, own_rows[0], before[0], total.x, total.z);
+  output.write(args, own_rows[1], before[1], total.y, total.w);
 }
 
 template <typename Reader, int kStrips, int kRun, int kTokens>
 cudaError_t launch_few_rows(const Queue& queue, const ProductArgs& args) {
   using Shape = FewRows<Reader, kStrips, kRun, kTokens>;
-  return launch(queue, product_few_rows<Reader, kStrips, kRun, kTokens>,
-                product_grid(ceil_div(args.rows, kTokens), ceil_div(args.outputs, kStrips * kStripRows)),
+  return launch(queue, product_few_rows<Reader, kStrips, kRun, kTokens>, BlockWork::grid(args, kTokens, kStrips),
                 Shape::kWarps * kWarp, Shape::kWarps * Shape::ring_bytes(args), args);
 }
 

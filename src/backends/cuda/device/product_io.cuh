@@ -10,20 +10,79 @@ namespace nybble::cuda {
 // A token's share of one tile.
 inline constexpr int kTokenBytes = 2 * kTileInputs;
 
+// What a block multiplies: consecutive tokens, or a tile of one expert's pairs; and some rows of the weights.
+// A large grid is folded into y and z. Blocks that read the same weights run side by side for a single layer, and those
+// that read the same pairs for experts, so that the L2 cache serves whichever is read again.
+class BlockWork {
+ public:
+  NYBBLE_DEVICE BlockWork(const ProductArgs& args, int most_rows) : weights_(args.weights) {
+    const int folded = blockIdx.z * gridDim.y + blockIdx.y;
+    if (args.routes.tiles == nullptr) {
+      weight_block = folded;
+      first_ = blockIdx.x * most_rows;
+      rows = min(most_rows, args.rows - first_);
+      return;
+    }
+    weight_block = blockIdx.x;
+    if (!args.routes_are_old) wait_for_last_kernel();
+    // Past the L1 cache, which may hold an earlier layer's routes.
+    const int4 tile =
+        __ldcg(reinterpret_cast<const int4*>(args.routes.tiles) + min(folded, args.routes.most_tiles - 1));
+    const int member = args.member_of_expert == nullptr ? tile.x : __ldg(args.member_of_expert + tile.x);
+    weights_ += member * args.member_bytes;
+    first_ = tile.y;
+    rows = member < 0 || folded >= args.routes.most_tiles ? 0 : tile.z;
+  }
+
+  static dim3 grid(const ProductArgs& args, int most_rows, int most_strips) {
+    const int weight_blocks = ceil_div(args.outputs, most_strips * kStripRows);
+    const bool routed = args.routes.tiles != nullptr;
+    const int folded = routed ? args.routes.most_tiles : weight_blocks;
+    const int layers = ceil_div(folded, 65535);
+    return dim3(routed ? weight_blocks : ceil_div(args.rows, most_rows), ceil_div(folded, layers), layers);
+  }
+
+  // Of one of the block's rows; past the last, args.rows.
+  NYBBLE_DEVICE int output_row(const ProductArgs& args, int row) const {
+    if (row >= rows) return args.rows;
+    return args.routes.tiles == nullptr ? first_ + row : __ldcg(args.routes.pairs + first_ + row);
+  }
+  // Where its input starts, in 16 bytes. Rows past the last repeat it.
+  NYBBLE_DEVICE uint32_t input_at(const ProductArgs& args, int row) const {
+    return input_row(args, output_row(args, min(row, rows - 1))) * static_cast<uint32_t>(args.input.stride / 8);
+  }
+  static NYBBLE_DEVICE int input_row(const ProductArgs& args, int output_row) {
+    return args.pairs_an_input == 1 ? output_row : output_row / args.pairs_an_input;
+  }
+
+  // A block's last strips may lie past the matrix. They read the last one again, and write nothing.
+  NYBBLE_DEVICE const uint8_t* strip_at(const ProductArgs& args, int strip) const {
+    return weights_ + static_cast<size_t>(min(strip, (args.outputs - 1) / kStripRows)) * args.layout.strip_bytes;
+  }
+
+  int weight_block;
+  int rows;
+
+ private:
+  const uint8_t* weights_;
+  int first_;
+};
+
 // Finishes the outputs 2g and 2g + 1 of a strip, which lanes 4g .. 4g + 3 hold.
 class OutputPair {
  public:
-  NYBBLE_DEVICE OutputPair(const ProductArgs& args, int strip, int lane) : first_(strip * kStripRows + lane / 4 * 2) {
+  NYBBLE_DEVICE OutputPair(const ProductArgs& args, const BlockWork& work, int strip, int lane)
+      : first_(strip * kStripRows + lane / 4 * 2) {
     if (first_ >= args.outputs) return;
-    const uint8_t* terms = args.weights + static_cast<size_t>(strip) * args.layout.strip_bytes + args.layout.terms_at;
+    const uint8_t* terms = work.strip_at(args, strip) + args.layout.terms_at;
     terms_ = __ldg(reinterpret_cast<const float4*>(terms) + lane / 4);
   }
 
   // What a token adds to its sums: its scale in x, and in y and z the outputs so far. Loading it early hides the wait.
   NYBBLE_DEVICE float3 read(const ProductArgs& args, int token) const {
-    float3 before = {args.input_scale, 0, 0};
+    float3 before = {1, 0, 0};
     if (token >= args.rows || first_ >= args.outputs) return before;
-    if (args.token_scales != nullptr) before.x = args.token_scales[token];
+    if (args.token_scales != nullptr) before.x = args.token_scales[BlockWork::input_row(args, token)];
     if (args.epilogue == Epilogue::kAccumulate) {
       // Rows are padded, so the second value exists even where it is no output.
       const float2 pair = *reinterpret_cast<const float2*>(args.output.row<float>(token) + first_);
@@ -40,7 +99,7 @@ class OutputPair {
     const bool wide = args.output.type == Element::kF32;
     const bool gates = args.epilogue == Epilogue::kGated;
     if (gates || first_ + 1 == args.outputs) {
-      const float value = gates ? gated(even, odd) : even;
+      const float value = gates ? gated(args.gating, even, odd) : even;
       const int column = gates ? first_ / 2 : first_;
       if (wide) {
         args.output.row<float>(token)[column] = value;
@@ -58,17 +117,5 @@ class OutputPair {
   int first_;
   float4 terms_ = {};  // two RowTerms
 };
-
-// Blocks that share weights run side by side, in x. A large vocabulary has more blocks of rows than y can count.
-inline dim3 product_grid(int token_blocks, int row_blocks) {
-  const int layers = ceil_div(row_blocks, 65535);
-  return dim3(token_blocks, ceil_div(row_blocks, layers), layers);
-}
-NYBBLE_DEVICE int row_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
-
-// A block's last strips may lie past the matrix. They read the last one again, and write nothing.
-NYBBLE_DEVICE const uint8_t* strip_at(const ProductArgs& args, int strip) {
-  return args.weights + static_cast<size_t>(min(strip, (args.outputs - 1) / kStripRows)) * args.layout.strip_bytes;
-}
 
 }  // namespace nybble::cuda

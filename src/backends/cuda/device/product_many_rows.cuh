@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
   extern __shared__ __align__(128) uint8_t shared[];
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const int first_strip = row_block() * Shape::kStrips;
-  const int first_token = blockIdx.x * Shape::kTokens;
+  const BlockWork work(args, Shape::kTokens);
+  if (work.rows == 0) return wait_for_last_kernel();
+  const int first_strip = work.weight_block * Shape::kStrips;
   const int own_strip = warp / 2 * kSize;
   const int own_token = warp % 2 * 16 * kSize;
   const int tiles = args.layout.tiles;
@@ -39,20 +40,22 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
   const auto fetch_weights = [&](int tile, int stage) {
 #pragma unroll
     for (int i = 0; i < Shape::kStrips; i += Shape::kWarps) {
-      fetcher.fetch(args.layout, strip_at(args, first_strip + i + warp), tile, 1,
+      fetcher.fetch(args.layout, work.strip_at(args, first_strip + i + warp), tile, 1,
                     base + stage * Shape::kStageBytes + (i + warp) * Reader::kBytes);
     }
   };
   // The places of tokens past the last keep what they held. Their sums are not written.
   const int fetched_token = threadIdx.x / 8;
-  const uint16_t* fetched_row = args.input.row<uint16_t>(first_token + fetched_token) + lane % 8 * 8;
+  uint32_t inputs_at[Shape::kTokens / 16];
+#pragma unroll
+  for (int i = 0; i < Shape::kTokens; i += 16) inputs_at[i / 16] = work.input_at(args, fetched_token + i) + lane % 8;
   const auto fetch_tokens = [&](int tile, int stage) {
     const uint32_t to =
         base + stage * Shape::kStageBytes + Shape::kWeightBytes + swizzled<kTokenBytes>(fetched_token, lane % 8);
 #pragma unroll
     for (int i = 0; i < Shape::kTokens; i += 16) {
-      if (first_token + fetched_token + i < args.rows)
-        copy_async(to + i * kTokenBytes, fetched_row + (i * args.input.stride + tile * kTileInputs));
+      if (fetched_token + i < work.rows)
+        copy_async(to + i * kTokenBytes, static_cast<const uint4*>(args.input.data) + (inputs_at[i / 16] + tile * 8));
     }
   };
 
@@ -103,17 +106,19 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
   }
 
   let_next_kernel_start();
+  int own_rows[4 * kSize];
+#pragma unroll
+  for (int j = 0; j < 4 * kSize; ++j) own_rows[j] = work.output_row(args, own_token + j / 2 * 8 + lane % 4 * 2 + j % 2);
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    const OutputPair output(args, first_strip + own_strip + i, lane);
-    const auto token_of = [&](int j) { return first_token + own_token + j / 2 * 8 + lane % 4 * 2 + j % 2; };
+    const OutputPair output(args, work, first_strip + own_strip + i, lane);
     float3 before[4 * kSize];
 #pragma unroll
-    for (int j = 0; j < 4 * kSize; ++j) before[j] = output.read(args, token_of(j));
+    for (int j = 0; j < 4 * kSize; ++j) before[j] = output.read(args, own_rows[j]);
 #pragma unroll
     for (int j = 0; j < 4 * kSize; ++j) {
       const float4& sum = sums[i][j / 2];
-      output.write(args, token_of(j), before[j], j % 2 ? sum.y : sum.x, j % 2 ? sum.w : sum.z);
+      output.write(args, own_rows[j], before[j], j % 2 ? sum.y : sum.x, j % 2 ? sum.w : sum.z);
     }
   }
 }
@@ -121,8 +126,7 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
 template <typename Reader, int kSize>
 cudaError_t launch_many_rows(const Queue& queue, const ProductArgs& args) {
   using Shape = ManyRows<Reader, kSize>;
-  return launch(queue, product_many_rows<Reader, kSize>,
-                product_grid(ceil_div(args.rows, Shape::kTokens), ceil_div(args.outputs, Shape::kStrips * kStripRows)),
+  return launch(queue, product_many_rows<Reader, kSize>, BlockWork::grid(args, Shape::kTokens, Shape::kStrips),
                 Shape::kWarps * kWarp, Shape::kStages * Shape::kStageBytes, args);
 }
 

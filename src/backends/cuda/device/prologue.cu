@@ -71,7 +71,8 @@ NYBBLE_DEVICE Chunk load_gains(const Prologue& args, int first) {
   Chunk chunk;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    chunk.values[i] = args.gains != nullptr && first + i < args.input.columns ? __ldg(args.gains + first + i) : 1;
+    chunk.values[i] =
+        args.constants.gains != nullptr && first + i < args.input.columns ? __ldg(args.constants.gains + first + i) : 1;
   }
   return chunk;
 }
@@ -97,7 +98,7 @@ NYBBLE_DEVICE void multiply_by_sylvester(const Prologue& args, Chunk& chunk) {
     for (int i = 0; i < kChunk; ++i) v[i] = fmaf(v[i], sign, __shfl_xor_sync(kAllLanes, v[i], distance));
   }
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) v[i] = __fmul_rn(v[i], args.rotation_factor);
+  for (int i = 0; i < kChunk; ++i) v[i] = __fmul_rn(v[i], args.constants.rotation_factor);
 }
 
 // `reduce` takes the largest of some unsigned number over the group. Magnitudes are compared by their bits.
@@ -135,18 +136,25 @@ NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupSc
 
 // The plain version reads its inputs in order, and rounds them to an MX format or not at all.
 template <bool kPlain, bool kWholeRows>
-__global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(const Prologue args) {
+__global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue args) {
   const int row = blockIdx.x;
+  const int input_row = row / args.rows_an_input;
   const int own = (blockIdx.y * blockDim.x + threadIdx.x) * kChunk;
   const int stride = blockDim.x * kChunk;
   // Whole warps stay in the loops, since they shuffle.
   const int end = kWholeRows ? round_up(args.input.columns, kWarp * kChunk) : own + 1;
   let_next_kernel_start();
+  if (!kPlain && args.of_experts != nullptr) {
+    wait_for_last_kernel();
+    args.constants = args.of_experts[args.choices[row]];
+    args.rounding.stored_scale = args.constants.stored_scale;
+    args.rounding.stored_zero = args.constants.stored_zero;
+  }
   const Chunk own_gains = load_gains(args, own);
   wait_for_last_kernel();
   const auto load = [&](int first) {
-    return !kPlain && args.order != nullptr ? gather_chunk(args.input, args.order, row, first)
-                                            : load_chunk(args.input, row, first);
+    return !kPlain && args.constants.order != nullptr ? gather_chunk(args.input, args.constants.order, input_row, first)
+                                                      : load_chunk(args.input, input_row, first);
   };
   // Most rows have one chunk a thread, which is read once.
   const Chunk own_inputs = load(own);
@@ -195,29 +203,31 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(const Prolog
   }
 }
 
-constexpr int kMixRows = 4;
-
-// A thread takes one output of a few rows, so that each entry of the matrix serves them all.
-__global__ void __launch_bounds__(128) mix(const MixArgs args, int rows) {
+// A thread takes one output of kRows rows, so that each entry of the matrix serves them all.
+template <int kRows>
+__global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matrix to, int dense, int rows) {
   let_next_kernel_start();
   wait_for_last_kernel();
+  const Matrix& from = before.output;
   const int output = blockIdx.y * blockDim.x + threadIdx.x;
-  if (output >= args.from.columns) return;
-  const int column = output / args.run % args.dense;
-  const int first_row = blockIdx.x * kMixRows;
-  float sums[kMixRows] = {};
+  if (output >= from.columns) return;
+  const int column = output / before.sylvester % dense;
+  const int first_row = blockIdx.x * kRows;
+  const float* matrix =
+      before.of_experts == nullptr ? before.constants.matrix : before.of_experts[before.choices[first_row]].matrix;
+  float sums[kRows] = {};
 #pragma unroll 8
-  for (int i = 0; i < args.dense; ++i) {
-    const float entry = __ldg(args.matrix + static_cast<size_t>(i) * args.dense + column);
+  for (int i = 0; i < dense; ++i) {
+    const float entry = __ldg(matrix + static_cast<size_t>(i) * dense + column);
 #pragma unroll
-    for (int r = 0; r < kMixRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       sums[r] =
-          fmaf(args.from.row<float>(min(first_row + r, rows - 1))[output + (i - column) * args.run], entry, sums[r]);
+          fmaf(from.row<float>(min(first_row + r, rows - 1))[output + (i - column) * before.sylvester], entry, sums[r]);
     }
   }
 #pragma unroll
-  for (int r = 0; r < kMixRows; ++r) {
-    if (first_row + r < rows) args.to.row<float>(first_row + r)[output] = sums[r];
+  for (int r = 0; r < kRows; ++r) {
+    if (first_row + r < rows) to.row<float>(first_row + r)[output] = sums[r];
   }
 }
 
@@ -227,8 +237,8 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   const ActivationRounding& rounding = args.rounding;
   const Minifloat element = minifloat(rounding.element);
   const bool whole_rows = args.normalizes || args.token_scales != nullptr;
-  const bool plain =
-      args.order == nullptr && (!args.rounds || (is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock));
+  const bool plain = args.of_experts == nullptr && args.constants.order == nullptr &&
+                     (!args.rounds || (is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock));
   const int chunks = args.output.stride / kChunk;
   const int threads = std::min(whole_rows ? 1024 : 128, round_up(chunks, kWarp));
   const auto kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
@@ -237,8 +247,10 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
                 Prologue{args, element, exponent_carry(element, rounding.rule)});
 }
 
-cudaError_t launch_mix(const Queue& queue, const MixArgs& args, int rows) {
-  return launch(queue, mix, dim3(ceil_div(rows, kMixRows), ceil_div(args.from.columns, 128)), 128, 0, args, rows);
+cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows) {
+  const bool shared = before.of_experts == nullptr;
+  return launch(queue, shared ? mix<4> : mix<1>, dim3(ceil_div(rows, shared ? 4 : 1), ceil_div(to.columns, 128)), 128,
+                0, before, to, dense, rows);
 }
 
 }  // namespace nybble::cuda

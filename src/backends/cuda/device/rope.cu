@@ -8,22 +8,53 @@ namespace {
 
 constexpr int kWarps = 4;
 
+struct Head {
+  int column;  // in a row of the input
+  int size;
+  int channels;  // with the padding
+  uint16_t* to;
+  HeadNorm norm;
+  bool turns = true;
+};
+
+constexpr int heads_in_row(const AttentionProblem& shape) {
+  return shape.heads + shape.kv_heads + (shape.latent ? 0 : shape.kv_heads) +
+         (shape.index.dim > 0 ? shape.kv_heads + 1 : 0);
+}
+
+NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, int row, int head) {
+  const AttentionProblem& shape = args.shape;
+  const int position = position_of(span, row);
+  if (const int own = head - shape.heads - shape.kv_heads - shape.value_heads(); own >= 0) {
+    const bool key = own == shape.kv_heads;
+    return {shape.index_column() + own * shape.index.dim, shape.index.dim, args.index.channels,
+            key ? index_key_at(args, span, position) : index_query_at(args, row, own),
+            key ? args.index.key_norm : args.index.query_norm};
+  }
+  if (head < shape.heads)
+    return {head * shape.head_dim, shape.head_dim, args.channels, query_at(args, row, head), args.query_norm};
+  const bool value = head >= shape.heads + shape.kv_heads;
+  uint16_t* page = page_at(args, span, position / kPageTokens, (head - shape.heads) % shape.kv_heads);
+  return {head * shape.head_dim,
+          shape.head_dim,
+          args.channels,
+          page + ((value ? kPageTokens : 0) + position % kPageTokens) * args.channels,
+          value ? HeadNorm{} : args.key_norm,
+          !value};
+}
+
 __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args) {
   let_next_kernel_start();
-  const AttentionProblem& shape = args.shape;
   const int row = blockIdx.x;
   const int lane = threadIdx.x % kWarp;
-  const int head = blockIdx.y * kWarps + threadIdx.x / kWarp;
-  if (head >= shape.heads + 2 * shape.kv_heads) return;
-  const bool is_query = head < shape.heads;
-  const bool is_value = head >= shape.heads + shape.kv_heads;
-  const SequenceSpan span = args.step.sequences[args.step.sequence_of_row[row]];
-  const int position = span.first_position + row - span.first_row;
-  uint16_t* to = is_query ? query_at(args, row, head)
-                          : page_at(args, span, position / kPageTokens, (head - shape.heads) % shape.kv_heads) +
-                                ((is_value ? kPageTokens : 0) + position % kPageTokens) * args.channels;
-  const float* norm = is_value ? nullptr : (is_query ? args.query_norm : args.key_norm);
-  const int pairs = is_value ? 0 : args.rotated_pairs;
+  const int index = blockIdx.y * kWarps + threadIdx.x / kWarp;
+  if (index >= heads_in_row(args.shape)) return;
+  const SequenceSpan span = span_of(args, row);
+  const int position = position_of(span, row);
+  const Head head = head_at(args, span, row, index);
+  uint16_t* to = head.to;
+  const float* norm = head.norm.weight;
+  const int pairs = head.turns ? args.rotated_pairs : 0;
   const auto turn_of = [&](int pair) {
     float2 turn = {};
     if (pair < pairs) sincosf(__fmul_rn(position, __ldg(args.frequencies + pair)), &turn.y, &turn.x);
@@ -33,13 +64,12 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   const float2 early_turns[2] = {turn_of(lane), turn_of(lane + kWarp)};
 
   wait_for_last_kernel();
-  const uint16_t* from = args.qkv.row<uint16_t>(row) + head * shape.head_dim;
+  const uint16_t* from = args.qkv.row<uint16_t>(row) + head.column;
   float inverse_norm = 1;
   if (norm != nullptr) {
     float squares = 0;
-    for (int i = lane; i < shape.head_dim; i += kWarp) squares += decode_bf16(from[i]) * decode_bf16(from[i]);
-    inverse_norm = rsqrtf(reduce_lanes(squares, kWarp, Add()) / shape.head_dim +
-                          (is_query ? args.query_epsilon : args.key_epsilon));
+    for (int i = lane; i < head.size; i += kWarp) squares += decode_bf16(from[i]) * decode_bf16(from[i]);
+    inverse_norm = rsqrtf(reduce_lanes(squares, kWarp, Add()) / head.size + head.norm.epsilon);
   }
   const auto channel = [&](int i) {
     return decode_bf16(from[i]) * (norm != nullptr ? inverse_norm * __ldg(norm + i) : 1);
@@ -51,13 +81,13 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
     to[i] = to_bf16((first * turn.x - second * turn.y) * args.rope_factor);
     to[i + pairs] = to_bf16((second * turn.x + first * turn.y) * args.rope_factor);
   }
-  for (int i = 2 * pairs + lane; i < args.channels; i += kWarp) to[i] = i < shape.head_dim ? to_bf16(channel(i)) : 0;
+  for (int i = 2 * pairs + lane; i < head.channels; i += kWarp) to[i] = i < head.size ? to_bf16(channel(i)) : 0;
 }
 
 }  // namespace
 
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args) {
-  const dim3 grid(args.step.rows, ceil_div(args.shape.heads + 2 * args.shape.kv_heads, kWarps));
+  const dim3 grid(args.step.rows, ceil_div(heads_in_row(args.shape), kWarps));
   return launch(queue, rope_and_store, grid, kWarps * kWarp, 0, args);
 }
 

@@ -36,13 +36,20 @@ __global__ void gather_outputs(const DeviceStep step, const Matrix from, const M
     to.row<float>(blockIdx.x)[column] = row[column];
 }
 
-__global__ void gate(const Matrix gate_up, const Matrix output) {
+__global__ void narrow(const Matrix from, const Matrix to) {
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  for (int column = threadIdx.x; column < from.columns; column += kThreads)
+    to.row<uint16_t>(blockIdx.x)[column] = to_bf16(from.row<float>(blockIdx.x)[column]);
+}
+
+__global__ void gate(const Gating gating, const Matrix gate_up, const Matrix output) {
   let_next_kernel_start();
   wait_for_last_kernel();
   const uint16_t* row = gate_up.row<uint16_t>(blockIdx.x);
   for (int column = threadIdx.x; column < output.columns; column += kThreads) {
     output.row<uint16_t>(blockIdx.x)[column] =
-        to_bf16(gated(decode_bf16(row[column]), decode_bf16(row[output.columns + column])));
+        to_bf16(gated(gating, decode_bf16(row[column]), decode_bf16(row[output.columns + column])));
   }
 }
 
@@ -62,8 +69,13 @@ cudaError_t launch_gather_outputs(const Queue& queue, const DeviceStep& step, co
   return launch(queue, gather_outputs, step.outputs, kThreads, 0, step, from, to);
 }
 
-cudaError_t launch_gate(const Queue& queue, const Matrix& gate_up, const Matrix& output, int rows) {
-  return launch(queue, gate, rows, kThreads, 0, gate_up, output);
+cudaError_t launch_narrow(const Queue& queue, const Matrix& from, const Matrix& to, int rows) {
+  return launch(queue, narrow, rows, kThreads, 0, from, to);
+}
+
+cudaError_t launch_gate(const Queue& queue, const Gating& gating, const Matrix& gate_up, const Matrix& output,
+                        int rows) {
+  return launch(queue, gate, rows, kThreads, 0, gating, gate_up, output);
 }
 
 }  // namespace nybble::cuda

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "engine/plan.h"
+
+namespace nybble {
+
+// The bytes that a plan needs and has, and the mildest setting under which another plan was seen to fit.
+std::string describe_shortage(const Plan& plan, const std::filesystem::path& folder, const EngineOptions& options);
+
+}  // namespace nybble

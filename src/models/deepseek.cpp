@@ -1,0 +1,53 @@
+#include <fmt/core.h>
+
+#include "checkpoint/config.h"
+#include "models/decoder.h"
+#include "models/families.h"
+
+namespace nybble {
+namespace {
+
+RoutingRule grouped_routing(const Decoder& decoder) {
+  const Setting& config = decoder.config();
+  require_keyword(config["scoring_func"], "sigmoid");
+  require_keyword(config["topk_method"], "noaux_tc");
+  RoutingRule rule = decoder.read_routing();
+  rule.scoring = Scoring::kSigmoid;
+  rule.renormalizes = config["norm_topk_prob"].value_or(true);
+  rule.factor = read_positive(config["routed_scaling_factor"], 2.5F);
+  rule.groups = read_size(config["n_group"], 1, kMostChoices);
+  rule.kept_groups = read_size(config["topk_group"], rule.groups, rule.groups);
+  if (rule.kept_groups == rule.groups) return rule;
+  if (rule.experts % rule.groups != 0 || rule.experts == rule.groups) {
+    config["n_group"].reject(fmt::format("must divide the {} experts into groups of two or more", rule.experts));
+  }
+  if (rule.experts / rule.groups * rule.kept_groups < rule.top_k)
+    config["topk_group"].reject("leaves fewer experts than a token chooses");
+  return rule;
+}
+
+std::unique_ptr<Model> describe(Decoder decoder) {
+  const Setting& config = decoder.config();
+  const int width = read_size(config["moe_intermediate_size"]);
+  const int shared = config["n_shared_experts"].value_or(1) == 0 ? 0 : read_size(config["n_shared_experts"], 1, 64);
+  const MixtureStyle mixture{grouped_routing(decoder), width, shared * width, {decoder.silu()}, true};
+  for (int layer = 0; layer < decoder.layers(); ++layer) {
+    decoder.add_latent_attention(layer);
+    if (layer < config["first_k_dense_replace"].value_or(3) || layer % read_size(config["moe_layer_freq"], 1) != 0) {
+      decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), mixture.mlp);
+    } else {
+      decoder.add_mixture(layer, mixture);
+    }
+  }
+  return decoder.finish();
+}
+
+}  // namespace
+
+std::unique_ptr<Model> describe_deepseek_v3(Checkpoint& checkpoint) { return describe(Decoder(checkpoint)); }
+
+std::unique_ptr<Model> describe_kimi_k25(Checkpoint& checkpoint) {
+  return describe(Decoder(checkpoint, {.wrapper = "language_model"}));
+}
+
+}  // namespace nybble

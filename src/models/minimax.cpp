@@ -1,0 +1,62 @@
+// Most settings have two keys: the published one, and the one that transformers saves.
+
+#include "checkpoint/config.h"
+#include "models/decoder.h"
+#include "models/families.h"
+
+namespace nybble {
+namespace {
+
+BlockIndex index_of(const Decoder& decoder, int layer) {
+  const Setting& config = decoder.config();
+  const Setting sparse = config["sparse_attention_config"];
+  const Setting type = decoder.of_layer(config["layer_types"], layer);
+  const bool indexed = type ? is_one_of(type, {"indexed_attention", "minimax_m3_sparse"}, {"full_attention"})
+                            : decoder.of_layer(sparse["sparse_attention_freq"], layer).value_or(0) != 0;
+  if (!indexed) return {};
+  require_keyword(sparse["sparse_score_type"], "max");
+  if (sparse["sparse_init_block"].value_or(0) != 0) sparse["sparse_init_block"].reject("must be 0");
+  const Setting heads = sparse["sparse_num_index_heads"] | config["index_n_heads"];
+  if (heads && heads.as<int>() != (config["num_key_value_heads"] | config["num_attention_heads"]).as<int>())
+    heads.reject("must equal num_key_value_heads");
+  const Setting local = sparse["sparse_local_block"] | config["index_local_blocks"];
+  const int kept = read_size(sparse["sparse_topk_blocks"] | config["index_topk_blocks"], 16, 1024);
+  return {.dim = read_size(sparse["sparse_index_dim"] | config["index_head_dim"], 128, 256),
+          .block = read_size(sparse["sparse_block_size"] | config["index_block_size"], 128),
+          .kept_blocks = kept,
+          .local_blocks = local.value_or(1) == 0 ? 0 : read_size(local, 1, kept)};
+}
+
+bool has_experts(const Decoder& decoder, int layer) {
+  const Setting type = decoder.of_layer(decoder.config()["mlp_layer_types"], layer);
+  return type ? is_one_of(type, {"sparse"}, {"dense"})
+              : decoder.of_layer(decoder.config()["moe_layer_freq"], layer).value_or(1) != 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Model> describe_minimax_m3(Checkpoint& checkpoint) {
+  Decoder decoder(checkpoint, {.head_dim = 128, .norm_offset = 1, .wrapper = "language_model"});
+  const Setting& config = decoder.config();
+  require_keyword(config["scoring_func"], "sigmoid");
+  if (!config["use_gemma_norm"].value_or(true)) config["use_gemma_norm"].reject("must be true");
+  MixtureStyle mixture{.routing = decoder.read_routing(),
+                       .width = read_size(config["intermediate_size"]),
+                       .shared_width = read_size(config["shared_intermediate_size"], 3072),
+                       .mlp = {decoder.clamped_swiglu()},
+                       .choice_bias = true,
+                       .module = "block_sparse_moe"};
+  mixture.routing.scoring = Scoring::kSigmoid;
+  mixture.routing.factor = read_positive(config["routed_scaling_factor"], 2);
+  for (int layer = 0; layer < decoder.layers(); ++layer) {
+    decoder.add_self_attention(layer, {.head_norms = true, .index = index_of(decoder, layer)});
+    if (has_experts(decoder, layer)) {
+      decoder.add_mixture(layer, mixture);
+    } else {
+      decoder.add_gated_mlp(layer, read_size(config["dense_intermediate_size"], 12288), mixture.mlp);
+    }
+  }
+  return decoder.finish();
+}
+
+}  // namespace nybble

@@ -1,0 +1,92 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "formats/derived_weights.h"
+#include "kernels/rig.h"
+
+namespace nybble::test {
+namespace {
+
+using enum Element;
+using testing::FloatNear;
+using testing::Pointwise;
+
+// Each token's weight for every expert, read from a layer whose expert e puts out the e-th unit vector.
+std::vector<float> weights_of(const Platform& platform, const Routing& routing, const std::vector<float>& logits) {
+  constexpr int kInputs = 32;
+  const int experts = routing.experts;
+  const int tokens = static_cast<int>(logits.size()) / experts;
+  LinearBank bank{.routing = routing};
+  for (int expert = 0; expert < experts; ++expert) {
+    std::vector<float> unit(experts);
+    unit[expert] = 1;
+    bank.members.push_back(
+        {{{}, experts, kInputs},
+         {{std::make_shared<ComputedWeights>(kBF16, experts, kInputs, [](Range, float*) {}), unit}}});
+  }
+  const Rig rig(platform, {});
+  const auto router = rig->load_router(routing);
+  const auto linear = rig->load_bank(select_experts(kernel_table(), platform, bank.problem(), {}, {}).kernel, bank);
+  const Matrix outputs = rig.poisoned(rig->activation_type(), tokens * routing.top_k, experts);
+  const Matrix sums = rig.matrix(kF32, experts, std::vector<float>(logits.size()));
+  router->route(rig.matrix(kF32, experts, logits), tokens);
+  linear->apply(
+      rig.matrix(rig->activation_type(), kInputs, std::vector<float>(size_t{kInputs} * tokens * routing.top_k)),
+      outputs, tokens);
+  router->combine(outputs, sums, tokens);
+  return rig.read(sums, tokens);
+}
+
+class Routers : public DeviceTest {
+ protected:
+  std::vector<float> weights(const Routing& routing, const std::vector<float>& logits) const {
+    return weights_of(platforms_.front(), routing, logits);
+  }
+};
+
+TEST_P(Routers, WeighTheBestByTheirScores) {
+  const std::vector<float> logits = {0, std::log(3.0F), 0, std::log(5.0F)};
+  EXPECT_THAT(weights({{4, 2}}, logits), Pointwise(FloatNear(1e-6), {0.0F, 0.375F, 0.0F, 0.625F}));
+  // Of equals, the first.
+  EXPECT_THAT(weights({{4, 3, Scoring::kSoftmax, false}}, logits),
+              Pointwise(FloatNear(1e-6), {0.1F, 0.3F, 0.0F, 0.5F}));
+  // The bias chooses, and does not weigh.
+  EXPECT_THAT(weights({{4, 2, Scoring::kSigmoid, true, 2.5F}, {0, 0, 1, -1}}, logits),
+              Pointwise(FloatNear(1e-6), {0.0F, 1.5F, 1.0F, 0.0F}));
+  // The best expert is in the worse group.
+  EXPECT_THAT(weights({{4, 1, Scoring::kSigmoid, false, 1, 2, 1}, {0.2F, 0, 0, 0}}, logits),
+              Pointwise(FloatNear(1e-6), {0.0F, 0.75F, 0.0F, 0.0F}));
+}
+
+TEST_P(Routers, MatchTheEmulationAtTheSizesOfRealModels) {
+  const std::vector<Routing> routings = {{{32, 4}},
+                                         {{128, 8, Scoring::kSoftmax, false}},
+                                         {{384, 8, Scoring::kSigmoid, true, 2.827F}, random_values(384, 1, 0.1F)},
+                                         {{256, 8, Scoring::kSigmoid, true, 2.5F, 8, 4}, random_values(256, 2, 0.1F)},
+                                         {{33, 32}},
+                                         {{1, 1}}};
+  for (const Routing& routing : routings) {
+    for (const int tokens : {1, 2, 9, 70, 601}) {
+      const std::vector<float> logits = random_values(size_t{1} * tokens * routing.experts, tokens, 2);
+      EXPECT_LT(
+          worst_row_error(weights(routing, logits), weights_of({.name = "the host"}, routing, logits), routing.experts),
+          1e-5)
+          << routing.experts << " experts, " << tokens << " tokens";
+    }
+  }
+}
+
+TEST_P(Routers, KeepANonFiniteLogitInItsOwnToken) {
+  for (const Routing& routing : {Routing{{8, 2}}, Routing{{8, 2, Scoring::kSigmoid, true, 1, 4, 2}}}) {
+    std::vector<float> logits = random_values(3 * 8, 1);
+    logits[8 + 5] = std::nanf("");
+    const std::vector<float> sums = weights(routing, logits);
+    for (int i = 0; i < 3 * 8; ++i) EXPECT_EQ(std::isfinite(sums[i]), i / 8 != 1) << i;
+  }
+}
+
+NYBBLE_TEST_ON_DEVICES(Routers);
+
+}  // namespace
+}  // namespace nybble::test
