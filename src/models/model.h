@@ -80,6 +80,7 @@ class Model {
   std::vector<std::unique_ptr<Block>> blocks;
   LinearSlot* head = nullptr;
 
+  bool has_experts() const { return std::ranges::count(linears, LinearSlot::Role::kExperts, &LinearSlot::role) > 0; }
   // The index of the kind of KV with this window, which is added if it is new.
   int kv_kind(int window);
 

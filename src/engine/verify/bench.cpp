@@ -71,7 +71,8 @@ std::vector<float> Bench::run(Linear& kernel, const LinearBank& bank, const std:
                               Range tokens) const {
   const LinearProblem& problem = bank.problem();
   const std::unique_ptr<Router> router = route(bank, tokens);
-  const bool writes_all = problem.epilogue != Epilogue::kAccumulate && bank.present().size() == bank.members.size();
+  const bool writes_all =
+      problem.epilogue != Epilogue::kAccumulate && std::ssize(bank.present()) >= bank.pairs_a_token();
   const Matrix input = shaped(input_, bank.norm.has_value(), problem.inputs);
   const Matrix output = shaped(output_, true, problem.output_columns());
   std::vector<float> results(size_t{1} * tokens.size() * bank.pairs_a_token() * output.columns, writes_all ? NAN : 0);

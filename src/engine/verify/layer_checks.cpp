@@ -67,10 +67,24 @@ std::string name_of(const LinearSlot& slot) {
   return name;
 }
 
+// The emulation is too slow for hundreds of experts, so tokens are sent to a few, from the first to the last.
+LinearBank with_few_experts(LinearBank bank) {
+  const std::vector<int> present = bank.present();
+  const size_t count = std::max(8, bank.pairs_a_token());
+  if (present.size() <= count) return bank;
+  std::vector<LinearLayer> members(bank.members.size());
+  for (size_t i = 0; i < count; ++i) {
+    const int index = present[i * (present.size() - 1) / (count - 1)];
+    members[index] = std::move(bank.members[index]);
+  }
+  bank.members = std::move(members);
+  return bank;
+}
+
 LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host,
                  const KernelLoader& loader) {
   const auto& [slot, rows] = recorded;
-  const LinearBank& bank = slot.bank;
+  const LinearBank bank = with_few_experts(slot.bank);
   const LinearProblem& problem = bank.problem();
   const size_t columns = problem.output_columns();
   const size_t pairs = bank.pairs_a_token();
@@ -115,15 +129,12 @@ LayerCheck check(const Recorded<AttentionSlot>& recorded, const Bench& device, c
 // Experts that are identity matrices hand their rounded inputs back. The error is the share of codes that differ.
 LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host) {
   constexpr int kMostInputs = 1024;
-  constexpr size_t kMostMembers = 8;
   const auto& [slot, rows] = recorded;
   const size_t inputs = slot.bank.problem().inputs;
   const int size = std::min<int>(inputs, kMostInputs);
   const auto identity = std::make_shared<IdentityWeights>(size, slot.bank.problem().scheme.weights.has_scales());
   LinearBank bank{.members = std::vector<LinearLayer>(slot.bank.members.size()), .routing = slot.bank.routing};
-  std::vector<int> present = slot.bank.present();
-  present.resize(std::min(present.size(), kMostMembers));
-  for (const int index : present) {
+  for (const int index : with_few_experts(slot.bank).present()) {
     bank.members[index] = {{{identity->format(), slot.bank.members[index].problem.scheme.activations}, size, size},
                            {{identity, {}}}};
   }

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kDefaultTokens = 2048;
 constexpr int kOpeningTokens = 64;
+constexpr int kChunkTokens = 24;
 // In nats: what another order of additions may do to a model in bf16.
 constexpr double kBf16Divergence = 0.02;
 
@@ -32,13 +33,16 @@ std::vector<int32_t> run(Engine& engine, Request request) {
 
 // Also keeps the prefill's logits in `kept`, if that is given.
 Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& tokens, StoredLogits& stored,
-                                StoredLogits* kept = nullptr) {
-  run(reference, {.prompt = tokens, .score = [&](int position, std::span<const float> logits) {
-                    stored.compare(
-                        position, logits,
-                        position + 1 < std::ssize(tokens) ? std::optional(tokens[position + 1]) : std::nullopt);
-                    if (kept != nullptr) kept->add(position, logits);
-                  }});
+                                StoredLogits* kept = nullptr, int most_rows = std::numeric_limits<int>::max()) {
+  run(reference, {.prompt = tokens,
+                  .score =
+                      [&](int position, std::span<const float> logits) {
+                        stored.compare(
+                            position, logits,
+                            position + 1 < std::ssize(tokens) ? std::optional(tokens[position + 1]) : std::nullopt);
+                        if (kept != nullptr) kept->add(position, logits);
+                      },
+                  .most_rows = most_rows});
   return stored.take_divergence();
 }
 
@@ -84,7 +88,8 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
   const bool same_bits = platform.device == Device::kCpu || backend.arithmetic.batch_invariant;
   Verification result{.decode_tolerance = same_bits ? 0 : kBf16Divergence};
   std::optional<StoredLogits> prefilled;
-  if (!same_bits && rounds_activations(*plan.model)) prefilled.emplace();
+  const bool rounds = rounds_activations(*plan.model);
+  if (!same_bits && (rounds || plan.model->has_experts())) prefilled.emplace();
   Recording recording;
   for (const RouterSlot& slot : plan.model->routers) {
     if (slot.routing.scoring != Scoring::kEveryExpert) recording.routers.emplace_back(slot.module, slot.routing);
@@ -97,10 +102,16 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
     tokens = options.continues ? run(engine, {.prompt = tokens, .sampling = {.seed = 1}, .watch = store})
                                : run(engine, {.prompt = tokens, .score = store, .most_rows = 1});
     result.decode = compare_with_prefill(engine, tokens, decoded, prefilled ? &*prefilled : nullptr);
+    if (prefilled && !rounds) {
+      // The noise of bf16 flips close choices of experts, and one flip leads to more. A prefill in chunks shows how far
+      // that goes in this model, with other orders of addition but none of the decode's own kernels.
+      result.decode_tolerance +=
+          2 * compare_with_prefill(engine, tokens, *prefilled, nullptr, kChunkTokens).worst_quarter_kl;
+    }
   } catch (const ModelFailure& failure) {
     result.failure = failure.what();
   }
-  if (prefilled && result.decode) {
+  if (prefilled && rounds && result.decode) {
     // Rounding turns the noise of bf16 into flipped codes, until decode and prefill differ as two independent roundings
     // would: by twice what the rounding costs this model.
     engine_options.checkpoint.activations = "none";
