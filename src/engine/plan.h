@@ -21,6 +21,10 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;
   int max_num_seqs = 1;
   double gpu_memory_utilization = 0.9;
+  std::optional<uint64_t> kv_cache_bytes;  // the most that KV may take
+  std::optional<int> kv_cache_tokens;
+  bool prefix_caching = false;
+  bool allows_long_context = false;  // past the model's own
   // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
   std::optional<int> longest_sequence;
   bool scores = false;

@@ -12,7 +12,19 @@ from program import EMULATION, Copy, distances
 
 IDS = [int(token) for token in np.random.default_rng(0).integers(4, 128, 90)]
 EXACT = ["--device", "cpu", "--dtype", "float32"]
-GPT_OSS_120B = {"model_type": "gpt_oss", "num_hidden_layers": 36, "num_local_experts": 128, "num_experts_per_tok": 4, "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 201088, "max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
+GPT_OSS_120B = {
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 36,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +33,10 @@ def saved(tmp_path_factory):
     made = {}
     for family in tiny_models.FAMILIES:
         model = tiny_models.build(family)
-        folders = [tiny_models.save(model, tmp_path_factory.mktemp(family), save_original_format=original) for original in (True, False)]
+        folders = [
+            tiny_models.save(model, tmp_path_factory.mktemp(family), save_original_format=original)
+            for original in (True, False)
+        ]
         made[family] = (*folders, tiny_models.logits_of(model, IDS))
     return made
 
@@ -46,16 +61,25 @@ def test_default_arithmetic(nybble, saved, device, family):
 @pytest.mark.parametrize("family", ["gpt-oss", "deepseek", "minimax"])
 def test_the_same_bits_for_any_threads_and_chunks(nybble, saved, family):
     flags = [saved[family][0], IDS, "--device", "cpu", "-q", "int4"]
-    runs = [nybble.logits(*flags, "--threads", threads, "--max-num-batched-tokens", rows) for threads, rows in [(1, 512), (3, 7), (2, 1)]]
+    runs = [
+        nybble.logits(*flags, "--threads", threads, "--max-num-batched-tokens", rows)
+        for threads, rows in [(1, 512), (3, 7), (2, 1)]
+    ]
     assert all(np.array_equal(run, runs[0]) for run in runs)
 
 
 def test_gpt_oss_as_it_is_published(nybble, tmp_path):
     from transformers import AutoModelForCausalLM, Mxfp4Config
 
-    config = tiny_models.GPT_OSS | {"model_type": "gpt_oss", "intermediate_size": 96, "quantization_config": {"quant_method": "mxfp4"}}
+    config = tiny_models.GPT_OSS | {
+        "model_type": "gpt_oss",
+        "intermediate_size": 96,
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
     random_gpt_oss.write(config, tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager"
+    )
     assert distances(nybble.logits(tmp_path, IDS, *EXACT), tiny_models.logits_of(model.float(), IDS)).max() < 1e-4
 
     copy = Copy(tmp_path, tmp_path / "copy")
@@ -77,7 +101,9 @@ def test_quantize_writes_experts_and_leaves_routers_and_towers(nybble, saved, tm
 
 
 def test_towers_are_skipped_with_a_notice(nybble, saved, tmp_path):
-    assert re.search("skipping vision_tower, .*mm_projector, since only text", nybble("explain", saved["kimi"][0]).stderr)
+    assert re.search(
+        "skipping vision_tower, .*mm_projector, since only text", nybble("explain", saved["kimi"][0]).stderr
+    )
     copy = Copy(saved["deepseek"][0], tmp_path)
     copy.tensors["model.layers.2.enorm.weight"] = ("F32", [1], bytes(4))
     copy.config["num_nextn_predict_layers"] = 0
@@ -86,7 +112,9 @@ def test_towers_are_skipped_with_a_notice(nybble, saved, tmp_path):
     assert "skipping model.layers.2, since nothing is drafted" in nybble("explain", copy.save()).stderr
 
 
-@pytest.mark.parametrize(("family", "changes", "words"), [
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
         ("gpt-oss", {"num_experts_per_tok": 6}, "num_experts_per_tok must be from 1 to 5"),
         ("gpt-oss", {"layer_types": ["full_attention", "linear"]}, "'linear', not one of sliding_attention"),
         ("gpt-oss", {"layer_types": ["full_attention"]}, "layer_types lists too few layers"),
@@ -94,7 +122,8 @@ def test_towers_are_skipped_with_a_notice(nybble, saved, tmp_path):
         ("deepseek", {"topk_group": 1}, "leaves fewer experts than a token chooses"),
         ("deepseek", {"scoring_func": "softmax"}, "only sigmoid is supported"),
         ("minimax", {"text_config": {"index_n_heads": 4}}, "must equal num_key_value_heads"),
-    ])
+    ],
+)
 def test_settings_that_cannot_be_met(nybble, saved, family, changes, words):
     assert words in nybble.error("explain", saved[family][0], "--hf-overrides", json.dumps(changes))
 
@@ -128,12 +157,15 @@ def test_gpt_oss_120b_fits_one_h100_since_windows_recycle_their_pages(nybble, tm
     assert memory["kv"] == pytest.approx(131072 * 36864, rel=0.08)
 
 
-@pytest.mark.parametrize(("changes", "flags", "remedy"), [
+@pytest.mark.parametrize(
+    ("changes", "flags", "remedy"),
+    [
         ({"num_hidden_layers": 360}, [], "--hf-overrides"),
         ({"num_hidden_layers": 24, "quantization_config": None}, [], "--quantization mxfp6"),
         ({"num_hidden_layers": 42}, [], "--max-num-batched-tokens"),
         ({"num_hidden_layers": 38}, ["--max-model-len", 131072, "--gpu-memory-utilization", 0.87], "--max-model-len"),
-    ])
+    ],
+)
 def test_a_model_that_does_not_fit_names_a_setting_that_does(nybble, tmp_path, changes, flags, remedy):
     flags = ["--platform", "h100", *flags]
     text = explained(nybble, tmp_path, GPT_OSS_120B | changes, *flags)

@@ -5,24 +5,112 @@ import copy
 import torch
 import transformers as tf
 
-COMMON = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 3}
+COMMON = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 3,
+}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 32.0, "original_max_position_embeddings": 64}
 TOWER = {"hidden_size": 24, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-GPT_OSS = COMMON | HEADS | {"intermediate_size": 64, "num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 21, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}, "max_position_embeddings": 2048}
-QWEN = COMMON | HEADS | {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 2}
-LATENT = COMMON | {"intermediate_size": 96, "moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}, "max_position_embeddings": 2048}
-MINIMAX = COMMON | HEADS | {"dense_intermediate_size": 96, "intermediate_size": 32, "shared_intermediate_size": 64, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "moe_layer_freq": [0, 1], "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}, "sparse_attention_config": {"sparse_num_index_heads": 2, "sparse_index_dim": 32, "sparse_block_size": 8, "sparse_topk_blocks": 3, "sparse_local_block": 1, "sparse_attention_freq": [0, 1]}}
-OMNI = {"text_config": COMMON | {"intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}}, "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}, "audio_config": {"encoder_layers": 1, "d_model": 16, "encoder_ffn_dim": 16, "encoder_attention_heads": 2, "output_dim": 64}}
+GPT_OSS = (
+    COMMON
+    | HEADS
+    | {
+        "intermediate_size": 64,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 21,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"truncate": False},
+        "max_position_embeddings": 2048,
+    }
+)
+QWEN = (
+    COMMON | HEADS | {"intermediate_size": 96, "moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 2}
+)
+LATENT = COMMON | {
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
+    "max_position_embeddings": 2048,
+}
+MINIMAX = (
+    COMMON
+    | HEADS
+    | {
+        "dense_intermediate_size": 96,
+        "intermediate_size": 32,
+        "shared_intermediate_size": 64,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "moe_layer_freq": [0, 1],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
+        "sparse_attention_config": {
+            "sparse_num_index_heads": 2,
+            "sparse_index_dim": 32,
+            "sparse_block_size": 8,
+            "sparse_topk_blocks": 3,
+            "sparse_local_block": 1,
+            "sparse_attention_freq": [0, 1],
+        },
+    }
+)
+OMNI = {
+    "text_config": COMMON
+    | {
+        "intermediate_size": 96,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]},
+    },
+    "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64},
+    "audio_config": {
+        "encoder_layers": 1,
+        "d_model": 16,
+        "encoder_ffn_dim": 16,
+        "encoder_attention_heads": 2,
+        "output_dim": 64,
+    },
+}
 
 FAMILIES = {
     "gpt-oss": ("GptOssForCausalLM", GPT_OSS),
     "qwen3-moe": ("Qwen3MoeForCausalLM", QWEN | {"norm_topk_prob": True}),
     "qwen3-moe-partly-dense": ("Qwen3MoeForCausalLM", QWEN | {"mlp_only_layers": [1], "moe_intermediate_size": 40}),
     "deepseek": ("DeepseekV3ForCausalLM", LATENT),
-    "deepseek-unranked": ("DeepseekV3ForCausalLM", LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 2}),
-    "kimi": ("Kimi_K25ForConditionalGeneration", {"text_config": LATENT | {"n_group": 1, "topk_group": 1}, "vision_config": TOWER | {"pos_emb_height": 2, "pos_emb_width": 2, "hidden_size": 16}, "projection_hidden_size": 16}),
-    "minimax": ("MiniMaxM3SparseForConditionalGeneration", {"text_config": MINIMAX, "vision_config": TOWER, "projector_hidden_size": 16}),
+    "deepseek-unranked": (
+        "DeepseekV3ForCausalLM",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 2},
+    ),
+    "kimi": (
+        "Kimi_K25ForConditionalGeneration",
+        {
+            "text_config": LATENT | {"n_group": 1, "topk_group": 1},
+            "vision_config": TOWER | {"pos_emb_height": 2, "pos_emb_width": 2, "hidden_size": 16},
+            "projection_hidden_size": 16,
+        },
+    ),
+    "minimax": (
+        "MiniMaxM3SparseForConditionalGeneration",
+        {"text_config": MINIMAX, "vision_config": TOWER, "projector_hidden_size": 16},
+    ),
     "omni": ("Qwen2_5OmniThinkerForConditionalGeneration", OMNI),
 }
 

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace nybble {
+
+// Says which tokens may come next in one reply. Used by one thread at a time.
+class TokenConstraint {
+ public:
+  virtual ~TokenConstraint() = default;
+
+  // Writes all of `mask`, in which bit t % 32 of word t / 32 allows token t; at least one is set. If it returns false,
+  // any token may come and the mask means nothing.
+  virtual bool fill_mask(std::span<uint32_t> mask) = 0;
+  // Takes a token that the last mask allowed.
+  virtual void accept(int32_t token) = 0;
+};
+
+}  // namespace nybble
