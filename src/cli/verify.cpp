@@ -49,12 +49,14 @@ std::string report_json(const Verification& result) {
 std::string report_text(const Verification& result) {
   constexpr size_t kShown = 8;
   const size_t shown = std::min(kShown, result.layers.size());
+  size_t width = 50;
+  for (const LayerCheck& layer : std::span(result.layers).first(shown)) width = std::max(width, layer.name.size());
   std::string text =
-      fmt::format("{:<52}{:<12}{:>9}{:>11}\n", fmt::format("The worst {} of {} layers", shown, result.layers.size()),
-                  "kernel", "error", "tolerance");
+      fmt::format("{:<{}}  {:<14}{:>9}{:>11}\n", fmt::format("The worst {} of {} layers", shown, result.layers.size()),
+                  width, "kernel", "error", "tolerance");
   for (const LayerCheck& layer : std::span(result.layers).first(shown)) {
-    text += fmt::format("{:<52}{:<12}{:>9.1e}{:>11.1e}{}\n", layer.name, layer.kernel, layer.error, layer.tolerance,
-                        layer.passed() ? "" : "  FAILED");
+    text += fmt::format("{:<{}}  {:<14}{:>9.1e}{:>11.1e}{}\n", layer.name, width, layer.kernel, layer.error,
+                        layer.tolerance, layer.passed() ? "" : "  FAILED");
   }
   const auto summary = [](const char* title, const Divergence& divergence) {
     return fmt::format(

@@ -33,7 +33,7 @@ void warn_of_emulation(const Model& model) {
 }  // namespace
 
 Engine::Engine(Plan plan, const KernelLoader& loader)
-    : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds) {
+    : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds, plan.prefix_caching) {
   if (plan.shortage) throw Error(*plan.shortage);
   if (!plan.context_is_required && limits_.context < plan.model->max_context) {
     notice("memory holds a context of {} tokens, of the model's {}", limits_.context, plan.model->max_context);
@@ -49,27 +49,15 @@ Engine::Engine(Plan plan, const KernelLoader& loader)
 }
 
 uint64_t Engine::add(Request request) {
-  request.sampling.validate();
-  const int64_t length = std::ssize(request.prompt);
-  if (length == 0) fail("the prompt is empty");
-  if (length + (request.score ? 0 : 1) > limits_.context) {
-    fail("a prompt of {} tokens leaves no room in the context of {} tokens", length, limits_.context);
-  }
-  auto sequence = std::make_shared<Sequence>();
-  for (const int32_t token : request.prompt) {
-    if (token < 0 || token >= vocabulary())
-      fail("token id {} is outside the model's vocabulary of {}", token, vocabulary());
-    if (request.sampling.penalizes()) sequence->seen[token] = 0;
-  }
+  add(next_id_, std::move(request));
+  return next_id_++;
+}
+
+void Engine::add(uint64_t id, Request request) {
+  request.validate(limits_);
   if (request.reads_logits()) scored_logits_.resize(vocabulary());
-  sequence->id = next_id_++;
-  sequence->seed = request.sampling.seed.value_or(seeds_());
-  sequence->max_length = static_cast<int>(
-      std::min<int64_t>(limits_.context, length + request.sampling.max_tokens.value_or(limits_.context)));
-  sequence->tokens = std::move(request.prompt);
-  sequence->request = std::move(request);
-  scheduler_.add(sequence);
-  return sequence->id;
+  const uint64_t seed = request.sampling.seed.value_or(seeds_());
+  scheduler_.add(std::make_shared<Sequence>(id, std::move(request), seed, limits_));
 }
 
 void Engine::start_step() {
@@ -86,25 +74,32 @@ std::vector<Output> Engine::step() {
   if (backend_->is_asynchronous() && scheduler_.can_plan_ahead()) start_step();
 
   const std::span<const int32_t> tokens = backend_->finish_step();
-  const PlannedStep& planned = steps_[finished_steps_++ % 2];
+  PlannedStep& planned = steps_[finished_steps_++ % 2];
   std::vector<Output> outputs;
+  outputs.reserve(tokens.size());
   for (int i = 0; i < std::ssize(tokens); ++i) {
-    Sequence& sequence = *planned.owners[i];
-    if (sequence.finished) continue;
-    Output output = accept(sequence, i, tokens[i]);
-    if (output.finish != Finish::kNotYet) scheduler_.remove(sequence.id);
-    if (output.finish != Finish::kNotYet || output.token) outputs.push_back(std::move(output));
+    Sequence& sequence = *planned.owners[i].sequence;
+    if (!sequence.finished) {
+      Output output = accept(planned.owners[i], i, tokens[i]);
+      if (output.finish != Finish::kNotYet) scheduler_.remove(sequence.id);
+      if (output.finish != Finish::kNotYet || output.token || output.scores) outputs.push_back(std::move(output));
+    }
+    if (tokens[i] == kNonFiniteLogits) scheduler_.forget(sequence);
   }
+  planned.owners.clear();
   return outputs;
 }
 
-Output Engine::accept(Sequence& sequence, int output, int32_t token) {
+Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token) {
+  Sequence& sequence = *owner.sequence;
   Request& request = sequence.request;
-  Output result{sequence.id};
+  Output result{.request = sequence.id,
+                .cached_tokens = sequence.cached_tokens,
+                .queued_seconds = sequence.queued_seconds.value_or(0)};
   if (token == kNonFiniteLogits) {
     result.finish = Finish::kError;
-    result.error = fmt::format("the logits after token {} are not finite; the weights may be damaged",
-                               request.score ? sequence.scored + 1 : std::ssize(sequence.tokens));
+    result.error =
+        fmt::format("the logits after token {} are not finite; the weights may be damaged", owner.position + 1);
     return result;
   }
   if (request.reads_logits()) {
@@ -112,18 +107,18 @@ Output Engine::accept(Sequence& sequence, int output, int32_t token) {
     row.data = row.row<float>(output);
     backend_->download(row, scored_logits_);
   }
-  if (request.watch) request.watch(static_cast<int>(sequence.tokens.size()) - 1, scored_logits_);
+  if (request.watch) request.watch(owner.position, scored_logits_);
   if (request.score) {
-    request.score(sequence.scored++, scored_logits_);
-    if (sequence.scored == sequence.length()) result.finish = Finish::kLength;
+    request.score(owner.position, scored_logits_);
+    if (owner.position + 1 == sequence.prompt_length) result.finish = Finish::kLength;
     return result;
   }
+  if (owner.scores_prompt || request.sampling.logprobs) result.scores = backend_->scores(output);
+  if (owner.scores_prompt) return result;
 
   result.token = token;
-  sequence.tokens.push_back(token);
-  --sequence.awaited;
-  if (request.sampling.penalizes()) ++sequence.seen[token];
-  if (std::ranges::count(request.sampling.stop_token_ids, token) > 0) {
+  sequence.accept(token);
+  if (std::ranges::binary_search(request.sampling.stop_token_ids, token)) {
     result.finish = Finish::kStop;
   } else {
     if (request.text) result.text = request.text->push(token);

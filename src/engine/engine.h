@@ -20,10 +20,15 @@ class Engine {
 
   int vocabulary() const { return limits_.vocabulary; }
   int max_context() const { return limits_.context; }
+  const StepLimits& limits() const { return limits_; }
   int pages_in_use() const { return scheduler_.pages_in_use(); }
+  SchedulerStats stats() const { return scheduler_.stats(); }
 
   // Fails, and changes nothing, if the request cannot run. Returns the id that its outputs carry.
   uint64_t add(Request request);
+  // The same, for a caller that numbers all requests itself.
+  void add(uint64_t id, Request request);
+  void reset_prefix_cache() { scheduler_.forget_all(); }
   void cancel(uint64_t id) { scheduler_.remove(id); }
 
   bool busy() const { return !scheduler_.empty() || finished_steps_ < started_steps_; }
@@ -32,7 +37,7 @@ class Engine {
 
  private:
   void start_step();
-  Output accept(Sequence& sequence, int output, int32_t token);
+  Output accept(const PlannedStep::Owner& owner, int output, int32_t token);
 
   StepLimits limits_;
   std::unique_ptr<Backend> backend_;

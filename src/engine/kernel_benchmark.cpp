@@ -101,7 +101,7 @@ std::vector<KernelTiming> time_mixture(const Platform& platform, const EngineOpt
   for (uint64_t seed = 0; model.blocks.size() < count;) add_mixture_block(model, random_mixture(problem, seed));
   select_kernels(model, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
   const StepLimits limits{.rows = *std::ranges::max_element(row_counts)};
-  require_memory(platform, plan_memory(model, limits, Element::kF32, 0).total());
+  require_memory(platform, plan_memory(model, limits, Element::kF32, {}).total());
 
   backend = create_backend(platform, {options.threads, options.arithmetic, limits, true});
   load_kernels(model, *backend);

@@ -1,7 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <span>
 #include <vector>
+
+#include "engine/page_pool.h"
 
 namespace nybble {
 
@@ -9,6 +13,7 @@ namespace nybble {
 struct KvKind {
   int window = 0;  // 0 keeps every token
   int pages = 0;
+  int warm_pages = std::numeric_limits<int>::max();  // see PagePool
 };
 
 // A sequence's pages, by kind and position. A page that has slid out of its window is -1.
@@ -25,12 +30,24 @@ class KvPages {
   // Keeps `length` tokens: 0 to release a sequence, or at least the last `first` to take back rejected drafts.
   void roll_back(PageTables& tables, int length);
 
+  // Fills empty tables from the prefix cache, with as many of the keys' pages as every kind can go on from, and returns
+  // how many that is.
+  int attach(PageTables& tables, std::span<const PageKey> keys);
+  // Offers one of a sequence's pages to others. It must be full once the steps planned so far have run.
+  void publish(const PageTables& tables, int index, const PageKey& key);
+  void forget(std::span<const PageKey> keys);
+  void forget_all();
+
   int pages_in_use() const;
+  // Of the fullest pool, from 0 to 1.
+  double usage() const;
 
  private:
   struct Pool {
-    KvKind kind;
-    std::vector<int32_t> free;  // the page freed last goes out first, so that few pages are ever touched
+    int window;
+    PagePool pages;
+
+    int first_visible_page(int position) const;
   };
 
   std::vector<Pool> pools_;

@@ -4,7 +4,10 @@
 
 namespace nybble {
 
-MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type, uint64_t available) {
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type,
+                       const MemoryBudget& budget) {
+  const uint64_t available = budget.available;
+  const bool sparing = budget.is_shared && !budget.kv_bytes && !budget.kv_tokens;
   MemoryPlan plan{.activations = model.activation_bytes(limits, activation_type), .available = available};
   for (const LinearSlot& slot : model.linears) plan.weights += slot.selection.bytes;
 
@@ -18,7 +21,9 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
     plan.kv = 0;
     for (const AttentionSlot& slot : model.attentions)
       plan.kv += slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages;
-    return available == 0 || plan.total() <= available;
+    const uint64_t spared = sparing && pages > ceil_div(limits.context, kPageTokens) ? plan.kv : 0;
+    return (available == 0 || plan.total() + spared <= available) && plan.kv <= budget.kv_bytes.value_or(plan.kv) &&
+           pages <= ceil_div(budget.kv_tokens.value_or(pages * kPageTokens), kPageTokens);
   };
   constexpr int64_t kMostPages = 1 << 24;
   int fitting = 0;
@@ -29,6 +34,10 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
     (size_pools(pages) ? fitting : too_many) = pages;
   }
   size_pools(fitting);
+  for (KvKind& kind : plan.kv_kinds) {
+    if (sparing && plan.kv > plan.weights / 4)
+      kind.warm_pages = static_cast<int>(kind.pages * (plan.weights / 4) / plan.kv);
+  }
   plan.longest_context = std::min(limits.context, fitting * kPageTokens);
   return plan;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "engine/kv_pages.h"
@@ -19,7 +20,17 @@ struct MemoryPlan {
   uint64_t total() const { return weights + activations + kv; }
 };
 
+struct MemoryBudget {
+  uint64_t available = 0;  // 0 if unknown
+  std::optional<uint64_t> kv_bytes;
+  std::optional<int> kv_tokens;
+  // Memory that other programs need too, and that is taken as it is touched. Unless KV's size is given, it gets
+  // half of what is left, and idle pages of the prefix cache may take a quarter of the size of the weights.
+  bool is_shared = false;
+};
+
 // For a model whose kernels are selected. KV gets what the limits can use, or else what is left.
-MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type, uint64_t available);
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type,
+                       const MemoryBudget& budget);
 
 }  // namespace nybble

@@ -26,7 +26,7 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
                     .context = options.max_model_len.value_or(model.max_context),
                     .kv_kinds = static_cast<int>(model.kv_windows.size()),
                     .vocabulary = model.vocabulary};
-  if (limits.context > model.max_context) {
+  if (limits.context > model.max_context && !options.allows_long_context) {
     fail("--max-model-len {} is past the model's context of {} tokens", limits.context, model.max_context);
   }
   if (options.longest_sequence > limits.context) {
@@ -75,7 +75,9 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
                   options.checkpoint.dummy};
   const double share = on_gpu ? options.gpu_memory_utilization : 1;
   plan.memory = plan_memory(*plan.model, plan.backend.limits, on_gpu ? Element::kBF16 : Element::kF32,
-                            static_cast<uint64_t>(share * platform.memory_bytes));
+                            {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes,
+                             options.kv_cache_tokens, !on_gpu && options.prefix_caching});
+  plan.prefix_caching = options.prefix_caching;
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;
   return plan;

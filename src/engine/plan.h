@@ -37,8 +37,9 @@ struct Plan {
   std::unique_ptr<Model> model;  // with a kernel selected for every slot
   MemoryPlan memory;
   std::vector<std::string> notices;
-  bool context_is_required = false;     // if not, it may shrink to what memory allows
-  bool converts_half = false;           // fp16 was stored or asked for, and the device computes in bf16
+  bool context_is_required = false;  // if not, it may shrink to what memory allows
+  bool converts_half = false;        // fp16 was stored or asked for, and the device computes in bf16
+  bool prefix_caching = false;
   std::optional<std::string> shortage;  // why it does not fit, and what would
 
   bool fits() const { return memory.longest_context >= backend.limits.context; }

@@ -1,9 +1,10 @@
 #include "engine/request.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "checkpoint/config.h"
 
 namespace nybble {
 
@@ -19,6 +20,27 @@ void SamplingParams::validate() const {
   require(std::abs(presence_penalty) <= 2, "presence_penalty", presence_penalty, "from -2 to 2");
   require(std::abs(frequency_penalty) <= 2, "frequency_penalty", frequency_penalty, "from -2 to 2");
   require(max_tokens.value_or(1) >= 1, "max_tokens", max_tokens.value_or(1), "at least 1");
+  require(min_tokens >= 0 && min_tokens <= max_tokens.value_or(min_tokens), "min_tokens", min_tokens,
+          "from 0 to max_tokens");
+  for (const auto& [token, bias] : logit_bias) require(std::abs(bias) <= 100, "logit_bias", bias, "from -100 to 100");
+  for (const int count : {logprobs.value_or(0), prompt_logprobs.value_or(0)}) {
+    require(count >= 0 && count <= kMostLogprobs, "logprobs", count, fmt::format("from 0 to {}", kMostLogprobs));
+  }
+}
+
+void Request::validate(const StepLimits& limits) const {
+  sampling.validate();
+  const int64_t length = std::ssize(prompt);
+  if (length == 0) fail("the prompt is empty");
+  if (length + (score ? 0 : 1) > limits.context) {
+    fail("a prompt of {} tokens leaves no room in the context of {} tokens", length, limits.context);
+  }
+  const auto require_known = [&](int32_t token) {
+    if (token < 0 || token >= limits.vocabulary)
+      fail("token id {} is outside the model's vocabulary of {}", token, limits.vocabulary);
+  };
+  std::ranges::for_each(prompt, require_known);
+  for (const auto& [token, bias] : sampling.logit_bias) require_known(token);
 }
 
 SamplingParams recommended_sampling(const std::filesystem::path& model_folder) {
@@ -31,7 +53,7 @@ SamplingParams recommended_sampling(const std::filesystem::path& model_folder) {
   sampling.min_p = generation["min_p"].value_or(sampling.min_p);
   sampling.repetition_penalty = generation["repetition_penalty"].value_or(sampling.repetition_penalty);
   const Setting config = Setting::load(model_folder / "config.json");
-  for (const Setting& file : {generation, config, config["text_config"]}) {
+  for (const Setting& file : {generation, config, text_config(config)}) {
     for (const Setting& id : file["eos_token_id"].items()) sampling.stop_token_ids.push_back(id.as<int>());
   }
   return sampling;

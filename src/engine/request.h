@@ -4,11 +4,14 @@
 #include <filesystem>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "ops/step.h"
+#include "text/token_constraint.h"
 #include "text/tokenizer/text_stream.h"
 
 namespace nybble {
@@ -25,6 +28,11 @@ struct SamplingParams {
   std::optional<uint64_t> seed;
   std::optional<int> max_tokens;  // absent: until the context is full
   std::vector<int32_t> stop_token_ids;
+  int min_tokens = 0;  // before which no stop token can be drawn
+  std::vector<std::pair<int32_t, float>> logit_bias;
+  // How many of the likeliest tokens to report with each one of the reply, and of the prompt after its first.
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;
 
   bool penalizes() const { return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0; }
   // Fails on a value out of range.
@@ -46,19 +54,26 @@ struct Request {
   std::function<void(int position, std::span<const float> logits)> watch;
   // Of the prompt in one step. With 1, it goes through the decode kernels.
   int most_rows = std::numeric_limits<int>::max();
+  std::shared_ptr<TokenConstraint> constraint;
+  uint64_t cache_salt = 0;  // only requests with the same one share pages
 
   bool reads_logits() const { return score || watch; }
+  // Fails unless an engine with these limits can run it.
+  void validate(const StepLimits& limits) const;
 };
 
 enum class Finish { kNotYet, kStop, kLength, kError };
 
-// What one step gave one request.
+// What one step gave one request: a token, or the scores of a token of the prompt, or the end.
 struct Output {
   uint64_t request = 0;
   std::optional<int32_t> token;
   std::string text;
   Finish finish = Finish::kNotYet;
   std::string error;
+  std::optional<TokenScores> scores;
+  int cached_tokens = 0;      // of the prompt, that came from the prefix cache
+  double queued_seconds = 0;  // until its first step was planned
 };
 
 }  // namespace nybble

@@ -93,9 +93,12 @@ class Remedies {
 std::string describe_shortage(const Plan& plan, const std::filesystem::path& folder, const EngineOptions& options) {
   const MemoryPlan& memory = plan.memory;
   if (memory.longest_context > 0) {
-    return fmt::format("KV for {} tokens does not fit in the {} that the weights leave; --max-model-len {} would",
-                       plan.backend.limits.context, format_bytes(memory.available - memory.weights),
-                       memory.longest_context);
+    return fmt::format("KV for {} tokens does not fit in the {} that it may take; --max-model-len {} would",
+                       plan.backend.limits.context, format_bytes(memory.kv), memory.longest_context);
+  }
+  if (options.kv_cache_bytes && memory.total() < memory.available) {
+    return fmt::format("--kv-cache-memory-bytes {} does not hold one page of {} tokens", *options.kv_cache_bytes,
+                       kPageTokens);
   }
   const std::optional<std::string> flags = Remedies(plan, folder, options).find();
   return fmt::format("the model needs {} for weights and {} for activations, but {} has {}; {}",

@@ -46,6 +46,8 @@ class Backend {
   virtual void start_step(const Step& step, FunctionRef<void()> ops) = 0;
   // Waits for the oldest unfinished step, and returns its sampled tokens.
   virtual std::span<const int32_t> finish_step() = 0;
+  // Of the step that finished last, for one of its outputs that asked for them.
+  virtual const TokenScores& scores(int output) const = 0;
   // Whether start_step returns before the work is done, so that planning a step ahead pays.
   virtual bool is_asynchronous() const = 0;
 
@@ -55,7 +57,7 @@ class Backend {
   virtual void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) = 0;
   // From fp32 to the activation type.
   virtual void narrow(const Matrix& from, const Matrix& to, int rows) = 0;
-  // Draws a token for each output of the step. Penalties are applied to `logits` in place.
+  // Draws a token for each output of the step. Biases, penalties and masks are applied to `logits` in place.
   virtual void sample(const Matrix& logits) = 0;
 
   // Seconds that each of `runs` runs of `ops` took, after one to warm up.

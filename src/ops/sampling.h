@@ -13,13 +13,37 @@ namespace nybble {
 // Stands for the sampled token of a row whose logits were not all finite.
 inline constexpr int32_t kNonFiniteLogits = -1;
 
-// A token that a sequence holds, and how often it was generated; 0 if it is only in the prompt.
+// What takes the place of a logit that may not be drawn. Both are finite, and a mask outranks a ban.
+inline constexpr float kBannedLogit = -1e30F;
+inline constexpr float kMaskedLogit = -2e30F;
+
+// A token whose logit is changed.
 struct SeenToken {
   int32_t token = 0;
-  int32_t generated = 0;
+  int32_t generated = 0;  // how often; 0 if it is only in the prompt, and -1 if it is not to be penalized
+  float bias = 0;         // kBannedLogit bans it
 };
 
-// Applied in vLLM's order: penalties, temperature, min-p, top-k, top-p. Each filter keeps all ties of a kept token.
+inline constexpr int kMostLogprobs = 20;
+
+struct ScoredToken {
+  int32_t token = 0;
+  float logprob = 0;
+
+  bool operator==(const ScoredToken&) const = default;
+};
+
+// From the logits as the model gave them, before any bias, penalty, mask or temperature.
+struct TokenScores {
+  ScoredToken chosen;
+  int32_t rank = 0;  // of a target, from 1
+  int32_t count = 0;
+  ScoredToken
+      likeliest[kMostLogprobs];  // NOLINT(modernize-avoid-c-arrays): filled on the device. Of equals, the first.
+};
+
+// Applied in vLLM's order: bias, penalties, mask, temperature, min-p, top-k, top-p. Each filter keeps all ties of a
+// kept token.
 struct SamplingRow {
   float temperature = 0;  // 0 takes the first largest logit
   float min_p = 0;
@@ -30,8 +54,16 @@ struct SamplingRow {
   float frequency_penalty = 0;
   Range seen;  // in Step::seen; no token twice
   uint64_t noise_key = 0;
+  int32_t mask = -1;      // the word of Step::masks where a bit for each allowed token starts
+  int32_t logprobs = -1;  // if not negative, the row gets TokenScores with so many of the likeliest
+  int32_t target = -1;    // the token to score in place of the one drawn
 
   NYBBLE_SHARED bool filters() const { return temperature > 0 && (min_p > 0 || top_k > 0 || top_p < 1); }
+
+  NYBBLE_SHARED float adjust(float logit, const SeenToken& token) const {
+    if (token.bias == kBannedLogit) return kBannedLogit;
+    return token.generated < 0 ? logit + token.bias : penalize(logit + token.bias, token.generated);
+  }
 
   NYBBLE_SHARED float penalize(float logit, int generated) const {
     logit = logit > 0 ? logit / repetition_penalty : logit * repetition_penalty;

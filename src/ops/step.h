@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -38,6 +39,7 @@ struct Step {
   std::vector<int32_t> output_rows;   // ascending; the rows that get logits and a sampled token
   std::vector<SamplingRow> sampling;  // one an output
   std::vector<SeenToken> seen;
+  std::vector<uint32_t> masks;
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
@@ -51,6 +53,10 @@ struct StepLimits {
   int context = 1;
   int kv_kinds = 1;
   int vocabulary = 1;
+
+  int mask_words() const { return ceil_div(vocabulary, 32); }
+  // Entries of Step::seen. Sequences wait their turn in the rare step that would need more.
+  size_t seen() const { return std::min<size_t>(size_t{1} * sequences * vocabulary, std::max(vocabulary, 1 << 21)); }
 };
 
 }  // namespace nybble

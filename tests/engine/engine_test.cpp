@@ -35,6 +35,16 @@ std::map<uint64_t, Tokens> drain(Engine& engine) {
   return replies;
 }
 
+// Tokens and the bits of their log-probabilities.
+std::map<uint64_t, std::vector<ScoredToken>> drain_scores(Engine& engine) {
+  std::map<uint64_t, std::vector<ScoredToken>> replies;
+  while (engine.busy()) {
+    for (const Output& output : engine.step()) replies[output.request].push_back(output.scores.value().chosen);
+  }
+  EXPECT_EQ(engine.pages_in_use(), 0);
+  return replies;
+}
+
 Tokens generate(Engine& engine, Request request) {
   const uint64_t id = engine.add(std::move(request));
   return drain(engine)[id];
@@ -86,6 +96,107 @@ TEST_P(EngineTest, RepliesDoNotDependOnTheLoad) {
     for (int i = 0; i < kRequests; ++i) engine.add(request_number(i));
     EXPECT_EQ(drain(engine), expected) << sequences << " sequences";
   }
+}
+
+TEST_P(EngineTest, LogprobsAreTheSameFromThePrefixCacheAndAfterPreemption) {
+  constexpr int kRequests = 64;
+  const auto request = [](int number) {
+    Request own = request_number(number);
+    own.sampling.logprobs = 1;
+    if (number % 5 == 0) own.sampling.prompt_logprobs = 0;
+    if (number % 9 == 0) own.sampling.presence_penalty = 0.5F;
+    for (size_t i = 0; i + 3 < own.prompt.size(); ++i)
+      own.prompt[i] = static_cast<int32_t>(random_bits(number % 3, i) % 128);
+    return own;
+  };
+  Engine alone(plan(1, 128, 1));
+  for (int i = 0; i < kRequests; ++i) alone.add(request(i));
+  const auto expected = drain_scores(alone);
+
+  for (const auto& [sequences, rows, pages] : {std::array{64, 512, 0}, {3, 40, 0}, {44, 100, 7}}) {
+    Plan crowded = plan(sequences, rows, 3);
+    crowded.prefix_caching = true;
+    for (KvKind& kind : crowded.memory.kv_kinds) kind.pages = pages > 0 ? pages : kind.pages;
+    Engine engine(std::move(crowded));
+    for (int i = 0; i < kRequests; ++i) engine.add(request(i));
+    EXPECT_TRUE(drain_scores(engine) == expected) << sequences << " sequences";
+    EXPECT_GT(engine.stats().prefix_hits, 0);
+    EXPECT_EQ(engine.stats().preemptions > 0, pages > 0);
+  }
+}
+
+TEST_P(EngineTest, ThePrefixCacheKeepsToItsSaltAndForgets) {
+  Plan caching = plan(2, 128);
+  caching.prefix_caching = true;
+  Engine engine(std::move(caching));
+  const auto cached_tokens = [&](int length, uint64_t salt) {
+    engine.add({.prompt = Tokens(length, 7), .sampling = {.max_tokens = 1}, .cache_salt = salt});
+    return engine.step().at(0).cached_tokens;
+  };
+  EXPECT_EQ(cached_tokens(70, 0), 0);
+  EXPECT_EQ(cached_tokens(70, 0), 64);
+  // The last token is always computed, for its logits.
+  EXPECT_EQ(cached_tokens(64, 0), 32);
+  EXPECT_EQ(cached_tokens(70, 1), 0);
+  engine.reset_prefix_cache();
+  EXPECT_EQ(cached_tokens(70, 0), 0);
+}
+
+TEST_P(EngineTest, PagesThatMadeNonFiniteLogitsLeaveTheCache) {
+  class Spoiled : public Attention {
+   public:
+    Spoiled(Backend& backend, std::unique_ptr<Attention> kernel) : backend_(backend), kernel_(std::move(kernel)) {}
+    void allocate_cache(int pages) override { kernel_->allocate_cache(pages); }
+    void apply(const Matrix& qkv, const Matrix& output) override {
+      if (std::exchange(is_first_, false)) backend_.upload(std::vector<float>(qkv.columns, NAN), qkv);
+      kernel_->apply(qkv, output);
+    }
+
+   private:
+    Backend& backend_;
+    std::unique_ptr<Attention> kernel_;
+    bool is_first_ = true;
+  };
+  class Loader : public KernelLoader {
+    std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override {
+      return std::make_unique<Spoiled>(backend, KernelLoader::attention(backend, slot));
+    }
+  };
+  Plan caching = plan(2, 256);
+  caching.prefix_caching = true;
+  Engine engine(std::move(caching), Loader());
+  Engine clean(plan(1, 128));
+  for (const int number : {2, 7}) engine.add(request_number(number));
+  auto replies = drain(engine);
+  EXPECT_EQ(replies[0], Tokens{-1});
+  EXPECT_EQ(replies[1], generate(clean, request_number(7)));
+  EXPECT_EQ(generate(engine, request_number(2)), generate(clean, request_number(2)));
+}
+
+TEST_P(EngineTest, BiasesBansAndMasksAct) {
+  // Allows the multiples of one more than the last token's remainder.
+  class Multiples : public TokenConstraint {
+    bool fill_mask(std::span<uint32_t> mask) override {
+      std::ranges::fill(mask, 0);
+      for (int token = 0; token < 128; token += step_) mask[token / 32] |= 1U << (token % 32);
+      return step_ > 1;
+    }
+    void accept(int32_t token) override {
+      EXPECT_EQ(token % step_, 0);
+      step_ = 1 + (token + step_) % 5;
+    }
+    int step_ = 3;
+  };
+  Engine engine(plan(3, 64));
+  EXPECT_EQ(generate(engine, {{1}, {.max_tokens = 3, .logit_bias = {{9, 100}}}}), Tokens(3, 9));
+  const Tokens held = generate(engine, {{1}, {.stop_token_ids = {9}, .min_tokens = 4, .logit_bias = {{9, 100}}}});
+  EXPECT_EQ(std::ranges::find(held, 9) - held.begin(), 4);
+  engine.add(request_number(1));
+  engine.step();
+  EXPECT_EQ(
+      generate(engine, {.prompt = {1}, .sampling = {.max_tokens = 50}, .constraint = std::make_shared<Multiples>()})
+          .size(),
+      50);
 }
 
 TEST_P(EngineTest, LogitsDoNotDependOnChunksOrNeighbours) {

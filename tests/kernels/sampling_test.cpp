@@ -92,6 +92,43 @@ TEST_P(Sampling, AppliesPenaltiesAsVllmDoes) {
             (std::vector<int32_t>{2, 2, 1, 1, 0}));
 }
 
+TEST_P(Sampling, ScoresTokensBeforeBiasesAndMasks) {
+  Step step = step_of({{.temperature = 0, .seen = {0, 2}, .logprobs = 20},
+                       {.temperature = 9, .top_p = 0.9F, .mask = 0, .logprobs = 0},
+                       {.logprobs = 1, .target = 0}});
+  step.seen = {{1, -1, kBannedLogit}, {2, -1, 5}};
+  step.masks = {0b1000};
+  std::vector<float> logits;
+  for (int i = 0; i < 3 * 4; ++i) logits.push_back(std::log(std::array{0.15F, 0.5F, 0.05F, 0.3F}[i % 4]) + 3);
+  const Rig rig(platforms_.front(), {});
+  const Matrix matrix = rig.matrix(Element::kF32, 4, logits);
+  EXPECT_EQ(rig.run(step, [&] { rig->sample(matrix); }), (std::vector<int32_t>{2, 3, 1}));
+  for (const auto& [output, token, probability] : {std::tuple{0, 2, 0.05}, {1, 3, 0.3}, {2, 0, 0.15}}) {
+    EXPECT_EQ(rig->scores(output).chosen.token, token);
+    EXPECT_NEAR(rig->scores(output).chosen.logprob, std::log(probability), 1e-6);
+  }
+  EXPECT_EQ(rig->scores(0).count, 4);
+  EXPECT_EQ(rig->scores(0).likeliest[1].token, 3);
+  EXPECT_TRUE(rig->scores(0).likeliest[3] == rig->scores(0).chosen);
+  EXPECT_EQ(rig->scores(2).rank, 3);
+}
+
+TEST_P(Sampling, FindsTheLikeliestOfALargeVocabularyWithTies) {
+  const std::vector<float> logits = random_values(kLimits.vocabulary, 9, 2.5F);
+  const Rig rig(platforms_.front(), {});
+  const Matrix matrix = rig.matrix(Element::kF32, kLimits.vocabulary, logits);
+  rig.run(step_of({{.logprobs = kMostLogprobs}}), [&] { rig->sample(matrix); });
+  std::vector<int32_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), [&](int32_t token) { return logits[token]; });
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit);
+  for (int place = 0; place < kMostLogprobs; ++place) {
+    EXPECT_EQ(rig->scores(0).likeliest[place].token, order[place]);
+    EXPECT_NEAR(rig->scores(0).likeliest[place].logprob, logits[order[place]] - std::log(total), 1e-5);
+  }
+}
+
 TEST_P(Sampling, FailsOnlyTheRowsThatAreNotFinite) {
   const float infinity = std::numeric_limits<float>::infinity();
   const Step step = step_of({{}, {}, {.temperature = 1, .top_p = 0.5F}, {.temperature = 1}});

@@ -45,9 +45,11 @@ class CudaBackend : public Backend {
                        platform.compute_capability == 90, options.arithmetic.batch_invariant}},
         upload_(options.limits),
         sampled_(sizeof(int32_t) * options.limits.outputs, stream_.get()),
-        draws_(sizeof(DrawState) * options.limits.outputs, stream_.get()) {
+        draws_(sizeof(DrawState) * options.limits.outputs, stream_.get()),
+        scores_(sizeof(TokenScores) * options.limits.outputs, stream_.get()) {
     context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());
-    for (Result& result : results_) result = {allocate_pinned(sampled_.size()), make_event()};
+    for (Result& result : results_)
+      result = {allocate_pinned(sampled_.size()), allocate_pinned(scores_.size()), make_event()};
   }
   ~CudaBackend() override { cudaStreamSynchronize(stream_.get()); }
 
@@ -97,8 +99,9 @@ class CudaBackend : public Backend {
   void start_step(const Step& step, FunctionRef<void()> ops) override {
     context_.step = upload_.send(step, context_.queue);
     context_.step.sampled = sampled_.as<int32_t>();
+    context_.step.scores = scores_.as<TokenScores>();
     if (step.outputs() == step.rows() && std::ssize(step.sequences) == step.rows()) {
-      Graph& graph = graphs_[{step.rows(), context_.step.penalizes, context_.step.filters}];
+      Graph& graph = graphs_[{step.rows(), context_.step.penalizes, context_.step.filters, context_.step.reports}];
       if (!graph) graph = record(stream_.get(), ops);
       check(cudaGraphLaunch(graph.get(), stream_.get()));
     } else {
@@ -108,6 +111,10 @@ class CudaBackend : public Backend {
     result.count = step.outputs();
     check(cudaMemcpyAsync(result.tokens.get(), sampled_.as<void>(), sizeof(int32_t) * result.count,
                           cudaMemcpyDeviceToHost, stream_.get()));
+    if (context_.step.reports) {
+      check(cudaMemcpyAsync(result.scores.get(), scores_.as<void>(), sizeof(TokenScores) * result.count,
+                            cudaMemcpyDeviceToHost, stream_.get()));
+    }
     check(cudaEventRecord(result.ready.get(), stream_.get()));
   }
 
@@ -115,6 +122,10 @@ class CudaBackend : public Backend {
     const Result& result = results_[finished_++ % 2];
     check(cudaEventSynchronize(result.ready.get()));
     return {static_cast<const int32_t*>(result.tokens.get()), result.count};
+  }
+
+  const TokenScores& scores(int output) const override {
+    return static_cast<const TokenScores*>(results_[(finished_ - 1) % 2].scores.get())[output];
   }
 
   bool is_asynchronous() const override { return true; }
@@ -152,6 +163,7 @@ class CudaBackend : public Backend {
  private:
   struct Result {
     PinnedMemory tokens;
+    PinnedMemory scores;
     Event ready;
     size_t count = 0;
   };
@@ -163,8 +175,9 @@ class CudaBackend : public Backend {
   StepUpload upload_;
   DeviceBuffer sampled_;
   DeviceBuffer draws_;
+  DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
-  std::map<std::tuple<int, bool, bool>, Graph> graphs_;  // of decode steps, by rows and the sampler's stages
+  std::map<std::tuple<int, bool, bool, bool>, Graph> graphs_;  // of decode steps, by rows and the sampler's stages
   std::array<Result, 2> results_;
   uint64_t started_ = 0;
   uint64_t finished_ = 0;

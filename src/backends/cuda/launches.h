@@ -37,6 +37,7 @@ struct DeviceStep {
   int query_tiles = 0;
   bool penalizes = false;
   bool filters = false;
+  bool reports = false;
   const SamplingRow* sampling = nullptr;
   const SequenceSpan* sequences = nullptr;
   const int32_t* tokens = nullptr;
@@ -45,7 +46,9 @@ struct DeviceStep {
   const QueryTile* tiles = nullptr;
   const int32_t* output_rows = nullptr;
   const int32_t* pages = nullptr;
-  const SeenToken* seen = nullptr;
+  SeenToken* seen = nullptr;
+  const uint32_t* masks = nullptr;
+  TokenScores* scores = nullptr;
   int32_t* sampled = nullptr;  // holds the last step's tokens until this one samples
 };
 
@@ -220,6 +223,8 @@ struct DrawState {
   uint32_t arrivals;
   float highest;
   uint32_t farthest_kept;
+  float raw_highest;
+  float log_total;
 };
 cudaError_t launch_sampling(const Queue& queue, const DeviceStep& step, const Matrix& logits, DrawState* states);
 

@@ -8,18 +8,15 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 9;
-
-size_t seen_bytes(const StepLimits& limits) {
-  return sizeof(SeenToken) * limits.sequences * std::min(limits.context, limits.vocabulary);
-}
+constexpr size_t kArrays = 10;
 
 size_t step_bytes(const StepLimits& limits) {
   return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
          (sizeof(SequenceSpan) + sizeof(int32_t) + sizeof(QueryTile)) * limits.sequences +
          sizeof(QueryTile) * (limits.rows / kQueryTileRows) +
          sizeof(int32_t) * limits.sequences * limits.kv_kinds * ceil_div(limits.context, kPageTokens) +
-         seen_bytes(limits) + kArrays * kAlignment;
+         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.sequences * limits.mask_words() +
+         kArrays * kAlignment;
 }
 
 }  // namespace
@@ -52,28 +49,34 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
     const size_t at = std::exchange(used, round_up(used + sizeof(T) * array.size(), kAlignment));
     if (used > device_.size()) fail("a step is larger than the limits that the GPU was set up for");
     std::ranges::copy(array, reinterpret_cast<T*>(staging + at));
-    return reinterpret_cast<const T*>(device_.as<uint8_t>() + at);
+    return reinterpret_cast<T*>(device_.as<uint8_t>() + at);
   };
-  // The arrays of changing length come last. Tokens that were seen follow the pages, where the sampler finds them
-  // through the offset in its rows.
-  DeviceStep sent{.rows = step.rows(),
-                  .outputs = step.outputs(),
-                  .decoding = static_cast<int>(decoding_.size()),
-                  .query_tiles = static_cast<int>(tiles_.size()),
-                  .penalizes = !step.seen.empty(),
-                  .filters = std::ranges::any_of(step.sampling, &SamplingRow::filters),
-                  .sampling = place(step.sampling),
-                  .sequences = place(step.sequences),
-                  .tokens = place(step.tokens),
-                  .sequence_of_row = place(sequence_of_row_),
-                  .decoding_sequences = place(decoding_),
-                  .tiles = place(tiles_),
-                  .output_rows = place(step.output_rows),
-                  .pages = place(step.pages)};
-  sent.seen = reinterpret_cast<const SeenToken*>(sent.pages);
+  // The arrays of changing length come last. Masks and seen tokens follow the pages, where the sampler finds them
+  // through the offsets in its rows.
+  DeviceStep sent{
+      .rows = step.rows(),
+      .outputs = step.outputs(),
+      .decoding = static_cast<int>(decoding_.size()),
+      .query_tiles = static_cast<int>(tiles_.size()),
+      .penalizes = !step.seen.empty() || !step.masks.empty(),
+      .filters = std::ranges::any_of(step.sampling, &SamplingRow::filters),
+      .reports = std::ranges::any_of(step.sampling, [](const SamplingRow& row) { return row.logprobs >= 0; }),
+      .sampling = place(step.sampling),
+      .sequences = place(step.sequences),
+      .tokens = place(step.tokens),
+      .sequence_of_row = place(sequence_of_row_),
+      .decoding_sequences = place(decoding_),
+      .tiles = place(tiles_),
+      .output_rows = place(step.output_rows),
+      .pages = place(step.pages)};
+  sent.masks = device_.as<uint32_t>();
+  sent.seen = device_.as<SeenToken>();
+  const auto mask_offset = static_cast<int>(place(step.masks) - sent.masks);
+  used = round_up(used, sizeof(SeenToken));
   const auto offset = static_cast<int>(place(step.seen) - sent.seen);
   for (SamplingRow& row : std::span(reinterpret_cast<SamplingRow*>(staging), step.sampling.size())) {
     row.seen = {row.seen.begin + offset, row.seen.end + offset};
+    if (row.mask >= 0) row.mask += mask_offset;
   }
   check(cudaMemcpyAsync(device_.as<void>(), staging, used, cudaMemcpyHostToDevice, queue.stream));
   return sent;

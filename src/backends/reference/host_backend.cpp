@@ -24,6 +24,9 @@ void require_emulation(std::string_view kernel) {
 
 HostBackend::HostBackend(const BackendOptions& options) : options_(options), pool_(options.threads) {
   for (std::vector<int32_t>& tokens : sampled_) tokens.reserve(options.limits.outputs);
+  for (std::vector<TokenScores>& scores : scores_) scores.resize(options.limits.outputs);
+  raw_logits_.resize(pool_.size());
+  for (std::vector<float>& logits : raw_logits_) logits.reserve(options.limits.vocabulary);
 }
 
 Matrix HostBackend::allocate(Element type, int rows, int columns) {
@@ -84,10 +87,19 @@ void HostBackend::sample(const Matrix& logits) {
   pool_.run(step_->outputs(), [&](int output, int worker) {
     const SamplingRow& row = step_->sampling[output];
     const std::span<float> values(logits.row<float>(output), logits.columns);
+    if (row.logprobs >= 0) raw_logits_[worker].assign(values.begin(), values.end());
     for (const SeenToken& seen : std::span(step_->seen).subspan(row.seen.begin, row.seen.size())) {
-      values[seen.token] = row.penalize(values[seen.token], seen.generated);
+      values[seen.token] = row.adjust(values[seen.token], seen);
     }
-    sampled_[(started_ + 1) % 2][output] = all_finite(values) ? draw(values, row, worker) : kNonFiniteLogits;
+    for (int token = 0; row.mask >= 0 && token < logits.columns; ++token) {
+      if ((step_->masks[row.mask + token / 32] >> (token % 32) & 1) == 0) values[token] = kMaskedLogit;
+    }
+    const bool finite = all_finite(values) && (row.logprobs < 0 || all_finite(raw_logits_[worker]));
+    const int32_t token = sampled_[(started_ + 1) % 2][output] = finite ? draw(values, row, worker) : kNonFiniteLogits;
+    if (finite && row.logprobs >= 0) {
+      scores_[(started_ + 1) % 2][output] =
+          score_tokens(raw_logits_[worker], row.target >= 0 ? row.target : token, row.logprobs);
+    }
   });
 }
 

@@ -41,6 +41,7 @@ class HostBackend : public Backend {
 
   void start_step(const Step& step, FunctionRef<void()> ops) override;
   std::span<const int32_t> finish_step() override { return sampled_[++finished_ % 2]; }
+  const TokenScores& scores(int output) const override { return scores_[finished_ % 2][output]; }
   bool is_asynchronous() const override { return false; }
 
   void gather_outputs(const Matrix& from, const Matrix& to) override;
@@ -60,6 +61,8 @@ class HostBackend : public Backend {
   Routes routes_;
   const Step* step_ = nullptr;
   std::array<std::vector<int32_t>, 2> sampled_;  // of step number n, counted from 1, at n % 2
+  std::array<std::vector<TokenScores>, 2> scores_;
+  std::vector<std::vector<float>> raw_logits_;  // by worker
   uint64_t started_ = 0;
   uint64_t finished_ = 0;
 };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -30,6 +31,25 @@ float lowest_kept_logit(std::span<const float> logits, const SamplingRow& row) {
 }
 
 }  // namespace
+
+TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest) {
+  const double highest = *std::ranges::max_element(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - highest);
+  const auto scored = [&](int32_t token) {
+    return ScoredToken{token, static_cast<float>(logits[token] - highest - std::log(total))};
+  };
+  TokenScores scores{scored(chosen), 1, std::min<int>(likeliest, logits.size())};
+  std::array<int32_t, kMostLogprobs + 1> best{};
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    scores.rank += logits[token] > logits[chosen] ? 1 : 0;
+    int place = std::min(token, scores.count);
+    for (; place > 0 && logits[token] > logits[best[place - 1]]; --place) best[place] = best[place - 1];
+    best[place] = token;
+  }
+  std::transform(best.begin(), best.begin() + scores.count, scores.likeliest, scored);
+  return scores;
+}
 
 int32_t draw_token(std::span<const float> logits, const SamplingRow& row) {
   const float lowest = row.filters() ? lowest_kept_logit(logits, row) : -std::numeric_limits<float>::infinity();

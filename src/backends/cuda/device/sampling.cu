@@ -20,12 +20,21 @@ NYBBLE_DEVICE uint32_t distance_of(float logit, float highest, float temperature
   return to_distance(__fdividef(highest - logit, temperature));
 }
 
-__global__ void penalize(const DeviceStep step, const Matrix logits) {
+// Leaves each token's raw logit in place of its bias, for report().
+__global__ void __launch_bounds__(kFilterThreads) penalize(const DeviceStep step, const Matrix logits) {
   wait_for_last_kernel();
   const SamplingRow row = step.sampling[blockIdx.x];
+  float* values = logits.row<float>(blockIdx.x);
   for (int i = row.seen.begin + threadIdx.x; i < row.seen.end; i += blockDim.x) {
-    float& logit = logits.row<float>(blockIdx.x)[step.seen[i].token];
-    logit = row.penalize(logit, step.seen[i].generated);
+    const SeenToken seen = step.seen[i];
+    step.seen[i].bias = values[seen.token];
+    values[seen.token] = row.adjust(values[seen.token], seen);
+  }
+  if (row.mask < 0) return;
+  __syncthreads();
+#pragma unroll 8
+  for (int token = threadIdx.x; token < logits.columns; token += blockDim.x) {
+    if ((step.masks[row.mask + token / 32] >> (token % 32) & 1) == 0) values[token] = kMaskedLogit;
   }
 }
 
@@ -129,16 +138,80 @@ __global__ void __launch_bounds__(kDrawThreads) draw(const DeviceStep step, cons
   step.sampled[blockIdx.x] = best == kNotFinite ? kNonFiniteLogits : static_cast<int32_t>(~static_cast<uint32_t>(best));
 }
 
+// A block reads the raw logits of its row. Each of the likeliest tokens takes a pass, for the best under the last.
+__global__ void __launch_bounds__(kFilterThreads)
+    summarize(const DeviceStep step, const Matrix logits, DrawState* states) {
+  wait_for_last_kernel();
+  const SamplingRow row = step.sampling[blockIdx.x];
+  if (row.logprobs < 0) return;
+  const float* values = logits.row<float>(blockIdx.x);
+  const auto best_under = [&](unsigned long long bound) {
+    unsigned long long best = 0;
+#pragma unroll 8
+    for (int token = threadIdx.x; token < logits.columns; token += kFilterThreads) {
+      const unsigned long long rank = rank_of(values[token], token);
+      if (rank < bound) best = max(best, rank);
+    }
+    return reduce_block(best, 0ULL, Larger());
+  };
+  const auto token_of = [&](unsigned long long rank) {
+    return static_cast<int>(min(~static_cast<uint32_t>(rank), logits.columns - 1U));
+  };
+  unsigned long long best = best_under(~0ULL);
+  const float highest = values[token_of(best)];
+  const float target = row.target < 0 ? INFINITY : values[row.target];
+  float total = 0;
+  float above = 0;
+#pragma unroll 8
+  for (int token = threadIdx.x; token < logits.columns; token += kFilterThreads) {
+    total += expf(values[token] - highest);
+    above += values[token] > target ? 1 : 0;
+  }
+  const float log_total = logf(reduce_block(total, 0.0F, Add()));
+  above = reduce_block(above, 0.0F, Add());
+  TokenScores& scores = step.scores[blockIdx.x];
+  const int count = min(row.logprobs, logits.columns);
+  for (int place = 0; place < count; ++place) {
+    if (place > 0) best = best_under(best);
+    if (threadIdx.x == 0) scores.likeliest[place] = {token_of(best), values[token_of(best)] - highest - log_total};
+  }
+  if (threadIdx.x != 0) return;
+  scores.count = count;
+  scores.rank = static_cast<int>(above) + 1;
+  states[blockIdx.x].raw_highest = highest;
+  states[blockIdx.x].log_total = log_total;
+}
+
+__global__ void report(const DeviceStep step, const Matrix logits, const DrawState* states) {
+  wait_for_last_kernel();
+  const SamplingRow row = step.sampling[blockIdx.x];
+  const int token = row.target >= 0 ? row.target : step.sampled[blockIdx.x];
+  if (row.logprobs < 0 || token < 0) return;
+  float raw = -INFINITY;
+  for (int i = row.seen.begin + threadIdx.x; i < row.seen.end; i += blockDim.x) {
+    if (step.seen[i].token == token) raw = step.seen[i].bias;
+  }
+  raw = reduce_block(raw, -INFINITY, Larger());
+  if (threadIdx.x != 0) return;
+  if (raw == -INFINITY) raw = logits.row<float>(blockIdx.x)[token];
+  const float logprob = raw - states[blockIdx.x].raw_highest - states[blockIdx.x].log_total;
+  step.scores[blockIdx.x].chosen = {token, logprob};
+  if (!isfinite(logprob)) step.sampled[blockIdx.x] = kNonFiniteLogits;
+}
+
 }  // namespace
 
 cudaError_t launch_sampling(const Queue& queue, const DeviceStep& step, const Matrix& logits, DrawState* states) {
   cudaError_t status = cudaSuccess;
-  if (step.penalizes) status = launch(queue, penalize, step.outputs, kDrawThreads, 0, step, logits);
-  if (status == cudaSuccess && step.filters)
-    status = launch(queue, filter, step.outputs, kFilterThreads, 0, step, logits, states);
-  if (status != cudaSuccess) return status;
-  return launch(queue, draw, dim3(step.outputs, ceil_div(logits.columns, kTokensPerDrawBlock)), kDrawThreads, 0, step,
-                logits, states);
+  const auto then = [&](bool needed, auto kernel, dim3 blocks, int threads, auto... more) {
+    if (needed && status == cudaSuccess) status = launch(queue, kernel, blocks, threads, 0, step, logits, more...);
+  };
+  then(step.reports, summarize, step.outputs, kFilterThreads, states);
+  then(step.penalizes, penalize, step.outputs, kFilterThreads);
+  then(step.filters, filter, step.outputs, kFilterThreads, states);
+  then(true, draw, dim3(step.outputs, ceil_div(logits.columns, kTokensPerDrawBlock)), kDrawThreads, states);
+  then(step.reports, report, step.outputs, kDrawThreads, states);
+  return status;
 }
 
 }  // namespace nybble::cuda

@@ -1,0 +1,83 @@
+#include "engine/sequence.h"
+
+#include <algorithm>
+
+namespace nybble {
+
+Sequence::Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, const StepLimits& limits)
+    : id(own_id),
+      request(std::move(own_request)),
+      seed(own_seed),
+      tokens(std::move(request.prompt)),
+      prompt_length(static_cast<int>(tokens.size())),
+      max_length(prompt_length +
+                 std::min(limits.context - prompt_length, request.sampling.max_tokens.value_or(limits.context))) {
+  SamplingParams& params = request.sampling;
+  std::ranges::sort(params.stop_token_ids);
+  for (const int32_t token : params.stop_token_ids) {
+    if (params.min_tokens > 0 && token >= 0 && token < limits.vocabulary) seen[token] = {token, -1};
+  }
+  for (const auto& [token, bias] : params.logit_bias) seen[token] = {token, -1, bias};
+  if (!params.penalizes()) return;
+  for (const int32_t token : tokens) seen[token] = {token, 0, seen[token].bias};
+}
+
+int Sequence::first_unscored() const {
+  const int end = request.score ? prompt_length : (request.sampling.prompt_logprobs ? prompt_length - 1 : 0);
+  return scored < end ? scored : std::numeric_limits<int>::max();
+}
+
+SamplingRow Sequence::sampling_row(Step& step, const StepLimits& limits) const {
+  // Dividing by less would overflow, and could not change the draw. More noise could undo a mask.
+  constexpr float kColdest = 1e-5F;
+  constexpr float kHottest = 1e6F;
+  const SamplingParams& params = request.sampling;
+  const int first_seen = static_cast<int>(step.seen.size());
+  const bool too_soon = length() - prompt_length < params.min_tokens;
+  for (const auto& [token, entry] : seen) {
+    step.seen.push_back(entry);
+    if (too_soon && std::ranges::binary_search(params.stop_token_ids, token)) step.seen.back().bias = kBannedLogit;
+  }
+  SamplingRow row{.temperature = params.temperature < kColdest ? 0 : std::min(params.temperature, kHottest),
+                  .min_p = params.min_p,
+                  .top_k = std::max(params.top_k, 0),
+                  .top_p = params.top_p,
+                  .repetition_penalty = params.repetition_penalty,
+                  .presence_penalty = params.presence_penalty,
+                  .frequency_penalty = params.frequency_penalty,
+                  .seen = {first_seen, static_cast<int>(step.seen.size())},
+                  .noise_key = random_bits(mix_bits(seed), length()),
+                  .logprobs = params.logprobs.value_or(-1)};
+  if (!request.constraint) return row;
+  const size_t first_word = step.masks.size();
+  step.masks.resize(first_word + limits.mask_words());
+  if (request.constraint->fill_mask(std::span(step.masks).subspan(first_word))) {
+    row.mask = static_cast<int>(first_word);
+  } else {
+    step.masks.resize(first_word);
+  }
+  return row;
+}
+
+void Sequence::accept(int32_t token) {
+  tokens.push_back(token);
+  --awaited;
+  if (request.constraint) request.constraint->accept(token);
+  if (!request.sampling.penalizes()) return;
+  SeenToken& entry = seen[token];
+  entry = {token, std::max(entry.generated, 0) + 1, entry.bias};
+}
+
+// The secret keeps anyone from making up a prompt whose key is that of another.
+void Sequence::extend_keys(const PageKey& secret) {
+  for (size_t first = keys.size() * kPageTokens; first + kPageTokens <= tokens.size(); first += kPageTokens) {
+    PageKey key = keys.empty() ? PageKey{secret[0], random_bits(secret[1], request.cache_salt)} : keys.back();
+    for (const int32_t token : std::span(tokens).subspan(first, kPageTokens)) {
+      key[0] = mix_bits(key[0] + key[1] + token);
+      key[1] = mix_bits(key[1] ^ secret[0]) + key[0];
+    }
+    keys.push_back(key);
+  }
+}
+
+}  // namespace nybble

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "base/stopwatch.h"
+#include "engine/kv_pages.h"
+#include "engine/request.h"
+
+namespace nybble {
+
+// A request while the engine works on it.
+struct Sequence {
+  Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, const StepLimits& limits);
+
+  int length() const { return static_cast<int>(tokens.size()) + awaited; }
+  // Whether its next draw needs the last token on the host, or its logits must stay in place.
+  bool waits_for_host() const { return request.reads_logits() || request.sampling.penalizes() || request.constraint; }
+  // Positions from here on need an output of their own, up to the end of the prompt. Past the end if none does.
+  int first_unscored() const;
+
+  // For its next token. Adds its seen tokens and its mask to the step.
+  SamplingRow sampling_row(Step& step, const StepLimits& limits) const;
+  void accept(int32_t token);
+  // Brings `keys` up to the tokens that are known.
+  void extend_keys(const PageKey& secret);
+
+  uint64_t id;
+  Request request;
+  uint64_t seed;
+  std::vector<int32_t> tokens;  // the prompt and what has come back since
+  int prompt_length;
+  int max_length;
+  std::map<int32_t, SeenToken> seen;  // kept only for biases, bans and penalties
+
+  int computed = 0;     // tokens that planned steps have written to the cache
+  int scored = 0;       // positions of the prompt whose logits planned steps report
+  int awaited = 0;      // sampled tokens that are still on the device
+  int last_output = 0;  // the output of the latest step that holds one
+  PageTables pages;
+  std::vector<PageKey> keys;
+  int published_pages = 0;
+
+  Stopwatch age;
+  std::optional<double> queued_seconds;
+  int cached_tokens = 0;
+  bool finished = false;
+};
+
+}  // namespace nybble
