@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/config.h"
+#include "checkpoint/stored_kv_scales.h"
 #include "checkpoint/stored_weights.h"
 #include "formats/random_weights.h"
 
@@ -15,13 +16,6 @@ Element read_dtype(const Setting& config) {
   const std::string name = (config["dtype"] | config["torch_dtype"] | text_config(config)["dtype"]).keyword();
   if (name.ends_with("float32")) return Element::kF32;
   return name == "float16" || name == "torch.float16" ? Element::kF16 : Element::kBF16;
-}
-
-bool is_kv_scale(const std::string& name) {
-  constexpr std::array kEndings = {
-      ".k_scale",           ".v_scale",      ".kv_scale",     ".q_scale",      "_proj.output_scale",
-      ".prob_output_scale", ".k_zero_point", ".v_zero_point", ".q_zero_point", "_proj.output_zero_point"};
-  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 }  // namespace
@@ -137,6 +131,12 @@ std::vector<float> Checkpoint::vector(const std::string& name, int size, float n
   return values;
 }
 
+std::optional<KvScales> Checkpoint::kv_scales(const std::string& attention, bool latent) {
+  if (!options_.fp8_kv) return std::nullopt;
+  if (dialect_) dialect_->check_fp8_kv(attention);
+  return tensors_ ? take_kv_scales(*tensors_, attention, latent) : KvScales{};
+}
+
 ModuleWeights Checkpoint::random(const Module& module, const Scheme& scheme) {
   return {scheme, std::make_shared<RandomWeights>(scheme.weights, module.outputs, module.inputs, random_matrices_++)};
 }
@@ -155,16 +155,23 @@ void Checkpoint::finish() {
         "decoding");
   }
   if (!tensors_) return;
-  bool has_kv_scales = false;
+  std::vector<std::string> unread_scales;
   tensors_->audit([&](const std::string& name) {
-    has_kv_scales |= is_kv_scale(name);
     const auto holds_it = [&](const std::string& module) { return name.starts_with(module + "."); };
-    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq") ||
-           std::ranges::any_of(unread_, [&](const auto& entry) { return std::ranges::any_of(entry.second, holds_it); });
+    if (std::ranges::any_of(unread_, [&](const auto& entry) { return std::ranges::any_of(entry.second, holds_it); }))
+      return true;
+    if (is_kv_scale(name)) unread_scales.push_back(name);
+    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq");
   });
   for (const auto& [reason, modules] : unread_)
     notices_.push_back(fmt::format("skipping {}, since {}", join(modules), reason));
-  if (has_kv_scales) notices_.emplace_back("the checkpoint's KV scales are left unread, since KV is not 8-bit");
+  if (!unread_scales.empty()) {
+    notices_.push_back(options_.fp8_kv
+                           ? fmt::format("scales such as {} are left unread, since the FP8 cache has no use for them",
+                                         unread_scales.front())
+                           : "the checkpoint's KV scales are left unread, since KV is not 8-bit; "
+                             "--kv-cache-dtype fp8 uses them");
+  }
   if (!against_skip_list_.empty()) {
     notices_.push_back(
         fmt::format("the config's skip list is wrong about {} of the layers, such as {}; going by what is stored",

@@ -9,6 +9,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/stacked_experts.h"
+#include "formats/kv_scales.h"
 #include "formats/quantizer.h"
 
 namespace nybble {
@@ -19,7 +20,8 @@ struct CheckpointOptions {
   std::string config_overrides;      // --hf-overrides
   int rotation = 0;                  // --rotation
   int threads = 1;
-  bool dummy = false;  // random weights from the config alone
+  bool dummy = false;   // random weights from the config alone
+  bool fp8_kv = false;  // --kv-cache-dtype fp8
 };
 
 // Hands a model its tensors by name, whichever producer wrote them. Matrices are not read until a kernel loads them.
@@ -52,6 +54,8 @@ class Checkpoint {
   ModuleWeights tied(const Module& head, const Module& stored);
   // Dummy weights fill it with `neutral`.
   std::vector<float> vector(const std::string& name, int size, float neutral);
+  // Those of an attention module, if its cache is to be FP8.
+  std::optional<KvScales> kv_scales(const std::string& attention, bool latent);
 
   // Call once the model has asked for everything. Fails on a missing or unused tensor, or an option that had no effect.
   void finish();

@@ -12,13 +12,15 @@ namespace nybble::cli {
 
 EngineOptions ModelOptions::resolved() const {
   if (tensor_parallel_size != 1) fail("-tp {} is not supported: a model runs on one device", tensor_parallel_size);
-  if (kv_cache_dtype != "auto" && kv_cache_dtype != "bfloat16") {
-    fail("--kv-cache-dtype {} is not supported; use auto", kv_cache_dtype);
+  const bool fp8_kv = kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3";
+  if (!fp8_kv && kv_cache_dtype != "auto" && kv_cache_dtype != "bfloat16") {
+    fail("--kv-cache-dtype {} is not supported; use auto or fp8", kv_cache_dtype);
   }
   EngineOptions options = engine;
   options.threads = threads > 0 ? threads : usable_cores();
   options.checkpoint.threads = options.threads;
   options.checkpoint.dummy = load_format == "dummy";
+  options.checkpoint.fp8_kv = fp8_kv;
   options.asked_for_half = dtype == "half" || dtype == "float16";
   options.arithmetic.float32 = dtype == "float32" || dtype == "float";
   options.arithmetic.may_approximate = !options.arithmetic.float32 && options.checkpoint.activations == "auto";

@@ -56,6 +56,12 @@ RmsNorm Decoder::read_norm(const std::string& module, int size) {
   return norm;
 }
 
+void Decoder::read_kv_format(const std::string& module, AttentionLayer& attention) {
+  const std::optional<KvScales> scales = checkpoint_.kv_scales(module, attention.problem.latent);
+  attention.problem.fp8 = scales.has_value();
+  attention.kv_scales = scales.value_or(KvScales{});
+}
+
 Part Decoder::with_bias(const Module& module, ModuleWeights weights, bool biased) {
   Part part{module.name, std::move(weights.scheme), {std::move(weights.source)}};
   if (biased) part.values.bias = checkpoint_.vector(module.name + ".bias", module.outputs, 0);

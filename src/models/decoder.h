@@ -68,6 +68,7 @@ class Decoder {
  private:
   std::string name_in(int layer, std::string_view module) const;
   RmsNorm read_norm(const std::string& module, int size);
+  void read_kv_format(const std::string& module, AttentionLayer& attention);
   Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
   Part with_bias(const Module& module, ModuleWeights weights, bool biased);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);

@@ -203,11 +203,12 @@ void Decoder::add_latent_attention(int layer) {
       by_head(*model_, expansion, shape, fold_values, "values"),
       {*model_, {read_part({name + ".o_proj", hidden, shape.heads * shape.value}, biased)}, {Epilogue::kAccumulate}}};
 
-  const AttentionLayer attention{
+  AttentionLayer attention{
       .problem = {.heads = shape.heads, .kv_heads = 1, .head_dim = shape.cached(), .latent = true},
       .score_scale = rope_.score_factor / std::sqrt(static_cast<float>(shape.plain + shape.rotary)),
       .rope = rope_.rope,
       .kv_kind = model_->kv_kind(0)};
+  read_kv_format(name, attention);
   const AttentionSlot& slot = model_->attentions.emplace_back(AttentionSlot{name, attention});
   model_->blocks.push_back(std::make_unique<LatentAttention>(*model_, shape, std::move(layers), slot));
 }

@@ -48,6 +48,7 @@ void Decoder::add_self_attention(int layer, const AttentionStyle& style) {
   attention.problem.window = style.window;
   attention.problem.index = style.index;
   attention.kv_kind = model_->kv_kind(style.window);
+  read_kv_format(name, attention);
   if (style.head_norms) {
     attention.query_norm = read_norm(name + ".q_norm", heads_.head_dim);
     attention.key_norm = read_norm(name + ".k_norm", heads_.head_dim);

@@ -3,8 +3,10 @@
 #include <optional>
 #include <vector>
 
+#include "formats/kv_scales.h"
 #include "ops/linear.h"
 #include "ops/matrix.h"
+#include "ops/platform.h"
 
 namespace nybble {
 
@@ -33,6 +35,7 @@ struct AttentionProblem {
   int window = 0;       // keys that a query sees, its own included; 0 for all before it
   bool latent = false;  // the keys are the values too, and are cached once
   BlockIndex index;
+  bool fp8 = false;  // keys and values are cached as E4M3; index keys never are
 
   bool operator==(const AttentionProblem&) const = default;
 
@@ -43,6 +46,12 @@ struct AttentionProblem {
   int output_columns() const { return heads * head_dim; }
   // For each token.
   int cached_values() const { return (kv_heads + value_heads()) * head_dim + index.dim; }
+
+  // What keys and values are rounded to.
+  Element kv_type(const Arithmetic& arithmetic) const { return fp8 ? Element::kE4M3 : index_type(arithmetic); }
+  static Element index_type(const Arithmetic& arithmetic) {
+    return arithmetic.float32 ? Element::kF32 : Element::kBF16;
+  }
 };
 
 // Channel i and channel i + frequencies.size() turn by the fp32 product position * frequencies[i], and are then
@@ -65,9 +74,10 @@ struct AttentionLayer {
   std::vector<float> sinks;  // if any, a score for each head that takes its share of the softmax and has no value
   std::optional<RmsNorm> index_query_norm;
   std::optional<RmsNorm> index_key_norm;
+  KvScales kv_scales;  // both 1 unless the cache is FP8, and equal if it is latent
 };
 
-// An attention layer and its KV cache, in the kernel's own layout: bf16, or fp32 under Arithmetic::float32.
+// An attention layer and its KV cache, in the kernel's own layout.
 // A page may hold anything, NaN too, past the end of its sequence.
 class Attention {
  public:

@@ -31,19 +31,26 @@ AttentionLayer with_sinks(AttentionLayer layer) {
   return layer;
 }
 
-const std::vector<AttentionLayer> kLayers = {make_layer({9, 3, 64}, false, 64),
-                                             make_layer({7, 1, 128}, true, 128),
-                                             make_layer({2, 2, 80}, false, 40),
-                                             make_layer({20, 1, 32, 45}, false, 32),
-                                             make_layer({2, 1, 256}, true, 256),
-                                             make_layer({4, 2, 16, 7}, true, 16),
-                                             with_sinks(make_layer({8, 1, 64}, false, 64)),
-                                             with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
-                                             make_layer({3, 1, 576, 0, true}, false, 64),
-                                             make_layer({18, 1, 88, 0, true}, false, 24),
-                                             make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
-                                             make_layer({6, 2, 32, 0, false, {40, 24, 5, 2}}, true, 16),
-                                             make_layer({2, 2, 64, 0, false, {32, 5, 40, 0}}, false, 32)};
+// These scales make the largest keys saturate and many values subnormal.
+AttentionLayer in_fp8(AttentionLayer layer) {
+  layer.problem.fp8 = true;
+  layer.kv_scales = {0.007F, layer.problem.latent ? 0.007F : 23.0F};
+  return layer;
+}
+
+std::vector<AttentionLayer> also_in_fp8(std::vector<AttentionLayer> layers) {
+  for (size_t i = 0, count = layers.size(); i < count; ++i) layers.push_back(in_fp8(layers[i]));
+  return layers;
+}
+
+const std::vector<AttentionLayer> kLayers = also_in_fp8(
+    {make_layer({9, 3, 64}, false, 64), make_layer({7, 1, 128}, true, 128), make_layer({2, 2, 80}, false, 40),
+     make_layer({20, 1, 32, 45}, false, 32), make_layer({2, 1, 256}, true, 256), make_layer({4, 2, 16, 7}, true, 16),
+     with_sinks(make_layer({8, 1, 64}, false, 64)), with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
+     make_layer({3, 1, 576, 0, true}, false, 64), make_layer({18, 1, 88, 0, true}, false, 24),
+     make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
+     make_layer({6, 2, 32, 0, false, {40, 24, 5, 2}}, true, 16),
+     make_layer({2, 2, 64, 0, false, {32, 5, 40, 0}}, false, 32)});
 
 // Plays a schedule over scattered pages that were first filled with NaN. Returns each sequence's output rows.
 class Player {
@@ -80,6 +87,13 @@ class Player {
       }
     }
     return results;
+  }
+
+  // The outputs of a new sequence whose tokens come in one step.
+  std::vector<float> play_rows(const std::vector<float>& qkv) {
+    Step step;
+    add_span(step, 0, 0, std::ssize(qkv) / qkv_.columns);
+    return run(step, qkv);
   }
 
  private:
@@ -127,7 +141,8 @@ class AttentionKernels : public DeviceTest {
       const std::vector<std::string> kernels = accepting(kernel_table().attention, platform, layer.problem, arithmetic);
       EXPECT_TRUE(!kernels.empty() && kernels.front() != kEmulation);
       for (const std::string& kernel : kernels) {
-        SCOPED_TRACE(fmt::format("{} {}: head size {}", kernel, platform.simd, layer.problem.head_dim));
+        SCOPED_TRACE(fmt::format("{} {}: head size {}, {} KV", kernel, platform.simd, layer.problem.head_dim,
+                                 to_string(layer.problem.kv_type(arithmetic))));
         check(platform, kernel);
       }
     }
@@ -147,10 +162,12 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
           Player(detect_platform("cpu"), arithmetic, kEmulation, layer, 2, bf16_queries).play(schedule);
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
         const auto actual = Player(platform, arithmetic, kernel, layer).play(schedule);
-        // In bf16 the queries and the weights of the values may be rounded, as well as the cache.
+        // In bf16 the queries and the weights of the values may be rounded, as well as the cache. The last bit of a
+        // key can tip its rounding, which in FP8 is a long step.
+        const double tolerance = layer.problem.fp8 ? 0.02 : (float32 ? 2e-5 : 0.012);
         for (size_t sequence = 0; sequence < expected.size(); ++sequence) {
           EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.heads * layer.problem.head_dim),
-                    float32 ? 2e-5 : 0.012);
+                    tolerance);
         }
       });
     }
@@ -166,6 +183,35 @@ TEST_P(AttentionKernels, GiveTheSameBitsForAnyChunkingAndThreads) {
                   Player(platform, arithmetic, kernel, layer, 3).play(chunked)[0]);
     });
   }
+}
+
+// A token that sees only itself gets its value back.
+TEST_P(AttentionKernels, KeepEveryFp8CodeAndSaturate) {
+  constexpr int kChannels = 256;
+  AttentionLayer layer = in_fp8(make_layer({1, 1, kChannels}, false, 0));
+  layer.kv_scales.value = 4;
+  std::vector<float> expected(kChannels);
+  for (int code = 0; code < kChannels; ++code) expected[code] = 4 * decode(Element::kE4M3, code);
+  std::vector<float> qkv(2 * kChannels);
+  qkv.insert(qkv.end(), expected.begin(), expected.end());
+  for (const auto& [channel, value] : {std::pair(0x7E, 1e9F), std::pair(0xFE, -INFINITY)})
+    qkv[2 * kChannels + channel] = value;
+  for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+    const std::vector<float> actual = Player(platform, {}, kernel, layer).play_rows(qkv);
+    for (int code = 0; code < kChannels; ++code) {
+      EXPECT_TRUE(std::isnan(expected[code]) ? std::isnan(actual[code]) : actual[code] == expected[code])
+          << "code " << code << " gives " << actual[code];
+    }
+  });
+}
+
+TEST_P(AttentionKernels, PassOnAnFp8KeyThatIsNan) {
+  const AttentionLayer layer = in_fp8(make_layer({1, 1, 64}, false, 0));
+  std::vector<float> qkv = random_values(2 * layer.problem.input_columns(), 1);
+  qkv[64 + 5] = std::nanf("");
+  for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+    EXPECT_TRUE(std::isnan(Player(platform, {}, kernel, layer).play_rows(qkv).back()));
+  });
 }
 
 NYBBLE_TEST_ON_DEVICES(AttentionKernels);

@@ -206,6 +206,20 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
   }
 }
 
+TEST(Selection, AnFp8CacheHalvesAllButIndexKeys) {
+  for (const std::string& name : kPlatforms) {
+    const auto bytes = [&](AttentionProblem problem, bool fp8) {
+      problem.fp8 = fp8;
+      const Selection selection = select_attention(kernel_table(), named_platform(name), problem, {}, {});
+      EXPECT_TRUE(selection.description.ends_with(fp8 ? "e4m3 KV" : "bf16 KV"));
+      return selection.bytes;
+    };
+    for (const AttentionProblem& problem : {AttentionProblem{28, 4, 128}, AttentionProblem{16, 1, 576, 0, true}})
+      EXPECT_EQ(2 * bytes(problem, true), bytes(problem, false));
+    EXPECT_EQ(bytes({16, 2, 128, 0, false, {64, 128, 2, 1}}, true), kPageTokens * (2 * 2 * 128 + 2 * 64));
+  }
+}
+
 TEST(Selection, NamesAreCheckedOnce) {
   const auto resolve = [](const KernelOverrides& overrides) { return resolve_overrides(kernel_table(), overrides); };
   EXPECT_EQ(resolve({.linear = "CPU_Float"}).linear, "cpu_float");

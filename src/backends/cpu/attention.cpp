@@ -3,6 +3,7 @@
 // The cache is [page][KV head][keys, values]. Both are cut into bands two vectors wide: keys as [band of tokens]
 // [channel][token], values as [band of channels][token][channel]. So scores and outputs are the same small product,
 // with no sum across lanes, and a page is read front to back. In bf16 the two vectors of a band share 32-bit lanes.
+// The scales of an FP8 cache are applied to the queries and to the outputs.
 //
 // Keys are taken in segments that start at fixed positions. Each segment gets a softmax of its own, and the segments
 // are merged in order. A query's arithmetic is thus the same whether a thread walks all its segments or the segments
@@ -59,7 +60,7 @@ Softmax weigh(float* scores, Range all, Range seen) {
   return {hn::GetLane(highest), sum_of(total)};
 }
 
-template <typename Stored>
+template <typename Stored, typename StoredIndex>
 class PagedAttention final : public Attention {
  public:
   PagedAttention(const Context& context, const AttentionLayer& layer)
@@ -212,6 +213,7 @@ class PagedAttention final : public Attention {
   void store(const QueryTile& tile, const Matrix& qkv, int worker) const {
     const int size = shape_.head_dim;
     const int half = std::ssize(layer_.rope.frequencies);
+    const float query_scale = layer_.score_scale * layer_.kv_scales.key * kStoredStep<Stored>;
     float* head = context_.workspace.of_worker(worker);
     for (int row = tile.first_row, position = tile.first_position; row < tile.first_row + tile.rows;
          ++row, ++position) {
@@ -219,7 +221,7 @@ class PagedAttention final : public Attention {
       float* source = qkv.row<float>(row);
       for (int h = 0; h < shape_.heads; ++h, source += size) {
         prepare_head(source, size, layer_.query_norm, factors, half, head);
-        for (int i = 0; i < size; ++i) source[i] = head[i] * layer_.score_scale;
+        for (int i = 0; i < size; ++i) source[i] = head[i] * query_scale;
       }
       for (int h = 0; h < shape_.kv_heads; ++h, source += size) {
         prepare_head(source, size, layer_.key_norm, factors, half, head);
@@ -236,13 +238,22 @@ class PagedAttention final : public Attention {
     }
   }
 
+  static void put_scaled(Stored* band, int i, float value, float scale) {
+    if constexpr (sizeof(Stored) == 1) {
+      band[i] = encode_kv(value, scale);
+    } else {
+      put(band, i, value);
+    }
+  }
+
   void store_token(const QueryTile& tile, int kv_head, int position, const float* key, const float* value) const {
     const int token = position % kPageTokens;
+    const KvScales scales = layer_.kv_scales;
     Stored* band = keys_at(tile, kv_head, position) + token / kBand * kBand * shape_.head_dim;
     Stored* values = values_at(tile, kv_head, position) + token * kBand;
     for (int i = 0; i < shape_.head_dim; ++i) {
-      if (!shape_.latent) put(band + i * kBand, token % kBand, key[i]);
-      put(values + i / kBand * kBand * kPageTokens, i % kBand, value[i]);
+      if (!shape_.latent) put_scaled(band + i * kBand, token % kBand, key[i], scales.key);
+      put_scaled(values + i / kBand * kBand * kPageTokens, i % kBand, value[i], scales.value);
     }
   }
 
@@ -328,7 +339,7 @@ class PagedAttention final : public Attention {
 
   void finish(const Job& job, Rows merged, const Matrix& output) const {
     for (int q = 0; q < queries(job); ++q) {
-      const float inverse = 1 / softmax_of(merged[q]).total;
+      const float inverse = layer_.kv_scales.value * kStoredStep<Stored> / softmax_of(merged[q]).total;
       float* result = head_of(job, q, output);
       for (int i = 0; i < shape_.head_dim; ++i) result[i] = merged[q][i] * inverse;
     }
@@ -342,13 +353,19 @@ class PagedAttention final : public Attention {
   int channels_;   // of a head, padded to whole bands
   size_t stride_;  // of a query or a partial result
   RopeTable& rope_;
-  IndexCache<Stored> index_;
+  IndexCache<StoredIndex> index_;
   HostBuffer cache_;
 };
 
+template <typename Wide>
+std::unique_ptr<Attention> load_with(const Context& context, const AttentionLayer& layer) {
+  if (layer.problem.fp8) return std::make_unique<PagedAttention<uint8_t, Wide>>(context, layer);
+  return std::make_unique<PagedAttention<Wide, Wide>>(context, layer);
+}
+
 std::unique_ptr<Attention> load(const Context& context, const AttentionLayer& layer) {
-  if (context.backend.options().arithmetic.float32) return std::make_unique<PagedAttention<float>>(context, layer);
-  return std::make_unique<PagedAttention<uint16_t>>(context, layer);
+  return context.backend.options().arithmetic.float32 ? load_with<float>(context, layer)
+                                                      : load_with<uint16_t>(context, layer);
 }
 
 }  // namespace

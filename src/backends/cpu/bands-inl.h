@@ -19,8 +19,12 @@ constexpr int kRegisterQueries = kRegisters == 16 ? 6 : 8;
 // Where value i of a band is stored.
 template <typename Stored>
 constexpr int place_in_band(int i) {
-  return sizeof(Stored) == sizeof(float) ? i : i % kLanes * 2 + i / kLanes;
+  return sizeof(Stored) == sizeof(uint16_t) ? i % kLanes * 2 + i / kLanes : i;
 }
+
+// What the results of get() must be multiplied by.
+template <typename Stored>
+constexpr float kStoredStep = sizeof(Stored) == 1 ? 256 : 1;
 
 HWY_INLINE void put(float* band, int i, float value) { band[i] = value; }
 HWY_INLINE void put(uint16_t* band, int i, float value) { band[place_in_band<uint16_t>(i)] = encode_bf16(value); }
@@ -33,6 +37,21 @@ HWY_INLINE void get(const uint16_t* band, Floats& low, Floats& high) {
   const Ints pairs = hn::BitCast(kI32, hn::Load(kU16, band));
   low = low_bf16(pairs);
   high = high_bf16(pairs);
+}
+// E4M3 goes through fp16, whose exponent has one bit more. Only the code of NaN carries into that bit.
+HWY_INLINE void get(const uint8_t* band, Floats& low, Floats& high) {
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, decltype(kI16)>(), reinterpret_cast<const int8_t*>(band));
+  const auto fields = hn::And(hn::BitCast(kU16, hn::ShiftLeft<7>(hn::PromoteTo(kI16, codes))), hn::Set(kU16, 0xBF80));
+  const auto halves = hn::OrAnd(fields, hn::Add(fields, hn::Set(kU16, 0x80)), hn::Set(kU16, 0x4000));
+  const auto widen = [](auto bits) HWY_ATTR {
+    const Floats values = hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits));
+    // Without F16C, Highway makes a large number of NaN.
+    if (HWY_TARGET != HWY_SSE4) return values;
+    return hn::Or(values, hn::VecFromMask(kF32, hn::Gt(hn::Abs(values), hn::Set(kF32, 2.0F))));
+  };
+  const hn::Half<std::remove_const_t<decltype(kU16)>> half;
+  low = widen(hn::LowerHalf(half, halves));
+  high = widen(hn::UpperHalf(half, halves));
 }
 
 // One row of floats a query.

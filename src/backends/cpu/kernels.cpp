@@ -88,17 +88,18 @@ KernelTable kernels() {
   const Kernel<AttentionProblem> paged = {
       kPagedKernel,
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return platform_objection(platform); },
-      [](const Platform& platform, const AttentionProblem&, const Arithmetic& arithmetic) {
-        return fmt::format("{} fp32 tiles, {} KV", platform.simd, arithmetic.float32 ? "fp32" : "bf16");
+      [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+        return fmt::format("{} fp32 tiles, {} KV", platform.simd, to_string(problem.kv_type(arithmetic)));
       },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
-        const uint64_t value_bytes = arithmetic.float32 ? 4 : 2;
-        return value_bytes * (problem.kv_heads * page_values(problem, find_simd(platform.simd)->lanes) +
-                              kPageTokens * problem.index.dim);
+        const uint64_t value_bytes = bit_width(problem.kv_type(arithmetic)) / 8;
+        const uint64_t index_bytes = bit_width(AttentionProblem::index_type(arithmetic)) / 8;
+        return value_bytes * problem.kv_heads * page_values(problem, find_simd(platform.simd)->lanes) +
+               index_bytes * kPageTokens * problem.index.dim;
       },
-      // The last bit of a key can tip its rounding to bf16.
-      [](const Platform&, const AttentionProblem&, const Arithmetic& arithmetic) {
-        return arithmetic.float32 ? kFp32Tolerance : 0.01;
+      // The last bit of a key can tip its rounding.
+      [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+        return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : 0.01;
       }};
   return {{int8, floats}, {paged}, {renamed(int8, kInt8Experts), renamed(floats, kFloatExperts)}};
 }

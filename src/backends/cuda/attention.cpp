@@ -16,9 +16,10 @@ class PagedAttention : public Attention {
     };
     const StepLimits& limits = context.options.limits;
     args_ = {.shape = layer.problem,
-             .channels = emulated ? layer.problem.head_dim : padded_head(layer.problem),
+             .channels = emulated ? emulated_head(layer.problem) : padded_head(layer.problem),
              .kv_kind = layer.kv_kind,
-             .score_scale = layer.score_scale,
+             .score_scale = layer.score_scale * layer.kv_scales.key,
+             .kv_scales = layer.kv_scales,
              .frequencies = keep(layer.rope.frequencies),
              .rotated_pairs = static_cast<int>(layer.rope.frequencies.size()),
              .rope_factor = layer.rope.factor,
@@ -40,9 +41,8 @@ class PagedAttention : public Attention {
   }
 
   void allocate_cache(int pages) override {
-    cache_ = DeviceBuffer(sizeof(uint16_t) * pages * (args_.shape.kv_heads + args_.shape.value_heads()) * kPageTokens *
-                          args_.channels);
-    args_.cache = cache_.as<uint16_t>();
+    cache_ = DeviceBuffer(pages * kv_page_bytes(args_.shape, args_.channels));
+    args_.cache = cache_.as<uint8_t>();
     if (sparse()) index_cache_ = DeviceBuffer(sizeof(uint16_t) * pages * kPageTokens * args_.index.channels);
     args_.index.cache = index_cache_.as<uint16_t>();
   }

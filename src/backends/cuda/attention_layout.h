@@ -1,6 +1,7 @@
 #pragma once
 
-// The KV cache on a GPU is [page][KV head][keys, then values][token][channel] in bf16. A latent one has no values.
+// The KV cache on a GPU is [page][KV head][keys, then values][token][channel] in bf16 or E4M3. A latent one has no
+// values.
 
 #include "ops/attention.h"
 
@@ -15,6 +16,19 @@ constexpr int padded_head(const AttentionProblem& shape) {
   if (shape.latent) return round_up(shape.head_dim, kLatentSlice);
   return shape.head_dim <= 64 ? 64 : (shape.head_dim <= 128 ? 128 : kWidestHead);
 }
+constexpr int emulated_head(const AttentionProblem& shape) {
+  return shape.fp8 ? round_up(shape.head_dim, 16) : shape.head_dim;
+}
 constexpr int padded_index(const AttentionProblem& shape) { return round_up(shape.index.dim, 32); }
+
+// Of one layer, without its index keys.
+constexpr size_t kv_page_bytes(const AttentionProblem& shape, int channels) {
+  return (shape.fp8 ? sizeof(uint8_t) : sizeof(uint16_t)) * kPageTokens * channels *
+         (shape.latent ? shape.kv_heads : 2 * shape.kv_heads);
+}
+
+// In E4M3, the two halves of every 16 channels alternate. ldmatrix moves pairs of bytes, and in this order the even
+// and the odd bytes of what it gives a lane are each a fragment of mma, with or without its transposition.
+constexpr int fp8_place(int channel) { return channel / 16 * 16 + channel % 8 * 2 + channel % 16 / 8; }
 
 }  // namespace nybble::cuda

@@ -43,12 +43,11 @@ constexpr Kernel<AttentionProblem> kPaged = {
       if (problem.head_dim <= widest) return std::nullopt;
       return fmt::format("heads of {} channels are wider than {}", problem.head_dim, widest);
     },
-    [](const Platform&, const AttentionProblem&, const Arithmetic&) -> std::string {
-      return "bf16 tensor cores, online softmax in fp32, bf16 KV";
+    [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+      return fmt::format("bf16 tensor cores, online softmax in fp32, {} KV", to_string(problem.kv_type(arithmetic)));
     },
     [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
-      return sizeof(uint16_t) * kPageTokens *
-             ((problem.kv_heads + problem.value_heads()) * padded_head(problem) + padded_index(problem));
+      return kv_page_bytes(problem, padded_head(problem)) + sizeof(uint16_t) * kPageTokens * padded_index(problem);
     },
     [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
 

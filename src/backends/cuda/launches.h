@@ -187,7 +187,8 @@ struct AttentionArgs {
   AttentionProblem shape;
   int channels = 0;  // of a head in the cache and in `queries`
   int kv_kind = 0;
-  float score_scale = 1;
+  float score_scale = 1;  // times the scale of the keys
+  KvScales kv_scales;
   const float* frequencies = nullptr;
   int rotated_pairs = 0;
   float rope_factor = 1;
@@ -197,7 +198,7 @@ struct AttentionArgs {
   IndexArgs index;
   Matrix qkv;
   uint16_t* queries = nullptr;  // [row][head][channel]
-  uint16_t* cache = nullptr;
+  void* cache = nullptr;
   float* partials = nullptr;     // for each of partial_blocks(), [kHeadsInTile][partial_floats()]
   uint32_t* arrivals = nullptr;  // zero between launches
   Matrix output;

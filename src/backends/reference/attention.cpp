@@ -7,7 +7,7 @@
 namespace nybble::reference {
 namespace {
 
-// The cache is [page][token][keys, values, index key] in fp32, rounded to bf16 unless the user asked for fp32.
+// The cache is [page][token][keys, values, index key] in fp32, rounded as the problem and the arithmetic ask.
 class EmulatedAttention : public Attention {
  public:
   EmulatedAttention(HostBackend& backend, AttentionLayer layer)
@@ -42,6 +42,8 @@ class EmulatedAttention : public Attention {
     return cache_.as<float>() + (page * kPageTokens + position % kPageTokens) * shape_.cached_values();
   }
 
+  float rounded(float value) const { return backend_.options().arithmetic.float32 ? value : round_to_bf16(value); }
+
   void store(const SequenceSpan& span, int position, float* row) const {
     const auto prepare = [&](std::span<float> head, bool query, const std::optional<RmsNorm>& norm) {
       if (norm) normalize(*norm, head);
@@ -52,14 +54,17 @@ class EmulatedAttention : public Attention {
       prepare(head_of(row, head), head < shape_.heads, head < shape_.heads ? layer_.query_norm : layer_.key_norm);
     }
     float* kept = cached(span, position);
-    float* end = std::copy(head_of(row, shape_.heads).data(), row + shape_.index_column(), kept);
+    for (int head = 0; head < shape_.kv_heads + shape_.value_heads(); ++head) {
+      const float scale = head < shape_.kv_heads ? layer_.kv_scales.key : layer_.kv_scales.value;
+      for (const float value : head_of(row, shape_.heads + head))
+        *kept++ = shape_.fp8 ? decode(Element::kE4M3, encode_kv(value, scale)) * scale : rounded(value);
+    }
     if (index_.dim > 0) {
       for (int head = 0; head < shape_.kv_heads; ++head)
         prepare(index_head_of(row, head), true, layer_.index_query_norm);
       prepare(index_head_of(row, shape_.kv_heads), false, layer_.index_key_norm);
-      end = std::ranges::copy(index_head_of(row, shape_.kv_heads), end).out;
+      for (const float value : index_head_of(row, shape_.kv_heads)) *kept++ = rounded(value);
     }
-    if (!backend_.options().arithmetic.float32) std::transform(kept, end, kept, round_to_bf16);
   }
 
   std::vector<int> visible_keys(const SequenceSpan& span, int position, std::span<const float> index_query) const {

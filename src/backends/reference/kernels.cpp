@@ -1,5 +1,7 @@
 #include "backends/reference/kernels.h"
 
+#include <fmt/core.h>
+
 #include "formats/plain_weights.h"
 
 namespace nybble::reference {
@@ -27,13 +29,15 @@ KernelTable kernels() {
       }};
   const Kernel<AttentionProblem> attention = {
       kEmulation, no_objection<AttentionProblem>,
-      [](const Platform&, const AttentionProblem&, const Arithmetic& arithmetic) -> std::string {
-        return arithmetic.float32 ? "one key at a time, fp32 KV" : "one key at a time, bf16 KV";
+      [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+        return fmt::format("one key at a time, {} KV", to_string(problem.kv_type(arithmetic)));
       },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
         if (platform.device == Device::kCpu) return sizeof(float) * kPageTokens * problem.cached_values();
-        // A GPU pads index keys.
-        return sizeof(uint16_t) * kPageTokens * (problem.cached_values() + (-problem.index.dim & 31));
+        // A GPU pads index keys, and heads in FP8.
+        const size_t head_bytes = problem.fp8 ? round_up(problem.head_dim, 16) : sizeof(uint16_t) * problem.head_dim;
+        return kPageTokens * ((problem.kv_heads + problem.value_heads()) * head_bytes +
+                              sizeof(uint16_t) * round_up(problem.index.dim, 32));
       },
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) {
         return platform.device == Device::kCpu ? 1e-9 : kBf16AttentionTolerance;

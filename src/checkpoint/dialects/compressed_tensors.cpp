@@ -77,7 +77,7 @@ ActivationRounding read_inputs(const Setting& args) {
 class CompressedTensors : public Dialect {
  public:
   explicit CompressedTensors(const Setting& config)
-      : ignored_(config["ignore"]), transforms_(config["transform_config"]) {
+      : ignored_(config["ignore"]), transforms_(config["transform_config"]), kv_scheme_(config["kv_cache_scheme"]) {
     const Setting sparsity = config["sparsity_config"]["format"];
     if (sparsity.keyword("dense") != "dense") sparsity.reject("names a sparse format, which is not supported");
     for (const auto& [name, group] : config["config_groups"].entries()) {
@@ -144,6 +144,8 @@ class CompressedTensors : public Dialect {
     });
   }
 
+  void check_fp8_kv(const std::string& /*attention*/) const override { check_kv_cache_scheme(kv_scheme_); }
+
  private:
   static void read_input_scale(ModuleReader& reader, const Setting& group) {
     ActivationRounding& rounding = *reader.scheme().activations;
@@ -168,6 +170,7 @@ class CompressedTensors : public Dialect {
 
   Targets ignored_;
   OnlineTransforms transforms_;
+  Setting kv_scheme_;
   std::vector<std::pair<Targets, Setting>> groups_;
 };
 

@@ -52,6 +52,19 @@ Setting read_side_file(const std::filesystem::path& folder, std::string& method)
 
 }  // namespace
 
+void reject_kv_scheme(const Setting& scheme) {
+  scheme.reject("is not E4M3 with one static scale for a layer, as --kv-cache-dtype fp8 is; leave the flag out");
+}
+
+void check_kv_cache_scheme(const Setting& scheme) {
+  const bool fits = scheme.is_string()
+                        ? scheme.keyword() == "fp8"
+                        : scheme["num_bits"].value_or(8) == 8 && scheme["type"].keyword("float") == "float" &&
+                              scheme["strategy"].keyword("tensor") == "tensor" && !scheme["dynamic"].is_string() &&
+                              !scheme["dynamic"].value_or(false);
+  if (!fits) reject_kv_scheme(scheme);
+}
+
 std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config) {
   Setting quantization =
       config["quantization_config"] | text_config(config)["quantization_config"] | config["compression_config"];

@@ -44,7 +44,14 @@ class Dialect {
   // Whether the config asks for a dynamic scale over a whole batch. That would let requests change each other's
   // answers, so the scheme has one for each token.
   virtual bool shares_scales_across_tokens() const { return false; }
+
+  // Fails if the config gives an attention module a quantized cache other than E4M3 with one static scale.
+  virtual void check_fp8_kv(const std::string& /*attention*/) const {}
 };
+
+[[noreturn]] void reject_kv_scheme(const Setting& scheme);
+// For the `kv_cache_scheme` of compressed-tensors, and for ModelOpt's, which may also be the name of an algorithm.
+void check_kv_cache_scheme(const Setting& scheme);
 
 // The reader for a model's quantization config, wherever its producer keeps that; null if there is none.
 std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config);

@@ -55,6 +55,10 @@ class ModelOpt : public Dialect {
     return reader.finish();
   }
 
+  void check_fp8_kv(const std::string& /*attention*/) const override {
+    check_kv_cache_scheme(config_["kv_cache_quant_algo"] | config_["kv_cache_scheme"]);
+  }
+
  private:
   Setting layer_config(const std::string& module) const {
     return mixed_ ? config_["quantized_layers"][module] : config_;

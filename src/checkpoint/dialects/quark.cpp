@@ -200,6 +200,15 @@ class Quark : public Dialect {
            std::ranges::any_of(overrides_, shares, &std::pair<std::string, Setting>::second);
   }
 
+  void check_fp8_kv(const std::string& attention) const override {
+    for (const char* projection : {".k_proj", ".v_proj"}) {
+      const Setting spec = layer_config(attention + projection)["output_tensors"];
+      const bool fits = spec.is_object() && spec["dtype"].keyword() == "fp8_e4m3" &&
+                        spec["qscheme"].keyword("per_tensor") == "per_tensor" && !spec["is_dynamic"].value_or(false);
+      if (spec && !fits) reject_kv_scheme(spec);
+    }
+  }
+
  private:
   // Integers in groups are stored transposed.
   void read_integers(ModuleReader& reader, const Setting& spec) const {

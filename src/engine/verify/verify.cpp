@@ -88,7 +88,7 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
   const bool same_bits = platform.device == Device::kCpu || backend.arithmetic.batch_invariant;
   Verification result{.decode_tolerance = same_bits ? 0 : kBf16Divergence};
   std::optional<StoredLogits> prefilled;
-  const bool rounds = rounds_activations(*plan.model);
+  const bool rounds = rounds_activations(*plan.model) || engine_options.checkpoint.fp8_kv;
   if (!same_bits && (rounds || plan.model->has_experts())) prefilled.emplace();
   Recording recording;
   for (const RouterSlot& slot : plan.model->routers) {
@@ -115,6 +115,7 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
     // Rounding turns the noise of bf16 into flipped codes, until decode and prefill differ as two independent roundings
     // would: by twice what the rounding costs this model.
     engine_options.checkpoint.activations = "none";
+    engine_options.checkpoint.fp8_kv = false;
     Engine unrounded(make_plan(folder, platform, engine_options));
     result.decode_tolerance += 2 * compare_with_prefill(unrounded, tokens, *prefilled).worst_quarter_kl;
   }

@@ -13,9 +13,9 @@ NYBBLE_DEVICE Range visible_in_page(const AttentionArgs& args, int position, int
 
 // A block takes 64 rows of one head, 16 a warp, and streams their pages through shared memory. Pages are taken in
 // order from their absolute positions, so a row's bits do not depend on how its prompt was cut.
-template <int kChannels>
+template <typename Stored, int kChannels>
 __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) {
-  using Page = SharedPage<kChannels>;
+  using Page = SharedPage<Stored, kChannels>;
   extern __shared__ __align__(128) uint8_t shared[];
   const uint32_t base = shared_address(shared);
   const int lane = threadIdx.x % kWarp;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
   const int rows[2] = {min(warp_first + lane / 4, span.rows - 1), min(warp_first + lane / 4 + 8, span.rows - 1)};
   const auto fetch = [&](int page) {
     if (page < pages.end) {
-      Page::template fetch<128>(page_at(args, span, page, kv_head), end - page * kPageTokens, threadIdx.x,
+      Page::template fetch<128>(page_at<Stored>(args, span, page, kv_head), end - page * kPageTokens, threadIdx.x,
                                 base + page % kPrefillStages * Page::kBytes);
     }
     commit_copies();
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
 
   wait_for_last_kernel();
   for (int i = 0; i < kPrefillStages - 1; ++i) fetch(pages.begin + i);
-  AttentionWarp<kChannels> state;
+  AttentionWarp<Stored, kChannels> state;
   state.load_queries(query_at(args, span.first_row + rows[0], head), query_at(args, span.first_row + rows[1], head),
                      lane);
   for (int page = pages.begin; page < pages.end; ++page) {
@@ -100,15 +100,20 @@ class Pieces {
 
 template <int kChannels>
 constexpr int kDecodeWarps = kChannels <= 128 ? 4 : 2;
+// A warp's shared memory holds one page in bf16 or two in FP8, and in the end its partial result.
+template <int kChannels>
+constexpr int kDecodeWarpBytes = SharedPage<uint16_t, kChannels>::kBytes;
 
 // For decoding, and for every row under a block index. The 16 queries of a warp are heads that share a KV head, so that
 // it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory; the last
 // block to finish merges the blocks.
-template <int kChannels, bool kSparse>
+template <typename Stored, int kChannels, bool kSparse>
 __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(const AttentionArgs args) {
-  using Page = SharedPage<kChannels>;
+  using Page = SharedPage<Stored, kChannels>;
   constexpr int kWarps = kDecodeWarps<kChannels>;
   constexpr int kHeadFloats = partial_floats(kChannels);
+  // With room for two pages, a warp attends to the one before that which it has just asked for.
+  constexpr int kLag = kIsFp8<Stored> ? 1 : 0;
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
   if (kSparse) wait_for_last_kernel();
@@ -129,27 +134,33 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   const int first_piece = blockIdx.z * pieces_a_split + warp;
   const int end_piece = min(pieces.count, first_piece - warp + pieces_a_split);
   if (blockIdx.z >= splits) return;
-  uint8_t* own = shared + warp * Page::kBytes;
+  uint8_t* own = shared + warp * kDecodeWarpBytes<kChannels>;
+  const auto stage_of = [&](int piece) { return shared_address(own) + piece / kWarps % (kLag + 1) * Page::kBytes; };
+  Range last_keys;
   Range next_keys;
-  const uint16_t* next_page =
-      first_piece < end_piece ? page_at(args, span, pieces.at(first_piece, next_keys), kv_head) : nullptr;
-  AttentionWarp<kChannels> state;
+  const Stored* next_page =
+      first_piece < end_piece ? page_at<Stored>(args, span, pieces.at(first_piece, next_keys), kv_head) : nullptr;
+  AttentionWarp<Stored, kChannels> state;
   if (next_page == nullptr) wait_for_last_kernel();
-  for (int piece = first_piece; piece < end_piece; piece += kWarps) {
+  for (int piece = first_piece; piece < end_piece + kLag * kWarps; piece += kWarps) {
     // Only the last page is written in this step, so any other can be read before the wait.
     if (piece == pieces.count - 1) wait_for_last_kernel();
     const Range keys = next_keys;
-    Page::template fetch<kWarp>(next_page, keys.end, lane, shared_address(own));
+    if (piece < end_piece) Page::template fetch<kWarp>(next_page, keys.end, lane, stage_of(piece));
     commit_copies();
-    if (piece + kWarps < end_piece) next_page = page_at(args, span, pieces.at(piece + kWarps, next_keys), kv_head);
+    if (piece + kWarps < end_piece)
+      next_page = page_at<Stored>(args, span, pieces.at(piece + kWarps, next_keys), kv_head);
     if (piece == first_piece) {
       wait_for_last_kernel();
       state.load_queries(query_at(args, row, first_head + min(lane / 4, heads - 1)),
                          query_at(args, row, first_head + min(lane / 4 + 8, heads - 1)), lane);
     }
-    wait_for_copies<0>();
+    wait_for_copies<kLag>();
     __syncwarp();
-    state.attend(shared_address(own), args.score_scale, {keys, keys}, lane);
+    const Range ready = kLag == 0 ? keys : last_keys;
+    if (kLag == 0 || piece > first_piece)
+      state.attend(stage_of(piece - kLag * kWarps), args.score_scale, {ready, ready}, lane);
+    last_keys = keys;
     __syncwarp();
   }
 
@@ -166,7 +177,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   // One loop for both merges keeps the code short, which matters in a kernel that runs each instruction once.
   const float* parts = reinterpret_cast<const float*>(shared);
   int count = kWarps;
-  int stride = Page::kBytes / sizeof(float);
+  int stride = kDecodeWarpBytes<kChannels> / sizeof(float);
 #pragma unroll 1
   for (bool final = splits == 1;; final = true, parts = partials, count = splits, stride = kSplitFloats) {
 #pragma unroll 1
@@ -186,30 +197,35 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   }
 }
 
-template <int kChannels>
+template <typename Stored, int kChannels>
 cudaError_t launch_both(const Queue& queue, const AttentionArgs& args) {
-  constexpr int kPageBytes = SharedPage<kChannels>::kBytes;
+  constexpr int kPageBytes = SharedPage<Stored, kChannels>::kBytes;
   const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
   const auto launch_rows = [&](auto* kernel, int rows) {
     return launch(queue, kernel, dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)),
-                  kDecodeWarps<kChannels> * kWarp, kDecodeWarps<kChannels> * kPageBytes, args);
+                  kDecodeWarps<kChannels> * kWarp, kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args);
   };
-  if (args.shape.index.dim > 0) return launch_rows(attend_rows<kChannels, true>, args.step.rows);
+  if (args.shape.index.dim > 0) return launch_rows(attend_rows<Stored, kChannels, true>, args.step.rows);
   cudaError_t status = cudaSuccess;
   if (args.step.query_tiles > 0) {
-    status = launch(queue, attend_prefill<kChannels>, args.step.query_tiles * args.shape.heads, 128,
+    status = launch(queue, attend_prefill<Stored, kChannels>, args.step.query_tiles * args.shape.heads, 128,
                     kPrefillStages * kPageBytes, args);
   }
   return status != cudaSuccess || args.step.decoding == 0
              ? status
-             : launch_rows(attend_rows<kChannels, false>, args.step.decoding);
+             : launch_rows(attend_rows<Stored, kChannels, false>, args.step.decoding);
+}
+
+template <typename Stored>
+cudaError_t launch_by_width(const Queue& queue, const AttentionArgs& args) {
+  if (args.channels == 64) return launch_both<Stored, 64>(queue, args);
+  return args.channels == 128 ? launch_both<Stored, 128>(queue, args) : launch_both<Stored, 256>(queue, args);
 }
 
 }  // namespace
 
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args) {
-  if (args.channels == 64) return launch_both<64>(queue, args);
-  return args.channels == 128 ? launch_both<128>(queue, args) : launch_both<256>(queue, args);
+  return args.shape.fp8 ? launch_by_width<uint8_t>(queue, args) : launch_by_width<uint16_t>(queue, args);
 }
 
 }  // namespace nybble::cuda

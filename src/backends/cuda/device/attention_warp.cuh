@@ -12,20 +12,30 @@ NYBBLE_DEVICE float with_sink(const AttentionArgs& args, int head, float highest
   return args.sinks == nullptr ? total : total + exp2f(__ldg(args.sinks + head) * kLog2E - highest);
 }
 
+// The odd bytes of a word of E4M3 as a pair of bf16, exactly. sm_80 has no instruction for this.
+NYBBLE_DEVICE uint32_t widen_odd_bytes(uint32_t codes) {
+  constexpr uint32_t kRebias = 0x7B807B80;  // 2^120
+  const uint32_t pair = multiply_pairs(mask_or(codes, 0x80008000, (codes >> 4) & 0x07F007F0), kRebias);
+  // The code of NaN has become 480. It alone overflows here, and infinity times zero is NaN again.
+  constexpr uint32_t kOverflow = 0x7B0C7B0C;  // 2^128 / 468
+  return as_bits(__hfma2(as_pair(multiply_pairs(pair, kOverflow)), as_pair(0), as_pair(pair)));
+}
+NYBBLE_DEVICE uint32_t widen_even_bytes(uint32_t codes) { return widen_odd_bytes(codes << 8); }
+
 // A page of one KV head in shared memory: swizzled rows, first the keys and then the values.
-template <int kChannels>
+template <typename Stored, int kChannels>
 struct SharedPage {
-  static constexpr int kRowBytes = 2 * kChannels;
+  static constexpr int kRowBytes = sizeof(Stored) * kChannels;
   static constexpr int kBytes = 2 * kPageTokens * kRowBytes;
 
   // Tokens from `valid` on become zeros: they may hold NaN, which a weight of zero would not cancel.
   template <int kThreads>
-  static NYBBLE_DEVICE void fetch(const uint16_t* page, int valid, int thread, uint32_t to) {
-    constexpr int kChunks = kChannels / 8;
+  static NYBBLE_DEVICE void fetch(const Stored* page, int valid, int thread, uint32_t to) {
+    constexpr int kChunks = kRowBytes / 16;
 #pragma unroll
     for (int first = 0; first < 2 * kPageTokens * kChunks; first += kThreads) {
       const int row = (first + thread) / kChunks;
-      copy_async(to + swizzled<kRowBytes>(row, thread % kChunks), page + (first + thread) * 8,
+      copy_async(to + swizzled<kRowBytes>(row, thread % kChunks), page + (first + thread) * kChunkChannels<Stored>,
                  row % kPageTokens < valid ? 16 : 0);
     }
   }
@@ -33,9 +43,9 @@ struct SharedPage {
 
 // A warp's online softmax for 16 queries, a page at a time. Lane 4g + t holds queries g and g + 8, which index 0 and 1
 // below. A page that a query cannot see leaves its bits as they were.
-template <int kChannels>
+template <typename Stored, int kChannels>
 struct AttentionWarp {
-  static constexpr int kRowBytes = SharedPage<kChannels>::kRowBytes;
+  static constexpr int kRowBytes = SharedPage<Stored, kChannels>::kRowBytes;
 
   uint4 queries[kChannels / 16];
   float4 sums[kChannels / 8] = {};
@@ -60,12 +70,19 @@ struct AttentionWarp {
 
   NYBBLE_DEVICE void score(uint32_t page, float4 (&products)[kPageTokens / 8], int lane) const {
 #pragma unroll
-    for (int i = 0; i < kChannels / 32; ++i) {
+    for (int i = 0; i < kRowBytes / 64; ++i) {
 #pragma unroll
       for (int j = 0; j < kPageTokens / 8; ++j) {
         const uint4 keys = load_matrices(page + swizzled<kRowBytes>(8 * j + lane % 8, 4 * i + lane / 8));
-        multiply_add(products[j], queries[2 * i], keys.x, keys.y);
-        multiply_add(products[j], queries[2 * i + 1], keys.z, keys.w);
+        if constexpr (kIsFp8<Stored>) {
+          const uint32_t chunks[4] = {keys.x, keys.y, keys.z, keys.w};
+#pragma unroll
+          for (int k = 0; k < 4; ++k)
+            multiply_add(products[j], queries[4 * i + k], widen_even_bytes(chunks[k]), widen_odd_bytes(chunks[k]));
+        } else {
+          multiply_add(products[j], queries[2 * i], keys.x, keys.y);
+          multiply_add(products[j], queries[2 * i + 1], keys.z, keys.w);
+        }
       }
     }
   }
@@ -106,11 +123,18 @@ struct AttentionWarp {
     for (int j = 0; j < kPageTokens / 16; ++j) {
       const uint4 operand = {weights[0][2 * j], weights[1][2 * j], weights[0][2 * j + 1], weights[1][2 * j + 1]};
 #pragma unroll
-      for (int i = 0; i < kChannels / 16; ++i) {
+      for (int i = 0; i < kRowBytes / 32; ++i) {
         const uint4 values =
             load_matrices_transposed(page + swizzled<kRowBytes>(16 * j + lane % 16, 2 * i + lane / 16));
-        multiply_add(sums[2 * i], operand, values.x, values.y);
-        multiply_add(sums[2 * i + 1], operand, values.z, values.w);
+        if constexpr (kIsFp8<Stored>) {
+          multiply_add(sums[4 * i], operand, widen_even_bytes(values.x), widen_even_bytes(values.y));
+          multiply_add(sums[4 * i + 1], operand, widen_odd_bytes(values.x), widen_odd_bytes(values.y));
+          multiply_add(sums[4 * i + 2], operand, widen_even_bytes(values.z), widen_even_bytes(values.w));
+          multiply_add(sums[4 * i + 3], operand, widen_odd_bytes(values.z), widen_odd_bytes(values.w));
+        } else {
+          multiply_add(sums[2 * i], operand, values.x, values.y);
+          multiply_add(sums[2 * i + 1], operand, values.z, values.w);
+        }
       }
     }
   }
@@ -120,7 +144,7 @@ struct AttentionWarp {
                            int lane) const {
     const float whole = whole_total(query);
     if (!wanted) return;
-    const float inverse = 1 / with_sink(args, head, highest[query], whole);
+    const float inverse = args.kv_scales.value / with_sink(args, head, highest[query], whole);
     uint16_t* output = args.output.row<uint16_t>(row) + head * args.shape.head_dim;
 #pragma unroll
     for (int i = 0; i < kChannels / 8; ++i) {
@@ -183,7 +207,7 @@ struct Partial {
   }
 
   NYBBLE_DEVICE void write(const AttentionArgs& args, int row, int head, int channel) const {
-    const float inverse = 1 / with_sink(args, head, highest, total);
+    const float inverse = args.kv_scales.value / with_sink(args, head, highest, total);
     auto* output = reinterpret_cast<uint32_t*>(args.output.row<uint16_t>(row) + head * args.shape.head_dim + channel);
     if (channel < args.shape.head_dim) output[0] = make_pair(sums.x * inverse, sums.y * inverse);
     if (channel + 2 < args.shape.head_dim) output[1] = make_pair(sums.z * inverse, sums.w * inverse);

@@ -69,7 +69,13 @@ NYBBLE_DEVICE bool is_kept(const AttentionArgs& args, int row, int kv_head, int 
   return kept;
 }
 
+NYBBLE_DEVICE float cached(const uint16_t* head, int channel) { return decode_bf16(head[channel]); }
+NYBBLE_DEVICE float cached(const uint8_t* head, int channel) {
+  return decode(Element::kE4M3, head[fp8_place(channel)]);
+}
+
 // One warp for a head of a row, one key at a time.
+template <typename Stored>
 __global__ void attend(const AttentionArgs args) {
   extern __shared__ float sums[];
   wait_for_last_kernel();
@@ -84,20 +90,19 @@ __global__ void attend(const AttentionArgs args) {
   for (int at = first_visible(args, position); at <= position; ++at) {
     const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
     if (!is_kept(args, row, kv_head, position, at)) continue;
-    const uint16_t* key = page_at(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;
-    const uint16_t* value = args.shape.latent ? key : key + kPageTokens * args.channels;
+    const Stored* key = page_at<Stored>(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;
+    const Stored* value = args.shape.latent ? key : key + kPageTokens * args.channels;
     float score = 0;
-    for (int i = threadIdx.x; i < args.channels; i += kWarp) score += decode_bf16(query[i]) * decode_bf16(key[i]);
+    for (int i = threadIdx.x; i < args.channels; i += kWarp) score += decode_bf16(query[i]) * cached(key, i);
     score = reduce_lanes(score, kWarp, Add()) * args.score_scale;
     const float shrink = expf(highest - fmaxf(highest, score));
     highest = fmaxf(highest, score);
     const float weight = expf(score - highest);
     total = total * shrink + weight;
-    for (int i = threadIdx.x; i < args.channels; i += kWarp)
-      sums[i] = sums[i] * shrink + weight * decode_bf16(value[i]);
+    for (int i = threadIdx.x; i < args.channels; i += kWarp) sums[i] = sums[i] * shrink + weight * cached(value, i);
   }
-  for (int i = threadIdx.x; i < args.channels; i += kWarp)
-    args.output.row<uint16_t>(row)[head * args.channels + i] = to_bf16(sums[i] / total);
+  for (int i = threadIdx.x; i < args.shape.head_dim; i += kWarp)
+    args.output.row<uint16_t>(row)[head * args.shape.head_dim + i] = to_bf16(sums[i] / total * args.kv_scales.value);
 }
 
 }  // namespace
@@ -118,7 +123,8 @@ cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, con
 }
 
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args) {
-  return launch(queue, attend, dim3(args.step.rows, args.shape.heads), kWarp, sizeof(float) * args.channels, args);
+  return launch(queue, args.shape.fp8 ? attend<uint8_t> : attend<uint16_t>, dim3(args.step.rows, args.shape.heads),
+                kWarp, sizeof(float) * args.channels, args);
 }
 
 }  // namespace nybble::cuda

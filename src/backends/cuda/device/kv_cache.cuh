@@ -4,10 +4,18 @@
 
 namespace nybble::cuda {
 
+// Kernels take the type that the cache stores as a parameter: uint16_t for bf16, or uint8_t for E4M3.
+template <typename Stored>
+inline constexpr bool kIsFp8 = sizeof(Stored) == 1;
+// The channels in 16 bytes.
+template <typename Stored>
+inline constexpr int kChunkChannels = 16 / sizeof(Stored);
+
 // One KV head of a sequence's page number `index`: kPageTokens keys, and then as many values.
-NYBBLE_DEVICE uint16_t* page_at(const AttentionArgs& args, const SequenceSpan& span, int index, int kv_head) {
+template <typename Stored>
+NYBBLE_DEVICE Stored* page_at(const AttentionArgs& args, const SequenceSpan& span, int index, int kv_head) {
   const size_t page = args.step.pages[span.page_table(args.kv_kind) + index];
-  return args.cache +
+  return static_cast<Stored*>(args.cache) +
          (page * args.shape.kv_heads + kv_head) * (args.shape.latent ? 1 : 2) * kPageTokens * args.channels;
 }
 

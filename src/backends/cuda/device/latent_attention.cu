@@ -9,12 +9,16 @@
 namespace nybble::cuda {
 namespace {
 
-using Warp = AttentionWarp<kLatentSlice>;
-constexpr int kSliceBytes = kPageTokens * Warp::kRowBytes;
 constexpr int kProducts = kPageTokens / 8;
-constexpr int kWarpBytes = 2 * kSliceBytes + kProducts * kWarp * sizeof(float4);
+template <typename Stored>
+constexpr int kSliceBytes = sizeof(Stored) * kPageTokens * kLatentSlice;
+template <typename Stored>
+constexpr int kWarpBytes = 2 * kSliceBytes<Stored> + kProducts * kWarp * sizeof(float4);
 
+template <typename Stored>
 __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_latent(const AttentionArgs args) {
+  using Warp = AttentionWarp<Stored, kLatentSlice>;
+  constexpr int kChunks = Warp::kRowBytes / 16;
   extern __shared__ __align__(128) uint8_t shared[];
   let_next_kernel_start();
   wait_for_last_kernel();
@@ -32,16 +36,19 @@ __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_l
   const Range pages = {static_cast<int>(blockIdx.z) * pages_a_split,
                        min(all_pages, static_cast<int>(blockIdx.z + 1) * pages_a_split)};
 
-  const auto slice_of = [&](int page) { return shared_address(shared) + warp * kWarpBytes + page % 2 * kSliceBytes; };
+  const auto slice_of = [&](int page) {
+    return shared_address(shared) + warp * kWarpBytes<Stored> + page % 2 * kSliceBytes<Stored>;
+  };
   const auto shares_of = [&](int other) {
-    return reinterpret_cast<float4*>(shared + other * kWarpBytes + 2 * kSliceBytes) + lane;
+    return reinterpret_cast<float4*>(shared + other * kWarpBytes<Stored> + 2 * kSliceBytes<Stored>) + lane;
   };
   const auto fetch = [&](int page) {
     if (page < pages.end) {
-      const uint16_t* from = page_at(args, span, page, 0) + warp * kLatentSlice + lane % 8 * 8;
+      const Stored* from =
+          page_at<Stored>(args, span, page, 0) + warp * kLatentSlice + lane % kChunks * kChunkChannels<Stored>;
 #pragma unroll
-      for (int token = lane / 8; token < kPageTokens; token += 4) {
-        copy_async(slice_of(page) + swizzled<Warp::kRowBytes>(token, lane % 8), from + token * args.channels,
+      for (int token = lane / kChunks; token < kPageTokens; token += kWarp / kChunks) {
+        copy_async(slice_of(page) + swizzled<Warp::kRowBytes>(token, lane % kChunks), from + token * args.channels,
                    page * kPageTokens + token <= position ? 16 : 0);
       }
     }
@@ -103,8 +110,10 @@ __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_l
 cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args) {
   const int warps = args.channels / kLatentSlice;
   const int head_tiles = ceil_div(args.shape.heads, kHeadsInTile);
-  return launch(queue, attend_latent, dim3(args.step.rows, head_tiles, key_splits(queue, args.step.rows * head_tiles)),
-                warps * kWarp, warps * kWarpBytes, args);
+  const dim3 grid(args.step.rows, head_tiles, key_splits(queue, args.step.rows * head_tiles));
+  if (args.shape.fp8)
+    return launch(queue, attend_latent<uint8_t>, grid, warps * kWarp, warps * kWarpBytes<uint8_t>, args);
+  return launch(queue, attend_latent<uint16_t>, grid, warps * kWarp, warps * kWarpBytes<uint16_t>, args);
 }
 
 }  // namespace nybble::cuda

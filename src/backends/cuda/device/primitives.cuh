@@ -73,7 +73,7 @@ NYBBLE_DEVICE void wait_for_copies() {
 // Where 16-byte chunk `chunk` of a row lies in shared memory, moved so that eight rows never share a bank.
 template <int kRowBytes>
 NYBBLE_DEVICE uint32_t swizzled(int row, int chunk) {
-  return row * kRowBytes + (chunk ^ (row & 7)) * 16;
+  return row * kRowBytes + (chunk ^ (kRowBytes == 64 ? (row >> 1) & 3 : row & 7)) * 16;
 }
 
 // Four 8 x 8 matrices of 16-bit values; each eight lanes give the addresses of one's rows.

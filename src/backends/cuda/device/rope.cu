@@ -12,9 +12,10 @@ struct Head {
   int column;  // in a row of the input
   int size;
   int channels;  // with the padding
-  uint16_t* to;
+  void* to;
   HeadNorm norm;
   bool turns = true;
+  float kv_scale = 0;  // 0 for queries and index keys, which are always bf16
 };
 
 constexpr int heads_in_row(const AttentionProblem& shape) {
@@ -22,6 +23,7 @@ constexpr int heads_in_row(const AttentionProblem& shape) {
          (shape.index.dim > 0 ? shape.kv_heads + 1 : 0);
 }
 
+template <typename Stored>
 NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, int row, int head) {
   const AttentionProblem& shape = args.shape;
   const int position = position_of(span, row);
@@ -34,15 +36,17 @@ NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, 
   if (head < shape.heads)
     return {head * shape.head_dim, shape.head_dim, args.channels, query_at(args, row, head), args.query_norm};
   const bool value = head >= shape.heads + shape.kv_heads;
-  uint16_t* page = page_at(args, span, position / kPageTokens, (head - shape.heads) % shape.kv_heads);
+  Stored* page = page_at<Stored>(args, span, position / kPageTokens, (head - shape.heads) % shape.kv_heads);
   return {head * shape.head_dim,
           shape.head_dim,
           args.channels,
           page + ((value ? kPageTokens : 0) + position % kPageTokens) * args.channels,
           value ? HeadNorm{} : args.key_norm,
-          !value};
+          !value,
+          value ? args.kv_scales.value : args.kv_scales.key};
 }
 
+template <typename Stored>
 __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args) {
   let_next_kernel_start();
   const int row = blockIdx.x;
@@ -51,8 +55,14 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   if (index >= heads_in_row(args.shape)) return;
   const SequenceSpan span = span_of(args, row);
   const int position = position_of(span, row);
-  const Head head = head_at(args, span, row, index);
-  uint16_t* to = head.to;
+  const Head head = head_at<Stored>(args, span, row, index);
+  const auto store = [&](int i, float value) {
+    if (kIsFp8<Stored> && head.kv_scale != 0) {
+      static_cast<uint8_t*>(head.to)[fp8_place(i)] = encode_kv(value, head.kv_scale);
+    } else {
+      static_cast<uint16_t*>(head.to)[i] = to_bf16(value);
+    }
+  };
   const float* norm = head.norm.weight;
   const int pairs = head.turns ? args.rotated_pairs : 0;
   const auto turn_of = [&](int pair) {
@@ -78,17 +88,18 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
     const float2 turn = i < kWarp ? early_turns[0] : (i < 2 * kWarp ? early_turns[1] : turn_of(i));
     const float first = channel(i);
     const float second = channel(i + pairs);
-    to[i] = to_bf16((first * turn.x - second * turn.y) * args.rope_factor);
-    to[i + pairs] = to_bf16((second * turn.x + first * turn.y) * args.rope_factor);
+    store(i, (first * turn.x - second * turn.y) * args.rope_factor);
+    store(i + pairs, (second * turn.x + first * turn.y) * args.rope_factor);
   }
-  for (int i = 2 * pairs + lane; i < head.channels; i += kWarp) to[i] = i < head.size ? to_bf16(channel(i)) : 0;
+  for (int i = 2 * pairs + lane; i < head.channels; i += kWarp) store(i, i < head.size ? channel(i) : 0);
 }
 
 }  // namespace
 
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args) {
   const dim3 grid(args.step.rows, ceil_div(heads_in_row(args.shape), kWarps));
-  return launch(queue, rope_and_store, grid, kWarps * kWarp, 0, args);
+  return launch(queue, args.shape.fp8 ? rope_and_store<uint8_t> : rope_and_store<uint16_t>, grid, kWarps * kWarp, 0,
+                args);
 }
 
 }  // namespace nybble::cuda
