@@ -1,90 +1,25 @@
 #include "cli/command_line.h"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cstdlib>
 #include <new>
 
 #include "base/log.h"
-#include "base/strings.h"
 #include "cli/commands.h"
+#include "cli/flags/model_flags.h"
+#include "cli/flags/serve_command.h"
+#include "cli/flags/serve_environment.h"
+#include "cli/flags/serve_flags.h"
+#include "cli/flags/usage_error.h"
 
 namespace nybble::cli {
 namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
-
-const CLI::Validator& count() {
-  static const CLI::Validator kCount = CLI::Range(1, 1 << 24).description("");
-  return kCount;
-}
-
-CLI::Validator one_of(const std::vector<std::string>& names) { return CLI::IsMember(names, CLI::ignore_case); }
-
-std::string lower(const std::string& text) { return ascii_lower(text); }
-
-void add_threads_and_rounding(CLI::App& command, ModelOptions& options) {
-  command.add_option("--threads", options.threads, "CPU threads; default: the physical cores within the CPU quota")
-      ->check(CLI::Range(1, 1024).description(""));
-  command
-      .add_option("--activations", options.engine.checkpoint.activations,
-                  "Activation rounding; auto does what the checkpoint declares")
-      ->transform(one_of({"auto", "none", "mxfp4", "mxfp6", "mxfp8", "fp8", "int8"}));
-  command
-      .add_option("--rotation", options.engine.checkpoint.rotation,
-                  "When quantizing, a block Hadamard of this size, a power of two")
-      ->check(CLI::Range(2, 1 << 14).description(""));
-}
-
-// Returns --quantization.
-CLI::Option* add_source_options(CLI::App& command, ModelOptions& options) {
-  command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
-  command.add_option("--hf-overrides", options.engine.checkpoint.config_overrides,
-                     "A JSON object of changes to config.json");
-  return command
-      .add_option("-q,--quantization", options.engine.checkpoint.quantization,
-                  "Quantize a float checkpoint: " + quantizer_names())
-      ->transform(lower);
-}
-
-void add_device_options(CLI::App& command, ModelOptions& options) {
-  command.option_defaults()->group("Device and kernels");
-  command.add_option("--device", options.device, "Where it runs")->transform(one_of({"auto", "cpu", "cuda", "opencl"}));
-  add_threads_and_rounding(command, options);
-  command.add_option("--dtype", options.dtype, "float32 keeps activations and KV in fp32")
-      ->transform(one_of({"auto", "bfloat16", "half", "float16", "float", "float32"}));
-  KernelOverrides& kernels = options.engine.kernels;
-  command.add_option("--linear-backend", kernels.linear, "auto, emulation or a kernel's name");
-  command.add_option("--moe-backend", kernels.moe, "The same, for experts");
-  command.add_option("--attention-backend", kernels.attention, "The same, for attention");
-  command.add_flag("--batch-invariant", options.engine.arithmetic.batch_invariant,
-                   "The same bits in any batch on a GPU; always so on the CPU");
-}
-
-void add_model_options(CLI::App& command, ModelOptions& options) {
-  EngineOptions& engine = options.engine;
-  command.option_defaults()->group("Model");
-  add_source_options(command, options);
-  command.add_option("--load-format", options.load_format, "dummy makes random weights from config.json")
-      ->transform(one_of({"auto", "safetensors", "dummy"}));
-  const std::map<std::string, int> units = {{"k", 1000}, {"K", 1024}, {"m", 1000000}, {"M", 1 << 20}};
-  command
-      .add_option("--max-model-len", engine.max_model_len,
-                  "Tokens of context, such as 8192 or 8K; default: the model's")
-      ->transform(CLI::AsNumberWithUnit(units, CLI::AsNumberWithUnit::CASE_SENSITIVE).description(""))
-      ->check(count());
-  command
-      .add_option("--max-num-batched-tokens", engine.max_num_batched_tokens,
-                  "Tokens a step; default: 512 on a CPU, 8192 on a GPU")
-      ->check(count());
-  command
-      .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
-                  "The most of the GPU's free memory to use; default: 0.9")
-      ->check(CLI::Range(0.01, 1.0).description(""));
-  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto is bf16")->transform(lower);
-  command.add_option("--tensor-parallel-size", options.tensor_parallel_size, "Also -tp. Must be 1");
-  add_device_options(command, options);
-}
 
 CLI::App& add_command(CLI::App& app, ModelOptions& model, const char* name, const char* purpose, const char* examples) {
   CLI::App& command = *app.add_subcommand(name, purpose)->footer(fmt::format("Examples:\n{}", examples));
@@ -221,13 +156,27 @@ std::string respell(std::string argument) {
   return argument;
 }
 
-}  // namespace
+// Only for the list of commands: CLI11 cannot read vLLM's syntax, so start_server() does.
+void add_serve(CLI::App& app) {
+  app.add_subcommand("serve", kServePurpose)->callback([] { fail_usage("serve must be the first argument"); });
+}
 
-int run_command_line(const std::vector<std::string>& arguments) {
+void start_server(const std::vector<std::string>& arguments) {
+  const ServeCommand command = parse_serve_command(arguments, read_environment(environ));
+  if (command.wants_help) {
+    print(serve_help());
+    return;
+  }
+  for (const std::string& line : command.notices) notice("{}", line);
+  for (const auto& [name, value] : command.hub_variables) ::setenv(name.c_str(), value.c_str(), 1);
+  serve(command.model, command.server);
+}
+
+int run_other_command(const std::vector<std::string>& arguments) {
   CLI::App app("Runs low-bit language models straight from their Hugging Face checkpoints.", "nybble");
   app.footer(
       "Examples:\n  nybble run HuggingFaceTB/SmolLM2-135M-Instruct -q int8 \"What is gravity?\"\n"
-      "  nybble explain ./my-model\n  nybble run --help");
+      "  nybble serve ./my-model --port 8000\n  nybble explain ./my-model\n  nybble run --help");
   app.set_version_flag("--version", "nybble " NYBBLE_VERSION);
   app.require_subcommand(0, 1);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
@@ -241,6 +190,7 @@ int run_command_line(const std::vector<std::string>& arguments) {
   BenchOptions bench_options;
   BenchKernelsOptions bench_kernels_options;
   add_run(app, model, run_options);
+  add_serve(app);
   add_score(app, model, score_options);
   add_explain(app, model, explain_options);
   add_verify(app, model, verify_flags);
@@ -259,6 +209,18 @@ int run_command_line(const std::vector<std::string>& arguments) {
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
   } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+}
+
+}  // namespace
+
+int run_command_line(const std::vector<std::string>& arguments) {
+  try {
+    if (arguments.empty() || arguments.front() != "serve") return run_other_command(arguments);
+    start_server({arguments.begin() + 1, arguments.end()});
+    return 0;
+  } catch (const UsageError& error) {
     log_line("error", fmt::format("{}; see --help", error.what()));
     return kWrongUsage;
   } catch (const std::bad_alloc&) {

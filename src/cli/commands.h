@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/model_options.h"
+#include "server/options.h"
 
 namespace nybble::cli {
 
@@ -28,6 +29,8 @@ struct RunOptions {
   std::vector<std::string> stop;
 };
 void run(const ModelOptions& model, const RunOptions& options);
+
+void serve(const ModelOptions& model, const server::Options& options);
 
 struct ScoreOptions {
   std::string text_file;
