@@ -40,9 +40,8 @@ Json dotted_value(const std::string& text) {
 
 std::optional<double> parse_number(std::string_view text) {
   double number = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, number);
-  return error == std::errc() && end == last && std::isfinite(number) ? std::optional(number) : std::nullopt;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() && std::isfinite(number) ? std::optional(number) : std::nullopt;
 }
 
 std::optional<uint64_t> parse_size(std::string_view text) {
