@@ -3,3 +3,4 @@ nybble_layer(text USES nybble_base PRIVATE_USES PkgConfig::pcre2 PkgConfig::utf8
 add_subdirectory(tokenizer)
 add_subdirectory(template)
 add_subdirectory(reply)
+add_subdirectory(grammar)

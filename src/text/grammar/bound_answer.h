@@ -1,0 +1,13 @@
+#pragma once
+
+#include "text/grammar/constraints.h"
+#include "text/grammar/token_index.h"
+
+namespace nybble {
+
+// Replies whose whole answer is one value of a grammar: any kind of spec but kFree.
+std::shared_ptr<const ReplyGrammar> compile_bound_answer(const ConstraintSpec& spec,
+                                                         std::shared_ptr<const TokenIndex> index,
+                                                         std::vector<int32_t> end_tokens);
+
+}  // namespace nybble

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/reply/syntax.h"
+#include "text/token_constraint.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace nybble {
+
+// What a request asks of the answer. The reasoning is always free.
+struct ConstraintSpec {
+  enum class Kind {
+    kFree,  // but for the arguments of calls to tools with "strict": true
+    kJsonObject,
+    kJsonSchema,
+    kChoice,
+    kCalls,  // {"name": ..., "arguments": ...}
+  };
+  Kind kind = Kind::kFree;
+  std::shared_ptr<const Json> schema;  // kJsonSchema
+  std::vector<std::string> choices;    // kChoice: exactly one of these texts
+  std::shared_ptr<const Json> tools;   // kCalls and kFree: OpenAI's chat `tools` array, or null
+  bool several_calls = false;          // kCalls: an array of one or more
+  ReplySyntax syntax;
+  std::vector<int32_t> end_tokens;  // not empty
+};
+
+// Compiled once for a request, and shared by its replies.
+class ReplyGrammar {
+ public:
+  virtual ~ReplyGrammar() = default;
+
+  // The constraint keeps alive all that it needs.
+  virtual std::unique_ptr<TokenConstraint> start(std::span<const int32_t> prompt) const = 0;
+};
+
+// One for each server. Any number of threads may share it.
+class ConstraintCompiler {
+ public:
+  // `vocabulary` is the model's count of logits. The tokens are indexed when a request first needs them.
+  ConstraintCompiler(Tokenizer tokenizer, int vocabulary);
+
+  // Null if nothing is constrained. A schema that is malformed, unsatisfiable or not enforceable is an error.
+  std::shared_ptr<const ReplyGrammar> compile(const ConstraintSpec& spec) const;
+
+ private:
+  class LazyIndex;
+
+  int vocabulary_;
+  std::shared_ptr<LazyIndex> index_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+#include "text/grammar/grammar.h"
+
+namespace nybble {
+
+// How far the output has come in one node. From any cursor, the node can be completed.
+struct Cursor {
+  enum class Phase : int32_t {
+    kStart,
+    kDone,
+    // In a string.
+    kText,
+    kEscape,
+    kHexDigits,     // of a character that is not known yet
+    kContinuation,  // the same, in UTF-8
+    kTail,          // the rest of a character, where all ways to spell it lead to the same state
+    // In an array, an object or the root.
+    kOpened,
+    kAfterComma,
+    kAfterKey,
+    kAfterColon,
+    kAfterValue,
+    kClosing,
+  };
+
+  NodeId node = 0;
+  Phase phase = Phase::kStart;
+  int32_t place = 0;    // a state of the node's automaton, or the index of an item or a member
+  int32_t length = 0;   // characters of a string, or white space in a container
+  int32_t code = 0;     // the leading bits of a character
+  int32_t missing = 0;  // its digits or bytes that are still to come
+
+  auto operator<=>(const Cursor&) const = default;
+};
+
+}  // namespace nybble

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "text/grammar/automaton.h"
+
+namespace nybble {
+
+// Of arrays and objects, in the output.
+inline constexpr int32_t kMaxNesting = 64;
+
+using NodeId = int32_t;
+// A set of nodes, any of which may stand in some place.
+using ValueId = int32_t;
+
+// Bytes as they are: a number, true, false, null, or one of some texts.
+struct WordNode {
+  std::shared_ptr<const Automaton> bytes;
+};
+
+// A JSON string. Lengths count characters.
+struct StringNode {
+  // What the content leaves open.
+  enum class Freedom {
+    kNone,
+    kAnyStart,  // it refuses some texts, but no start of a text
+    kAnyText,
+  };
+
+  std::shared_ptr<const Automaton> content;
+  Freedom freedom = Freedom::kNone;
+  int32_t min_length = 0;
+  int32_t max_length = kUnbounded;
+  // At [n - 1][state], the length of the shortest way to an accepting state that has at least n characters.
+  std::vector<std::vector<int32_t>> long_distances;
+
+  // Whether the string can be completed within its bounds.
+  bool can_finish(int32_t state, int32_t length) const;
+};
+
+struct ArrayNode {
+  std::vector<ValueId> first_items;
+  ValueId other_items = 0;
+  int32_t min_items = 0;
+  int32_t max_items = kUnbounded;
+
+  ValueId item(int32_t index) const { return index < first_items.size() ? first_items[index] : other_items; }
+};
+
+struct ObjectNode {
+  struct Member {
+    ValueId key;
+    ValueId value;
+    bool required = false;
+  };
+
+  std::vector<Member> members;   // in the order of the output
+  std::optional<Member> others;  // any number of these follow
+};
+
+// The outermost node: a value with up to so many line feeds around it.
+struct RootNode {
+  ValueId value;
+  int32_t feeds_before = 0;
+  int32_t feeds_after = 0;
+};
+
+using Node = std::variant<WordNode, StringNode, ArrayNode, ObjectNode, RootNode>;
+
+// The shapes that an output may take. Nodes refer to values and values to nodes, perhaps in cycles.
+class Grammar {
+ public:
+  NodeId add_node(Node node, CompileBudget& budget);
+  ValueId add_value(std::vector<NodeId> options = {});
+  void set_options(ValueId value, std::vector<NodeId> options) { values_[value].options = std::move(options); }
+  // Finds the heights of all that was added since the last call.
+  void measure();
+
+  const Node& node(NodeId id) const { return nodes_[id].node; }
+  const std::vector<NodeId>& options(ValueId value) const { return values_[value].options; }
+  // The least nesting with which it can be written, or kUnbounded if there is no way within kMaxNesting.
+  int32_t node_height(NodeId id) const { return nodes_[id].height; }
+  int32_t value_height(ValueId value) const { return values_[value].height; }
+  // The values that every instance of the node holds.
+  const std::vector<ValueId>& needs(NodeId id) const { return nodes_[id].needs; }
+
+ private:
+  struct NodeEntry {
+    Node node;
+    std::vector<ValueId> needs;
+    int32_t height = kUnbounded;
+  };
+  struct ValueEntry {
+    std::vector<NodeId> options;
+    int32_t height = kUnbounded;
+  };
+
+  std::vector<NodeEntry> nodes_;
+  std::vector<ValueEntry> values_;
+  size_t measured_nodes_ = 0;
+  size_t measured_values_ = 0;
+};
+
+}  // namespace nybble

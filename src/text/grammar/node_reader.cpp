@@ -1,0 +1,113 @@
+#include "text/grammar/node_reader.h"
+
+#include <algorithm>
+
+#include "text/grammar/string_reader.h"
+
+namespace nybble {
+namespace {
+
+using enum Cursor::Phase;
+
+constexpr int32_t kIndentPerLevel = 4;
+
+Cursor in_phase(const Cursor& cursor, Cursor::Phase phase) { return {cursor.node, phase, cursor.place}; }
+
+std::optional<Cursor> read_word(const WordNode& word, const Cursor& cursor, uint8_t byte) {
+  const std::span<const Automaton::Edge> edges = word.bytes->edges(cursor.place, byte, byte);
+  return edges.empty() ? std::nullopt : std::optional(Cursor{cursor.node, kStart, edges[0].target});
+}
+
+std::optional<Cursor> read_root(const RootNode& root, Cursor cursor, uint8_t byte) {
+  const int32_t most = cursor.phase == kStart ? root.feeds_before : root.feeds_after;
+  return byte == '\n' && ++cursor.length <= most ? std::optional(cursor) : std::nullopt;
+}
+
+// A count that no longer matters stands still, so that cursors repeat and their masks can be kept.
+int32_t next_index(const ArrayNode& array, int32_t index) {
+  if (array.max_items != kUnbounded) return index + 1;
+  return std::min(index + 1, std::max<int32_t>(array.min_items, array.first_items.size()));
+}
+
+}  // namespace
+
+std::optional<Cursor> NodeReader::read(const Cursor& cursor, uint8_t byte) const {
+  const Node& node = grammar_.node(cursor.node);
+  if (const auto* string = std::get_if<StringNode>(&node)) return read_string_byte(*string, cursor, byte);
+  if (const auto* word = std::get_if<WordNode>(&node)) return read_word(*word, cursor, byte);
+  if (const auto* root = std::get_if<RootNode>(&node)) return read_root(*root, cursor, byte);
+  return std::holds_alternative<ArrayNode>(node) ? read_container(cursor, byte, '[', ']')
+                                                 : read_container(cursor, byte, '{', '}');
+}
+
+std::optional<Cursor> NodeReader::read_container(const Cursor& cursor, uint8_t byte, uint8_t opener,
+                                                 uint8_t closer) const {
+  const Cursor::Phase phase = cursor.phase;
+  if (phase == kDone) return std::nullopt;
+  if (phase == kStart) return byte == opener ? std::optional(in_phase(cursor, kOpened)) : std::nullopt;
+  if (phase == kAfterKey) return byte == ':' ? std::optional(in_phase(cursor, kAfterColon)) : std::nullopt;
+  if (byte == ' ' || byte == '\n' || byte == '\t') return read_space(cursor, byte);
+  if (byte == closer && (phase == kOpened || phase == kAfterValue || phase == kClosing) && may_close(cursor)) {
+    return Cursor{cursor.node, kDone};
+  }
+  if (byte != ',' || phase != kAfterValue) return std::nullopt;
+  const Cursor next = in_phase(cursor, kAfterComma);
+  bool has_more = false;
+  for_each_child(next, [&](ValueId, const Cursor&) { has_more = true; });
+  return has_more ? std::optional(next) : std::nullopt;
+}
+
+// A gap is one space, or one line feed and an indent. None comes before a comma or a colon, so a model that wants to
+// close too early is led straight on to what is missing.
+std::optional<Cursor> NodeReader::read_space(Cursor cursor, uint8_t byte) const {
+  if (cursor.phase == kAfterValue) {
+    if (!may_close(cursor)) return std::nullopt;
+    cursor.phase = kClosing;
+  }
+  const int32_t longest = 1 + kIndentPerLevel * (depth_ + 1);
+  const bool starts_gap = cursor.length == 0;
+  if (cursor.length == longest || byte == (starts_gap ? '\t' : '\n')) return std::nullopt;
+  cursor.length = starts_gap && byte == ' ' ? longest : cursor.length + 1;
+  return cursor;
+}
+
+void NodeReader::for_each_child(const Cursor& cursor, ChildVisitor visit) const {
+  const Node& node = grammar_.node(cursor.node);
+  const bool at_entry = cursor.phase == kOpened || cursor.phase == kAfterComma;
+  if (const auto* root = std::get_if<RootNode>(&node)) {
+    if (cursor.phase == kStart) visit(root->value, {cursor.node, kDone});
+  } else if (const auto* array = std::get_if<ArrayNode>(&node)) {
+    if (!at_entry || cursor.place >= array->max_items || !fits(array->item(cursor.place))) return;
+    visit(array->item(cursor.place), {cursor.node, kAfterValue, next_index(*array, cursor.place)});
+  } else if (const auto* object = std::get_if<ObjectNode>(&node)) {
+    if (at_entry) for_each_key(*object, cursor, visit);
+    if (cursor.phase != kAfterColon) return;
+    const bool declared = cursor.place < object->members.size();
+    visit(declared ? object->members[cursor.place].value : object->others->value,
+          {cursor.node, kAfterValue, cursor.place + declared});
+  }
+}
+
+void NodeReader::for_each_key(const ObjectNode& object, const Cursor& cursor, ChildVisitor visit) const {
+  int32_t index = cursor.place;
+  for (; index < object.members.size(); ++index) {
+    const ObjectNode::Member& member = object.members[index];
+    if (fits(member.value)) visit(member.key, {cursor.node, kAfterKey, index});
+    if (member.required) return;
+  }
+  if (object.others && fits(object.others->value)) visit(object.others->key, {cursor.node, kAfterKey, index});
+}
+
+bool NodeReader::may_close(const Cursor& cursor) const {
+  const Node& node = grammar_.node(cursor.node);
+  if (const auto* array = std::get_if<ArrayNode>(&node)) return cursor.place >= array->min_items;
+  const auto rest = std::span(std::get<ObjectNode>(node).members).subspan(cursor.place);
+  return std::ranges::none_of(rest, &ObjectNode::Member::required);
+}
+
+bool NodeReader::is_complete(const Cursor& cursor) const {
+  const auto* word = std::get_if<WordNode>(&grammar_.node(cursor.node));
+  return word != nullptr ? word->bytes->states()[cursor.place].accepting : cursor.phase == kDone;
+}
+
+}  // namespace nybble

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "text/grammar/token_index.h"
+#include "text/reply/syntax.h"
+
+namespace nybble {
+
+// Where a reply stands on its way to the answer, and by which markup it may go on.
+struct ReplyStage {
+  enum class Kind {
+    kMarkup,     // a route must be taken
+    kUndecided,  // a route may be taken, or the answer may start
+    kReasoning,  // any text, until a route is taken
+    kAnswer,
+  };
+  struct Route;
+
+  Kind kind = Kind::kAnswer;
+  std::vector<Route> routes;
+  bool after_tag = false;  // models set their tags on lines of their own
+
+  // Moves along the routes that start with the token. If none does, returns false and stays.
+  bool follow(int32_t token);
+};
+
+struct ReplyStage::Route {
+  std::vector<int32_t> tokens;  // not empty
+  ReplyStage destination;
+};
+
+// The stage at the end of the prompt.
+ReplyStage first_stage(ReasoningSyntax syntax, const TokenIndex& index, std::span<const int32_t> prompt);
+
+}  // namespace nybble

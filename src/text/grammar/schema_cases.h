@@ -1,0 +1,19 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "text/grammar/schema_document.h"
+
+namespace nybble {
+
+// One way to satisfy some schemas, with references followed and a branch of each alternative chosen.
+struct SchemaCase {
+  SchemaList schemas;                             // whose own facts must hold
+  std::map<const Json*, size_t> one_of_branches;  // by the list that each was chosen from
+};
+
+// Treats oneOf as anyOf. To keep its branches apart is left to the caller.
+std::vector<SchemaCase> expand_cases(const SchemaList& schemas, SchemaDocument& document, CompileBudget& budget);
+
+}  // namespace nybble

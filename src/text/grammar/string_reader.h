@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "text/grammar/cursor.h"
+
+namespace nybble {
+
+// Takes one byte of a JSON string, quotes included. Where the content is restricted, \u spells only control characters.
+std::optional<Cursor> read_string_byte(const StringNode& string, Cursor cursor, uint8_t byte);
+
+}  // namespace nybble

@@ -1,0 +1,86 @@
+#include "text/grammar/token_index.h"
+
+#include <algorithm>
+
+#include "text/tokenizer/unicode.h"
+
+namespace nybble {
+namespace {
+
+using Token = std::pair<std::string_view, int32_t>;
+
+std::optional<int32_t> plain_length(std::string_view bytes) {
+  int32_t length = 0;
+  for (; !bytes.empty(); ++length) {
+    const Utf8Start start = classify_utf8(bytes);
+    const bool needs_escape = static_cast<uint8_t>(bytes[0]) < ' ' || bytes[0] == '"' || bytes[0] == '\\';
+    if (start.kind != Utf8Start::Kind::kCharacter || needs_escape) return std::nullopt;
+    bytes.remove_prefix(start.size);
+  }
+  return length <= TokenIndex::kMaxPlainLength ? std::optional(length) : std::nullopt;
+}
+
+TokenIndex::Trie trie_of(std::vector<Token> tokens) {
+  std::ranges::sort(tokens);
+  TokenIndex::Trie trie;
+  std::vector<size_t> path;
+  const auto shorten_path = [&](size_t length) {
+    for (; path.size() > length; path.pop_back()) trie[path.back()].end = trie.size();
+  };
+  std::string_view previous;
+  for (const auto& [bytes, id] : tokens) {
+    const size_t shared = std::ranges::mismatch(bytes, previous).in1 - bytes.begin();
+    // Of two tokens with the same bytes, each needs a last node of its own.
+    shorten_path(std::min(shared, bytes.size() - 1));
+    for (size_t position = path.size(); position < bytes.size(); ++position) {
+      path.push_back(trie.size());
+      trie.push_back({-1, 0, static_cast<uint8_t>(bytes[position]), static_cast<uint8_t>(position)});
+    }
+    trie.back().token = id;
+    previous = bytes;
+  }
+  shorten_path(0);
+  return trie;
+}
+
+void fill_from(std::span<const uint32_t> source, std::span<uint32_t> mask) {
+  std::fill(std::ranges::copy(source, mask.begin()).out, mask.end(), 0);
+}
+
+}  // namespace
+
+TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
+    : tokenizer_(std::move(tokenizer)),
+      vocabulary_(vocabulary),
+      text_mask_((vocabulary + 31) / 32),
+      plain_masks_(kMaxPlainLength + 1, text_mask_) {
+  std::vector<Token> all;
+  std::vector<Token> not_plain;
+  for (int32_t id = 0; id < std::min(vocabulary, tokenizer_.size()); ++id) {
+    const std::string_view bytes = tokenizer_.token_bytes(id);
+    if (bytes.empty() || tokenizer_.is_special(id)) continue;
+    allow_token(text_mask_, id);
+    if (bytes.size() > kMaxTokenBytes) continue;
+    all.emplace_back(bytes, id);
+    if (const std::optional<int32_t> length = plain_length(bytes)) {
+      for (int32_t most = *length; most <= kMaxPlainLength; ++most) allow_token(plain_masks_[most], id);
+    } else {
+      not_plain.emplace_back(bytes, id);
+    }
+  }
+  all_tokens_ = trie_of(std::move(all));
+  tokens_not_plain_ = trie_of(std::move(not_plain));
+}
+
+std::optional<int32_t> TokenIndex::find(std::string_view token) const {
+  const std::optional<int32_t> id = tokenizer_.find(token);
+  return id && *id < vocabulary_ ? id : std::nullopt;
+}
+
+void TokenIndex::fill_with_text_tokens(std::span<uint32_t> mask) const { fill_from(text_mask_, mask); }
+
+void TokenIndex::fill_with_plain_tokens(std::span<uint32_t> mask, int32_t max_length) const {
+  fill_from(plain_masks_[max_length], mask);
+}
+
+}  // namespace nybble

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "text/tokenizer/tokenizer.h"
+
+namespace nybble {
+
+inline void allow_token(std::span<uint32_t> mask, int32_t token) { mask[token / 32] |= 1U << (token % 32); }
+inline void forbid_token(std::span<uint32_t> mask, int32_t token) { mask[token / 32] &= ~(1U << (token % 32)); }
+
+// A vocabulary's tokens of text, arranged for finding all that a grammar allows.
+class TokenIndex {
+ public:
+  // Longer tokens never appear in a grammar's output.
+  static constexpr size_t kMaxTokenBytes = 255;
+  // A plain token has up to this many whole characters, which may all stand in a JSON string as they are. Nearly all
+  // tokens are plain, so inside a string only a few have to be tried.
+  static constexpr int32_t kMaxPlainLength = 32;
+
+  // A trie is a list of these in depth-first order.
+  struct TrieNode {
+    int32_t token;  // that ends here, or -1
+    uint32_t end;   // of the nodes below this one
+    uint8_t byte;
+    uint8_t position;  // of the byte in its tokens
+  };
+  using Trie = std::vector<TrieNode>;
+
+  TokenIndex(Tokenizer tokenizer, int vocabulary);
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  // As Tokenizer::find(), among the tokens that the model can write.
+  std::optional<int32_t> find(std::string_view token) const;
+  const Trie& all_tokens() const { return all_tokens_; }
+  const Trie& tokens_not_plain() const { return tokens_not_plain_; }
+
+  // These two write the whole mask.
+  void fill_with_text_tokens(std::span<uint32_t> mask) const;
+  void fill_with_plain_tokens(std::span<uint32_t> mask, int32_t max_length) const;
+
+ private:
+  Tokenizer tokenizer_;
+  int vocabulary_;
+  Trie all_tokens_;
+  Trie tokens_not_plain_;
+  std::vector<uint32_t> text_mask_;
+  std::vector<std::vector<uint32_t>> plain_masks_;  // by greatest length
+};
+
+}  // namespace nybble

@@ -1,0 +1,79 @@
+#include "text/grammar/value_matcher.h"
+
+#include <algorithm>
+#include <array>
+
+namespace nybble {
+namespace {
+
+// A mask is tens of kilobytes, and every running reply has its own. So only the costly ones are kept.
+constexpr size_t kMaxKeptMasks = 32;
+constexpr size_t kVisitsWorthKeeping = 1024;
+
+}  // namespace
+
+void ValueMatcher::start(NodeId root) {
+  make_room({});
+  state_ = machine_.start(root);
+}
+
+void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers) {
+  if (state_ == ByteMachine::kRefused) {
+    std::ranges::fill(mask, 0);
+  } else {
+    find_text_tokens(mask);
+  }
+  for (const int32_t token : end_tokens_) forbid_token(mask, token);
+  // The vocabulary may lack a byte that the value needs, or have it only as an end token. Then the value is cut short.
+  const bool stuck = std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
+  if (!stuck && !machine_.is_complete(state_)) return;
+  for (const int32_t token : closers) allow_token(mask, token);
+}
+
+void ValueMatcher::accept(int32_t token) {
+  for (const char byte : index_.tokenizer().token_bytes(token)) {
+    if (state_ == ByteMachine::kRefused) return;
+    make_room({&state_, 1});
+    state_ = machine_.next(state_, byte);
+  }
+}
+
+void ValueMatcher::find_text_tokens(std::span<uint32_t> mask) {
+  if (const auto kept = masks_.find(state_); kept != masks_.end() && kept->second.size() == mask.size()) {
+    std::ranges::copy(kept->second, mask.begin());
+    return;
+  }
+  const std::optional<int32_t> free = machine_.free_characters(state_, TokenIndex::kMaxPlainLength);
+  index_.fill_with_plain_tokens(mask, free.value_or(0));
+  if (walk(free ? index_.tokens_not_plain() : index_.all_tokens(), mask) < kVisitsWorthKeeping) return;
+  if (masks_.size() == kMaxKeptMasks) masks_.clear();
+  masks_[state_].assign(mask.begin(), mask.end());
+}
+
+// Allows the tokens that the machine takes, and returns the number of nodes visited.
+size_t ValueMatcher::walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask) {
+  std::array<StateId, TokenIndex::kMaxTokenBytes + 1> path = {state_};
+  size_t visits = 0;
+  for (size_t i = 0; i < trie.size(); ++visits) {
+    const TokenIndex::TrieNode& node = trie[i];
+    make_room(std::span(path).first(node.position + 1));
+    const StateId next = machine_.next(path[node.position], node.byte);
+    if (next == ByteMachine::kRefused) {
+      i = node.end;
+      continue;
+    }
+    if (node.token >= 0) allow_token(mask, node.token);
+    path[node.position + 1] = next;
+    ++i;
+  }
+  state_ = path[0];
+  return visits;
+}
+
+void ValueMatcher::make_room(std::span<StateId> kept) {
+  if (!machine_.is_full()) return;
+  machine_.forget_all_but(kept);
+  masks_.clear();
+}
+
+}  // namespace nybble

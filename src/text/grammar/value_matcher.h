@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "text/grammar/byte_machine.h"
+#include "text/grammar/token_index.h"
+
+namespace nybble {
+
+// Follows a grammar's output token by token. Its arguments must outlive it.
+class ValueMatcher {
+ public:
+  // No token of `end_tokens` is part of a value, since it would end the reply.
+  ValueMatcher(const Grammar& grammar, const TokenIndex& index, std::span<const int32_t> end_tokens)
+      : index_(index), end_tokens_(end_tokens), machine_(grammar) {}
+
+  void start(NodeId root);
+  // Allows the tokens that go on with the value, and `closers` if it is complete.
+  void fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers);
+  void accept(int32_t token);
+
+ private:
+  using StateId = ByteMachine::StateId;
+
+  void find_text_tokens(std::span<uint32_t> mask);
+  size_t walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask);
+  void make_room(std::span<StateId> kept);
+
+  const TokenIndex& index_;
+  std::span<const int32_t> end_tokens_;
+  ByteMachine machine_;
+  StateId state_ = ByteMachine::kRefused;
+  std::map<StateId, std::vector<uint32_t>> masks_;
+};
+
+}  // namespace nybble

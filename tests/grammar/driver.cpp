@@ -1,0 +1,139 @@
+// Lets the Python tests drive structured output: one JSON request a line in, one JSON answer a line out.
+//   {"load": FOLDER, "vocabulary": N, "end": ID} -> {}
+//   {"schema": SCHEMA}                           -> {}
+//   {"walk": SEED}                               -> {"bytes", "mask_seconds"} of a random reply
+//   {"follow": IDS}                              -> {"accepted", "mask_seconds", "mask"}: how many, and what may follow
+// Every answer has "seconds". A failure answers {"error"}.
+
+#include <algorithm>
+#include <bit>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+#include "text/grammar/constraints.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kMaxWalkTokens = 20'000;
+
+class Driver {
+ public:
+  Json answer(const Json& request) {
+    mask_seconds_.clear();
+    if (request.contains("walk")) return walk(request["walk"]);
+    if (request.contains("follow")) return follow(request["follow"]);
+    if (request.contains("load")) {
+      load(request["load"], request["vocabulary"], request["end"]);
+    } else {
+      const auto schema = std::make_shared<Json>(request.at("schema"));
+      grammar_ =
+          compiler_->compile({.kind = ConstraintSpec::Kind::kJsonSchema, .schema = schema, .end_tokens = {end_}});
+    }
+    return Json::object();
+  }
+
+ private:
+  void load(const std::string& folder, int vocabulary, int32_t end) {
+    tokenizer_ = Tokenizer::load(folder);
+    compiler_.emplace(*tokenizer_, vocabulary);
+    end_ = end;
+    mask_.resize((vocabulary + 31) / 32);
+    marks_ = closers_ = {end};
+    for (int32_t id = 0; id < tokenizer_->size(); ++id) {
+      const std::string_view bytes = tokenizer_->token_bytes(id);
+      if (bytes.size() == 1 || bytes.find_first_of("\"\\{}[]") != std::string_view::npos) marks_.push_back(id);
+      if (bytes == "\"" || bytes == "}" || bytes == "]") closers_.push_back(id);
+    }
+  }
+
+  // Draws from the whole vocabulary would seldom leave a string.
+  Json walk(unsigned seed) {
+    std::mt19937 random(seed);
+    const auto constraint = grammar_->start({});
+    std::vector<uint8_t> text;
+    for (size_t count = 0; count < kMaxWalkTokens; ++count) {
+      fill_mask(*constraint);
+      std::vector<int32_t> options;
+      if (const unsigned kind = random() % 8; kind > 0) {
+        const bool closing = kind == 1 || count > 200;
+        std::ranges::copy_if(closing ? closers_ : marks_, back_inserter(options),
+                             [&](int32_t id) { return allows(id); });
+      }
+      if (options.empty()) options = allowed();
+      const int32_t token = options[random() % options.size()];
+      if (token == end_) return {{"bytes", text}, {"mask_seconds", mask_seconds_}};
+      const std::string_view bytes = tokenizer_->token_bytes(token);
+      if (bytes.empty() || tokenizer_->is_special(token)) fail("token {} is not text", token);
+      text.insert(text.end(), bytes.begin(), bytes.end());
+      constraint->accept(token);
+    }
+    fail("the walk does not end");
+  }
+
+  Json follow(const std::vector<int32_t>& ids) {
+    const auto constraint = grammar_->start({});
+    size_t accepted = 0;
+    for (fill_mask(*constraint); accepted < ids.size() && allows(ids[accepted]); fill_mask(*constraint)) {
+      if (ids[accepted++] == end_) break;
+      constraint->accept(ids[accepted - 1]);
+    }
+    return {{"accepted", accepted}, {"mask_seconds", mask_seconds_}, {"mask", mask_}};
+  }
+
+  void fill_mask(TokenConstraint& constraint) {
+    std::ranges::fill(mask_, ~0U);
+    const Stopwatch stopwatch;
+    constraint.fill_mask(mask_);
+    mask_seconds_.push_back(stopwatch.seconds());
+  }
+
+  bool allows(int32_t id) const { return (mask_[id / 32] >> (id % 32)) & 1; }
+
+  std::vector<int32_t> allowed() const {
+    std::vector<int32_t> ids;
+    for (size_t word = 0; word < mask_.size(); ++word) {
+      for (uint32_t bits = mask_[word]; bits != 0; bits &= bits - 1) ids.push_back(32 * word + std::countr_zero(bits));
+    }
+    if (ids.empty()) fail("the mask is empty");
+    return ids;
+  }
+
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<ConstraintCompiler> compiler_;
+  std::shared_ptr<const ReplyGrammar> grammar_;
+  int32_t end_ = 0;
+  std::vector<int32_t> marks_;
+  std::vector<int32_t> closers_;
+  std::vector<uint32_t> mask_;
+  std::vector<double> mask_seconds_;
+};
+
+std::string answer_line(Driver& driver, const std::string& line) {
+  try {
+    const Json request = parse_json(line, "the request");
+    const Stopwatch stopwatch;
+    Json reply = driver.answer(request);
+    reply["seconds"] = stopwatch.seconds();
+    return reply.dump();
+  } catch (const Error& error) {
+    return Json{{"error", error.what()}}.dump();
+  }
+}
+
+}  // namespace
+}  // namespace nybble
+
+int main() try {
+  std::ios::sync_with_stdio(false);
+  nybble::Driver driver;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << nybble::answer_line(driver, line) << '\n' << std::flush;
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,84 @@
+#include "grammar/scripted_reply.h"
+#include "support/expect_error.h"
+
+namespace nybble::test {
+namespace {
+
+using enum ConstraintSpec::Kind;
+
+constexpr std::string_view kTools = R"([
+  {"function": {"name": "set", "strict": true, "parameters": {"properties": {"n": {"type": "integer"}}, "required": ["n"]}}},
+  {"function": {"name": "stop"}}])";
+
+ConstraintSpec spec_of(ConstraintSpec::Kind kind, ReplySyntax syntax = {}) {
+  return {.kind = kind, .choices = {"no", "not"}, .tools = json_of(kTools), .syntax = syntax, .end_tokens = {kEnd}};
+}
+
+TEST(Reply, Choices) {
+  check(spec_of(kChoice), {"no", "not", "n^</s>", "not^e", "^\n"});
+  EXPECT_ERROR(compile({.kind = kChoice, .end_tokens = {kEnd}}), "at least one choice");
+}
+
+TEST(Reply, EndsWhereOnlyAnEndTokenCouldGoOn) {
+  ConstraintSpec spec = spec_of(kChoice);
+  spec.end_tokens.push_back('o');
+  check(spec, {"n"});
+}
+
+TEST(Reply, RequiredCalls) {
+  const std::string set = R"({"name": "set", "arguments": {"n": 1}})";
+  const std::string stop = R"({"name":"stop","arguments":{}})";
+  ConstraintSpec spec = spec_of(kCalls);
+  check(spec, {set, stop, "^[", R"({"^a)", R"({"name":"set","arguments":{^})", R"({"name":"stop","arguments":{^")"});
+  spec.several_calls = true;
+  check(spec, {"[" + set + ", " + stop + "]", "[^]", "^{"});
+  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"not": {}}}}])");
+  EXPECT_ERROR(compile(spec), "tools[0].function.parameters.not is not supported");
+}
+
+TEST(Reply, ThinkTags) {
+  const ConstraintSpec spec = spec_of(kJsonObject, {ReasoningSyntax::kThinkTags});
+  check(spec,
+        {"{}", "<think>x</think>\n\n{}", "<mm:think></think></mm:think>{}", "</mm:think>{}", "^x", "^[", "{^<think>"});
+  check(spec, {"x</think>{}", "{}^</s>", "</think>\n\n^\n", "</think>^<think>"}, "<s><think>\n");
+  check(spec, {"{}", "^<think>"}, "<s><think></think>");
+  check(spec, {"^x"}, "<think><s>");
+  check(spec_of(kJsonObject), {"{}", "^<think>"});
+}
+
+TEST(Reply, Harmony) {
+  const ConstraintSpec spec = spec_of(kJsonObject, {ReasoningSyntax::kHarmony});
+  const std::string analysis = "<|channel|>analysis<|message|>x";
+  const std::string answer = "<|channel|>final<|message|>{}";
+  check(spec,
+        {answer, analysis + "<|end|><|start|>assistant" + answer, "^{", "<|channel|>^c", analysis + "^</s>",
+         analysis + "^<|call|>", analysis + "<|end|><|start|>assistant<|channel|>^a", answer + "^<|end|>"},
+        "<|start|>user<|message|>x<|end|><|start|>assistant");
+  check(spec, {"{}"}, "<|start|>assistant<|channel|>final<|message|>");
+  check(spec, {"y<|end|><|start|>assistant" + answer}, "<|start|>assistant" + analysis);
+}
+
+TEST(Reply, IsFreeWithoutAStrictToolInAKnownSyntax) {
+  EXPECT_EQ(compile(spec_of(kFree, {.tools = ToolSyntax::kLlamaJson})), nullptr);
+  ConstraintSpec spec = spec_of(kFree, {.tools = ToolSyntax::kHermes});
+  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"not": {}}}}])");
+  EXPECT_EQ(compile(spec), nullptr);
+}
+
+TEST(Reply, StrictCalls) {
+  check(spec_of(kFree, {ReasoningSyntax::kThinkTags, ToolSyntax::kHermes}),
+        {"x<tool_call>\n{\"name\": \"set\", \"arguments\": {\"n\": 1}}\n</tool_call>y<tool_call>^z",
+         R"(<tool_call>{"name":"stop","arguments":{"any":1}}</tool_call>)",
+         R"(<tool_call>{"name":"set","arguments":{^})", "<think><tool_call>x</think><tool_call>^x"});
+  check(spec_of(kFree, {.tools = ToolSyntax::kKimi}),
+        {R"(<|tool_call_begin|>functions.set:0<|tool_call_argument_begin|>{"n":1}<|tool_call_end|>)",
+         "<|tool_call_begin|> functions.set:1 <|tool_call_argument_begin|>{^}",
+         "<|tool_call_begin|>functions.stop:0<|tool_call_argument_begin|>x"});
+  check(spec_of(kFree, {ReasoningSyntax::kHarmony, ToolSyntax::kHarmony}),
+        {R"(<|channel|>commentary to=functions.set <|constrain|>json<|message|>{"n":1}<|call|>)",
+         "<|channel|>analysis<|message|>x<|end|><|start|>assistant to=functions.set<|channel|>commentary<|message|>{^}",
+         "<|channel|>final<|message|>to=functions.set"});
+}
+
+}  // namespace
+}  // namespace nybble::test
