@@ -122,6 +122,7 @@ TEST(Schema, ErrorsNameThePlace) {
       {R"({"enum": []})", "schema cannot be satisfied"},
       {R"({"pattern": "x.{40}$"})", "schema.pattern is where the schema is too large"},
       {chain(R"({{"anyOf": [{0}, {0}]}})", 30), "more than 1024 alternatives"},
+      {R"({"anyOf": [)" + repeated(R"({"pattern": "x"},)", 17) + "false]}", "more than 16 alternatives with a pattern"},
       {chain(R"({{"allOf": [{0}, {0}]}})", 30), "too large"},
       {chain(R"({{"items": {0}, "minItems": 1}})", 3000), "64 levels of nesting"},
   };

@@ -66,7 +66,7 @@ std::optional<Cursor> NodeReader::read_space(Cursor cursor, uint8_t byte) const 
   }
   const int32_t longest = 1 + kIndentPerLevel * (depth_ + 1);
   const bool starts_gap = cursor.length == 0;
-  if (cursor.length == longest || byte == (starts_gap ? '\t' : '\n')) return std::nullopt;
+  if (cursor.length == longest || (starts_gap ? byte == '\t' : byte == '\n')) return std::nullopt;
   cursor.length = starts_gap && byte == ' ' ? longest : cursor.length + 1;
   return cursor;
 }

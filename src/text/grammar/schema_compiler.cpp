@@ -12,6 +12,9 @@
 namespace nybble {
 namespace {
 
+// Each is tried on nearly every token of the vocabulary, for as long as they all may match.
+constexpr int kMaxAlternativePatterns = 16;
+
 // Values get their ids at once and their nodes later, from a queue. So recursive schemas need no recursion here.
 class SchemaCompiler {
  public:
@@ -41,6 +44,13 @@ class SchemaCompiler {
   void fill(ValueId value) {
     const std::vector<SchemaCase> cases = expand_cases(*sources_.at(value), document_, budget_);
     const std::vector<Discriminators> discriminators = separate_one_of(cases, document_, budget_);
+    const auto has_pattern = [](const SchemaCase& one) {
+      return std::ranges::any_of(one.schemas, [](const Json* schema) { return schema->contains("pattern"); });
+    };
+    if (std::ranges::count_if(cases, has_pattern) > kMaxAlternativePatterns) {
+      document_.reject(*sources_.at(value)->front(),
+                       fmt::format("has more than {} alternatives with a pattern", kMaxAlternativePatterns));
+    }
     std::vector<NodeId> options;
     for (size_t i = 0; i < cases.size(); ++i) {
       const auto [entry, is_new] = nodes_.try_emplace({cases[i].schemas, discriminators[i]});

@@ -100,7 +100,7 @@ class StringReader {
 
   bool fits_tail(uint8_t byte) const {
     if (at_.code == kUtf8Tail) return is_continuation(byte);
-    const char wanted = at_.code == kHexTail ? 'h' : kRestOfPair[kRestOfPair.size() - at_.missing];
+    const uint8_t wanted = at_.code == kHexTail ? 'h' : kRestOfPair[kRestOfPair.size() - at_.missing];
     if (wanted == 'h') return hex_value(byte) >= 0;
     if (wanted == 'c') return hex_value(byte) >= 0xC;
     return wanted == 'd' ? hex_value(byte) == 0xD : byte == wanted;
