@@ -10,7 +10,8 @@ namespace nybble {
 
 bool speaks_harmony(const Tokenizer& tokenizer);
 
-// gpt-oss's messages: <|start|>ROLE<|channel|>CHANNEL<|message|>BODY<|end|>. Null for other vocabularies.
-std::unique_ptr<Markup> harmony_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt);
+// gpt-oss's messages: <|start|>ROLE<|channel|>CHANNEL<|message|>BODY<|end|>. With `parse_calls`, one that is addressed
+// to=functions.NAME is a call. Any other that has a recipient, such as python, counts as reasoning.
+std::unique_ptr<Markup> harmony_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt, bool parse_calls);
 
 }  // namespace nybble

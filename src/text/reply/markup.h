@@ -1,27 +1,33 @@
 #pragma once
 
-#include <cstdint>
+#include <span>
 #include <string>
+#include <string_view>
 
 namespace nybble {
 
-enum class ReplyPart { kAnswer, kReasoning };
+enum class ReplyPart { kAnswer, kReasoning, kArguments };
 
-// What one token adds to a reply.
+// What one tag, or some text, adds to a reply.
 struct ReplyPiece {
   ReplyPart part = ReplyPart::kAnswer;
   std::string bytes;  // may end inside a character
   bool starts_message = false;
+  std::string function;  // the one that is called, where a message of arguments starts
 };
 
-// Reads the tokens by which one family of models marks the parts of a reply. No sequence of tokens is an error.
+// Reads the tags by which one family of models marks the parts of a reply. No sequence is an error.
 class Markup {
  public:
   virtual ~Markup() = default;
 
-  virtual ReplyPiece read(int32_t id) = 0;
+  virtual std::span<const std::string_view> tags() const = 0;
+  virtual ReplyPiece read_tag(std::string_view tag) = 0;
+  virtual ReplyPiece read_text(std::string_view bytes) = 0;
   // What was held back, once the model has ended its turn.
-  virtual ReplyPiece end_turn() { return {}; }
+  virtual ReplyPiece end_turn() = 0;
+
+  virtual bool in_reasoning() const = 0;
 };
 
 }  // namespace nybble

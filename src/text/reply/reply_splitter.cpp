@@ -1,45 +1,154 @@
 #include "text/reply/reply_splitter.h"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 
+#include "text/reply/calls/json_call.h"
+#include "text/reply/calls/syntaxes.h"
+#include "text/reply/choose_syntax.h"
 #include "text/reply/harmony.h"
+#include "text/reply/reply_writer.h"
+#include "text/reply/tag_reader.h"
 #include "text/reply/think_tags.h"
 
 namespace nybble {
+namespace {
+
+class NoMarkup final : public Markup {
+ public:
+  std::span<const std::string_view> tags() const override { return {}; }
+  ReplyPiece read_tag(std::string_view tag) override { return read_text(tag); }
+  ReplyPiece read_text(std::string_view bytes) override { return {ReplyPart::kAnswer, std::string(bytes)}; }
+  ReplyPiece end_turn() override { return {}; }
+  bool in_reasoning() const override { return false; }
+};
+
+std::unique_ptr<Markup> make_markup(const Tokenizer& tokenizer, const ReplyOptions& options,
+                                    std::span<const int32_t> prompt) {
+  const auto [reasoning, tools] = options.syntax;
+  if (reasoning == ReasoningSyntax::kHarmony || tools == ToolSyntax::kHarmony) {
+    return harmony_markup(tokenizer, prompt, tools == ToolSyntax::kHarmony);
+  }
+  if (reasoning == ReasoningSyntax::kNone) return std::make_unique<NoMarkup>();
+  const bool kimi_calls = tools == ToolSyntax::kKimi && !options.forced_calls;
+  return think_tag_markup(tokenizer, prompt, kimi_calls ? std::optional(kKimiSectionBegin) : std::nullopt);
+}
+
+// Null where the answer holds no calls.
+std::unique_ptr<CallParser> make_call_parser(const ReplyOptions& options, ReplyWriter& writer) {
+  if (options.forced_calls) return forced_calls(writer);
+  const ToolSchemas tools(options.tools);
+  switch (options.syntax.tools) {
+    case ToolSyntax::kHermes:
+      return hermes_calls(writer);
+    case ToolSyntax::kQwen3Coder:
+      return qwen3_coder_calls(writer, tools);
+    case ToolSyntax::kKimi:
+      return kimi_calls(writer);
+    case ToolSyntax::kLlamaJson:
+      return llama_calls(writer, tools);
+    case ToolSyntax::kMiniMax:
+      return minimax_calls(writer, tools);
+    case ToolSyntax::kHarmony:
+    case ToolSyntax::kNone:
+      break;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+// Ids become tags and text, the markup sorts those into parts, and the call parser takes the calls out of the answer.
+struct ReplySplitter::Stages {
+  Stages(const Tokenizer& vocabulary, ReplyOptions options, std::span<const int32_t> prompt)
+      : tokenizer(vocabulary),
+        skip_special_tokens(options.skip_special_tokens),
+        markup(make_markup(tokenizer, options, prompt)),
+        reader(tokenizer, markup->tags()),
+        writer(tokenizer, TextStream(tokenizer, std::move(options.stop_strings), true, options.include_stop_string),
+               options.forced_calls || options.syntax.tools != ToolSyntax::kNone),
+        calls(make_call_parser(options, writer)) {}
+
+  bool skips(int32_t id) const {
+    if (!skip_special_tokens || !tokenizer.is_special(id) || reader.is_tag(id)) return false;
+    return !calls || std::ranges::count(calls->tags(), tokenizer.token_bytes(id)) == 0;
+  }
+
+  void route(const ReplyPiece& piece) {
+    if (piece.starts_message) start_message(piece);
+    if (piece.part == ReplyPart::kReasoning) {
+      writer.write_reasoning(piece.bytes);
+    } else if (piece.part == ReplyPart::kArguments) {
+      for (const char byte : piece.bytes) arguments->read(byte);
+    } else if (calls) {
+      calls->read(piece.bytes);
+    } else {
+      writer.write_answer(piece.bytes);
+    }
+  }
+
+  void start_message(const ReplyPiece& piece) {
+    if (calls) calls->end_message(true);
+    writer.end_call();
+    writer.start_message();
+    if (piece.part != ReplyPart::kArguments) return;
+    writer.start_call(piece.function);
+    arguments.emplace(writer);
+  }
+
+  Tokenizer tokenizer;
+  bool skip_special_tokens;
+  std::unique_ptr<Markup> markup;
+  TagReader reader;
+  ReplyWriter writer;
+  std::unique_ptr<CallParser> calls;
+  std::optional<ArgumentsReader> arguments;  // of a call that is a message of its own
+  int reasoning_tokens = 0;
+};
 
 ReplySplitter::ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings)
-    : reasoning_{TextStream(tokenizer, {})}, answer_{TextStream(tokenizer, std::move(stop_strings))} {}
+    : ReplySplitter(tokenizer, ReplyOptions{.stop_strings = std::move(stop_strings)}, {}) {}
 
 ReplySplitter::ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
                              std::span<const int32_t> prompt)
-    : ReplySplitter(tokenizer, std::move(stop_strings)) {
-  markup_ = harmony_markup(tokenizer, prompt);
-  if (!markup_) markup_ = think_tag_markup(tokenizer, prompt);
-}
+    : ReplySplitter(tokenizer, ReplyOptions{{choose_syntax(tokenizer, "", "", "").reasoning}, std::move(stop_strings)},
+                    prompt) {}
+
+ReplySplitter::ReplySplitter(const Tokenizer& tokenizer, ReplyOptions options, std::span<const int32_t> prompt)
+    : stages_(std::make_unique<Stages>(tokenizer, std::move(options), prompt)) {}
+
+ReplySplitter::ReplySplitter(ReplySplitter&&) noexcept = default;
+ReplySplitter& ReplySplitter::operator=(ReplySplitter&&) noexcept = default;
+ReplySplitter::~ReplySplitter() = default;
 
 ReplyText ReplySplitter::push(int32_t id) {
-  return markup_ ? route(markup_->read(id)) : ReplyText{.answer = answer_.stream.push(id)};
+  if (stopped()) return {};
+  Markup& markup = *stages_->markup;
+  const bool was_reasoning = markup.in_reasoning();
+  if (!stages_->skips(id)) {
+    for (const auto& [bytes, is_tag] : stages_->reader.read(id)) {
+      stages_->route(is_tag ? markup.read_tag(bytes) : markup.read_text(bytes));
+    }
+  }
+  if (was_reasoning && markup.in_reasoning()) ++stages_->reasoning_tokens;
+  return stages_->writer.take();
 }
 
 ReplyText ReplySplitter::finish(Ending ending) {
+  Stages& stages = *stages_;
+  const bool complete = ending == Ending::kEndOfTurn;
+  stages.route(stages.markup->read_text(stages.reader.flush()));
   // Half a header cannot be told from a body that lacks one.
-  ReplyText text = markup_ && ending == Ending::kEndOfTurn ? route(markup_->end_turn()) : ReplyText{};
-  text.reasoning += reasoning_.stream.finish();
-  text.answer += answer_.stream.finish();
-  return text;
+  if (complete) stages.route(stages.markup->end_turn());
+  if (stages.calls) stages.calls->end_message(complete);
+  if (complete) stages.writer.end_call();
+  stages.writer.finish();
+  return stages.writer.take();
 }
 
-ReplyText ReplySplitter::route(const ReplyPiece& piece) {
-  if (stopped()) return {};
-  if (piece.part == ReplyPart::kReasoning) return {.reasoning = reasoning_.write(piece)};
-  return {reasoning_.stream.finish(), answer_.write(piece)};
-}
+const std::string& ReplySplitter::stop_string() const { return stages_->writer.answer().stop_string(); }
 
-std::string ReplySplitter::Outlet::write(const ReplyPiece& piece) {
-  if (piece.starts_message) owes_break = inside_line;
-  if (piece.bytes.empty()) return {};
-  inside_line = piece.bytes.back() != '\n';
-  return stream.push_bytes(std::exchange(owes_break, false) ? '\n' + piece.bytes : piece.bytes);
-}
+int ReplySplitter::reasoning_tokens() const { return stages_->reasoning_tokens; }
 
 }  // namespace nybble

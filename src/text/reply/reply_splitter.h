@@ -5,25 +5,37 @@
 #include <string>
 #include <vector>
 
-#include "text/reply/markup.h"
-#include "text/tokenizer/text_stream.h"
+#include "base/json.h"
+#include "text/reply/reply_text.h"
+#include "text/reply/syntax.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace nybble {
 
-// Valid UTF-8. Where both are filled, the reasoning came first.
-struct ReplyText {
-  std::string reasoning;
-  std::string answer;
+struct ReplyOptions {
+  ReplySyntax syntax;
+  std::vector<std::string> stop_strings;  // looked for in the answer alone
+  bool include_stop_string = false;
+  bool skip_special_tokens = true;    // of those that are not markup
+  std::shared_ptr<const Json> tools;  // as in a chat request, or null; gives the XML syntaxes their parameter types
+  // A grammar makes the answer {"name": ..., "arguments": {...}}, or an array of those, whatever the syntax.
+  bool forced_calls = false;
 };
 
-// Turns the ids of a reply into reasoning and answer as they come. It goes by ids, so text that only spells a tag
-// stays text. Messages of one part are joined by a line break. Stop strings are looked for in the answer alone.
+// Turns the ids of a reply into reasoning, answer and tool calls as they come. No sequence of ids is an error, and
+// markup that turns out to be no call stays in the answer. Messages of one part are joined by a line break.
 class ReplySplitter {
  public:
   // Everything is the answer.
   ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings);
-  // The vocabulary tells the markup, and the end of the prompt where in it the reply starts.
+  // The vocabulary tells the markup of reasoning. No call is parsed.
   ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, std::span<const int32_t> prompt);
+  // The end of the prompt tells where in the markup the reply starts.
+  ReplySplitter(const Tokenizer& tokenizer, ReplyOptions options, std::span<const int32_t> prompt);
+
+  ReplySplitter(ReplySplitter&&) noexcept;
+  ReplySplitter& operator=(ReplySplitter&&) noexcept;
+  ~ReplySplitter();
 
   // Takes every id but the one that ends the turn.
   ReplyText push(int32_t id);
@@ -33,22 +45,16 @@ class ReplySplitter {
   ReplyText finish(Ending ending);
 
   // Whether a stop string has ended the answer.
-  bool stopped() const { return answer_.stream.stopped(); }
+  bool stopped() const { return !stop_string().empty(); }
+  // The one that did; empty if none.
+  const std::string& stop_string() const;
+  // Without the tokens that open and close the reasoning.
+  int reasoning_tokens() const;
 
  private:
-  struct Outlet {
-    std::string write(const ReplyPiece& piece);
+  struct Stages;
 
-    TextStream stream;
-    bool inside_line = false;
-    bool owes_break = false;
-  };
-
-  ReplyText route(const ReplyPiece& piece);
-
-  std::unique_ptr<Markup> markup_;
-  Outlet reasoning_;
-  Outlet answer_;
+  std::unique_ptr<Stages> stages_;
 };
 
 }  // namespace nybble

@@ -1,64 +1,87 @@
 #include "text/reply/think_tags.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <array>
 #include <utility>
+
+#include "text/reply/spaces.h"
+#include "text/reply/tag_reader.h"
 
 namespace nybble {
 namespace {
 
 struct TagPair {
-  int32_t open;
-  int32_t close;
+  std::string_view open;
+  std::string_view close;
 };
+
+constexpr std::array<TagPair, 2> kPairs = {{{"<think>", "</think>"}, {"<mm:think>", "</mm:think>"}}};
+
+bool has_tokens(const Tokenizer& tokenizer, const TagPair& pair) {
+  return tokenizer.find(pair.open) && tokenizer.find(pair.close);
+}
+
+// Empty for anything but an opening tag.
+std::string_view closer_of(std::string_view tag) {
+  const auto pair = std::ranges::find(kPairs, tag, &TagPair::open);
+  return pair == kPairs.end() ? "" : pair->close;
+}
 
 class ThinkTags final : public Markup {
  public:
-  ThinkTags(Tokenizer tokenizer, std::vector<TagPair> pairs, std::span<const int32_t> prompt)
-      : tokenizer_(std::move(tokenizer)), pairs_(std::move(pairs)) {
-    // A tag before the last special token belongs to an earlier turn, or to the user.
-    const auto last = std::find_if(prompt.rbegin(), prompt.rend(), [&](int32_t id) {
-      return closer_of(id) || closes(id) || tokenizer_.is_special(id);
-    });
-    if (last != prompt.rend()) awaited_ = closer_of(*last);
+  ThinkTags(const Tokenizer& tokenizer, std::span<const int32_t> prompt, std::optional<std::string_view> answer_opener)
+      : answer_opener_(answer_opener) {
+    const bool spelled = !has_think_tokens(tokenizer);
+    for (const TagPair& pair : kPairs) {
+      if (spelled || has_tokens(tokenizer, pair)) tags_.insert(tags_.end(), {pair.open, pair.close});
+      if (spelled && prompt_ends_with(tokenizer, prompt, pair.open)) awaited_ = pair.close;
+    }
+    if (!spelled) {
+      // A tag before the last special token belongs to an earlier turn, or to the user.
+      const TagReader reader(tokenizer, tags_);
+      const auto last = std::find_if(prompt.rbegin(), prompt.rend(),
+                                     [&](int32_t id) { return reader.is_tag(id) || tokenizer.is_special(id); });
+      if (last != prompt.rend() && reader.is_tag(*last)) awaited_ = closer_of(tokenizer.token_bytes(*last));
+    }
+    if (answer_opener) tags_.push_back(*answer_opener);
   }
 
-  ReplyPiece read(int32_t id) override {
-    if (!answering_ && (awaited_ ? id == awaited_ : closer_of(id) || closes(id))) {
-      awaited_ = closer_of(id);
-      after_tag_ = true;
-      spaces_.clear();
-      return {part(), "", true};
+  std::span<const std::string_view> tags() const override { return tags_; }
+
+  ReplyPiece read_tag(std::string_view tag) override {
+    if (tag == answer_opener_) {
+      awaited_ = {};
+      return read_text(tag);
     }
-    if (tokenizer_.is_special(id)) return {part()};
-    std::string_view bytes = tokenizer_.token_bytes(id);
+    if (answering_ || (in_reasoning() && tag != awaited_)) return read_text(tag);
+    awaited_ = closer_of(tag);
+    after_tag_ = true;
+    spaces_.clear();
+    return {part(), "", true};
+  }
+
+  ReplyPiece read_text(std::string_view bytes) override {
     if (after_tag_) {
       // Models set their tags on lines of their own.
       bytes.remove_prefix(std::min(bytes.find_first_not_of("\r\n"), bytes.size()));
       after_tag_ = bytes.empty();
     }
-    if (awaited_ || answering_) return {part(), std::string(bytes)};
+    if (in_reasoning() || answering_) return {part(), std::string(bytes)};
     spaces_ += bytes;
-    answering_ = bytes.find_first_not_of(" \t\r\n") != std::string_view::npos;
+    answering_ = !is_blank(bytes);
     return answering_ ? end_turn() : ReplyPiece{};
   }
 
   ReplyPiece end_turn() override { return {ReplyPart::kAnswer, std::exchange(spaces_, {})}; }
 
+  bool in_reasoning() const override { return !awaited_.empty(); }
+
  private:
-  ReplyPart part() const { return awaited_ ? ReplyPart::kReasoning : ReplyPart::kAnswer; }
+  ReplyPart part() const { return in_reasoning() ? ReplyPart::kReasoning : ReplyPart::kAnswer; }
 
-  std::optional<int32_t> closer_of(int32_t id) const {
-    const auto pair = std::ranges::find(pairs_, id, &TagPair::open);
-    return pair == pairs_.end() ? std::nullopt : std::optional(pair->close);
-  }
-
-  bool closes(int32_t id) const { return std::ranges::count(pairs_, id, &TagPair::close) > 0; }
-
-  Tokenizer tokenizer_;
-  std::vector<TagPair> pairs_;
-  std::optional<int32_t> awaited_;  // the tag that will end the reasoning
+  std::optional<std::string_view> answer_opener_;
+  std::vector<std::string_view> tags_;
+  std::string_view awaited_;  // the tag that will end the reasoning
   bool after_tag_ = false;
   bool answering_ = false;
   std::string spaces_;  // which start the answer, unless a tag follows them
@@ -66,14 +89,13 @@ class ThinkTags final : public Markup {
 
 }  // namespace
 
-std::unique_ptr<Markup> think_tag_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
-  std::vector<TagPair> pairs;
-  for (const char* name : {"think", "mm:think"}) {
-    const std::optional<int32_t> open = tokenizer.find(fmt::format("<{}>", name));
-    const std::optional<int32_t> close = tokenizer.find(fmt::format("</{}>", name));
-    if (open && close) pairs.push_back({*open, *close});
-  }
-  return pairs.empty() ? nullptr : std::make_unique<ThinkTags>(tokenizer, std::move(pairs), prompt);
+bool has_think_tokens(const Tokenizer& tokenizer) {
+  return std::ranges::any_of(kPairs, [&](const TagPair& pair) { return has_tokens(tokenizer, pair); });
+}
+
+std::unique_ptr<Markup> think_tag_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+                                         std::optional<std::string_view> answer_opener) {
+  return std::make_unique<ThinkTags>(tokenizer, prompt, answer_opener);
 }
 
 }  // namespace nybble

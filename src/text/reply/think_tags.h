@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "text/reply/markup.h"
@@ -8,8 +9,11 @@
 
 namespace nybble {
 
+bool has_think_tokens(const Tokenizer& tokenizer);
+
 // Reasoning between <think> and </think>, or MiniMax's <mm:think> and </mm:think>, before the answer. Once the answer
-// has begun, a tag is its text. Null if the vocabulary has neither pair.
-std::unique_ptr<Markup> think_tag_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt);
+// has begun, a tag is its text. `answer_opener` is a tag that ends the reasoning too, and belongs to the answer.
+std::unique_ptr<Markup> think_tag_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+                                         std::optional<std::string_view> answer_opener);
 
 }  // namespace nybble

@@ -23,7 +23,7 @@ constexpr size_t kMaxMessageBytes = 500;
 // A template that is ready to render.
 class Program {
  public:
-  Program(std::string_view source, std::string origin) : origin_(std::move(origin)) {
+  Program(std::string_view source, std::string origin) : source_(source), origin_(std::move(origin)) {
     if (source.size() > kMaxSourceBytes) fail("{} is larger than {}", origin_, format_bytes(kMaxSourceBytes));
     if (!jinja::is_utf8(source)) fail("{} is not valid UTF-8", origin_);
     int line = 1;
@@ -46,6 +46,8 @@ class Program {
 
   bool reads(std::string_view variable) const { return jinja::reads(root_, variable); }
 
+  const std::string& source() const { return source_; }
+
  private:
   // The message may quote any amount of the template or of the request.
   [[noreturn]] void fail_at(int line, const Error& error) const {
@@ -56,6 +58,7 @@ class Program {
     fail("{}, line {}: {}", origin_, line, escape_controls(message));
   }
 
+  std::string source_;
   std::string origin_;
   jinja::Block root_;
 };
@@ -150,6 +153,12 @@ Prompt ChatTemplate::render(const Json& request) const {
 
 bool ChatTemplate::reads(std::string_view variable) const {
   return parts_->programs.usual && parts_->programs.usual->reads(variable);
+}
+
+std::string ChatTemplate::source() const {
+  const auto& [usual, for_tools] = parts_->programs;
+  if (usual && for_tools) return usual->source() + '\n' + for_tools->source();
+  return (usual ? usual : for_tools)->source();
 }
 
 }  // namespace nybble

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "base/json.h"
@@ -26,6 +27,9 @@ class ChatTemplate {
 
   // Whether the template for requests without tools reads this variable anywhere.
   bool reads(std::string_view variable) const;
+
+  // The text of all its templates, joined.
+  std::string source() const;
 
  private:
   struct Parts;

@@ -21,8 +21,9 @@ size_t TextStream::StopMatcher::advance(size_t matched, char byte) const {
   return text_[matched] == byte ? matched + 1 : 0;
 }
 
-TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, bool skip_special_tokens)
-    : tokenizer_(tokenizer), skip_special_tokens_(skip_special_tokens) {
+TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, bool skip_special_tokens,
+                       bool include_stop_string)
+    : tokenizer_(tokenizer), skip_special_tokens_(skip_special_tokens), include_stop_string_(include_stop_string) {
   for (std::string& text : stop_strings) {
     require_utf8(text, "a stop string");
     if (!text.empty()) matchers_.emplace_back(std::move(text));
@@ -46,7 +47,7 @@ std::string TextStream::push_bytes(std::string_view bytes) {
   undecoded_.erase(0, undecoded_.size() - rest.size());
   size_t keep = 0;
   for (const StopMatcher& matcher : matchers_) keep = std::max(keep, matcher.matched());
-  return release(stopped() ? 0 : keep);
+  return release(stopped() || include_stop_string_ ? 0 : keep);
 }
 
 std::string TextStream::finish() {
@@ -64,7 +65,7 @@ void TextStream::append_character(std::string_view character) {
     const bool complete = matcher.matched() == matcher.text().size();
     if (complete && matcher.matched() > stop_string_.size()) stop_string_ = matcher.text();
   }
-  held_.resize(held_.size() - stop_string_.size());
+  if (!include_stop_string_) held_.resize(held_.size() - stop_string_.size());
 }
 
 std::string TextStream::release(size_t keep) {

@@ -13,8 +13,9 @@ namespace nybble {
 // into tokens. The text ends before the first stop string to be complete; of two that end together, before the longer.
 class TextStream {
  public:
-  // Empty stop strings are ignored.
-  TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, bool skip_special_tokens = true);
+  // Empty stop strings are ignored. With `include_stop_string` the text ends after the stop string instead.
+  TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, bool skip_special_tokens = true,
+             bool include_stop_string = false);
 
   // The text that is now safe to show. A split character, and what may become a stop string, are held back.
   std::string push(int32_t id);
@@ -49,6 +50,7 @@ class TextStream {
 
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
+  bool include_stop_string_;
   std::vector<StopMatcher> matchers_;
   std::string undecoded_;  // the start of a character
   std::string held_;

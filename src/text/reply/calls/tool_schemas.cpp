@@ -1,0 +1,138 @@
+#include "text/reply/calls/tool_schemas.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <span>
+#include <utility>
+
+#include "base/strings.h"
+#include "text/reply/calls/json_text.h"
+#include "text/reply/spaces.h"
+
+namespace nybble {
+namespace {
+
+// Bounds the work for each value, whatever schema the request brings.
+constexpr size_t kMaxAlternatives = 64;
+
+const Json* member(const Json* object, std::string_view key) {
+  if (object == nullptr || !object->is_object()) return nullptr;
+  const auto found = object->find(key);
+  return found == object->end() ? nullptr : &*found;
+}
+
+// Any value but an array counts as a list of itself.
+std::span<const Json> listed(const Json* value) {
+  if (value == nullptr) return {};
+  return value->is_array() ? std::span(value->get_ref<const Json::array_t&>()) : std::span(value, 1);
+}
+
+std::string_view text_of(const Json* value) {
+  return value != nullptr && value->is_string() ? value->get_ref<const std::string&>() : std::string_view();
+}
+
+// For references such as "#/$defs/Name".
+const Json* follow(const Json* root, std::string_view reference) {
+  if (!reference.starts_with('#')) return nullptr;
+  reference.remove_prefix(1);
+  while (reference.starts_with('/')) {
+    const std::string_view key = reference.substr(1, reference.find('/', 1) - 1);
+    root = member(root, key);
+    reference.remove_prefix(1 + key.size());
+  }
+  return reference.empty() ? root : nullptr;
+}
+
+// Templates print values with Python's str().
+std::string json_spelling(std::string_view text) {
+  const std::string word = ascii_lower(text);
+  if (word == "true" || word == "false") return word;
+  return std::string(text == "None" ? "null" : text);
+}
+
+}  // namespace
+
+ValueSchema::ValueSchema(const Json* root, const std::vector<const Json*>& schemas) : root_(root), types_(0) {
+  for (const Json* schema : schemas) add_alternative(schema);
+  if (types_ == 0) types_ = kAny;
+}
+
+void ValueSchema::add_alternative(const Json* schema) {
+  if (schema == nullptr || alternatives_.size() == kMaxAlternatives) return;
+  if (std::ranges::count(alternatives_, schema) > 0) return;
+  alternatives_.push_back(schema);
+  types_ |= declared_types(*schema);
+  add_alternative(follow(root_, text_of(member(schema, "$ref"))));
+  for (const char* keyword : {"anyOf", "oneOf", "allOf"}) {
+    for (const Json& branch : listed(member(schema, keyword))) add_alternative(&branch);
+  }
+}
+
+unsigned ValueSchema::declared_types(const Json& schema) {
+  constexpr std::pair<std::string_view, Type> kNames[] = {
+      {"string", kString}, {"number", kNumber}, {"integer", kNumber}, {"boolean", kBoolean},
+      {"null", kNull},     {"array", kArray},   {"object", kObject}};
+  const auto named = [&](std::string_view name) {
+    const auto* found = std::ranges::find(kNames, name, [](const auto& entry) { return entry.first; });
+    return found == std::end(kNames) ? 0U : found->second;
+  };
+  unsigned types = 0;
+  for (const Json& name : listed(member(&schema, "type"))) types |= named(text_of(&name));
+  if (types != 0) return types;
+  for (const Json& value : listed(member(&schema, "enum"))) types |= named(value.type_name());
+  if (const Json* value = member(&schema, "const")) types |= named(value->type_name());
+  return types;
+}
+
+unsigned ValueSchema::type_of(std::string_view json) {
+  if (json == "true" || json == "false") return kBoolean;
+  if (json == "null") return kNull;
+  if (json.starts_with('[')) return kArray;
+  if (json.starts_with('{')) return kObject;
+  return json.starts_with('"') ? kString : kNumber;
+}
+
+ValueSchema ValueSchema::property(std::string_view name) const {
+  std::vector<const Json*> schemas;
+  for (const Json* alternative : alternatives_) {
+    const Json* declared = member(member(alternative, "properties"), name);
+    schemas.push_back(declared != nullptr ? declared : member(alternative, "additionalProperties"));
+  }
+  return {root_, schemas};
+}
+
+ValueSchema ValueSchema::item() const {
+  std::vector<const Json*> schemas;
+  for (const Json* alternative : alternatives_) {
+    for (const char* keyword : {"items", "prefixItems"}) {
+      for (const Json& schema : listed(member(alternative, keyword))) schemas.push_back(&schema);
+    }
+  }
+  return {root_, schemas};
+}
+
+std::string ValueSchema::to_json(std::string_view text) const {
+  std::string json = json_spelling(trim_spaces(text));
+  const bool allows_string = (types_ & kString) != 0;
+  if (json.empty() && !allows_string) return allows_array() ? "[]" : (types_ & kObject) != 0 ? "{}" : "null";
+  // Quotation marks are part of a string's text.
+  const bool fits = !allows_string || (type_of(json) & types_ & ~kString) != 0;
+  return fits && is_json(json) ? json : json_quote(text);
+}
+
+bool ToolSchemas::allows(std::string_view function) const { return !tools_ || tools_->is_null() || declares(function); }
+
+ValueSchema ToolSchemas::parameters(std::string_view function) const {
+  const Json* schema = member(find(function), "parameters");
+  return {schema, {schema}};
+}
+
+const Json* ToolSchemas::find(std::string_view function) const {
+  for (const Json& tool : listed(tools_.get())) {
+    const Json* declaration = member(&tool, "function");
+    if (text_of(member(declaration, "name")) == function) return declaration;
+  }
+  return nullptr;
+}
+
+}  // namespace nybble

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+
+namespace nybble {
+
+// What a JSON schema says of one value's type, for the syntaxes that write values as bare text. It points into the
+// ToolSchemas that it came from. Where the schema says nothing, or is malformed, every type is allowed.
+class ValueSchema {
+ public:
+  ValueSchema() = default;
+
+  ValueSchema property(std::string_view name) const;
+  ValueSchema item() const;
+
+  bool is_string() const { return types_ == kString; }
+  bool allows_array() const { return (types_ & kArray) != 0; }
+
+  // Valid JSON, given valid UTF-8. Text that fits none of the allowed types becomes a string.
+  std::string to_json(std::string_view text) const;
+
+ private:
+  friend class ToolSchemas;
+
+  enum Type : unsigned { kString = 1, kNumber = 2, kBoolean = 4, kNull = 8, kArray = 16, kObject = 32, kAny = 63 };
+
+  ValueSchema(const Json* root, const std::vector<const Json*>& schemas);
+  void add_alternative(const Json* schema);
+  static unsigned declared_types(const Json& schema);
+  static unsigned type_of(std::string_view json);
+
+  const Json* root_ = nullptr;             // for $ref
+  std::vector<const Json*> alternatives_;  // with $ref, anyOf and the like followed
+  unsigned types_ = kAny;
+};
+
+// The functions that a chat request declares.
+class ToolSchemas {
+ public:
+  // Null if they are not known.
+  explicit ToolSchemas(std::shared_ptr<const Json> tools) : tools_(std::move(tools)) {}
+
+  bool declares(std::string_view function) const { return find(function) != nullptr; }
+  // Whether it is declared, or the functions are not known.
+  bool allows(std::string_view function) const;
+  ValueSchema parameters(std::string_view function) const;
+
+ private:
+  const Json* find(std::string_view function) const;
+
+  std::shared_ptr<const Json> tools_;
+};
+
+}  // namespace nybble

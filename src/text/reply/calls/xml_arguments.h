@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/reply/calls/tool_schemas.h"
+#include "text/reply/reply_writer.h"
+
+namespace nybble {
+
+// Writes the JSON arguments of a call that is spelled as nested elements of bare text. A value that must be a string
+// streams; any other waits for its end, which settles its type.
+class XmlArguments {
+ public:
+  explicit XmlArguments(ReplyWriter& writer) : writer_(writer) {}
+
+  void start_call(std::string_view function, ValueSchema parameters);
+  // Elements named "item" make their parent an array, unless its schema forbids that.
+  void open_element(std::string_view name);
+  void write_text(std::string_view bytes);
+  void close_element();
+  // Closes whatever is open.
+  void end_call();
+  // Leaves the JSON unfinished, so that nobody takes half a call for a whole one.
+  void abandon_call() { open_.clear(); }
+
+  bool in_call() const { return !open_.empty(); }
+  bool in_element() const { return open_.size() > 1; }
+  bool in_element(std::string_view name) const { return in_element() && open_.back().name == name; }
+
+ private:
+  enum class Shape { kUndecided, kString, kArray, kObject };
+
+  struct Element {
+    std::string name;
+    ValueSchema schema;
+    Shape shape = Shape::kUndecided;
+    std::string text;  // while the shape is undecided
+  };
+
+  void close_innermost();
+
+  ReplyWriter& writer_;
+  std::vector<Element> open_;  // the first stands for the call
+};
+
+}  // namespace nybble
