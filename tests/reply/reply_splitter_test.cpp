@@ -8,18 +8,9 @@
 namespace nybble {
 namespace {
 
+using test::with_tokens;
 using Strings = std::vector<std::string>;
 using enum ReplySplitter::Ending;
-
-// The small tokenizer, in which most bytes are a token each, with these tokens added.
-Tokenizer with_tokens(const Strings& special, const Strings& ordinary = {}) {
-  nlohmann::json document = test::small_document();
-  auto& added = document["added_tokens"] = nlohmann::json::array();
-  for (const std::string& token : special) added.push_back({{"content", token}, {"special", true}});
-  for (const std::string& token : ordinary) added.push_back({{"content", token}, {"special", false}});
-  document.erase("post_processor");
-  return test::load_text(document.dump());
-}
 
 const Strings kHarmony = {"<|start|>",     "<|channel|>", "<|message|>", "<|end|>",
                           "<|constrain|>", "<|return|>",  "<|call|>"};

@@ -1,4 +1,4 @@
-nybble_test(tokenizer SOURCES reply_splitter_test.cpp text_stream_test.cpp tokenizer_test.cpp USES nybble_text)
+nybble_test(tokenizer SOURCES text_stream_test.cpp tokenizer_test.cpp USES nybble_text)
 
 add_executable(tokenizer_driver driver.cpp)
 target_compile_options(tokenizer_driver PRIVATE -O1)

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "support/scratch_folder.h"
 #include "text/tokenizer/tokenizer.h"
@@ -50,6 +51,16 @@ inline Tokenizer load_text(std::string_view tokenizer_json) {
 inline Tokenizer small_tokenizer(std::string_view patch = "{}") {
   nlohmann::json document = small_document();
   document.merge_patch(nlohmann::json::parse(patch));
+  return load_text(document.dump());
+}
+
+// The small tokenizer, in which most bytes are a token each, with these tokens added.
+inline Tokenizer with_tokens(const std::vector<std::string>& special, const std::vector<std::string>& ordinary = {}) {
+  nlohmann::json document = small_document();
+  auto& added = document["added_tokens"] = nlohmann::json::array();
+  for (const std::string& token : special) added.push_back({{"content", token}, {"special", true}});
+  for (const std::string& token : ordinary) added.push_back({{"content", token}, {"special", false}});
+  document.erase("post_processor");
   return load_text(document.dump());
 }
 
