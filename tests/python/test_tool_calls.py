@@ -43,7 +43,7 @@ def run(program, job):
         ("Qwen3.5-4B", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
         ("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
         ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
-        ("Kimi-K2-Thinking", "gpt-2", "assistant<|im_middle|>", "<|im_end|>", 2),
+        ("moonshotai-Kimi-K2", "gpt-2", "assistant<|im_middle|>", "<|im_end|>", 2),
         ("MiniMax-M3", "gpt-2", "]~b]ai\n", "[e~[", 2),
     ],
 )
@@ -53,9 +53,10 @@ def test_round_trip(programs, name, vocabulary, start, end, count):
         "template": (published_models() / f"templates/{name}.jinja").read_text(),
     }
     calls = [{"name": "plan-trip", "arguments": ARGUMENTS}] * count
-    turn = message("assistant", "", tool_calls=[{"type": "function", "function": call} for call in calls])
+    turn = message("assistant", "", tool_calls=[{"id": "1", "type": "function", "function": call} for call in calls])
     request = {"messages": [message("user", "Go."), turn], "tools": TOOLS, "add_generation_prompt": False}
     (rendered,) = run(programs / "render_template", job | {"requests": [request]})
+    assert "error" not in rendered, rendered["error"]
     prompt, _, reply = "".join(text for text, _ in rendered["spans"]).rpartition(start)
     parsed = run(
         programs / "split_reply", job | {"tools": TOOLS, "prompt": prompt + start, "reply": reply.split(end)[0]}

@@ -234,8 +234,8 @@ TEST(ToolCalls, MiniMax) {
 }
 
 TEST(ToolCalls, Forced) {
-  const std::string call = R"({ "name" : "any", "arguments" : {"a": "</think>"} })";
-  const std::string parsed = R"(any {"a": "</think>"})";
+  const std::string call = R"({ "name" : "any", "arguments" : {"a": "]}"} })";
+  const std::string parsed = R"(any {"a": "]}"})";
   for (const auto& [syntax, tags] : kTags) {
     ReplyOptions options = options_for(syntax);
     options.forced_calls = true;

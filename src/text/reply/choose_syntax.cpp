@@ -61,6 +61,8 @@ ToolSyntax detect_tools(const Tokenizer& tokenizer, std::string_view source) {
   for (const auto& [tag, syntax] : kTellingTags) {
     if (mentions(source, tag)) return syntax;
   }
+  // Llama 3.2's template has no <|python_tag|>, but this role for the results of calls.
+  if (mentions(source, "<|start_header_id|>ipython")) return ToolSyntax::kLlamaJson;
   for (const auto& [tag, syntax] : kTellingTags) {
     if (tokenizer.find(tag)) return syntax;
   }

@@ -45,7 +45,7 @@ const Json* follow(const Json* root, std::string_view reference) {
 
 // Templates print values with Python's str().
 std::string json_spelling(std::string_view text) {
-  const std::string word = ascii_lower(text);
+  std::string word = ascii_lower(text);
   if (word == "true" || word == "false") return word;
   return std::string(text == "None" ? "null" : text);
 }
