@@ -45,6 +45,7 @@ struct ExplainOptions {
   bool json = false;
 };
 void explain(const ModelOptions& model, const ExplainOptions& options);
+std::string plan_json(const Plan& plan);
 
 struct VerifyFlags {
   std::optional<int> tokens;

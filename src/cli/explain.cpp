@@ -105,6 +105,20 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
   return text;
 }
 
+std::string plan_text(const Plan& plan) {
+  const MemoryPlan& memory = plan.memory;
+  std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
+  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan));
+  text += fmt::format(
+      "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
+      format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
+      format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
+  if (plan.shortage) text += fmt::format("It does not fit: {}\n", *plan.shortage);
+  return text;
+}
+
+}  // namespace
+
 std::string plan_json(const Plan& plan) {
   const MemoryPlan& memory = plan.memory;
   const Json document = {{"architecture", plan.model->architecture},
@@ -120,20 +134,6 @@ std::string plan_json(const Plan& plan) {
                            {"fits", plan.fits()}}}};
   return document.dump(2) + "\n";
 }
-
-std::string plan_text(const Plan& plan) {
-  const MemoryPlan& memory = plan.memory;
-  std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
-  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan));
-  text += fmt::format(
-      "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
-      format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
-      format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
-  if (plan.shortage) text += fmt::format("It does not fit: {}\n", *plan.shortage);
-  return text;
-}
-
-}  // namespace
 
 void explain(const ModelOptions& model, const ExplainOptions& options) {
   EngineOptions engine_options = model.resolved();

@@ -73,7 +73,7 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
       .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
                   "The most of the GPU's free memory to use; default: 0.9")
       ->check(CLI::Range(0.01, 1.0).description(""));
-  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto is bf16")->transform(lower);
+  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or fp8")->transform(lower);
   command.add_option("--tensor-parallel-size", options.tensor_parallel_size, "Also -tp. Must be 1");
   add_device_options(command, options);
 }

@@ -64,6 +64,7 @@ struct ReplySplitter::Stages {
   Stages(const Tokenizer& vocabulary, ReplyOptions options, std::span<const int32_t> prompt)
       : tokenizer(vocabulary),
         skip_special_tokens(options.skip_special_tokens),
+        tokens_before_stops(options.min_tokens),
         markup(make_markup(tokenizer, options, prompt)),
         reader(tokenizer, markup->tags()),
         writer(tokenizer, TextStream(tokenizer, std::move(options.stop_strings), true, options.include_stop_string),
@@ -99,6 +100,7 @@ struct ReplySplitter::Stages {
 
   Tokenizer tokenizer;
   bool skip_special_tokens;
+  int tokens_before_stops;
   std::unique_ptr<Markup> markup;
   TagReader reader;
   ReplyWriter writer;
@@ -124,6 +126,7 @@ ReplySplitter::~ReplySplitter() = default;
 
 ReplyText ReplySplitter::push(int32_t id) {
   if (stopped()) return {};
+  stages_->writer.answer().ignore_stops(stages_->tokens_before_stops-- > 0);
   Markup& markup = *stages_->markup;
   const bool was_reasoning = markup.in_reasoning();
   if (!stages_->skips(id)) {

@@ -20,6 +20,7 @@ struct ReplyOptions {
   std::shared_ptr<const Json> tools;  // as in a chat request, or null; gives the XML syntaxes their parameter types
   // A grammar makes the answer {"name": ..., "arguments": {...}}, or an array of those, whatever the syntax.
   bool forced_calls = false;
+  int min_tokens = 0;  // in which no stop string counts
 };
 
 // Turns the ids of a reply into reasoning, answer and tool calls as they come. No sequence of ids is an error, and

@@ -31,7 +31,7 @@ class ReplyWriter {
   ReplyText take();
 
   bool has_calls() const { return calls_ > 0; }
-  const TextStream& answer() const { return answer_.stream; }
+  TextStream& answer() { return answer_.stream; }
 
  private:
   struct Outlet {

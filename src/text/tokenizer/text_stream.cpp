@@ -62,7 +62,7 @@ void TextStream::append_character(std::string_view character) {
   held_ += character;
   for (StopMatcher& matcher : matchers_) {
     for (const char byte : character) matcher.feed(byte);
-    const bool complete = matcher.matched() == matcher.text().size();
+    const bool complete = !ignores_stops_ && matcher.matched() == matcher.text().size();
     if (complete && matcher.matched() > stop_string_.size()) stop_string_ = matcher.text();
   }
   if (!include_stop_string_) held_.resize(held_.size() - stop_string_.size());

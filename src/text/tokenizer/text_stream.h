@@ -23,6 +23,9 @@ class TextStream {
   // What was held back, once no more ids will come.
   std::string finish();
 
+  // While this is set, a stop string that becomes complete stays ordinary text.
+  void ignore_stops(bool ignores) { ignores_stops_ = ignores; }
+
   bool stopped() const { return !stop_string_.empty(); }
   // The one that ended the text; empty if none did.
   const std::string& stop_string() const { return stop_string_; }
@@ -51,6 +54,7 @@ class TextStream {
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
   bool include_stop_string_;
+  bool ignores_stops_ = false;
   std::vector<StopMatcher> matchers_;
   std::string undecoded_;  // the start of a character
   std::string held_;

@@ -1,0 +1,14 @@
+nybble_layer(server
+  SOURCES
+    access.cpp api_error.cpp dispatcher.cpp engine_loop.cpp generation.cpp http.cpp metrics.cpp server.cpp
+    chat.cpp choices_writer.cpp completions.cpp conversation.cpp generate.cpp job.cpp model_routes.cpp reply.cpp
+    response_writer.cpp responses.cpp served_model.cpp token_texts.cpp
+  USES nybble_engine
+  PRIVATE_USES Boost::headers)
+target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
+
+# The page is built in, as a string literal.
+file(READ page.html page)
+file(CONFIGURE OUTPUT page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
+target_include_directories(nybble_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

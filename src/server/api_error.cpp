@@ -1,0 +1,63 @@
+#include "server/api_error.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+
+namespace nybble::server {
+namespace {
+
+// As vLLM names them.
+const char* type_of(int status) {
+  switch (status) {
+    case 401:
+      return "AuthenticationError";
+    case 404:
+      return "NotFoundError";
+    case 429:
+      return "RateLimitError";
+    case 503:
+      return "ServiceUnavailableError";
+    default:
+      return status < 500 ? "BadRequestError" : "InternalServerError";
+  }
+}
+
+}  // namespace
+
+std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
+
+std::string event_of(const Json& value) { return "data: " + to_text(value) + "\n\n"; }
+
+ApiError ApiError::current() {
+  try {
+    throw;
+  } catch (const ApiError& error) {
+    return error;
+  } catch (const Error& error) {
+    return {400, error.what()};
+  } catch (const std::exception& error) {
+    warning("a request failed: {}", error.what());
+    return {500, error.what()};
+  }
+}
+
+Json ApiError::json() const {
+  return {{"error",
+           {{"message", what()},
+            {"type", type_of(status_)},
+            {"param", param_.empty() ? Json() : Json(param_)},
+            {"code", status_}}}};
+}
+
+HttpResponse ApiError::response() const {
+  HttpResponse response = json_response(json());
+  response.status = status_;
+  if (status_ == 429 || status_ == 503) response.headers.emplace_back("Retry-After", "1");
+  if (status_ == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "server/http.h"
+
+namespace nybble::server {
+
+// One line, with any bytes that are not UTF-8 replaced.
+std::string to_text(const Json& value);
+HttpResponse json_response(const Json& value);
+// "data: ..." and an empty line.
+std::string event_of(const Json& value);
+inline constexpr std::string_view kLastEvent = "data: [DONE]\n\n";
+
+// An error in OpenAI's shape. Any other Error that a request causes is a 400.
+class ApiError : public Error {
+ public:
+  ApiError(int status, const std::string& message, std::string param = "")
+      : Error(message), status_(status), param_(std::move(param)) {}
+  // Of the exception that is being handled.
+  static ApiError current();
+
+  Json json() const;
+  HttpResponse response() const;
+
+ private:
+  int status_;
+  std::string param_;
+};
+
+}  // namespace nybble::server

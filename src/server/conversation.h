@@ -1,0 +1,10 @@
+#pragma once
+
+#include "server/job.h"
+
+namespace nybble::server {
+
+// The prompt of a chat request, what its tools mean for the reply, and its limit of tokens.
+JobSpec read_conversation(const ServedModel& model, const Setting& body);
+
+}  // namespace nybble::server

@@ -1,0 +1,134 @@
+#include "server/generation.h"
+
+#include <algorithm>
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+namespace nybble::server {
+namespace {
+
+void join_into(ReplyText& text, const ReplyText& more) {
+  text.reasoning += more.reasoning;
+  text.answer += more.answer;
+  text.calls.insert(text.calls.end(), more.calls.begin(), more.calls.end());
+}
+
+}  // namespace
+
+Generation::Generation(Job job, std::shared_ptr<Exchange> exchange, const std::string& model, const Stopwatch& arrival,
+                       Metrics& metrics)
+    : job_(std::move(job)),
+      exchange_(std::move(exchange)),
+      arrival_(arrival),
+      metrics_(metrics),
+      reply_{random_id(), std::time(nullptr), model},
+      times_(job_.prompts.size()),
+      unfinished_(job_.prompts.size()) {
+  for (const auto& prompt : job_.prompts) {
+    if (reply_.choices.empty() || reply_.choices.back().prompt != prompt)
+      reply_.usage.prompt += std::ssize(prompt->tokens);
+    reply_.choices.push_back({prompt});
+  }
+  if (!job_.streams) return;
+  exchange_->begin_stream();
+  exchange_->write(job_.writer->opening(reply_));
+}
+
+void Generation::take(int index, const Output& output) {
+  Choice& choice = reply_.choices[index];
+  if (!output.token) return choice.prompt_scores.push_back(output.scores.value());
+  const bool is_first = choice.tokens.empty();
+  choice.cached_tokens = output.cached_tokens;
+  if (is_first && (index == 0 || reply_.choices[index - 1].prompt != choice.prompt))
+    reply_.usage.cached += output.cached_tokens;
+
+  ReplyText added;
+  if (job_.prompt_only) {
+    choice.finish = Finish::kLength;
+  } else {
+    added = read_token(index, output);
+    append(choice, added);
+  }
+  if (choice.finished()) --unfinished_;
+  count(index, output, is_first);
+  const std::string events = job_.writer->progress(reply_, index, added);
+  if (job_.streams) exchange_->write(events);
+}
+
+ReplyText Generation::read_token(int index, const Output& output) {
+  Choice& choice = reply_.choices[index];
+  const int32_t token = choice.tokens.emplace_back(output.token.value());
+  if (output.scores) choice.scores.push_back(*output.scores);
+  ++reply_.usage.completion;
+  choice.finish = output.finish;
+  const bool ends_turn = output.finish == Finish::kStop;
+  if (ends_turn && std::ranges::count(job_.named_stop_tokens, token) > 0) choice.stop_token = token;
+  if (job_.splitters.empty()) return {};
+
+  ReplySplitter& splitter = job_.splitters[index];
+  ReplyText added = !ends_turn || job_.shows_stop_token ? splitter.push(token) : ReplyText{};
+  if (choice.finished() || splitter.stopped()) {
+    join_into(added, splitter.finish(ends_turn ? ReplySplitter::Ending::kEndOfTurn : ReplySplitter::Ending::kCutShort));
+  }
+  if (splitter.stopped()) {
+    choice.finish = Finish::kStop;
+    choice.stop_string = splitter.stop_string();
+  }
+  reply_.usage.reasoning +=
+      splitter.reasoning_tokens() - std::exchange(choice.reasoning_tokens, splitter.reasoning_tokens());
+  return added;
+}
+
+void Generation::append(Choice& choice, ReplyText& added) const {
+  choice.text.reasoning += added.reasoning;
+  choice.text.answer += added.answer;
+  if (job_.one_call) std::erase_if(added.calls, [](const ToolCallDelta& call) { return call.index > 0; });
+  for (ToolCallDelta& call : added.calls) {
+    if (call.index < std::ssize(choice.text.calls)) {
+      choice.text.calls[call.index].arguments += call.arguments;
+      continue;
+    }
+    if (call.id.empty()) call.id = "call_" + random_id();
+    choice.text.calls.push_back(call);
+  }
+}
+
+void Generation::count(int index, const Output& output, bool is_first) {
+  const Choice& choice = reply_.choices[index];
+  Times& times = times_[index];
+  const double now = arrival_.seconds();
+  if (is_first) {
+    times.first = now;
+    metrics_.prompt_tokens += choice.prompt->tokens.size();
+    metrics_.first_token_seconds.observe(now);
+    metrics_.queue_seconds.observe(output.queued_seconds);
+    metrics_.prefill_seconds.observe(now - output.queued_seconds);
+  } else {
+    metrics_.between_tokens_seconds.observe(now - times.last);
+  }
+  times.last = now;
+  if (!job_.prompt_only) ++metrics_.generation_tokens;
+  if (!choice.finished()) return;
+  ++metrics_.finished[choice.finish == Finish::kStop ? "stop" : "length"];
+  const auto tokens = static_cast<double>(choice.tokens.size());
+  metrics_.whole_seconds.observe(now);
+  metrics_.decode_seconds.observe(now - times.first);
+  if (tokens > 1) metrics_.seconds_a_token.observe((now - times.first) / (tokens - 1));
+  metrics_.prompt_lengths.observe(static_cast<double>(choice.prompt->tokens.size()));
+  metrics_.reply_lengths.observe(tokens);
+}
+
+void Generation::close_stream() {
+  exchange_->write(job_.writer->closing(reply_));
+  exchange_->end_stream();
+}
+
+void Generation::fail(const ApiError& error) {
+  if (!job_.streams) return exchange_->respond(error.response());
+  exchange_->write(job_.writer->failure(reply_, error));
+  exchange_->end_stream();
+}
+
+HttpResponse Generation::whole() { return json_response(job_.writer->whole(reply_)); }
+
+}  // namespace nybble::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "base/stopwatch.h"
+#include "server/http.h"
+#include "server/job.h"
+#include "server/metrics.h"
+
+namespace nybble::server {
+
+// Turns the engine's outputs for one job into its reply, and streams that if it was asked to.
+class Generation {
+ public:
+  // `arrival` has run since the request came.
+  Generation(Job job, std::shared_ptr<Exchange> exchange, const std::string& model, const Stopwatch& arrival,
+             Metrics& metrics);
+
+  const Reply& reply() const { return reply_; }
+  bool finished() const { return unfinished_ == 0; }
+  bool streams() const { return job_.streams; }
+  const std::shared_ptr<Exchange>& exchange() const { return exchange_; }
+
+  // For a choice that has not finished. It may finish before the engine knows, at a stop string.
+  void take(int index, const Output& output);
+  // Each of these ends a stream.
+  void close_stream();
+  void fail(const ApiError& error);
+  // Once it has finished, any thread may ask for this.
+  HttpResponse whole();
+
+ private:
+  struct Times {
+    double first = 0;
+    double last = 0;
+  };
+
+  ReplyText read_token(int index, const Output& output);
+  void append(Choice& choice, ReplyText& added) const;
+  void count(int index, const Output& output, bool is_first);
+
+  Job job_;
+  std::shared_ptr<Exchange> exchange_;
+  Stopwatch arrival_;
+  Metrics& metrics_;
+  Reply reply_;
+  std::vector<Times> times_;
+  size_t unfinished_;
+};
+
+}  // namespace nybble::server

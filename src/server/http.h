@@ -1,0 +1,90 @@
+#pragma once
+
+// HTTP/1.1 on one thread, which never waits. Nothing here is thread-safe but post() and offload().
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace nybble::server {
+
+inline constexpr size_t kMostBodyBytes = 32 << 20;
+inline constexpr size_t kMostHeaderBytes = 64 << 10;
+
+using Headers = std::vector<std::pair<std::string, std::string>>;
+
+struct HttpRequest {
+  std::string method;
+  std::string path;  // without the query
+  Headers headers;   // names in lower case
+  std::string body;
+
+  // Empty if it is absent.
+  std::string_view header(std::string_view name) const;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string content_type;
+  std::string body;
+  Headers headers;
+};
+
+// One request, until its response has ended. It may not be used after that.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  virtual HttpRequest& request() = 0;
+  // Either one response, or a stream of server-sent events. All do nothing once the client has left.
+  virtual void respond(HttpResponse response) = 0;
+  virtual void begin_stream() = 0;
+  virtual void write(std::string_view events) = 0;
+  virtual void end_stream() = 0;
+
+  // A client that does not read counts as gone too.
+  virtual bool has_left() const = 0;
+  virtual void on_leave(std::function<void()> callback) = 0;
+};
+
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  // Sees a request before its body is read, and may answer it there.
+  virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+  virtual void handle(std::shared_ptr<Exchange> exchange) = 0;
+  // For every response to this request.
+  virtual Headers common_headers(const HttpRequest& request) = 0;
+  // Called ten times a second.
+  virtual void tick() = 0;
+  // SIGTERM or SIGINT has come.
+  virtual void interrupt() = 0;
+};
+
+class HttpServer {
+ public:
+  // Takes the port, so that a busy one fails before the model loads.
+  HttpServer(const std::string& host, int port, double header_seconds);
+  ~HttpServer();
+
+  std::string url() const;
+  // Listens until stop().
+  void run(HttpHandler& handler);
+  void stop();
+  // Requests whose response has not all been sent.
+  int open_exchanges() const;
+
+  void post(std::function<void()> work);
+  // Runs slow work on another thread.
+  void offload(std::function<void()> work);
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nybble::server

@@ -1,0 +1,59 @@
+#include "server/model_routes.h"
+
+#include <nlohmann/json.hpp>
+
+#include "server/conversation.h"
+#include "server/token_texts.h"
+
+namespace nybble::server {
+
+Json list_models(const ServedModel& model, int64_t started) {
+  Json models = Json::array();
+  for (const std::string& name : model.names) {
+    models.push_back({{"id", name},
+                      {"object", "model"},
+                      {"created", started},
+                      {"owned_by", "nybble"},
+                      {"root", model.root},
+                      {"parent", nullptr},
+                      {"max_model_len", model.limits.context}});
+  }
+  return {{"object", "list"}, {"data", models}};
+}
+
+Json tokenizer_info(const ServedModel& model) {
+  model.require_tokenizer();
+  Json info = {{"chat_template", model.chat_template ? Json(model.template_source) : Json()}};
+  for (const char* name : {"eos_token", "bos_token", "pad_token"}) {
+    const Setting token = model.tokenizer_config[name];
+    info[name] = (token.is_object() ? token["content"] : token).json();
+  }
+  return info;
+}
+
+Json tokenize(const ServedModel& model, const Setting& body) {
+  const std::vector<int32_t> tokens = body["messages"]
+                                          ? read_conversation(model, body).prompts.front().tokens
+                                          : model.require_tokenizer().encode(body["prompt"].as<std::string>(),
+                                                                             body["add_special_tokens"].value_or(true));
+  Json result = {
+      {"count", tokens.size()}, {"max_model_len", model.limits.context}, {"tokens", tokens}, {"token_strs", nullptr}};
+  if (body["return_token_strs"].value_or(false)) {
+    const TokenTexts texts(model, {});
+    Json& strings = result["token_strs"] = Json::array();
+    for (const int32_t token : tokens) strings.push_back(texts.text(token));
+  }
+  return result;
+}
+
+Json detokenize(const ServedModel& model, const Setting& body) {
+  if (!body["tokens"]) body["tokens"].reject("is missing");
+  const std::vector<int32_t> tokens = read_token_ids(body["tokens"]);
+  const int known = std::max(model.limits.vocabulary, model.require_tokenizer().size());
+  for (const int32_t token : tokens) {
+    if (token >= known) fail("token id {} is outside the model's vocabulary of {}", token, known);
+  }
+  return {{"prompt", model.decode(tokens)}};
+}
+
+}  // namespace nybble::server

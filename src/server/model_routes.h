@@ -1,0 +1,14 @@
+#pragma once
+
+// The routes that need no engine.
+
+#include "server/served_model.h"
+
+namespace nybble::server {
+
+Json list_models(const ServedModel& model, int64_t started);
+Json tokenizer_info(const ServedModel& model);
+Json tokenize(const ServedModel& model, const Setting& body);
+Json detokenize(const ServedModel& model, const Setting& body);
+
+}  // namespace nybble::server

@@ -1,0 +1,36 @@
+#include "server/reply.h"
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+namespace nybble::server {
+
+Json Choice::finish_reason() const {
+  if (!finished()) return nullptr;
+  if (finish == Finish::kLength) return "length";
+  return text.calls.empty() ? "stop" : "tool_calls";
+}
+
+Json Choice::stop_reason() const {
+  if (stop_token) return *stop_token;
+  return stop_string.empty() ? Json() : Json(stop_string);
+}
+
+Json Usage::json() const {
+  return {{"prompt_tokens", prompt},
+          {"completion_tokens", completion},
+          {"total_tokens", prompt + completion},
+          {"prompt_tokens_details", {{"cached_tokens", cached}}},
+          {"completion_tokens_details", {{"reasoning_tokens", reasoning}}}};
+}
+
+std::string ProtocolWriter::failure(const Reply& /*reply*/, const ApiError& error) {
+  return event_of(error.json()).append(kLastEvent);
+}
+
+std::string random_id() {
+  thread_local std::random_device source;
+  return fmt::format("{:08x}{:08x}{:08x}", source(), source(), source());
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,83 @@
+// POST /v1/responses, with no state. The request is put into the words of a chat completion.
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/config.h"
+#include "server/conversation.h"
+#include "server/response_writer.h"
+
+namespace nybble::server {
+namespace {
+
+// The items of one turn of the assistant become one message.
+Json& assistant_turn(Json& messages, bool adds_text) {
+  const bool goes_on = !messages.empty() && messages.back()["role"] == "assistant" &&
+                       !(adds_text && (messages.back().contains("content") || messages.back().contains("tool_calls")));
+  return goes_on ? messages.back() : messages.emplace_back(Json{{"role", "assistant"}});
+}
+
+void add_item(const Setting& item, Json& messages) {
+  const std::string type = item["type"].keyword("message");
+  if (type == "message") {
+    const std::string role = item["role"].as<std::string>();
+    (role == "assistant" ? assistant_turn(messages, true) : messages.emplace_back(Json{{"role", role}}))["content"] =
+        item["content"].json();
+  } else if (type == "reasoning") {
+    std::string text;
+    for (const Setting& part : (item["content"] | item["summary"]).items()) text += part["text"].as<std::string>();
+    assistant_turn(messages, true)["reasoning"] = text;
+  } else if (type == "function_call") {
+    assistant_turn(messages, false)["tool_calls"].push_back(
+        {{"id", item["call_id"].as<std::string>()},
+         {"function", {{"name", item["name"].as<std::string>()}, {"arguments", item["arguments"].json()}}}});
+  } else if (type == "function_call_output") {
+    messages.push_back(
+        {{"role", "tool"}, {"tool_call_id", item["call_id"].as<std::string>()}, {"content", item["output"].json()}});
+  } else {
+    item["type"].reject("must be message, reasoning, function_call or function_call_output");
+  }
+}
+
+Json as_chat(const Setting& body) {
+  for (const char* name : {"previous_response_id", "conversation", "prompt", "background"}) {
+    if (body[name] && body[name].json() != false)
+      body[name].reject("is not supported, since no response is stored; send the whole input");
+  }
+  if (!body["input"].is_string() && (!body["input"].is_array() || body["input"].items().empty()))
+    body["input"].reject("must be a text or a list of items");
+  Json messages = Json::array();
+  if (body["instructions"])
+    messages.push_back({{"role", "system"}, {"content", body["instructions"].as<std::string>()}});
+  if (body["input"].is_string()) messages.push_back({{"role", "user"}, {"content", body["input"].json()}});
+  for (const Setting& item : body["input"].is_array() ? body["input"].items() : std::vector<Setting>{})
+    add_item(item, messages);
+
+  Json chat = body.json();
+  chat["messages"] = std::move(messages);
+  chat["n"] = 1;
+  chat["max_completion_tokens"] = body["max_output_tokens"] ? Json(read_size(body["max_output_tokens"])) : Json();
+  chat["reasoning_effort"] = body["reasoning"]["effort"].json();
+  const Setting format = body["text"]["format"];
+  chat["response_format"] = {{"type", format["type"].json()}, {"json_schema", format.json()}};
+  chat["tools"] = Json::array();
+  for (const Setting& tool : body["tools"].items()) {
+    require_keyword(tool["type"], "function");
+    Json function = tool.json();
+    function.erase("type");
+    chat["tools"].push_back({{"function", std::move(function)}});
+  }
+  if (body["tool_choice"].is_object())
+    chat["tool_choice"] = {{"function", {{"name", body["tool_choice"]["name"].json()}}}};
+  return chat;
+}
+
+}  // namespace
+
+Job read_response(const ServedModel& model, const Setting& body) {
+  const Setting chat(as_chat(body), "the request");
+  Job job = make_job(model, chat, read_conversation(model, chat));
+  job.writer = response_writer(body, job.requests.front().sampling);
+  return job;
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,208 @@
+#include "server/server.h"
+
+#include <ctime>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "server/access.h"
+#include "server/dispatcher.h"
+#include "server/model_routes.h"
+
+namespace nybble::server {
+namespace {
+
+constexpr const char* kPage =
+#include "page.inc"
+    ;
+
+HttpResponse page() {
+  return {200,
+          "text/html; charset=utf-8",
+          kPage,
+          {{"Content-Security-Policy",
+            "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src "
+            "data:; frame-ancestors 'none'"}}};
+}
+
+Setting read_body(HttpRequest& request, const ServedModel& model) {
+  Setting body = Setting::parse(std::exchange(request.body, {}), "the request");
+  if (!body.is_object()) fail("the request must be a JSON object");
+  model.require_name(body["model"]);
+  return body;
+}
+
+class Server : public HttpHandler {
+ public:
+  Server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan, const Options& options)
+      : http_(http), model_(model), options_(options), dispatcher_(engine, http, model, options) {
+    const auto constant = [&](const char* path, const HttpResponse& response) {
+      answer("GET", path, [response] { return response; });
+    };
+    constant("/", page());
+    constant("/explain", {200, "application/json", plan.explanation});
+    constant("/version", json_response({{"version", NYBBLE_VERSION}}));
+    const Json models = list_models(model, std::time(nullptr));
+    constant("/v1/models", json_response(models));
+    for (const Json& entry : models["data"])
+      constant(("/v1/models/" + entry["id"].get<std::string>()).c_str(), json_response(entry));
+    if (options.tokenizer_info) constant("/tokenizer_info", json_response(tokenizer_info(model)));
+    answer("GET", "/health", [this] {
+      require_health();
+      return HttpResponse{};
+    });
+    answer("GET", "/metrics", [this, &plan] {
+      return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
+                          dispatcher_.metrics().text(model_.names.front(), dispatcher_.loop().status().stats,
+                                                     plan.kv_pages, plan.prefix_caching)};
+    });
+    for (const char* path : {"/reset_prefix_cache", "/flush_cache"}) {
+      answer("POST", path, [this] {
+        dispatcher_.loop().reset_prefix_cache();
+        return HttpResponse{};
+      });
+    }
+    compute("/tokenize", tokenize);
+    compute("/detokenize", detokenize);
+    generate("/v1/completions", read_completion);
+    generate("/v1/chat/completions", read_chat);
+    generate("/v1/responses", read_response);
+    generate("/generate", read_generate);
+  }
+
+  std::optional<HttpResponse> screen(const HttpRequest& request) override {
+    // A browser sends no key with its preflight.
+    if (request.method == "OPTIONS") return HttpResponse{};
+    if (request.path != "/health" && request.path != "/metrics" && !has_valid_key(request, options_)) {
+      HttpResponse refusal = ApiError(401, "the request has no valid API key").response();
+      if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
+      // The page holds nothing of the server's, and asks for the key.
+      HttpResponse asking = page();
+      asking.status = refusal.status;
+      return asking;
+    }
+    const auto route = routes_.find(request.path);
+    if (route == routes_.end()) return ApiError(404, fmt::format("there is no route {:.200}", request.path)).response();
+    if (route->second.method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
+    HttpResponse refusal = ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)).response();
+    refusal.headers.emplace_back("Allow", route->second.method);
+    return refusal;
+  }
+
+  void handle(std::shared_ptr<Exchange> exchange) override {
+    guarded(*exchange, [&] { routes_.at(exchange->request().path).handle(exchange); });
+  }
+
+  Headers common_headers(const HttpRequest& request) override {
+    Headers headers = cors_headers(request, options_);
+    if (const std::string_view id = request.header("x-request-id"); !id.empty() && id.size() <= 256)
+      headers.emplace_back("X-Request-Id", id);
+    return headers;
+  }
+
+  void tick() override {
+    if (const std::optional<std::string> trouble = engine_trouble()) dispatcher_.fail_all({503, *trouble});
+    if (!draining_) return;
+    const double overtime = draining_->seconds() - drain_seconds_;
+    if (overtime > 0) dispatcher_.fail_all({503, "the server has shut down"});
+    if (http_.open_exchanges() == 0 || overtime > 1) http_.stop();
+  }
+
+  // A second signal does not wait.
+  void interrupt() override {
+    drain_seconds_ = draining_ ? 0 : options_.drain_seconds;
+    if (!draining_) notice("shutting down, after {} open requests", http_.open_exchanges());
+    draining_.emplace();
+  }
+
+ private:
+  struct Route {
+    std::string method;
+    std::function<void(const std::shared_ptr<Exchange>&)> handle;
+  };
+
+  static void guarded(Exchange& exchange, FunctionRef<void()> work) {
+    try {
+      work();
+    } catch (const std::exception&) {
+      exchange.respond(ApiError::current().response());
+    }
+  }
+
+  std::optional<std::string> engine_trouble() {
+    const EngineLoop::Status status = dispatcher_.loop().status();
+    if (!status.failure.empty()) return "the engine has stopped: " + status.failure;
+    if (status.step_seconds > options_.stall_seconds)
+      return fmt::format("a step has stalled for over {:g} s", options_.stall_seconds);
+    return std::nullopt;
+  }
+
+  void require_health() {
+    if (const std::optional<std::string> trouble = engine_trouble()) throw ApiError(503, *trouble);
+    if (draining_) throw ApiError(503, "the server is shutting down");
+  }
+
+  void answer(const char* method, const char* path, std::function<HttpResponse()> make) {
+    routes_[path] = {
+        method, [make = std::move(make)](const std::shared_ptr<Exchange>& exchange) { exchange->respond(make()); }};
+  }
+
+  // Has a worker read the body. What that returns runs back on this thread, unless the client has left by then.
+  void read_elsewhere(std::shared_ptr<Exchange> exchange,
+                      std::function<std::function<void(const std::shared_ptr<Exchange>&)>(const Setting&)> read) {
+    HttpRequest request{.body = std::move(exchange->request().body)};
+    http_.offload([this, exchange = std::move(exchange), request = std::move(request),
+                   read = std::move(read)]() mutable {
+      std::function<void(const std::shared_ptr<Exchange>&)> then;
+      try {
+        then = read(read_body(request, model_));
+      } catch (const std::exception&) {
+        then = [error = ApiError::current()](const std::shared_ptr<Exchange>& own) { own->respond(error.response()); };
+      }
+      http_.post([exchange = std::move(exchange), then = std::move(then)] {
+        if (!exchange->has_left()) guarded(*exchange, [&] { then(exchange); });
+      });
+    });
+  }
+
+  void compute(const char* path, Json (*make)(const ServedModel&, const Setting&)) {
+    routes_[path] = {"POST", [=, this](const std::shared_ptr<Exchange>& exchange) {
+                       read_elsewhere(exchange, [=, this](const Setting& body) {
+                         return [response = json_response(make(model_, body))](const std::shared_ptr<Exchange>& own) {
+                           own->respond(response);
+                         };
+                       });
+                     }};
+  }
+
+  void generate(const char* path, Job (*read)(const ServedModel&, const Setting&)) {
+    routes_[path] = {"POST", [=, this](const std::shared_ptr<Exchange>& exchange) {
+                       require_health();
+                       dispatcher_.require_room(1);
+                       read_elsewhere(exchange, [=, this, arrival = Stopwatch()](const Setting& body) {
+                         return [this, arrival, job = std::make_shared<Job>(read(model_, body))](
+                                    const std::shared_ptr<Exchange>& own) {
+                           dispatcher_.start(std::move(*job), own, arrival);
+                         };
+                       });
+                     }};
+  }
+
+  HttpServer& http_;
+  const ServedModel& model_;
+  const Options& options_;
+  Dispatcher dispatcher_;
+  std::map<std::string, Route> routes_;
+  std::optional<Stopwatch> draining_;
+  double drain_seconds_ = 0;
+};
+
+}  // namespace
+
+void run_server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan,
+                const Options& options) {
+  Server server(http, engine, model, plan, options);
+  http.run(server);
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,115 @@
+"""Starts `nybble serve` on a free port of the loopback interface."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+def events_of(text):
+    """The JSON of each event of a stream that must end in [DONE]."""
+    *events, last, nothing = text.split("\n\n")
+    assert (last, nothing) == ("data: [DONE]", "")
+    assert all(event.startswith("data: ") and "\n" not in event for event in events)
+    return [json.loads(event[6:]) for event in events]
+
+
+class Server:
+    def __init__(self, nybble, *arguments, env=None):
+        self.command = [nybble.path, "serve", *map(str, arguments), "--port", "0"]
+        self.env = os.environ | (env or {})
+
+    def __enter__(self):
+        self.log_file = tempfile.NamedTemporaryFile("r")
+        self.process = subprocess.Popen(self.command, stderr=self.log_file, env=self.env)
+
+        def listening():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"listening on (http://127\.0\.0\.1:(\d+))\n", self.log())
+
+        found = wait_for(listening)
+        self.url, self.port = found[1], int(found[2])
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="EMPTY", max_retries=0)
+        return self
+
+    def __exit__(self, failure, *_):
+        self.client.close()
+        self.process.send_signal(signal.SIGKILL if failure else signal.SIGTERM)
+        status = self.process.wait(60)
+        log = self.log()
+        self.log_file.close()
+        assert failure or status == 0, log
+
+    def log(self):
+        with open(self.log_file.name) as file:  # noqa: PTH123
+            return file.read()
+
+    def request(self, path, body=None, headers=None, method=None):
+        """The response, whose `text` has been read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        connection.close()
+        return response
+
+    def json(self, path, body=None):
+        response = self.request(path, body)
+        assert response.status == 200, response.text
+        return json.loads(response.text)
+
+    def events(self, path, body):
+        response = self.request(path, body | {"stream": True})
+        assert response.getheader("Content-Type").startswith("text/event-stream"), response.text
+        return events_of(response.text)
+
+    def error(self, path, body=None, status=400, **options):
+        """The message of an error in OpenAI's shape."""
+        response = self.request(path, body, **options)
+        assert response.status == status, response.text
+        error = json.loads(response.text)["error"]
+        assert set(error) == {"message", "type", "param", "code"} and error["code"] == status
+        return error["message"]
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+
+    def begin(self, path, body):
+        """A socket on which a request has been sent."""
+        data = json.dumps(body).encode()
+        connection = self.connect()
+        connection.sendall(b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (path.encode(), len(data), data))
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.request("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        (value,) = (s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items())
+        return value
+
+    def is_idle(self):
+        return not any(
+            self.metric(name) for name in ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        )
+
+
+def read_all(connection):
+    with connection, connection.makefile("rb") as file:
+        return file.read().decode()
