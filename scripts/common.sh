@@ -10,7 +10,8 @@ build_packages=(
   libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
 )
 test_packages=(
-  ccache chromium chromium-driver clang-19 clang-format-19 clang-tidy-19 libgmock-dev libgtest-dev librapidcheck-dev python3-venv shellcheck
+  ccache clang-19 clang-format-19 clang-tidy-19 libgmock-dev libgtest-dev librapidcheck-dev python3-venv shellcheck
+  'chromium|chromium-browser' 'chromium-driver|chromium-chromedriver'
 )
 
 PATH=$PATH:/usr/local/cuda/bin
