@@ -103,9 +103,9 @@ ModuleWeights Checkpoint::as_stored(const Module& module) {
 
 ModuleWeights Checkpoint::router(const Module& module) {
   const Tensor* weight = tensors_ ? tensors_->find(module.name + ".weight") : nullptr;
-  if (!dialect_ || !stores(module.name) || (weight != nullptr && weight->wide_float())) {
-    return tensors_ ? with_rotation(module, floats(module)) : floats(module);
-  }
+  const bool packed = dialect_ && (tensors_ ? stores(module.name) && (weight == nullptr || !weight->wide_float())
+                                            : dialect_->can_quantize_router(module.name));
+  if (!packed) return tensors_ ? with_rotation(module, floats(module)) : floats(module);
   ModuleWeights weights = as_stored(module);
   if (options_.activations == "none") weights.scheme.activations.reset();
   return weights;

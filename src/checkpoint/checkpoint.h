@@ -46,7 +46,7 @@ class Checkpoint {
   ModuleWeights linear(const Module& module);
   // A layer that they leave alone, such as the head.
   ModuleWeights as_stored(const Module& module);
-  // Producers leave it as floats whether their skip lists say so or not.
+  // Floats, unless it is stored otherwise.
   ModuleWeights router(const Module& module);
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);

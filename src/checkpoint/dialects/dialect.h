@@ -34,6 +34,8 @@ class Dialect {
   // By the config alone: what dummy weights follow.
   virtual bool skips(const std::string& module) const = 0;
   virtual Scheme declared_scheme(const Module& module) const = 0;
+  // Producers leave most routers as floats, whether their skip lists say so or not.
+  virtual bool can_quantize_router(const std::string& /*module*/) const { return false; }
 
   // Takes the tensors of a module that has no plain float weight.
   virtual ModuleWeights read(TensorStore& tensors, const Module& module) const = 0;

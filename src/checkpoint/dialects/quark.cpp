@@ -153,6 +153,9 @@ class Quark : public Dialect {
     return !layer["weight"];
   }
 
+  // It turns gpt-oss's router into a linear layer, and no other family's.
+  bool can_quantize_router(const std::string& module) const override { return module.ends_with(".router"); }
+
   Scheme declared_scheme(const Module& module) const override {
     const Setting layer = layer_config(module.name);
     if (layer["bias"]) layer["bias"].reject("is quantized, which is not supported");
