@@ -349,7 +349,9 @@ def test_no_value_of_any_field_is_a_server_error(server):
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [1]},
     }
-    names = "model prompt messages input text input_ids tokens tools tool_choice response_format structured_outputs guided_json stop stop_token_ids seed n logit_bias logprobs stream_options chat_template_kwargs reasoning instructions truncate_prompt_tokens documents"
+    names = """model prompt messages input text input_ids tokens tools tool_choice response_format structured_outputs
+        guided_json stop stop_token_ids seed n logit_bias logprobs stream_options chat_template_kwargs reasoning
+        instructions truncate_prompt_tokens documents"""
     bodies = [
         (path, body | {name: value}) for path, body in valid.items() for name in names.split() for value in values
     ]
