@@ -1,6 +1,6 @@
 nybble_layer(cli
   SOURCES bench.cpp bench_kernels.cpp command_line.cpp explain.cpp model_options.cpp quantize.cpp run.cpp score.cpp
-          serve.cpp verify.cpp
+          serve.cpp tune.cpp verify.cpp
           flags/arguments.cpp flags/config_file.cpp flags/flag_names.cpp flags/model_flags.cpp flags/serve_command.cpp
           flags/serve_environment.cpp flags/serve_flags.cpp flags/values.cpp flags/vllm_flags.cpp
   PRIVATE_USES nybble_engine nybble_server CLI11::CLI11 PkgConfig::yaml_cpp)

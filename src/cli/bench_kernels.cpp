@@ -42,23 +42,33 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
                                   to_string(problem.scheme),
                                   mixture ? fmt::format(", {} of {} experts", options.top_k, options.experts) : "",
                                   "rows", "us", "GB/s", "TFLOP/s");
-  for (const KernelTiming& timing : mixture ? time_mixture(platform, engine_options, *mixture, options.rows)
-                                            : time_linear(platform, engine_options, problem, options.rows)) {
+  const auto report = [&](int rows, const std::string& kernel, const TileTiming& timing) {
     cells.push_back({{"format", options.format},
                      {"n", problem.outputs},
                      {"k", problem.inputs},
-                     {"m", timing.rows},
-                     {"kernel", timing.kernel},
+                     {"m", rows},
+                     {"kernel", kernel},
                      {"us", timing.microseconds}});
-    double operations = 2.0 * timing.rows * problem.outputs * problem.inputs;
+    const bool forced = timing.tile != Tile{};
+    if (forced) cells.back()["tile"] = to_string(timing.tile);
+    double operations = 2.0 * rows * problem.outputs * problem.inputs;
     auto bytes = static_cast<double>(problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
     if (mixture) {
-      const double untouched = std::pow(1 - static_cast<double>(options.top_k) / options.experts, timing.rows);
+      const double untouched = std::pow(1 - static_cast<double>(options.top_k) / options.experts, rows);
       bytes = options.experts * (1 - untouched) * static_cast<double>(mixture->expert_bytes());
       operations *= 1.5 * options.top_k;
     }
-    table += fmt::format("{:>6}{:>12.2f}{:>10.1f}{:>10.2f}  {}\n", timing.rows, timing.microseconds,
-                         bytes / timing.microseconds / 1e3, operations / timing.microseconds / 1e6, timing.kernel);
+    table += fmt::format("{:>6}{:>12.2f}{:>10.1f}{:>10.2f}  {}{}\n", rows, timing.microseconds,
+                         bytes / timing.microseconds / 1e3, operations / timing.microseconds / 1e6, kernel,
+                         forced ? ", " + to_string(timing.tile) : "");
+  };
+  const int most_rows = std::ranges::max(options.rows);
+  KernelBenchmark benchmark = mixture ? KernelBenchmark(platform, engine_options, *mixture, most_rows)
+                                      : KernelBenchmark(platform, engine_options, problem, most_rows);
+  for (const int rows : options.rows) {
+    report(rows, benchmark.kernel(), {{}, benchmark.microseconds(rows)});
+    if (!options.all_tiles) continue;
+    for (const TileTiming& timing : benchmark.time_tiles(0, rows)) report(rows, benchmark.kernel(), timing);
   }
   print(options.json ? cells.dump() + "\n" : table);
 }

@@ -143,9 +143,19 @@ void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions&
   command.add_option("--top-k", options.top_k, "Experts a token; default: 4")
       ->check(CLI::Range(1, kMostChoices))
       ->needs(experts);
+  command.add_flag("--all-tiles", options.all_tiles, "Also time every legal tile")->excludes(experts);
   command.add_flag("--json", options.json, "Print JSON");
   add_device_options(command, device);
   command.callback([&] { bench_kernels(device, options); });
+}
+
+void add_tune(CLI::App& app, ModelOptions& model, TuneOptions& options) {
+  CLI::App& command = add_command(app, model, "tune", "Find and store the fastest tiles for a model on this machine",
+                                  "  nybble tune ./my-model\n"
+                                  "  NYBBLE_TILES=tiles.json nybble tune Qwen/Qwen3-8B -q int4 --json");
+  command.add_flag("--json", options.json, "Print JSON");
+  add_model_options(command, model);
+  command.callback([&] { tune(model, options); });
 }
 
 // vLLM has one short flag of two letters, and takes underscores in the names of the long ones.
@@ -189,6 +199,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
   QuantizeOptions quantize_options;
   BenchOptions bench_options;
   BenchKernelsOptions bench_kernels_options;
+  TuneOptions tune_options;
   add_run(app, model, run_options);
   add_serve(app);
   add_score(app, model, score_options);
@@ -197,6 +208,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
   add_quantize(app, model, quantize_options);
   add_bench(app, model, bench_options);
   add_bench_kernels(app, model, bench_kernels_options);
+  add_tune(app, model, tune_options);
 
   std::vector<std::string> words = arguments;
   std::transform(words.begin(), std::ranges::find(words, "--"), words.begin(), respell);

@@ -74,8 +74,14 @@ struct BenchKernelsOptions {
   std::vector<int> rows = {1, 16, 64};
   int experts = 0;
   int top_k = 4;
+  bool all_tiles = false;
   bool json = false;
 };
 void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& options);
+
+struct TuneOptions {
+  bool json = false;
+};
+void tune(const ModelOptions& model, const TuneOptions& options);
 
 }  // namespace nybble::cli

@@ -4,7 +4,6 @@
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
-#include "base/log.h"
 #include "base/strings.h"
 #include "cli/commands.h"
 
@@ -26,7 +25,7 @@ void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const
   const std::string name = std::regex_replace(module, kIndex, ".*");
   auto group = std::ranges::find_if(groups, [&](const LayerGroup& other) {
     return other.name == name && other.scheme == scheme && other.selection.kernel == selection.kernel &&
-           other.selection.refused == selection.refused;
+           other.selection.refused == selection.refused && other.selection.tiles == selection.tiles;
   });
   if (group == groups.end()) group = groups.insert(group, {name, scheme, selection});
   group->count += count;
@@ -67,6 +66,17 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
   return groups;
 }
 
+// Such as "128x64 up to 64", for each run of buckets that a table gives the same tile.
+std::vector<std::string> stored_tiles(const TileChoices& tiles) {
+  std::vector<std::string> runs;
+  for (size_t bucket = 0; bucket < tiles.size(); ++bucket) {
+    const bool ends_run = bucket + 1 == tiles.size() || tiles[bucket + 1] != tiles[bucket];
+    if (ends_run && tiles[bucket] != Tile{})
+      runs.push_back(fmt::format("{} up to {}", to_string(tiles[bucket]), kTokenBuckets[bucket]));
+  }
+  return runs;
+}
+
 Json groups_json(const std::vector<LayerGroup>& groups) {
   Json rows = Json::array();
   for (const LayerGroup& group : groups) {
@@ -79,6 +89,7 @@ Json groups_json(const std::vector<LayerGroup>& groups) {
                     {"emulated", group.selection.emulated()},
                     {"refused", refused},
                     {"arithmetic", group.selection.description},
+                    {"tiles", stored_tiles(group.selection.tiles)},
                     {"count", group.count},
                     {"bytes", group.bytes}});
   }
@@ -90,6 +101,8 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
   const auto choice_of = [](const LayerGroup& group) {
     std::string text = fmt::format("  scheme   {}\n  kernel   {}: {}\n", group.scheme, group.selection.kernel,
                                    group.selection.description);
+    if (const std::vector<std::string> tiles = stored_tiles(group.selection.tiles); !tiles.empty())
+      text += fmt::format("  tiles    {} tokens\n", join(tiles));
     for (const Refusal& refusal : group.selection.refused)
       text += fmt::format("  refused  {}: {}\n", refusal.kernel, refusal.reason);
     return text + "\n";
@@ -136,15 +149,8 @@ std::string plan_json(const Plan& plan) {
 }
 
 void explain(const ModelOptions& model, const ExplainOptions& options) {
-  EngineOptions engine_options = model.resolved();
   const Platform platform = options.platform.empty() ? detect_platform(model.device) : named_platform(options.platform);
-  ModelOptions config_only = model;
-  config_only.load_format = "dummy";
-  const std::filesystem::path folder = config_only.fetch(Fetch::kConfig);
-  const bool weights_absent = !engine_options.checkpoint.dummy && !TensorStore::is_complete(folder);
-  engine_options.checkpoint.dummy |= weights_absent;
-  const Plan plan = make_plan(folder, platform, engine_options);
-  if (weights_absent) notice("the weights are not all here, so this goes by config.json alone");
+  const Plan plan = model.plan_from_headers(platform);
   print(options.json ? plan_json(plan) : plan_text(plan));
 }
 

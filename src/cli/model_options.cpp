@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
 
@@ -30,13 +31,32 @@ EngineOptions ModelOptions::resolved() const {
       options.kernels.disabled.push_back(name);
     }
   }
+  options.tiles = TileTable(tiles_file());
   return options;
+}
+
+std::filesystem::path tiles_file() {
+  if (const auto named = environment_variable("NYBBLE_TILES")) return *named;
+  const std::filesystem::path home = environment_variable("HOME").value_or(".");
+  return std::filesystem::path(environment_variable("XDG_CACHE_HOME").value_or(home / ".cache")) / "nybble/tiles.json";
 }
 
 std::filesystem::path ModelOptions::fetch(Fetch without_weights) const {
   HubOptions hub = HubOptions::from_environment();
   hub.revision = revision;
   return resolve_model(model, load_format == "dummy" ? without_weights : Fetch::kEverything, hub);
+}
+
+Plan ModelOptions::plan_from_headers(const Platform& platform) const {
+  EngineOptions options = resolved();
+  ModelOptions config_only = *this;
+  config_only.load_format = "dummy";
+  const std::filesystem::path folder = config_only.fetch(Fetch::kConfig);
+  const bool weights_absent = !options.checkpoint.dummy && !TensorStore::is_complete(folder);
+  options.checkpoint.dummy |= weights_absent;
+  Plan plan = make_plan(folder, platform, options);
+  if (weights_absent) notice("the weights are not all here, so this goes by config.json alone");
+  return plan;
 }
 
 void print(std::string_view text) {

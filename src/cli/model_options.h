@@ -26,7 +26,12 @@ struct ModelOptions {
 
   // The model's folder. With dummy weights, no more than `without_weights` is downloaded.
   std::filesystem::path fetch(Fetch without_weights) const;
+  // Downloads no weights, and goes by config.json alone if they are not there.
+  Plan plan_from_headers(const Platform& platform) const;
 };
+
+// Where `tune` stores its tiles, and every command finds them.
+std::filesystem::path tiles_file();
 
 // Writes to standard output at once, and fails if that cannot be done.
 void print(std::string_view text);

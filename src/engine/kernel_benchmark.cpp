@@ -15,36 +15,10 @@ namespace {
 
 constexpr uint64_t kRotationBytes = uint64_t{400} << 20;
 
-void require_memory(const Platform& platform, uint64_t needed) {
-  if (needed > platform.memory_bytes) {
-    fail("this shape needs {}, but {} has {}", format_bytes(needed), platform.name,
-         format_bytes(platform.memory_bytes));
-  }
-}
-
 void fill_at_random(Backend& backend, const Matrix& matrix, int rows) {
   WeightPanel values;
   RandomWeights({Element::kBF16}, rows, matrix.columns, ~uint64_t{0}).read_rows({0, rows}, values);
   backend.upload(values.values, matrix);
-}
-
-// `call(copy, rows)` runs one of `copies` layers.
-std::vector<KernelTiming> time_calls(Backend& backend, const std::string& kernel, const std::vector<int>& row_counts,
-                                     uint64_t copies, FunctionRef<void(uint64_t, int)> call) {
-  std::vector<KernelTiming> timings;
-  for (const int rows : row_counts) {
-    // Many rows are bound by arithmetic on a CPU, where a whole rotation would only add minutes.
-    const bool on_cpu = !backend.is_asynchronous();
-    const uint64_t calls = on_cpu ? ceil_div(copies, ceil_div(rows, 16)) : copies;
-    std::vector<double> seconds = backend.time(
-        [&] {
-          for (uint64_t copy = 0; copy < calls; ++copy) call(copy, rows);
-        },
-        on_cpu ? 5 : 11);
-    std::ranges::sort(seconds);
-    timings.push_back({rows, kernel, seconds[seconds.size() / 2] * 1e6 / static_cast<double>(calls)});
-  }
-  return timings;
 }
 
 Mixture random_mixture(const MixtureProblem& problem, uint64_t& seed) {
@@ -66,51 +40,87 @@ Mixture random_mixture(const MixtureProblem& problem, uint64_t& seed) {
 
 }  // namespace
 
-std::vector<KernelTiming> time_linear(const Platform& platform, const EngineOptions& options,
-                                      const LinearProblem& problem, const std::vector<int>& row_counts) {
-  constexpr uint64_t kMostCopies = 2000;
-  const Selection selection = select_linear(kernel_table(), platform, problem, options.arithmetic,
-                                            resolve_overrides(kernel_table(), options.kernels));
-  const int most_rows = *std::ranges::max_element(row_counts);
-  const uint64_t count = std::clamp<uint64_t>(ceil_div(kRotationBytes, selection.bytes), 2, kMostCopies);
-  require_memory(platform,
-                 count * selection.bytes + 2 * sizeof(float) * most_rows * (problem.inputs + problem.outputs));
-  const auto backend = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}, true});
-
-  std::vector<std::unique_ptr<Linear>> copies;
-  for (uint64_t copy = 0; copy < count; ++copy) {
+KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& options, const LinearProblem& problem,
+                                 int most_rows, uint64_t most_copies)
+    : copies_(std::clamp<uint64_t>(
+          ceil_div(kRotationBytes, problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs)), 2,
+          most_copies)),
+      products_(1) {
+  for (uint64_t copy = 0; copy < copies_; ++copy) {
     const auto weights = std::make_shared<RandomWeights>(problem.scheme.weights, problem.outputs, problem.inputs, copy);
-    copies.push_back(backend->load_linear(selection.kernel, {problem, {{weights, {}}}}));
+    model_.linears.push_back({{"the layer"}, LinearBank::of({problem, {{weights, {}}}})});
   }
-  const Matrix input = backend->allocate(backend->activation_type(), most_rows, problem.inputs);
-  const Matrix output = backend->allocate(backend->activation_type(), most_rows, problem.outputs);
-  fill_at_random(*backend, input, most_rows);
-  return time_calls(*backend, selection.kernel, row_counts, count,
-                    [&](uint64_t copy, int rows) { copies[copy]->apply(input, output, rows); });
+  load(platform, options, most_rows, 2 * sizeof(float) * most_rows * (problem.inputs + problem.outputs));
+  const Element narrow = backend_->activation_type();
+  input_ = backend_->allocate(narrow, most_rows, problem.inputs);
+  output_ = backend_->allocate(problem.epilogue == Epilogue::kAccumulate ? Element::kF32 : narrow, most_rows,
+                               problem.output_columns());
+  fill_at_random(*backend_, input_, most_rows);
 }
 
-std::vector<KernelTiming> time_mixture(const Platform& platform, const EngineOptions& options,
-                                       const MixtureProblem& problem, const std::vector<int>& row_counts) {
-  constexpr uint64_t kMostCopies = 64;
+KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& options, const MixtureProblem& problem,
+                                 int most_rows, uint64_t most_copies)
+    : products_(2) {
   const uint64_t fitting = platform.memory_bytes / 2 / (problem.experts * problem.expert_bytes());
-  const uint64_t count = std::clamp<uint64_t>(
-      std::min(fitting, ceil_div(kRotationBytes, problem.top_k * problem.expert_bytes())), 1, kMostCopies);
-  std::unique_ptr<Backend> backend;  // outlives the model's kernels
-  Model model;
-  model.hidden_size = problem.gate_up.inputs;
-  for (uint64_t seed = 0; model.blocks.size() < count;) add_mixture_block(model, random_mixture(problem, seed));
-  select_kernels(model, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
-  const StepLimits limits{.rows = *std::ranges::max_element(row_counts)};
-  require_memory(platform, plan_memory(model, limits, Element::kF32, {}).total());
+  copies_ = std::clamp<uint64_t>(std::min(fitting, ceil_div(kRotationBytes, problem.top_k * problem.expert_bytes())), 1,
+                                 most_copies);
+  model_.hidden_size = problem.gate_up.inputs;
+  for (uint64_t seed = 0; model_.blocks.size() < copies_;) add_mixture_block(model_, random_mixture(problem, seed));
+  load(platform, options, most_rows, model_.activation_bytes({.rows = most_rows}, Element::kF32));
+  model_.workspace.allocate(*backend_, most_rows);
+  input_ = backend_->allocate(Element::kF32, most_rows, model_.hidden_size);
+  fill_at_random(*backend_, input_, most_rows);
+}
 
-  backend = create_backend(platform, {options.threads, options.arithmetic, limits, true});
-  load_kernels(model, *backend);
-  model.workspace.allocate(*backend, limits.rows);
-  const Matrix residual = backend->allocate(Element::kF32, limits.rows, model.hidden_size);
-  fill_at_random(*backend, residual, limits.rows);
-  return time_calls(*backend, model.linears.back().selection.kernel, row_counts, count, [&](uint64_t copy, int rows) {
-    model.blocks[copy]->apply(*backend, model.workspace, residual, rows);
-  });
+void KernelBenchmark::load(const Platform& platform, const EngineOptions& options, int most_rows,
+                           uint64_t extra_bytes) {
+  select_kernels(model_, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
+  choose_tiles(model_, platform, options.tiles);
+  uint64_t needed = extra_bytes;
+  for (const LinearSlot& linear : model_.linears) needed += linear.selection.bytes;
+  if (needed > platform.memory_bytes) {
+    fail("this shape needs {}, but {} has {}", format_bytes(needed), platform.name,
+         format_bytes(platform.memory_bytes));
+  }
+  for (size_t product = 0; product < products_.size(); ++product)
+    products_[product] = TileKey::of(platform.name, slot(0, product).selection.kernel, slot(0, product).bank);
+  backend_ = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}, true});
+  load_kernels(model_, *backend_);
+}
+
+// A copy's products are its last slots.
+const LinearSlot& KernelBenchmark::slot(size_t copy, size_t product) const {
+  return model_.linears[(copy + 1) * (model_.linears.size() / copies_) - products_.size() + product];
+}
+
+double KernelBenchmark::microseconds(int rows) {
+  // Many rows are bound by arithmetic on a CPU, where a whole rotation would only add minutes.
+  const bool on_cpu = !backend_->is_asynchronous();
+  const size_t calls = on_cpu ? ceil_div(copies_, ceil_div(rows, 16)) : copies_;
+  const auto call = [&](size_t copy) {
+    model_.blocks.empty() ? model_.linears[copy].kernel->apply(input_, output_, rows)
+                          : model_.blocks[copy]->apply(*backend_, model_.workspace, input_, rows);
+  };
+  std::vector<double> seconds = backend_->time(
+      [&] {
+        for (size_t copy = 0; copy < calls; ++copy) call(copy);
+      },
+      on_cpu ? 5 : 11);
+  std::ranges::sort(seconds);
+  return seconds[seconds.size() / 2] * 1e6 / static_cast<double>(calls);
+}
+
+std::vector<TileTiming> KernelBenchmark::time_tiles(size_t product, int rows) {
+  const auto use = [&](const TileChoices& choices) {
+    for (size_t copy = 0; copy < copies_; ++copy) slot(copy, product).kernel->tiles = choices;
+  };
+  std::vector<TileTiming> timings;
+  for (const Tile tile : slot(0, product).kernel->legal_tiles(rows)) {
+    use(everywhere(tile));
+    timings.push_back({tile, microseconds(rows)});
+  }
+  use(slot(0, product).selection.tiles);
+  return timings;
 }
 
 }  // namespace nybble

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -7,32 +8,54 @@
 
 namespace nybble {
 
-struct KernelTiming {
-  int rows = 0;
-  std::string kernel;
-  double microseconds = 0;
-};
-
-// Times y = x W^T on random data, for each count of rows. Each call gets another copy of W, with 400 MiB in rotation,
-// so that no cache holds it. The calls run as a chain, like a model's; the result is the median of the runs, per call.
-std::vector<KernelTiming> time_linear(const Platform& platform, const EngineOptions& options,
-                                      const LinearProblem& problem, const std::vector<int>& row_counts);
-
 struct MixtureProblem {
   LinearProblem gate_up;
   LinearProblem down;
   int experts = 0;
   int top_k = 0;
 
+  bool operator==(const MixtureProblem&) const = default;
   uint64_t expert_bytes() const {
     return gate_up.scheme.weights.packed_bytes(gate_up.outputs, gate_up.inputs) +
            down.scheme.weights.packed_bytes(down.outputs, down.inputs);
   }
 };
 
-// The same for a whole layer of experts, from the norm and a random router to the sum. The experts that one token
-// touches add up to 400 MiB over the copies, if memory allows.
-std::vector<KernelTiming> time_mixture(const Platform& platform, const EngineOptions& options,
-                                       const MixtureProblem& problem, const std::vector<int>& row_counts);
+struct TileTiming {
+  Tile tile;
+  double microseconds = 0;
+};
+
+// Times a layer on random data. Each call gets another copy of the weights, with 400 MiB in rotation if `most_copies`
+// and memory allow, so that no cache holds them. The calls run as a chain, like a model's.
+class KernelBenchmark {
+ public:
+  // y = x W^T
+  KernelBenchmark(const Platform& platform, const EngineOptions& options, const LinearProblem& problem, int most_rows,
+                  uint64_t most_copies = 2000);
+  // A whole layer of experts, from the norm and a random router to the sum. What one token touches is what rotates.
+  KernelBenchmark(const Platform& platform, const EngineOptions& options, const MixtureProblem& problem, int most_rows,
+                  uint64_t most_copies = 64);
+
+  const std::string& kernel() const { return model_.linears.back().selection.kernel; }
+  // The layer, or both banks of the experts.
+  const std::vector<TileKey>& products() const { return products_; }
+
+  // The median over the runs, for one call.
+  double microseconds(int rows);
+  // The same with each legal tile of one product.
+  std::vector<TileTiming> time_tiles(size_t product, int rows);
+
+ private:
+  void load(const Platform& platform, const EngineOptions& options, int most_rows, uint64_t extra_bytes);
+  const LinearSlot& slot(size_t copy, size_t product) const;
+
+  std::unique_ptr<Backend> backend_;  // outlives the model's kernels
+  Model model_;
+  size_t copies_ = 0;
+  std::vector<TileKey> products_;
+  Matrix input_;
+  Matrix output_;
+};
 
 }  // namespace nybble

@@ -11,6 +11,7 @@ void load_kernels(Model& model, Backend& backend, const KernelLoader& loader) {
   uint64_t loaded = 0;
   for (LinearSlot& slot : model.linears) {
     slot.kernel = loader.linear(backend, slot);
+    slot.kernel->tiles = slot.selection.tiles;
     slot.bank.members = {};
     progress.update(loaded += slot.selection.bytes, total);
   }

@@ -61,6 +61,11 @@ void select_kernels(Model& model, const Platform& platform, const Arithmetic& ar
   }
 }
 
+void choose_tiles(Model& model, const Platform& platform, const TileTable& table) {
+  for (LinearSlot& slot : model.linears)
+    slot.selection.tiles = table.choices(TileKey::of(platform.name, slot.selection.kernel, slot.bank));
+}
+
 Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
   const bool on_gpu = platform.device == Device::kCuda;
   if (on_gpu && options.arithmetic.float32) fail("--dtype float32 is not offered on CUDA; add --device cpu");
@@ -71,6 +76,7 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
             .context_is_required = options.max_model_len || options.longest_sequence,
             .converts_half = on_gpu && (options.asked_for_half || checkpoint.dtype() == Element::kF16)};
   select_kernels(*plan.model, platform, options.arithmetic, options.kernels);
+  choose_tiles(*plan.model, platform, options.tiles);
   plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
                   options.checkpoint.dummy};
   const double share = on_gpu ? options.gpu_memory_utilization : 1;
@@ -84,6 +90,7 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
 }
 
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
+  if (platform.device == Device::kCpu && !options.kv_cache_bytes) options.kv_cache_bytes = options.cpu_kv_cache_bytes;
   options.kernels = resolve_overrides(kernel_table(), options.kernels);
   Plan plan = draft_plan(folder, platform, options);
   for (const std::string& text : plan.notices) notice("{}", text);

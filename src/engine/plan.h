@@ -7,6 +7,7 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/memory_plan.h"
 #include "models/model.h"
+#include "ops/tile_table.h"
 
 namespace nybble {
 
@@ -14,6 +15,7 @@ namespace nybble {
 struct EngineOptions {
   CheckpointOptions checkpoint;
   KernelOverrides kernels;
+  TileTable tiles;
   Arithmetic arithmetic;
   bool asked_for_half = false;
   int threads = 1;
@@ -21,7 +23,8 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;
   int max_num_seqs = 1;
   double gpu_memory_utilization = 0.9;
-  std::optional<uint64_t> kv_cache_bytes;  // the most that KV may take
+  std::optional<uint64_t> kv_cache_bytes;      // the most that KV may take
+  std::optional<uint64_t> cpu_kv_cache_bytes;  // the same, but only on a CPU
   std::optional<int> kv_cache_tokens;
   bool prefix_caching = false;
   bool allows_long_context = false;  // past the model's own
@@ -48,6 +51,7 @@ struct Plan {
 // `overrides` have been through resolve_overrides().
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides);
+void choose_tiles(Model& model, const Platform& platform, const TileTable& table);
 
 // Logs the plan's notices, and explains any shortage.
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);

@@ -1,1 +1,1 @@
-nybble_layer(ops SOURCES linear.cpp selection.cpp USES nybble_formats)
+nybble_layer(ops SOURCES linear.cpp selection.cpp tile_table.cpp USES nybble_formats)

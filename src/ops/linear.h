@@ -8,6 +8,7 @@
 #include "formats/weights.h"
 #include "ops/matrix.h"
 #include "ops/routing.h"
+#include "ops/tiles.h"
 
 namespace nybble {
 
@@ -15,6 +16,8 @@ namespace nybble {
 struct RmsNorm {
   std::vector<float> weight;
   float epsilon = 0;
+
+  bool operator==(const RmsNorm&) const = default;
 };
 
 // What becomes of y = x W^T + bias.
@@ -106,6 +109,11 @@ class Linear {
   // Writes the weight row of each token of the running step to the fp32 `output`, so that a tied head is also the
   // embedding table. For unquantized layers only.
   virtual void look_up(const Matrix& output) = 0;
+
+  // Empty where there is no choice.
+  virtual std::vector<Tile> legal_tiles(int /*tokens*/) const { return {}; }
+
+  TileChoices tiles{};
 };
 
 }  // namespace nybble

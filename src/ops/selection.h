@@ -71,6 +71,7 @@ struct Selection {
   std::vector<Refusal> refused;  // every row above the chosen one
   double tolerance = 0;
   bool forced = false;
+  TileChoices tiles{};  // of a linear layer, where a table has them
 
   bool emulated() const { return kernel == kEmulation; }
 };

@@ -159,14 +159,14 @@ TEST(ServeEnvironment, FlagsWin) {
       {"VLLM_API_KEY", "k"}, {"VLLM_CPU_KVCACHE_SPACE", "4"}, {"VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1"}};
   const cli::ServeCommand plain = parse("m", environment);
   EXPECT_EQ(plain.server.api_keys, Words{"k"});
-  EXPECT_EQ(plain.model.engine.kv_cache_bytes, uint64_t{4} << 30);
+  EXPECT_EQ(plain.model.engine.cpu_kv_cache_bytes, uint64_t{4} << 30);
+  EXPECT_EQ(plain.model.engine.kv_cache_bytes, std::nullopt);
   EXPECT_TRUE(plain.model.engine.allows_long_context);
   EXPECT_THAT(plain.notices, IsEmpty());
 
   const cli::ServeCommand flagged = parse("m --api-key f --kv-cache-memory-bytes 1k", environment);
   EXPECT_EQ(flagged.server.api_keys, Words{"f"});
   EXPECT_EQ(flagged.model.engine.kv_cache_bytes, 1000);
-  EXPECT_EQ(parse("m --device cuda", environment).model.engine.kv_cache_bytes, std::nullopt);
   EXPECT_THAT(outcome("m", {{"VLLM_CPU_KVCACHE_SPACE", "lots"}}), StartsWith("2: VLLM_CPU_KVCACHE_SPACE"));
 }
 

@@ -82,6 +82,17 @@ class EngineTest : public testing::TestWithParam<std::string> {
   Platform platform_;
 };
 
+TEST(Plan, ASizeOfKvForCpusLeavesAGpuAlone) {
+  const auto kv = [](const char* platform, std::optional<uint64_t> anywhere) {
+    return make_plan("tests/checkpoints/qwen2-awq-gemm", named_platform(platform),
+                     {.kv_cache_bytes = anywhere, .cpu_kv_cache_bytes = 100000})
+        .memory.kv;
+  };
+  EXPECT_LE(kv("avx2", std::nullopt), 100000);
+  EXPECT_GT(kv("avx2", 200000), 100000);
+  EXPECT_GT(kv("h100", std::nullopt), 100000);
+}
+
 TEST_P(EngineTest, RepliesDoNotDependOnTheLoad) {
   constexpr int kRequests = 65;
   Engine alone(plan(1, 128, 1));
@@ -122,6 +133,35 @@ TEST_P(EngineTest, LogprobsAreTheSameFromThePrefixCacheAndAfterPreemption) {
     EXPECT_TRUE(drain_scores(engine) == expected) << sequences << " sequences";
     EXPECT_GT(engine.stats().prefix_hits, 0);
     EXPECT_EQ(engine.stats().preemptions > 0, pages > 0);
+  }
+}
+
+// Wide enough for a GPU to split its sums, and in batches that reach each of its regimes.
+TEST_P(EngineTest, WideModelsGiveTheSameLogprobsAtAnyCountOfSequences) {
+  for (const std::string name : {"qwen2-awq-gemm", "qwen3-quark-mxfp4-w4a4", "gpt-oss-quark-router"}) {
+    const auto scores = [&](int sequences, int rows, bool cached) {
+      Plan wide =
+          make_plan("tests/checkpoints/" + name, platform_,
+                    {.checkpoint = {.config_overrides = R"({"hidden_size": 768, "head_dim": 64})", .dummy = true},
+                     .arithmetic = {.batch_invariant = true},
+                     .threads = 2,
+                     .max_model_len = 256,
+                     .max_num_batched_tokens = rows,
+                     .max_num_seqs = sequences});
+      wide.prefix_caching = cached;
+      Engine engine(std::move(wide));
+      for (int i = 0; i < 257; ++i) {
+        Request request = request_number(i);
+        request.sampling.logprobs = 0;
+        request.sampling.max_tokens = 4;
+        if (i % 16 == 0) request.prompt.insert(request.prompt.begin(), 150, 7);
+        engine.add(std::move(request));
+      }
+      return drain_scores(engine);
+    };
+    const auto alone = scores(1, 256, false);
+    for (const auto& [sequences, rows] : {std::pair{8, 13}, {44, 300}, {65, 100}, {257, 16384}})
+      EXPECT_TRUE(scores(sequences, rows, sequences != 65) == alone) << name << ", " << sequences << " sequences";
   }
 }
 

@@ -96,6 +96,16 @@ class Player {
     return run(step, qkv);
   }
 
+  // The same, but the last row is a second sequence's, which takes the first one's full pages as its prefix.
+  std::vector<float> play_forked(const std::vector<float>& qkv) {
+    const int prefix = std::ssize(qkv) / qkv_.columns - 1;
+    for (int end = 1; end <= prefix; end += kPageTokens) poison_last_page(0, 0, end);
+    Step step;
+    add_span(step, 0, 0, prefix);
+    add_span(step, 0, prefix, 1);
+    return run(step, qkv);
+  }
+
  private:
   static constexpr int kPages = 127;  // a prime, so that any stride visits each page once
 
@@ -181,6 +191,17 @@ TEST_P(AttentionKernels, GiveTheSameBitsForAnyChunkingAndThreads) {
     for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
       EXPECT_TRUE(Player(platform, arithmetic, kernel, layer, 1).play({{600}})[0] ==
                   Player(platform, arithmetic, kernel, layer, 3).play(chunked)[0]);
+    });
+  }
+}
+
+TEST_P(AttentionKernels, SeeAPrefixThatTheSameStepWrites) {
+  for (const AttentionLayer& layer : kLayers) {
+    const std::vector<float> qkv = random_values((3 * kPageTokens + 1) * layer.problem.input_columns(), 2);
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      EXPECT_LT(worst_row_error(Player(platform, {}, kernel, layer).play_forked(qkv),
+                                Player(platform, {}, kernel, layer).play_rows(qkv), layer.problem.output_columns()),
+                0.012);
     });
   }
 }

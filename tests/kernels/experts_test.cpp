@@ -13,7 +13,7 @@ constexpr int kExperts = 6;
 constexpr int kTopK = 3;
 constexpr int kForeign = 2;  // belongs to another bank
 constexpr int kPopular = 4;  // every token's first choice
-constexpr int kMostTokens = 200;
+constexpr int kMostTokens = 330;
 
 // The expert of each pair. No token chooses the last.
 int expert_of(int pair) {
@@ -51,7 +51,8 @@ std::vector<LinearBank> odd_banks() {
     for (const bool first : {true, false}) {
       LinearBank& bank = banks.emplace_back(
           LinearBank{.members = std::vector<LinearLayer>(kExperts), .routing = {{{kExperts, kTopK}}}});
-      const int inputs = first ? 160 : (scheme.transform.empty() ? 328 : 512);
+      // From 512 inputs up, a GPU splits the sums of a single layer, and not those of experts.
+      const int inputs = first ? 160 : (scheme.transform.empty() ? 328 : 448);
       for (int expert = 0; expert < kExperts; ++expert) {
         LinearLayer layer =
             random_layer(scheme_of(scheme, expert, inputs), first ? std::vector{52, 52} : std::vector{131}, inputs,
@@ -120,11 +121,15 @@ TEST_P(ExpertKernels, MatchTheEmulationOnOddShapes) {
     for_each_kernel(bank, arithmetic, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, arithmetic);
       const auto linear = rig->load_bank(kernel, bank);
-      for (const int tokens : {1, 2, 7, 30, 70, kMostTokens}) {
+      for (const int tokens : {1, 2, 7, 12, 30, 70, 150, 240, kMostTokens}) {
         const std::vector<float> actual = apply(rig, *linear, bank, tokens);
         const std::vector<float> wanted(expected.begin(), expected.begin() + std::ssize(actual));
         EXPECT_LT(worst_row_error(actual, wanted, bank.problem().output_columns()), tolerance(platform, bank.member(0)))
             << tokens << " tokens";
+        for (const Tile tile : linear->legal_tiles(tokens)) {
+          linear->tiles = everywhere(tile);
+          EXPECT_TRUE(apply(rig, *linear, bank, tokens) == actual) << tokens << " tokens, " << to_string(tile);
+        }
       }
     });
   }

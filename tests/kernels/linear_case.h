@@ -24,6 +24,8 @@ inline std::vector<Scheme> schemes() {
       {mx_format(kE4M3), activation_rounding_named("mxfp8")},
       {kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevelInverse, kNvBlock, 90}},
       {{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
+      {{kE4M3, kF32}, activation_rounding_named("fp8")},
+      {{kE4M3, kF32}, ActivationRounding{kE4M3, ScaleRule::kStatic, 0, 0.01F}},
       {{kInt8, kF32}, activation_rounding_named("int8")},
       {{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0, 0.03F, -9}},
       {{kBF16}, activation_rounding_named("mxfp6")},

@@ -102,15 +102,84 @@ TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
   }
 }
 
+// The long layers go round a GPU block's ring many times, and the tall ones have more tiles than it has blocks.
+TEST_P(LinearKernels, GiveTheSameBitsWithEveryTile) {
+  const Rig oracle(detect_platform("cpu"), {});
+  const Arithmetic exact{.may_approximate = false};
+  std::vector<LinearLayer> layers = {random_layer({mx_format(kE2M1)}, {9003}, 192, Epilogue::kAccumulate, false),
+                                     random_layer({{kBF16}}, {9003}, 192, Epilogue::kStore, false)};
+  for (const Scheme& scheme : schemes())
+    layers.push_back(random_layer(scheme, {142, 142}, 2880, Epilogue::kGated, false));
+  for (const LinearLayer& layer : layers) {
+    const int inputs = layer.problem.inputs;
+    const int columns = layer.problem.output_columns();
+    const int most_rows = inputs < 200 ? 601 : 203;
+    const std::vector<float> input = random_values(most_rows * inputs, 6);
+    const auto emulation = oracle->load_linear(kEmulation, layer);
+    for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, exact);
+      const auto linear = rig->load_linear(kernel, layer);
+      for (const int rows : {23, 101, most_rows}) {
+        if (linear->legal_tiles(rows).empty()) continue;
+        linear->tiles = {};
+        const std::vector<float> usual = apply(rig, *linear, layer, rows_of(input, inputs, {0, rows}));
+        const Range last = {rows - 2, rows};
+        const std::vector<float> expected = apply(oracle, *emulation, layer, rows_of(input, inputs, last));
+        EXPECT_LT(worst_row_error(rows_of(usual, columns, last), expected, columns), tolerance(platform, layer));
+        for (const Tile tile : linear->legal_tiles(rows)) {
+          linear->tiles = everywhere(tile);
+          EXPECT_TRUE(apply(rig, *linear, layer, rows_of(input, inputs, {0, rows})) == usual)
+              << rows << " rows, " << to_string(tile);
+        }
+      }
+    });
+  }
+}
+
+// MXFP4 whose second block in each row has a much smaller scale.
+class FaintBlock : public WeightSource {
+ public:
+  explicit FaintBlock(float factor) : WeightSource(mx_format(kE2M1), 40, 96), factor_(factor) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override {
+    RandomWeights(format(), 40, 96, 1).read(rows, columns, panel);
+    for (int row = 0; row < panel.rows; ++row) panel.scales[panel.group_index(row, 1)] *= factor_;
+  }
+
+ private:
+  float factor_;
+};
+
+// Around 2^-26, FP8 can no longer hold the block beside the others.
+TEST_P(LinearKernels, KeepEveryBlockWhateverTheSpreadOfItsRowsScales) {
+  const Rig oracle(detect_platform("cpu"), {});
+  std::vector<float> input = random_values(20 * 96, 7);
+  for (size_t i = 0; i < input.size(); ++i) input[i] *= i % 96 / kMxBlock == 1 ? 1 : 0;
+  for (const int exponent : {-12, -25, -26, -27, -60}) {
+    const LinearLayer layer{{{mx_format(kE2M1), activation_rounding_named("mxfp4")}, 40, 96},
+                            {{std::make_shared<FaintBlock>(power_of_two(exponent)), {}}}};
+    const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, {});
+      EXPECT_LT(worst_row_error(apply(rig, *rig->load_linear(kernel, layer), layer, input), expected, 40),
+                tolerance(platform, layer))
+          << exponent;
+    });
+  }
+}
+
 TEST_P(LinearKernels, KeepANonFiniteInputInItsOwnRow) {
   for (const Scheme& scheme : schemes()) {
     const LinearLayer layer = random_layer(scheme, {40}, 96, Epilogue::kStore, false);
-    std::vector<float> input = random_values(3 * 96, 5);
+    std::vector<float> input = random_values(20 * 96, 5);
     input[96 + 50] = std::nanf("");
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, {});
-      const std::vector<float> output = apply(rig, *rig->load_linear(kernel, layer), layer, input);
-      for (int i = 0; i < 3 * 40; ++i) ASSERT_EQ(std::isfinite(output[i]), i / 40 != 1) << i;
+      const auto linear = rig->load_linear(kernel, layer);
+      for (const int rows : {3, 20}) {
+        const std::vector<float> output = apply(rig, *linear, layer, rows_of(input, 96, {0, rows}));
+        for (int i = 0; i < rows * 40; ++i) ASSERT_EQ(std::isfinite(output[i]), i / 40 != 1) << i;
+      }
     });
   }
 }

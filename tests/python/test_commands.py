@@ -13,8 +13,8 @@ AWQ = CHECKPOINTS / "qwen2-awq-gemm"
 
 def test_help_and_version(nybble):
     assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
-    for command in [[], ["run"], ["score"], ["explain"], ["verify"], ["quantize"], ["bench"], ["bench-kernels"]]:
-        assert "Examples:\n  nybble " in nybble(*command, "--help").stdout
+    for command in ["", "run", "score", "explain", "verify", "quantize", "bench", "bench-kernels", "tune"]:
+        assert "Examples:\n  nybble " in nybble(*command.split(), "--help").stdout
 
 
 def test_perplexity_is_that_of_transformers(nybble, device, smollm, tmp_path):
@@ -68,12 +68,12 @@ def test_one_token_has_no_perplexity(nybble):
 
 
 def test_explain_asks_about_any_machine(nybble):
-    for platform, kernel in [("h100", "cuda_mma"), ("avx2", "cpu_int8")]:
+    for platform, kernel in [("h100", "cuda_wgmma"), ("a100", "cuda_mma"), ("avx2", "cpu_int8")]:
         layers = {row["name"]: row for row in nybble.json("explain", AWQ, "--platform", platform)["layers"]}
         assert len(layers) == 8 and layers["lm_head"]["scheme"] == "fp16"
         row = layers["model.layers.*.mlp.down_proj"]
         assert (row["kernel"], row["emulated"], row["scheme"]) == (kernel, False, "int4 g128 with zero points")
-    assert row["refused"] == [{"kernel": "cuda_mma", "reason": "needs an NVIDIA GPU"}]
+    assert row["refused"] == [{"kernel": name, "reason": "needs an NVIDIA GPU"} for name in ("cuda_wgmma", "cuda_mma")]
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
 
 
@@ -114,6 +114,25 @@ def test_bench_kernels(nybble, device):
         ("mxfp4", 72, 160, m) for m in (1, 17)
     ]
     assert all(cell["us"] > 0 and cell["kernel"].startswith(device) for cell in cells)
+
+
+def test_explain_shows_stored_tiles_and_names_a_broken_file(nybble, tmp_path):
+    file = tmp_path / "tiles.json"
+    explain, env = ["explain", AWQ, "--platform", "h100"], {"NYBBLE_TILES": str(file)}
+    file.write_text(json.dumps({"version": 1, "tiles": [{"k": 384, "tile": {"outputs": 128, "rows": 64}}]}))
+    tiles = {row["name"]: row["tiles"] for row in nybble.json(*explain, env=env)["layers"] if row["tiles"]}
+    assert tiles == {"model.layers.*.mlp.down_proj": ["128x64 up to 8192"]}
+    file.write_text('{"version": 7}')
+    assert str(file) in nybble.error(*explain, env=env)
+
+
+def test_tune_stores_what_explain_then_shows(nybble, device, tmp_path):
+    flags, env = [AWQ, "--device", device, "--max-num-batched-tokens", 64], {"NYBBLE_TILES": str(tmp_path / "t.json")}
+    cells = nybble.json("tune", *flags, env=env)
+    layers = nybble.json("explain", *flags, env=env)["layers"]
+    has_tiles = layers[0]["kernel"] == "cuda_wgmma"
+    assert bool(cells) == (tmp_path / "t.json").exists() == has_tiles
+    assert {run.split()[0] for row in layers for run in row["tiles"]} == {cell["tile"] for cell in cells}
 
 
 @pytest.mark.parametrize("flags", [[], ["-q", "int4"]])

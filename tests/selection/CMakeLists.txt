@@ -1,1 +1,1 @@
-nybble_test(selection SOURCES selection_test.cpp USES nybble_registry)
+nybble_test(selection SOURCES selection_test.cpp tiles_test.cpp USES nybble_cuda nybble_registry)

@@ -58,6 +58,12 @@ std::vector<std::string> linear_names() {
   return names;
 }
 
+// Each device has one kernel that also runs all that its fastest does.
+std::string next_best(const std::string& best) {
+  if (best == "cuda_wgmma") return "cuda_mma";
+  return best == "cpu_int8" ? "cpu_float" : "emulation";
+}
+
 void for_each_case(
     FunctionRef<void(const Platform&, const LinearProblem&, const Arithmetic&, const std::string&)> check) {
   for (const std::string& name : kPlatforms) {
@@ -66,8 +72,8 @@ void for_each_case(
       for (const auto& [outputs, inputs] : {std::pair{4096, 4096}, {2880, 2880}, {576, 1536}, {50257, 160}}) {
         for (const bool approximate : {true, false}) {
           SCOPED_TRACE(fmt::format("{}, {}, {} x {}", name, to_string(row.scheme), outputs, inputs));
-          const std::string& kernel =
-              platform.device == Device::kCuda ? row.gpu : (approximate ? row.cpu : row.exact_cpu);
+          std::string kernel = platform.device == Device::kCuda ? row.gpu : (approximate ? row.cpu : row.exact_cpu);
+          if (kernel == "cuda_mma" && (name == "h100" || name == "h200")) kernel = "cuda_wgmma";
           check(platform, {row.scheme, outputs, inputs}, {.may_approximate = approximate}, kernel);
         }
       }
@@ -107,7 +113,8 @@ TEST(Selection, KeepsEveryFormatFusedAndWithinThreePercentOfItsPackedSize) {
 }
 
 TEST(Selection, GivesTheTableInTheDocs) {
-  std::string table = "| Weights | CPU | CPU, with `--activations none` | CUDA |\n|---|---|---|---|\n";
+  std::string table =
+      "| Weights | CPU | CPU, with `--activations none` | Ampere, Ada | Hopper |\n|---|---|---|---|---|\n";
   std::vector<WeightFormat> formats = test::packed_formats();
   formats.insert(formats.begin(), {kBF16});
   formats.push_back({kInt4, kF16, 24});
@@ -119,8 +126,8 @@ TEST(Selection, GivesTheTableInTheDocs) {
           .kernel;
     };
     if (!listed.insert(to_string(format)).second) continue;
-    table += fmt::format("| {} | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
-                         kernel("avx2", false), kernel("h100", true));
+    table += fmt::format("| {} | `{}` | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
+                         kernel("avx2", false), kernel("a100", true), kernel("h100", true));
   }
   EXPECT_NE(read_text_file("docs/formats.md").find("\n\n" + table + "\n"), std::string::npos)
       << "docs/formats.md should hold:\n"
@@ -131,7 +138,7 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                    const std::string& best) {
     for (const std::string& name : linear_names()) {
-      const bool runs = name == best || name == "emulation" || (name == "cpu_float" && best == "cpu_int8");
+      const bool runs = name == best || name == "emulation" || name == next_best(best);
       const auto force = [&] { return select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name}); };
       if (runs) {
         EXPECT_EQ(force().kernel, name);
@@ -145,10 +152,9 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
 TEST(Selection, DisablingAKernelLeavesTheOthers) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                    const std::string& best) {
-    for (const std::string name : {"cuda_mma", "cpu_int8", "cpu_float"}) {
-      const std::string next = best == "cpu_int8" ? "cpu_float" : "emulation";
+    for (const std::string name : {"cuda_wgmma", "cuda_mma", "cpu_int8", "cpu_float"}) {
       EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
-                name == best ? next : best);
+                name == best ? next_best(best) : best);
       EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
                    "cannot run");
     }
@@ -157,14 +163,14 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 
 // Every set of disabled kernels, with every value of the flag.
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
-  const std::vector<std::string> native = {"cuda_mma_moe", "cpu_int8_moe", "cpu_float_moe"};
+  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe", "cpu_int8_moe", "cpu_float_moe"};
   for_each_case([&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                     const std::string& best) {
-    for (int mask = 0; mask < 8; ++mask) {
+    for (int mask = 0; mask < 16; ++mask) {
       KernelOverrides overrides{.linear = "emulation", .disabled = {"cuda_mma", "cpu_int8"}};
       std::vector<std::string> left;
       for (size_t i = 0; i < native.size(); ++i) {
-        const bool runs = native[i] == best + "_moe" || (native[i] == "cpu_float_moe" && best == "cpu_int8");
+        const bool runs = native[i] == best + "_moe" || native[i] == next_best(best) + "_moe";
         if ((mask >> i & 1) != 0) {
           overrides.disabled.push_back(native[i]);
         } else if (runs) {
@@ -197,11 +203,16 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
     const auto pick = [&](int head_dim, const KernelOverrides& overrides) {
       return select_attention(kernel_table(), platform, {28, 4, head_dim}, {}, overrides).kernel;
     };
-    for (const int head_dim : {64, 80, 128})
-      EXPECT_EQ(pick(head_dim, {.linear = "emulation"}), gpu ? "cuda_paged" : "cpu_paged");
+    const std::string paged = gpu ? "cuda_paged" : "cpu_paged";
+    for (const int head_dim : {64, 80, 128}) {
+      EXPECT_EQ(pick(head_dim, {.linear = "emulation"}),
+                platform.compute_capability == 90 ? "cuda_wgmma_paged" : paged);
+      EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged"}}), paged);
+    }
+    EXPECT_EQ(pick(256, {}), paged);
     EXPECT_EQ(pick(512, {}), gpu ? "emulation" : "cpu_paged");
     EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");
-    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_paged"}}), "emulation");
+    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged"}}), "emulation");
     EXPECT_ERROR(pick(64, {.attention = gpu ? "cpu_paged" : "cuda_paged"}), "--attention-backend");
   }
 }
@@ -226,7 +237,8 @@ TEST(Selection, NamesAreCheckedOnce) {
   EXPECT_EQ(resolve({.linear = "marlin"}).linear, "auto");
   EXPECT_EQ(resolve({.moe = "flashinfer_cutlass"}).moe, "auto");
   EXPECT_EQ(resolve({.attention = "FLASH_ATTN"}).attention, "auto");
-  EXPECT_ERROR(resolve({.linear = "cpu_paged"}), "--linear-backend cpu_paged is unknown; use auto, cuda_mma");
+  EXPECT_ERROR(resolve({.linear = "cpu_paged"}),
+               "--linear-backend cpu_paged is unknown; use auto, cuda_wgmma, cuda_mma");
   EXPECT_ERROR(resolve({.disabled = {"emulation"}}), "cannot be disabled");
   EXPECT_ERROR(named_platform("abacus"), "use h100");
 }

@@ -1,5 +1,5 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
-nybble_layer(cuda SOURCES kernels.cpp weight_layout.cpp USES nybble_ops)
+nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_ops)
 if(NOT NYBBLE_HAS_CUDA)
   target_sources(nybble_cuda PRIVATE not_built.cpp)
   return()
@@ -7,20 +7,28 @@ endif()
 
 target_sources(nybble_cuda PRIVATE
   attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
+  warpgroup_args.cpp device/attention_warpgroups.cu)
+set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
-# One file of products for each element, so that they compile in parallel.
+# One file for each element and product, so that they compile in parallel.
 foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
   file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[
 #include "backends/cuda/device/product.cuh"
 template cudaError_t nybble::cuda::launch_product_of<nybble::Element::k@element@>(const Queue&, const ProductArgs&);
 ]])
-  target_sources(nybble_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
+  file(CONFIGURE OUTPUT warpgroups_${element}.cu @ONLY CONTENT [[
+#include "backends/cuda/device/product_warpgroups.cuh"
+template cudaError_t nybble::cuda::launch_warpgroups_of<nybble::Element::k@element@>(const Queue&, const WarpgroupArgs&);
+]])
+  list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
+  target_sources(nybble_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
+target_sources(nybble_cuda PRIVATE ${portable_kernels})
+set_source_files_properties(${portable_kernels} PROPERTIES
+  COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 target_link_libraries(nybble_cuda PRIVATE CUDA::cudart_static)
-set(cuda_flags
-  "-gencode=arch=compute_80,code=[sm_80,compute_80]" -gencode=arch=compute_90a,code=sm_90a
-  -Xfatbin=-compress-all --expt-relaxed-constexpr)
+set(cuda_flags -gencode=arch=compute_90a,code=sm_90a -Xfatbin=-compress-all --expt-relaxed-constexpr)
 if(NYBBLE_WERROR)
   list(APPEND cuda_flags --Werror=all-warnings)
 endif()

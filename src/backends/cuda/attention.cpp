@@ -1,13 +1,20 @@
 #include "backends/cuda/attention_layout.h"
+#include "backends/cuda/backend.h"
 #include "backends/cuda/context.h"
 
 namespace nybble::cuda {
 namespace {
 
+auto* launcher_of(std::string_view kernel, const AttentionProblem& shape) {
+  if (kernel == kEmulation) return launch_plain_attention;
+  if (kernel.starts_with(kWarpgroupKernel)) return launch_warpgroup_attention;
+  return shape.latent ? launch_latent_attention : launch_attention;
+}
+
 class PagedAttention : public Attention {
  public:
-  PagedAttention(Context& context, const AttentionLayer& layer, bool emulated)
-      : context_(context), emulated_(emulated) {
+  PagedAttention(Context& context, std::string_view kernel, const AttentionLayer& layer)
+      : context_(context), launch_(launcher_of(kernel, layer.problem)) {
     const auto keep = [&](const std::vector<float>& values) {
       return constants_.emplace_back(copy_to_device(values, context.queue.stream)).as<float>();
     };
@@ -16,7 +23,7 @@ class PagedAttention : public Attention {
     };
     const StepLimits& limits = context.options.limits;
     args_ = {.shape = layer.problem,
-             .channels = emulated ? emulated_head(layer.problem) : padded_head(layer.problem),
+             .channels = kernel == kEmulation ? emulated_head(layer.problem) : padded_head(layer.problem),
              .kv_kind = layer.kv_kind,
              .score_scale = layer.score_scale * layer.kv_scales.key,
              .kv_scales = layer.kv_scales,
@@ -58,15 +65,14 @@ class PagedAttention : public Attention {
     args_.index.kept = context_.kept_blocks.as<int32_t>();
     check(launch_rope_and_store(context_.queue, args_));
     if (sparse()) check(launch_block_index(context_.queue, args_));
-    const auto fused = args_.shape.latent ? launch_latent_attention : launch_attention;
-    check((emulated_ ? launch_plain_attention : fused)(context_.queue, args_));
+    check(launch_(context_.queue, args_));
   }
 
  private:
   bool sparse() const { return args_.shape.index.dim > 0; }
 
   Context& context_;
-  bool emulated_;
+  decltype(&launch_attention) launch_;
   std::vector<DeviceBuffer> constants_;
   DeviceBuffer cache_;
   DeviceBuffer index_cache_;
@@ -75,8 +81,8 @@ class PagedAttention : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> load_attention(Context& context, const AttentionLayer& layer, bool emulated) {
-  return std::make_unique<PagedAttention>(context, layer, emulated);
+std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer) {
+  return std::make_unique<PagedAttention>(context, kernel, layer);
 }
 
 }  // namespace nybble::cuda

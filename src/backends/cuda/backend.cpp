@@ -61,6 +61,7 @@ class CudaBackend : public Backend {
   }
 
   void upload(std::span<const float> values, const Matrix& matrix) override {
+    context_.normalized = {};
     std::vector<uint16_t> narrow(matrix.type == Element::kBF16 ? values.size() : 0);
     for (size_t i = 0; i < narrow.size(); ++i) narrow[i] = encode_bf16(values[i]);
     const size_t width = bytes_of(matrix.type, matrix.columns);
@@ -83,7 +84,8 @@ class CudaBackend : public Backend {
   // Loading may move the scratch memory that graphs point into.
   std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
     graphs_.clear();
-    return cuda::load_bank(context_, bank, kernel == kEmulation);
+    context_.normalized = {};
+    return cuda::load_bank(context_, kernel, bank);
   }
 
   std::unique_ptr<Router> load_router(const Routing& routing) override {
@@ -93,7 +95,7 @@ class CudaBackend : public Backend {
 
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
     graphs_.clear();
-    return cuda::load_attention(context_, layer, kernel == kEmulation);
+    return cuda::load_attention(context_, kernel, layer);
   }
 
   void start_step(const Step& step, FunctionRef<void()> ops) override {

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/launches.h"
 #include "backends/cuda/runtime.h"
+#include "backends/cuda/warpgroup_tiles.h"
 #include "base/thread_pool.h"
 #include "ops/backend.h"
 
@@ -27,6 +28,13 @@ class Scratch {
   DeviceBuffer buffer_;
 };
 
+// What the last prologue left in Context::activations, if all that it did was a norm.
+struct NormalizedRows {
+  std::shared_ptr<const RmsNorm> norm;
+  const void* input = nullptr;
+  int rows = 0;
+};
+
 // What the layers of one back end share.
 struct Context {
   BackendOptions options;
@@ -34,6 +42,7 @@ struct Context {
   Queue queue;
   DeviceStep step;
   Scratch activations;  // a product's prepared input, or attention's queries
+  NormalizedRows normalized;
   Scratch token_scales;
   Scratch rotated;  // two fp32 copies of a product's input
   Scratch dequantized;
@@ -42,6 +51,7 @@ struct Context {
   Scratch route_tiles;
   DeviceRoutes routes;
   bool routes_are_old = false;
+  Products expert_products = Products::kWarpgroups;  // the least of any bank, which limits the router's tiles
   Scratch index_queries;
   Scratch block_keys;
   Scratch kept_blocks;
@@ -50,8 +60,8 @@ struct Context {
   size_t staging_bytes = 0;
 };
 
-std::unique_ptr<Linear> load_bank(Context& context, const LinearBank& bank, bool emulated);
+std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
-std::unique_ptr<Attention> load_attention(Context& context, const AttentionLayer& layer, bool emulated);
+std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
 
 }  // namespace nybble::cuda

@@ -17,6 +17,7 @@ InputStage::InputStage(Context& context, const LinearBank& bank)
   const Scheme& scheme = bank.problem().scheme;
   needed_ = bank.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
   if (!needed_) return;
+  if (bank.norm && !scheme.activations && scheme.transform.empty()) only_norm_ = std::make_shared<RmsNorm>(*bank.norm);
   const std::vector<int> present = bank.present();
   const bool shared =
       std::ranges::all_of(present, [&](int index) { return bank.members[index].problem.scheme == scheme; });
@@ -81,7 +82,12 @@ void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants
   last.push_back(own);
 }
 
-void InputStage::apply(const Matrix& input, int tokens, ProductArgs& product) const {
+bool InputStage::repeats_last_norm(const Matrix& input, int rows) const {
+  const NormalizedRows last = std::exchange(context_.normalized, {only_norm_, input.data, rows});
+  return only_norm_ && last.norm && last.input == input.data && last.rows == rows && *last.norm == *only_norm_;
+}
+
+void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const {
   product.input = input;
   product.pairs_an_input = pairs_an_input_;
   if (!needed_) return;
@@ -99,9 +105,14 @@ void InputStage::apply(const Matrix& input, int tokens, ProductArgs& product) co
     check(launch_mix(context_.queue, first, last.input, dense_, rows));
   }
   const ActivationRounding& rounding = last.rounding;
-  if (rounding.group == 0 && rounding.rule != ScaleRule::kStatic) last.token_scales = context_.token_scales.as<float>();
+  const bool bytes = type != Element::kBF16;
+  if (bytes || (rounding.group == 0 && rounding.rule != ScaleRule::kStatic))
+    last.token_scales = context_.token_scales.as<float>();
   product.token_scales = last.token_scales;
-  product.input = last.output = {context_.activations.as<void>(), Element::kBF16, inputs_, stride_};
+  product.input = last.output = {context_.activations.as<void>(), type, inputs_,
+                                 bytes ? round_up(inputs_, 2 * kTileInputs) : stride_};
+  // Experts follow their router, which has just normalised the same rows.
+  if (repeats_last_norm(input, rows) && product.routes.tiles != nullptr) return;
   check(launch_prologue(context_.queue, last, rows));
 }
 

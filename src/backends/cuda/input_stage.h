@@ -11,12 +11,14 @@ class InputStage {
  public:
   InputStage(Context& context, const LinearBank& bank);
 
-  // Fills in the product's input, and the scales of its rows.
-  void apply(const Matrix& input, int tokens, ProductArgs& product) const;
+  // Fills in the product's input, and the scales of its rows. The input is of `type`: bf16, or for the 8-bit tensor
+  // cores E4M3 or int8.
+  void apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const;
 
  private:
   // Adds the constants of one member to each kernel's.
   void add_member(const LinearLayer& layer, std::vector<InputConstants>& first, std::vector<InputConstants>& last);
+  bool repeats_last_norm(const Matrix& input, int rows) const;
   template <typename T>
   const T* keep(const std::vector<T>& values);
 
@@ -26,6 +28,7 @@ class InputStage {
   int pairs_an_input_;
   int rows_a_token_ = 1;  // that it prepares
   bool needed_;
+  std::shared_ptr<const RmsNorm> only_norm_;  // set if there is nothing else to do
   int dense_ = 0;  // the size of the matrix between the first and the last kernel; 0 if they are one
   PrologueArgs first_;
   PrologueArgs last_;

@@ -15,22 +15,44 @@ Objection needs_tensor_cores(const Platform& platform, const Arithmetic& arithme
   return std::nullopt;
 }
 
+Objection needs_hopper(const Platform& platform) {
+  if (platform.device != Device::kCuda || platform.compute_capability == 90) return std::nullopt;
+  return fmt::format("needs sm_90, not sm_{}", platform.compute_capability);
+}
+
+Objection needs_decoder(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+  if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+  if (layout_for(problem.scheme.weights, problem.inputs)) return std::nullopt;
+  return fmt::format("has no decoder for {}", to_string(problem.scheme.weights));
+}
+
+std::string describe_product(const Platform& /*platform*/, const LinearProblem& problem,
+                             const Arithmetic& /*arithmetic*/) {
+  return fmt::format("{}{}bf16 tensor cores, fp32 sums",
+                     problem.scheme.weights.has_scales() ? "weights decoded in registers, " : "",
+                     problem.scheme.activations ? "activations rounded as declared, " : "");
+}
+
 constexpr Kernel<LinearProblem> kMma = {
-    "cuda_mma",
-    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Objection {
-      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
-      if (layout_for(problem.scheme.weights, problem.inputs)) return std::nullopt;
-      return fmt::format("has no decoder for {}", to_string(problem.scheme.weights));
-    },
-    [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
-      return fmt::format("{}{}bf16 tensor cores, fp32 sums",
-                         problem.scheme.weights.has_scales() ? "weights decoded in registers, " : "",
-                         problem.scheme.activations ? "activations rounded as declared, " : "");
-    },
+    "cuda_mma", needs_decoder, describe_product,
     [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
       return layout_for(problem.scheme.weights, problem.inputs).value().bytes(problem.outputs);
     },
     [](const Platform&, const LinearProblem&, const Arithmetic&) { return kBf16LinearTolerance; }};
+
+constexpr Kernel<LinearProblem> kWgmma = {
+    kWarpgroupKernel,
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Objection {
+      if (Objection objection = needs_hopper(platform)) return objection;
+      return needs_decoder(platform, problem, arithmetic);
+    },
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+      if (!fits_byte_products(problem.scheme, problem.inputs)) return describe_product(platform, problem, arithmetic);
+      return fmt::format("activations rounded as declared, {} tensor cores{}, bf16 ones for a few rows, fp32 sums",
+                         is_integer(problem.scheme.weights.element) ? "int8" : "FP8",
+                         problem.scheme.weights.is_mx() ? " if the weights' scales fold exactly" : "");
+    },
+    kMma.bytes, kMma.tolerance};
 
 constexpr Kernel<AttentionProblem> kPaged = {
     "cuda_paged",
@@ -51,8 +73,22 @@ constexpr Kernel<AttentionProblem> kPaged = {
     },
     [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
 
+constexpr Kernel<AttentionProblem> kWgmmaPaged = {
+    "cuda_wgmma_paged",
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
+      if (Objection objection = needs_hopper(platform)) return objection;
+      if (Objection objection = kPaged.objection(platform, problem, arithmetic)) return objection;
+      if (problem.latent || problem.index.dim > 0) return "takes neither a latent cache nor a block index";
+      if (problem.fp8) return "takes a bf16 cache";
+      if (problem.head_dim <= 128) return std::nullopt;
+      return fmt::format("heads of {} channels are wider than 128", problem.head_dim);
+    },
+    kPaged.describe, kPaged.bytes, kPaged.tolerance};
+
 }  // namespace
 
-KernelTable kernels() { return {{kMma}, {kPaged}, {renamed(kMma, "cuda_mma_moe")}}; }
+KernelTable kernels() {
+  return {{kWgmma, kMma}, {kWgmmaPaged, kPaged}, {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")}};
+}
 
 }  // namespace nybble::cuda

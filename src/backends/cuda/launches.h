@@ -33,8 +33,8 @@ struct QueryTile {
 struct DeviceStep {
   int rows = 0;
   int outputs = 0;
-  int decoding = 0;  // sequences of one row, which attention splits by keys instead
   int query_tiles = 0;
+  int decoding = 0;  // sequences of one row, whose tiles follow the others
   bool penalizes = false;
   bool filters = false;
   bool reports = false;
@@ -42,7 +42,6 @@ struct DeviceStep {
   const SequenceSpan* sequences = nullptr;
   const int32_t* tokens = nullptr;
   const int32_t* sequence_of_row = nullptr;
-  const int32_t* decoding_sequences = nullptr;
   const QueryTile* tiles = nullptr;
   const int32_t* output_rows = nullptr;
   const int32_t* pages = nullptr;
@@ -94,6 +93,7 @@ struct InputConstants {
 
 // Gathers, normalises, multiplies by the gains, rotates and rounds. The output is padded with zeros to its stride.
 // A stored scale is left out of it, and so is one for the whole token, which goes to `token_scales`.
+// An output of E4M3 or int8 always has those scales, and the two halves of every 16 of its inputs alternate.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
@@ -121,7 +121,7 @@ struct ProductArgs {
   int outputs = 0;
   Epilogue epilogue = Epilogue::kStore;
   Gating gating;
-  Matrix input;  // bf16, with zeros up to the end of the last tile
+  Matrix input;  // bf16, with zeros up to the end of the last tile; or bytes, up to that of the last two
   const float* token_scales = nullptr;
   Matrix output;
   int rows = 0;  // of the output
@@ -131,6 +131,8 @@ struct ProductArgs {
   size_t member_bytes = 0;
   int pairs_an_input = 1;
   bool routes_are_old = false;  // made before the last product, and so safe to read while that still runs
+
+  constexpr bool has_byte_input() const { return input.type != Element::kBF16; }
 };
 template <Element kElement>
 cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args);
@@ -216,6 +218,8 @@ cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);
 
 // One an output; zero between steps, but for the filter's fields.

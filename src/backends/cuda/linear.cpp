@@ -1,7 +1,11 @@
 #include <algorithm>
+#include <atomic>
 
+#include "backends/cuda/backend.h"
 #include "backends/cuda/input_stage.h"
 #include "backends/cuda/repack.h"
+#include "backends/cuda/warpgroup_args.h"
+#include "base/log.h"
 
 namespace nybble::cuda {
 namespace {
@@ -39,13 +43,17 @@ void upload_panels(Context& context, uint8_t* device, int members, int rows, Fun
   check(cudaStreamSynchronize(context.queue.stream));
 }
 
+// Calls `launch` with the element as its template argument.
 template <size_t kRow = 0>
-void launch_product(const Queue& queue, const ProductArgs& args) {
+void with_element(Element element, const auto& launch) {
   if constexpr (kRow < kDecoders.size()) {
     constexpr Element kElement = kDecoders[kRow].element;
-    args.layout.element == kElement ? check(launch_product_of<kElement>(queue, args))
-                                    : launch_product<kRow + 1>(queue, args);
+    element == kElement ? check(launch.template operator()<kElement>()) : with_element<kRow + 1>(element, launch);
   }
+}
+
+void launch_product(const Queue& queue, const ProductArgs& args) {
+  with_element(args.layout.element, [&]<Element kElement>() { return launch_product_of<kElement>(queue, args); });
 }
 
 // A stored scale of the inputs is applied to the sums, with that of the weights.
@@ -82,12 +90,13 @@ class PreparedLinear : public Linear {
     product.rows = tokens * pairs_a_token_;
     if (routed_) product.routes = context_.routes;
     product.routes_are_old = std::exchange(context_.routes_are_old, true);
-    input_stage_.apply(input, tokens, product);
-    multiply(product);
+    input_stage_.apply(input, tokens, input_type(tokens), product);
+    multiply(product, tokens);
   }
 
  protected:
-  virtual void multiply(ProductArgs product) = 0;
+  virtual Element input_type(int /*tokens*/) const { return Element::kBF16; }
+  virtual void multiply(ProductArgs product, int tokens) = 0;
 
   Context& context() const { return context_; }
   bool gated() const { return constant_.epilogue == Epilogue::kGated; }
@@ -101,15 +110,25 @@ class PreparedLinear : public Linear {
   ProductArgs constant_;
 };
 
+bool fits_byte_products(const LinearBank& bank) {
+  return std::ranges::all_of(bank.present(), [&](int index) {
+    return cuda::fits_byte_products(bank.members[index].problem.scheme, bank.problem().inputs);
+  });
+}
+
 class FusedLinear : public PreparedLinear {
  public:
-  FusedLinear(Context& context, const LinearBank& bank)
+  FusedLinear(Context& context, const LinearBank& bank, bool warpgroups)
       : PreparedLinear(context, bank),
+        products_(!warpgroups ? Products::kMma
+                              : (fits_byte_products(bank) ? Products::kByteWarpgroups : Products::kWarpgroups)),
+        outputs_(bank.problem().outputs),
+        routing_(bank.routing),
         layout_(layout_for(bank.problem().scheme.weights, bank.problem().inputs).value()),
         weights_(layout_.bytes(bank.problem().outputs) * bank.present().size()) {
-    const int outputs = bank.problem().outputs;
-    const bool dummy = context.options.dummy_weights && outputs > 2 * kStripRows;
-    const int rows = dummy ? 2 * kStripRows : outputs;
+    if (products_ == Products::kByteWarpgroups && layout_.scaling == Scaling::kMx) layout_.scaling = Scaling::kFolded;
+    const bool dummy = context.options.dummy_weights && outputs_ > 2 * kStripRows;
+    const int rows = dummy ? 2 * kStripRows : outputs_;
     std::vector<int> members = bank.present();
     if (dummy) members.resize(1);
     std::vector<std::vector<RowTerms>> terms;
@@ -119,11 +138,21 @@ class FusedLinear : public PreparedLinear {
                              [](float scale, float bias) { return RowTerms{scale, bias}; });
     }
     std::vector<std::array<WeightPanel, 2>> panels(context.pool.size());
+    std::atomic<bool> folds = true;
     upload_panels(
         context, weights_.as<uint8_t>(), members.size(), rows, [&](int count) { return layout_.bytes(count); },
         [&](int member, Range range, int worker, uint8_t* strips) {
           pack(bank.members[members[member]], terms[member], range, panels[worker], strips);
+          for (int first = 0; layout_.scaling == Scaling::kFolded && first < range.size(); first += kStripRows) {
+            if (!folds_exactly(layout_, strips + layout_.bytes(first))) folds = false;
+          }
         });
+    if (!folds) {
+      products_ = Products::kWarpgroups;
+      notice("a {} x {} layer stays on the bf16 tensor cores, since the scales of one row span too much for FP8",
+             outputs_, bank.problem().inputs);
+    }
+    if (routing_) context.expert_products = std::min(context.expert_products, products_);
     if (!dummy) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
                                weights_.size() / layout_.strip_bytes));
@@ -134,7 +163,30 @@ class FusedLinear : public PreparedLinear {
     check(launch_look_up(context().queue, context().step, weights_.as<uint8_t>(), layout_.strip_bytes, output));
   }
 
+  std::vector<Tile> legal_tiles(int tokens) const override {
+    return products_ == Products::kMma ? std::vector<Tile>{} : cuda::legal_tiles(shape_of(tokens));
+  }
+
  private:
+  ProductShape shape_of(int tokens) const {
+    const Queue& queue = context().queue;
+    ProductShape shape{queue.multiprocessors, queue.batch_invariant, layout_, outputs_, tokens};
+    shape.bytes = products_ == Products::kByteWarpgroups;
+    if (!routing_) return shape;
+    shape.expert_rows = expert_tile_rows(*routing_, tokens, queue.batch_invariant, context().expert_products);
+    shape.expert_tiles = most_expert_tiles(*routing_, tokens, shape.expert_rows);
+    return shape;
+  }
+
+  ProductCut cut_for(int tokens) const {
+    return products_ == Products::kMma ? ProductCut{} : choose_cut(shape_of(tokens), tiles[bucket_of(tokens)]);
+  }
+
+  Element input_type(int tokens) const override {
+    if (products_ != Products::kByteWarpgroups || cut_for(tokens).tile == Tile{}) return Element::kBF16;
+    return layout_.element == Element::kInt8 ? Element::kInt8 : Element::kE4M3;
+  }
+
   // In a gated layer the rows of the two parts alternate.
   void pack(const LinearLayer& layer, const std::vector<RowTerms>& terms, Range range,
             std::array<WeightPanel, 2>& panels, uint8_t* strips) const {
@@ -151,13 +203,23 @@ class FusedLinear : public PreparedLinear {
     }
   }
 
-  void multiply(ProductArgs product) override {
+  void multiply(ProductArgs product, int tokens) override {
     product.weights = weights_.as<uint8_t>();
     product.layout = layout_;
-    product.member_bytes = layout_.bytes(product.outputs);
-    launch_product(context().queue, product);
+    product.member_bytes = layout_.bytes(outputs_);
+    const ProductCut cut = cut_for(tokens);
+    if (cut.tile == Tile{}) {
+      launch_product(context().queue, product);
+      return;
+    }
+    const WarpgroupArgs args = warpgroup_args(product, weights_.size() / product.member_bytes, cut);
+    with_element(layout_.element,
+                 [&]<Element kElement>() { return launch_warpgroups_of<kElement>(context().queue, args); });
   }
 
+  Products products_;
+  int outputs_;
+  std::optional<RoutingRule> routing_;
   WeightLayout layout_;
   DeviceBuffer weights_;
 };
@@ -207,7 +269,7 @@ class EmulatedLinear : public PreparedLinear {
  private:
   static constexpr int kSliceRows = 4096;
 
-  void multiply(ProductArgs product) override {
+  void multiply(ProductArgs product, int /*tokens*/) override {
     // A product loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;
@@ -234,9 +296,9 @@ class EmulatedLinear : public PreparedLinear {
 
 }  // namespace
 
-std::unique_ptr<Linear> load_bank(Context& context, const LinearBank& bank, bool emulated) {
-  if (emulated) return std::make_unique<EmulatedLinear>(context, bank);
-  return std::make_unique<FusedLinear>(context, bank);
+std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank) {
+  if (kernel == kEmulation) return std::make_unique<EmulatedLinear>(context, bank);
+  return std::make_unique<FusedLinear>(context, bank, kernel.starts_with(kWarpgroupKernel));
 }
 
 }  // namespace nybble::cuda

@@ -55,8 +55,11 @@ Fragment as_bf16(Element element, Fragment f) {
 
 // The inverse of the decoders in device/weight_traits.cuh. `words` are the lane's for the whole tile, and start as
 // zeros.
-void pack_fragment(Element element, const Fragment& f, int step, uint32_t* words) {
-  if (element == Element::kBF16) {
+void pack_fragment(const WeightLayout& layout, const Fragment& f, int step, uint32_t* words) {
+  const Element element = layout.element;
+  if (layout.scaling == Scaling::kFolded) {
+    for (int odd = 0; odd < 2; ++odd) words[step / 2 * 2 + odd] |= (f[odd] | f[odd + 2] << 4) << step % 2 * 8;
+  } else if (element == Element::kBF16) {
     std::ranges::copy(f, words + 4 * step);
   } else if (element == Element::kInt4) {
     words[step] = f[0] | f[1] << 4 | f[2] << 8 | f[3] << 12;
@@ -83,8 +86,7 @@ void pack_codes(const WeightLayout& layout, const std::array<StripRow, kStripRow
     uint8_t* packed = strip + index * tile_bytes(layout.element);
     for (int lane = 0; lane < 32; ++lane) {
       std::array<uint32_t, 16> words{};
-      for (int step = 0; step < 4; ++step)
-        pack_fragment(layout.element, fragment_of(tile, lane, step), step, words.data());
+      for (int step = 0; step < 4; ++step) pack_fragment(layout, fragment_of(tile, lane, step), step, words.data());
       for (int vector = 0; vector < bits / 4; ++vector)
         memcpy(packed + (vector * 32 + lane) * 16, &words[vector * 4], 16);
       if (bits == 6) memcpy(packed + 32 * 16 + lane * 8, &words[4], 8);
@@ -118,11 +120,15 @@ float pack_mx_scales(const WeightLayout& layout, const StripRow& row, uint8_t* r
   int highest = 0;
   for (int group = 0; group < row.panel->groups; ++group) highest = std::max(highest, byte_of(group));
   if (highest == 255) return decode_e8m0(255);
-  const int excess = std::max(0, highest + missing_exponent(layout.element) - 254);
+  const int least_excess = layout.scaling == Scaling::kFolded ? -126 : 0;
+  const int excess = std::max(least_excess, highest + missing_exponent(layout.element) - 254);
   for (int group = 0; group < row.panel->groups; ++group) {
     records[group / 2 * layout.record_bytes + group % 2] =
         std::max(0, byte_of(group) + missing_exponent(layout.element) - excess);
   }
+  // Dummy weights have codes in the padding too, which must not fold into NaN.
+  if (layout.scaling == Scaling::kFolded && row.panel->groups % 2 != 0)
+    records[row.panel->groups / 2 * layout.record_bytes + 1] = kLeastFoldedScale;
   return power_of_two(excess);
 }
 
@@ -131,14 +137,17 @@ float pack_mx_scales(const WeightLayout& layout, const StripRow& row, uint8_t* r
 float pack_group_scales(const WeightLayout& layout, const StripRow& row, int index, uint8_t* records) {
   const WeightPanel& panel = *row.panel;
   const bool integer = is_integer(layout.element);
-  const float row_scale = integer && panel.groups > 1 ? 1 : std::max(largest_scale(row), 0x1p-126F);
+  const bool whole_row = panel.groups == 1;
+  float row_scale = integer && !whole_row ? 1 : std::max(largest_scale(row), 0x1p-126F);
+  // With its sign, since the 8-bit products read no records.
+  if (whole_row && !std::isnan(row_scale)) row_scale = panel.scales[panel.group_index(row.row, 0)];
   const float missing = integer ? 1 : power_of_two(missing_exponent(layout.element));
   const int groups = groups_in_record(layout.scaling);
   const int width = layout.tiles_per_record * kTileInputs / groups;
   for (int i = 0; i * width < panel.columns; ++i) {
     uint8_t* record = records + i / groups * layout.record_bytes;
     const size_t group = panel.group_index(row.row, panel.format.group_of(i * width));
-    const uint16_t scale = encode_bf16(panel.scales[group] / row_scale * missing);
+    const uint16_t scale = encode_bf16((whole_row ? 1 : panel.scales[group] / row_scale) * missing);
     memcpy(record + (i % groups * kStripRows + index) * sizeof scale, &scale, sizeof scale);
     const int bit = i % groups * bit_width(layout.element);
     if (layout.zero_points)
@@ -155,7 +164,7 @@ void pack_strip(const WeightLayout& layout, const std::array<StripRow, kStripRow
   std::fill(records, strip + layout.strip_bytes, 0);
   for (int i = 0; i < kStripRows && rows[i].panel != nullptr; ++i) {
     RowTerms terms = rows[i].terms;
-    if (layout.scaling == Scaling::kMx) {
+    if (layout.scaling == Scaling::kMx || layout.scaling == Scaling::kFolded) {
       terms.scale *= pack_mx_scales(layout, rows[i], records + 2 * i);
     } else if (layout.scaling == Scaling::kNv) {
       terms.scale *= pack_nv_scales(layout, rows[i], records + 4 * i);
@@ -168,6 +177,20 @@ void pack_strip(const WeightLayout& layout, const std::array<StripRow, kStripRow
     if (rows[i].panel->has_non_finite_code(rows[i].row)) terms.scale = NAN;
     memcpy(strip + layout.terms_at + i * sizeof terms, &terms, sizeof terms);
   }
+}
+
+bool folds_exactly(const WeightLayout& layout, const uint8_t* strip) {
+  for (int block = 0; block < 2 * kStripRows * layout.tiles; ++block) {
+    if (strip[layout.records_at + block] >= kLeastFoldedScale) continue;
+    const int row = block / 2 % kStripRows;
+    const uint8_t* tile = strip + block / (2 * kStripRows) * tile_bytes(layout.element);
+    for (int lane = row / 2 * 4; lane < row / 2 * 4 + 4; ++lane) {
+      uint32_t nibbles = 0;
+      memcpy(&nibbles, tile + 16 * lane + 4 * (block % 2 * 2 + row % 2), sizeof nibbles);
+      if ((nibbles & 0x77777777) != 0) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace nybble::cuda

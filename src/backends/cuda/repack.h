@@ -17,4 +17,7 @@ struct StripRow {
 // Fills layout.strip_bytes at `strip`.
 void pack_strip(const WeightLayout& layout, const std::array<StripRow, kStripRows>& rows, uint8_t* strip);
 
+// For a packed strip of Scaling::kFolded: whether every block that is too small for E5M2 is all zeros.
+bool folds_exactly(const WeightLayout& layout, const uint8_t* strip);
+
 }  // namespace nybble::cuda

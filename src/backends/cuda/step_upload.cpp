@@ -8,11 +8,11 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 10;
+constexpr size_t kArrays = 9;
 
 size_t step_bytes(const StepLimits& limits) {
   return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
-         (sizeof(SequenceSpan) + sizeof(int32_t) + sizeof(QueryTile)) * limits.sequences +
+         (sizeof(SequenceSpan) + sizeof(QueryTile)) * limits.sequences +
          sizeof(QueryTile) * (limits.rows / kQueryTileRows) +
          sizeof(int32_t) * limits.sequences * limits.kv_kinds * ceil_div(limits.context, kPageTokens) +
          sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.sequences * limits.mask_words() +
@@ -24,23 +24,22 @@ size_t step_bytes(const StepLimits& limits) {
 StepUpload::StepUpload(const StepLimits& limits)
     : device_(step_bytes(limits)), staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
   sequence_of_row_.reserve(limits.rows);
-  decoding_.reserve(limits.sequences);
   tiles_.reserve(limits.sequences + limits.rows / kQueryTileRows);
 }
 
 DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
   sequence_of_row_.clear();
-  decoding_.clear();
   tiles_.clear();
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const int rows = step.sequences[index].rows;
     sequence_of_row_.insert(sequence_of_row_.end(), rows, index);
-    if (rows == 1 && !queue.batch_invariant) {
-      decoding_.push_back(index);
-    } else {
-      // The last rows see the most keys, so they start first.
-      for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
-    }
+    if (rows == 1) continue;
+    // The last rows see the most keys, so they start first.
+    for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
+  }
+  const int query_tiles = std::ssize(tiles_);
+  for (int index = 0; index < std::ssize(step.sequences); ++index) {
+    if (step.sequences[index].rows == 1) tiles_.push_back({index, 0});
   }
 
   auto* staging = static_cast<uint8_t*>(staging_[sent_++ % 2].get());
@@ -56,8 +55,8 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
   DeviceStep sent{
       .rows = step.rows(),
       .outputs = step.outputs(),
-      .decoding = static_cast<int>(decoding_.size()),
-      .query_tiles = static_cast<int>(tiles_.size()),
+      .query_tiles = query_tiles,
+      .decoding = static_cast<int>(tiles_.size()) - query_tiles,
       .penalizes = !step.seen.empty() || !step.masks.empty(),
       .filters = std::ranges::any_of(step.sampling, &SamplingRow::filters),
       .reports = std::ranges::any_of(step.sampling, [](const SamplingRow& row) { return row.logprobs >= 0; }),
@@ -65,7 +64,6 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
       .sequences = place(step.sequences),
       .tokens = place(step.tokens),
       .sequence_of_row = place(sequence_of_row_),
-      .decoding_sequences = place(decoding_),
       .tiles = place(tiles_),
       .output_rows = place(step.output_rows),
       .pages = place(step.pages)};

@@ -21,7 +21,6 @@ class StepUpload {
   std::array<PinnedMemory, 2> staging_;
   uint64_t sent_ = 0;
   std::vector<int32_t> sequence_of_row_;
-  std::vector<int32_t> decoding_;
   std::vector<QueryTile> tiles_;
 };
 

@@ -8,7 +8,7 @@ namespace {
 bool holds(Scaling scaling, const WeightFormat& format, int inputs) {
   const bool whole_rows = format.groups(inputs) == 1;
   if (scaling == Scaling::kNone) return whole_rows && !format.zero_points;
-  if (scaling == Scaling::kMx) return format.is_mx();
+  if (scaling == Scaling::kMx || scaling == Scaling::kFolded) return format.is_mx();
   if (scaling == Scaling::kNv) return format == kNvfp4;
   return whole_rows || format.group % (kTileInputs / groups_in_record(scaling)) == 0;
 }
@@ -30,6 +30,17 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   // Strips start on a sector of memory.
   layout.strip_bytes = round_up(layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms)), 32);
   return layout;
+}
+
+bool fits_byte_products(const Scheme& scheme, int inputs) {
+  if (!scheme.activations) return false;
+  const WeightFormat& weights = scheme.weights;
+  const ActivationRounding& rounding = *scheme.activations;
+  const bool row_scales = holds(Scaling::kNone, weights, inputs) && !weights.is_mx();
+  if (weights.element == Element::kInt8)
+    return row_scales && rounding.element == Element::kInt8 && rounding.group == 0 && !rounding.has_zero_point();
+  return (weights == mx_format(Element::kE2M1) || (weights.element == Element::kE4M3 && row_scales)) &&
+         (is_mx(rounding) || (rounding.element == Element::kE4M3 && rounding.group == 0));
 }
 
 }  // namespace nybble::cuda

@@ -25,6 +25,7 @@ inline constexpr int kTileInputs = 64;
 enum class Scaling {
   kNone,     // nothing: the row's scale follows the sum
   kMx,       // a bf16 exponent byte for each row and 32 inputs: [row][half of the tile]
+  kFolded,   // the same for E2M1 as plain nibbles, a word for each of a lane's blocks: [half of the tile][row]
   kNv,       // a byte for each row and 16 inputs, [row][quarter]: bits 4 to 11 of a bf16 that starts as kNvScaleBase
   kGroup64,  // bf16 scales, [group][row], for one group in a tile; then any zero points, [byte][row]
   kGroup32,  // for two groups, whose 4-bit zero points share a byte
@@ -32,6 +33,8 @@ enum class Scaling {
 };
 
 inline constexpr uint32_t kNvScaleBase = 0x7000;
+// Under Scaling::kFolded a row's largest byte is 254, and E5M2 holds its blocks exactly down to this one.
+inline constexpr int kLeastFoldedScale = 228;
 
 struct Decoder {
   Element element;
@@ -42,6 +45,7 @@ struct Decoder {
 inline constexpr auto kDecoders = std::to_array<Decoder>({
     {Element::kBF16, Scaling::kNone},
     {Element::kE2M1, Scaling::kMx},
+    {Element::kE2M1, Scaling::kFolded},
     {Element::kE2M1, Scaling::kNv},
     {Element::kE2M3, Scaling::kMx},
     {Element::kE3M2, Scaling::kMx},
@@ -102,5 +106,12 @@ struct WeightLayout {
 
 // Nothing if no kernel reads this format. All wide floats are stored as bf16.
 std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs);
+
+constexpr bool is_mx(const ActivationRounding& rounding) {
+  return is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock;
+}
+
+// Whether both sides of a product fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.
+bool fits_byte_products(const Scheme& scheme, int inputs);
 
 }  // namespace nybble::cuda

@@ -15,7 +15,7 @@ bool is_on(const std::string& value) {
 void set_kv_cache_space(const std::string& value, EngineOptions& engine) {
   const std::optional<double> gibibytes = parse_number(value);
   if (!gibibytes || *gibibytes < 0 || *gibibytes > 0x1p20) fail_usage("VLLM_CPU_KVCACHE_SPACE must be a number of GiB");
-  if (*gibibytes > 0 && !engine.kv_cache_bytes) engine.kv_cache_bytes = static_cast<uint64_t>(*gibibytes * 0x1p30);
+  if (*gibibytes > 0) engine.cpu_kv_cache_bytes = static_cast<uint64_t>(*gibibytes * 0x1p30);
 }
 
 // Returns whether the variable has a meaning here.
@@ -24,7 +24,7 @@ bool apply_variable(const std::string& name, const std::string& value, ServeComm
     if (command.server.api_keys.empty()) command.server.api_keys = {value};
   } else if (name == "VLLM_ALLOW_LONG_MAX_MODEL_LEN") {
     command.model.engine.allows_long_context = is_on(value);
-  } else if (name == "VLLM_CPU_KVCACHE_SPACE" && (command.model.device == "auto" || command.model.device == "cpu")) {
+  } else if (name == "VLLM_CPU_KVCACHE_SPACE") {
     set_kv_cache_space(value, command.model.engine);
   } else {
     return name == "VLLM_BATCH_INVARIANT" || name == "VLLM_DISABLED_KERNELS";  // ModelOptions reads these

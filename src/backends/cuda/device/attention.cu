@@ -119,8 +119,8 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   if (kSparse) wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const SequenceSpan span =
-      kSparse ? span_of(args, blockIdx.x) : args.step.sequences[args.step.decoding_sequences[blockIdx.x]];
+  const SequenceSpan span = kSparse ? span_of(args, blockIdx.x)
+                                    : args.step.sequences[args.step.tiles[args.step.query_tiles + blockIdx.x].sequence];
   const int row = kSparse ? blockIdx.x : span.first_row;
   const int group = args.shape.heads / args.shape.kv_heads;
   const int kv_head = blockIdx.y % args.shape.kv_heads;
@@ -143,8 +143,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   AttentionWarp<Stored, kChannels> state;
   if (next_page == nullptr) wait_for_last_kernel();
   for (int piece = first_piece; piece < end_piece + kLag * kWarps; piece += kWarps) {
-    // Only the last page is written in this step, so any other can be read before the wait.
-    if (piece == pieces.count - 1) wait_for_last_kernel();
+    if (piece == pieces.count - 1 || first_fresh_key(span) == 0) wait_for_last_kernel();
     const Range keys = next_keys;
     if (piece < end_piece) Page::template fetch<kWarp>(next_page, keys.end, lane, stage_of(piece));
     commit_copies();
@@ -197,35 +196,42 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   }
 }
 
-template <typename Stored, int kChannels>
-cudaError_t launch_both(const Queue& queue, const AttentionArgs& args) {
-  constexpr int kPageBytes = SharedPage<Stored, kChannels>::kBytes;
+template <typename Stored, int kChannels, bool kSparse>
+cudaError_t launch_rows(const Queue& queue, const AttentionArgs& args, int rows) {
   const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
-  const auto launch_rows = [&](auto* kernel, int rows) {
-    return launch(queue, kernel, dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)),
-                  kDecodeWarps<kChannels> * kWarp, kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args);
-  };
-  if (args.shape.index.dim > 0) return launch_rows(attend_rows<Stored, kChannels, true>, args.step.rows);
-  cudaError_t status = cudaSuccess;
-  if (args.step.query_tiles > 0) {
-    status = launch(queue, attend_prefill<Stored, kChannels>, args.step.query_tiles * args.shape.heads, 128,
-                    kPrefillStages * kPageBytes, args);
-  }
-  return status != cudaSuccess || args.step.decoding == 0
-             ? status
-             : launch_rows(attend_rows<Stored, kChannels, false>, args.step.decoding);
+  return launch(queue, attend_rows<Stored, kChannels, kSparse>,
+                dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)), kDecodeWarps<kChannels> * kWarp,
+                kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args);
 }
 
-template <typename Stored>
-cudaError_t launch_by_width(const Queue& queue, const AttentionArgs& args) {
-  if (args.channels == 64) return launch_both<Stored, 64>(queue, args);
-  return args.channels == 128 ? launch_both<Stored, 128>(queue, args) : launch_both<Stored, 256>(queue, args);
+// Calls `launch` with the type and the width of the cache as its template arguments.
+cudaError_t with_cache(const AttentionArgs& args, const auto& launch) {
+  const auto by_width = [&]<typename Stored>(Stored) {
+    if (args.channels == 64) return launch.template operator()<Stored, 64>();
+    return args.channels == 128 ? launch.template operator()<Stored, 128>() : launch.template operator()<Stored, 256>();
+  };
+  return args.shape.fp8 ? by_width(uint8_t{}) : by_width(uint16_t{});
 }
 
 }  // namespace
 
+cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args) {
+  return with_cache(args, [&]<typename Stored, int kChannels>() {
+    return launch_rows<Stored, kChannels, false>(queue, args, args.step.decoding);
+  });
+}
+
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args) {
-  return args.shape.fp8 ? launch_by_width<uint8_t>(queue, args) : launch_by_width<uint16_t>(queue, args);
+  return with_cache(args, [&]<typename Stored, int kChannels>() {
+    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, true>(queue, args, args.step.rows);
+    const int single_rows = queue.batch_invariant ? args.step.decoding : 0;
+    cudaError_t status = cudaSuccess;
+    if (const int tiles = args.step.query_tiles + single_rows; tiles > 0) {
+      status = launch(queue, attend_prefill<Stored, kChannels>, tiles * args.shape.heads, 128,
+                      kPrefillStages * SharedPage<Stored, kChannels>::kBytes, args);
+    }
+    return status != cudaSuccess || single_rows == args.step.decoding ? status : launch_decode_attention(queue, args);
+  });
 }
 
 }  // namespace nybble::cuda

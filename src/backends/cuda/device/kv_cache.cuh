@@ -41,6 +41,12 @@ NYBBLE_DEVICE SequenceSpan span_of(const AttentionArgs& args, int row) {
 }
 NYBBLE_DEVICE int position_of(const SequenceSpan& span, int row) { return span.first_position + row - span.first_row; }
 
+// Keys before this one were written in earlier steps. A span that starts a page may be a new sequence's, whose cached
+// prefix another sequence of this very step computes.
+NYBBLE_DEVICE int first_fresh_key(const SequenceSpan& span) {
+  return span.first_position % kPageTokens == 0 ? 0 : span.first_position;
+}
+
 NYBBLE_DEVICE int first_visible(const AttentionArgs& args, int position) {
   return args.shape.window == 0 ? 0 : max(0, position + 1 - args.shape.window);
 }

@@ -17,24 +17,36 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kMostSharedBytes = 99 * 1024;
 
 // Every kernel must call wait_for_last_kernel(), before it touches anything that a kernel writes.
+// A cluster is `cluster` blocks along y.
 template <typename... Parameters, typename... Args>
-cudaError_t launch(const Queue& queue, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
-                   const Args&... args) {
+cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...), dim3 grid, unsigned cluster,
+                               int threads, int shared_bytes, const Args&... args) {
   if (shared_bytes > 40 * 1024) {
-    const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes - 1024);
+    const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                    std::max(shared_bytes, kMostSharedBytes - 1024));
     if (status != cudaSuccess) return status;
   }
   // A multiprocessor cannot divide its L1 cache anew while it has blocks. If a small kernel set it to little shared
   // memory, the product that overlaps it would crowd onto the others, and take twice as long.
   if (queue.overlaps)
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,         dim3(threads), static_cast<size_t>(shared_bytes),
-                                  queue.stream, &overlap,      queue.overlaps ? 1U : 0U};
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{grid, dim3(threads), static_cast<size_t>(shared_bytes), queue.stream, attributes, 0};
+  if (queue.overlaps) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {1, cluster, 1};
+  }
   return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+template <typename... Parameters, typename... Args>
+cudaError_t launch(const Queue& queue, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+                   const Args&... args) {
+  return launch_in_clusters(queue, kernel, grid, 1, threads, shared_bytes, args...);
 }
 
 NYBBLE_DEVICE void wait_for_last_kernel() {
@@ -61,6 +73,10 @@ NYBBLE_DEVICE void copy_async(uint32_t to, const void* from) {
 // Reads only `bytes` of the 16, and writes zeros for the rest.
 NYBBLE_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+NYBBLE_DEVICE void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -16,9 +16,8 @@ inline int rows_a_block(const Queue& queue, const ProductArgs& args) {
   return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
 }
 
-template <Element kElement, Scaling kScaling>
+template <typename Reader>
 cudaError_t launch_regime(const Queue& queue, const ProductArgs& args) {
-  using Reader = TileReader<kElement, kScaling>;
   const bool routed = args.routes.tiles != nullptr;
   const int rows = routed ? args.routes.tile_rows : rows_a_block(queue, args);
   if (rows == 128) return launch_many_rows<Reader, 4>(queue, args);
@@ -34,22 +33,9 @@ cudaError_t launch_regime(const Queue& queue, const ProductArgs& args) {
   return launch_few_rows<Reader, 1, (Reader::kRecordBytes > 128 ? 2 : 16 / Reader::kBits), 2>(queue, args);
 }
 
-template <Element kElement, size_t kRow = 0>
-cudaError_t launch_listed(const Queue& queue, const ProductArgs& args) {
-  if constexpr (kRow == kDecoders.size()) {
-    return cudaErrorInvalidValue;
-  } else {
-    constexpr Decoder kDecoder = kDecoders[kRow];
-    if constexpr (kDecoder.element == kElement) {
-      if (args.layout.scaling == kDecoder.scaling) return launch_regime<kElement, kDecoder.scaling>(queue, args);
-    }
-    return launch_listed<kElement, kRow + 1>(queue, args);
-  }
-}
-
 template <Element kElement>
 cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args) {
-  return launch_listed<kElement>(queue, args);
+  return with_reader<kElement>(args.layout, [&]<typename Reader>() { return launch_regime<Reader>(queue, args); });
 }
 
 }  // namespace nybble::cuda

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const BlockWork work(args, kTokens);
+  const BlockWork work = BlockWork::in_grid(args, kTokens);
   if (work.rows == 0) return wait_for_last_kernel();
   const int first_strip = work.weight_block * kStrips;
   const int tokens = work.rows;

@@ -11,27 +11,32 @@ namespace nybble::cuda {
 inline constexpr int kTokenBytes = 2 * kTileInputs;
 
 // What a block multiplies: consecutive tokens, or a tile of one expert's pairs; and some rows of the weights.
-// A large grid is folded into y and z. Blocks that read the same weights run side by side for a single layer, and those
-// that read the same pairs for experts, so that the L2 cache serves whichever is read again.
 class BlockWork {
  public:
-  NYBBLE_DEVICE BlockWork(const ProductArgs& args, int most_rows) : weights_(args.weights) {
-    const int folded = blockIdx.z * gridDim.y + blockIdx.y;
+  NYBBLE_DEVICE BlockWork(const ProductArgs& args, int most_rows, int row_tile, int block_of_weights)
+      : weight_block(block_of_weights) {
     if (args.routes.tiles == nullptr) {
-      weight_block = folded;
-      first_ = blockIdx.x * most_rows;
+      first_ = row_tile * most_rows;
       rows = min(most_rows, args.rows - first_);
       return;
     }
-    weight_block = blockIdx.x;
     if (!args.routes_are_old) wait_for_last_kernel();
     // Past the L1 cache, which may hold an earlier layer's routes.
     const int4 tile =
-        __ldcg(reinterpret_cast<const int4*>(args.routes.tiles) + min(folded, args.routes.most_tiles - 1));
-    const int member = args.member_of_expert == nullptr ? tile.x : __ldg(args.member_of_expert + tile.x);
-    weights_ += member * args.member_bytes;
+        __ldcg(reinterpret_cast<const int4*>(args.routes.tiles) + min(row_tile, args.routes.most_tiles - 1));
+    member = args.member_of_expert == nullptr ? tile.x : __ldg(args.member_of_expert + tile.x);
     first_ = tile.y;
-    rows = member < 0 || folded >= args.routes.most_tiles ? 0 : tile.z;
+    rows = member < 0 || row_tile >= args.routes.most_tiles ? 0 : tile.z;
+  }
+
+  // This block's share of grid(), which folds a large grid into y and z. Blocks that read the same weights run side by
+  // side for a single layer, and those that read the same pairs for experts, so that the L2 cache serves whichever is
+  // read again.
+  static NYBBLE_DEVICE BlockWork in_grid(const ProductArgs& args, int most_rows) {
+    const int across = blockIdx.x;
+    const int folded = blockIdx.z * gridDim.y + blockIdx.y;
+    const bool routed = args.routes.tiles != nullptr;
+    return {args, most_rows, routed ? folded : across, routed ? across : folded};
   }
 
   static dim3 grid(const ProductArgs& args, int most_rows, int most_strips) {
@@ -49,7 +54,8 @@ class BlockWork {
   }
   // Where its input starts, in 16 bytes. Rows past the last repeat it.
   NYBBLE_DEVICE uint32_t input_at(const ProductArgs& args, int row) const {
-    return input_row(args, output_row(args, min(row, rows - 1))) * static_cast<uint32_t>(args.input.stride / 8);
+    return input_row(args, output_row(args, min(row, rows - 1))) *
+           static_cast<uint32_t>(args.input.stride / (args.has_byte_input() ? 16 : 8));
   }
   static NYBBLE_DEVICE int input_row(const ProductArgs& args, int output_row) {
     return args.pairs_an_input == 1 ? output_row : output_row / args.pairs_an_input;
@@ -57,14 +63,15 @@ class BlockWork {
 
   // A block's last strips may lie past the matrix. They read the last one again, and write nothing.
   NYBBLE_DEVICE const uint8_t* strip_at(const ProductArgs& args, int strip) const {
-    return weights_ + static_cast<size_t>(min(strip, (args.outputs - 1) / kStripRows)) * args.layout.strip_bytes;
+    return args.weights + member * args.member_bytes +
+           static_cast<size_t>(min(strip, (args.outputs - 1) / kStripRows)) * args.layout.strip_bytes;
   }
 
   int weight_block;
   int rows;
+  int member = 0;
 
  private:
-  const uint8_t* weights_;
   int first_;
 };
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(128, 2) product_many_rows(const ProductArgs ar
   extern __shared__ __align__(128) uint8_t shared[];
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const BlockWork work(args, Shape::kTokens);
+  const BlockWork work = BlockWork::in_grid(args, Shape::kTokens);
   if (work.rows == 0) return wait_for_last_kernel();
   const int first_strip = work.weight_block * Shape::kStrips;
   const int own_strip = warp / 2 * kSize;

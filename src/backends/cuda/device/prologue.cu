@@ -67,6 +67,35 @@ NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const C
   }
 }
 
+// The values, times `factor`, are E4M3 or int8. Two neighbouring lanes interleave their chunks.
+NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
+  const auto two = [&](int i) -> uint32_t {
+    const float low = chunk.values[i] * factor;
+    const float high = chunk.values[i + 1] * factor;
+    if (matrix.type == Element::kInt8) return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40);
+    uint16_t codes = 0;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+#endif
+    return codes;
+  };
+  const uint32_t words[2] = {__byte_perm(two(0), two(2), 0x5410), __byte_perm(two(4), two(6), 0x5410)};
+  const bool odd = threadIdx.x % 2 != 0;
+  const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? words[0] : words[1], 1);
+  const uint32_t lower = odd ? other : words[0];
+  const uint32_t upper = odd ? words[1] : other;
+  if (first >= matrix.stride) return;
+  *reinterpret_cast<uint2*>(matrix.row<uint8_t>(row) + first) = {__byte_perm(lower, upper, 0x5140),
+                                                                 __byte_perm(lower, upper, 0x7362)};
+}
+
+// The power of two that brings the largest magnitude of a token to 128 or more, so that E4M3 holds all of its MX
+// values from 2^-13 of that up.
+NYBBLE_DEVICE float base_of_token(float largest) {
+  return float_bits(largest) >= 0x7F800000 ? NAN
+                                           : power_of_two(max(-126, static_cast<int>(float_bits(largest) >> 23) - 134));
+}
+
 NYBBLE_DEVICE Chunk load_gains(const Prologue& args, int first) {
   Chunk chunk;
 #pragma unroll
@@ -135,7 +164,7 @@ NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupSc
 }
 
 // The plain version reads its inputs in order, and rounds them to an MX format or not at all.
-template <bool kPlain, bool kWholeRows>
+template <bool kPlain, bool kWholeRows, bool kBytes = false>
 __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue args) {
   const int row = blockIdx.x;
   const int input_row = row / args.rows_an_input;
@@ -181,7 +210,8 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
   };
 
   GroupScale scale{args.rounding.stored_scale, static_cast<float>(args.rounding.stored_zero)};
-  if (!kPlain && kWholeRows && args.token_scales != nullptr) {
+  float inverse_base = 1;
+  if ((!kPlain || kBytes) && kWholeRows && args.token_scales != nullptr) {
     Extent extent;
 #pragma unroll 1
     for (int first = own; first < end; first += stride) {
@@ -189,16 +219,21 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
 #pragma unroll
       for (const float value : chunk.values) extent.add(value);
     }
-    scale = args.rounding.scale(
-        joined(args.rounding, extent, [](uint32_t bits) { return reduce_block(bits, 0U, Larger()); }));
-    if (threadIdx.x == 0) args.token_scales[row] = scale.step;
+    const auto largest_in_block = [](uint32_t bits) { return reduce_block(bits, 0U, Larger()); };
+    if (kPlain || args.rounding.group > 0) {
+      scale.block = base_of_token(bits_float(largest_in_block(float_bits(extent.largest))));
+      inverse_base = __frcp_rn(scale.block);
+    } else {
+      scale = args.rounding.scale(joined(args.rounding, extent, largest_in_block));
+    }
+    if (threadIdx.x == 0) args.token_scales[row] = scale.block;
   }
 
 #pragma unroll 1
   for (int first = own; first < end; first += stride) {
     Chunk chunk = transformed_at(first);
     if (args.rounds) kPlain ? round_to_mx(args, chunk) : round_by_any_rule(args.rounding, scale, chunk);
-    store_chunk(args.output, row, first, chunk);
+    kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
     if (!kWholeRows) break;
   }
 }
@@ -237,12 +272,15 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   const ActivationRounding& rounding = args.rounding;
   const Minifloat element = minifloat(rounding.element);
   const bool whole_rows = args.normalizes || args.token_scales != nullptr;
-  const bool plain = args.of_experts == nullptr && args.constants.order == nullptr &&
-                     (!args.rounds || (is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock));
+  const bool plain = args.of_experts == nullptr && args.constants.order == nullptr && (!args.rounds || is_mx(rounding));
   const int chunks = args.output.stride / kChunk;
-  const int threads = std::min(whole_rows ? 1024 : 128, round_up(chunks, kWarp));
-  const auto kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
-                            : (whole_rows ? prologue<false, true> : prologue<false, false>);
+  // Many rows go faster in small blocks, whose waits overlap. But the size of a block decides the order of a norm's
+  // sum.
+  const bool many = rows > 2 * queue.multiprocessors && !(args.normalizes && queue.batch_invariant);
+  const int threads = std::min(whole_rows ? (many ? 256 : 1024) : 128, round_up(chunks, kWarp));
+  auto* kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
+                       : (whole_rows ? prologue<false, true> : prologue<false, false>);
+  if (bit_width(args.output.type) == 8) kernel = plain ? prologue<true, true, true> : prologue<false, true, true>;
   return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0,
                 Prologue{args, element, exponent_carry(element, rounding.rule)});
 }

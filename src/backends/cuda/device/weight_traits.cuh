@@ -56,6 +56,15 @@ struct Codec<Element::kE2M1> {
   }
 };
 
+// E2M1 as plain nibbles. One multiplication moves the sign and the rest by their different distances.
+NYBBLE_DEVICE uint4 decode_nibbles(const uint32_t* words, int step) {
+  const auto pair = [&](int odd, int shift) {
+    const uint32_t nibbles = words[step / 2 * 2 + odd] >> step % 2 * 8 & 0x000F000F << shift;
+    return nibbles * (0x1040 >> shift) & 0x81C081C0;
+  };
+  return {pair(0, 0), pair(1, 0), pair(0, 4), pair(1, 4)};
+}
+
 // Four bits stand where E2M1 has its own, and decode the same way. The other two come from the last two words.
 template <Element kElement>
   requires(bit_width(kElement) == 6)
@@ -87,6 +96,7 @@ struct Codec<kElement> {
 template <Element kElement, Scaling kScaling>
 class TileReader {
  public:
+  static constexpr Element kOperand = Element::kBF16;
   static constexpr int kBits = bit_width(kElement);
   static constexpr int kCodeBytes = tile_bytes(kElement);
   static constexpr int kRecordBytes = record_bytes(kElement, kScaling, is_integer(kElement));
@@ -133,19 +143,22 @@ class TileReader {
   };
 
   NYBBLE_DEVICE void load(const uint8_t* tile, bool zero_points, int lane) {
+    load(tile, tile + kCodeBytes, zero_points, lane);
+  }
+
+  NYBBLE_DEVICE void load(const uint8_t* tile, const uint8_t* record, bool zero_points, int lane) {
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
       *reinterpret_cast<uint4*>(&words_[4 * i]) = reinterpret_cast<const uint4*>(tile)[i * kWarp + lane];
     if constexpr (kBits == 6)
       *reinterpret_cast<uint2*>(&words_[4]) = reinterpret_cast<const uint2*>(tile + 16 * kWarp)[lane];
     if constexpr (kScaling == Scaling::kNv) {
-      const uint2 rows = reinterpret_cast<const uint2*>(tile + kCodeBytes)[lane / 4];
+      const uint2 rows = reinterpret_cast<const uint2*>(record)[lane / 4];
       scales_[0] = rows.x;
       scales_[1] = rows.y;
     } else if constexpr (kScaling != Scaling::kNone) {
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        const uint8_t* record = tile + kCodeBytes;
         scales_[i] = reinterpret_cast<const uint32_t*>(record + i * 2 * kStripRows)[lane / 4];
         if constexpr (is_integer(kElement)) {
           const auto* zeros =
@@ -160,7 +173,8 @@ class TileReader {
 
   // Inputs 16 * step .. 16 * step + 15 of the tile. x and z belong to the lane's even row, y and w to its odd one.
   NYBBLE_DEVICE uint4 operand(int step) const {
-    const uint4 codes = Codec<kElement>::decode(words_, step);
+    const uint4 codes =
+        kScaling == Scaling::kFolded ? decode_nibbles(words_, step) : Codec<kElement>::decode(words_, step);
     return {scaled(codes.x, step, 0), scaled(codes.y, step, 1), scaled(codes.z, step, 0), scaled(codes.w, step, 1)};
   }
 
@@ -170,7 +184,7 @@ class TileReader {
   NYBBLE_DEVICE uint32_t scaled(uint32_t pair, int step, int odd) const {
     if constexpr (kScaling == Scaling::kNone) {
       return pair;
-    } else if constexpr (kScaling == Scaling::kMx) {
+    } else if constexpr (kScaling == Scaling::kMx || kScaling == Scaling::kFolded) {
       return multiply_pairs(pair, __byte_perm(scales_[0], 0, 0x4040 + 0x0101 * (2 * odd + step / 2)) << 7);
     } else if constexpr (kScaling == Scaling::kNv) {
       return multiply_pairs(pair,
@@ -187,5 +201,20 @@ class TileReader {
   uint32_t scales_[kGroups];
   uint32_t zeros_[kGroups];
 };
+
+// Calls `launch` with the reader of a layout of this element as its template argument.
+template <Element kElement, size_t kRow = 0>
+cudaError_t with_reader(const WeightLayout& layout, const auto& launch) {
+  if constexpr (kRow == kDecoders.size()) {
+    return cudaErrorInvalidValue;
+  } else {
+    constexpr Decoder kDecoder = kDecoders[kRow];
+    if constexpr (kDecoder.element == kElement) {
+      if (layout.scaling == kDecoder.scaling)
+        return launch.template operator()<TileReader<kElement, kDecoder.scaling>>();
+    }
+    return with_reader<kElement, kRow + 1>(layout, launch);
+  }
+}
 
 }  // namespace nybble::cuda

@@ -1,0 +1,329 @@
+#pragma once
+
+// The product on Hopper's wgmma, for more than a few rows.
+//
+// A block stays on its multiprocessor and takes tile after tile of the output. One warpgroup fills a ring in shared
+// memory. A stage is 64 inputs, or 128 of a byte each: a swizzled row for each token, the codes of each strip, then
+// their records. Tensor copies bring all three, but for the scattered rows of an expert. In the other two warpgroups
+// each warp decodes kStrips neighbouring strips into operand A, one step ahead of the tensor cores. No bit depends on
+// the tile.
+
+#include "backends/cuda/device/byte_readers.cuh"
+#include "backends/cuda/device/ring.cuh"
+#include "backends/cuda/device/warpgroup_outputs.cuh"
+#include "backends/cuda/device/weight_traits.cuh"
+#include "backends/cuda/device/wgmma.cuh"
+#include "backends/cuda/warpgroup_args.h"
+#include "backends/cuda/warpgroup_tiles.h"
+
+namespace nybble::cuda {
+
+template <typename TileReaderType, int kOutputs, int kRows>
+struct Warpgroups {
+  using Reader = TileReaderType;
+  static constexpr int kWarps = 8;  // that multiply
+  static constexpr int kTokens = kRows;
+  static constexpr int kBlockStrips = kOutputs / kStripRows;
+  static constexpr int kStrips = kBlockStrips / kWarps;
+  static constexpr int kBlocks = blocks_a_multiprocessor({kOutputs, kRows}, Reader::kOperand != Element::kBF16);
+  // Registers a thread, once the warpgroup that copies has given up those that it does not need.
+  static constexpr int kCopyingRegisters = 40;
+  static constexpr int kMultiplyingRegisters = kBlocks == 1 ? 232 : 96;
+  // Products that are issued together: enough to outlast their latency, if two groups of operands fit the registers.
+  static constexpr int kGroup = kTokens > 160 ? 1 : (kTokens > 128 ? 2 : (kTokens == 64 ? 4 * kStrips : 4));
+
+  static constexpr int kCodesAt = kTokens * kTokenBytes;
+  static constexpr int kRecordsAt = kCodesAt + kBlockStrips * Reader::kCodeBytes;
+  static constexpr int kStageBytes = round_up(kRecordsAt + kBlockStrips * Reader::kRecordBytes, 1024);
+
+  // After the ring come each warp's table for its outputs, and then the barriers.
+  static constexpr int kWarpBytes = sizeof(OutputTable<kStrips, kTokens>);
+  static constexpr int kMostStages = 12;
+  static constexpr int kTailBytes = kWarps * kWarpBytes + 16 * kMostStages;
+  static constexpr int kStages = std::min(kMostStages, ((228 / kBlocks - 1) * 1024 - kTailBytes) / kStageBytes);
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kBarriersAt = kRingBytes + kWarps * kWarpBytes;
+  static_assert(kStages >= 2);
+
+  // With a split of K, the ring ends up holding all sums.
+  static constexpr bool kSplits = kTokens <= kMostSplitRows;
+  static_assert(!kSplits || 4 * kOutputs * kTokens <= kRingBytes);
+
+  using AllSums = float4[kStrips][kTokens / 8];
+};
+
+// Tiles are numbered so that those in work at one time share most of their tokens and weights in the L2 cache.
+NYBBLE_DEVICE BlockWork work_of(const WarpgroupArgs& args, int item, int most_rows) {
+  const int first = item / (args.band * args.weight_blocks) * args.band;
+  const int band = min(args.band, args.row_tiles - first);
+  const int place = item - first * args.weight_blocks;
+  return {args.product, most_rows, first + place % band, place / band};
+}
+
+// blockIdx.y counts the blocks of a cluster.
+NYBBLE_DEVICE Range own_steps(const WarpgroupArgs& args) {
+  return {static_cast<int>(args.steps * blockIdx.y / gridDim.y),
+          static_cast<int>(args.steps * (blockIdx.y + 1) / gridDim.y)};
+}
+
+// Asks for the weights of a stage, and has its barrier wait for `other_bytes` too.
+template <typename Shape>
+NYBBLE_DEVICE void fetch_weights(const WarpgroupArgs& args, int strip, int step, const RingCursor<Shape>& to,
+                                 int other_bytes) {
+  using Reader = typename Shape::Reader;
+  arrive_expecting(to.filled(), Shape::kBlockStrips * (Reader::kCodeBytes + args.record_bytes) + other_bytes);
+  copy_box(to.data() + Shape::kCodesAt, args.codes, step * (Reader::kCodeBytes / kWeightMapUnit), strip, to.filled());
+  if constexpr (Reader::kRecordBytes > 0) {
+    const uint32_t record = __umulhi(2 * step + 1, args.records_a_half_step);
+    copy_box(to.data() + Shape::kRecordsAt, args.records, record * args.record_bytes / kWeightMapUnit, strip,
+             to.filled());
+  }
+}
+
+// One thread does this for a single layer, and the whole warpgroup for experts.
+template <bool kRouted, typename Shape>
+NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, bool in_first_warp) {
+  constexpr int kCopiedTokenBytes = kRouted ? 0 : Shape::kCodesAt;
+  const ProductArgs& product = args.product;
+  const Range steps = own_steps(args);
+  const auto leads = [&] { return !kRouted || (in_first_warp && is_elected()); };
+  const auto strip_of = [&](const BlockWork& work) {
+    return work.member * ceil_div(product.outputs, kStripRows) + work.weight_block * Shape::kBlockStrips;
+  };
+
+  int early = 0;  // stages whose weights were asked for while the last kernel ran
+  if (const BlockWork work = work_of(args, blockIdx.x, Shape::kTokens); work.rows > 0) {
+#pragma unroll 1
+    for (RingCursor<Shape> to = ring; early < min(Shape::kStages, steps.size()); ++early, to.advance()) {
+      if (leads()) fetch_weights(args, strip_of(work), steps.begin + early, to, kCopiedTokenBytes);
+    }
+  }
+  wait_for_last_kernel();
+
+  constexpr int kRowsAtOnce = kWarpgroup / 8;
+  const int own_row = threadIdx.x / 8;
+  for (int item = blockIdx.x; item < args.row_tiles * args.weight_blocks; item += gridDim.x) {
+    const BlockWork work = work_of(args, item, Shape::kTokens);
+    if (work.rows == 0) continue;
+    const int strip = strip_of(work);
+    const int first_row = kRouted ? 0 : work.output_row(product, 0);
+    uint32_t inputs_at[Shape::kTokens / kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; kRouted && i < Shape::kTokens / kRowsAtOnce; ++i)
+      inputs_at[i] = work.input_at(product, own_row + i * kRowsAtOnce) + threadIdx.x % 8;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      ring.wait_until_emptied();
+      if (early > 0) {
+        --early;
+      } else if (leads()) {
+        fetch_weights(args, strip, step, ring, kCopiedTokenBytes);
+      }
+      if constexpr (kRouted) {
+        // The places of tokens past the last keep what they held. Their sums are not written.
+        const uint32_t to = ring.data() + swizzled<kTokenBytes>(own_row, threadIdx.x % 8);
+#pragma unroll
+        for (int i = 0; i < Shape::kTokens / kRowsAtOnce; ++i) {
+          if (own_row + i * kRowsAtOnce < work.rows) {
+            copy_async(to + i * kRowsAtOnce * kTokenBytes,
+                       static_cast<const uint4*>(product.input.data) + (inputs_at[i] + step * 8));
+          }
+        }
+        arrive_after_copies(ring.filled());
+      } else {
+        copy_box(ring.data(), args.tokens, step * kTileInputs, first_row, ring.filled());
+      }
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+// An expert's rows come by ordinary copies, which wgmma does not see without a fence.
+template <typename Shape>
+NYBBLE_DEVICE void wait_for_stage(const WarpgroupArgs& args, const RingCursor<Shape>& ring) {
+  ring.wait_until_filled();
+  if (args.product.routes.tiles != nullptr) fence_for_async_units();
+}
+
+template <typename Shape>
+NYBBLE_DEVICE typename Shape::Reader read_strip(const WarpgroupArgs& args, const uint8_t* stage, int strip, int lane) {
+  typename Shape::Reader reader;
+  reader.load(stage + Shape::kCodesAt + strip * Shape::Reader::kCodeBytes,
+              stage + Shape::kRecordsAt + strip * args.record_bytes, args.product.layout.zero_points, lane);
+  return reader;
+}
+
+// bf16 and int8 keep their sums in the tensor cores, which never run dry.
+template <typename Shape, typename Four>
+NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
+                                     int warp, int lane, Four (&sums)[Shape::kStrips][Shape::kTokens / 8]) {
+  using Reader = typename Shape::Reader;
+  constexpr int kStrips = Shape::kStrips;
+  pin(sums);
+  uint32_t last_stage = 0;
+  // The compiler does not keep a load out of the registers that a product of the loop's last turn still reads. So a
+  // turn has two groups or more, and codes that are operands already are loaded with their group.
+  const auto multiply_stage = [&] {
+    wait_for_stage(args, ring);
+    Reader readers[kStrips];
+#pragma unroll
+    for (int first = 0; first < 4 * kStrips; first += Shape::kGroup) {
+#pragma unroll
+      for (int i = 0; i < kStrips && (first == 0 || Reader::kCodeBytes == tile_bytes(Element::kBF16)); ++i)
+        readers[i] = read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * kStrips + i, lane);
+      uint4 weights[Shape::kGroup];
+#pragma unroll
+      for (int i = first; i < first + Shape::kGroup; ++i)
+        weights[i - first] = readers[i % kStrips].operand(i / kStrips);
+      pin(weights);
+      open_products();
+#pragma unroll
+      for (int i = first; i < first + Shape::kGroup; ++i)
+        multiply_add_async<Reader::kOperand>(sums[i % kStrips], weights[i - first],
+                                             swizzled_rows(ring.data()) + i / kStrips * 2);
+      commit_products();
+      wait_for_products<1>();
+      if (first == 0 && last_stage != 0 && lane == 0) arrive(last_stage);
+    }
+    last_stage = ring.emptied();
+    ring.advance();
+  };
+#pragma unroll 1
+  for (int left = own_steps(args).size(); left > 0; --left) {
+    multiply_stage();
+    if constexpr (Shape::kGroup == 4 * kStrips) {
+      if (--left == 0) break;
+      multiply_stage();
+    }
+  }
+  wait_for_products<0>();
+  pin(sums);
+  if (lane == 0) arrive(last_stage);
+}
+
+// FP8 sums keep only 14 bits, so they move to fp32 after every stage. Meanwhile the other warpgroup multiplies.
+template <typename Shape>
+NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
+                                      int warp, int lane, typename Shape::AllSums& sums) {
+  using Reader = typename Shape::Reader;
+#pragma unroll 1
+  for (int left = own_steps(args).size(); left > 0; --left, ring.advance()) {
+    wait_for_stage(args, ring);
+#pragma unroll
+    for (int i = 0; i < Shape::kStrips; ++i) {
+      const Reader reader =
+          read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + i, lane);
+      float4 parts[Shape::kTokens / 8];
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        uint4 weights = reader.operand(step);
+        pin(weights);
+        open_products();
+        const uint64_t tokens = swizzled_rows(ring.data()) + 2 * step;
+        step == 0 ? multiply_add_async<Reader::kOperand, Sums::kAnew>(parts, weights, tokens)
+                  : multiply_add_async<Reader::kOperand>(parts, weights, tokens);
+      }
+      commit_products();
+      wait_for_products<0>();
+      pin(parts);
+      if (i == Shape::kStrips - 1 && lane == 0) arrive(ring.emptied());
+#pragma unroll
+      for (int j = 0; j < Shape::kTokens / 8; ++j) {
+        float4& sum = sums[i][j];
+        sum = {fmaf(parts[j].x, Reader::kSumFactor, sum.x), fmaf(parts[j].y, Reader::kSumFactor, sum.y),
+               fmaf(parts[j].z, Reader::kSumFactor, sum.z), fmaf(parts[j].w, Reader::kSumFactor, sum.w)};
+      }
+      pin(sums[i]);
+    }
+  }
+}
+
+template <typename Shape>
+NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int warp,
+                            int lane, typename Shape::AllSums& sums) {
+  if constexpr (Shape::Reader::kOperand == Element::kBF16) {
+    multiply_in_place(args, shared, ring, warp, lane, sums);
+  } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
+    int4 exact[Shape::kStrips][Shape::kTokens / 8] = {};
+    multiply_in_place(args, shared, ring, warp, lane, exact);
+#pragma unroll
+    for (int i = 0; i < Shape::kStrips * Shape::kTokens / 8; ++i) {
+      const int4& sum = exact[i % Shape::kStrips][i / Shape::kStrips];
+      sums[i % Shape::kStrips][i / Shape::kStrips] = make_float4(sum.x, sum.y, sum.z, sum.w);
+    }
+  } else {
+    multiply_and_widen(args, shared, ring, warp, lane, sums);
+  }
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
+    product_warpgroups(const __grid_constant__ WarpgroupArgs args) {
+  extern __shared__ __align__(1024) uint8_t ring_memory[];
+  const ProductArgs& product = args.product;
+  auto ring =
+      RingCursor<Shape>::start(ring_memory, product.routes.tiles == nullptr ? 1 : 1 + kWarpgroup, Shape::kWarps);
+
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - kWarpgroup / kWarp;
+  if (warp < 0) {
+    shrink_registers<Shape::kCopyingRegisters>();
+    const bool in_first_warp = warp == -kWarpgroup / kWarp;
+    if (product.routes.tiles != nullptr) {
+      fill_ring<true>(args, ring, in_first_warp);
+    } else if (in_first_warp && is_elected()) {
+      fill_ring<false>(args, ring, in_first_warp);
+    }
+    __syncwarp();
+    if (gridDim.y > 1) {
+      meet_cluster();
+      meet_cluster();
+    }
+  } else {
+    grow_registers<Shape::kMultiplyingRegisters>();
+    const int lane = threadIdx.x % kWarp;
+    wait_for_last_kernel();
+    let_next_kernel_start();
+    for (int item = blockIdx.x; item < args.row_tiles * args.weight_blocks; item += gridDim.x) {
+      const BlockWork work = work_of(args, item, Shape::kTokens);
+      if (work.rows == 0) continue;
+      const WarpOutputs<Shape> outputs(product, work, ring_memory, warp, lane);
+      typename Shape::AllSums sums = {};
+      multiply(args, ring_memory, ring, warp, lane, sums);
+      if (Shape::kSplits && gridDim.y > 1) {
+        outputs.add_splits_and_write(product, sums, reinterpret_cast<float4*>(ring_memory) + warp * kWarp + lane);
+      } else {
+        outputs.write(product, sums);
+      }
+    }
+  }
+}
+
+template <typename Reader, size_t kIndex = 0>
+cudaError_t launch_tile(const Queue& queue, const WarpgroupArgs& args) {
+  if constexpr (kIndex == kWarpgroupTiles.size()) {
+    return cudaErrorInvalidValue;
+  } else if constexpr (Reader::kOperand != Element::kBF16 && kWarpgroupTiles[kIndex].rows > kMostByteRows) {
+    return launch_tile<Reader, kIndex + 1>(queue, args);
+  } else {
+    constexpr Tile kTile = kWarpgroupTiles[kIndex];
+    if (args.tile != kTile) return launch_tile<Reader, kIndex + 1>(queue, args);
+    using Shape = Warpgroups<Reader, kTile.outputs, kTile.rows>;
+    // A cluster takes one tile only, since its sums overwrite the ring.
+    const int items = args.row_tiles * args.weight_blocks;
+    const int blocks = args.splits > 1 ? items : std::min(items, Shape::kBlocks * queue.multiprocessors);
+    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, args.splits), args.splits, 3 * kWarpgroup,
+                              Shape::kRingBytes + Shape::kTailBytes, args);
+  }
+}
+
+template <Element kElement>
+cudaError_t launch_warpgroups_of(const Queue& queue, const WarpgroupArgs& args) {
+  if constexpr (kElement == Element::kE2M1 || kElement == Element::kE4M3 || kElement == Element::kInt8) {
+    if (args.product.has_byte_input()) return launch_tile<ByteReader<kElement>>(queue, args);
+  }
+  return with_reader<kElement>(args.product.layout,
+                               [&]<typename Reader>() { return launch_tile<Reader>(queue, args); });
+}
+
+}  // namespace nybble::cuda

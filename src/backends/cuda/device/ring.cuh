@@ -1,0 +1,40 @@
+#pragma once
+
+// A ring of stages in shared memory, which one warpgroup fills and others empty. `Shape` has kStages, kStageBytes and
+// kBarriersAt, where each stage has 16 bytes for its two barriers.
+
+#include "backends/cuda/device/hopper.cuh"
+
+namespace nybble::cuda {
+
+template <typename Shape>
+struct RingCursor {
+  uint32_t base;
+  int stage = 0;
+  uint32_t parity = 0;
+
+  // The whole block calls this, with the arrivals that fill and that empty a stage.
+  static NYBBLE_DEVICE RingCursor start(const void* shared, int fillers, int emptiers) {
+    const RingCursor own{shared_address(shared), static_cast<int>(threadIdx.x)};
+    if (own.stage < Shape::kStages) {
+      init_barrier(own.filled(), fillers);
+      init_barrier(own.emptied(), emptiers);
+      fence_for_async_units();
+    }
+    __syncthreads();
+    return {own.base};
+  }
+
+  NYBBLE_DEVICE uint32_t data() const { return base + stage * Shape::kStageBytes; }
+  NYBBLE_DEVICE uint32_t filled() const { return base + Shape::kBarriersAt + 16 * stage; }
+  NYBBLE_DEVICE uint32_t emptied() const { return filled() + 8; }
+  NYBBLE_DEVICE void wait_until_filled() const { wait_for_phase(filled(), parity); }
+  NYBBLE_DEVICE void wait_until_emptied() const { wait_for_phase(emptied(), parity ^ 1); }
+  NYBBLE_DEVICE void advance() {
+    if (++stage < Shape::kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,68 @@
+#include "backends/cuda/warpgroup_args.h"
+
+#include <array>
+
+#include "backends/cuda/runtime.h"
+#include "base/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+// Asked of the runtime, so that the program does not link the driver.
+auto* map_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+  if (function == nullptr) fail("the GPU's driver is older than CUDA 12");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+// Sizes are {columns, rows}. What a box has outside the matrix reads as zero.
+CUtensorMap map_of(const void* data, CUtensorMapDataType type, std::array<int, 2> size, cuuint64_t row_bytes,
+                   std::array<int, 2> box, CUtensorMapSwizzle swizzle) {
+  static auto* const kEncode = map_encoder();
+  const std::array sizes = {static_cast<cuuint64_t>(size[0]), static_cast<cuuint64_t>(size[1])};
+  const std::array box_sizes = {static_cast<cuuint32_t>(box[0]), static_cast<cuuint32_t>(box[1])};
+  const std::array<cuuint32_t, 2> steps = {1, 1};
+  CUtensorMap map;
+  const CUresult status = kEncode(&map, type, 2, const_cast<void*>(data), sizes.data(), &row_bytes, box_sizes.data(),
+                                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("CUDA refused a tensor map of {} x {} with error {}", size[1], size[0], int{status});
+  return map;
+}
+
+}  // namespace
+
+WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, ProductCut cut) {
+  const Tile tile = cut.tile;
+  const WeightLayout& layout = product.layout;
+  const bool routed = product.routes.tiles != nullptr;
+  const int tiles_a_step = product.has_byte_input() ? 2 : 1;
+  // Codes that are bytes already have a scale for the whole row.
+  const bool has_records = !product.has_byte_input() || layout.scaling == Scaling::kFolded;
+  WarpgroupArgs args{.product = product,
+                     .tile = tile,
+                     .splits = cut.splits,
+                     .steps = ceil_div(layout.tiles, tiles_a_step),
+                     .record_bytes = has_records ? tiles_a_step * layout.record_bytes : 0,
+                     .records_a_half_step = (1U << 31) / layout.tiles_per_record,
+                     .row_tiles = routed ? product.routes.most_tiles : ceil_div(product.rows, tile.rows),
+                     .weight_blocks = ceil_div(product.outputs, tile.outputs),
+                     .band = routed ? 1 : 8};
+  const auto weights_map = [&](Range bytes, int box_bytes) {
+    return map_of(product.weights + bytes.begin, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                  {bytes.size() / kWeightMapUnit, members * ceil_div(product.outputs, kStripRows)}, layout.strip_bytes,
+                  {box_bytes / kWeightMapUnit, tile.outputs / kStripRows}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  };
+  args.codes = weights_map({0, layout.records_at}, tiles_a_step * tile_bytes(layout.element));
+  if (args.record_bytes > 0) args.records = weights_map({layout.records_at, layout.terms_at}, args.record_bytes);
+  if (!routed) {
+    // Bytes go in pairs.
+    args.tokens = map_of(product.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {args.steps * kTileInputs, product.rows},
+                         product.input.stride * bit_width(product.input.type) / 8, {kTileInputs, tile.rows},
+                         CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  return args;
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,57 @@
+#pragma once
+
+// How the wgmma product is cut up: its tiles, its splits of K, and the rows that an expert's tile takes.
+
+#include <array>
+#include <vector>
+
+#include "backends/cuda/weight_layout.h"
+#include "ops/routing.h"
+#include "ops/tiles.h"
+
+namespace nybble::cuda {
+
+inline constexpr auto kWarpgroupTiles = std::to_array<Tile>(
+    {{128, 16}, {256, 16}, {128, 32}, {256, 32}, {128, 64}, {256, 64}, {128, 128}, {256, 128}, {256, 160}, {256, 192}});
+
+inline constexpr int kMostFewRows = 16;
+inline constexpr int kMostSplitRows = 128;
+inline constexpr int kMostByteRows = 128;  // FP8 needs registers for two sets of sums
+inline constexpr int kMostKSplits = 8;     // the largest cluster that every Hopper card has
+
+// Small tiles leave registers and shared memory for a second block, or for the next kernel.
+constexpr int blocks_a_multiprocessor(Tile tile, bool bytes) {
+  return (bytes ? tile.outputs == 128 && tile.rows <= 32 : tile.outputs * tile.rows <= 128 * 64) ? 2 : 1;
+}
+
+// From the fewest sizes of tile to the most.
+enum class Products { kMma, kByteWarpgroups, kWarpgroups };
+
+// One call of a product, as far as cutting it up goes.
+struct ProductShape {
+  int multiprocessors = 0;
+  bool batch_invariant = false;
+  WeightLayout layout;
+  int outputs = 0;
+  int rows = 0;
+  int expert_rows = 0;  // the most in a tile that the router cut; 0 for a single layer
+  int expert_tiles = 0;
+  bool bytes = false;  // on the 8-bit tensor cores
+};
+
+struct ProductCut {
+  Tile tile;  // empty where mma.sync runs instead
+  int splits = 1;
+};
+
+// This decides the order of the sums. So it never follows a stored tile, nor the rows under batch invariance.
+int k_splits(ProductShape shape);
+std::vector<Tile> legal_tiles(const ProductShape& shape);
+// With `wanted` if that is legal, or else the tile with the least estimated time.
+ProductCut choose_cut(const ProductShape& shape, Tile wanted);
+
+// The rows of the router's tiles, which pick the regime of the experts' products.
+int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, Products products);
+int most_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+// Tiles that were measured to be fastest, as `nybble tune` stores them. docs/tuning.md has the file's format.
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/linear.h"
+
+namespace nybble {
+
+// A field that is absent matches everything.
+struct TileKey {
+  std::optional<std::string> platform;
+  std::optional<std::string> kernel;
+  std::optional<std::string> weights;
+  std::optional<int> outputs;
+  std::optional<int> inputs;
+  std::optional<int> experts;  // 0 for a single layer
+  std::optional<int> tokens;   // the most of a bucket
+
+  bool operator==(const TileKey&) const = default;
+  // For every count of tokens.
+  static TileKey of(const std::string& platform, const std::string& kernel, const LinearBank& bank);
+};
+
+struct TileRow {
+  TileKey key;
+  Tile tile;
+};
+
+class TileTable {
+ public:
+  TileTable() = default;
+  // A file that is not there is an empty table.
+  explicit TileTable(const std::filesystem::path& file);
+
+  // The first row that matches decides each bucket.
+  TileChoices choices(TileKey layer) const;
+
+ private:
+  std::vector<TileRow> rows_;
+};
+
+// Puts the rows first in the file, in place of any with the same key. All else in it stays.
+void store_tiles(const std::filesystem::path& file, const std::vector<TileRow>& rows);
+
+}  // namespace nybble
