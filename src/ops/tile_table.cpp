@@ -16,7 +16,7 @@ namespace {
 constexpr int kVersion = 1;
 
 Setting load_document(const std::filesystem::path& file) {
-  const Setting document = Setting::load_if_present(file);
+  Setting document = Setting::load_if_present(file);
   if (!document) return {{{"version", kVersion}}, file};
   if (const int version = document["version"].as<int>(); version != kVersion)
     document["version"].reject(fmt::format("is {}, and this program reads tiles of version {}", version, kVersion));

@@ -6,6 +6,8 @@ nybble_layer(server
   USES nybble_engine
   PRIVATE_USES Boost::headers)
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
+# Otherwise Asio's calls return their error code as well as setting it, and clang-tidy wants both looked at.
+set_source_files_properties(http.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)
 
 # The page is built in, as a string literal.
 file(READ page.html page)

@@ -43,8 +43,11 @@ Json read_message(const ServedModel& model, const Setting& given) {
   for (const Setting& call : given["tool_calls"].items()) {
     const Setting arguments = call["function"]["arguments"];
     Json function = {{"name", call["function"]["name"].as<std::string>()}, {"arguments", Json::object()}};
-    if (arguments && arguments.json() != "")
-      function["arguments"] = arguments.is_string() ? as_structure(arguments.as<std::string>()) : arguments.json();
+    if (arguments.is_string()) {
+      if (const auto text = arguments.as<std::string>(); !text.empty()) function["arguments"] = as_structure(text);
+    } else if (arguments) {
+      function["arguments"] = arguments.json();
+    }
     message["tool_calls"].push_back(
         {{"id", call["id"].value_or<std::string>("")}, {"type", "function"}, {"function", function}});
   }

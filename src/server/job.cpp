@@ -26,7 +26,8 @@ int parse_whole_number(std::string_view text, const Setting& where) {
 void refuse_unsupported(const Setting& body) {
   const auto refuse = [](const Setting& field) {
     const Json& value = field.json();
-    if (!value.empty() && value != false && value != "") field.reject("is not supported");
+    const bool empty = value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
+    if (!empty && value != false) field.reject("is not supported");
   };
   for (const char* name :
        {"use_beam_search", "suffix", "allowed_token_ids", "bad_words", "logits_processors", "prompt_embeds",
@@ -197,7 +198,8 @@ Job make_job(const ServedModel& model, const Setting& body, JobSpec spec) {
     const int reply_tokens = std::max(1, spec.max_tokens.value_or(1));
     truncate(input, model, body["truncate_prompt_tokens"], reply_tokens);
     require_room(model, std::ssize(input.tokens), reply_tokens);
-    if ((tokens += copies * input.tokens.size()) > kMostPromptTokens)
+    tokens += copies * input.tokens.size();
+    if (tokens > kMostPromptTokens)
       fail("a request may have {} tokens over all its choices' prompts", kMostPromptTokens);
     request.prompt = input.tokens;
     request.validate(model.limits);

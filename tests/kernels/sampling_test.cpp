@@ -98,8 +98,8 @@ TEST_P(Sampling, ScoresTokensBeforeBiasesAndMasks) {
                        {.logprobs = 1, .target = 0}});
   step.seen = {{1, -1, kBannedLogit}, {2, -1, 5}};
   step.masks = {0b1000};
-  std::vector<float> logits;
-  for (int i = 0; i < 3 * 4; ++i) logits.push_back(std::log(std::array{0.15F, 0.5F, 0.05F, 0.3F}[i % 4]) + 3);
+  std::vector<float> logits(3 * 4);
+  for (int i = 0; i < 3 * 4; ++i) logits[i] = std::log(std::array{0.15F, 0.5F, 0.05F, 0.3F}[i % 4]) + 3;
   const Rig rig(platforms_.front(), {});
   const Matrix matrix = rig.matrix(Element::kF32, 4, logits);
   EXPECT_EQ(rig.run(step, [&] { rig->sample(matrix); }), (std::vector<int32_t>{2, 3, 1}));

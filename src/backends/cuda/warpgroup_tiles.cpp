@@ -23,9 +23,9 @@ double estimated_time(const ProductShape& shape, Tile tile, int splits) {
 
   // A tile of K is bound by the tensor cores, by decoding the weights or by the L2 cache.
   const double sums = tile.outputs * tile.rows;
-  const double loaded_bytes =
+  const int loaded_bytes =
       tile.outputs / kStripRows * tile_bytes(shape.layout.element) + (shape.bytes ? 1 : 2) * kTileInputs * tile.rows;
-  const double busy = std::max({(shape.bytes ? 1.1 : 0.77) * sums / 32, 2.8 * tile.outputs, loaded_bytes / 30});
+  const double busy = std::max({(shape.bytes ? 1.1 : 0.77) * sums / 32, 2.8 * tile.outputs, loaded_bytes / 30.0});
   const double a_step = std::max(ceil_div(blocks * blocks_each, slots) * busy, rounds * (busy + 30));
   const double writing = 190 + 0.077 * sums;
   const double adding_splits = splits > 1 ? 6000 + 0.26 * sums + 38 * splits : 0;
