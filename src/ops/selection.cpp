@@ -66,6 +66,7 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
     selection.description = kernel.describe(platform, problem, arithmetic);
     selection.bytes = kernel.bytes(platform, problem, arithmetic);
     selection.tolerance = kernel.tolerance(platform, problem, arithmetic);
+    selection.folds_activations = kernel.folds_activations;
     return selection;
   }
   fail("no kernel is left for it");

@@ -29,6 +29,8 @@ struct Kernel {
   uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
   // The relative error of a row of its output, beside the host's emulation, that its arithmetic can explain.
   double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
+  // Its FP8 products may round MX activations that are under 2^-13 of their token's largest.
+  bool folds_activations = false;
 };
 
 // The row for banks of experts of a kernel that takes them as it takes single layers.
@@ -70,6 +72,7 @@ struct Selection {
   uint64_t bytes = 0;
   std::vector<Refusal> refused;  // every row above the chosen one
   double tolerance = 0;
+  bool folds_activations = false;
   bool forced = false;
   TileChoices tiles{};  // of a linear layer, where a table has them
 

@@ -52,7 +52,9 @@ constexpr Kernel<LinearProblem> kWgmma = {
                          is_integer(problem.scheme.weights.element) ? "int8" : "FP8",
                          problem.scheme.weights.is_mx() ? " if the weights' scales fold exactly" : "");
     },
-    kMma.bytes, kMma.tolerance};
+    kMma.bytes,
+    kMma.tolerance,
+    true};
 
 constexpr Kernel<AttentionProblem> kPaged = {
     "cuda_paged",

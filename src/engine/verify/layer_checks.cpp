@@ -127,7 +127,7 @@ LayerCheck check(const Recorded<AttentionSlot>& recorded, const Bench& device, c
 }
 
 // Experts that are identity matrices hand their rounded inputs back. The error is the share of codes that differ.
-LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host, bool on_gpu) {
+LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host) {
   constexpr int kMostInputs = 1024;
   const auto& [slot, rows] = recorded;
   const size_t inputs = slot.bank.problem().inputs;
@@ -151,8 +151,9 @@ LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device
   const std::vector<float> actual =
       device.run(*device.backend().load_bank(slot.selection.kernel, bank), bank, values, tokens);
   // A GPU may hold a code times its scale in bf16, which is still nearer than any other code.
-  // Its FP8 tensor cores also round MX values under 2^-13 of their token's largest, by less than any larger one's step.
-  const bool folds = on_gpu && is_power_of_two_rule(slot.bank.problem().scheme.activations.value().rule);
+  // Folding moves a faint value by less than any larger one's step.
+  const bool folds =
+      slot.selection.folds_activations && is_power_of_two_rule(slot.bank.problem().scheme.activations.value().rule);
   double wrong = 0;
   for (size_t row = 0; row < actual.size(); row += size) {
     const float faint =
@@ -198,7 +199,7 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
   for (const Recorded<LinearSlot>& recorded : recording.linears) {
     checks.push_back(check(recorded, device, host, loader));
     if (recorded.slot.role == LinearSlot::Role::kExperts && recorded.slot.bank.problem().scheme.activations)
-      checks.push_back(check_codes(recorded, device, host, platform.device != Device::kCpu));
+      checks.push_back(check_codes(recorded, device, host));
     progress.update(done += recorded.slot.selection.bytes, total);
   }
   for (const auto& [module, routing] : recording.routers) checks.push_back(check_router(module, routing, device, host));

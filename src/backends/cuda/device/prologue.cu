@@ -274,8 +274,7 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   const bool whole_rows = args.normalizes || args.token_scales != nullptr;
   const bool plain = args.of_experts == nullptr && args.constants.order == nullptr && (!args.rounds || is_mx(rounding));
   const int chunks = args.output.stride / kChunk;
-  // Many rows go faster in small blocks, whose waits overlap. But the size of a block decides the order of a norm's
-  // sum.
+  // Many rows go faster in small blocks, whose waits overlap. But a block's size sets the order of a norm's sum.
   const bool many = rows > 2 * queue.multiprocessors && !(args.normalizes && queue.batch_invariant);
   const int threads = std::min(whole_rows ? (many ? 256 : 1024) : 128, round_up(chunks, kWarp));
   auto* kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
