@@ -6,8 +6,8 @@ cd -P "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 # "a|b" is satisfied by either, and installs a.
 build_packages=(
   ca-certificates cmake g++ ninja-build pkgconf
-  libboost-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libfmt-dev libhwy-dev libpcre2-dev
-  libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
+  libboost-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libfmt-dev libhwy-dev libnuma-dev
+  libpcre2-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
 )
 test_packages=(
   ccache clang-19 clang-format-19 clang-tidy-19 libgmock-dev libgtest-dev librapidcheck-dev python3-venv shellcheck

@@ -8,7 +8,8 @@ namespace nybble {
 // Zeroed, page-aligned memory. A page costs nothing until it is touched, so worst cases can be reserved at start-up.
 class HostBuffer {
  public:
-  // Huge pages suit what is filled at once, such as weights. They waste memory on what may stay sparse.
+  // Huge pages suit what is filled at once and read by every thread, such as weights, and so they alternate between
+  // the NUMA nodes that this thread may run on. They waste memory on what may stay sparse.
   enum class Pages { kSmall, kHuge };
 
   HostBuffer() = default;

@@ -53,12 +53,22 @@ int physical_cores() {
   return static_cast<int>(cores.size());
 }
 
+fs::path home() { return environment_variable("HOME").value_or("."); }
+
 }  // namespace
 
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr && *value != '\0' ? std::optional<std::string>(value) : std::nullopt;
 }
+
+std::optional<fs::path> environment_path(const char* name) {
+  const std::optional<std::string> value = environment_variable(name);
+  if (value && (value == "~" || value->starts_with("~/"))) return home() += value->substr(1);
+  return value;
+}
+
+fs::path cache_home() { return environment_path("XDG_CACHE_HOME").value_or(home() / ".cache"); }
 
 bool environment_flag(const char* name) {
   const std::string value = ascii_lower(environment_variable(name).value_or(""));

@@ -10,6 +10,12 @@ namespace nybble {
 // The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment_variable(const char* name);
 
+// The same for a path. No shell has expanded "~" in a value from a service file or a container's settings.
+std::optional<std::filesystem::path> environment_path(const char* name);
+
+// $XDG_CACHE_HOME, or else ~/.cache.
+std::filesystem::path cache_home();
+
 // True for 1, true, yes and on, in any letter case.
 bool environment_flag(const char* name);
 

@@ -12,11 +12,21 @@
 namespace nybble::cli {
 namespace {
 
-// Seconds from the start until a request's first and last token.
-struct Timeline {
-  double first = 0;
-  double last = 0;
+// The time and the work from the start of a round to the end of a step.
+struct Moment {
+  double seconds = 0;
+  Work work;
 };
+
+// Of a request's first and last token.
+struct Timeline {
+  Moment first;
+  Moment last;
+};
+
+Work work_between(const Work& start, const Work& end) {
+  return {end.bytes - start.bytes, end.products - start.products};
+}
 
 std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, uint64_t round) {
   for (int i = 0; i < options.concurrency; ++i) {
@@ -28,9 +38,10 @@ std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, uin
     engine.add(std::move(request));
   }
   std::map<uint64_t, Timeline> by_request;
+  const Work before = engine.work();
   for (const Stopwatch clock; engine.busy();) {
     const std::vector<Output> outputs = engine.step();
-    const double now = clock.seconds();
+    const Moment now = {clock.seconds(), work_between(before, engine.work())};
     for (const Output& output : outputs) {
       if (output.finish == Finish::kError) throw Error(output.error);
       by_request.try_emplace(output.request, Timeline{now}).first->second.last = now;
@@ -42,6 +53,22 @@ std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, uin
   return timelines;
 }
 
+// Memory is timed on a buffer as large as what a step reads, since a cache may hold that.
+void add_ceilings(const Platform& platform, int threads, const Moment& prefill, const Moment& decode, double steps,
+                  Json& report) {
+  constexpr double kMostBytes = 1 << 30;
+  const double step_bytes = steps > 0 ? decode.work.bytes / steps : prefill.work.bytes;
+  const std::optional<Work> ceilings =
+      measure_ceilings(platform, threads, static_cast<size_t>(std::min(step_bytes, kMostBytes)));
+  if (!ceilings) return;
+  const double decode_seconds = steps > 0 ? decode.seconds : std::nan("");
+  report["read_gb_per_s"] = ceilings->bytes / 1e9;
+  report["int8_gmac_per_s"] = ceilings->products / 1e9;
+  report["prefill_share_of_int8"] = prefill.work.products / prefill.seconds / ceilings->products;
+  report["decode_share_of_read"] = decode.work.bytes / decode_seconds / ceilings->bytes;
+  report["decode_share_of_int8"] = decode.work.products / decode_seconds / ceilings->products;
+}
+
 }  // namespace
 
 void bench(const ModelOptions& model, const BenchOptions& options) {
@@ -50,29 +77,35 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
   engine_options.longest_sequence = options.input_len + options.output_len;
   const std::filesystem::path folder = model.fetch(Fetch::kConfig);
   const Stopwatch load_clock;
-  Engine engine(make_plan(folder, detect_platform(model.device), engine_options));
+  const Platform platform = detect_platform(model.device);
+  auto engine = std::make_unique<Engine>(make_plan(folder, platform, engine_options));
   const double load_seconds = load_clock.seconds();
 
-  run_round(engine, options, 0);
-  const std::vector<Timeline> timelines = run_round(engine, options, 1);
+  run_round(*engine, options, 0);
+  const std::vector<Timeline> timelines = run_round(*engine, options, 1);
+  engine.reset();  // so that timing the memory does not add to the peak
 
   const double streams = options.concurrency;
   const double later_tokens = options.output_len > 1 ? options.output_len - 1 : std::nan("");
-  const auto [earliest, latest] = std::ranges::minmax(timelines, {}, &Timeline::first);
-  const double end = std::ranges::max(timelines, {}, &Timeline::last).last;
+  const auto [earliest, latest] =
+      std::ranges::minmax(timelines, {}, [](const Timeline& timeline) { return timeline.first.seconds; });
+  const Moment end =
+      std::ranges::max(timelines, {}, [](const Timeline& timeline) { return timeline.last.seconds; }).last;
+  const Moment decode = {end.seconds - earliest.first.seconds, work_between(earliest.first.work, end.work)};
   double to_first = 0;
   double after_first = 0;
   for (const Timeline& timeline : timelines) {
-    to_first += timeline.first / streams;
-    after_first += (timeline.last - timeline.first) / streams;
+    to_first += timeline.first.seconds / streams;
+    after_first += (timeline.last.seconds - timeline.first.seconds) / streams;
   }
   // NaN prints as null.
-  const Json report = {{"prefill_tokens_per_s", streams * options.input_len / latest.first},
-                       {"decode_tokens_per_s", streams * later_tokens / (end - earliest.first)},
-                       {"output_tokens_per_s", streams * options.output_len / end},
-                       {"ttft_ms", 1e3 * to_first},
-                       {"tpot_ms", 1e3 * after_first / later_tokens},
-                       {"load_s", load_seconds}};
+  Json report = {{"prefill_tokens_per_s", streams * options.input_len / latest.first.seconds},
+                 {"decode_tokens_per_s", streams * later_tokens / decode.seconds},
+                 {"output_tokens_per_s", streams * options.output_len / end.seconds},
+                 {"ttft_ms", 1e3 * to_first},
+                 {"tpot_ms", 1e3 * after_first / later_tokens},
+                 {"load_s", load_seconds}};
+  if (end.work.bytes > 0) add_ceilings(platform, engine_options.threads, latest.first, decode, later_tokens, report);
   if (options.json) return print(report.dump() + "\n");
   for (const auto& [name, value] : report.items()) {
     print(fmt::format("{:<22}{:>12}\n", name,

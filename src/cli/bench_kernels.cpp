@@ -37,12 +37,17 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
                options.experts, options.top_k};
   }
 
+  const int most_rows = std::ranges::max(options.rows);
+  KernelBenchmark benchmark = mixture ? KernelBenchmark(platform, engine_options, *mixture, most_rows)
+                                      : KernelBenchmark(platform, engine_options, problem, most_rows);
+  const std::string& kernel = benchmark.kernel();
+
   Json cells = Json::array();
   std::string table = fmt::format("{} x {}, {}{}\n{:>6}{:>12}{:>10}{:>10}  kernel\n", problem.outputs, problem.inputs,
                                   to_string(problem.scheme),
                                   mixture ? fmt::format(", {} of {} experts", options.top_k, options.experts) : "",
                                   "rows", "us", "GB/s", "TFLOP/s");
-  const auto report = [&](int rows, const std::string& kernel, const TileTiming& timing) {
+  const auto report = [&](int rows, const TileTiming& timing) {
     cells.push_back({{"format", options.format},
                      {"n", problem.outputs},
                      {"k", problem.inputs},
@@ -62,13 +67,10 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
                          bytes / timing.microseconds / 1e3, operations / timing.microseconds / 1e6, kernel,
                          forced ? ", " + to_string(timing.tile) : "");
   };
-  const int most_rows = std::ranges::max(options.rows);
-  KernelBenchmark benchmark = mixture ? KernelBenchmark(platform, engine_options, *mixture, most_rows)
-                                      : KernelBenchmark(platform, engine_options, problem, most_rows);
   for (const int rows : options.rows) {
-    report(rows, benchmark.kernel(), {{}, benchmark.microseconds(rows)});
+    report(rows, {{}, benchmark.microseconds(rows)});
     if (!options.all_tiles) continue;
-    for (const TileTiming& timing : benchmark.time_tiles(0, rows)) report(rows, benchmark.kernel(), timing);
+    for (const TileTiming& timing : benchmark.time_tiles(0, rows)) report(rows, timing);
   }
   print(options.json ? cells.dump() + "\n" : table);
 }

@@ -36,9 +36,7 @@ EngineOptions ModelOptions::resolved() const {
 }
 
 std::filesystem::path tiles_file() {
-  if (const auto named = environment_variable("NYBBLE_TILES")) return *named;
-  const std::filesystem::path home = environment_variable("HOME").value_or(".");
-  return std::filesystem::path(environment_variable("XDG_CACHE_HOME").value_or(home / ".cache")) / "nybble/tiles.json";
+  return environment_path("NYBBLE_TILES").value_or(cache_home() / "nybble/tiles.json");
 }
 
 std::filesystem::path ModelOptions::fetch(Fetch without_weights) const {

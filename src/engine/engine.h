@@ -23,6 +23,7 @@ class Engine {
   const StepLimits& limits() const { return limits_; }
   int pages_in_use() const { return scheduler_.pages_in_use(); }
   SchedulerStats stats() const { return scheduler_.stats(); }
+  Work work() const { return backend_->work(); }
 
   // Fails, and changes nothing, if the request cannot run. Returns the id that its outputs carry.
   uint64_t add(Request request);

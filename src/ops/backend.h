@@ -9,6 +9,7 @@
 #include "ops/linear.h"
 #include "ops/platform.h"
 #include "ops/step.h"
+#include "ops/work.h"
 
 namespace nybble {
 
@@ -62,6 +63,8 @@ class Backend {
 
   // Seconds that each of `runs` runs of `ops` took, after one to warm up.
   virtual std::vector<double> time(FunctionRef<void()> ops, int runs) = 0;
+  // Since the start. Only the CPU's fast kernels count theirs.
+  virtual Work work() const { return {}; }
 };
 
 // Row strides are multiples of this, which keeps every row aligned.

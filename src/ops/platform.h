@@ -19,7 +19,7 @@ struct Platform {
 // What the user asked of the arithmetic, beyond what the checkpoint declares.
 struct Arithmetic {
   bool float32 = false;          // activations and KV stay in fp32
-  bool may_approximate = true;   // a kernel may round activations that the scheme does not, to int8 in blocks of 32
+  bool may_approximate = true;   // a kernel may round activations that the scheme does not
   bool batch_invariant = false;  // always so on the CPU
 };
 

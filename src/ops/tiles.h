@@ -18,7 +18,7 @@ struct Tile {
 inline std::string to_string(Tile tile) { return std::to_string(tile.outputs) + "x" + std::to_string(tile.rows); }
 
 // The most tokens of each bucket. The last also takes all counts above it.
-inline constexpr auto kTokenBuckets = std::to_array({16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192});
+inline constexpr auto kTokenBuckets = std::to_array({1, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192});
 
 inline size_t bucket_of(int tokens) {
   return std::lower_bound(kTokenBuckets.begin(), kTokenBuckets.end() - 1, tokens) - kTokenBuckets.begin();

@@ -1,8 +1,12 @@
 #include <gtest/gtest.h>
+#include <numaif.h>
 
 #include <atomic>
+#include <chrono>
+#include <ctime>
 
 #include "base/files.h"
+#include "base/host_buffer.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/strings.h"
@@ -31,6 +35,28 @@ TEST(ThreadPool, HandsAnErrorToTheCallerAndGoesOn) {
   std::atomic<int> sum = 0;
   pool.run(4, [&](int task, int) { sum += task; });
   EXPECT_EQ(sum, 6);
+}
+
+TEST(ThreadPool, SleepsWhenIdle) {
+  ThreadPool pool(3);
+  pool.run(9, [](int, int) {});
+  const std::clock_t before = std::clock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 10);
+}
+
+TEST(HostBuffer, InterleavesHugePagesUnlessTheUserHasAPolicy) {
+  const auto policy_of = [](HostBuffer::Pages pages) {
+    const HostBuffer buffer(1 << 20, pages);
+    int policy = -1;
+    ::get_mempolicy(&policy, nullptr, 0, buffer.as<void>(), MPOL_F_ADDR);
+    return policy;
+  };
+  if (::set_mempolicy(MPOL_LOCAL, nullptr, 0) != 0) GTEST_SKIP() << "this system allows no NUMA policies";
+  EXPECT_EQ(policy_of(HostBuffer::Pages::kHuge), MPOL_DEFAULT);
+  ASSERT_EQ(::set_mempolicy(MPOL_DEFAULT, nullptr, 0), 0);
+  EXPECT_EQ(policy_of(HostBuffer::Pages::kHuge), MPOL_INTERLEAVE);
+  EXPECT_EQ(policy_of(HostBuffer::Pages::kSmall), MPOL_DEFAULT);
 }
 
 TEST(ContainerLimits, TakesTheTightestAncestor) {

@@ -110,7 +110,9 @@ TEST_P(CpuKernels, DoNotOverflowOnTheLargestCodes) {
       for (int i = 0; i < 64; ++i) input.push_back(i / period % 2 == 0 ? sign * 127.5F : sign * -127.5F);
     }
   }
-  for (const WeightFormat& format : {mx_format(kE2M1), WeightFormat{kInt4, kF16, 32, true}, WeightFormat{kInt8}}) {
+  for (const WeightFormat& format :
+       {mx_format(kE2M1), WeightFormat{kInt4, kF16, 32, true}, WeightFormat{kInt4, kF16, 16, true}, WeightFormat{kInt8},
+        WeightFormat{kInt8, kF16, 32, true}}) {
     const int top = (1 << bit_width(format.element)) - 1;
     std::vector<ChosenWeights::Row> rows;
     for (const int code : {0, top / 2, top}) {
@@ -118,6 +120,31 @@ TEST_P(CpuKernels, DoNotOverflowOnTheLargestCodes) {
         rows.push_back({[code](int) { return code; }, format.is_mx() ? 2.0F : -2.0F, zero});
     }
     expect_exact(chosen_layer({format, activation_rounding_named("int8")}, 64, rows), input, {.float32 = true});
+  }
+}
+
+TEST_P(CpuKernels, DecodeEveryFiniteCodeInEveryPlace) {
+  constexpr int kInputs = 32;
+  std::vector<float> identity(kInputs * kInputs);
+  for (int i = 0; i < kInputs; ++i) identity[i * kInputs + i] = 1;
+  for (const Element element : {kE2M1, kE2M3, kE3M2, kE4M3, kE5M2}) {
+    const int codes = 1 << bit_width(element);
+    std::vector<ChosenWeights::Row> rows(codes);
+    for (int row = 0; row < codes; ++row) {
+      rows[row].code = [=](int i) { return std::isfinite(decode(element, (row + i) % codes)) ? (row + i) % codes : 0; };
+    }
+    const Scheme scheme = {mx_format(element), activation_rounding_named("mxfp4")};
+    expect_exact(chosen_layer(scheme, kInputs, rows), identity, {.float32 = true});
+  }
+}
+
+TEST_P(CpuKernels, CountTheirWork) {
+  const LinearLayer layer = random_layer({mx_format(kE2M1)}, {128}, 96, Epilogue::kStore, false);
+  for (const Platform& platform : platforms_) {
+    const Rig rig(platform, {});
+    apply(rig, *rig->load_linear("cpu_int8", layer), layer, random_values(5 * 96, 1));
+    EXPECT_EQ(rig->work().bytes, 128 * 3 * 17);
+    EXPECT_EQ(rig->work().products, 5 * 128 * 96);
   }
 }
 
@@ -197,7 +224,7 @@ TEST(CpuTable, SaysWhyTheIntegerKernelIsRefused) {
   EXPECT_THAT(reason({mxfp4}, {.float32 = true}), testing::HasSubstr("--dtype float32"));
   EXPECT_THAT(reason({mxfp4}, {.may_approximate = false}), testing::HasSubstr("--activations none"));
   EXPECT_EQ(reason({mxfp4, activation_rounding_named("fp8")}, {}), "e4m3 activations are not exact in int8");
-  EXPECT_EQ(reason({{kInt4, kF16, 48}}, {}), "weight groups of 48 are not a multiple of 32");
+  EXPECT_EQ(reason({{kInt8, kF16, 48}}, {}), "weight groups of 48 are not a multiple of 32");
   EXPECT_EQ(reason({{kBF16}}, {}), "does not take bf16 weights");
 }
 

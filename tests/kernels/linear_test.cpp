@@ -16,10 +16,10 @@ std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
           random_layer(scheme, {273}, 100, Epilogue::kStore, false)};
 }
 
-// Where a kernel rounds inputs to int8 of its own accord, no tolerance on its outputs is sharp. So each input must be
+// Where a kernel rounds inputs of its own accord, no tolerance on its outputs is sharp. So each input must be
 // within half a step of its value, and the outputs must be those of exactly the rounded inputs.
-std::vector<float> expected_after_int8_rounding(const Rig& oracle, const Rig& rig, const std::string& kernel,
-                                                LinearLayer layer, const std::vector<float>& input) {
+std::vector<float> expected_after_own_rounding(const Rig& oracle, const Rig& rig, const std::string& kernel,
+                                               LinearLayer layer, const std::vector<float>& input) {
   const LinearLayer identity = identity_before(layer);
   const std::vector<float> rounded = apply(rig, *rig->load_linear(kernel, identity), identity, input);
   std::vector<float> exact = input;
@@ -29,8 +29,11 @@ std::vector<float> expected_after_int8_rounding(const Rig& oracle, const Rig& ri
     if (layer.norm) reference::normalize(*layer.norm, std::span(exact).subspan(row, inputs));
     for (size_t first = row; first < row + inputs; first += 32) {
       const size_t end = std::min(first + 32, row + inputs);
-      const float step = std::accumulate(exact.begin() + first, exact.begin() + end, 0.0F, larger_magnitude) / 120;
-      for (size_t i = first; i < end; ++i) too_far += std::abs(rounded[i] - exact[i]) <= 0.5001F * step ? 0 : 1;
+      const float largest = std::accumulate(exact.begin() + first, exact.begin() + end, 0.0F, larger_magnitude);
+      for (size_t i = first; i < end; ++i) {
+        const float step = kernel == "cpu_int8" ? largest / 120 : std::ldexp(1.0F, std::ilogb(exact[i]) - 7);
+        too_far += std::abs(rounded[i] - exact[i]) <= 0.5001F * step ? 0 : 1;
+      }
     }
   }
   EXPECT_EQ(too_far, 0);
@@ -68,8 +71,8 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
       const std::vector<float> exact = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
       for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
         const Rig rig(platform, {});
-        const std::vector<float> expected = kernel == "cpu_int8" && !scheme.activations
-                                                ? expected_after_int8_rounding(oracle, rig, kernel, layer, input)
+        const std::vector<float> expected = (kernel == "cpu_int8" || kernel == "cpu_bf16") && !scheme.activations
+                                                ? expected_after_own_rounding(oracle, rig, kernel, layer, input)
                                                 : exact;
         const auto linear = rig->load_linear(kernel, layer);
         for (const int rows : {1, 3, 9, 17, 65, kMostRows}) {
@@ -119,7 +122,7 @@ TEST_P(LinearKernels, GiveTheSameBitsWithEveryTile) {
     for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, exact);
       const auto linear = rig->load_linear(kernel, layer);
-      for (const int rows : {23, 101, most_rows}) {
+      for (const int rows : {2, 23, 101, most_rows}) {
         if (linear->legal_tiles(rows).empty()) continue;
         linear->tiles = {};
         const std::vector<float> usual = apply(rig, *linear, layer, rows_of(input, inputs, {0, rows}));

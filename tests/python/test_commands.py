@@ -85,11 +85,14 @@ def test_explain_needs_no_weights(nybble, tmp_path):
 @pytest.mark.parametrize("variable", ["NYBBLE_DISABLED_KERNELS", "VLLM_DISABLED_KERNELS"])
 def test_falling_to_the_emulation_warns_once(nybble, variable):
     score = ["score", AWQ, "--ids", "/dev/stdin", "--device", "cpu"]
-    disabled = {variable: "cpu_int8, CPU_FLOAT"}
+    disabled = {variable: "cpu_int8, cpu_bf16, CPU_FLOAT"}
     (warning,) = nybble(*score, stdin="[1, 2]", env=disabled).stderr.splitlines()
     assert warning.startswith("warning: ") and "cpu_float: disabled" in warning
     assert all(row["emulated"] for row in nybble.json("explain", AWQ, "--device", "cpu", env=disabled)["layers"])
     assert nybble(*score, "--linear-backend", "emulation", stdin="[1, 2]").stderr == ""
+
+
+CEILINGS = ["read_gb_per_s", "int8_gmac_per_s", "prefill_share_of_int8", "decode_share_of_read", "decode_share_of_int8"]
 
 
 def test_bench(nybble, device):
@@ -102,10 +105,22 @@ def test_bench(nybble, device):
         "ttft_ms",
         "tpot_ms",
         "load_s",
+        *(CEILINGS if device == "cpu" else []),
     ]
     assert all(value > 0 for value in report.values())
     report = nybble.json("bench", AWQ, *flags, "--output-len", 1)
-    assert [name for name, value in report.items() if value is None] == ["decode_tokens_per_s", "tpot_ms"]
+    undefined = [name for name, value in report.items() if value is None]
+    assert undefined == [name for name in report if name.startswith(("decode", "tpot"))]
+
+
+def test_bench_shares_are_the_models_work_over_the_ceilings(nybble):
+    config = json.loads((AWQ / "config.json").read_text())
+    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    kv = 2 * config["num_key_value_heads"] * hidden // heads
+    weights = hidden * (layers * (2 * hidden + kv + 3 * config["intermediate_size"]) + config["vocab_size"])
+    report = nybble.json("bench", AWQ, "--device", "cpu", "--input-len", 20, "--output-len", 2)
+    products = report["decode_share_of_int8"] * report["int8_gmac_per_s"] * 1e9 / report["decode_tokens_per_s"]
+    assert products == pytest.approx(weights + layers * 21 * 2 * hidden)
 
 
 def test_bench_kernels(nybble, device):
@@ -124,13 +139,14 @@ def test_explain_shows_stored_tiles_and_names_a_broken_file(nybble, tmp_path):
     assert tiles == {"model.layers.*.mlp.down_proj": ["128x64 up to 8192"]}
     file.write_text('{"version": 7}')
     assert str(file) in nybble.error(*explain, env=env)
+    assert str(file) in nybble.error(*explain, env={"NYBBLE_TILES": "~/tiles.json", "HOME": str(tmp_path)})
 
 
 def test_tune_stores_what_explain_then_shows(nybble, device, tmp_path):
     flags, env = [AWQ, "--device", device, "--max-num-batched-tokens", 64], {"NYBBLE_TILES": str(tmp_path / "t.json")}
     cells = nybble.json("tune", *flags, env=env)
     layers = nybble.json("explain", *flags, env=env)["layers"]
-    has_tiles = layers[0]["kernel"] == "cuda_wgmma"
+    has_tiles = layers[0]["kernel"] != "cuda_mma"
     assert bool(cells) == (tmp_path / "t.json").exists() == has_tiles
     assert {run.split()[0] for row in layers for run in row["tiles"]} == {cell["tile"] for cell in cells}
 

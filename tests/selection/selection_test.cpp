@@ -13,43 +13,45 @@ namespace {
 
 using enum Element;
 
-const std::vector<std::string> kPlatforms = {"h100", "a100", "rtx4090", "avx2", "avx512", "avx512_vnni", "neon"};
+const std::vector<std::string> kPlatforms = {"h100",   "a100",        "rtx4090",     "avx2",
+                                             "avx512", "avx512_vnni", "avx512_bf16", "neon"};
 
-// The kernel that a scheme should get on a CPU, on one that may not approximate activations, and on a GPU.
+// When a fast kernel takes a scheme. kRounding is where it may round activations of its own accord.
+enum class Takes { kNever, kRounding, kAlways };
+using enum Takes;
+
 struct Expected {
   Scheme scheme;
-  std::string cpu;
-  std::string exact_cpu;
-  std::string gpu;
+  Takes int8;
+  Takes bf16;
+  bool fused = true;  // by cpu_float, and on a GPU
 };
 
 const std::vector<Expected> kExpected = {
-    {{{kBF16}}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{{kF16}}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{{kF32}}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{mx_format(kE2M1)}, "cpu_int8", "cpu_float", "cuda_mma"},
-    {{mx_format(kE2M1), activation_rounding_named("mxfp4")}, "cpu_int8", "cpu_int8", "cuda_mma"},
-    {{mx_format(kE2M1), activation_rounding_named("fp8")}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{mx_format(kE4M3)}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{{kInt4, kF16, 128, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
-    {{{kInt4, kBF16, 32, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
-    {{{kInt4, kF16, 0, true}}, "cpu_int8", "cpu_float", "cuda_mma"},
-    {{{kInt8, kF32}}, "cpu_int8", "cpu_float", "cuda_mma"},
-    {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, "cpu_int8", "cpu_int8", "cuda_mma"},
-    {{mx_format(kE3M2)}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{kNvfp4}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
-     "cpu_float",
-     "cpu_float",
-     "cuda_mma"},
-    {{{kInt8, kF16, 32, true}}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0}}, "cpu_int8", "cpu_int8", "cuda_mma"},
-    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kMinMax, 0}}, "cpu_float", "cpu_float", "cuda_mma"},
-    {{mx_format(kE2M1), activation_rounding_named("mxfp4"), {.rotation = Rotation::hadamard(32)}},
-     "cpu_int8",
-     "cpu_int8",
-     "cuda_mma"},
-    {{{kInt4, kF16, 20, true}}, "emulation", "emulation", "emulation"},
+    {{{kBF16}}, kNever, kRounding},
+    {{{kBF16}, activation_rounding_named("mxfp6")}, kNever, kNever},
+    {{{kF16}}, kNever, kNever},
+    {{{kF32}}, kNever, kNever},
+    {{mx_format(kE2M1)}, kRounding, kRounding},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4")}, kAlways, kAlways},
+    {{mx_format(kE2M1), activation_rounding_named("fp8")}, kNever, kAlways},
+    {{mx_format(kE4M3)}, kNever, kRounding},
+    {{{kInt4, kF16, 128, true}}, kRounding, kRounding},
+    {{{kInt4, kBF16, 32, true}}, kRounding, kRounding},
+    {{{kInt4, kF16, 0, true}}, kRounding, kRounding},
+    {{{kInt8, kF32}}, kRounding, kNever},
+    {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, kAlways, kAlways},
+    {{mx_format(kE3M2)}, kNever, kRounding},
+    {{kNvfp4}, kRounding, kNever},
+    {{kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevel, kNvBlock}}, kAlways, kNever},
+    {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}, kNever, kAlways},
+    {{{kInt8, kF16, 32, true}}, kRounding, kNever},
+    {{{kInt8, kF16, 16, true}}, kNever, kNever},
+    {{{kInt4, kF16, 16}}, kRounding, kNever},
+    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0}}, kAlways, kNever},
+    {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kMinMax, 0}}, kNever, kNever},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4"), {.rotation = Rotation::hadamard(32)}}, kAlways, kAlways},
+    {{{kInt4, kF16, 20, true}}, kNever, kNever, false},
 };
 
 std::vector<std::string> linear_names() {
@@ -58,23 +60,30 @@ std::vector<std::string> linear_names() {
   return names;
 }
 
-// Each device has one kernel that also runs all that its fastest does.
-std::string next_best(const std::string& best) {
-  if (best == "cuda_wgmma") return "cuda_mma";
-  return best == "cpu_int8" ? "cpu_float" : "emulation";
+using Names = std::vector<std::string>;
+
+// Fastest first.
+Names kernels_that_run(const Expected& row, const std::string& platform, bool approximate) {
+  const auto takes = [&](Takes when) { return when == kAlways || (when == kRounding && approximate); };
+  const bool gpu = named_platform(platform).device == Device::kCuda;
+  Names kernels;
+  if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
+  if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
+  if (platform == "avx512_bf16" && takes(row.bf16)) kernels.emplace_back("cpu_bf16");
+  if (row.fused) kernels.emplace_back(gpu ? "cuda_mma" : "cpu_float");
+  kernels.emplace_back("emulation");
+  return kernels;
 }
 
-void for_each_case(
-    FunctionRef<void(const Platform&, const LinearProblem&, const Arithmetic&, const std::string&)> check) {
+void for_each_case(FunctionRef<void(const Platform&, const LinearProblem&, const Arithmetic&, const Names&)> check) {
   for (const std::string& name : kPlatforms) {
     const Platform platform = named_platform(name);
     for (const Expected& row : kExpected) {
       for (const auto& [outputs, inputs] : {std::pair{4096, 4096}, {2880, 2880}, {576, 1536}, {50257, 160}}) {
         for (const bool approximate : {true, false}) {
           SCOPED_TRACE(fmt::format("{}, {}, {} x {}", name, to_string(row.scheme), outputs, inputs));
-          std::string kernel = platform.device == Device::kCuda ? row.gpu : (approximate ? row.cpu : row.exact_cpu);
-          if (kernel == "cuda_mma" && (name == "h100" || name == "h200")) kernel = "cuda_wgmma";
-          check(platform, {row.scheme, outputs, inputs}, {.may_approximate = approximate}, kernel);
+          check(platform, {row.scheme, outputs, inputs}, {.may_approximate = approximate},
+                kernels_that_run(row, name, approximate));
         }
       }
     }
@@ -82,21 +91,22 @@ void for_each_case(
 }
 
 TEST(Selection, PicksTheFastestKernelAndSaysWhyNotTheOthers) {
-  for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
-                   const std::string& kernel) {
-    const Selection selection = select_linear(kernel_table(), platform, problem, arithmetic, {});
-    ASSERT_EQ(selection.kernel, kernel);
-    EXPECT_FALSE(selection.forced || selection.description.empty());
-    const std::vector<std::string> names = linear_names();
-    ASSERT_EQ(names.at(selection.refused.size()), kernel);
-    for (size_t i = 0; i < selection.refused.size(); ++i) {
-      EXPECT_EQ(selection.refused[i].kernel, names[i]);
-      EXPECT_FALSE(selection.refused[i].reason.empty());
-    }
-    if (problem.inputs == 4096 && problem.scheme.weights.has_scales()) {
-      EXPECT_LE(selection.bytes, 1.03 * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
-    }
-  });
+  for_each_case(
+      [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
+        const std::string& kernel = running.front();
+        const Selection selection = select_linear(kernel_table(), platform, problem, arithmetic, {});
+        ASSERT_EQ(selection.kernel, kernel);
+        EXPECT_FALSE(selection.forced || selection.description.empty());
+        const std::vector<std::string> names = linear_names();
+        ASSERT_EQ(names.at(selection.refused.size()), kernel);
+        for (size_t i = 0; i < selection.refused.size(); ++i) {
+          EXPECT_EQ(selection.refused[i].kernel, names[i]);
+          EXPECT_FALSE(selection.refused[i].reason.empty());
+        }
+        if (problem.inputs == 4096 && problem.scheme.weights.has_scales()) {
+          EXPECT_LE(selection.bytes, 1.03 * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
+        }
+      });
 }
 
 TEST(Selection, KeepsEveryFormatFusedAndWithinThreePercentOfItsPackedSize) {
@@ -114,7 +124,8 @@ TEST(Selection, KeepsEveryFormatFusedAndWithinThreePercentOfItsPackedSize) {
 
 TEST(Selection, GivesTheTableInTheDocs) {
   std::string table =
-      "| Weights | CPU | CPU, with `--activations none` | Ampere, Ada | Hopper |\n|---|---|---|---|---|\n";
+      "| Weights | CPU | CPU with `avx512_bf16` | CPU, with `--activations none` | Ampere, Ada | Hopper |\n"
+      "|---|---|---|---|---|---|\n";
   std::vector<WeightFormat> formats = test::packed_formats();
   formats.insert(formats.begin(), {kBF16});
   formats.push_back({kInt4, kF16, 24});
@@ -126,8 +137,9 @@ TEST(Selection, GivesTheTableInTheDocs) {
           .kernel;
     };
     if (!listed.insert(to_string(format)).second) continue;
-    table += fmt::format("| {} | `{}` | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
-                         kernel("avx2", false), kernel("a100", true), kernel("h100", true));
+    table +=
+        fmt::format("| {} | `{}` | `{}` | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
+                    kernel("avx512_bf16", true), kernel("avx2", false), kernel("a100", true), kernel("h100", true));
   }
   EXPECT_NE(read_text_file("docs/formats.md").find("\n\n" + table + "\n"), std::string::npos)
       << "docs/formats.md should hold:\n"
@@ -136,9 +148,9 @@ TEST(Selection, GivesTheTableInTheDocs) {
 
 TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
-                   const std::string& best) {
+                   const Names& running) {
     for (const std::string& name : linear_names()) {
-      const bool runs = name == best || name == "emulation" || name == next_best(best);
+      const bool runs = std::ranges::count(running, name) > 0;
       const auto force = [&] { return select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name}); };
       if (runs) {
         EXPECT_EQ(force().kernel, name);
@@ -151,10 +163,10 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
 
 TEST(Selection, DisablingAKernelLeavesTheOthers) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
-                   const std::string& best) {
-    for (const std::string name : {"cuda_wgmma", "cuda_mma", "cpu_int8", "cpu_float"}) {
+                   const Names& running) {
+    for (const std::string name : {"cuda_wgmma", "cuda_mma", "cpu_int8", "cpu_bf16", "cpu_float"}) {
       EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
-                name == best ? next_best(best) : best);
+                running.at(name == running.front() ? 1 : 0));
       EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
                    "cannot run");
     }
@@ -163,37 +175,38 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 
 // Every set of disabled kernels, with every value of the flag.
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
-  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe", "cpu_int8_moe", "cpu_float_moe"};
-  for_each_case([&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
-                    const std::string& best) {
-    for (int mask = 0; mask < 16; ++mask) {
-      KernelOverrides overrides{.linear = "emulation", .disabled = {"cuda_mma", "cpu_int8"}};
-      std::vector<std::string> left;
-      for (size_t i = 0; i < native.size(); ++i) {
-        const bool runs = native[i] == best + "_moe" || native[i] == next_best(best) + "_moe";
-        if ((mask >> i & 1) != 0) {
-          overrides.disabled.push_back(native[i]);
-        } else if (runs) {
-          left.push_back(native[i]);
+  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe", "cpu_int8_moe", "cpu_bf16_moe",
+                                           "cpu_float_moe"};
+  for_each_case(
+      [&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
+        for (int mask = 0; mask < 1 << native.size(); ++mask) {
+          KernelOverrides overrides{.linear = "emulation", .disabled = {"cuda_mma", "cpu_int8"}};
+          std::vector<std::string> left;
+          for (size_t i = 0; i < native.size(); ++i) {
+            const bool runs = std::ranges::count(running, native[i].substr(0, native[i].rfind("_moe"))) > 0;
+            if ((mask >> i & 1) != 0) {
+              overrides.disabled.push_back(native[i]);
+            } else if (runs) {
+              left.push_back(native[i]);
+            }
+          }
+          left.emplace_back("emulation");
+          const auto pick = [&](const std::string& flag) {
+            overrides.moe = flag;
+            return select_experts(kernel_table(), platform, problem, arithmetic, overrides);
+          };
+          EXPECT_EQ(pick("auto").kernel, left.front());
+          EXPECT_FALSE(pick("auto").forced);
+          EXPECT_EQ(pick("emulation").refused.size(), native.size());
+          for (const std::string& name : native) {
+            if (std::ranges::count(left, name) > 0) {
+              EXPECT_EQ(pick(name).kernel, name);
+            } else {
+              EXPECT_ERROR(pick(name), "--moe-backend " + name + " cannot run it: ");
+            }
+          }
         }
-      }
-      left.emplace_back("emulation");
-      const auto pick = [&](const std::string& flag) {
-        overrides.moe = flag;
-        return select_experts(kernel_table(), platform, problem, arithmetic, overrides);
-      };
-      EXPECT_EQ(pick("auto").kernel, left.front());
-      EXPECT_FALSE(pick("auto").forced);
-      EXPECT_EQ(pick("emulation").refused.size(), native.size());
-      for (const std::string& name : native) {
-        if (std::ranges::count(left, name) > 0) {
-          EXPECT_EQ(pick(name).kernel, name);
-        } else {
-          EXPECT_ERROR(pick(name), "--moe-backend " + name + " cannot run it: ");
-        }
-      }
-    }
-  });
+      });
 }
 
 TEST(Selection, AttentionHasItsOwnRowsAndFlag) {

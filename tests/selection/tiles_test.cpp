@@ -18,7 +18,8 @@ TileRow row_for(TileKey key, int tokens, Tile tile) {
 }
 
 TEST(Tiles, BucketsEndWhereTheyAreListed) {
-  EXPECT_EQ(kTokenBuckets[bucket_of(1)], 16);
+  EXPECT_EQ(kTokenBuckets[bucket_of(1)], 1);
+  EXPECT_EQ(kTokenBuckets[bucket_of(2)], 16);
   EXPECT_EQ(kTokenBuckets[bucket_of(64)], 64);
   EXPECT_EQ(kTokenBuckets[bucket_of(65)], 96);
   EXPECT_EQ(kTokenBuckets[bucket_of(1 << 20)], 8192);
@@ -61,7 +62,7 @@ TEST(Tiles, StoringReplacesItsOwnRowsAndKeepsTheRest) {
   EXPECT_EQ(stored["tiles"].items()[3]["why"].as<std::string>(), "a test");
 
   store_tiles(folder.path() / "new/tiles.json", {row_for(kLayer, 16, {128, 16})});
-  EXPECT_EQ(TileTable(folder.path() / "new/tiles.json").choices(kLayer).front(), (Tile{128, 16}));
+  EXPECT_EQ(TileTable(folder.path() / "new/tiles.json").choices(kLayer)[bucket_of(16)], (Tile{128, 16}));
 }
 
 TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
@@ -70,7 +71,7 @@ TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
            {R"({"version": 2})", "reads tiles of version 1"},
            {R"({"tiles": []})", "version"},
            {R"({"version": 1, "tiles": [{"n": 4}]})", "tile"},
-           {R"({"version": 1, "tiles": [{"tokens": 50}]})", "buckets end at 16, 32"},
+           {R"({"version": 1, "tiles": [{"tokens": 50}]})", "buckets end at 1, 16, 32"},
            {R"({"version": 1, "til)", "tiles.json"}}) {
     const std::filesystem::path file = folder.write("tiles.json", text);
     EXPECT_ERROR(TileTable{file}, cause);

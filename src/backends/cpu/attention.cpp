@@ -100,6 +100,7 @@ class PagedAttention final : public Attention {
         most_queries = std::max(most_queries, tiles.back().rows * group_);
       }
     }
+    for (const QueryTile& tile : tiles) count_work(tile);
     const int tile_count = std::ssize(tiles);
     pool.run(tile_count, [&](int tile, int worker) HWY_ATTR { store(tiles[tile], qkv, worker); });
 
@@ -182,6 +183,15 @@ class PagedAttention final : public Attention {
 
   Range keys_in(const QueryTile& tile, int segment) const {
     return {std::max(keys(tile).begin, segment * kSegment), std::min(keys(tile).end, (segment + 1) * kSegment)};
+  }
+
+  void count_work(const QueryTile& tile) const {
+    const BlockIndex& index = shape_.index;
+    const int all = keys(tile).size();
+    const double seen = sparse() ? std::min<double>(all, 1.0 * index.kept_blocks * index.block) : all;
+    const double indexed = 1.0 * all * index.dim;
+    context_.work.bytes += sizeof(Stored) * seen * (shape_.cached_values() - index.dim) + sizeof(StoredIndex) * indexed;
+    context_.work.products += tile.rows * (2 * seen * shape_.output_columns() + indexed * shape_.kv_heads);
   }
 
   const int32_t* page_table(const QueryTile& tile) const {

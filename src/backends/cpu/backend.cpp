@@ -13,13 +13,14 @@ class CpuBackend : public reference::HostBackend {
   CpuBackend(const Simd& simd, const BackendOptions& options)
       : HostBackend(options),
         workspace_(pool().size(), options.limits),
-        context_{simd, *this, workspace_},
+        context_{simd, *this, workspace_, work_},
         draw_scratch_(pool().size()) {
     for (std::vector<float>& scratch : draw_scratch_) scratch.reserve(options.limits.vocabulary);
   }
 
   std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
     if (kernel == kInt8Kernel || kernel == kInt8Experts) return load_int8_linear(context_, bank);
+    if (kernel == kBf16Kernel || kernel == kBf16Experts) return load_bf16_linear(context_, bank);
     if (kernel == kFloatKernel || kernel == kFloatExperts) return load_float_linear(context_, bank);
     return HostBackend::load_bank(kernel, bank);
   }
@@ -28,12 +29,15 @@ class CpuBackend : public reference::HostBackend {
     return kernel == kPagedKernel ? load_paged_attention(context_, layer) : HostBackend::load_attention(kernel, layer);
   }
 
+  Work work() const override { return work_; }
+
  private:
   int32_t draw(std::span<const float> logits, const SamplingRow& row, int worker) override {
     return draw_token(context_.simd, logits, row, draw_scratch_[worker]);
   }
 
   Workspace workspace_;
+  Work work_;
   Context context_;
   std::vector<std::vector<float>> draw_scratch_;
 };
@@ -63,6 +67,11 @@ Platform detect_platform() {
     platform.simd = names.front();
   }
   return platform;
+}
+
+Work measure_ceilings(const Platform& platform, int threads, size_t bytes) {
+  ThreadPool pool(threads);
+  return measure_ceilings(require_simd("the instruction set", platform.simd), pool, bytes);
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {

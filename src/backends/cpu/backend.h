@@ -18,6 +18,9 @@ std::vector<std::string> runnable_simd();
 // Picks the best instruction set, or the one that NYBBLE_CPU_SIMD names.
 Platform detect_platform();
 
+// What the threads can do in a second: read a buffer of this size over and over, or multiply bytes.
+Work measure_ceilings(const Platform& platform, int threads, size_t bytes);
+
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
 
 }  // namespace nybble::cpu

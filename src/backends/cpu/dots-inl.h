@@ -1,4 +1,4 @@
-// Integer dot products over a block of 32 inputs, for which Highway 1.0 has no words.
+// Integer dot products over a block of up to 32 inputs, for which Highway 1.0 has no words.
 //
 // x86 multiplies unsigned weights by signed activations, so weights arrive with an offset, and a sum starts from a
 // correction of minus that offset times the activations. Every way gives the exact integer. A Dot provides:
@@ -17,6 +17,17 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
+
+// Hides a value from the compiler, which would regroup a chain of integer sums into a tree and spill the tile.
+HWY_INLINE Ints pinned(Ints value) {
+  auto raw = value.raw;
+#if HWY_ARCH_ARM
+  asm volatile("" : "+w"(raw));
+#else
+  asm volatile("" : "+v"(raw));
+#endif
+  return Ints{raw};
+}
 
 // Four products of bytes in one instruction: VNNI or SDOT. On Arm the weights are signed.
 struct QuadDot {
@@ -50,13 +61,6 @@ struct QuadDot {
 #else
 #define NYBBLE_INTRINSIC(name) _mm_##name
 #endif
-
-// Keeps the compiler from regrouping a chain of integer sums into a tree, which would spill the tile.
-HWY_INLINE Ints pinned(Ints sum) {
-  auto raw = sum.raw;
-  asm volatile("" : "+v"(raw));
-  return Ints{raw};
-}
 
 // For weights of at most 15 in magnitude. A 16-bit half of a lane sums 16 products, at most 30,720 once corrected, so
 // it may wrap on the way and is widened only once a block.

@@ -20,40 +20,46 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-// A weight format decodes input `i` of a vector of units, to its value / kStep before zero point and scale.
+// A weight format decodes input `i` of vector `v` of a row of units, to its value / kStep before zero point and scale.
 
 struct F32Weights {
   static constexpr Element kElement = Element::kF32;
   static constexpr int kUnitBytes = 4;
-  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) { return hn::BitCast(kF32, hn::LoadU(kU8, units)); }
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
+    return hn::BitCast(kF32, hn::LoadU(kU8, units + v * kVectorBytes));
+  }
 };
 
 struct F16Weights {
   static constexpr Element kElement = Element::kF16;
   static constexpr int kUnitBytes = 2;
-  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
-    return hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(units));
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
+    return hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(units + v * kLanes * kUnitBytes));
   }
 };
 
 struct Bf16Weights {
   static constexpr Element kElement = Element::kBF16;
   static constexpr int kUnitBytes = 4;
-  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
-    const Ints pairs = hn::BitCast(kI32, hn::LoadU(kU8, units));
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
+    const Ints pairs = hn::BitCast(kI32, hn::LoadU(kU8, units + v * kVectorBytes));
     return i == 0 ? low_bf16(pairs) : high_bf16(pairs);
   }
 };
 
-// Floats of 6 or 8 bits.
+// Floats of 6 or 8 bits. Two vectors of outputs share the work on the fields.
 template <Element kFormat>
 struct SmallFloatWeights {
   static constexpr Element kElement = kFormat;
-  static constexpr int kUnitBytes = 1;
+  static constexpr int kUnitBytes = 2;
   static constexpr float kStep = kHalfStep<kFormat>;
-  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
-    const auto unit = [&](int index) HWY_ATTR { return widen_bytes(units + index * kPanelRows); };
-    return through_half<kFormat>(i < 3 ? unit(i) : fourth_sixes(unit(0), unit(1), unit(2)));
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
+    const auto unit = [&](int index) HWY_ATTR {
+      return hn::BitCast(kU16, hn::LoadU(kU8, units + index * kPanelRows * kUnitBytes + v / 2 * kVectorBytes));
+    };
+    const auto codes = hn::BitCast(kI16, i / 2 < 3 ? unit(i / 2) : fourth_sixes(unit(0), unit(1), unit(2)));
+    const auto halves = i % 2 == 0 ? as_halves<kFormat, 0>(codes) : as_halves<kFormat, 1>(codes);
+    return widen_halves(v % 2 == 0 ? hn::LowerHalf(kHalves, halves) : hn::UpperHalf(kHalves, halves));
   }
 };
 
@@ -66,8 +72,8 @@ struct E2m1Weights {
   static constexpr Element kElement = Element::kE2M1;
   static constexpr int kUnitBytes = 4;
   static constexpr float kStep = 0.5F;
-  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
-    return byte_of_lanes(doubled_e2m1<0>(nibbles(units, i >= 4)), i % 4);
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
+    return byte_of_lanes(doubled_e2m1<0>(nibbles(units + v * kVectorBytes, i >= 4)), i % 4);
   }
 };
 
@@ -75,8 +81,9 @@ struct Int4Weights {
   static constexpr Element kElement = Element::kInt4;
   static constexpr int kUnitBytes = 4;
   static constexpr float kStep = 1;
-  static HWY_INLINE Floats decode(const uint8_t* units, int i) {
-    const Ints shifted = hn::ShiftRightSame(hn::BitCast(kI32, hn::LoadU(kU8, units)), i % 4 * 8 + i / 4 * 4);
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
+    const Ints shifted =
+        hn::ShiftRightSame(hn::BitCast(kI32, hn::LoadU(kU8, units + v * kVectorBytes)), i % 4 * 8 + i / 4 * 4);
     return hn::ConvertTo(kF32, hn::And(shifted, hn::Set(kI32, 0x0F)));
   }
 };
@@ -85,8 +92,8 @@ struct Int8Weights {
   static constexpr Element kElement = Element::kInt8;
   static constexpr int kUnitBytes = 1;
   static constexpr float kStep = 1;
-  static HWY_INLINE Floats decode(const uint8_t* units, int /*i*/) {
-    return hn::ConvertTo(kF32, hn::PromoteTo(kI32, load_narrow<uint8_t>(units)));
+  static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
+    return hn::ConvertTo(kF32, hn::PromoteTo(kI32, load_narrow<uint8_t>(units + v * kLanes)));
   }
 };
 
@@ -167,7 +174,7 @@ struct FloatProduct : FloatTiles {
   static constexpr Element kElement = Weights::kElement;
   static constexpr int kUnitBytes = Weights::kUnitBytes;
   static constexpr int kBits = bit_width(kElement);
-  static constexpr int kUnitInputs = kBits == 6 ? 4 : 8 * kUnitBytes / kBits;
+  static constexpr int kUnitInputs = kBits == 6 ? 4 * kUnitBytes : 8 * kUnitBytes / kBits;
   static constexpr int kStepInputs = is_wide_float(kElement) ? 128 / kBits : 16;
 
   // Calls visit(input, weights of the panel's rows) for the inputs of one step.
@@ -191,7 +198,7 @@ struct FloatProduct : FloatTiles {
         Floats weights[kPanelVectors];
         NYBBLE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          weights[v] = Weights::decode(units + v * kLanes * kUnitBytes, i);
+          weights[v] = Weights::decode(units, v, i);
           if constexpr (is_integer(kElement)) weights[v] = hn::Sub(weights[v], zeros[v]);
           if constexpr (!is_wide_float(kElement)) weights[v] = hn::Mul(weights[v], scales[v]);
         }

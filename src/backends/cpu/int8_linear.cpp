@@ -1,9 +1,4 @@
-// cpu_int8: integer dot products over blocks of 32 inputs, scaled and summed in fp32.
-//
-// A lane holds consecutive weights of one output, and is multiplied by the same activations broadcast to every lane.
-// A block of activations is its 32 codes, its scale, and the correction for the weights' offset (see dots-inl.h).
-
-#include <cstring>
+// cpu_int8: integer dot products over blocks of 32 inputs, or of 16 where scales change that often.
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"
@@ -15,18 +10,13 @@
 #include <hwy/highway.h>
 
 #if NYBBLE_KERNEL_PASS
-#include "backends/cpu/dots-inl.h"
-#include "backends/cpu/linear-inl.h"
-#include "backends/cpu/rounding-inl.h"
+#include "backends/cpu/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kUnitStride = kPanelVectors * kVectorBytes;
-
-// A weight format decodes one vector of rows of a block. load(step) gives the inputs that a lane takes in that step,
-// each as its value / kStep + kOffset.
+// A weight format loads each weight as its value / kStep + kOffset.
 
 class E2m1Weights {
  public:
@@ -49,8 +39,7 @@ class Int4Weights {
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) {
     units_ = cursor.codes() + vector * kVectorBytes;
-    const Ints shift = hn::Sub(hn::Set(kI32, kOffset), cursor.zero_points(Element::kInt4, vector));
-    shift_ = hn::BitCast(kU8, hn::Mul(shift, hn::Set(kI32, 0x01010101)));
+    shift_ = int4_shift(cursor, vector);
   }
   HWY_INLINE Ints load(int step) const {
     return hn::BitCast(kI32, hn::Add(nibbles(units_ + step / 2 * kUnitStride, step % 2), shift_));
@@ -71,10 +60,7 @@ struct Int8Bytes {
 struct E2m3Bytes {
   static constexpr float kStep = 0.125F;
   static HWY_INLINE Bytes load(const uint8_t* units, int quad) {
-    const auto unit = [&](int i) HWY_ATTR {
-      return hn::BitCast(kU16, hn::LoadU(kU8, units + (quad / 4 * 3 + i) * kUnitStride));
-    };
-    const Bytes codes = hn::BitCast(kU8, quad % 4 < 3 ? unit(quad % 4) : fourth_sixes(unit(0), unit(1), unit(2)));
+    const Bytes codes = four_sixes(units, quad);
     alignas(16) static constexpr uint8_t kUpper[16] = {16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60};
     const Bytes low = hn::And(codes, hn::Set(kU8, 15));
     const Bytes magnitude = hn::IfThenElse(hn::TestBit(codes, hn::Set(kU8, 16)),
@@ -104,6 +90,26 @@ class ByteWeights {
   const uint8_t* units_;
 };
 
+// Less its zero point, an int8 code needs 16 bits.
+class ShiftedInt8Weights {
+ public:
+  static constexpr int kOffset = 0;
+  static constexpr float kStep = 1;
+
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) {
+    codes_.start(cursor, vector);
+    const Ints zeros = cursor.zero_points(Element::kInt8, vector);
+    zeros_ = hn::Or(zeros, hn::ShiftLeft<16>(zeros));
+  }
+  HWY_INLINE Ints load(int step) const {
+    return hn::BitCast(kI32, hn::Sub(hn::BitCast(kI16, codes_.load(step)), hn::BitCast(kI16, zeros_)));
+  }
+
+ private:
+  ByteWeights<Int8Bytes, int16_t> codes_;
+  Ints zeros_;
+};
+
 // The factor that takes a block of activations to int8. Of the eight that map its largest magnitude to 120 .. 127, one
 // a lane, this is the one that rounds it best: the error is 8 to 10% below that of always taking 127.
 HWY_INLINE float best_factor(const float* values) {
@@ -131,89 +137,11 @@ HWY_INLINE float best_factor(const float* values) {
   return static_cast<float>(120 + (hn::GetLane(hn::MinOfLanes(kIntTag, least)) & (kCandidates - 1))) * inverse;
 }
 
-// What does not depend on the weight format.
-template <typename Dot>
-struct Int8Tiles {
+template <typename Weights, typename Dot, int kInputs = kBlockInputs>
+struct Int8Product : BlockProduct<Weights, Dot, kInputs> {
+  using Tiles = typename Int8Product::Tiles;
+  using Block = typename Tiles::Block;
   using Code = typename Dot::Code;
-  static constexpr int kSteps = kBlockInputs * sizeof(Code) / 4;
-  static constexpr int kChunkBlocks = kExpandedBytes / (kSteps * kPanelVectors * kVectorBytes);
-  static constexpr int kChunkInputs = kChunkBlocks * kBlockInputs;
-  static constexpr int kMostSums = kRegisters / 2 / Dot::kSumRegisters;
-  static constexpr int kDirectRows = 4;
-  static constexpr int kTileRows = 4;
-
-  struct Block {
-    Code codes[kBlockInputs];
-    float scale;
-    int32_t correction;
-  };
-  struct Chunk {
-    Block blocks[kChunkBlocks];
-  };
-  struct ExpandedVector {
-    Ints steps[kSteps];
-    HWY_INLINE Ints load(int step) const { return steps[step]; }
-  };
-  struct Expanded {
-    ExpandedVector weights[kChunkBlocks][kPanelVectors];
-    Floats scales[kChunkBlocks][kPanelVectors];
-  };
-
-  static constexpr int tile_vectors(int rows) { return rows * kPanelVectors <= kMostSums ? kPanelVectors : 2; }
-
-  template <int kRows, int kVectors, typename Vector>
-  static HWY_INLINE void multiply_block(const Vector* weights, const Floats* scales, const Chunk* chunks, int block,
-                                        float* sums) {
-    typename Dot::Sum tile[kRows][kVectors];
-    NYBBLE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) tile[r][v] = Dot::start(chunks[r].blocks[block].correction);
-    }
-    NYBBLE_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      Ints w[kVectors];
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) w[v] = weights[v].load(step);
-      NYBBLE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        int32_t lane = 0;
-        std::memcpy(&lane, chunks[r].blocks[block].codes + step * (kBlockInputs / kSteps), sizeof lane);
-        const Ints x = hn::Set(kI32, lane);
-        NYBBLE_UNROLL
-        for (int v = 0; v < kVectors; ++v) Dot::add(tile[r][v], w[v], x);
-      }
-    }
-    NYBBLE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats row_scale = hn::Set(kF32, chunks[r].blocks[block].scale);
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        float* sum = sums + r * kPanelRows + v * kLanes;
-        const Floats dot = hn::ConvertTo(kF32, Dot::finish(tile[r][v]));
-        hn::Store(hn::MulAdd(dot, hn::Mul(scales[v], row_scale), hn::Load(kF32, sum)), kF32, sum);
-      }
-    }
-  }
-
-  template <int kRows>
-  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums) {
-    constexpr int kVectors = tile_vectors(kRows);
-    for (int first = 0; first < kPanelVectors; first += kVectors) {
-      for (int block = 0; block < inputs / kBlockInputs; ++block) {
-        multiply_block<kRows, kVectors>(&expanded.weights[block][first], &expanded.scales[block][first], chunks, block,
-                                        sums + first * kLanes);
-      }
-    }
-  }
-};
-
-template <typename Weights, typename Dot>
-struct Int8Product : Int8Tiles<Dot> {
-  using Tiles = Int8Tiles<Dot>;
-  using typename Tiles::Block, typename Tiles::Chunk, typename Tiles::Code, typename Tiles::Expanded;
-  static constexpr int kUnitBytes = 4;
-  static constexpr int kStepInputs = kBlockInputs;
 
   static HWY_INLINE int32_t correction(Ints sums) {
     if constexpr (Dot::kSplitCorrection) {
@@ -227,7 +155,7 @@ struct Int8Product : Int8Tiles<Dot> {
   static HWY_INLINE void store_block(const float* values, float factor, float scale, Block& block) {
     constexpr hn::Rebind<Code, FloatTag> kCodes;
     Ints sums = hn::Zero(kI32);
-    for (int i = 0; i < kBlockInputs; i += kLanes) {
+    for (int i = 0; i < kInputs; i += kLanes) {
       Ints codes = hn::NearestInt(hn::Mul(hn::Load(kF32, values + i), hn::Set(kF32, factor)));
       if constexpr (sizeof(Code) == 2) {
         // The order in which ByteWeights widens a unit.
@@ -241,69 +169,44 @@ struct Int8Product : Int8Tiles<Dot> {
     block.correction = correction(sums);
   }
 
-  static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count, Chunk* chunks,
-                        int stride) {
-    float scale = 0;
-    for (int first = 0, group_end = 0; first < count; first += kBlockInputs) {
-      Block& block = chunks[first / Tiles::kChunkInputs * stride].blocks[first % Tiles::kChunkInputs / kBlockInputs];
-      if (!rounding) {
-        const float factor = best_factor(values + first);
-        store_block(values + first, factor, 1 / factor, block);
-        continue;
-      }
-      if (first == group_end) {
-        group_end = rounding->group == 0 ? count : std::min(count, first + rounding->group);
-        scale = quantize_group(*rounding, values + first, group_end - first);
-      }
-      const float factor = int8_factor(rounding->element);
+  static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
+                        typename Tiles::Chunk* chunks, int stride) {
+    float factor = rounding ? int8_factor(rounding->element) : 0;
+    Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, Block& block) HWY_ATTR {
+      if (!rounding && first % kBlockInputs == 0) factor = best_factor(values + first);
       store_block(values + first, factor, scale / factor, block);
-    }
-  }
-
-  template <int kRows>
-  static HWY_INLINE void multiply_packed(const PanelCursor& cursor, const Chunk* chunks, unsigned input, float* sums) {
-    constexpr int kVectors = kRows == 1 ? kPanelVectors : 2;
-    for (int first = 0; first < kPanelVectors; first += kVectors) {
-      Weights weights[kVectors];
-      Floats scales[kVectors];
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v].start(cursor, first + v);
-      cursor.load_scales(first, scales);
-      Tiles::template multiply_block<kRows, kVectors>(weights, scales, chunks, input / kBlockInputs,
-                                                      sums + first * kLanes);
-    }
-  }
-
-  static HWY_NOINLINE void expand(PanelCursor& start, int inputs, Expanded& expanded) {
-    PanelCursor cursor = start;
-    for (int block = 0; block < inputs / kBlockInputs; ++block, cursor.advance(kBlockInputs)) {
-      cursor.load_scales(0, expanded.scales[block]);
-      for (int v = 0; v < kPanelVectors; ++v) {
-        Weights weights;
-        weights.start(cursor, v);
-        NYBBLE_UNROLL
-        for (int step = 0; step < Tiles::kSteps; ++step) expanded.weights[block][v].steps[step] = weights.load(step);
-      }
-    }
-    start = cursor;
+    });
   }
 };
 
+template <typename Weights, typename Dot, int kInputs = kBlockInputs>
+std::unique_ptr<Linear> load_as(const Context& context, const LinearBank& bank) {
+  return std::make_unique<PanelLinear<Int8Product<Weights, Dot, kInputs>>>(context, bank);
+}
+
+template <typename Weights, typename Dot>
+std::unique_ptr<Linear> load_nibbles(const Context& context, const LinearBank& bank) {
+  const Scheme& scheme = bank.problem().scheme;
+  const bool whole_blocks = scheme.weights.group % kBlockInputs == 0 &&
+                            (!scheme.activations || scheme.activations->group % kBlockInputs == 0);
+  return whole_blocks ? load_as<Weights, Dot>(context, bank) : load_as<Weights, Dot, kNvBlock>(context, bank);
+}
+
 template <typename Dot4, typename Dot8>
 std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank) {
-  switch (const Element element = bank.problem().scheme.weights.element) {
+  const WeightFormat& format = bank.problem().scheme.weights;
+  switch (format.element) {
     case Element::kE2M1:
-      return std::make_unique<PanelLinear<Int8Product<E2m1Weights, Dot4>>>(context, bank);
+      return load_nibbles<E2m1Weights, Dot4>(context, bank);
     case Element::kInt4:
-      return std::make_unique<PanelLinear<Int8Product<Int4Weights, Dot4>>>(context, bank);
+      return load_nibbles<Int4Weights, Dot4>(context, bank);
     case Element::kInt8:
-      return std::make_unique<PanelLinear<Int8Product<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>>>(context,
-                                                                                                           bank);
+      if (format.zero_points) return load_as<ShiftedInt8Weights, WideDot>(context, bank);
+      return load_as<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>(context, bank);
     case Element::kE2M3:
-      return std::make_unique<PanelLinear<Int8Product<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>>>(context,
-                                                                                                           bank);
+      return load_as<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>(context, bank);
     default:
-      fail("{} does not take {} weights", kInt8Kernel, to_string(element));
+      fail("{} does not take {} weights", kInt8Kernel, to_string(format.element));
   }
 }
 

@@ -24,7 +24,7 @@ Objection platform_objection(const Platform& platform) {
   return std::nullopt;
 }
 
-// What both linear kernels need. `step` is the number of inputs that the kernel takes under one scale.
+// What all linear kernels need. `step` is the number of inputs that the kernel takes under one scale.
 Objection panel_objection(const Platform& platform, const Scheme& scheme, std::initializer_list<Element> elements,
                           int step) {
   const WeightFormat& weights = scheme.weights;
@@ -39,11 +39,17 @@ Objection panel_objection(const Platform& platform, const Scheme& scheme, std::i
   return std::nullopt;
 }
 
+// To a rounding of activations that the scheme does not declare.
+Objection rounding_objection(const Arithmetic& arithmetic, std::string_view type) {
+  if (!arithmetic.float32 && arithmetic.may_approximate) return std::nullopt;
+  return fmt::format("rounds activations to {}, which {} forbids", type,
+                     arithmetic.float32 ? "--dtype float32" : "--activations none");
+}
+
 Objection int8_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
   const Scheme& scheme = problem.scheme;
-  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kInt4, kInt8}, kBlockInputs))
-    return objection;
-  if (scheme.weights.element == kInt8 && scheme.weights.zero_points) return "does not take int8 with zero points";
+  const int step = bit_width(scheme.weights.element) == 4 ? kNvBlock : kBlockInputs;
+  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kInt4, kInt8}, step)) return objection;
   if (scheme.activations) {
     if (scheme.activations->element == kInt8 && scheme.activations->has_zero_point()) {
       return "int8 activations less their zero point do not fit int8";
@@ -51,8 +57,17 @@ Objection int8_objection(const Platform& platform, const LinearProblem& problem,
     if (int8_factor(scheme.activations->element) != 0) return std::nullopt;
     return fmt::format("{} activations are not exact in int8", to_string(scheme.activations->element));
   }
-  if (arithmetic.float32) return "rounds activations to int8, which --dtype float32 forbids";
-  if (!arithmetic.may_approximate) return "rounds activations to int8, which --activations none forbids";
+  return rounding_objection(arithmetic, "int8");
+}
+
+Objection bf16_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+  const Scheme& scheme = problem.scheme;
+  if (Objection objection =
+          panel_objection(platform, scheme, {kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4}, kBlockInputs))
+    return objection;
+  if (!find_simd(platform.simd)->bf16_dot) return fmt::format("needs avx512_bf16, not {}", platform.simd);
+  if (!scheme.activations) return rounding_objection(arithmetic, "bf16");
+  if (!scheme.weights.has_scales()) return "does not take bf16 weights with scaled activations";
   return std::nullopt;
 }
 
@@ -79,6 +94,15 @@ KernelTable kernels() {
       [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
         return problem.scheme.activations ? kFp32Tolerance : 0.04;
       }};
+  const Kernel<LinearProblem> bf16 = {kBf16Kernel, bf16_objection,
+                                      [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
+                                        return fmt::format("{} dot products, activations {} bf16", platform.simd,
+                                                           problem.scheme.activations ? "exact in" : "rounded to");
+                                      },
+                                      panel_bytes,
+                                      [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+                                        return problem.scheme.activations ? kFp32Tolerance : kBf16LinearTolerance;
+                                      }};
   const Kernel<LinearProblem> floats = {
       kFloatKernel, float_objection,
       [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
@@ -101,7 +125,9 @@ KernelTable kernels() {
       [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : 0.01;
       }};
-  return {{int8, floats}, {paged}, {renamed(int8, kInt8Experts), renamed(floats, kFloatExperts)}};
+  return {{int8, bf16, floats},
+          {paged},
+          {renamed(int8, kInt8Experts), renamed(bf16, kBf16Experts), renamed(floats, kFloatExperts)}};
 }
 
 }  // namespace nybble::cpu

@@ -2,6 +2,7 @@
 
 // The kernels, as the back end loads them. Each takes only what its row of the kernel table accepts.
 
+#include <array>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -14,8 +15,10 @@
 namespace nybble::cpu {
 
 inline constexpr std::string_view kInt8Kernel = "cpu_int8";
+inline constexpr std::string_view kBf16Kernel = "cpu_bf16";
 inline constexpr std::string_view kFloatKernel = "cpu_float";
 inline constexpr std::string_view kInt8Experts = "cpu_int8_moe";
+inline constexpr std::string_view kBf16Experts = "cpu_bf16_moe";
 inline constexpr std::string_view kFloatExperts = "cpu_float_moe";
 inline constexpr std::string_view kPagedKernel = "cpu_paged";
 
@@ -24,7 +27,11 @@ struct Context {
   const Simd& simd;
   reference::HostBackend& backend;
   Workspace& workspace;
+  Work& work;
 };
+
+// How many places in memory a thread may read side by side.
+inline constexpr std::array kStreamCounts = {1, 2, 4, 8};
 
 // The factor that makes every value of an activation element a whole number that fits int8, or 0 if none does.
 constexpr int int8_factor(Element element) {
@@ -39,11 +46,15 @@ constexpr int page_values(const AttentionProblem& shape, int lanes) {
 }
 
 std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearBank& bank);
+std::unique_ptr<Linear> load_bf16_linear(const Context& context, const LinearBank& bank);
 std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearBank& bank);
 std::unique_ptr<Attention> load_paged_attention(const Context& context, const AttentionLayer& layer);
 
 // What the emulation draws from finite logits. `scratch` does not grow if it has room for them.
 int32_t draw_token(const Simd& simd, std::span<const float> logits, const SamplingRow& row,
                    std::vector<float>& scratch);
+
+// Bytes a second from a buffer of this size, and products of bytes a second from registers.
+Work measure_ceilings(const Simd& simd, ThreadPool& pool, size_t bytes);
 
 }  // namespace nybble::cpu

@@ -87,17 +87,14 @@ class PanelLinear final : public Linear {
       member.terms = pack_weights(layer, layout_, Product::kUnitBytes, pool_, member.weights.get());
       context.workspace.reserve(
           sizeof(Chunk) * kSlabRows * chunks_a_row(),
-          sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kTaskRows * kPanelRows));
+          sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kSlabRows * kPanelRows));
     }
-    // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
-    for (int first = 0; first < layout_.panels; first = runs_.back().end) {
-      const int share = ceil_div(layout_.panels - first, pool_.size());
-      runs_.push_back({first, first + (share <= kStreams ? share : round_up(share / 2, kStreams))});
-    }
+    cut_runs(1);  // the most runs, so that no step allocates
     batches_.reserve(members_.size());
   }
 
   void apply(const Matrix& input, const Matrix& output, int tokens) override {
+    use(tiles[bucket_of(tokens)]);
     int filled = 0;
     for (size_t index = 0; index < members_.size(); ++index) {
       if (!members_[index]) continue;
@@ -118,13 +115,25 @@ class PanelLinear final : public Linear {
     });
   }
 
+  // Few rows have a choice of how many panels are read side by side, and many of how many share an expansion.
+  std::vector<Tile> legal_tiles(int tokens) const override {
+    std::vector<Tile> legal;
+    for (const int streams : kStreamCounts) {
+      if (tokens <= Product::kDirectRows) legal.push_back({streams * kPanelRows, Product::kDirectRows});
+    }
+    for (const int rows : kTaskRowCounts) {
+      if (tokens > kTaskRowCounts.front() && rows < 2 * tokens) legal.push_back({kPanelRows, rows});
+    }
+    return legal;
+  }
+
  private:
   using Chunk = typename Product::Chunk;
 
   static constexpr int kSlabRows = 512;  // prepared at once, which bounds the scratch
-  static constexpr int kTaskRows = 256;  // that share an expansion of the weights
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
-  static constexpr int kStreams = 4;     // a core reads a few places at once about a fifth faster than one
+  static constexpr std::array kTaskRowCounts = {64, 128, 256, kSlabRows};
+  static constexpr int kUsualTaskRows = 256;
 
   struct Member {
     InputStage input_stage;
@@ -143,6 +152,24 @@ class PanelLinear final : public Linear {
     int end_task;
   };
 
+  void use(Tile tile) {
+    const auto* legal = std::ranges::find(kStreamCounts, tile.outputs, [](int count) { return count * kPanelRows; });
+    const int streams = legal != kStreamCounts.end() && tile.rows == Product::kDirectRows ? *legal : usual_streams();
+    if (streams != streams_) cut_runs(streams);
+    const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
+    task_rows_ = tall ? tile.rows : kUsualTaskRows;
+  }
+
+  // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
+  void cut_runs(int streams) {
+    streams_ = streams;
+    runs_.clear();
+    for (int first = 0; first < layout_.panels; first = runs_.back().end) {
+      const int share = ceil_div(layout_.panels - first, pool_.size());
+      runs_.push_back({first, first + (share <= streams ? share : round_up(share / 2, streams))});
+    }
+  }
+
   int chunks_a_row() const { return ceil_div(layout_.inputs, Product::kChunkInputs); }
   Chunk* chunks_of(const Batch& batch) const {
     return context_.workspace.template shared<Chunk>() + batch.first_in_slab * chunks_a_row();
@@ -154,9 +181,11 @@ class PanelLinear final : public Linear {
   void add_batch(const Member& member, int first_place, int rows, int first_in_slab) {
     // A narrow layer is cut by rows as well, until every thread has a few tasks.
     const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), rows / kFewRows);
-    const int cuts = std::max(wanted, ceil_div(rows, kTaskRows));
-    const int height = std::min(kTaskRows, round_up(ceil_div(rows, cuts), Product::kTileRows));
+    const int cuts = std::max(wanted, ceil_div(rows, task_rows_));
+    const int height = std::min(task_rows_, round_up(ceil_div(rows, cuts), Product::kTileRows));
     const int tasks = rows <= kFewRows ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * layout_.panels;
+    context_.work.bytes += static_cast<double>(layout_.bytes());
+    context_.work.products += 1.0 * rows * problem_.outputs * problem_.inputs;
     batches_.push_back(
         {&member, first_place, rows, first_in_slab, height, tasks + (batches_.empty() ? 0 : batches_.back().end_task)});
   }
@@ -214,10 +243,10 @@ class PanelLinear final : public Linear {
   void multiply_run(const Batch& batch, Range run, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
     const int panel_sums = batch.rows * kPanelRows;
-    const int length = ceil_div(run.size(), kStreams);
+    const int length = ceil_div(run.size(), streams_);
     for (int first = run.begin; first < run.begin + length; ++first) {
       const int streams = ceil_div(run.end - first, length);
-      std::array<PanelCursor, kStreams> cursors;
+      std::array<PanelCursor, kStreamCounts.back()> cursors;
       for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
       std::fill_n(sums, streams * panel_sums, 0.0F);
       with_constant<Product::kDirectRows>(batch.rows, [&](auto count) HWY_ATTR {
@@ -277,6 +306,8 @@ class PanelLinear final : public Linear {
   bool routed_;
   int pairs_an_input_;
   std::vector<std::optional<Member>> members_;
+  int streams_ = 1;
+  int task_rows_ = kUsualTaskRows;
   std::vector<Range> runs_;  // of panels, one a task
   std::vector<Batch> batches_;
 };

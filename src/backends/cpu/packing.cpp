@@ -62,7 +62,7 @@ void encode_piece(const WeightPanel& source, int row, Range inputs, int unit_byt
     std::memcpy(piece.data(), &source.codes[first], present);
     if (bit_width(element) == 4) join_nibbles(piece.data(), inputs.size());
     if (bit_width(element) == 6)
-      (unit_bytes == 1 ? join_sixes<uint8_t> : join_sixes<uint32_t>)(piece.data(), inputs.size());
+      (unit_bytes == 2 ? join_sixes<uint16_t> : join_sixes<uint32_t>)(piece.data(), inputs.size());
   }
 }
 

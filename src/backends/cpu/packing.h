@@ -1,6 +1,6 @@
 #pragma once
 
-// The weight layout of both linear kernels.
+// The weight layout of all linear kernels.
 //
 // Rows are interleaved in panels of four vectors, one row a lane, so a product needs no sum across lanes and a thread
 // reads one unbroken stream. For each group of inputs a panel holds

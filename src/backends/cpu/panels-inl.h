@@ -16,22 +16,22 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
 constexpr int kPanelRows = kPanelVectors * kLanes;
+constexpr int kUnitStride = kPanelVectors * kVectorBytes;  // between a row's units of 4 bytes
 
-using Halves = hn::Vec<hn::Rebind<int16_t, FloatTag>>;
+constexpr hn::Rebind<int16_t, FloatTag> kHalves;
 
-HWY_INLINE Halves widen_bytes(const uint8_t* bytes) {
-  return hn::PromoteTo(hn::DFromV<Halves>(), load_narrow<uint8_t>(bytes));
-}
-
-// Small floats move into the fields of an fp16, whose conversion handles subnormals at full speed. Bits above the code
-// are ignored. The result is the value over kHalfStep.
-template <Element kElement>
-HWY_INLINE Floats through_half(Halves codes) {
+// Small floats move into the fields of an fp16, whose conversion handles subnormals at full speed. This takes the code
+// in byte kByte of each int16, and gives its value over kHalfStep.
+template <Element kElement, int kByte, typename Words>
+HWY_INLINE Words as_halves(Words codes) {
   constexpr Minifloat kFormat = minifloat(kElement);
   constexpr int kGap = 6 + kFormat.mantissa_bits - kFormat.bits;  // exponent bits that fp16 has and this format lacks
-  const Halves extended = hn::ShiftRight<kGap>(hn::ShiftLeft<16 - kFormat.bits>(codes));
-  const Halves bits = hn::And(extended, hn::Set(hn::DFromV<Halves>(), ~(((1 << kGap) - 1) << (15 - kGap))));
-  return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits));
+  constexpr int kFields = -0x8000 | ((1 << (kFormat.bits - 1)) - 1) << (10 - kFormat.mantissa_bits);
+  return hn::And(hn::ShiftRight<kGap>(hn::ShiftLeft<16 - kFormat.bits - 8 * kByte>(codes)),
+                 hn::Set(hn::DFromV<Words>(), kFields));
+}
+HWY_INLINE Floats widen_halves(hn::Vec<decltype(kHalves)> halves) {
+  return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), halves));
 }
 template <Element kElement>
 constexpr float kHalfStep = 1 << (15 - minifloat(kElement).bias);
@@ -71,8 +71,8 @@ class PanelCursor {
       } else if (type == Element::kF16) {
         scales[v] = hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(header_ + 2 * row));
       } else if (type == Element::kE4M3) {
-        scales[v] =
-            hn::Mul(through_half<Element::kE4M3>(widen_bytes(header_ + row)), hn::Set(kF32, kHalfStep<Element::kE4M3>));
+        const auto halves = as_halves<Element::kE4M3, 0>(hn::PromoteTo(kHalves, load_narrow<uint8_t>(header_ + row)));
+        scales[v] = hn::Mul(widen_halves(halves), hn::Set(kF32, kHalfStep<Element::kE4M3>));
       } else if (layout_->scale_rows > 1) {
         float shared = 0;
         std::memcpy(&shared, header_ + 4 * (first + v), sizeof shared);
@@ -110,6 +110,20 @@ HWY_INLINE T fourth_sixes(T first, T second, T third) {
   const T tops = hn::Set(hn::DFromV<T>(), static_cast<hn::TFromV<T>>(0xC0C0));
   return hn::Or(hn::Or(hn::ShiftRight<6>(hn::And(first, tops)), hn::ShiftRight<4>(hn::And(second, tops))),
                 hn::ShiftRight<2>(hn::And(third, tops)));
+}
+
+// Four consecutive 6-bit codes a lane, each in the low bits of its byte.
+HWY_INLINE Bytes four_sixes(const uint8_t* units, int quad) {
+  const auto unit = [&](int i) HWY_ATTR {
+    return hn::BitCast(kU16, hn::LoadU(kU8, units + (quad / 4 * 3 + i) * kUnitStride));
+  };
+  return hn::BitCast(kU8, quad % 4 < 3 ? unit(quad % 4) : fourth_sixes(unit(0), unit(1), unit(2)));
+}
+
+// What takes the INT4 codes of a vector of rows to their value plus 15, in each byte.
+HWY_INLINE Bytes int4_shift(const PanelCursor& cursor, int vector) {
+  const Ints shift = hn::Sub(hn::Set(kI32, 15), cursor.zero_points(Element::kInt4, vector));
+  return hn::BitCast(kU8, hn::Mul(shift, hn::Set(kI32, 0x01010101)));
 }
 
 // Twice the value of each E2M1 code, which is a whole number, plus kOffset.

@@ -17,7 +17,8 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr std::array<Simd, 7> kInstructionSets = {{
+constexpr std::array<Simd, 8> kInstructionSets = {{
+    {"avx512_bf16", Target::kAvx512, 16, true, true},
     {"avx512_vnni", Target::kAvx512, 16, true},
     {"avx512", Target::kAvx512, 16, false},
     {"avx2_vnni", Target::kAvx2, 8, true},
@@ -35,6 +36,7 @@ bool is_supported([[maybe_unused]] const Simd& simd) {
   const bool avx512 = simd.target == Target::kAvx512;
   const int64_t target = avx512 ? HWY_AVX3 : simd.target == Target::kAvx2 ? HWY_AVX2 : HWY_SSE4;
   if ((hwy::SupportedTargets() & HWY_TARGETS & target) == 0) return false;
+  if (simd.bf16_dot && !(__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"))) return false;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   __get_cpuid_count(7, avx512 ? 0 : 1, &eax, &ebx, &ecx, &edx);
   return !simd.byte_dot || (avx512 ? ecx & bit_AVX512VNNI : eax & bit_AVXVNNI) != 0;
@@ -57,7 +59,19 @@ std::vector<const Simd*> supported_simd() {
   for (const Simd& simd : kInstructionSets) {
     if (is_supported(simd)) supported.push_back(&simd);
   }
+#if defined(__x86_64__)
+  // Intel's cores multiply a pair of bf16 more slowly than two floats.
+  if (__builtin_cpu_is("intel") && !supported.empty() && supported[0]->bf16_dot) std::swap(supported[0], supported[1]);
+#endif
   return supported;
+}
+
+// Zen 4 reads one stream a quarter faster than four. Other cores have read four a fifth faster than one.
+int usual_streams() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) return 1;
+#endif
+  return 4;
 }
 
 }  // namespace nybble::cpu

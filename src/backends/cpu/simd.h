@@ -12,8 +12,9 @@ enum class Target { kSse4, kAvx2, kAvx512, kNeon };
 struct Simd {
   std::string_view name;
   Target target;
-  int lanes;      // floats in a vector
-  bool byte_dot;  // one instruction adds four products of bytes to a 32-bit lane
+  int lanes;              // floats in a vector
+  bool byte_dot;          // one instruction adds four products of bytes to a 32-bit lane
+  bool bf16_dot = false;  // and one adds two products of bf16
 };
 
 // Null if no kernel is written for it.
@@ -21,5 +22,8 @@ const Simd* find_simd(std::string_view name);
 
 // What this CPU and this build can run, best first.
 std::vector<const Simd*> supported_simd();
+
+// How many places in memory a thread reads side by side, unless a tile says otherwise.
+int usual_streams();
 
 }  // namespace nybble::cpu

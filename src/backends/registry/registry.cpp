@@ -43,14 +43,20 @@ Platform named_platform(std::string_view name) {
   };
   const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
   const std::vector<Platform> known = {
-      gpu("h100", 90, 79),    gpu("h200", 90, 139), gpu("a100", 80, 79), gpu("l40s", 89, 44), gpu("rtx4090", 89, 23),
-      gpu("rtx3090", 86, 23), cpu("avx2"),          cpu("avx512"),       cpu("avx512_vnni"),  cpu("neon")};
+      gpu("h100", 90, 79),    gpu("h200", 90, 139),   gpu("a100", 80, 79), gpu("l40s", 89, 44),
+      gpu("rtx4090", 89, 23), gpu("rtx3090", 86, 23), cpu("avx2"),         cpu("avx512"),
+      cpu("avx512_vnni"),     cpu("avx512_bf16"),     cpu("neon")};
   std::vector<std::string> names;
   for (const Platform& platform : known) {
     if (platform.name == ascii_lower(name)) return platform;
     names.push_back(platform.name);
   }
   fail("--platform {} is unknown; use {}", name, join(names));
+}
+
+std::optional<Work> measure_ceilings(const Platform& platform, int threads, size_t bytes) {
+  if (platform.simd.empty()) return std::nullopt;
+  return cpu::measure_ceilings(platform, threads, bytes);
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {

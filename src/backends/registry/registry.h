@@ -3,6 +3,7 @@
 // The one place that knows every back end.
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "ops/backend.h"
@@ -18,6 +19,9 @@ Platform detect_platform(std::string_view device);
 
 // A machine that need not be here, for a value of --platform.
 Platform named_platform(std::string_view name);
+
+// What a CPU can do in a second: read a buffer of this size over and over, or multiply bytes. Nothing for a GPU.
+std::optional<Work> measure_ceilings(const Platform& platform, int threads, size_t bytes);
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
 

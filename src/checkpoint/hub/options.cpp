@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/machine.h"
 #include "base/strings.h"
 #include "checkpoint/hub/hub.h"
 
@@ -16,15 +17,9 @@ namespace fs = std::filesystem;
 // The first of these variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names, std::string fallback = "") {
   for (const char* name : names) {
-    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+    if (const auto value = environment_variable(name)) return *value;
   }
   return fallback;
-}
-
-// No shell has expanded "~" in a value from a service file or a container's settings.
-fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = variable(names, fallback);
-  return value == "~" || value.starts_with("~/") ? variable({"HOME"}, ".") + value.substr(1) : value;
 }
 
 std::string stored_token(const fs::path& file) {
@@ -40,11 +35,12 @@ std::string stored_token(const fs::path& file) {
 HubOptions HubOptions::from_environment() {
   HubOptions options;
   options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
-  const fs::path home = path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
-  options.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+  const fs::path home = environment_path("HF_HOME").value_or(cache_home() / "huggingface");
+  options.cache =
+      environment_path("HF_HUB_CACHE").value_or(environment_path("HUGGINGFACE_HUB_CACHE").value_or(home / "hub"));
 
   options.token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (options.token.empty()) options.token = stored_token(path_variable({"HF_TOKEN_PATH"}, home / "token"));
+  if (options.token.empty()) options.token = stored_token(environment_path("HF_TOKEN_PATH").value_or(home / "token"));
   std::erase_if(options.token, [](unsigned char c) { return std::isspace(c); });
 
   const std::string offline = ascii_lower(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
