@@ -4,6 +4,7 @@
 #include <numaif.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "base/error.h"
@@ -26,8 +27,11 @@ HostBuffer::HostBuffer(size_t size, Pages pages) {
   if (size == 0) return;
   void* mapping = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) fail("out of memory: cannot reserve {}", format_bytes(size));
-  ::madvise(mapping, size, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-  if (pages == Pages::kHuge) interleave(mapping, size);
+  constexpr size_t kGrownBytes = size_t{8} << 20;
+  const size_t small = pages == Pages::kHuge ? 0 : pages == Pages::kSmall ? size : std::min(size, kGrownBytes);
+  ::madvise(mapping, small, MADV_NOHUGEPAGE);
+  if (small < size) ::madvise(static_cast<char*>(mapping) + small, size - small, MADV_HUGEPAGE);
+  if (pages != Pages::kSmall) interleave(mapping, size);
   data_ = mapping;
   size_ = size;
 }

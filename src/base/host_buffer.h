@@ -9,8 +9,9 @@ namespace nybble {
 class HostBuffer {
  public:
   // Huge pages suit what is filled at once and read by every thread, such as weights, and so they alternate between
-  // the NUMA nodes that this thread may run on. They waste memory on what may stay sparse.
-  enum class Pages { kSmall, kHuge };
+  // the NUMA nodes that this thread may run on. They waste memory on what may stay sparse, so a buffer that fills
+  // from its start, such as a KV cache, gets them only once it has grown past a few.
+  enum class Pages { kSmall, kHuge, kGrowing };
 
   HostBuffer() = default;
   explicit HostBuffer(size_t size, Pages pages = Pages::kSmall);

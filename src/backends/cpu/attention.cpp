@@ -83,7 +83,8 @@ class PagedAttention final : public Attention {
   }
 
   void allocate_cache(int pages) override {
-    cache_ = HostBuffer(sizeof(Stored) * pages * shape_.kv_heads * page_values(shape_, kLanes));
+    cache_ =
+        HostBuffer(sizeof(Stored) * pages * shape_.kv_heads * page_values(shape_, kLanes), HostBuffer::Pages::kGrowing);
     if (sparse()) index_.allocate(pages);
   }
 

@@ -107,10 +107,12 @@ struct BlockTiles {
   }
 
   template <int kRows>
-  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums) {
+  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums,
+                                    Lookahead ahead) {
     constexpr int kVectors = kRows * kPanelVectors <= kMostSums ? kPanelVectors : 2;
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       for (int block = 0; block < inputs / kInputs; ++block) {
+        ahead.step<kChunkBlocks * kPanelVectors / kVectors>();
         multiply_block<kRows, kVectors>(&expanded.weights[block][first], &expanded.scales[block][first], chunks, block,
                                         sums + first * kLanes);
       }

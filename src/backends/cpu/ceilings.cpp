@@ -27,6 +27,7 @@ int32_t read_streams(const int32_t* words, size_t count, int streams) {
   Ints seen = hn::Zero(kI32);
   for (size_t at = 0; at < length; at += kLineWords) {
     for (int stream = 0; stream < streams; ++stream) {
+      if (streams > 1) prefetch(words + stream * length + at, kStreamLead);
       NYBBLE_UNROLL
       for (int i = 0; i < kLineWords; i += kLanes)
         seen = hn::Or(seen, hn::Load(kI32, words + stream * length + at + i));

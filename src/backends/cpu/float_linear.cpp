@@ -159,11 +159,17 @@ struct FloatTiles {
   }
 
   template <int kRows>
-  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums) {
+  static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums,
+                                    Lookahead ahead) {
+    constexpr int kRun = 8;
     constexpr int kVectors = kRegisters == 32 || kRows <= 2 ? kPanelVectors : 2;
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       SumTile<kRows, kVectors> tile(sums + first * kLanes);
-      for (size_t input = 0; input < inputs; ++input) tile.add(&expanded.weights[input][first], chunks, input);
+      for (size_t run = 0; run < inputs; run += kRun) {
+        ahead.step<kChunkInputs / kRun * kPanelVectors / kVectors>();
+#pragma GCC unroll 1
+        for (size_t input = run; input < run + kRun; ++input) tile.add(&expanded.weights[input][first], chunks, input);
+      }
       tile.store(sums + first * kLanes);
     }
   }

@@ -32,6 +32,8 @@ struct Context {
 
 // How many places in memory a thread may read side by side.
 inline constexpr std::array kStreamCounts = {1, 2, 4, 8};
+// The bytes by which prefetches lead each of several streams. A single one is left to the hardware.
+inline constexpr int kStreamLead = 2048;
 
 // The factor that makes every value of an activation element a whole number that fits int8, or 0 if none does.
 constexpr int int8_factor(Element element) {

@@ -13,7 +13,7 @@
 //   Expanded               one panel's weights for a chunk
 //   store_row(...)         rounds a normalised row and spreads it over its chunks
 //   multiply_packed<R>     adds to the sums of R rows, for kStepInputs of the packed weights
-//   expand, multiply<R>    the same for a chunk, in two stages
+//   expand, multiply<R>    the same for a chunk, in two stages; the second paces a Lookahead
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
@@ -239,7 +239,7 @@ class PanelLinear final : public Linear {
     }
   }
 
-  // Cuts a run of panels into streams, and reads those side by side. Prefetch instructions only slow this down.
+  // Cuts a run of panels into streams, and reads those side by side.
   void multiply_run(const Batch& batch, Range run, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
     const int panel_sums = batch.rows * kPanelRows;
@@ -260,11 +260,13 @@ class PanelLinear final : public Linear {
   template <int kRows>
   HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
                                                  float* sums) const {
+    const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * Product::kStepInputs, layout_.inputs);
     for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += kRows) {
       const int inputs = std::min(Product::kChunkInputs, layout_.inputs - first);
       for (int input = 0; input < inputs; input += Product::kStepInputs) {
         float* panel_sums = sums;
         for (PanelCursor& cursor : cursors) {
+          for (int line = 0; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
           Product::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
           cursor.advance(Product::kStepInputs);
           panel_sums += kRows * kPanelRows;
@@ -288,13 +290,12 @@ class PanelLinear final : public Linear {
     typename Product::Expanded expanded;
     const uint8_t* start = cursor.codes();
     Product::expand(cursor, inputs, expanded);
-    // The next chunk of weights is fetched a little before each tile, so that the wait hides behind the products.
-    const int lines =
-        ceil_div(static_cast<int>(cursor.codes() - start), kCacheLine * ceil_div(rows, Product::kTileRows));
-    for (int row = 0, line = 0; row < rows; row += Product::kTileRows) {
-      for (const int end = line + lines; line < end; ++line) prefetch(cursor.codes(), line * kCacheLine);
+    // The wait for the next chunk of weights hides behind the products.
+    const int tile_bytes = ceil_div(static_cast<int>(cursor.codes() - start), ceil_div(rows, Product::kTileRows));
+    for (int row = 0; row < rows; row += Product::kTileRows) {
+      const Lookahead ahead(cursor.codes(), row / Product::kTileRows * tile_bytes, tile_bytes);
       with_constant<Product::kTileRows>(rows - row, [&](auto count) HWY_ATTR {
-        Product::template multiply<count()>(expanded, inputs, chunks + row, sums + row * kPanelRows);
+        Product::template multiply<count()>(expanded, inputs, chunks + row, sums + row * kPanelRows, ahead);
       });
     }
   }

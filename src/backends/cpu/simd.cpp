@@ -66,7 +66,7 @@ std::vector<const Simd*> supported_simd() {
   return supported;
 }
 
-// Zen 4 reads one stream a quarter faster than four. Other cores have read four a fifth faster than one.
+// Zen 4 reads one stream a quarter faster than four. Ice Lake reads four a third faster than one.
 int usual_streams() {
 #if defined(__x86_64__)
   if (__builtin_cpu_is("amd")) return 1;

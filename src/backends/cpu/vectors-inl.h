@@ -94,6 +94,25 @@ HWY_INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+// Asks for a stream a few bytes at a time. A burst would fill the core's queue of misses, and stall the arithmetic.
+class Lookahead {
+ public:
+  Lookahead(const void* base, unsigned offset, unsigned bytes) : base_(base), offset_(offset), bytes_(bytes) {}
+
+  // Asks for the next of kParts equal parts.
+  template <int kParts>
+  HWY_INLINE void step() {
+    const unsigned part = (bytes_ + kParts - 1) / kParts;
+    for (unsigned line = 0; line < part; line += kCacheLine) prefetch(base_, offset_ + line);
+    offset_ += part;
+  }
+
+ private:
+  const void* base_;
+  unsigned offset_;
+  unsigned bytes_;
+};
+
 }  // namespace nybble::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
