@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from program import CHECKPOINTS, Copy
+from program import CHECKPOINTS, EMULATION, Copy
 
 ROOT = Path(__file__).resolve().parents[2]
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
@@ -60,3 +60,13 @@ def test_a_damaged_checkpoint_fails(nybble, device, tmp_path):
 def test_against_another_model(nybble, smollm):
     done = nybble("verify", CHECKPOINTS / "llama-bf16", "--against", smollm, status=1)
     assert "a vocabulary of 49152, not 128" in done.stderr
+
+
+def test_the_cpus_own_rounding_stays_near_the_emulation(nybble, smollm):
+    from tokenizers import Tokenizer
+
+    ids = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode((ROOT / "LICENSE").read_text()).ids[:256]
+    flags = ["-q", "mxfp4", "--device", "cpu"]
+    fast, exact = (nybble.logits(smollm, ids, *flags, *kernels).astype(float) for kernels in ([], EMULATION))
+    fast, exact = (logits - np.logaddexp.reduce(logits, 1, keepdims=True) for logits in (fast, exact))
+    assert 0 < (np.exp(exact) * (exact - fast)).sum(1).mean() < 0.006
