@@ -22,8 +22,8 @@ class Nybble:
     def __call__(self, *arguments, status=0, env=None, stdin=""):
         command = [self.path, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, input=stdin, env=os.environ | (env or {}))
-        # Whether work is slow enough to show progress depends on the machine.
-        done.stderr = re.sub(r"(?m)^\w[^\n\[]* \[[# ]{20}\] .*\n", "", done.stderr)
+        # Whether these are slow enough to show progress depends on the machine.
+        done.stderr = re.sub(r"(?m)^(Loading|Checking layers) \[.*\n", "", done.stderr)
         assert status in (None, done.returncode), done.stderr
         return done
 
