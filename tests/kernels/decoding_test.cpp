@@ -52,7 +52,7 @@ TEST_P(DecodingKernels, GiveEveryCodeItsExactValue) {
       const Rig rig(platform, exact);
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, exact)) {
         const auto linear = rig->load_linear(kernel, layer);
-        for (const int rows : {2, 8, 16, kInputs}) {
+        for (const int rows : {1, 2, 8, 16, kInputs}) {
           const std::vector<float> actual = apply(rig, *linear, layer, {ones.end() - rows * kInputs, ones.end()});
           int wrong = 0;
           for (int i = 0; i < std::ssize(actual); ++i) {

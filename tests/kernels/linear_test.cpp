@@ -85,6 +85,38 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
   }
 }
 
+// A GPU's warps share out a single token's product in runs that cross from one strip into the next. These layers go
+// round the rings, take the prologue in two turns or alone, have groups of several lengths, and need more blocks than
+// fit. For a few more tokens, clusters of two and of four blocks split their K.
+TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
+  constexpr int kMostRows = 13;
+  const Rig oracle(detect_platform("cpu"), {});
+  const Arithmetic exact{.may_approximate = false};
+  const Scheme odd_groups{{kInt4, kBF16, 192, true}};
+  std::vector<LinearLayer> layers = {
+      random_layer({{kInt4, kBF16, 0, true}}, {140003}, 192, Epilogue::kStore, true),
+      random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
+      random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true)};
+  for (const Scheme& scheme : schemes()) {
+    layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, true));
+    layers.push_back(random_layer(scheme, {19}, 19008, Epilogue::kAccumulate, false));
+  }
+  for (const LinearLayer& layer : layers) {
+    const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 8);
+    const int columns = layer.problem.output_columns();
+    const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+    for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, exact);
+      const auto linear = rig->load_linear(kernel, layer);
+      for (const int rows : {1, 5, kMostRows}) {
+        const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
+        EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
+            << rows << " rows";
+      }
+    });
+  }
+}
+
 TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
   constexpr int kRows = 141;
   const Arithmetic arithmetic{.batch_invariant = true};

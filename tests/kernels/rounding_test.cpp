@@ -122,6 +122,18 @@ void forgive_faint_values(std::vector<float>& actual, const std::vector<float>& 
   }
 }
 
+std::vector<float> in_batches(const Rig& rig, Linear& linear, const std::vector<float>& input, int batch) {
+  const int rows = static_cast<int>(input.size()) / kWidth;
+  const Matrix inputs = rig.matrix(rig->activation_type(), kWidth, input);
+  const Matrix output = rig.poisoned(kF32, rows, kWidth);
+  const auto from_row = [](Matrix matrix, int row) {
+    matrix.data = static_cast<char*>(matrix.data) + size_t{1} * row * matrix.stride * bit_width(matrix.type) / 8;
+    return matrix;
+  };
+  for (int row = 0; row < rows; row += batch) linear.apply(from_row(inputs, row), from_row(output, row), batch);
+  return rig.read(output, rows);
+}
+
 class ActivationRoundingKernels : public DeviceTest {};
 
 TEST_P(ActivationRoundingKernels, GiveTheEmulationsValuesBitForBit) {
@@ -142,14 +154,15 @@ TEST_P(ActivationRoundingKernels, GiveTheEmulationsValuesBitForBit) {
       };
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
         const Rig rig(platform, {});
-        const Matrix output = rig.poisoned(kF32, rows, kWidth);
         const auto linear = rig->load_linear(kernel, layer);
-        linear->apply(rig.matrix(rig->activation_type(), kWidth, input), output, rows);
-        std::vector<float> actual = rig.read(output, rows);
-        if (kernel == "cuda_wgmma" && is_power_of_two_rule(rounding.rule)) forgive_faint_values(actual, expected);
-        const size_t at = std::ranges::mismatch(actual, expected, same).in1 - actual.begin();
-        EXPECT_EQ(at, actual.size()) << kernel << ", " << to_string(rounding) << ": " << input[at] << " became "
-                                     << actual[at] << ", not " << expected[at];
+        for (const int batch : {rows, 1}) {
+          std::vector<float> actual = in_batches(rig, *linear, input, batch);
+          if (kernel == "cuda_wgmma" && batch > 1 && is_power_of_two_rule(rounding.rule))
+            forgive_faint_values(actual, expected);
+          const size_t at = std::ranges::mismatch(actual, expected, same).in1 - actual.begin();
+          EXPECT_EQ(at, actual.size()) << kernel << ", " << batch << " rows, " << to_string(rounding) << ": "
+                                       << input[at] << " became " << actual[at] << ", not " << expected[at];
+        }
       }
     }
   }

@@ -67,6 +67,10 @@ TEST_P(TransformKernels, MatchTheEmulation) {
           EXPECT_LT(worst_row_error(together, expected, 150), platform.device == Device::kCuda ? 0.006 : 1e-5);
           EXPECT_EQ(apply(rig, *linear, layer, {input.end() - inputs, input.end()}),
                     std::vector<float>(together.end() - 150, together.end()));
+          const Rig fastest(platform, {.may_approximate = false});
+          const std::vector<float> alone =
+              apply(fastest, *fastest->load_linear(kernel, layer), layer, {input.end() - inputs, input.end()});
+          EXPECT_LT(worst_row_error(alone, {expected.end() - 150, expected.end()}, 150), tolerance(platform, layer));
         }
       }
     }
@@ -88,8 +92,11 @@ TEST_P(TransformKernels, RotateBeforeTheyRound) {
       for (const Platform& platform : platforms_) {
         const Rig rig(platform, {});
         for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
-          EXPECT_TRUE(apply(rig, *rig->load_linear(kernel, layer), layer, input) == expected)
-              << kernel << ": " << describe(layer);
+          SCOPED_TRACE(kernel + ": " + describe(layer));
+          const auto linear = rig->load_linear(kernel, layer);
+          EXPECT_TRUE(apply(rig, *linear, layer, input) == expected);
+          EXPECT_EQ(apply(rig, *linear, layer, {input.end() - kInputs, input.end()}),
+                    std::vector<float>(expected.end() - kInputs, expected.end()));
         }
       }
     }

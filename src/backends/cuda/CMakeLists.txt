@@ -21,8 +21,14 @@ template cudaError_t nybble::cuda::launch_product_of<nybble::Element::k@element@
 #include "backends/cuda/device/product_warpgroups.cuh"
 template cudaError_t nybble::cuda::launch_warpgroups_of<nybble::Element::k@element@>(const Queue&, const WarpgroupArgs&);
 ]])
+  file(CONFIGURE OUTPUT one_row_${element}.cu @ONLY CONTENT [[
+#include "backends/cuda/device/product_one_row.cuh"
+template cudaError_t nybble::cuda::launch_one_row_of<nybble::Element::k@element@>(
+    const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&);
+]])
   list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
-  target_sources(nybble_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
+  target_sources(nybble_cuda PRIVATE
+    ${CMAKE_CURRENT_BINARY_DIR}/one_row_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES

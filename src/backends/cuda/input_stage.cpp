@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/one_row.h"
+
 namespace nybble::cuda {
 
 template <typename T>
@@ -114,6 +116,18 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArg
   // Experts follow their router, which has just normalised the same rows.
   if (repeats_last_norm(input, rows) && product.routes.tiles != nullptr) return;
   check(launch_prologue(context_.queue, last, rows));
+}
+
+std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, ProductArgs& product) const {
+  if (!needed_ || dense_ > 0 || !is_plain(last_) || inputs_ > kMostFusedInputs || inputs_ % kChunk != 0) {
+    apply(input, 1, Element::kBF16, product);
+    return std::nullopt;
+  }
+  context_.normalized = {};
+  PrologueArgs prologue = last_;
+  product.input = prologue.input = input;
+  product.pairs_an_input = pairs_an_input_;
+  return prologue;
 }
 
 }  // namespace nybble::cuda

@@ -15,6 +15,9 @@ class InputStage {
   // cores E4M3 or int8.
   void apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const;
 
+  // The same for the product of one row, which does a plain prologue itself: that is returned, and not launched.
+  std::optional<PrologueArgs> hand_over(const Matrix& input, ProductArgs& product) const;
+
  private:
   // Adds the constants of one member to each kernel's.
   void add_member(const LinearLayer& layer, std::vector<InputConstants>& first, std::vector<InputConstants>& last);

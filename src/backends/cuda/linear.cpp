@@ -3,6 +3,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/input_stage.h"
+#include "backends/cuda/one_row.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/warpgroup_args.h"
 #include "base/log.h"
@@ -90,14 +91,13 @@ class PreparedLinear : public Linear {
     product.rows = tokens * pairs_a_token_;
     if (routed_) product.routes = context_.routes;
     product.routes_are_old = std::exchange(context_.routes_are_old, true);
-    input_stage_.apply(input, tokens, input_type(tokens), product);
-    multiply(product, tokens);
+    multiply(input, product, tokens);
   }
 
  protected:
-  virtual Element input_type(int /*tokens*/) const { return Element::kBF16; }
-  virtual void multiply(ProductArgs product, int tokens) = 0;
+  virtual void multiply(const Matrix& input, ProductArgs product, int tokens) = 0;
 
+  const InputStage& input_stage() const { return input_stage_; }
   Context& context() const { return context_; }
   bool gated() const { return constant_.epilogue == Epilogue::kGated; }
 
@@ -174,7 +174,6 @@ class FusedLinear : public PreparedLinear {
     shape.bytes = products_ == Products::kByteWarpgroups;
     if (!routing_) return shape;
     shape.expert_rows = expert_tile_rows(*routing_, tokens, queue.batch_invariant, context().expert_products);
-    shape.expert_tiles = most_expert_tiles(*routing_, tokens, shape.expert_rows);
     return shape;
   }
 
@@ -182,8 +181,8 @@ class FusedLinear : public PreparedLinear {
     return products_ == Products::kMma ? ProductCut{} : choose_cut(shape_of(tokens), tiles[bucket_of(tokens)]);
   }
 
-  Element input_type(int tokens) const override {
-    if (products_ != Products::kByteWarpgroups || cut_for(tokens).tile == Tile{}) return Element::kBF16;
+  Element input_type(const ProductCut& cut) const {
+    if (products_ != Products::kByteWarpgroups || cut.tile == Tile{}) return Element::kBF16;
     return layout_.element == Element::kInt8 ? Element::kInt8 : Element::kE4M3;
   }
 
@@ -203,11 +202,18 @@ class FusedLinear : public PreparedLinear {
     }
   }
 
-  void multiply(ProductArgs product, int tokens) override {
+  void multiply(const Matrix& input, ProductArgs product, int tokens) override {
     product.weights = weights_.as<uint8_t>();
     product.layout = layout_;
     product.member_bytes = layout_.bytes(outputs_);
     const ProductCut cut = cut_for(tokens);
+    if (tokens == 1 && cut.tile == Tile{} && products_ != Products::kMma && fits_one_row(layout_)) {
+      const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, product);
+      with_element(layout_.element,
+                   [&]<Element kElement>() { return launch_one_row_of<kElement>(context().queue, product, prologue); });
+      return;
+    }
+    input_stage().apply(input, tokens, input_type(cut), product);
     if (cut.tile == Tile{}) {
       launch_product(context().queue, product);
       return;
@@ -269,7 +275,8 @@ class EmulatedLinear : public PreparedLinear {
  private:
   static constexpr int kSliceRows = 4096;
 
-  void multiply(ProductArgs product, int /*tokens*/) override {
+  void multiply(const Matrix& input, ProductArgs product, int tokens) override {
+    input_stage().apply(input, tokens, Element::kBF16, product);
     // A product loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;

@@ -6,30 +6,29 @@
 namespace nybble::cuda {
 namespace {
 
-// How many blocks run at a time. A cluster stays within a group of about 16 multiprocessors.
-int slots_for(int multiprocessors, int blocks_each, int splits) {
-  constexpr int kGroup = 16;
-  if (splits <= 2) return blocks_each * multiprocessors;
-  return kGroup * blocks_each / splits * splits * std::max(1, ceil_div(multiprocessors - kGroup / 2, kGroup));
-}
-
-// The costs are fitted to an H100's times for every tile and split of eight layer shapes, in MXFP4 and W4A4.
+// In nanoseconds, fitted to an H100's times for every tile and split of eight layer shapes, in INT4, MXFP8 and W4A4.
 double estimated_time(const ProductShape& shape, Tile tile, int splits) {
-  const int blocks_each = blocks_a_multiprocessor(tile, shape.bytes);
-  const int slots = slots_for(shape.multiprocessors, blocks_each, splits);
-  const int row_tiles = shape.expert_rows > 0 ? shape.expert_tiles : ceil_div(shape.rows, tile.rows);
-  const int blocks = ceil_div(shape.outputs, tile.outputs) * row_tiles * splits;
-  const int rounds = ceil_div(blocks, slots);
+  // A cluster stays within a group of multiprocessors, so larger ones reach only 112 of the 132.
+  const int multiprocessors = std::max(1, splits <= 2 ? shape.multiprocessors : shape.multiprocessors * 112 / 132);
+  const int blocks = ceil_div(shape.outputs, tile.outputs) * ceil_div(shape.rows, tile.rows) * splits;
+  const int rounds = ceil_div(blocks, multiprocessors * blocks_a_multiprocessor(tile, shape.bytes));
 
   // A tile of K is bound by the tensor cores, by decoding the weights or by the L2 cache.
   const double sums = tile.outputs * tile.rows;
   const int loaded_bytes =
       tile.outputs / kStripRows * tile_bytes(shape.layout.element) + (shape.bytes ? 1 : 2) * kTileInputs * tile.rows;
-  const double busy = std::max({(shape.bytes ? 1.1 : 0.77) * sums / 32, 2.8 * tile.outputs, loaded_bytes / 30.0});
-  const double a_step = std::max(ceil_div(blocks * blocks_each, slots) * busy, rounds * (busy + 30));
-  const double writing = 190 + 0.077 * sums;
-  const double adding_splits = splits > 1 ? 6000 + 0.26 * sums + 38 * splits : 0;
+  const double multiplying = (shape.bytes ? 0.012 : 0.013) * sums + 0.85 * tile.outputs;
+  const double busy = std::max({multiplying, 1.9 * tile.outputs, 0.017 * loaded_bytes});
+  const double a_step = std::max(ceil_div(blocks, multiprocessors) * busy, rounds * (busy + 10));
+  const double writing = 600 + 0.1 * sums;
+  const double adding_splits = splits > 1 ? 610 + 0.13 * sums + 100 * splits : 0;
   return ceil_div(shape.layout.tiles, splits) * a_step + rounds * (writing + adding_splits);
+}
+
+// How many of the router's tiles are in use is not known here, so this goes by times of gpt-oss and MiniMax-M3.
+Tile usual_expert_tile(const ProductShape& shape) {
+  const bool wide = shape.expert_rows > 32 || (shape.expert_rows == 32 && shape.outputs >= 4096);
+  return {wide ? 256 : 128, shape.expert_rows};
 }
 
 bool is_legal(const ProductShape& shape, Tile tile, int splits) {
@@ -71,9 +70,14 @@ std::vector<Tile> legal_tiles(const ProductShape& shape) {
 
 ProductCut choose_cut(const ProductShape& shape, Tile wanted) {
   const int splits = k_splits(shape);
-  if (shape.expert_rows > 0) wanted.rows = shape.expert_rows;
-  const bool built = std::ranges::find(kWarpgroupTiles, wanted) != kWarpgroupTiles.end();
-  return {built && is_legal(shape, wanted, splits) ? wanted : fastest_tile(shape, splits).first, splits};
+  const auto fits = [&](Tile tile) {
+    return std::ranges::find(kWarpgroupTiles, tile) != kWarpgroupTiles.end() && is_legal(shape, tile, splits);
+  };
+  if (shape.expert_rows == 0) return {fits(wanted) ? wanted : fastest_tile(shape, splits).first, splits};
+  for (const Tile tile : {Tile{wanted.outputs, shape.expert_rows}, usual_expert_tile(shape)}) {
+    if (fits(tile)) return {tile};
+  }
+  return {};
 }
 
 int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, Products products) {

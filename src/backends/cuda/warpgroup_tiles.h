@@ -35,8 +35,7 @@ struct ProductShape {
   int outputs = 0;
   int rows = 0;
   int expert_rows = 0;  // the most in a tile that the router cut; 0 for a single layer
-  int expert_tiles = 0;
-  bool bytes = false;  // on the 8-bit tensor cores
+  bool bytes = false;   // on the 8-bit tensor cores
 };
 
 struct ProductCut {
@@ -47,7 +46,7 @@ struct ProductCut {
 // This decides the order of the sums. So it never follows a stored tile, nor the rows under batch invariance.
 int k_splits(ProductShape shape);
 std::vector<Tile> legal_tiles(const ProductShape& shape);
-// With `wanted` if that is legal, or else the tile with the least estimated time.
+// With `wanted` if that is legal, or else the tile that should be fastest.
 ProductCut choose_cut(const ProductShape& shape, Tile wanted);
 
 // The rows of the router's tiles, which pick the regime of the experts' products.

@@ -27,8 +27,8 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   layout.record_bytes = record_bytes(layout.element, layout.scaling, layout.zero_points);
   layout.records_at = layout.tiles * tile_bytes(layout.element);
   layout.terms_at = layout.records_at + ceil_div(layout.tiles, layout.tiles_per_record) * layout.record_bytes;
-  // Strips start on a sector of memory.
-  layout.strip_bytes = round_up(layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms)), 32);
+  // Strips start on a line of the cache.
+  layout.strip_bytes = round_up(layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms)), 128);
   return layout;
 }
 

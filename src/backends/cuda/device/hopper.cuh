@@ -18,6 +18,22 @@ NYBBLE_DEVICE void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Where another block of the cluster has what this one has at `address`.
+NYBBLE_DEVICE uint32_t in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+NYBBLE_DEVICE void show_barriers_to_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Writes into another block, and counts the bytes on a barrier of that block.
+NYBBLE_DEVICE void send(uint32_t to, const float4& value, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(to), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
+               : "memory");
+}
+
 // The phase also waits for tensor copies of so many bytes.
 NYBBLE_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -51,9 +67,18 @@ NYBBLE_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
-NYBBLE_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+// A multiple of 16 bytes that is read once. The L2 cache drops it first, and so keeps code and activations.
+NYBBLE_DEVICE void stream_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
 
-// The same, without waiting for this thread's writes to land.
+// Waits for all blocks of the cluster, but not for their writes to land.
 NYBBLE_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -63,11 +88,6 @@ NYBBLE_DEVICE bool is_elected() {
   uint32_t elected;
   asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));
   return elected != 0;
-}
-
-template <int kThreads>
-NYBBLE_DEVICE void sync_some_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // The compiler can neither move these nor leave them out.
@@ -81,20 +101,6 @@ NYBBLE_DEVICE uint4 load_shared(uint32_t address) {
                : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
                : "r"(address));
   return r;
-}
-
-NYBBLE_DEVICE float4 load_from_block(uint32_t address, int rank) {
-  float4 value;
-  asm volatile(
-      "{\n"
-      ".reg .b32 there;\n"
-      "mapa.shared::cluster.u32 there, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there];\n"
-      "}"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(address), "r"(rank)
-      : "memory");
-  return value;
 }
 
 template <int kRegisters>

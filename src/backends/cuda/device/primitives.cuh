@@ -17,10 +17,9 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 inline constexpr int kMostSharedBytes = 99 * 1024;
 
 // Every kernel must call wait_for_last_kernel(), before it touches anything that a kernel writes.
-// A cluster is `cluster` blocks along y.
 template <typename... Parameters, typename... Args>
-cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...), dim3 grid, unsigned cluster,
-                               int threads, int shared_bytes, const Args&... args) {
+cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...), dim3 grid, dim3 cluster, int threads,
+                               int shared_bytes, const Args&... args) {
   if (shared_bytes > 40 * 1024) {
     const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                     std::max(shared_bytes, kMostSharedBytes - 1024));
@@ -36,10 +35,11 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (cluster > 1) {
+  if (cluster.x * cluster.y * cluster.z > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {1, cluster, 1};
+    attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
+  queue.ends_in_one_row = false;
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 
@@ -134,6 +134,13 @@ NYBBLE_DEVICE uint32_t mask_or(uint32_t bits, uint32_t mask, uint32_t other) {
   return result;
 }
 
+// The bits of `set` under the mask, and of `clear` elsewhere.
+NYBBLE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(set), "r"(clear), "r"(mask));
+  return result;
+}
+
 // Over each run of `lanes` lanes, a power of two. All of them get the result.
 template <typename T, typename Combine>
 NYBBLE_DEVICE T reduce_lanes(T value, int lanes, Combine combine) {
@@ -152,6 +159,10 @@ NYBBLE_DEVICE T reduce_block(T value, T neutral, Combine combine) {
   value = threadIdx.x % kWarp < blockDim.x / kWarp ? of_warps[threadIdx.x % kWarp] : neutral;
   __syncthreads();
   return reduce_lanes(value, kWarp, combine);
+}
+
+NYBBLE_DEVICE void operator+=(float4& sum, const float4& part) {
+  sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
 }
 
 struct Add {

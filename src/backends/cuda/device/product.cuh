@@ -24,8 +24,8 @@ cudaError_t launch_regime(const Queue& queue, const ProductArgs& args) {
   if (rows == 64) return launch_many_rows<Reader, 2>(queue, args);
   if (rows == 16) {
     if constexpr (Reader::kBits < 8) {
-      const bool fills = 4 * ceil_div(args.outputs, 64) * ceil_div(args.rows, 16) >= 3 * queue.multiprocessors;
-      if (routed || fills) return launch_few_rows<Reader, 4, 1, 16>(queue, args);
+      const bool fills = 3 * ceil_div(args.outputs, 64) * ceil_div(args.rows, 16) >= 2 * queue.multiprocessors;
+      if (routed || fills || split_bits(queue, args, 4, 16) > 0) return launch_few_rows<Reader, 4, 1, 16>(queue, args);
     }
     return launch_few_rows<Reader, 2, 1, 16>(queue, args);
   }

@@ -5,10 +5,11 @@
 // A block takes kStrips strips and up to kTokens tokens. Each warp sums an eighth of the tiles, through a ring of its
 // own in shared memory, so the loop has no barrier. A stage is a run of kRun tiles of each strip, then a swizzled row
 // for each token. The rings fill with weights while the last kernel still runs. The eight sums are added in order, so
-// the bits depend on K alone.
+// a run repeats. On Hopper the blocks of a cluster may share out K first.
 
 #include <algorithm>
 
+#include "backends/cuda/device/cluster_sum.cuh"
 #include "backends/cuda/device/product_io.cuh"
 #include "backends/cuda/device/weight_traits.cuh"
 
@@ -23,17 +24,18 @@ struct FewRows {
   static constexpr int kStages =
       std::min(3, (kMostSharedBytes - 1024) / (kWarps * (kWeightBytes + kTokens * kRowBytes)));
   static_assert(kStages >= 2);
+  using Total = ClusterSum<kStrips * kTokenTiles * kWarp>;
 
   static constexpr int stage_bytes(int rows) { return kWeightBytes + (rows < kTokens ? rows : kTokens) * kRowBytes; }
   // A short K takes less, which leaves room for the next kernel.
-  static constexpr int ring_bytes(const ProductArgs& args) {
-    return (ceil_div(args.layout.tiles, kWarps * kRun) < kStages ? 2 : kStages) * stage_bytes(args.rows);
+  static constexpr int ring_bytes(const ProductArgs& args, int split_bits) {
+    return (ceil_div(args.layout.tiles >> split_bits, kWarps * kRun) < kStages ? 2 : kStages) * stage_bytes(args.rows);
   }
 };
 
 template <typename Reader, int kStrips, int kRun, int kTokens>
 __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2))
-    product_few_rows(const ProductArgs args) {
+    product_few_rows(const ProductArgs args, int split_bits) {
   using Shape = FewRows<Reader, kStrips, kRun, kTokens>;
   constexpr int kWarps = Shape::kWarps;
   constexpr int kStages = Shape::kStages;
@@ -42,13 +44,17 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const BlockWork work = BlockWork::in_grid(args, kTokens);
+  const BlockWork work = BlockWork::in_grid(args, kTokens, blockIdx.x >> split_bits);
   if (work.rows == 0) return wait_for_last_kernel();
   const int first_strip = work.weight_block * kStrips;
   const int tokens = work.rows;
   const int stage_bytes = Shape::stage_bytes(args.rows);
-  const int ring_bytes = Shape::ring_bytes(args);
-  const Range tiles = {args.layout.tiles * warp / kWarps, args.layout.tiles * (warp + 1) / kWarps};
+  const int ring_bytes = Shape::ring_bytes(args, split_bits);
+  const int split = blockIdx.x & ((1 << split_bits) - 1);
+  const auto first_tile = [&](int of_warp) {
+    return args.layout.tiles * (split * kWarps + of_warp) / kWarps >> split_bits;
+  };
+  const Range tiles = {first_tile(warp), first_tile(warp + 1)};
   uint8_t* ring = shared + warp * ring_bytes;
   const uint32_t ring_address = shared_address(ring);
 
@@ -87,6 +93,7 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   const int own_token = warp % kTokenTiles * 8 + lane % 4 * 2;
   const int own_rows[2] = {work.output_row(args, finishes ? own_token : kTokens),
                            work.output_row(args, finishes ? own_token + 1 : kTokens)};
+  const typename Shape::Total of_cluster(shared + kWarps * ring_bytes, 1 << split_bits, split);
 
   wait_for_last_kernel();
   let_next_kernel_start();
@@ -147,19 +154,34 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
   if (!finishes) return;
   float4 total = {};
 #pragma unroll
-  for (int other = 0; other < kWarps; ++other) {
-    const float4 part = reinterpret_cast<const float4*>(shared + other * ring_bytes)[threadIdx.x];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
+  for (int other = 0; other < kWarps; ++other)
+    total += reinterpret_cast<const float4*>(shared + other * ring_bytes)[threadIdx.x];
+  if (!of_cluster.add(total)) return;
   output.write(args, own_rows[0], before[0], total.x, total.z);
   output.write(args, own_rows[1], before[1], total.y, total.w);
+}
+
+// Every block reads all its tokens' inputs, so a narrow layer is better cut along K: in two or four, while all blocks
+// still run at once and each warp has two tiles.
+inline int split_bits(const Queue& queue, const ProductArgs& args, int strips, int tokens) {
+  if (!queue.overlaps || args.routes.tiles != nullptr) return 0;
+  const int blocks = ceil_div(args.outputs, strips * kStripRows) * ceil_div(args.rows, tokens);
+  const int most_blocks = tokens > 8 ? queue.multiprocessors : queue.multiprocessors * 3 / 4;
+  int bits = 0;
+  while (bits < 2 && blocks << bits <= most_blocks && args.layout.tiles >> bits >= 32) ++bits;
+  return bits;
 }
 
 template <typename Reader, int kStrips, int kRun, int kTokens>
 cudaError_t launch_few_rows(const Queue& queue, const ProductArgs& args) {
   using Shape = FewRows<Reader, kStrips, kRun, kTokens>;
-  return launch(queue, product_few_rows<Reader, kStrips, kRun, kTokens>, BlockWork::grid(args, kTokens, kStrips),
-                Shape::kWarps * kWarp, Shape::kWarps * Shape::ring_bytes(args), args);
+  const int bits = split_bits(queue, args, kStrips, kTokens);
+  const int splits = 1 << bits;
+  dim3 grid = BlockWork::grid(args, kTokens, kStrips);
+  grid.x *= splits;
+  return launch_in_clusters(
+      queue, product_few_rows<Reader, kStrips, kRun, kTokens>, grid, splits, Shape::kWarps * kWarp,
+      Shape::kWarps * Shape::ring_bytes(args, bits) + Shape::Total::shared_bytes(splits), args, bits);
 }
 
 }  // namespace nybble::cuda

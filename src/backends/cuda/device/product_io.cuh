@@ -32,8 +32,7 @@ class BlockWork {
   // This block's share of grid(), which folds a large grid into y and z. Blocks that read the same weights run side by
   // side for a single layer, and those that read the same pairs for experts, so that the L2 cache serves whichever is
   // read again.
-  static NYBBLE_DEVICE BlockWork in_grid(const ProductArgs& args, int most_rows) {
-    const int across = blockIdx.x;
+  static NYBBLE_DEVICE BlockWork in_grid(const ProductArgs& args, int most_rows, int across = blockIdx.x) {
     const int folded = blockIdx.z * gridDim.y + blockIdx.y;
     const bool routed = args.routes.tiles != nullptr;
     return {args, most_rows, routed ? folded : across, routed ? across : folded};

@@ -39,15 +39,22 @@ struct Warpgroups {
   // After the ring come each warp's table for its outputs, and then the barriers.
   static constexpr int kWarpBytes = sizeof(OutputTable<kStrips, kTokens>);
   static constexpr int kMostStages = 12;
-  static constexpr int kTailBytes = kWarps * kWarpBytes + 16 * kMostStages;
+  static constexpr int kTailBytes = kWarps * kWarpBytes + 16 * (kMostStages + 1);
   static constexpr int kStages = std::min(kMostStages, ((228 / kBlocks - 1) * 1024 - kTailBytes) / kStageBytes);
   static constexpr int kRingBytes = kStages * kStageBytes;
   static constexpr int kBarriersAt = kRingBytes + kWarps * kWarpBytes;
   static_assert(kStages >= 2);
 
+  // One warp asks for small stages more slowly than they are used, so teams take turns. A team's next step may be
+  // 2 * teams - 1 further on, and must lie within one lap of the ring, since a wait knows only the lap's parity.
+  static constexpr int kMostTeams = kStages >= 7 ? 4 : (kStages >= 3 ? 2 : 1);
+  static constexpr int kGatherers = std::clamp(kTokens, kWarpgroup / kMostTeams, kWarpgroup);  // a team, for experts
+
   // With a split of K, the ring ends up holding all sums.
   static constexpr bool kSplits = kTokens <= kMostSplitRows;
-  static_assert(!kSplits || 4 * kOutputs * kTokens <= kRingBytes);
+  static_assert(!kSplits ||
+                4 * kOutputs * 8 * std::max(round_up(kTokens / 8, kMostKSplits - 1), int{kMostKSplits}) <= kRingBytes);
+  static constexpr int kSplitBarrierAt = kBarriersAt + 16 * kMostStages;
 
   using AllSums = float4[kStrips][kTokens / 8];
 };
@@ -80,28 +87,30 @@ NYBBLE_DEVICE void fetch_weights(const WarpgroupArgs& args, int strip, int step,
   }
 }
 
-// One thread does this for a single layer, and the whole warpgroup for experts.
+// Every team of the warpgroup does this for its share of the steps. For a single layer a team is one warp.
 template <bool kRouted, typename Shape>
-NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, bool in_first_warp) {
+NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, int team, bool in_first_warp) {
+  constexpr int kTeams = kRouted ? kWarpgroup / Shape::kGatherers : Shape::kMostTeams;
   constexpr int kCopiedTokenBytes = kRouted ? 0 : Shape::kCodesAt;
   const ProductArgs& product = args.product;
   const Range steps = own_steps(args);
-  const auto leads = [&] { return !kRouted || (in_first_warp && is_elected()); };
+  const auto leads = [&] { return in_first_warp && is_elected(); };
   const auto strip_of = [&](const BlockWork& work) {
     return work.member * ceil_div(product.outputs, kStripRows) + work.weight_block * Shape::kBlockStrips;
   };
 
-  int early = 0;  // stages whose weights were asked for while the last kernel ran
+  int early = 0;  // the team's stages whose weights were asked for while the last kernel ran
   if (const BlockWork work = work_of(args, blockIdx.x, Shape::kTokens); work.rows > 0) {
 #pragma unroll 1
-    for (RingCursor<Shape> to = ring; early < min(Shape::kStages, steps.size()); ++early, to.advance()) {
-      if (leads()) fetch_weights(args, strip_of(work), steps.begin + early, to, kCopiedTokenBytes);
+    for (int stage = team; stage < min(Shape::kStages, steps.size()); stage += kTeams, ++early) {
+      if (leads())
+        fetch_weights<Shape>(args, strip_of(work), steps.begin + stage, {ring.base, stage}, kCopiedTokenBytes);
     }
   }
   wait_for_last_kernel();
 
-  constexpr int kRowsAtOnce = kWarpgroup / 8;
-  const int own_row = threadIdx.x / 8;
+  constexpr int kRowsAtOnce = Shape::kGatherers / 8;
+  const int own_row = threadIdx.x / 8 % kRowsAtOnce;
   for (int item = blockIdx.x; item < args.row_tiles * args.weight_blocks; item += gridDim.x) {
     const BlockWork work = work_of(args, item, Shape::kTokens);
     if (work.rows == 0) continue;
@@ -111,29 +120,32 @@ NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, 
 #pragma unroll
     for (int i = 0; kRouted && i < Shape::kTokens / kRowsAtOnce; ++i)
       inputs_at[i] = work.input_at(product, own_row + i * kRowsAtOnce) + threadIdx.x % 8;
+    RingCursor<Shape> to = ring.after(team);
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
-      ring.wait_until_emptied();
+    for (int step = steps.begin + team; step < steps.end; step += kTeams, to.advance(kTeams)) {
       if (early > 0) {
         --early;
-      } else if (leads()) {
-        fetch_weights(args, strip, step, ring, kCopiedTokenBytes);
+      } else {
+        to.wait_until_emptied();
+        if (leads()) fetch_weights(args, strip, step, to, kCopiedTokenBytes);
       }
       if constexpr (kRouted) {
         // The places of tokens past the last keep what they held. Their sums are not written.
-        const uint32_t to = ring.data() + swizzled<kTokenBytes>(own_row, threadIdx.x % 8);
 #pragma unroll
         for (int i = 0; i < Shape::kTokens / kRowsAtOnce; ++i) {
-          if (own_row + i * kRowsAtOnce < work.rows) {
-            copy_async(to + i * kRowsAtOnce * kTokenBytes,
-                       static_cast<const uint4*>(product.input.data) + (inputs_at[i] + step * 8));
+          const int rows = i * kRowsAtOnce;
+          if (own_row + rows < work.rows) {
+            copy_async(
+                to.data() + swizzled<kTokenBytes>(own_row + rows % 8, threadIdx.x % 8) + rows / 8 * 8 * kTokenBytes,
+                static_cast<const uint4*>(product.input.data) + (inputs_at[i] + step * 8));
           }
         }
-        arrive_after_copies(ring.filled());
-      } else {
-        copy_box(ring.data(), args.tokens, step * kTileInputs, first_row, ring.filled());
+        arrive_after_copies(to.filled());
+      } else if (leads()) {
+        copy_box(to.data(), args.tokens, step * kTileInputs, first_row, to.filled());
       }
     }
+    ring = ring.after(steps.size());
   }
   commit_copies();
   wait_for_copies<0>();
@@ -202,32 +214,46 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
   if (lane == 0) arrive(last_stage);
 }
 
-// FP8 sums keep only 14 bits, so they move to fp32 after every stage. Meanwhile the other warpgroup multiplies.
+// FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup issues a strip's products together,
+// and then widens them and decodes the next strip while the other warpgroup has the tensor cores.
 template <typename Shape>
 NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
                                       int warp, int lane, typename Shape::AllSums& sums) {
   using Reader = typename Shape::Reader;
+  const auto read = [&](int strip) {
+    return read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + strip, lane);
+  };
+  uint4 weights[4];
+  const auto decode = [&](const Reader& reader) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) weights[step] = reader.operand(step);
+  };
+  wait_for_stage(args, ring);
+  decode(read(0));
 #pragma unroll 1
-  for (int left = own_steps(args).size(); left > 0; --left, ring.advance()) {
-    wait_for_stage(args, ring);
+  for (int left = own_steps(args).size(); left > 0; --left) {
+    const RingCursor<Shape> stage = ring;
 #pragma unroll
     for (int i = 0; i < Shape::kStrips; ++i) {
-      const Reader reader =
-          read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + i, lane);
+      const bool ends_stage = i == Shape::kStrips - 1;
       float4 parts[Shape::kTokens / 8];
+      pin(weights);
+      open_products();
+      multiply_add_async<Reader::kOperand, Sums::kAnew>(parts, weights[0], swizzled_rows(stage.data()));
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        uint4 weights = reader.operand(step);
-        pin(weights);
-        open_products();
-        const uint64_t tokens = swizzled_rows(ring.data()) + 2 * step;
-        step == 0 ? multiply_add_async<Reader::kOperand, Sums::kAnew>(parts, weights, tokens)
-                  : multiply_add_async<Reader::kOperand>(parts, weights, tokens);
-      }
+      for (int step = 1; step < 4; ++step)
+        multiply_add_async<Reader::kOperand>(parts, weights[step], swizzled_rows(stage.data()) + 2 * step);
       commit_products();
+      if (ends_stage && left > 1) {
+        ring.advance();
+        wait_for_stage(args, ring);
+      }
+      const Reader next = read(ends_stage ? 0 : i + 1);
       wait_for_products<0>();
       pin(parts);
-      if (i == Shape::kStrips - 1 && lane == 0) arrive(ring.emptied());
+      pin(weights);
+      if (ends_stage && lane == 0) arrive(stage.emptied());
+      decode(next);
 #pragma unroll
       for (int j = 0; j < Shape::kTokens / 8; ++j) {
         float4& sum = sums[i][j];
@@ -237,6 +263,7 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* 
       pin(sums[i]);
     }
   }
+  ring.advance();
 }
 
 template <typename Shape>
@@ -262,23 +289,22 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
     product_warpgroups(const __grid_constant__ WarpgroupArgs args) {
   extern __shared__ __align__(1024) uint8_t ring_memory[];
   const ProductArgs& product = args.product;
+  if (gridDim.y > 1) WarpOutputs<Shape>::prepare_for_splits(ring_memory);
   auto ring =
-      RingCursor<Shape>::start(ring_memory, product.routes.tiles == nullptr ? 1 : 1 + kWarpgroup, Shape::kWarps);
+      RingCursor<Shape>::start(ring_memory, product.routes.tiles == nullptr ? 1 : 1 + Shape::kGatherers, Shape::kWarps);
 
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - kWarpgroup / kWarp;
   if (warp < 0) {
     shrink_registers<Shape::kCopyingRegisters>();
-    const bool in_first_warp = warp == -kWarpgroup / kWarp;
+    constexpr int kTeamWarps = Shape::kGatherers / kWarp;
+    const int own = warp + kWarpgroup / kWarp;
     if (product.routes.tiles != nullptr) {
-      fill_ring<true>(args, ring, in_first_warp);
-    } else if (in_first_warp && is_elected()) {
-      fill_ring<false>(args, ring, in_first_warp);
+      fill_ring<true>(args, ring, own / kTeamWarps, own % kTeamWarps == 0);
+    } else if (own < Shape::kMostTeams) {
+      fill_ring<false>(args, ring, own, true);
     }
     __syncwarp();
-    if (gridDim.y > 1) {
-      meet_cluster();
-      meet_cluster();
-    }
+    if (gridDim.y > 1) meet_cluster();
   } else {
     grow_registers<Shape::kMultiplyingRegisters>();
     const int lane = threadIdx.x % kWarp;
@@ -291,7 +317,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
       typename Shape::AllSums sums = {};
       multiply(args, ring_memory, ring, warp, lane, sums);
       if (Shape::kSplits && gridDim.y > 1) {
-        outputs.add_splits_and_write(product, sums, reinterpret_cast<float4*>(ring_memory) + warp * kWarp + lane);
+        outputs.add_splits_and_write(product, sums, ring_memory, warp * kWarp + lane);
       } else {
         outputs.write(product, sums);
       }
@@ -312,8 +338,8 @@ cudaError_t launch_tile(const Queue& queue, const WarpgroupArgs& args) {
     // A cluster takes one tile only, since its sums overwrite the ring.
     const int items = args.row_tiles * args.weight_blocks;
     const int blocks = args.splits > 1 ? items : std::min(items, Shape::kBlocks * queue.multiprocessors);
-    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, args.splits), args.splits, 3 * kWarpgroup,
-                              Shape::kRingBytes + Shape::kTailBytes, args);
+    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, args.splits), dim3(1, args.splits),
+                              3 * kWarpgroup, Shape::kRingBytes + Shape::kTailBytes, args);
   }
 }
 

@@ -1,44 +1,29 @@
-// What comes before a product. A thread takes eight consecutive inputs, so a rounding group or a Hadamard block is a
-// run of lanes. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks split it.
+// What comes before a product. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks
+// split it.
 
 #include <algorithm>
 
-#include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/device/input_chunks.cuh"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kChunk = 8;
-static_assert(kWidestSylvester == kChunk * kWarp);
-
-struct Chunk {
-  float values[kChunk];
-};
-
-// The arguments, with what the usual rounding would otherwise work out in every thread.
-struct Prologue : PrologueArgs {
-  Minifloat element;
-  uint32_t carry;
-};
-
 // Zeros past the end of the row.
 NYBBLE_DEVICE Chunk load_chunk(const Matrix& matrix, int row, int first) {
-  Chunk chunk = {};
-  if (first >= matrix.columns) return chunk;
-  if (matrix.type == Element::kF32) {
-    const auto* vectors = reinterpret_cast<const float4*>(matrix.row<float>(row) + first);
-    const float4 low = vectors[0];
-    const float4 high = vectors[1];
-    chunk = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-  } else {
-    const uint4 vector = *reinterpret_cast<const uint4*>(matrix.row<uint16_t>(row) + first);
-    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i)
-      chunk.values[i] = bits_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
-  }
+  if (first >= matrix.columns) return {};
+  Chunk chunk = load_whole_chunk(matrix, row, first);
 #pragma unroll
   for (int i = 1; i < kChunk; ++i) chunk.values[i] = first + i < matrix.columns ? chunk.values[i] : 0;
+  return chunk;
+}
+
+NYBBLE_DEVICE Chunk load_gains(const Prologue& args, int first) {
+  Chunk chunk;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    chunk.values[i] =
+        args.constants.gains != nullptr && first + i < args.input.columns ? __ldg(args.constants.gains + first + i) : 1;
+  }
   return chunk;
 }
 
@@ -62,8 +47,7 @@ NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const C
     vectors[0] = {v[0], v[1], v[2], v[3]};
     vectors[1] = {v[4], v[5], v[6], v[7]};
   } else {
-    *reinterpret_cast<uint4*>(matrix.row<uint16_t>(row) + first) = {make_pair(v[0], v[1]), make_pair(v[2], v[3]),
-                                                                    make_pair(v[4], v[5]), make_pair(v[6], v[7])};
+    *reinterpret_cast<uint4*>(matrix.row<uint16_t>(row) + first) = narrowed(chunk);
   }
 }
 
@@ -96,59 +80,12 @@ NYBBLE_DEVICE float base_of_token(float largest) {
                                            : power_of_two(max(-126, static_cast<int>(float_bits(largest) >> 23) - 134));
 }
 
-NYBBLE_DEVICE Chunk load_gains(const Prologue& args, int first) {
-  Chunk chunk;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    chunk.values[i] =
-        args.constants.gains != nullptr && first + i < args.input.columns ? __ldg(args.constants.gains + first + i) : 1;
-  }
-  return chunk;
-}
-
-// The fast transform: first within a thread, then between lanes.
-NYBBLE_DEVICE void multiply_by_sylvester(const Prologue& args, Chunk& chunk) {
-  float* v = chunk.values;
-#pragma unroll
-  for (int distance = 1; distance < kChunk; distance *= 2) {
-    if (distance >= args.sylvester) break;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if ((i & distance) != 0) continue;
-      const float sum = __fadd_rn(v[i], v[i + distance]);
-      v[i + distance] = __fsub_rn(v[i], v[i + distance]);
-      v[i] = sum;
-    }
-  }
-#pragma unroll 1
-  for (int distance = 1; distance * kChunk < args.sylvester; distance *= 2) {
-    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) v[i] = fmaf(v[i], sign, __shfl_xor_sync(kAllLanes, v[i], distance));
-  }
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) v[i] = __fmul_rn(v[i], args.constants.rotation_factor);
-}
-
 // `reduce` takes the largest of some unsigned number over the group. Magnitudes are compared by their bits.
 template <typename Reduce>
 NYBBLE_DEVICE Extent joined(const ActivationRounding& rounding, const Extent& own, Reduce reduce) {
   const auto magnitude = [&](float value) { return bits_float(reduce(float_bits(fabsf(value)) & 0x7FFFFFFF)); };
   if (rounding.rule != ScaleRule::kMinMax) return {magnitude(own.largest)};
   return {magnitude(own.largest), -magnitude(own.low), magnitude(own.high)};
-}
-
-// With no division and no choice of rule, since this is a link in the chain of every decode step.
-NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
-  uint32_t largest = 0;
-#pragma unroll
-  for (const float value : chunk.values) largest = max(largest, float_bits(value) & 0x7FFFFFFF);
-  largest = reduce_lanes(largest, kMxBlock / kChunk, Larger());
-  const uint8_t byte = mx_scale_byte(bits_float(largest), args.element, args.carry);
-  const float step = decode_e8m0(byte);
-  const float inverse = decode_e8m0(254 - byte);
-#pragma unroll
-  for (float& value : chunk.values) value = args.element.round(value * inverse) * step;
 }
 
 NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupScale scale, Chunk& chunk) {
@@ -163,7 +100,6 @@ NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupSc
   for (float& value : chunk.values) value = rounding.quantize(value, scale) * (rounding.group > 0 ? scale.block : 1);
 }
 
-// The plain version reads its inputs in order, and rounds them to an MX format or not at all.
 template <bool kPlain, bool kWholeRows, bool kBytes = false>
 __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue args) {
   const int row = blockIdx.x;
@@ -269,10 +205,8 @@ __global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matr
 }  // namespace
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
-  const ActivationRounding& rounding = args.rounding;
-  const Minifloat element = minifloat(rounding.element);
   const bool whole_rows = args.normalizes || args.token_scales != nullptr;
-  const bool plain = args.of_experts == nullptr && args.constants.order == nullptr && (!args.rounds || is_mx(rounding));
+  const bool plain = is_plain(args);
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap. But a block's size sets the order of a norm's sum.
   const bool many = rows > 2 * queue.multiprocessors && !(args.normalizes && queue.batch_invariant);
@@ -280,8 +214,7 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   auto* kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
                        : (whole_rows ? prologue<false, true> : prologue<false, false>);
   if (bit_width(args.output.type) == 8) kernel = plain ? prologue<true, true, true> : prologue<false, true, true>;
-  return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0,
-                Prologue{args, element, exponent_carry(element, rounding.rule)});
+  return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0, Prologue(args));
 }
 
 cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows) {

@@ -30,10 +30,15 @@ struct RingCursor {
   NYBBLE_DEVICE uint32_t emptied() const { return filled() + 8; }
   NYBBLE_DEVICE void wait_until_filled() const { wait_for_phase(filled(), parity); }
   NYBBLE_DEVICE void wait_until_emptied() const { wait_for_phase(emptied(), parity ^ 1); }
-  NYBBLE_DEVICE void advance() {
-    if (++stage < Shape::kStages) return;
-    stage = 0;
+  // By less than a lap.
+  NYBBLE_DEVICE void advance(int stages = 1) {
+    if ((stage += stages) < Shape::kStages) return;
+    stage -= Shape::kStages;
     parity ^= 1;
+  }
+  NYBBLE_DEVICE RingCursor after(int stages) const {
+    const uint32_t place = stage + stages;
+    return {base, static_cast<int>(place % Shape::kStages), parity ^ place / Shape::kStages % 2};
   }
 };
 

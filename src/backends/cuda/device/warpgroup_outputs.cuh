@@ -4,8 +4,8 @@
 // token, so that eight lanes fill a sector. Only eight warps run this, with nothing to hide a wait behind. So it has no
 // branches, and loads nothing but a table in shared memory that the warp asked for before the product.
 //
-// Where K is split over a cluster, the sums meet in shared memory, as [eight tokens][strip][thread]. Each block adds up
-// some of the tokens from all blocks, in the order of K.
+// Where K is split over a cluster, the blocks take turns at owning eight tokens. The others send their sums into the
+// owner's ring, as [its eight tokens][sender][strip][thread], and it adds them in the order of K.
 
 #include "backends/cuda/device/hopper.cuh"
 #include "backends/cuda/device/product_io.cuh"
@@ -93,43 +93,52 @@ class WarpOutputs {
     });
   }
 
-  // `place` is the thread's first in the ring, which the whole block must have finished with.
+  // The whole block calls this at its start, before a __syncthreads().
+  static NYBBLE_DEVICE void prepare_for_splits(const uint8_t* shared) {
+    if (threadIdx.x != 0) return;
+    init_barrier(shared_address(shared) + Shape::kSplitBarrierAt, 1);
+    show_barriers_to_cluster();
+  }
+
   NYBBLE_DEVICE void add_splits_and_write(const ProductArgs& product, const typename Shape::AllSums& sums,
-                                          float4* place) const {
+                                          const uint8_t* shared, int thread) const {
     constexpr int kThreads = Shape::kWarps * kWarp;
-    sync_some_threads<kThreads>();
+    constexpr int kPartBytes = kStrips * kThreads * sizeof(float4);
+    const int splits = gridDim.y;
+    const uint32_t barrier = shared_address(shared) + Shape::kSplitBarrierAt;
+    const float4* parts = reinterpret_cast<const float4*>(shared) + thread;
+    const int own_eights = (ceil_div(tokens_, 8) + splits - 1 - blockIdx.y) / splits;
+    if (thread == 0) arrive_expecting(barrier, own_eights * splits * kPartBytes);
+    meet_cluster();  // all have finished with their rings
+    int owner = 0;
+    uint32_t place = shared_address(parts) + blockIdx.y * kPartBytes;
 #pragma unroll
-    for (int i = 0; i < kStrips * Shape::kTokens / 8; ++i) place[i * kThreads] = sums[i % kStrips][i / kStrips];
-    sync_cluster();
+    for (int eight = 0; eight < Shape::kTokens / 8; ++eight) {
+      if (8 * eight >= tokens_) break;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        send(in_block(place + strip * kPartBytes / kStrips, owner), sums[strip][eight], in_block(barrier, owner));
+      if (++owner < splits) continue;
+      owner = 0;
+      place += splits * kPartBytes;
+    }
     write_each(product, [&](const auto& write_eight) {
+      wait_for_phase(barrier, 0);
 #pragma unroll 1
-      for (int eight = blockIdx.y; 8 * eight < tokens_; eight += gridDim.y) {
-        float4 totals[kStrips];
+      for (int own = 0; own < own_eights; ++own) {
+        float4 totals[kStrips] = {};
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip)
-          totals[strip] = total_of_cluster(shared_address(place + (eight * kStrips + strip) * kThreads));
-        write_eight(eight, [&](int strip) { return totals[strip]; });
+        for (int i = 0; i < kMostKSplits * kStrips; ++i) {
+          if (i / kStrips < splits) totals[i % kStrips] += parts[(own * splits * kStrips + i) * kThreads];
+        }
+        write_eight(own * splits + blockIdx.y, [&](int strip) { return totals[strip]; });
       }
     });
-    __syncwarp();
-    meet_cluster();  // no block may end while another reads it
   }
 
  private:
   static constexpr int kStrips = Shape::kStrips;
   using Table = OutputTable<kStrips, Shape::kTokens>;
-
-  static NYBBLE_DEVICE float4 total_of_cluster(uint32_t address) {
-    float4 parts[kMostKSplits] = {};
-#pragma unroll
-    for (int rank = 0; rank < kMostKSplits; ++rank) {
-      if (rank < gridDim.y) parts[rank] = load_from_block(address, rank);
-    }
-    float4 total = {};
-#pragma unroll
-    for (const float4& part : parts) total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    return total;
-  }
 
   // `each_eight` hands the lane's sums for every eight tokens to its argument.
   NYBBLE_DEVICE void write_each(const ProductArgs& product, const auto& each_eight) const {

@@ -56,13 +56,15 @@ struct Codec<Element::kE2M1> {
   }
 };
 
-// E2M1 as plain nibbles. One multiplication moves the sign and the rest by their different distances.
+// E2M1 as plain nibbles. The signs of a byte's two nibbles move by one distance, and their other bits by another.
 NYBBLE_DEVICE uint4 decode_nibbles(const uint32_t* words, int step) {
-  const auto pair = [&](int odd, int shift) {
-    const uint32_t nibbles = words[step / 2 * 2 + odd] >> step % 2 * 8 & 0x000F000F << shift;
-    return nibbles * (0x1040 >> shift) & 0x81C081C0;
+  constexpr uint32_t kMask = 0x81C081C0;
+  const auto spread = [&](uint32_t w) {
+    return step % 2 != 0 ? select_bits(0x88008800, w, w >> 6) : select_bits(0x88008800, w << 8, w << 2);
   };
-  return {pair(0, 0), pair(1, 0), pair(0, 4), pair(1, 4)};
+  const uint32_t even = spread(words[step / 2 * 2]);
+  const uint32_t odd = spread(words[step / 2 * 2 + 1]);
+  return {(even << 4) & kMask, (odd << 4) & kMask, even & kMask, odd & kMask};
 }
 
 // Four bits stand where E2M1 has its own, and decode the same way. The other two come from the last two words.
@@ -173,9 +175,18 @@ class TileReader {
 
   // Inputs 16 * step .. 16 * step + 15 of the tile. x and z belong to the lane's even row, y and w to its odd one.
   NYBBLE_DEVICE uint4 operand(int step) const {
-    const uint4 codes =
-        kScaling == Scaling::kFolded ? decode_nibbles(words_, step) : Codec<kElement>::decode(words_, step);
-    return {scaled(codes.x, step, 0), scaled(codes.y, step, 1), scaled(codes.z, step, 0), scaled(codes.w, step, 1)};
+    const uint4 pairs = codes(step);
+    return {scaled(pairs.x, step, 0), scaled(pairs.y, step, 1), scaled(pairs.z, step, 0), scaled(pairs.w, step, 1)};
+  }
+
+  // The same with no scale or zero point.
+  NYBBLE_DEVICE uint4 codes(int step) const {
+    return kScaling == Scaling::kFolded ? decode_nibbles(words_, step) : Codec<kElement>::decode(words_, step);
+  }
+  // What operand() would have summed to over a tile of integers in one group, from the sums of codes() and of the
+  // inputs.
+  NYBBLE_DEVICE float scaled_sum(float sum, float inputs, int odd) const {
+    return fmaf(-decode_bf16(Codec<kElement>::zero(zeros_[0], odd)), inputs, sum) * decode_bf16(scales_[0] >> 16 * odd);
   }
 
  private:
