@@ -119,17 +119,18 @@ float pack_mx_scales(const WeightLayout& layout, const StripRow& row, uint8_t* r
   };
   int highest = 0;
   for (int group = 0; group < row.panel->groups; ++group) highest = std::max(highest, byte_of(group));
-  if (highest == 255) return decode_e8m0(255);
+  // A NaN goes into the row's scale. The bytes then count for nothing, and must not keep the layer from folding.
+  const bool finite = highest < 255;
   const int least_excess = layout.scaling == Scaling::kFolded ? -126 : 0;
   const int excess = std::max(least_excess, highest + missing_exponent(layout.element) - 254);
   for (int group = 0; group < row.panel->groups; ++group) {
     records[group / 2 * layout.record_bytes + group % 2] =
-        std::max(0, byte_of(group) + missing_exponent(layout.element) - excess);
+        finite ? std::max(0, byte_of(group) + missing_exponent(layout.element) - excess) : kLeastFoldedScale;
   }
   // Dummy weights have codes in the padding too, which must not fold into NaN.
   if (layout.scaling == Scaling::kFolded && row.panel->groups % 2 != 0)
     records[row.panel->groups / 2 * layout.record_bytes + 1] = kLeastFoldedScale;
-  return power_of_two(excess);
+  return finite ? power_of_two(excess) : NAN;
 }
 
 // Returns the part of the scales that is applied to the row in fp32: all of a scale for the whole row, and for floats
