@@ -58,15 +58,14 @@ void add_ceilings(const Platform& platform, int threads, const Moment& prefill, 
                   Json& report) {
   constexpr double kMostBytes = 1 << 30;
   const double step_bytes = steps > 0 ? decode.work.bytes / steps : prefill.work.bytes;
-  const std::optional<Work> ceilings =
-      measure_ceilings(platform, threads, static_cast<size_t>(std::min(step_bytes, kMostBytes)));
-  if (!ceilings) return;
+  const Work ceilings =
+      measure_ceilings(platform, threads, static_cast<size_t>(std::min(step_bytes, kMostBytes))).value();
   const double decode_seconds = steps > 0 ? decode.seconds : std::nan("");
-  report["read_gb_per_s"] = ceilings->bytes / 1e9;
-  report["int8_gmac_per_s"] = ceilings->products / 1e9;
-  report["prefill_share_of_int8"] = prefill.work.products / prefill.seconds / ceilings->products;
-  report["decode_share_of_read"] = decode.work.bytes / decode_seconds / ceilings->bytes;
-  report["decode_share_of_int8"] = decode.work.products / decode_seconds / ceilings->products;
+  report["read_gb_per_s"] = ceilings.bytes / 1e9;
+  report["int8_gmac_per_s"] = ceilings.products / 1e9;
+  report["prefill_share_of_int8"] = prefill.work.products / prefill.seconds / ceilings.products;
+  report["decode_share_of_read"] = decode.work.bytes / decode_seconds / ceilings.bytes;
+  report["decode_share_of_int8"] = decode.work.products / decode_seconds / ceilings.products;
 }
 
 }  // namespace
@@ -105,6 +104,7 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
                  {"ttft_ms", 1e3 * to_first},
                  {"tpot_ms", 1e3 * after_first / later_tokens},
                  {"load_s", load_seconds}};
+  // Only the CPU's fast kernels count their work.
   if (end.work.bytes > 0) add_ceilings(platform, engine_options.threads, latest.first, decode, later_tokens, report);
   if (options.json) return print(report.dump() + "\n");
   for (const auto& [name, value] : report.items()) {

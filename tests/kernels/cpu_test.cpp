@@ -123,6 +123,20 @@ TEST_P(CpuKernels, DoNotOverflowOnTheLargestCodes) {
   }
 }
 
+TEST_P(CpuKernels, MultiplyEveryPairOfE3m2ValuesExactly) {
+  constexpr int kCodes = 64;
+  std::vector<ChosenWeights::Row> rows(kCodes);
+  std::vector<float> input;
+  for (int code = 0; code < kCodes; ++code) {
+    rows[code].code = [code](int) { return code; };
+    // The largest value pins the block's scale at 1.
+    input.push_back(minifloat(kE3M2).max);
+    input.insert(input.end(), kMxBlock - 1, decode(kE3M2, code));
+  }
+  const Scheme scheme = {mx_format(kE3M2), ActivationRounding{kE3M2, ScaleRule::kEven}};
+  expect_exact(chosen_layer(scheme, kMxBlock, rows), input, {.float32 = true});
+}
+
 TEST_P(CpuKernels, DecodeEveryFiniteCodeInEveryPlace) {
   constexpr int kInputs = 32;
   std::vector<float> identity(kInputs * kInputs);
@@ -224,6 +238,9 @@ TEST(CpuTable, SaysWhyTheIntegerKernelIsRefused) {
   EXPECT_THAT(reason({mxfp4}, {.float32 = true}), testing::HasSubstr("--dtype float32"));
   EXPECT_THAT(reason({mxfp4}, {.may_approximate = false}), testing::HasSubstr("--activations none"));
   EXPECT_EQ(reason({mxfp4, activation_rounding_named("fp8")}, {}), "e4m3 activations are not exact in int8");
+  const ActivationRounding e3m2 = {kE3M2, ScaleRule::kEven};
+  EXPECT_EQ(reason({mx_format(kE3M2), e3m2}, {.float32 = true}), "");
+  EXPECT_EQ(reason({mxfp4, e3m2}, {}), "e3m2 activations are not exact in int8");
   EXPECT_EQ(reason({{kInt8, kF16, 48}}, {}), "weight groups of 48 are not a multiple of 32");
   EXPECT_EQ(reason({{kBF16}}, {}), "does not take bf16 weights");
 }

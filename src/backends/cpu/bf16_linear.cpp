@@ -4,8 +4,8 @@
 // become pairs in the order (0, 2), (1, 3), and the activations are stored to match.
 
 #include <array>
-#include <bit>
 
+#include "backends/cpu/code_tables.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"
 #include "base/error.h"
@@ -44,44 +44,13 @@ HWY_INLINE Bytes to_bf16(Floats low, Floats high) {
   return Bytes{halves};
 }
 
-HWY_INLINE Bytes look_up(const std::array<uint8_t, 128>& table, Bytes indices) {
+HWY_INLINE Bytes look_up_bytes(const std::array<uint8_t, 128>& table, Bytes indices) {
   auto raw = indices.raw;
   asm("vpermi2b %2, %1, %0"
       : "+v"(raw)
       : "v"(hn::LoadU(kU8, table.data()).raw), "v"(hn::LoadU(kU8, &table[kVectorBytes]).raw));
   return Bytes{raw};
 }
-
-using Words = hn::Vec<decltype(kU16)>;
-
-// Both ignore the bits of an index that lie above the table.
-HWY_INLINE Ints look_up(const std::array<uint16_t, 32>& table, Words indices) {
-  return Ints{_mm512_permutexvar_epi16(indices.raw, hn::LoadU(kU16, table.data()).raw)};
-}
-HWY_INLINE Ints look_up(const std::array<uint16_t, 64>& table, Words indices) {
-  return Ints{
-      _mm512_permutex2var_epi16(hn::LoadU(kU16, table.data()).raw, indices.raw, hn::LoadU(kU16, &table[32]).raw)};
-}
-
-// An INT4 code arrives with 15 less its zero point added. Codes of NaN read as numbers (see packing.cpp).
-constexpr float value_of(Element element, int code) {
-  if (element == Element::kInt4) return static_cast<float>(code - 15);
-  const Minifloat format = minifloat(element);
-  const int one = 1 << format.mantissa_bits;
-  const int exponent = code % (1 << (format.bits - 1)) / one;
-  const auto step = std::bit_cast<float>((127 + std::max(exponent, 1) - format.bias - format.mantissa_bits) << 23);
-  const float magnitude = static_cast<float>(code % one + (exponent > 0 ? one : 0)) * step;
-  return (code >> (format.bits - 1)) % 2 == 0 ? magnitude : -magnitude;
-}
-
-// For each code, the bits of its bf16 value from bit kShift up.
-template <Element kElement, typename Entry, int kCodes, int kShift = 0>
-constexpr std::array<Entry, kCodes> kTable = [] {
-  std::array<Entry, kCodes> table{};
-  for (int code = 0; code < kCodes; ++code)
-    table[code] = static_cast<Entry>(std::bit_cast<uint32_t>(value_of(kElement, code)) >> (16 + kShift));
-  return table;
-}();
 
 template <Element kElement>
 class PairWeights {
@@ -96,28 +65,24 @@ class PairWeights {
       return hn::BitCast(kI32, hn::LoadU(kU8, units_ + step * kUnitStride));
     } else if constexpr (bit_width(kElement) == 8) {
       const Bytes codes = hn::LoadU(kU8, units_ + step / 2 * kUnitStride);
-      const Words low = hn::BitCast(kU16, look_up(kTable<kElement, uint8_t, 128>, codes));
-      const Words high =
-          hn::BitCast(kU16, hn::OrAnd(look_up(kTable<kElement, uint8_t, 128, 8>, codes), codes, hn::Set(kU8, 0x80)));
+      const Words low = hn::BitCast(kU16, look_up_bytes(kBf16Table<kElement, uint8_t, 128>, codes));
+      const Words high = hn::BitCast(
+          kU16, hn::OrAnd(look_up_bytes(kBf16Table<kElement, uint8_t, 128, 8>, codes), codes, hn::Set(kU8, 0x80)));
       const Words upper = hn::Set(kU16, 0xFF00);
       return hn::BitCast(kI32, step % 2 == 0 ? hn::IfVecThenElse(upper, hn::ShiftLeft<8>(high), low)
                                              : hn::IfVecThenElse(upper, high, hn::ShiftRight<8>(low)));
     } else if constexpr (bit_width(kElement) == 6) {
-      return look_up(kTable<kElement, uint16_t, 64>, half_of(four_sixes(units_, step / 2), step % 2));
+      return look_up(kBf16Table<kElement, uint16_t, 64>, half_of(four_sixes(units_, step / 2), step % 2));
     } else if constexpr (kElement == Element::kInt4) {
       const Bytes codes = hn::Add(nibbles(units_ + step / 4 * kUnitStride, step / 2 % 2), shift_);
-      return look_up(kTable<kElement, uint16_t, 32>, half_of(codes, step % 2));
+      return look_up(kBf16Table<kElement, uint16_t, 32>, half_of(codes, step % 2));
     } else {
       const Words codes = hn::BitCast(kU16, hn::LoadU(kU8, units_ + step / 4 * kUnitStride));
-      return look_up(kTable<kElement, uint16_t, 32>, hn::ShiftRightSame(codes, step % 2 * 8 + step / 2 % 2 * 4));
+      return look_up(kBf16Table<kElement, uint16_t, 32>, hn::ShiftRightSame(codes, step % 2 * 8 + step / 2 % 2 * 4));
     }
   }
 
  private:
-  static HWY_INLINE Words half_of(Bytes codes, bool odd) {
-    return odd ? hn::ShiftRight<8>(hn::BitCast(kU16, codes)) : hn::BitCast(kU16, codes);
-  }
-
   const uint8_t* units_;
   Bytes shift_;
 };

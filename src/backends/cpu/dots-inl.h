@@ -91,6 +91,25 @@ struct WideDot {
   static HWY_INLINE Ints finish(Sum sum) { return sum; }
 };
 
+// The same in one instruction, for where QuadDot runs.
+struct FusedWideDot : WideDot {
+  static HWY_INLINE void add(Sum& sum, Ints weights, Ints inputs) {
+    auto raw = sum.raw;
+#if HWY_TARGET == HWY_AVX3
+    asm("vpdpwssd %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
+#else
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(raw) : "x"(weights.raw), "x"(inputs.raw));
+#endif
+    sum.raw = raw;
+  }
+};
+
+// Of each word's even or odd bytes, the product of the unsigned one in `a` and the signed one in `b`.
+HWY_INLINE Ints byte_products(Bytes a, Bytes b, bool odd) {
+  const Words chosen = hn::And(hn::BitCast(kU16, a), hn::Set(kU16, odd ? 0xFF00 : 0x00FF));
+  return Ints{NYBBLE_INTRINSIC(maddubs_epi16)(chosen.raw, b.raw)};
+}
+
 #else
 
 // For weights of at most 30 with their offset. Each 16-bit lane sums 8 products, at most 30,720.
@@ -136,6 +155,13 @@ struct WideDot {
     return hn::Add(Ints(vpaddq_s32(sum.low, sum.high)), hn::Set(kI32, sum.correction));
   }
 };
+
+using FusedWideDot = WideDot;
+
+HWY_INLINE Ints byte_products(Bytes a, Bytes b, bool odd) {
+  const auto widen = [odd](auto words) HWY_ATTR { return hn::ShiftRight<8>(odd ? words : hn::ShiftLeft<8>(words)); };
+  return hn::BitCast(kI32, hn::Mul(hn::BitCast(kI16, widen(hn::BitCast(kU16, a))), widen(hn::BitCast(kI16, b))));
+}
 
 #endif
 

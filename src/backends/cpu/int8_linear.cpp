@@ -1,5 +1,6 @@
 // cpu_int8: integer dot products over blocks of 32 inputs, or of 16 where scales change that often.
 
+#include "backends/cpu/code_tables.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"
 #include "base/error.h"
@@ -34,7 +35,7 @@ class E2m1Weights {
 
 class Int4Weights {
  public:
-  static constexpr int kOffset = 15;
+  static constexpr int kOffset = kInt4Offset;
   static constexpr float kStep = 1;
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) {
@@ -110,6 +111,31 @@ class ShiftedInt8Weights {
   Ints zeros_;
 };
 
+// Sixteen times an E3M2 value is a whole number, which needs 16 bits.
+class E3m2Weights {
+ public:
+  static constexpr int kOffset = 0;
+  static constexpr float kStep = 0.0625F;
+
+  HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
+  HWY_INLINE Ints load(int step) const {
+    const Bytes codes = four_sixes(units_, step / 2);
+#if HWY_TARGET == HWY_AVX3
+    return look_up(kE3m2Table, half_of(codes, step % 2));
+#else
+    // Tables have only 16 entries here. The sign and the exponent choose the leading bit and a power of two.
+    alignas(16) static constexpr int8_t kLeading[16] = {0, 4, 4, 4, 4, 4, 4, 4, 0, 4, 4, 4, 4, 4, 4, 4};
+    alignas(16) static constexpr int8_t kPowers[16] = {1, 1, 2, 4, 8, 16, 32, 64, -1, -1, -2, -4, -8, -16, -32, -64};
+    const Bytes upper = hn::And(hn::BitCast(kU8, hn::ShiftRight<2>(hn::BitCast(kU16, codes))), hn::Set(kU8, 15));
+    const Bytes significands = hn::OrAnd(hn::TableLookupBytes(byte_table(kLeading), upper), codes, hn::Set(kU8, 3));
+    return byte_products(significands, hn::TableLookupBytes(byte_table(kPowers), upper), step % 2);
+#endif
+  }
+
+ private:
+  const uint8_t* units_;
+};
+
 // The factor that takes a block of activations to int8. Of the eight that map its largest magnitude to 120 .. 127, one
 // a lane, this is the one that rounds it best: the error is 8 to 10% below that of always taking 127.
 HWY_INLINE float best_factor(const float* values) {
@@ -171,7 +197,7 @@ struct Int8Product : BlockProduct<Weights, Dot, kInputs> {
 
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
-    float factor = rounding ? int8_factor(rounding->element) : 0;
+    float factor = rounding ? integer_factor(rounding->element) : 0;
     Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, Block& block) HWY_ATTR {
       if (!rounding && first % kBlockInputs == 0) factor = best_factor(values + first);
       store_block(values + first, factor, scale / factor, block);
@@ -192,7 +218,7 @@ std::unique_ptr<Linear> load_nibbles(const Context& context, const LinearBank& b
   return whole_blocks ? load_as<Weights, Dot>(context, bank) : load_as<Weights, Dot, kNvBlock>(context, bank);
 }
 
-template <typename Dot4, typename Dot8>
+template <typename Dot4, typename Dot8, typename Dot16>
 std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank) {
   const WeightFormat& format = bank.problem().scheme.weights;
   switch (format.element) {
@@ -201,10 +227,12 @@ std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank
     case Element::kInt4:
       return load_nibbles<Int4Weights, Dot4>(context, bank);
     case Element::kInt8:
-      if (format.zero_points) return load_as<ShiftedInt8Weights, WideDot>(context, bank);
+      if (format.zero_points) return load_as<ShiftedInt8Weights, Dot16>(context, bank);
       return load_as<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>(context, bank);
     case Element::kE2M3:
       return load_as<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>(context, bank);
+    case Element::kE3M2:
+      return load_as<E3m2Weights, Dot16>(context, bank);
     default:
       fail("{} does not take {} weights", kInt8Kernel, to_string(format.element));
   }
@@ -212,9 +240,9 @@ std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank
 
 std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
 #if HWY_TARGET != HWY_SSE4
-  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot>(context, bank);
+  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot, FusedWideDot>(context, bank);
 #endif
-  return load_with<NarrowDot, WideDot>(context, bank);
+  return load_with<NarrowDot, WideDot, WideDot>(context, bank);
 }
 
 }  // namespace

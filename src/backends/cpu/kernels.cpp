@@ -49,13 +49,16 @@ Objection rounding_objection(const Arithmetic& arithmetic, std::string_view type
 Objection int8_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
   const Scheme& scheme = problem.scheme;
   const int step = bit_width(scheme.weights.element) == 4 ? kNvBlock : kBlockInputs;
-  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kInt4, kInt8}, step)) return objection;
+  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kE3M2, kInt4, kInt8}, step))
+    return objection;
   if (scheme.activations) {
     if (scheme.activations->element == kInt8 && scheme.activations->has_zero_point()) {
       return "int8 activations less their zero point do not fit int8";
     }
-    if (int8_factor(scheme.activations->element) != 0) return std::nullopt;
-    return fmt::format("{} activations are not exact in int8", to_string(scheme.activations->element));
+    // E3M2 weights are multiplied in int16, which holds E3M2 activations too.
+    const Element element = scheme.activations->element;
+    if (element == kE3M2 ? scheme.weights.element == kE3M2 : integer_factor(element) != 0) return std::nullopt;
+    return fmt::format("{} activations are not exact in int8", to_string(element));
   }
   return rounding_objection(arithmetic, "int8");
 }
@@ -83,17 +86,19 @@ uint64_t panel_bytes(const Platform& platform, const LinearProblem& problem, con
 }  // namespace
 
 KernelTable kernels() {
-  const Kernel<LinearProblem> int8 = {
-      kInt8Kernel, int8_objection,
-      [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
-        return fmt::format("{} integer dot products, activations {}", platform.simd,
-                           problem.scheme.activations ? "exact in int8" : "rounded to int8 in blocks of 32");
-      },
-      panel_bytes,
-      // An outlier coarsens the steps of its whole block.
-      [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
-        return problem.scheme.activations ? kFp32Tolerance : 0.04;
-      }};
+  const Kernel<LinearProblem> int8 = {kInt8Kernel, int8_objection,
+                                      [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
+                                        const std::optional<ActivationRounding>& declared = problem.scheme.activations;
+                                        const char* exact =
+                                            declared && declared->element == kE3M2 ? "exact in int16" : "exact in int8";
+                                        return fmt::format("{} integer dot products, activations {}", platform.simd,
+                                                           declared ? exact : "rounded to int8 in blocks of 32");
+                                      },
+                                      panel_bytes,
+                                      // An outlier coarsens the steps of its whole block.
+                                      [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+                                        return problem.scheme.activations ? kFp32Tolerance : 0.04;
+                                      }};
   const Kernel<LinearProblem> bf16 = {kBf16Kernel, bf16_objection,
                                       [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
                                         return fmt::format("{} dot products, activations {} bf16", platform.simd,

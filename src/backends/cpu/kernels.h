@@ -36,8 +36,10 @@ inline constexpr std::array kStreamCounts = {1, 2, 4, 8};
 inline constexpr int kStreamLead = 2048;
 
 // The factor that makes every value of an activation element a whole number that fits int8, or 0 if none does.
-constexpr int int8_factor(Element element) {
-  return is_integer(element) ? 1 : element == Element::kE2M1 ? 2 : element == Element::kE2M3 ? 8 : 0;
+// Those of E3M2 fit only int16.
+constexpr int integer_factor(Element element) {
+  using enum Element;
+  return is_integer(element) ? 1 : element == kE2M1 ? 2 : element == kE2M3 ? 8 : element == kE3M2 ? 16 : 0;
 }
 
 // Values that the cache holds for one page of one KV head: keys, unless they are the values, and values padded to two

@@ -7,8 +7,10 @@
 #define NYBBLE_CPU_PANELS_INL_H
 #endif
 
+#include <array>
 #include <cstring>
 
+#include "backends/cpu/code_tables.h"
 #include "backends/cpu/packing.h"
 #include "backends/cpu/vectors-inl.h"
 
@@ -22,13 +24,13 @@ constexpr hn::Rebind<int16_t, FloatTag> kHalves;
 
 // Small floats move into the fields of an fp16, whose conversion handles subnormals at full speed. This takes the code
 // in byte kByte of each int16, and gives its value over kHalfStep.
-template <Element kElement, int kByte, typename Words>
-HWY_INLINE Words as_halves(Words codes) {
+template <Element kElement, int kByte, typename T>
+HWY_INLINE T as_halves(T codes) {
   constexpr Minifloat kFormat = minifloat(kElement);
   constexpr int kGap = 6 + kFormat.mantissa_bits - kFormat.bits;  // exponent bits that fp16 has and this format lacks
   constexpr int kFields = -0x8000 | ((1 << (kFormat.bits - 1)) - 1) << (10 - kFormat.mantissa_bits);
   return hn::And(hn::ShiftRight<kGap>(hn::ShiftLeft<16 - kFormat.bits - 8 * kByte>(codes)),
-                 hn::Set(hn::DFromV<Words>(), kFields));
+                 hn::Set(hn::DFromV<T>(), kFields));
 }
 HWY_INLINE Floats widen_halves(hn::Vec<decltype(kHalves)> halves) {
   return hn::PromoteTo(kF32, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), halves));
@@ -120,18 +122,37 @@ HWY_INLINE Bytes four_sixes(const uint8_t* units, int quad) {
   return hn::BitCast(kU8, quad % 4 < 3 ? unit(quad % 4) : fourth_sixes(unit(0), unit(1), unit(2)));
 }
 
-// What takes the INT4 codes of a vector of rows to their value plus 15, in each byte.
+#if HWY_TARGET == HWY_AVX3
+// The even or the odd bytes, each in the low bits of a word.
+HWY_INLINE Words half_of(Bytes codes, bool odd) {
+  return odd ? hn::ShiftRight<8>(hn::BitCast(kU16, codes)) : hn::BitCast(kU16, codes);
+}
+
+// Both ignore the bits of an index that lie above the table.
+HWY_INLINE Ints look_up(const std::array<uint16_t, 32>& table, Words indices) {
+  return Ints{_mm512_permutexvar_epi16(indices.raw, hn::LoadU(kU16, table.data()).raw)};
+}
+HWY_INLINE Ints look_up(const std::array<uint16_t, 64>& table, Words indices) {
+  return Ints{
+      _mm512_permutex2var_epi16(hn::LoadU(kU16, table.data()).raw, indices.raw, hn::LoadU(kU16, &table[32]).raw)};
+}
+#endif
+
+// What takes the INT4 codes of a vector of rows to their value plus kInt4Offset, in each byte.
 HWY_INLINE Bytes int4_shift(const PanelCursor& cursor, int vector) {
-  const Ints shift = hn::Sub(hn::Set(kI32, 15), cursor.zero_points(Element::kInt4, vector));
+  const Ints shift = hn::Sub(hn::Set(kI32, kInt4Offset), cursor.zero_points(Element::kInt4, vector));
   return hn::BitCast(kU8, hn::Mul(shift, hn::Set(kI32, 0x01010101)));
+}
+
+HWY_INLINE Bytes byte_table(const int8_t (&entries)[16]) {
+  return hn::BitCast(kU8, hn::LoadDup128(hn::Repartition<int8_t, FloatTag>(), entries));
 }
 
 // Twice the value of each E2M1 code, which is a whole number, plus kOffset.
 template <int kOffset>
 HWY_INLINE Bytes doubled_e2m1(Bytes codes) {
   alignas(16) static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  const Bytes table = hn::BitCast(kU8, hn::LoadDup128(hn::Repartition<int8_t, FloatTag>(), kDoubled));
-  return hn::TableLookupBytes(hn::Add(table, hn::Set(kU8, kOffset)), codes);
+  return hn::TableLookupBytes(hn::Add(byte_table(kDoubled), hn::Set(kU8, kOffset)), codes);
 }
 
 }  // namespace nybble::cpu::HWY_NAMESPACE

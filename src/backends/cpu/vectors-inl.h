@@ -29,6 +29,7 @@ constexpr hn::Repartition<int16_t, FloatTag> kI16;
 constexpr hn::Repartition<uint16_t, FloatTag> kU16;
 constexpr hn::Repartition<uint8_t, FloatTag> kU8;
 using Ints = hn::Vec<decltype(kI32)>;
+using Words = hn::Vec<decltype(kU16)>;
 using Bytes = hn::Vec<decltype(kU8)>;
 
 constexpr int kLanes = hn::MaxLanes(kF32);
