@@ -77,6 +77,13 @@ struct NarrowDot {
   static HWY_INLINE Ints finish(Sum sum) { return Ints{NYBBLE_INTRINSIC(madd_epi16)(sum.raw, hn::Set(kI16, 1).raw)}; }
 };
 
+// For weights of at most 127 with their offset, so that the sum of two products fits 16 bits.
+struct PairDot : QuadDot {
+  static HWY_INLINE void add(Sum& sum, Ints weights, Ints inputs) {
+    sum = pinned(hn::Add(sum, NarrowDot::finish(Ints{NYBBLE_INTRINSIC(maddubs_epi16)(weights.raw, inputs.raw)})));
+  }
+};
+
 // For 8-bit weights, whose products would saturate the byte instruction: both sides are 16 bits wide.
 struct WideDot {
   using Code = int16_t;
@@ -156,6 +163,7 @@ struct WideDot {
   }
 };
 
+using PairDot = WideDot;
 using FusedWideDot = WideDot;
 
 HWY_INLINE Ints byte_products(Bytes a, Bytes b, bool odd) {

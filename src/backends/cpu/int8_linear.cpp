@@ -51,23 +51,28 @@ class Int4Weights {
   Bytes shift_;
 };
 
-// Formats that decode to a whole byte give the bytes of four inputs at a time, with an offset of 128.
+// Formats that decode to a whole byte give the bytes of four inputs at a time, with their offset.
 struct Int8Bytes {
+  static constexpr int kOffset = 128;
   static constexpr float kStep = 1;
   static HWY_INLINE Bytes load(const uint8_t* units, int quad) { return hn::LoadU(kU8, units + quad * kUnitStride); }
 };
 
 // Eight times an E2M3 value is a whole number, which for the first 16 codes is the code itself.
 struct E2m3Bytes {
+  static constexpr int kOffset = 64;
   static constexpr float kStep = 0.125F;
   static HWY_INLINE Bytes load(const uint8_t* units, int quad) {
     const Bytes codes = four_sixes(units, quad);
     alignas(16) static constexpr uint8_t kUpper[16] = {16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60};
-    const Bytes low = hn::And(codes, hn::Set(kU8, 15));
-    const Bytes magnitude = hn::IfThenElse(hn::TestBit(codes, hn::Set(kU8, 16)),
-                                           hn::TableLookupBytes(hn::LoadDup128(kU8, kUpper), low), low);
-    const Bytes offset = hn::Set(kU8, 128);
-    return hn::IfThenElse(hn::TestBit(codes, hn::Set(kU8, 32)), hn::Sub(offset, magnitude), hn::Add(offset, magnitude));
+    const Bytes low = hn::And(codes, hn::Set(kU8, 31));
+    const Bytes magnitude =
+        hn::Max(low, hn::TableLookupBytesOr0(hn::LoadDup128(kU8, kUpper), hn::Sub(low, hn::Set(kU8, 16))));
+    constexpr hn::RebindToSigned<decltype(kU8)> kI8;
+    const auto signs = hn::BitCast(kI8, hn::ShiftLeft<2>(hn::BitCast(kU16, codes)));
+    const Bytes offset = hn::Set(kU8, kOffset);
+    return hn::BitCast(kU8, hn::IfNegativeThenElse(signs, hn::BitCast(kI8, hn::Sub(offset, magnitude)),
+                                                   hn::BitCast(kI8, hn::Add(offset, magnitude))));
   }
 };
 
@@ -75,13 +80,13 @@ template <typename Source, typename Code>
 class ByteWeights {
  public:
   static constexpr bool kSigned = HWY_ARCH_ARM && sizeof(Code) == 1;
-  static constexpr int kOffset = kSigned ? 0 : 128;
+  static constexpr int kOffset = kSigned ? 0 : Source::kOffset;
   static constexpr float kStep = Source::kStep;
 
   HWY_INLINE void start(const PanelCursor& cursor, int vector) { units_ = cursor.codes() + vector * kVectorBytes; }
   HWY_INLINE Ints load(int step) const {
     const Bytes bytes = Source::load(units_, step / sizeof(Code));
-    if constexpr (sizeof(Code) == 1) return hn::BitCast(kI32, hn::Xor(bytes, hn::Set(kU8, kSigned ? 0x80 : 0)));
+    if constexpr (sizeof(Code) == 1) return hn::BitCast(kI32, hn::Sub(bytes, hn::Set(kU8, Source::kOffset - kOffset)));
     // A unit's first and third byte, then its second and fourth.
     const auto pairs = hn::BitCast(kU16, bytes);
     return hn::BitCast(kI32, step % 2 == 0 ? hn::And(pairs, hn::Set(kU16, 0xFF)) : hn::ShiftRight<8>(pairs));
@@ -218,7 +223,7 @@ std::unique_ptr<Linear> load_nibbles(const Context& context, const LinearBank& b
   return whole_blocks ? load_as<Weights, Dot>(context, bank) : load_as<Weights, Dot, kNvBlock>(context, bank);
 }
 
-template <typename Dot4, typename Dot8, typename Dot16>
+template <typename Dot4, typename Dot7, typename Dot8, typename Dot16>
 std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank) {
   const WeightFormat& format = bank.problem().scheme.weights;
   switch (format.element) {
@@ -230,7 +235,7 @@ std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank
       if (format.zero_points) return load_as<ShiftedInt8Weights, Dot16>(context, bank);
       return load_as<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>(context, bank);
     case Element::kE2M3:
-      return load_as<ByteWeights<E2m3Bytes, typename Dot8::Code>, Dot8>(context, bank);
+      return load_as<ByteWeights<E2m3Bytes, typename Dot7::Code>, Dot7>(context, bank);
     case Element::kE3M2:
       return load_as<E3m2Weights, Dot16>(context, bank);
     default:
@@ -240,9 +245,9 @@ std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank
 
 std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
 #if HWY_TARGET != HWY_SSE4
-  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot, FusedWideDot>(context, bank);
+  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot, QuadDot, FusedWideDot>(context, bank);
 #endif
-  return load_with<NarrowDot, WideDot, WideDot>(context, bank);
+  return load_with<NarrowDot, PairDot, WideDot, WideDot>(context, bank);
 }
 
 }  // namespace
