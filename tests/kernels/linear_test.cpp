@@ -98,7 +98,8 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
       random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
       random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true)};
   for (const Scheme& scheme : schemes()) {
-    layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, true));
+    // Among so many inputs, the last bit of a norm would flip some code of a rounding that follows it.
+    layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, !scheme.activations));
     layers.push_back(random_layer(scheme, {19}, 19008, Epilogue::kAccumulate, false));
   }
   for (const LinearLayer& layer : layers) {

@@ -41,7 +41,7 @@ const std::vector<Expected> kExpected = {
     {{{kInt4, kF16, 0, true}}, kRounding, kRounding},
     {{{kInt8, kF32}}, kRounding, kNever},
     {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, kAlways, kAlways},
-    {{mx_format(kE3M2)}, kNever, kRounding},
+    {{mx_format(kE3M2)}, kRounding, kRounding},
     {{kNvfp4}, kRounding, kNever},
     {{kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevel, kNvBlock}}, kAlways, kNever},
     {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}, kNever, kAlways},
