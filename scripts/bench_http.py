@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in [("port", 8000), ("input-len", 128), ("output-len", 128), ("concurrency", 256)]:
         parser.add_argument(f"--{flag}", type=int, default=default)
-    # Fewer ids load the experts less evenly, which is other work than `nybble bench` does.
+    # `nybble bench` draws from the whole vocabulary, and a model with experts runs slower on fewer ids.
     parser.add_argument("--ids", type=int, default=128, help="prompts draw from so many; give the vocabulary's size")
     options = parser.parse_args()
     asyncio.run(tokens_a_second(options))
