@@ -22,3 +22,12 @@ function(nybble_layer name)
   target_include_directories(nybble_${name} PUBLIC ${root})
   target_link_libraries(nybble_${name} PUBLIC ${layer_USES} PRIVATE nybble_flags ${layer_PRIVATE_USES})
 endfunction()
+
+# nybble_embed(TARGET NAME.EXT) lets the target's sources include NAME.inc, which is the file as a string literal.
+function(nybble_embed target file)
+  get_filename_component(name ${file} NAME_WE)
+  file(READ ${file} text)
+  file(CONFIGURE OUTPUT ${name}.inc CONTENT "R\"embedded(@text@)embedded\"\n" @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()

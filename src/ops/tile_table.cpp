@@ -14,6 +14,9 @@ namespace nybble {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr const char* kShippedTiles =
+#include "shipped_tiles.inc"
+    ;
 
 Setting load_document(const std::filesystem::path& file) {
   Setting document = Setting::load_if_present(file);
@@ -71,7 +74,8 @@ TileKey TileKey::of(const std::string& platform, const std::string& kernel, cons
 }
 
 TileTable::TileTable(const std::filesystem::path& file) {
-  for (const Setting& row : load_document(file)["tiles"].items()) rows_.push_back(read_row(row));
+  for (const Setting& document : {load_document(file), Setting::parse(kShippedTiles, "shipped_tiles.json")})
+    std::ranges::transform(document["tiles"].items(), std::back_inserter(rows_), read_row);
 }
 
 TileChoices TileTable::choices(TileKey layer) const {

@@ -34,7 +34,7 @@ struct TileRow {
 class TileTable {
  public:
   TileTable() = default;
-  // A file that is not there is an empty table.
+  // The file's rows, if it is there, and then those that ship with the program.
   explicit TileTable(const std::filesystem::path& file);
 
   // The first row that matches decides each bucket.

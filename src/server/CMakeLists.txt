@@ -8,9 +8,4 @@ nybble_layer(server
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 # Otherwise Asio's calls return their error code as well as setting it, and clang-tidy wants both looked at.
 set_source_files_properties(http.cpp PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)
-
-# The page is built in, as a string literal.
-file(READ page.html page)
-file(CONFIGURE OUTPUT page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
-target_include_directories(nybble_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+nybble_embed(nybble_server page.html)

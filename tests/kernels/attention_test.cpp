@@ -49,6 +49,7 @@ const std::vector<AttentionLayer> kLayers = also_in_fp8(
      with_sinks(make_layer({8, 1, 64}, false, 64)), with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
      make_layer({3, 1, 576, 0, true}, false, 64), make_layer({18, 1, 88, 0, true}, false, 24),
      make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
+     make_layer({6, 2, 128, 0, false, {32, 128, 3, 0}}, false, 32),
      make_layer({6, 2, 32, 0, false, {40, 24, 5, 2}}, true, 16),
      make_layer({2, 2, 64, 0, false, {32, 5, 40, 0}}, false, 32)});
 

@@ -172,6 +172,33 @@ TEST_P(LinearKernels, GiveTheSameBitsWithEveryTile) {
   }
 }
 
+// A GPU cuts these into segments of K, which a cluster, a lone block and the kernel for one token must add alike.
+TEST_P(LinearKernels, GiveOneTokenTheBitsOfEveryTileOnLongLayers) {
+  const Arithmetic arithmetic{.batch_invariant = true};
+  std::vector<LinearLayer> layers = {
+      random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
+      random_layer({{kInt4, kBF16, 192, true}}, {50}, 2880, Epilogue::kStore, true),
+      random_layer({{kBF16}}, {70003}, 192, Epilogue::kStore, true)};
+  for (const Scheme& scheme : schemes()) {
+    layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, true));
+    layers.push_back(random_layer(scheme, {19}, 19008, Epilogue::kAccumulate, false));
+  }
+  for (const LinearLayer& layer : layers) {
+    constexpr int kRows = 5;
+    const std::vector<float> input = random_values(kRows * layer.problem.inputs, 9);
+    for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+      const Rig rig(platform, arithmetic);
+      const auto linear = rig->load_linear(kernel, layer);
+      const std::vector<float> alone = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, 1}));
+      for (const Tile tile : linear->legal_tiles(kRows)) {
+        linear->tiles = everywhere(tile);
+        EXPECT_TRUE(rows_of(apply(rig, *linear, layer, input), layer.problem.output_columns(), {0, 1}) == alone)
+            << to_string(tile);
+      }
+    });
+  }
+}
+
 // MXFP4 whose second block in each row has a much smaller scale.
 class FaintBlock : public WeightSource {
  public:

@@ -80,22 +80,25 @@ TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
   }
 }
 
-TEST(WarpgroupTiles, TheChoiceIsLegalAndBatchInvarianceKeepsOneSplit) {
+TEST(WarpgroupTiles, TheChoiceIsLegalAndBatchInvarianceKeepsItsSegments) {
   for (const auto& [outputs, inputs] : {std::pair{32, 2880}, {1536, 6144}, {6144, 768}, {151936, 3584}, {67, 100}}) {
     for (const bool invariant : {false, true}) {
       cuda::ProductShape shape{132, invariant, cuda::layout_for(mx_format(Element::kE2M1), inputs).value(), outputs,
                                17};
-      const int first_splits = cuda::k_splits(shape);
+      const cuda::Segments first_segments = cuda::segments_of(shape);
       for (shape.rows = 1; shape.rows < 9000; shape.rows += 1 + shape.rows / 20) {
         const std::vector<Tile> legal = cuda::legal_tiles(shape);
-        ASSERT_EQ(legal.empty(), shape.rows <= 16 && !invariant);
+        ASSERT_EQ(legal.empty(), shape.rows <= (invariant ? 1 : 16));
+        EXPECT_TRUE(!invariant || cuda::segments_of(shape) == first_segments);
         if (legal.empty()) continue;
-        const auto [tile, splits] = cuda::choose_cut(shape, {7, 7});
+        const auto [tile, segments, in_clusters] = cuda::choose_cut(shape, {7, 7});
         EXPECT_THAT(legal, testing::Contains(tile));
-        EXPECT_TRUE(splits >= 1 && splits <= std::min(ceil_div(shape.layout.tiles, 2), cuda::kMostKSplits));
-        EXPECT_TRUE(!invariant || splits == first_splits);
+        ASSERT_TRUE(segments.count >= 1 && segments.count <= cuda::kMostSegments);
+        for (int i = 0; i < segments.count; ++i) EXPECT_LT(segments.starts[i], segments.starts[i + 1]);
+        EXPECT_EQ(segments.starts[segments.count], shape.layout.tiles);
+        EXPECT_TRUE(invariant || in_clusters == (segments.count > 1));
         EXPECT_EQ(cuda::choose_cut(shape, legal.back()).tile, legal.back());
-        EXPECT_EQ(cuda::choose_cut(shape, legal.back()).splits, splits);
+        EXPECT_EQ(cuda::choose_cut(shape, legal.back()).segments, segments);
       }
     }
   }

@@ -7,7 +7,7 @@ endif()
 
 target_sources(nybble_cuda PRIVATE
   attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
-  warpgroup_args.cpp device/attention_warpgroups.cu)
+  warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
@@ -24,7 +24,7 @@ template cudaError_t nybble::cuda::launch_warpgroups_of<nybble::Element::k@eleme
   file(CONFIGURE OUTPUT one_row_${element}.cu @ONLY CONTENT [[
 #include "backends/cuda/device/product_one_row.cuh"
 template cudaError_t nybble::cuda::launch_one_row_of<nybble::Element::k@element@>(
-    const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&);
+    const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&, const Segments&);
 ]])
   list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
   target_sources(nybble_cuda PRIVATE

@@ -1,4 +1,4 @@
-#include "backends/cuda/attention_layout.h"
+#include "backends/cuda/attention_launches.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/context.h"
 
@@ -7,7 +7,8 @@ namespace {
 
 auto* launcher_of(std::string_view kernel, const AttentionProblem& shape) {
   if (kernel == kEmulation) return launch_plain_attention;
-  if (kernel.starts_with(kWarpgroupKernel)) return launch_warpgroup_attention;
+  if (kernel.starts_with(kWarpgroupKernel))
+    return shape.latent ? launch_latent_warpgroup_attention : launch_warpgroup_attention;
   return shape.latent ? launch_latent_attention : launch_attention;
 }
 
@@ -35,10 +36,16 @@ class PagedAttention : public Attention {
              .sinks = keep(layer.sinks),
              .index = {padded_index(layer.problem), ceil_div(limits.context, layer.problem.index.block),
                        norm_of(layer.index_query_norm), norm_of(layer.index_key_norm)},
+             .most_segments = segment_of(limits.context - 1) + 1,
              .arrivals = context.arrivals.as<uint32_t>()};
     context.activations.reserve(sizeof(uint16_t) * limits.rows * args_.shape.heads * args_.channels);
     context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile *
                              partial_floats(args_.channels));
+    if (launch_ == launch_warpgroup_attention && context.queue.batch_invariant) {
+      const int heads = std::min(kHeadsInTile, args_.shape.heads / args_.shape.kv_heads);
+      context.partials.reserve(sizeof(float) * context.queue.multiprocessors * args_.most_segments * heads *
+                               partial_floats(args_.channels));
+    }
     if (!sparse()) return;
     const size_t heads = args_.shape.kv_heads;
     context.index_queries.reserve(sizeof(uint16_t) * limits.rows * heads * args_.index.channels);

@@ -27,6 +27,16 @@ constexpr size_t kv_page_bytes(const AttentionProblem& shape, int channels) {
          (shape.latent ? shape.kv_heads : 2 * shape.kv_heads);
 }
 
+// Under batch invariance the wgmma kernel takes the softmax of each segment of keys by itself, and merges them in order.
+// They grow by a run each, so that a long context has as many as a decode step has blocks to spare.
+inline constexpr int kRunKeys = 128;
+constexpr int segment_start(int segment) { return segment * (segment + 3) / 2 * kRunKeys; }
+constexpr int segment_of(int key) {
+  int segment = 0;
+  while (segment_start(segment + 1) <= key) ++segment;
+  return segment;
+}
+
 // In E4M3, the two halves of every 16 channels alternate. ldmatrix moves pairs of bytes, and in this order the even
 // and the odd bytes of what it gives a lane are each a fragment of mma, with or without its transposition.
 constexpr int fp8_place(int channel) { return channel / 16 * 16 + channel % 8 * 2 + channel % 16 / 8; }

@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/step_upload.h"
 #include "base/error.h"

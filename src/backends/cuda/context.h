@@ -43,10 +43,10 @@ struct Context {
   DeviceStep step;
   Scratch activations;  // a product's prepared input, or attention's queries
   NormalizedRows normalized;
-  Scratch token_scales;
+  Scratch input_scales;
   Scratch rotated;  // two fp32 copies of a product's input
   Scratch dequantized;
-  Scratch partials;
+  Scratch partials;  // of attention, or of a product's segments
   Scratch route_pairs;
   Scratch route_tiles;
   DeviceRoutes routes;

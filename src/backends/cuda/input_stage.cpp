@@ -50,7 +50,8 @@ InputStage::InputStage(Context& context, const LinearBank& bank)
 
   const size_t rows = size_t{1} * context.options.limits.rows * rows_a_token_;
   context.activations.reserve(sizeof(uint16_t) * rows * stride_);
-  context.token_scales.reserve(sizeof(float) * rows);
+  const int groups = has_step_scales(last_.rounding) ? ceil_div(inputs_, kByteStepInputs) : 1;
+  context.input_scales.reserve(sizeof(float) * round_up(rows, size_t{kMostByteRows}) * groups);
   if (dense_ > 0) context.rotated.reserve(2 * sizeof(float) * rows * stride_);
 }
 
@@ -108,11 +109,14 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArg
   }
   const ActivationRounding& rounding = last.rounding;
   const bool bytes = type != Element::kBF16;
-  if (bytes || (rounding.group == 0 && rounding.rule != ScaleRule::kStatic))
-    last.token_scales = context_.token_scales.as<float>();
-  product.token_scales = last.token_scales;
+  if (bytes && has_step_scales(rounding)) {
+    product.group_scales = last.group_scales = context_.input_scales.as<float>();
+    product.group_scales_stride = last.group_scales_stride = round_up(rows, kMostByteRows);
+  } else if (bytes || (rounding.group == 0 && rounding.rule != ScaleRule::kStatic)) {
+    product.token_scales = last.token_scales = context_.input_scales.as<float>();
+  }
   product.input = last.output = {context_.activations.as<void>(), type, inputs_,
-                                 bytes ? round_up(inputs_, 2 * kTileInputs) : stride_};
+                                 bytes ? round_up(inputs_, kByteStepInputs) : stride_};
   // Experts follow their router, which has just normalised the same rows.
   if (repeats_last_norm(input, rows) && product.routes.tiles != nullptr) return;
   check(launch_prologue(context_.queue, last, rows));

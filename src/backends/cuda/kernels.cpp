@@ -80,8 +80,11 @@ constexpr Kernel<AttentionProblem> kWgmmaPaged = {
     [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
       if (Objection objection = needs_hopper(platform)) return objection;
       if (Objection objection = kPaged.objection(platform, problem, arithmetic)) return objection;
-      if (problem.latent || problem.index.dim > 0) return "takes neither a latent cache nor a block index";
       if (problem.fp8) return "takes a bf16 cache";
+      if (problem.index.dim > 0 && (problem.index.block != kRunKeys || padded_head(problem) != 128))
+        return "takes an index only for blocks of 128 keys and heads of 128 channels";
+      if (problem.latent && padded_head(problem) == kWidestLatent) return std::nullopt;
+      if (problem.latent) return fmt::format("takes a latent cache of {}, not {}", kWidestLatent, problem.head_dim);
       if (problem.head_dim <= 128) return std::nullopt;
       return fmt::format("heads of {} channels are wider than 128", problem.head_dim);
     },

@@ -1,12 +1,11 @@
 #pragma once
 
-// What the host asks of the kernels under device/. Pointers are to device memory.
+// What the host asks of the kernels under device/, but for attention. Pointers are to device memory.
 
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 
-#include "backends/cuda/attention_layout.h"
 #include "backends/cuda/weight_layout.h"
 #include "formats/plain_weights.h"
 #include "ops/step.h"
@@ -94,7 +93,7 @@ struct InputConstants {
 
 // Gathers, normalises, multiplies by the gains, rotates and rounds. The output is padded with zeros to its stride.
 // A stored scale is left out of it, and so is one for the whole token, which goes to `token_scales`.
-// An output of E4M3 or int8 always has those scales, and the two halves of every 16 of its inputs alternate.
+// An output of E4M3 or int8 has those scales or else `group_scales`, and the two halves of every 16 inputs alternate.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
@@ -109,6 +108,8 @@ struct PrologueArgs {
   bool rounds = false;
   ActivationRounding rounding;  // groups are powers of two from 8 to 256
   float* token_scales = nullptr;
+  float* group_scales = nullptr;  // [group][row]
+  int group_scales_stride = 0;
 };
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows);
 
@@ -124,6 +125,8 @@ struct ProductArgs {
   Gating gating;
   Matrix input;  // bf16, with zeros up to the end of the last tile; or bytes, up to that of the last two
   const float* token_scales = nullptr;
+  const float* group_scales = nullptr;  // the prologue's, padded to whole tiles of rows
+  int group_scales_stride = 0;
   Matrix output;
   int rows = 0;  // of the output
   // For a bank of experts, whose rows are pairs.
@@ -165,63 +168,6 @@ cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, R
 cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args);
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
                                  const Matrix& output);
-
-inline constexpr int kMostSplits = 32;
-inline constexpr int kHeadsInTile = 16;
-
-// Rows whose blocks are scored at a time, which bounds the scratch.
-inline constexpr int kIndexSlabRows = 1024;
-
-struct HeadNorm {
-  const float* weight = nullptr;
-  float epsilon = 0;
-};
-
-struct IndexArgs {
-  int channels = 0;
-  int most_blocks = 0;
-  HeadNorm query_norm;
-  HeadNorm key_norm;
-  uint16_t* queries = nullptr;     // [row][KV head][channel]
-  uint16_t* cache = nullptr;       // [page][token][channel]
-  uint32_t* block_keys = nullptr;  // [row of the slab][KV head][block]
-  int32_t* kept = nullptr;         // [row][KV head][place]
-};
-
-struct AttentionArgs {
-  DeviceStep step;
-  AttentionProblem shape;
-  int channels = 0;  // of a head in the cache and in `queries`
-  int kv_kind = 0;
-  float score_scale = 1;  // times the scale of the keys
-  KvScales kv_scales;
-  const float* frequencies = nullptr;
-  int rotated_pairs = 0;
-  float rope_factor = 1;
-  HeadNorm query_norm;
-  HeadNorm key_norm;
-  const float* sinks = nullptr;
-  IndexArgs index;
-  Matrix qkv;
-  uint16_t* queries = nullptr;  // [row][head][channel]
-  void* cache = nullptr;
-  float* partials = nullptr;     // for each of partial_blocks(), [kHeadsInTile][partial_floats()]
-  uint32_t* arrivals = nullptr;  // zero between launches
-  Matrix output;
-};
-constexpr int partial_floats(int channels) { return channels + 4; }
-// Decoding is split by keys only while that takes no more blocks than this.
-constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
-constexpr int key_splits(const Queue& queue, int blocks) {
-  return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMostSplits});
-}
-cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);
 
 // One an output; zero between steps, but for the filter's fields.
 struct DrawState {

@@ -153,6 +153,7 @@ class FusedLinear : public PreparedLinear {
              outputs_, bank.problem().inputs);
     }
     if (routing_) context.expert_products = std::min(context.expert_products, products_);
+    if (warpgroups && context.queue.batch_invariant) context.partials.reserve(parked_bytes(context.queue));
     if (!dummy) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
                                weights_.size() / layout_.strip_bytes));
@@ -207,10 +208,10 @@ class FusedLinear : public PreparedLinear {
     product.layout = layout_;
     product.member_bytes = layout_.bytes(outputs_);
     const ProductCut cut = cut_for(tokens);
-    if (tokens == 1 && cut.tile == Tile{} && products_ != Products::kMma && fits_one_row(layout_)) {
+    if (products_ != Products::kMma && takes_one_row_kernel(shape_of(tokens))) {
       const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, product);
       with_element(layout_.element,
-                   [&]<Element kElement>() { return launch_one_row_of<kElement>(context().queue, product, prologue); });
+                   [&]<Element kElement>() { return launch_one_row_of<kElement>(context().queue, product, prologue, cut.segments); });
       return;
     }
     input_stage().apply(input, tokens, input_type(cut), product);
@@ -218,7 +219,8 @@ class FusedLinear : public PreparedLinear {
       launch_product(context().queue, product);
       return;
     }
-    const WarpgroupArgs args = warpgroup_args(product, weights_.size() / product.member_bytes, cut);
+    WarpgroupArgs args = warpgroup_args(product, weights_.size() / product.member_bytes, cut);
+    args.parked_sums = context().partials.as<float4>();
     with_element(layout_.element,
                  [&]<Element kElement>() { return launch_warpgroups_of<kElement>(context().queue, args); });
   }

@@ -33,19 +33,20 @@ CUtensorMap map_of(const void* data, CUtensorMapDataType type, std::array<int, 2
 
 }  // namespace
 
-WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, ProductCut cut) {
+WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, const ProductCut& cut) {
   const Tile tile = cut.tile;
   const WeightLayout& layout = product.layout;
   const bool routed = product.routes.tiles != nullptr;
   const int tiles_a_step = product.has_byte_input() ? 2 : 1;
-  // Codes that are bytes already have a scale for the whole row.
-  const bool has_records = !product.has_byte_input() || layout.scaling == Scaling::kFolded;
+  // A step of bytes has two records of MX scales, one of a block's, or none where a scale serves the whole row.
+  const int records_a_step = layout.scaling == Scaling::kFolded
+                                 ? tiles_a_step
+                                 : (!product.has_byte_input() || product.group_scales != nullptr ? 1 : 0);
+  const int steps_a_record = ceil_div(layout.tiles_per_record, tiles_a_step);
   WarpgroupArgs args{.product = product,
-                     .tile = tile,
-                     .splits = cut.splits,
-                     .steps = ceil_div(layout.tiles, tiles_a_step),
-                     .record_bytes = has_records ? tiles_a_step * layout.record_bytes : 0,
-                     .records_a_half_step = (1U << 31) / layout.tiles_per_record,
+                     .cut = cut,
+                     .record_bytes = records_a_step * layout.record_bytes,
+                     .records_a_half_step = (1U << 31) / steps_a_record,
                      .row_tiles = routed ? product.routes.most_tiles : ceil_div(product.rows, tile.rows),
                      .weight_blocks = ceil_div(product.outputs, tile.outputs),
                      .band = routed ? 1 : 8};
@@ -58,7 +59,7 @@ WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, ProductCut
   if (args.record_bytes > 0) args.records = weights_map({layout.records_at, layout.terms_at}, args.record_bytes);
   if (!routed) {
     // Bytes go in pairs.
-    args.tokens = map_of(product.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {args.steps * kTileInputs, product.rows},
+    args.tokens = map_of(product.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {ceil_div(layout.tiles, tiles_a_step) * kTileInputs, product.rows},
                          product.input.stride * bit_width(product.input.type) / 8, {kTileInputs, tile.rows},
                          CU_TENSOR_MAP_SWIZZLE_128B);
   }

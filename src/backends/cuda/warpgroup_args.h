@@ -16,9 +16,8 @@ struct WarpgroupArgs {
   CUtensorMap records;
   CUtensorMap tokens;  // unused for experts
   ProductArgs product;
-  Tile tile;
-  int splits = 1;
-  int steps = 0;                     // through K: a tile each, or two for an input of bytes
+  ProductCut cut;
+  float4* parked_sums = nullptr;     // parked_bytes() of them, where a block takes several segments
   int record_bytes = 0;              // of a strip in a step
   uint32_t records_a_half_step = 0;  // over 2^32, since division is slow
   int row_tiles = 0;
@@ -26,7 +25,11 @@ struct WarpgroupArgs {
   int band = 1;  // row tiles that go through the weights together
 };
 
-WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, ProductCut cut);
+constexpr size_t parked_bytes(const Queue& queue) {
+  return sizeof(float) * queue.multiprocessors * kWarpgroupTiles.back().outputs * kWarpgroupTiles.back().rows;
+}
+
+WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, const ProductCut& cut);
 
 template <Element kElement>
 cudaError_t launch_warpgroups_of(const Queue& queue, const WarpgroupArgs& args);

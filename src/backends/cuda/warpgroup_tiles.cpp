@@ -1,13 +1,15 @@
 #include "backends/cuda/warpgroup_tiles.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace nybble::cuda {
 namespace {
 
 // In nanoseconds, fitted to an H100's times for every tile and split of eight layer shapes, in INT4, MXFP8 and W4A4.
-double estimated_time(const ProductShape& shape, Tile tile, int splits) {
+double estimated_time(const ProductShape& shape, Tile tile, int segments, bool in_clusters) {
+  const int splits = in_clusters ? segments : 1;
   // A cluster stays within a group of multiprocessors, so larger ones reach only 112 of the 132.
   const int multiprocessors = std::max(1, splits <= 2 ? shape.multiprocessors : shape.multiprocessors * 112 / 132);
   const int blocks = ceil_div(shape.outputs, tile.outputs) * ceil_div(shape.rows, tile.rows) * splits;
@@ -21,8 +23,8 @@ double estimated_time(const ProductShape& shape, Tile tile, int splits) {
   const double busy = std::max({multiplying, 1.9 * tile.outputs, 0.017 * loaded_bytes});
   const double a_step = std::max(ceil_div(blocks, multiprocessors) * busy, rounds * (busy + 10));
   const double writing = 600 + 0.1 * sums;
-  const double adding_splits = splits > 1 ? 610 + 0.13 * sums + 100 * splits : 0;
-  return ceil_div(shape.layout.tiles, splits) * a_step + rounds * (writing + adding_splits);
+  const double adding = in_clusters ? 610 + 0.13 * sums + 100 * splits : (segments - 1) * (300 + 0.06 * sums);
+  return ceil_div(shape.layout.tiles, splits) * a_step + rounds * (writing + adding);
 }
 
 // How many of the router's tiles are in use is not known here, so this goes by times of gpt-oss and MiniMax-M3.
@@ -31,53 +33,85 @@ Tile usual_expert_tile(const ProductShape& shape) {
   return {wide ? 256 : 128, shape.expert_rows};
 }
 
-bool is_legal(const ProductShape& shape, Tile tile, int splits) {
+bool fits_clusters(Tile tile) { return tile.rows <= kMostClusterRows; }
+
+bool is_legal(const ProductShape& shape, Tile tile, int segments) {
+  if (takes_one_row_kernel(shape)) return false;
   if (shape.expert_rows > 0) return tile.rows == shape.expert_rows;
-  if (shape.rows <= kMostFewRows && !shape.batch_invariant) return false;
-  return (splits == 1 || tile.rows <= kMostSplitRows) && (!shape.bytes || tile.rows <= kMostByteRows);
+  if (shape.bytes && tile.rows > kMostByteRows) return false;
+  return shape.batch_invariant || (shape.rows > kMostFewRows && (segments == 1 || fits_clusters(tile)));
+}
+
+// Only batch invariance asks for segments where the tiles alone would fill the GPU.
+bool runs_in_clusters(const ProductShape& shape, Tile tile, int segments) {
+  if (segments == 1 || !fits_clusters(tile)) return false;
+  return !shape.batch_invariant ||
+         estimated_time(shape, tile, segments, true) < estimated_time(shape, tile, segments, false);
 }
 
 // With its time. Empty if none is legal.
-std::pair<Tile, double> fastest_tile(const ProductShape& shape, int splits) {
+std::pair<Tile, double> fastest_tile(const ProductShape& shape, int segments) {
   std::pair<Tile, double> best = {{}, INFINITY};
   for (const Tile tile : kWarpgroupTiles) {
-    if (!is_legal(shape, tile, splits)) continue;
-    if (const double time = estimated_time(shape, tile, splits); time < best.second) best = {tile, time};
+    if (!is_legal(shape, tile, segments)) continue;
+    const double time = estimated_time(shape, tile, segments, runs_in_clusters(shape, tile, segments));
+    if (time < best.second) best = {tile, time};
   }
   return best;
 }
 
-}  // namespace
-
-int k_splits(ProductShape shape) {
+int count_segments(ProductShape shape) {
   constexpr int kTypicalRows = 32;
-  constexpr int kLeastTiles = 4;
   if (shape.expert_rows > 0) return 1;
   if (shape.batch_invariant) shape.rows = kTypicalRows;
-  const int most = std::clamp(shape.layout.tiles / kLeastTiles, 1, kMostKSplits);
+  // Segments cost a long prompt more than they gain where the outputs alone fill the GPU.
+  if (shape.batch_invariant && shape.outputs > 128 * shape.multiprocessors) return 1;
+  const int most = std::clamp(shape.layout.tiles / kLeastSegmentTiles, 1, kMostSegments);
   std::pair best = {fastest_tile(shape, 1).second, 1};
-  for (int splits = 2; splits <= most; ++splits) best = std::min(best, {fastest_tile(shape, splits).second, splits});
+  for (int count = 2; count <= most; ++count) best = std::min(best, {fastest_tile(shape, count).second, count});
   return best.second;
 }
 
+}  // namespace
+
+Segments segments_of(ProductShape shape) {
+  const int steps = ceil_div(shape.layout.tiles, shape.bytes ? 2 : 1);
+  // The kernel for one row must find the same segments among its runs of tiles.
+  const int unit = shape.batch_invariant && !shape.bytes ? kLeastSegmentTiles : 1;
+  Segments segments{count_segments(shape)};
+  for (int i = 1; i <= segments.count; ++i)
+    segments.starts[i] = std::min(steps, ceil_div(steps, unit) * i / segments.count * unit);
+  return segments;
+}
+
+// Its input stays in shared memory, and a shift finds a tile's record. It cannot match the sums of FP8 tensor cores.
+bool takes_one_row_kernel(const ProductShape& shape) {
+  const WeightLayout& layout = shape.layout;
+  return shape.rows == 1 && !(shape.bytes && shape.batch_invariant) && layout.tiles <= 1024 &&
+         (layout.tiles_per_record == layout.tiles || std::has_single_bit<unsigned>(layout.tiles_per_record));
+}
+
 std::vector<Tile> legal_tiles(const ProductShape& shape) {
-  const int splits = k_splits(shape);
+  const int segments = count_segments(shape);
   std::vector<Tile> tiles;
   std::ranges::copy_if(kWarpgroupTiles, std::back_inserter(tiles),
-                       [&](Tile tile) { return is_legal(shape, tile, splits); });
+                       [&](Tile tile) { return is_legal(shape, tile, segments); });
   return tiles;
 }
 
 ProductCut choose_cut(const ProductShape& shape, Tile wanted) {
-  const int splits = k_splits(shape);
+  const Segments segments = segments_of(shape);
   const auto fits = [&](Tile tile) {
-    return std::ranges::find(kWarpgroupTiles, tile) != kWarpgroupTiles.end() && is_legal(shape, tile, splits);
+    return std::ranges::find(kWarpgroupTiles, tile) != kWarpgroupTiles.end() && is_legal(shape, tile, segments.count);
   };
-  if (shape.expert_rows == 0) return {fits(wanted) ? wanted : fastest_tile(shape, splits).first, splits};
-  for (const Tile tile : {Tile{wanted.outputs, shape.expert_rows}, usual_expert_tile(shape)}) {
-    if (fits(tile)) return {tile};
+  if (shape.expert_rows == 0) {
+    const Tile tile = fits(wanted) ? wanted : fastest_tile(shape, segments.count).first;
+    return {tile, segments, tile != Tile{} && runs_in_clusters(shape, tile, segments.count)};
   }
-  return {};
+  for (const Tile tile : {Tile{wanted.outputs, shape.expert_rows}, usual_expert_tile(shape)}) {
+    if (fits(tile)) return {tile, segments};
+  }
+  return {{}, segments};
 }
 
 int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, Products products) {

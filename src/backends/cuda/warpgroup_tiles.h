@@ -1,6 +1,6 @@
 #pragma once
 
-// How the wgmma product is cut up: its tiles, its splits of K, and the rows that an expert's tile takes.
+// How the wgmma product is cut up: its tiles, its segments of K, and the rows that an expert's tile takes.
 
 #include <array>
 #include <vector>
@@ -15,9 +15,10 @@ inline constexpr auto kWarpgroupTiles = std::to_array<Tile>(
     {{128, 16}, {256, 16}, {128, 32}, {256, 32}, {128, 64}, {256, 64}, {128, 128}, {256, 128}, {256, 160}, {256, 192}});
 
 inline constexpr int kMostFewRows = 16;
-inline constexpr int kMostSplitRows = 128;
+inline constexpr int kMostClusterRows = 128;
 inline constexpr int kMostByteRows = 128;  // FP8 needs registers for two sets of sums
-inline constexpr int kMostKSplits = 8;     // the largest cluster that every Hopper card has
+inline constexpr int kMostSegments = 8;    // the largest cluster that every Hopper card has
+inline constexpr int kLeastSegmentTiles = 4;
 
 // Small tiles leave registers and shared memory for a second block, or for the next kernel.
 constexpr int blocks_a_multiprocessor(Tile tile, bool bytes) {
@@ -38,13 +39,23 @@ struct ProductShape {
   bool bytes = false;   // on the 8-bit tensor cores
 };
 
+// Each segment of K is summed by the tensor cores from zero, and then the segments are added in order.
+struct Segments {
+  int count = 1;
+  int starts[kMostSegments + 1] = {};  // and the end; in steps of one tile, or of two for bytes
+
+  bool operator==(const Segments&) const = default;
+};
+
 struct ProductCut {
   Tile tile;  // empty where mma.sync runs instead
-  int splits = 1;
+  Segments segments;
+  bool in_clusters = false;  // a block for each segment; if not, a block takes them in turn
 };
 
 // This decides the order of the sums. So it never follows a stored tile, nor the rows under batch invariance.
-int k_splits(ProductShape shape);
+Segments segments_of(ProductShape shape);
+bool takes_one_row_kernel(const ProductShape& shape);
 std::vector<Tile> legal_tiles(const ProductShape& shape);
 // With `wanted` if that is legal, or else the tile that should be fastest.
 ProductCut choose_cut(const ProductShape& shape, Tile wanted);

@@ -27,8 +27,9 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   layout.record_bytes = record_bytes(layout.element, layout.scaling, layout.zero_points);
   layout.records_at = layout.tiles * tile_bytes(layout.element);
   layout.terms_at = layout.records_at + ceil_div(layout.tiles, layout.tiles_per_record) * layout.record_bytes;
-  // Strips start on a line of the cache.
-  layout.strip_bytes = round_up(layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms)), 128);
+  // Strips start on a line of the cache, where that adds less than 1%.
+  const int bytes = layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms));
+  layout.strip_bytes = round_up(bytes, 128) - bytes < bytes / 100 ? round_up(bytes, 128) : bytes;
   return layout;
 }
 
@@ -36,6 +37,8 @@ bool fits_byte_products(const Scheme& scheme, int inputs) {
   if (!scheme.activations) return false;
   const WeightFormat& weights = scheme.weights;
   const ActivationRounding& rounding = *scheme.activations;
+  if (has_step_scales(rounding))
+    return weights.element == Element::kE4M3 && (weights.groups(inputs) == 1 || weights.group % kByteStepInputs == 0) && !weights.is_mx();
   const bool row_scales = holds(Scaling::kNone, weights, inputs) && !weights.is_mx();
   if (weights.element == Element::kInt8)
     return row_scales && rounding.element == Element::kInt8 && rounding.group == 0 && !rounding.has_zero_point();

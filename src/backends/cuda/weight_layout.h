@@ -20,6 +20,7 @@ namespace nybble::cuda {
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kTileInputs = 64;
+inline constexpr int kByteStepInputs = 2 * kTileInputs;
 
 // What multiplies a decoded element in registers, before the product.
 enum class Scaling {
@@ -109,6 +110,11 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs);
 
 constexpr bool is_mx(const ActivationRounding& rounding) {
   return is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock;
+}
+
+// Whether FP8 activations have a float scale for each step of the 8-bit products.
+constexpr bool has_step_scales(const ActivationRounding& rounding) {
+  return rounding.element == Element::kE4M3 && rounding.rule == ScaleRule::kAbsMax && rounding.group == kByteStepInputs;
 }
 
 // Whether both sides of a product fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.

@@ -119,9 +119,8 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   if (kSparse) wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const SequenceSpan span = kSparse ? span_of(args, blockIdx.x)
-                                    : args.step.sequences[args.step.tiles[args.step.query_tiles + blockIdx.x].sequence];
-  const int row = kSparse ? blockIdx.x : span.first_row;
+  const int row = row_of_block(args);
+  const SequenceSpan span = span_of(args, row);
   const int group = args.shape.heads / args.shape.kv_heads;
   const int kv_head = blockIdx.y % args.shape.kv_heads;
   const int heads_before = blockIdx.y / args.shape.kv_heads * kHeadsInTile;
@@ -217,6 +216,7 @@ cudaError_t with_cache(const AttentionArgs& args, const auto& launch) {
 
 cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args) {
   return with_cache(args, [&]<typename Stored, int kChannels>() {
+    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, true>(queue, args, args.step.decoding);
     return launch_rows<Stored, kChannels, false>(queue, args, args.step.decoding);
   });
 }

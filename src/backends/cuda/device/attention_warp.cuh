@@ -7,9 +7,32 @@ namespace nybble::cuda {
 inline constexpr float kNoScore = -1e30F;
 inline constexpr float kLog2E = 1.44269504F;
 
+NYBBLE_DEVICE float fast_exp2(float power) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(power));
+  return value;
+}
+
+// The factors that bring two results of a softmax to the higher of their highest scores.
+class Merger {
+ public:
+  NYBBLE_DEVICE Merger(float earlier, float later)
+      : highest(fmaxf(earlier, later)), of_earlier_(fast_exp2(earlier - highest)), of_later_(fast_exp2(later - highest)) {}
+
+  NYBBLE_DEVICE float operator()(float earlier, float later) const {
+    return fmaf(later, of_later_, __fmul_rn(earlier, of_earlier_));
+  }
+
+  float highest;
+
+ private:
+  float of_earlier_;
+  float of_later_;
+};
+
 // A sink joins the total once, at the very end.
 NYBBLE_DEVICE float with_sink(const AttentionArgs& args, int head, float highest, float total) {
-  return args.sinks == nullptr ? total : total + exp2f(__ldg(args.sinks + head) * kLog2E - highest);
+  return args.sinks == nullptr ? total : total + fast_exp2(fmaf(__ldg(args.sinks + head), kLog2E, -highest));
 }
 
 // The odd bytes of a word of E4M3 as a pair of bf16, exactly. sm_80 has no instruction for this.
@@ -190,18 +213,13 @@ struct Partial {
         values[i] = *reinterpret_cast<const float4*>(part + channel);
         scores[i] = *reinterpret_cast<const float2*>(part + channels);
       }
-      const float before = highest;
-#pragma unroll
-      for (const float2& score : scores) highest = fmaxf(highest, score.x);
-      const float shrink = exp2f(before - highest);
-      sums = {sums.x * shrink, sums.y * shrink, sums.z * shrink, sums.w * shrink};
-      total *= shrink;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = first + i < count ? exp2f(scores[i].x - highest) : 0;
+        const Merger merge(highest, first + i < count ? scores[i].x : -INFINITY);
         const float4& v = values[i];
-        sums = {sums.x + weight * v.x, sums.y + weight * v.y, sums.z + weight * v.z, sums.w + weight * v.w};
-        total += weight * scores[i].y;
+        sums = {merge(sums.x, v.x), merge(sums.y, v.y), merge(sums.z, v.z), merge(sums.w, v.w)};
+        total = merge(total, scores[i].y);
+        highest = merge.highest;
       }
     }
   }

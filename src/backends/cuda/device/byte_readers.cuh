@@ -33,6 +33,19 @@ class ByteReader {
   uint4 words_[4];
 };
 
+// E4M3 with a scale for each row and step, against tokens that have one too.
+class BlockByteReader : public ByteReader<Element::kE4M3> {
+ public:
+  static constexpr int kRecordBytes = record_bytes(Element::kE4M3, Scaling::kGroup64, false);
+
+  // Of the lane's two rows. A record makes up for the exponent that bf16 operands lack, and these do not.
+  static NYBBLE_DEVICE float2 row_scales(const uint8_t* record, int lane) {
+    const uint32_t pair = reinterpret_cast<const uint32_t*>(record)[lane / 4];
+    const float factor = power_of_two(-missing_exponent(Element::kE4M3));
+    return {decode_bf16(pair) * factor, decode_bf16(pair >> 16) * factor};
+  }
+};
+
 // MXFP4 as Scaling::kFolded. Each block's scale goes into a table of its eight magnitudes as E5M2.
 template <>
 class ByteReader<Element::kE2M1> {

@@ -57,7 +57,7 @@ NYBBLE_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// Shows ordinary writes of shared memory to the copy engine and to wgmma.
+// Shows new barriers to the copy engine.
 NYBBLE_DEVICE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 NYBBLE_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier) {
@@ -67,7 +67,15 @@ NYBBLE_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
-// A multiple of 16 bytes that is read once. The L2 cache drops it first, and so keeps code and activations.
+// A multiple of 16 bytes.
+NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+// The same for what is read once. The L2 cache drops it first, and so keeps code and activations.
 NYBBLE_DEVICE void stream_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -81,6 +89,22 @@ NYBBLE_DEVICE void stream_bulk(uint32_t to, const void* from, int bytes, uint32_
 // Waits for all blocks of the cluster, but not for their writes to land.
 NYBBLE_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// The L2 cache adds, as add_flushing() does.
+NYBBLE_DEVICE void add_in_memory(float4* to, const float4& value) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y), "f"(value.z),
+               "f"(value.w)
+               : "memory");
+}
+
+// Subnormal numbers become zero.
+NYBBLE_DEVICE float add_flushing(float a, float b) {
+  asm("add.rn.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+NYBBLE_DEVICE float4 add_flushing(const float4& a, const float4& b) {
+  return {add_flushing(a.x, b.x), add_flushing(a.y, b.y), add_flushing(a.z, b.z), add_flushing(a.w, b.w)};
 }
 
 // True in one lane. Behind it the compiler keeps a tensor copy's operands in uniform registers.

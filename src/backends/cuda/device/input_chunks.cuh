@@ -14,13 +14,14 @@ struct Chunk {
   float values[kChunk];
 };
 
-// The arguments, with what the usual rounding would otherwise work out in every thread.
+// The arguments, with what the norm and the usual rounding would otherwise work out in every thread.
 struct Prologue : PrologueArgs {
   explicit Prologue(const PrologueArgs& args)
-      : PrologueArgs(args), element(minifloat(rounding.element)), carry(exponent_carry(element, rounding.rule)) {}
+      : PrologueArgs(args), element(minifloat(rounding.element)), carry(exponent_carry(element, rounding.rule)), inverse_inputs(1.0F / input.columns) {}
 
   Minifloat element;
   uint32_t carry;
+  float inverse_inputs;
 };
 
 NYBBLE_DEVICE Chunk load_floats(const float* from) {
@@ -42,6 +43,16 @@ NYBBLE_DEVICE Chunk load_whole_chunk(const Matrix& matrix, int row, int first) {
 NYBBLE_DEVICE uint4 narrowed(const Chunk& chunk) {
   const float* v = chunk.values;
   return {make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]), make_pair(v[6], v[7])};
+}
+
+NYBBLE_DEVICE float add_squares(const Chunk& chunk, float sum) {
+#pragma unroll
+  for (const float value : chunk.values) sum = fmaf(value, value, sum);
+  return sum;
+}
+
+NYBBLE_DEVICE float inverse_root_mean(const Prologue& args, float squares) {
+  return rsqrtf(fmaf(squares, args.inverse_inputs, args.epsilon));
 }
 
 // The fast transform: first within a thread, then between lanes.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/attention_launches.h"
 #include "backends/cuda/device/primitives.cuh"
 
 namespace nybble::cuda {
@@ -40,6 +41,12 @@ NYBBLE_DEVICE SequenceSpan span_of(const AttentionArgs& args, int row) {
   return args.step.sequences[args.step.sequence_of_row[row]];
 }
 NYBBLE_DEVICE int position_of(const SequenceSpan& span, int row) { return span.first_position + row - span.first_row; }
+
+// For a grid with a block in x for every row of the step, or only for the sequences that have a single row.
+NYBBLE_DEVICE int row_of_block(const AttentionArgs& args) {
+  if (gridDim.x == args.step.rows) return blockIdx.x;
+  return args.step.sequences[args.step.tiles[args.step.query_tiles + blockIdx.x].sequence].first_row;
+}
 
 // Keys before this one were written in earlier steps. A span that starts a page may be a new sequence's, whose cached
 // prefix another sequence of this very step computes.

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_l
   wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const int row = blockIdx.x;
+  const int row = row_of_block(args);
   const SequenceSpan span = span_of(args, row);
   const int position = position_of(span, row);
   const int first_head = blockIdx.y * kHeadsInTile;
@@ -105,15 +105,23 @@ __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_l
   }
 }
 
-}  // namespace
-
-cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args) {
+cudaError_t launch_rows(const Queue& queue, const AttentionArgs& args, int rows) {
   const int warps = args.channels / kLatentSlice;
   const int head_tiles = ceil_div(args.shape.heads, kHeadsInTile);
-  const dim3 grid(args.step.rows, head_tiles, key_splits(queue, args.step.rows * head_tiles));
+  const dim3 grid(rows, head_tiles, key_splits(queue, rows * head_tiles));
   if (args.shape.fp8)
     return launch(queue, attend_latent<uint8_t>, grid, warps * kWarp, warps * kWarpBytes<uint8_t>, args);
   return launch(queue, attend_latent<uint16_t>, grid, warps * kWarp, warps * kWarpBytes<uint16_t>, args);
+}
+
+}  // namespace
+
+cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args) {
+  return launch_rows(queue, args, args.step.rows);
+}
+
+cudaError_t launch_latent_decode_attention(const Queue& queue, const AttentionArgs& args) {
+  return launch_rows(queue, args, args.step.decoding);
 }
 
 }  // namespace nybble::cuda

@@ -70,19 +70,19 @@ class OneRowInput {
     }
   }
 
+  // Adds in the order of the prologue kernel, whose warps are these warps' turns.
   NYBBLE_DEVICE float inverse_norm() const {
-    __shared__ float4 of_warps[kOneRowWarps / 4];
-    float squares = 0;
-    for_own_chunks([&](int turn, int) {
+    __shared__ float4 of_turns[kTurns * kOneRowWarps / 4];
+    float squares[kTurns] = {};
+    for_own_chunks([&](int turn, int) { squares[turn] = reduce_lanes(add_squares(values_[turn], 0), kWarp, Add()); });
 #pragma unroll
-      for (const float value : values_[turn].values) squares += value * value;
-    });
-    squares = reduce_lanes(squares, kWarp, Add());
-    if (threadIdx.x % kWarp == 0) reinterpret_cast<float*>(of_warps)[warp_] = squares;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (threadIdx.x % kWarp == 0) reinterpret_cast<float*>(of_turns)[turn * kOneRowWarps + warp_] = squares[turn];
+    }
     __syncthreads();
-    const float4 four = of_warps[threadIdx.x % std::size(of_warps)];
-    squares = reduce_lanes((four.x + four.y) + (four.z + four.w), std::size(of_warps), Add());
-    return rsqrtf(__fdividef(squares, args_.prologue.input.columns) + args_.prologue.epsilon);
+    const float4 four = of_turns[threadIdx.x % std::size(of_turns)];
+    return inverse_root_mean(args_.prologue,
+                             reduce_lanes((four.x + four.y) + (four.z + four.w), std::size(of_turns), Add()));
   }
 
   const Args& args_;

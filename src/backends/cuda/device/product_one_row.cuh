@@ -8,6 +8,9 @@
 //
 // One token leaves the columns of operand B free, so columns 2t and 2t + 1 take the input of the run's tile t. One load
 // of B then serves the whole run, and lane 4g + t keeps the sums of tile t. The sums are added in a fixed order.
+//
+// Batch invariance asks for the sums of the wgmma product instead. Then a warp takes whole segments of a strip, and
+// chains their products in the tensor cores, where mma.sync and wgmma give the same bits.
 
 #include <algorithm>
 #include <bit>
@@ -21,10 +24,11 @@ namespace nybble::cuda {
 
 // A deeper ring only lengthens the queues in which the small loads of other kernels wait.
 inline constexpr int kOneRowStages = 2;
+inline constexpr int kStagesInBlock = kOneRowWarps * kOneRowStages;
 inline constexpr int kPairsInStrip = kStripRows / 2;
 
 template <typename Reader>
-inline constexpr int kRunTiles = 2048 / Reader::kCodeBytes;
+inline constexpr int kRunTiles = 2048 / Reader::kCodeBytes;  // divides kLeastSegmentTiles
 
 struct OneRowArgs {
   ProductArgs product;
@@ -34,6 +38,10 @@ struct OneRowArgs {
   int runs;                // in a strip
   int record_shift;        // from a tile to its record
   int stage_bytes;
+  // For chains, which may leave warps idle. The others get their stages.
+  Segments segments;
+  int segments_a_warp;
+  int stages;
   // In shared memory, after the input.
   int rings_at;
   int sums_at;
@@ -57,6 +65,51 @@ struct WeightRun {
   int first;
 };
 
+template <typename Reader>
+NYBBLE_DEVICE Reader read_tile(const OneRowArgs& args, const uint8_t* stage, int tile, int of_record, int lane) {
+  const WeightLayout& layout = args.product.layout;
+  Reader reader;
+  reader.load(stage + tile * Reader::kCodeBytes,
+              stage + kRunTiles<Reader> * Reader::kCodeBytes + (of_record >> args.record_shift) * layout.record_bytes,
+              layout.zero_points, lane);
+  return reader;
+}
+
+// Operand B for the four steps of a tile.
+class TileInputs {
+ public:
+  NYBBLE_DEVICE TileInputs(uint32_t input, int tile, int lane)
+      : halves_{load_matrices(input + swizzled<kTokenBytes>(tile, lane / 8)),
+                load_matrices(input + swizzled<kTokenBytes>(tile, 4 + lane / 8))} {}
+
+  // Adds to the sums of rows 2g and 2g + 1.
+  NYBBLE_DEVICE float2 multiply(float2 before, const auto& operand) const {
+    float4 sums = {before.x, 0, before.y, 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      multiply_add(sums, operand(2 * half), halves_[half].x, halves_[half].y);
+      multiply_add(sums, operand(2 * half + 1), halves_[half].z, halves_[half].w);
+    }
+    return {sums.x, sums.z};
+  }
+
+ private:
+  uint4 halves_[2];
+};
+
+template <typename Reader>
+NYBBLE_DEVICE float2 chain_run(const OneRowArgs& args, const WeightRun<Reader>& run, const uint8_t* stage,
+                               uint32_t input, int lane, float2 sums) {
+#pragma unroll
+  for (int tile = 0; tile < kRunTiles<Reader>; ++tile) {
+    const Reader reader = read_tile<Reader>(args, stage, tile, tile, lane);
+    const float2 more =
+        TileInputs(input, run.first + tile, lane).multiply(sums, [&](int step) { return reader.operand(step); });
+    if (tile == 0 || tile < run.tiles(args.product.layout)) sums = more;
+  }
+  return sums;
+}
+
 // The sums of rows 2g and 2g + 1 over tile t of a run. Tiles past the run's end hold anything, and give zeros.
 template <typename Reader>
 NYBBLE_DEVICE float2 multiply_run(const OneRowArgs& args, const WeightRun<Reader>& run, const uint8_t* stage,
@@ -64,41 +117,60 @@ NYBBLE_DEVICE float2 multiply_run(const OneRowArgs& args, const WeightRun<Reader
   constexpr int kRun = kRunTiles<Reader>;
   // A lane has one tile's sums, so it can apply that tile's scale and zero point to them, and not to every code.
   constexpr bool kScalesSums = std::is_same_v<Reader, TileReader<Element::kInt4, Scaling::kGroup64>>;
-  const uint8_t* records = stage + kRun * Reader::kCodeBytes;
-  const auto record_at = [&](int tile) { return (tile >> args.record_shift) * args.product.layout.record_bytes; };
-  const bool zero_points = args.product.layout.zero_points;
-  const int column_tile = run.first + lane % 8 / 2 % kRun;
-  const uint4 halves[2] = {load_matrices(input + swizzled<kTokenBytes>(column_tile, lane / 8)),
-                           load_matrices(input + swizzled<kTokenBytes>(column_tile, 4 + lane / 8))};
-  const auto multiply_tile = [&](const auto& operand) {
-    float4 sums = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      multiply_add(sums, operand(2 * half), halves[half].x, halves[half].y);
-      multiply_add(sums, operand(2 * half + 1), halves[half].z, halves[half].w);
-    }
-    return float2{sums.x, sums.z};
-  };
+  const TileInputs inputs(input, run.first + lane % 8 / 2 % kRun, lane);
   float2 own = {};
 #pragma unroll
   for (int tile = 0; tile < kRun; ++tile) {
-    Reader reader;
-    reader.load(stage + tile * Reader::kCodeBytes, records + record_at(tile), zero_points, lane);
+    const Reader reader = read_tile<Reader>(args, stage, tile, tile, lane);
     const float2 sums =
-        multiply_tile([&](int step) { return kScalesSums ? reader.codes(step) : reader.operand(step); });
+        inputs.multiply({}, [&](int step) { return kScalesSums ? reader.codes(step) : reader.operand(step); });
     if (tile == 0 || tile == lane % 4) own = sums;
   }
   if constexpr (kScalesSums) {
     constexpr uint32_t kOnes = 0x3F803F80;
-    const float inputs = multiply_tile([](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; }).x;
-    Reader reader;
-    reader.load(stage, records + record_at(lane % 4), zero_points, lane);
-    own = {reader.scaled_sum(own.x, inputs, 0), reader.scaled_sum(own.y, inputs, 1)};
+    const float total = inputs.multiply({}, [](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; }).x;
+    const Reader reader = read_tile<Reader>(args, stage, 0, lane % 4, lane);
+    own = {reader.scaled_sum(own.x, total, 0), reader.scaled_sum(own.y, total, 1)};
   }
   return lane % 4 < run.tiles(args.product.layout) ? own : float2{};
 }
 
-template <typename Reader>
+// How a block's runs are shared out, and where the parts of a strip's sums meet in shared memory.
+template <typename Reader, bool kChains>
+class RunShares {
+ public:
+  NYBBLE_DEVICE RunShares(const OneRowArgs& args, int strips)
+      : args_(args), all_(strips * args.runs), runs_a_warp_(max(1, ceil_div(all_, kOneRowWarps))) {}
+
+  NYBBLE_DEVICE int first_run(int warp) const {
+    if (!kChains) return min(all_, warp * runs_a_warp_);
+    const int segment = warp * args_.segments_a_warp;
+    const int count = args_.segments.count;
+    return min(all_, segment / count * args_.runs + args_.segments.starts[segment % count] / kRunTiles<Reader>);
+  }
+
+  // A warp's parts are consecutive. No two have the same strip + warp.
+  NYBBLE_DEVICE int first_part(int warp) const {
+    return kChains ? warp * args_.segments_a_warp : first_run(warp) / args_.runs + warp;
+  }
+
+  NYBBLE_DEVICE Range parts_of(int strip) const {
+    if (kChains) return {strip * args_.segments.count, (strip + 1) * args_.segments.count};
+    return {strip + strip * args_.runs / runs_a_warp_, strip + ((strip + 1) * args_.runs - 1) / runs_a_warp_ + 1};
+  }
+
+  // The tile before which a part ends, unless the warp's runs do first.
+  NYBBLE_DEVICE int end_of(int part) const {
+    return kChains ? args_.segments.starts[part % args_.segments.count + 1] : args_.product.layout.tiles;
+  }
+
+ private:
+  const OneRowArgs& args_;
+  int all_;
+  int runs_a_warp_;
+};
+
+template <typename Reader, bool kChains>
 __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __grid_constant__ OneRowArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   const ProductArgs& product = args.product;
@@ -106,19 +178,20 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const uint32_t barriers = shared_address(shared) + args.barriers_at + warp * kOneRowStages * sizeof(uint64_t);
-  if (lane < kOneRowStages) init_barrier(barriers + lane * sizeof(uint64_t), 1);
+  const int stages = kChains ? args.stages : kOneRowStages;
+  const uint32_t barriers = shared_address(shared) + args.barriers_at + warp * stages * sizeof(uint64_t);
+  if (lane < stages) init_barrier(barriers + lane * sizeof(uint64_t), 1);
   fence_for_async_units();
   __syncwarp();
 
   OneRowInput input(args.input, shared, warp);
   const int first_strip = blockIdx.x * args.least_strips + min(blockIdx.x, args.larger_blocks);
   const int strips = args.least_strips + (blockIdx.x < args.larger_blocks ? 1 : 0);
-  const int runs_a_warp = max(1, ceil_div(strips * args.runs, kOneRowWarps));
-  const Range runs = {warp * runs_a_warp, min((warp + 1) * runs_a_warp, strips * args.runs)};
+  const RunShares<Reader, kChains> shares(args, strips);
+  const Range runs = {shares.first_run(warp), shares.first_run(warp + 1)};
   WeightRun<Reader> run = {runs.begin / args.runs, runs.begin % args.runs * kRunTiles<Reader>};
   WeightRun<Reader> ahead = run;
-  const uint8_t* ring = shared + args.rings_at + warp * kOneRowStages * args.stage_bytes;
+  const uint8_t* ring = shared + args.rings_at + warp * stages * args.stage_bytes;
   // A single token's pairs are in the order of their tiles.
   const int row = blockIdx.y;
   const bool waits_for_routes = product.routes.tiles != nullptr && !product.routes_are_old;
@@ -145,16 +218,16 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
     ahead.advance(layout);
   };
 #pragma unroll 1
-  for (int stage = 0; stage < min(int{kOneRowStages}, runs.size()); ++stage) fetch(stage);
+  for (int stage = 0; stage < min(stages, runs.size()); ++stage) fetch(stage);
 
   // Each thread finishes a pair of outputs, from the warps that had a part of its strip.
   const int own_strip = threadIdx.x / kPairsInStrip;
   const int own_row = own_strip < strips ? row : product.rows;
   const OutputPair output(product, work, own_strip < strips ? first_strip + own_strip : product.outputs,
                           threadIdx.x % kPairsInStrip * 4);
-  Range warps;
-  if (own_strip < strips)
-    warps = {own_strip * args.runs / runs_a_warp, ((own_strip + 1) * args.runs - 1) / runs_a_warp + 1};
+  const Range own_parts = own_strip < strips ? shares.parts_of(own_strip) : Range{};
+  int part = shares.first_part(warp);
+  int part_end = shares.end_of(part);
   // The next kernel starts before the last has ended, unless that makes routes, which the next would take for old.
   if (!product.routes_are_old) wait_for_last_kernel();
   let_next_kernel_start();
@@ -163,37 +236,46 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   const float3 before = output.read(product, own_row);
   input.finish();
 
-  // No two parts have the same strip + warp.
   auto* parts = reinterpret_cast<float2*>(shared + args.sums_at);
   float2 sums = {};
+  int stage = 0;
+  uint32_t parity = 0;
 #pragma unroll 1
-  for (int done = 0; done < runs.size(); ++done) {
-    const int stage = done % kOneRowStages;
-    wait_for_phase(barriers + stage * sizeof(uint64_t), done / kOneRowStages % 2);
-    const float2 more = multiply_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane);
-    sums = {sums.x + more.x, sums.y + more.y};
+  for (int left = runs.size(); left > 0; --left) {
+    wait_for_phase(barriers + stage * sizeof(uint64_t), parity);
+    if constexpr (kChains) {
+      sums = chain_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane, sums);
+    } else {
+      const float2 more = multiply_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane);
+      sums = {sums.x + more.x, sums.y + more.y};
+    }
     __syncwarp();
-    if (done + kOneRowStages < runs.size()) fetch(stage);
-    const int strip = run.strip;
+    if (left > stages) fetch(stage);
+    if (++stage == stages) {
+      stage = 0;
+      parity ^= 1;
+    }
+    const bool goes_on = run.first + kRunTiles<Reader> < part_end && left > 1;
     run.advance(layout);
-    if (run.first != 0 && done + 1 < runs.size()) continue;
-    sums = {reduce_lanes(sums.x, 4, Add()), reduce_lanes(sums.y, 4, Add())};
-    if (lane % 4 == 0) parts[(strip + warp) * kPairsInStrip + lane / 4] = sums;
+    if (goes_on) continue;
+    if (!kChains) sums = {reduce_lanes(sums.x, 4, Add()), reduce_lanes(sums.y, 4, Add())};
+    if (lane % 4 == 0) parts[part * kPairsInStrip + lane / 4] = sums;
     sums = {};
+    part_end = shares.end_of(++part);
   }
   __syncthreads();
   if (own_strip >= strips) return;
 #pragma unroll 4
-  for (int other = warps.begin; other < warps.end; ++other) {
-    const float2 part = parts[other * kPairsInStrip + threadIdx.x];
-    sums = {sums.x + part.x, sums.y + part.y};
+  for (int other = own_parts.begin; other < own_parts.end; ++other) {
+    const float2 more = parts[other * kPairsInStrip + threadIdx.x % kPairsInStrip];
+    sums = {add_flushing(sums.x, more.x), add_flushing(sums.y, more.y)};
   }
   output.write(product, own_row, before, sums.x, sums.y);
 }
 
 template <typename Reader>
 cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product,
-                           const std::optional<PrologueArgs>& prologue) {
+                           const std::optional<PrologueArgs>& prologue, const Segments& segments) {
   constexpr int kRun = kRunTiles<Reader>;
   const WeightLayout& layout = product.layout;
   const int row_tiles = product.routes.tiles == nullptr ? 1 : product.routes.most_tiles;
@@ -204,9 +286,13 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product,
   const int strips_a_block = ceil_div(strips, blocks);
   const int record_shift = std::bit_width(layout.tiles_per_record - 1U);
   const int stage_bytes = kRun * Reader::kCodeBytes + std::max(1, kRun >> record_shift) * layout.record_bytes;
+  const bool chains = queue.batch_invariant;
+  const int parts = chains ? strips_a_block * segments.count : strips_a_block + kOneRowWarps;
+  const int segments_a_warp = ceil_div(parts, kOneRowWarps);
+  const int stages = chains ? kStagesInBlock / ceil_div(parts, segments_a_warp) : kOneRowStages;
   const int rings_at = runs * kRun * kTokenBytes;
-  const int sums_at = rings_at + kOneRowWarps * kOneRowStages * stage_bytes;
-  const int barriers_at = sums_at + (strips_a_block + kOneRowWarps) * kStripRows * sizeof(float);
+  const int sums_at = rings_at + kStagesInBlock * stage_bytes;
+  const int barriers_at = sums_at + parts * kStripRows * sizeof(float);
   const OneRowArgs args = {.product = product,
                            .input = {Prologue(prologue.value_or(PrologueArgs{.input = product.input})),
                                      prologue.has_value(), layout.tiles * (kTileInputs / kChunk)},
@@ -215,24 +301,27 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product,
                            .runs = runs,
                            .record_shift = record_shift,
                            .stage_bytes = stage_bytes,
+                           .segments = segments,
+                           .segments_a_warp = segments_a_warp,
+                           .stages = stages,
                            .rings_at = rings_at,
                            .sums_at = sums_at,
                            .barriers_at = barriers_at};
   // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Asking for over half of
   // the shared memory prevents that. A product that follows then finds room for just one block on each.
   const int least_bytes = queue.ends_in_one_row ? 0 : 114 * 1024;
-  const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * kOneRowStages * sizeof(uint64_t));
+  const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
   const cudaError_t status =
-      launch(queue, product_one_row<Reader>, dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
+      launch(queue, chains ? product_one_row<Reader, true> : product_one_row<Reader, false>, dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
   queue.ends_in_one_row = true;
   return status;
 }
 
 template <Element kElement>
 cudaError_t launch_one_row_of(const Queue& queue, const ProductArgs& args,
-                              const std::optional<PrologueArgs>& prologue) {
+                              const std::optional<PrologueArgs>& prologue, const Segments& segments) {
   return with_reader<kElement>(args.layout,
-                               [&]<typename Reader>() { return launch_one_row<Reader>(queue, args, prologue); });
+                               [&]<typename Reader>() { return launch_one_row<Reader>(queue, args, prologue, segments); });
 }
 
 }  // namespace nybble::cuda

@@ -4,9 +4,11 @@
 //
 // A block stays on its multiprocessor and takes tile after tile of the output. One warpgroup fills a ring in shared
 // memory. A stage is 64 inputs, or 128 of a byte each: a swizzled row for each token, the codes of each strip, then
-// their records. Tensor copies bring all three, but for the scattered rows of an expert. In the other two warpgroups
+// their records and any scales of the tokens. Tensor copies bring all, but for the scattered rows of an expert. In the other two warpgroups
 // each warp decodes kStrips neighbouring strips into operand A, one step ahead of the tensor cores. No bit depends on
 // the tile.
+
+#include <type_traits>
 
 #include "backends/cuda/device/byte_readers.cuh"
 #include "backends/cuda/device/ring.cuh"
@@ -32,9 +34,12 @@ struct Warpgroups {
   // Products that are issued together: enough to outlast their latency, if two groups of operands fit the registers.
   static constexpr int kGroup = kTokens > 160 ? 1 : (kTokens > 128 ? 2 : (kTokens == 64 ? 4 * kStrips : 4));
 
+  static constexpr bool kScalesSteps = std::is_same_v<Reader, BlockByteReader>;
+  static constexpr int kTokenScaleBytes = kScalesSteps ? kTokens * sizeof(float) : 0;
   static constexpr int kCodesAt = kTokens * kTokenBytes;
   static constexpr int kRecordsAt = kCodesAt + kBlockStrips * Reader::kCodeBytes;
-  static constexpr int kStageBytes = round_up(kRecordsAt + kBlockStrips * Reader::kRecordBytes, 1024);
+  static constexpr int kTokenScalesAt = kRecordsAt + kBlockStrips * Reader::kRecordBytes;
+  static constexpr int kStageBytes = round_up(kTokenScalesAt + kTokenScaleBytes, 1024);
 
   // After the ring come each warp's table for its outputs, and then the barriers.
   static constexpr int kWarpBytes = sizeof(OutputTable<kStrips, kTokens>);
@@ -50,10 +55,10 @@ struct Warpgroups {
   static constexpr int kMostTeams = kStages >= 7 ? 4 : (kStages >= 3 ? 2 : 1);
   static constexpr int kGatherers = std::clamp(kTokens, kWarpgroup / kMostTeams, kWarpgroup);  // a team, for experts
 
-  // With a split of K, the ring ends up holding all sums.
-  static constexpr bool kSplits = kTokens <= kMostSplitRows;
-  static_assert(!kSplits ||
-                4 * kOutputs * 8 * std::max(round_up(kTokens / 8, kMostKSplits - 1), int{kMostKSplits}) <= kRingBytes);
+  // In a cluster the ring ends up holding every block's sums for this block's share of the tokens, which go by eights.
+  static constexpr bool kSplits = kTokens <= kMostClusterRows;
+  static constexpr int kMostEights = std::max(round_up(kTokens / 8, kMostSegments - 1), int{kMostSegments});
+  static_assert(!kSplits || kMostEights * 8 * kOutputs * sizeof(float) <= kRingBytes);
   static constexpr int kSplitBarrierAt = kBarriersAt + 16 * kMostStages;
 
   using AllSums = float4[kStrips][kTokens / 8];
@@ -68,9 +73,13 @@ NYBBLE_DEVICE BlockWork work_of(const WarpgroupArgs& args, int item, int most_ro
 }
 
 // blockIdx.y counts the blocks of a cluster.
-NYBBLE_DEVICE Range own_steps(const WarpgroupArgs& args) {
-  return {static_cast<int>(args.steps * blockIdx.y / gridDim.y),
-          static_cast<int>(args.steps * (blockIdx.y + 1) / gridDim.y)};
+NYBBLE_DEVICE Range own_segments(const WarpgroupArgs& args) {
+  const int first = blockIdx.y;
+  return {first, args.cut.in_clusters ? first + 1 : args.cut.segments.count};
+}
+
+NYBBLE_DEVICE Range steps_of(const WarpgroupArgs& args, Range segments) {
+  return {args.cut.segments.starts[segments.begin], args.cut.segments.starts[segments.end]};
 }
 
 // Asks for the weights of a stage, and has its barrier wait for `other_bytes` too.
@@ -91,9 +100,9 @@ NYBBLE_DEVICE void fetch_weights(const WarpgroupArgs& args, int strip, int step,
 template <bool kRouted, typename Shape>
 NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, int team, bool in_first_warp) {
   constexpr int kTeams = kRouted ? kWarpgroup / Shape::kGatherers : Shape::kMostTeams;
-  constexpr int kCopiedTokenBytes = kRouted ? 0 : Shape::kCodesAt;
+  constexpr int kCopiedTokenBytes = kRouted ? 0 : Shape::kCodesAt + Shape::kTokenScaleBytes;
   const ProductArgs& product = args.product;
-  const Range steps = own_steps(args);
+  const Range steps = steps_of(args, own_segments(args));
   const auto leads = [&] { return in_first_warp && is_elected(); };
   const auto strip_of = [&](const BlockWork& work) {
     return work.member * ceil_div(product.outputs, kStripRows) + work.weight_block * Shape::kBlockStrips;
@@ -120,6 +129,8 @@ NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, 
 #pragma unroll
     for (int i = 0; kRouted && i < Shape::kTokens / kRowsAtOnce; ++i)
       inputs_at[i] = work.input_at(product, own_row + i * kRowsAtOnce) + threadIdx.x % 8;
+    const int own_token = threadIdx.x % Shape::kGatherers;
+    const int own_scale = kRouted && Shape::kScalesSteps ? BlockWork::input_row(product, work.output_row(product, own_token)) : 0;
     RingCursor<Shape> to = ring.after(team);
 #pragma unroll 1
     for (int step = steps.begin + team; step < steps.end; step += kTeams, to.advance(kTeams)) {
@@ -129,6 +140,7 @@ NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, 
         to.wait_until_emptied();
         if (leads()) fetch_weights(args, strip, step, to, kCopiedTokenBytes);
       }
+      const float* scales = product.group_scales + step * product.group_scales_stride;
       if constexpr (kRouted) {
         // The places of tokens past the last keep what they held. Their sums are not written.
 #pragma unroll
@@ -140,22 +152,19 @@ NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, 
                 static_cast<const uint4*>(product.input.data) + (inputs_at[i] + step * 8));
           }
         }
+        if (Shape::kScalesSteps && own_token < work.rows)
+          copy_word_async(to.data() + Shape::kTokenScalesAt + own_token * sizeof(float), scales + own_scale);
         arrive_after_copies(to.filled());
       } else if (leads()) {
         copy_box(to.data(), args.tokens, step * kTileInputs, first_row, to.filled());
+        if constexpr (Shape::kScalesSteps)
+          copy_bulk(to.data() + Shape::kTokenScalesAt, scales + first_row, Shape::kTokenScaleBytes, to.filled());
       }
     }
     ring = ring.after(steps.size());
   }
   commit_copies();
   wait_for_copies<0>();
-}
-
-// An expert's rows come by ordinary copies, which wgmma does not see without a fence.
-template <typename Shape>
-NYBBLE_DEVICE void wait_for_stage(const WarpgroupArgs& args, const RingCursor<Shape>& ring) {
-  ring.wait_until_filled();
-  if (args.product.routes.tiles != nullptr) fence_for_async_units();
 }
 
 template <typename Shape>
@@ -169,7 +178,7 @@ NYBBLE_DEVICE typename Shape::Reader read_strip(const WarpgroupArgs& args, const
 // bf16 and int8 keep their sums in the tensor cores, which never run dry.
 template <typename Shape, typename Four>
 NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                     int warp, int lane, Four (&sums)[Shape::kStrips][Shape::kTokens / 8]) {
+                                     int steps, int warp, int lane, Four (&sums)[Shape::kStrips][Shape::kTokens / 8]) {
   using Reader = typename Shape::Reader;
   constexpr int kStrips = Shape::kStrips;
   pin(sums);
@@ -177,7 +186,7 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
   // The compiler does not keep a load out of the registers that a product of the loop's last turn still reads. So a
   // turn has two groups or more, and codes that are operands already are loaded with their group.
   const auto multiply_stage = [&] {
-    wait_for_stage(args, ring);
+    ring.wait_until_filled();
     Reader readers[kStrips];
 #pragma unroll
     for (int first = 0; first < 4 * kStrips; first += Shape::kGroup) {
@@ -202,7 +211,7 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
     ring.advance();
   };
 #pragma unroll 1
-  for (int left = own_steps(args).size(); left > 0; --left) {
+  for (int left = steps; left > 0; --left) {
     multiply_stage();
     if constexpr (Shape::kGroup == 4 * kStrips) {
       if (--left == 0) break;
@@ -214,74 +223,113 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
   if (lane == 0) arrive(last_stage);
 }
 
-// FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup issues a strip's products together,
-// and then widens them and decodes the next strip while the other warpgroup has the tensor cores.
+// Adds one stage's sums of a strip to the whole.
+template <typename Shape>
+NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4 (&parts)[Shape::kTokens / 8],
+                         float4 (&sums)[Shape::kTokens / 8]) {
+  using Reader = typename Shape::Reader;
+  float2 of_rows = {Reader::kSumFactor, Reader::kSumFactor};
+  if constexpr (Shape::kScalesSteps)
+    of_rows = Reader::row_scales(stage + Shape::kRecordsAt + strip * Reader::kRecordBytes, lane);
+#pragma unroll
+  for (int i = 0; i < Shape::kTokens / 8; ++i) {
+    const float2 of_tokens = Shape::kScalesSteps
+                                 ? reinterpret_cast<const float2*>(stage + Shape::kTokenScalesAt)[4 * i + lane % 4]
+                                 : float2{1, 1};
+    sums[i] = {fmaf(parts[i].x, of_rows.x * of_tokens.x, sums[i].x), fmaf(parts[i].y, of_rows.x * of_tokens.y, sums[i].y),
+               fmaf(parts[i].z, of_rows.y * of_tokens.x, sums[i].z), fmaf(parts[i].w, of_rows.y * of_tokens.y, sums[i].w)};
+  }
+}
+
+// FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup decodes each operand while the last
+// one is multiplied, and widens a strip while the other warpgroup has the tensor cores.
 template <typename Shape>
 NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                      int warp, int lane, typename Shape::AllSums& sums) {
+                                      int steps, int warp, int lane, typename Shape::AllSums& sums) {
   using Reader = typename Shape::Reader;
   const auto read = [&](int strip) {
     return read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + strip, lane);
   };
-  uint4 weights[4];
-  const auto decode = [&](const Reader& reader) {
-#pragma unroll
-    for (int step = 0; step < 4; ++step) weights[step] = reader.operand(step);
-  };
-  wait_for_stage(args, ring);
-  decode(read(0));
+  ring.wait_until_filled();
+  Reader reader = read(0);
+  uint4 weights[4] = {reader.operand(0)};
 #pragma unroll 1
-  for (int left = own_steps(args).size(); left > 0; --left) {
+  for (int left = steps; left > 0; --left) {
     const RingCursor<Shape> stage = ring;
 #pragma unroll
     for (int i = 0; i < Shape::kStrips; ++i) {
       const bool ends_stage = i == Shape::kStrips - 1;
       float4 parts[Shape::kTokens / 8];
-      pin(weights);
+      pin(weights[0]);
       open_products();
       multiply_add_async<Reader::kOperand, Sums::kAnew>(parts, weights[0], swizzled_rows(stage.data()));
 #pragma unroll
-      for (int step = 1; step < 4; ++step)
+      for (int step = 1; step < 4; ++step) {
+        weights[step] = reader.operand(step);
+        pin(weights[step]);
+        open_products();
         multiply_add_async<Reader::kOperand>(parts, weights[step], swizzled_rows(stage.data()) + 2 * step);
+      }
       commit_products();
       if (ends_stage && left > 1) {
         ring.advance();
-        wait_for_stage(args, ring);
+        ring.wait_until_filled();
       }
-      const Reader next = read(ends_stage ? 0 : i + 1);
+      reader = read(ends_stage ? 0 : i + 1);
       wait_for_products<0>();
       pin(parts);
       pin(weights);
-      if (ends_stage && lane == 0) arrive(stage.emptied());
-      decode(next);
-#pragma unroll
-      for (int j = 0; j < Shape::kTokens / 8; ++j) {
-        float4& sum = sums[i][j];
-        sum = {fmaf(parts[j].x, Reader::kSumFactor, sum.x), fmaf(parts[j].y, Reader::kSumFactor, sum.y),
-               fmaf(parts[j].z, Reader::kSumFactor, sum.z), fmaf(parts[j].w, Reader::kSumFactor, sum.w)};
-      }
+      weights[0] = reader.operand(0);
+      widen<Shape>(shared + stage.stage * Shape::kStageBytes, warp * Shape::kStrips + i, lane, parts, sums[i]);
       pin(sums[i]);
+      if (Shape::kScalesSteps) __syncwarp();
+      if (ends_stage && lane == 0) arrive(stage.emptied());
     }
   }
   ring.advance();
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int warp,
-                            int lane, typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int steps, int warp, int lane, typename Shape::AllSums& sums) {
   if constexpr (Shape::Reader::kOperand == Element::kBF16) {
-    multiply_in_place(args, shared, ring, warp, lane, sums);
+    multiply_in_place(args, shared, ring, steps, warp, lane, sums);
   } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
     int4 exact[Shape::kStrips][Shape::kTokens / 8] = {};
-    multiply_in_place(args, shared, ring, warp, lane, exact);
+    multiply_in_place(args, shared, ring, steps, warp, lane, exact);
 #pragma unroll
     for (int i = 0; i < Shape::kStrips * Shape::kTokens / 8; ++i) {
       const int4& sum = exact[i % Shape::kStrips][i / Shape::kStrips];
       sums[i % Shape::kStrips][i / Shape::kStrips] = make_float4(sum.x, sum.y, sum.z, sum.w);
     }
   } else {
-    multiply_and_widen(args, shared, ring, warp, lane, sums);
+    multiply_and_widen(args, shared, ring, steps, warp, lane, sums);
   }
+}
+
+// Registers hold one set of sums, so those of a block's earlier segments wait in the L2 cache. Only their own thread
+// adds to them, which fixes the order.
+template <typename Shape>
+NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
+                                     int warp, int lane, typename Shape::AllSums& sums) {
+  const auto for_each_sum = [&](const auto& action) {
+    constexpr int kSums = Shape::kStrips * Shape::kTokens / 8;
+    float4* parked = args.parked_sums + ((blockIdx.x * Shape::kWarps + warp) * kSums * kWarp + lane);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) action(sums[i % Shape::kStrips][i / Shape::kStrips], parked + i * kWarp);
+  };
+  const Range segments = own_segments(args);
+#pragma unroll 1
+  for (int segment = segments.begin;; ++segment) {
+    for_each_sum([](float4& sum, float4*) { sum = {}; });
+    multiply(args, shared, ring, steps_of(args, {segment, segment + 1}).size(), warp, lane, sums);
+    if (segment + 1 == segments.end) break;
+    if (segment == 0) {
+      for_each_sum([](const float4& sum, float4* parked) { __stcg(parked, sum); });
+    } else {
+      for_each_sum([](const float4& sum, float4* parked) { add_in_memory(parked, sum); });
+    }
+  }
+  if (segments.size() > 1) for_each_sum([](float4& sum, float4* parked) { sum = add_flushing(__ldcg(parked), sum); });
 }
 
 template <typename Shape>
@@ -314,8 +362,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
       const BlockWork work = work_of(args, item, Shape::kTokens);
       if (work.rows == 0) continue;
       const WarpOutputs<Shape> outputs(product, work, ring_memory, warp, lane);
-      typename Shape::AllSums sums = {};
-      multiply(args, ring_memory, ring, warp, lane, sums);
+      typename Shape::AllSums sums;
+      multiply_segments(args, ring_memory, ring, warp, lane, sums);
       if (Shape::kSplits && gridDim.y > 1) {
         outputs.add_splits_and_write(product, sums, ring_memory, warp * kWarp + lane);
       } else {
@@ -333,18 +381,22 @@ cudaError_t launch_tile(const Queue& queue, const WarpgroupArgs& args) {
     return launch_tile<Reader, kIndex + 1>(queue, args);
   } else {
     constexpr Tile kTile = kWarpgroupTiles[kIndex];
-    if (args.tile != kTile) return launch_tile<Reader, kIndex + 1>(queue, args);
+    if (args.cut.tile != kTile) return launch_tile<Reader, kIndex + 1>(queue, args);
     using Shape = Warpgroups<Reader, kTile.outputs, kTile.rows>;
     // A cluster takes one tile only, since its sums overwrite the ring.
     const int items = args.row_tiles * args.weight_blocks;
-    const int blocks = args.splits > 1 ? items : std::min(items, Shape::kBlocks * queue.multiprocessors);
-    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, args.splits), dim3(1, args.splits),
+    const int splits = args.cut.in_clusters ? args.cut.segments.count : 1;
+    const int blocks = splits > 1 ? items : std::min(items, Shape::kBlocks * queue.multiprocessors);
+    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, splits), dim3(1, splits),
                               3 * kWarpgroup, Shape::kRingBytes + Shape::kTailBytes, args);
   }
 }
 
 template <Element kElement>
 cudaError_t launch_warpgroups_of(const Queue& queue, const WarpgroupArgs& args) {
+  if constexpr (kElement == Element::kE4M3) {
+    if (args.product.group_scales != nullptr) return launch_tile<BlockByteReader>(queue, args);
+  }
   if constexpr (kElement == Element::kE2M1 || kElement == Element::kE4M3 || kElement == Element::kInt8) {
     if (args.product.has_byte_input()) return launch_tile<ByteReader<kElement>>(queue, args);
   }

@@ -88,7 +88,9 @@ NYBBLE_DEVICE Extent joined(const ActivationRounding& rounding, const Extent& ow
   return {magnitude(own.largest), -magnitude(own.low), magnitude(own.high)};
 }
 
-NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupScale scale, Chunk& chunk) {
+// `scale` is the token's or the stored one, for a rounding without groups.
+NYBBLE_DEVICE void round_by_any_rule(const Prologue& args, GroupScale scale, int row, int first, Chunk& chunk) {
+  const ActivationRounding& rounding = args.rounding;
   if (rounding.group > 0) {
     Extent own;
 #pragma unroll
@@ -96,8 +98,17 @@ NYBBLE_DEVICE void round_by_any_rule(const ActivationRounding& rounding, GroupSc
     scale = rounding.scale(
         joined(rounding, own, [&](uint32_t bits) { return reduce_lanes(bits, rounding.group / kChunk, Larger()); }));
   }
+  if (args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride)
+    args.group_scales[first / kByteStepInputs * args.group_scales_stride + row] = scale.block;
+  const float factor = rounding.group > 0 && args.group_scales == nullptr ? scale.block : 1;
+  // store_bytes() rounds to E4M3 in one instruction.
+  if (args.output.type == Element::kE4M3 && rounding.element == Element::kE4M3 && !is_mx(rounding)) {
 #pragma unroll
-  for (float& value : chunk.values) value = rounding.quantize(value, scale) * (rounding.group > 0 ? scale.block : 1);
+    for (float& value : chunk.values) value /= scale.step;
+  } else {
+#pragma unroll
+    for (float& value : chunk.values) value = rounding.quantize(value, scale) * factor;
+  }
 }
 
 template <bool kPlain, bool kWholeRows, bool kBytes = false>
@@ -130,11 +141,9 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
     float squares = 0;
 #pragma unroll 1
     for (int first = own; first < end; first += stride) {
-      const Chunk chunk = inputs_at(first);
-#pragma unroll
-      for (const float value : chunk.values) squares += value * value;
+      squares = add_squares(inputs_at(first), squares);
     }
-    inverse_norm = rsqrtf(reduce_block(squares, 0.0F, Add()) / args.input.columns + args.epsilon);
+    inverse_norm = inverse_root_mean(args, reduce_block(squares, 0.0F, Add()));
   }
   const auto transformed_at = [&](int first) {
     Chunk chunk = inputs_at(first);
@@ -168,7 +177,7 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
 #pragma unroll 1
   for (int first = own; first < end; first += stride) {
     Chunk chunk = transformed_at(first);
-    if (args.rounds) kPlain ? round_to_mx(args, chunk) : round_by_any_rule(args.rounding, scale, chunk);
+    if (args.rounds) kPlain ? round_to_mx(args, chunk) : round_by_any_rule(args, scale, row, first, chunk);
     kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
     if (!kWholeRows) break;
   }
@@ -205,7 +214,7 @@ __global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matr
 }  // namespace
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
-  const bool whole_rows = args.normalizes || args.token_scales != nullptr;
+  const bool whole_rows = args.normalizes || args.token_scales != nullptr || args.group_scales != nullptr;
   const bool plain = is_plain(args);
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap. But a block's size sets the order of a norm's sum.

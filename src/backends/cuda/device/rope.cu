@@ -1,4 +1,4 @@
-// Head norms, RoPE and the write to the cache. A warp takes one head of one row, and a lane a pair of channels that
+// Head norms, RoPE and the write to the cache. A warp takes heads of one row in turn, and a lane a pair of channels that
 // turn together. Queries go to their own buffer, padded like the cache.
 
 #include "backends/cuda/device/kv_cache.cuh"
@@ -46,16 +46,15 @@ NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, 
           value ? args.kv_scales.value : args.kv_scales.key};
 }
 
+NYBBLE_DEVICE float2 turn_of(const AttentionArgs& args, int position, int pair) {
+  float2 turn = {};
+  if (pair < args.rotated_pairs) sincosf(__fmul_rn(position, __ldg(args.frequencies + pair)), &turn.y, &turn.x);
+  return turn;
+}
+
 template <typename Stored>
-__global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args) {
-  let_next_kernel_start();
-  const int row = blockIdx.x;
+NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int row, int position, const float2 (&early_turns)[2]) {
   const int lane = threadIdx.x % kWarp;
-  const int index = blockIdx.y * kWarps + threadIdx.x / kWarp;
-  if (index >= heads_in_row(args.shape)) return;
-  const SequenceSpan span = span_of(args, row);
-  const int position = position_of(span, row);
-  const Head head = head_at<Stored>(args, span, row, index);
   const auto store = [&](int i, float value) {
     if (kIsFp8<Stored> && head.kv_scale != 0) {
       static_cast<uint8_t*>(head.to)[fp8_place(i)] = encode_kv(value, head.kv_scale);
@@ -65,15 +64,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   };
   const float* norm = head.norm.weight;
   const int pairs = head.turns ? args.rotated_pairs : 0;
-  const auto turn_of = [&](int pair) {
-    float2 turn = {};
-    if (pair < pairs) sincosf(__fmul_rn(position, __ldg(args.frequencies + pair)), &turn.y, &turn.x);
-    return turn;
-  };
-  // Enough for heads of 128 channels is worked out while the last kernel runs.
-  const float2 early_turns[2] = {turn_of(lane), turn_of(lane + kWarp)};
-
-  wait_for_last_kernel();
   const uint16_t* from = args.qkv.row<uint16_t>(row) + head.column;
   float inverse_norm = 1;
   if (norm != nullptr) {
@@ -85,7 +75,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
     return decode_bf16(from[i]) * (norm != nullptr ? inverse_norm * __ldg(norm + i) : 1);
   };
   for (int i = lane; i < pairs; i += kWarp) {
-    const float2 turn = i < kWarp ? early_turns[0] : (i < 2 * kWarp ? early_turns[1] : turn_of(i));
+    const float2 turn = i < kWarp ? early_turns[0] : (i < 2 * kWarp ? early_turns[1] : turn_of(args, position, i));
     const float first = channel(i);
     const float second = channel(i + pairs);
     store(i, (first * turn.x - second * turn.y) * args.rope_factor);
@@ -94,10 +84,27 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   for (int i = 2 * pairs + lane; i < head.channels; i += kWarp) store(i, i < head.size ? channel(i) : 0);
 }
 
+template <typename Stored>
+__global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args) {
+  let_next_kernel_start();
+  const int row = blockIdx.x;
+  const int lane = threadIdx.x % kWarp;
+  const SequenceSpan span = span_of(args, row);
+  const int position = position_of(span, row);
+  // Enough for heads of 128 channels is worked out once, while the last kernel runs.
+  const float2 early_turns[2] = {turn_of(args, position, lane), turn_of(args, position, lane + kWarp)};
+#pragma unroll 1
+  for (int index = blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape); index += gridDim.y * kWarps) {
+    const Head head = head_at<Stored>(args, span, row, index);
+    wait_for_last_kernel();
+    store_head<Stored>(args, head, row, position, early_turns);
+  }
+}
+
 }  // namespace
 
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args) {
-  const dim3 grid(args.step.rows, ceil_div(heads_in_row(args.shape), kWarps));
+  const dim3 grid(args.step.rows, std::min(ceil_div(heads_in_row(args.shape), kWarps), ceil_div(12 * queue.multiprocessors, args.step.rows)));
   return launch(queue, args.shape.fp8 ? rope_and_store<uint8_t> : rope_and_store<uint16_t>, grid, kWarps * kWarp, 0,
                 args);
 }

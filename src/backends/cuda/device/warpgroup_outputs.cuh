@@ -128,8 +128,9 @@ class WarpOutputs {
       for (int own = 0; own < own_eights; ++own) {
         float4 totals[kStrips] = {};
 #pragma unroll
-        for (int i = 0; i < kMostKSplits * kStrips; ++i) {
-          if (i / kStrips < splits) totals[i % kStrips] += parts[(own * splits * kStrips + i) * kThreads];
+        for (int i = 0; i < kMostSegments * kStrips; ++i) {
+          if (i / kStrips >= splits) continue;
+          totals[i % kStrips] = add_flushing(totals[i % kStrips], parts[(own * splits * kStrips + i) * kThreads]);
         }
         write_eight(own * splits + blockIdx.y, [&](int strip) { return totals[strip]; });
       }

@@ -76,4 +76,12 @@ NYBBLE_WGMMA(16, "128", "{%64,%65,%66,%67}, %68, %69", "%70")
 NYBBLE_WGMMA(20, "160", "{%80,%81,%82,%83}, %84, %85", "%86")
 NYBBLE_WGMMA(24, "192", "{%96,%97,%98,%99}, %100, %101", "%102")
 
+// The same in bf16 for 32 columns, with operand A in shared memory too.
+template <Sums kSums = Sums::kKept>
+NYBBLE_DEVICE void multiply_shared_async(float4 (&sums)[4], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" NYBBLE_NAMES_4 "}, %16, %17, %18, 1, 1, 0, 0;"
+               : NYBBLE_SUMS_4("+f", 0)
+               : "l"(a), "l"(b), "n"(int{kSums == Sums::kKept}));
+}
+
 }  // namespace nybble::cuda

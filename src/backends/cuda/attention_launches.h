@@ -1,0 +1,74 @@
+#pragma once
+
+// What the host asks of the attention kernels under device/. Pointers are to device memory.
+
+#include <algorithm>
+
+#include "backends/cuda/attention_layout.h"
+#include "backends/cuda/launches.h"
+
+namespace nybble::cuda {
+
+inline constexpr int kMostSplits = 32;
+inline constexpr int kHeadsInTile = 16;
+
+// Rows whose blocks are scored at a time, which bounds the scratch.
+inline constexpr int kIndexSlabRows = 1024;
+
+struct HeadNorm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+struct IndexArgs {
+  int channels = 0;
+  int most_blocks = 0;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  uint16_t* queries = nullptr;     // [row][KV head][channel]
+  uint16_t* cache = nullptr;       // [page][token][channel]
+  uint32_t* block_keys = nullptr;  // [row of the slab][KV head][block]
+  int32_t* kept = nullptr;         // [row][KV head][place]; -1 in places that are left over
+};
+
+struct AttentionArgs {
+  DeviceStep step;
+  AttentionProblem shape;
+  int channels = 0;  // of a head in the cache and in `queries`
+  int kv_kind = 0;
+  float score_scale = 1;  // times the scale of the keys
+  KvScales kv_scales;
+  const float* frequencies = nullptr;
+  int rotated_pairs = 0;
+  float rope_factor = 1;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  const float* sinks = nullptr;
+  IndexArgs index;
+  Matrix qkv;
+  uint16_t* queries = nullptr;  // [row][head][channel]
+  void* cache = nullptr;
+  // For each of partial_blocks(), [kHeadsInTile][partial_floats()]. For segments, [row][KV head][segment][head][...].
+  float* partials = nullptr;
+  int most_segments = 0;
+  uint32_t* arrivals = nullptr;  // zero between launches
+  Matrix output;
+};
+constexpr int partial_floats(int channels) { return channels + 4; }
+// Decoding is split by keys only while that takes no more blocks than this.
+constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
+constexpr int key_splits(const Queue& queue, int blocks) {
+  return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMostSplits});
+}
+cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
+// These two take only the sequences that have a single row.
+cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_latent_decode_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_latent_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);
+
+}  // namespace nybble::cuda
