@@ -27,8 +27,8 @@ constexpr size_t kv_page_bytes(const AttentionProblem& shape, int channels) {
          (shape.latent ? shape.kv_heads : 2 * shape.kv_heads);
 }
 
-// Under batch invariance the wgmma kernel takes the softmax of each segment of keys by itself, and merges them in order.
-// They grow by a run each, so that a long context has as many as a decode step has blocks to spare.
+// Under batch invariance the wgmma kernel takes the softmax of each segment of keys by itself, and merges them in
+// order. They grow by a run each, so that a long context has as many as a decode step has blocks to spare.
 inline constexpr int kRunKeys = 128;
 constexpr int segment_start(int segment) { return segment * (segment + 3) / 2 * kRunKeys; }
 constexpr int segment_of(int key) {

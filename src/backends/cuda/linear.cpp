@@ -210,8 +210,9 @@ class FusedLinear : public PreparedLinear {
     const ProductCut cut = cut_for(tokens);
     if (products_ != Products::kMma && takes_one_row_kernel(shape_of(tokens))) {
       const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, product);
-      with_element(layout_.element,
-                   [&]<Element kElement>() { return launch_one_row_of<kElement>(context().queue, product, prologue, cut.segments); });
+      with_element(layout_.element, [&]<Element kElement>() {
+        return launch_one_row_of<kElement>(context().queue, product, prologue, cut.segments);
+      });
       return;
     }
     input_stage().apply(input, tokens, input_type(cut), product);

@@ -59,7 +59,8 @@ WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, const Prod
   if (args.record_bytes > 0) args.records = weights_map({layout.records_at, layout.terms_at}, args.record_bytes);
   if (!routed) {
     // Bytes go in pairs.
-    args.tokens = map_of(product.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {ceil_div(layout.tiles, tiles_a_step) * kTileInputs, product.rows},
+    args.tokens = map_of(product.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                         {ceil_div(layout.tiles, tiles_a_step) * kTileInputs, product.rows},
                          product.input.stride * bit_width(product.input.type) / 8, {kTileInputs, tile.rows},
                          CU_TENSOR_MAP_SWIZZLE_128B);
   }

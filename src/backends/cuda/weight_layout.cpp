@@ -38,7 +38,8 @@ bool fits_byte_products(const Scheme& scheme, int inputs) {
   const WeightFormat& weights = scheme.weights;
   const ActivationRounding& rounding = *scheme.activations;
   if (has_step_scales(rounding))
-    return weights.element == Element::kE4M3 && (weights.groups(inputs) == 1 || weights.group % kByteStepInputs == 0) && !weights.is_mx();
+    return weights.element == Element::kE4M3 && (weights.groups(inputs) == 1 || weights.group % kByteStepInputs == 0) &&
+           !weights.is_mx();
   const bool row_scales = holds(Scaling::kNone, weights, inputs) && !weights.is_mx();
   if (weights.element == Element::kInt8)
     return row_scales && rounding.element == Element::kInt8 && rounding.group == 0 && !rounding.has_zero_point();

@@ -17,7 +17,9 @@ NYBBLE_DEVICE float fast_exp2(float power) {
 class Merger {
  public:
   NYBBLE_DEVICE Merger(float earlier, float later)
-      : highest(fmaxf(earlier, later)), of_earlier_(fast_exp2(earlier - highest)), of_later_(fast_exp2(later - highest)) {}
+      : highest(fmaxf(earlier, later)),
+        of_earlier_(fast_exp2(earlier - highest)),
+        of_later_(fast_exp2(later - highest)) {}
 
   NYBBLE_DEVICE float operator()(float earlier, float later) const {
     return fmaf(later, of_later_, __fmul_rn(earlier, of_earlier_));

@@ -29,7 +29,8 @@ struct KvRing {
   static constexpr int kWarps = kOneToken ? 4 : 8;  // that multiply
   static constexpr int kQueryThreads = (kOneToken ? 1 : kWarps) * kWarp;
   static constexpr int kStageBytes = kChannels / 64 * kPanelBytes;
-  // After the ring come the queries' operands, [16 channels][thread], and the earlier segments' sums, [8 channels][thread].
+  // After the ring come the queries' operands, [16 channels][thread], and the earlier segments' sums, [8
+  // channels][thread].
   static constexpr int kQueriesAt = (kOneToken ? 96 : 128) * 1024;
   static constexpr int kStages = kQueriesAt / kStageBytes;
   static constexpr int kParkedAt = kQueriesAt + kChannels * kQueryThreads;
@@ -78,7 +79,6 @@ struct Bundle {
     return {max(segment_start(segment), keys.begin / kRunKeys * kRunKeys),
             segment + 1 == segments.end ? keys.end : segment_start(segment + 1)};
   }
-
 };
 
 // A bit for each block from 32 * `word` on that one of the rows keeps. `kLanes` neighbouring lanes share the search.
@@ -99,7 +99,8 @@ NYBBLE_DEVICE uint32_t kept_bits(const AttentionArgs& args, Range rows, int kv_h
 // Calls `action` with the first key of each run of a segment that the bundle needs. A whole warp calls this. With an
 // index, `enter` learns of each word of kept_bits() before its runs.
 template <bool kSparse>
-NYBBLE_DEVICE void for_each_run(const AttentionArgs& args, const Bundle& bundle, int segment, const auto& enter, const auto& action) {
+NYBBLE_DEVICE void for_each_run(const AttentionArgs& args, const Bundle& bundle, int segment, const auto& enter,
+                                const auto& action) {
   const Range keys = bundle.keys_of(segment);
   uint32_t needed = 0;
 #pragma unroll 1
@@ -130,7 +131,8 @@ NYBBLE_DEVICE void for_own_bundles(const AttentionArgs& args, const Bundles& bun
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, const Bundle& bundle, RingCursor<Shape>& ring) {
+NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, const Bundle& bundle,
+                             RingCursor<Shape>& ring) {
   constexpr int kChannels = Shape::kChannels;
   constexpr int kChunks = kChannels / 8;
   constexpr int kRowsAtOnce = kWarpgroup / kChunks;
@@ -138,33 +140,33 @@ NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, 
   const uint32_t own_place = threadIdx.x % kChunks / 8 * kPanelBytes + swizzled<128>(own_row, threadIdx.x % 8);
   const Range pages = {bundle.keys.begin / kPageTokens, ceil_div(bundle.keys.end, kPageTokens)};
   for_own_runs<Shape::kSparse>(args, bundle, bundles.shares, [&](int first) {
-      const uint16_t* from[kRunKeys / kPageTokens];
+    const uint16_t* from[kRunKeys / kPageTokens];
 #pragma unroll
-      for (int i = 0; i < kRunKeys / kPageTokens; ++i) {
-        const int page = max(pages.begin, min(first / kPageTokens + i, pages.end - 1));
-        from[i] = page_at<uint16_t>(args, bundle.span, page, bundle.kv_head) + 8 * threadIdx.x;
-      }
-      if (first + kRunKeys > first_fresh_key(bundle.span)) wait_for_last_kernel();
+    for (int i = 0; i < kRunKeys / kPageTokens; ++i) {
+      const int page = max(pages.begin, min(first / kPageTokens + i, pages.end - 1));
+      from[i] = page_at<uint16_t>(args, bundle.span, page, bundle.kv_head) + 8 * threadIdx.x;
+    }
+    if (first + kRunKeys > first_fresh_key(bundle.span)) wait_for_last_kernel();
 #pragma unroll 1
-      for (int part = 0; part < 2; ++part, ring.advance()) {
-        ring.wait_until_emptied();
+    for (int part = 0; part < 2; ++part, ring.advance()) {
+      ring.wait_until_emptied();
 #pragma unroll
-        for (int row = 0; row < kRunKeys; row += kRowsAtOnce) {
-          // Other tokens become zeros: they may hold NaN, which a weight of zero would not cancel.
-          const int key = first + row + own_row;
-          copy_async(ring.data() + own_place + 128 * row,
-                     from[row / kPageTokens] + (part * kPageTokens + row % kPageTokens) * kChannels,
-                     key >= bundle.keys.begin && key < bundle.keys.end ? 16 : 0);
-        }
-        arrive_after_copies(ring.filled());
+      for (int row = 0; row < kRunKeys; row += kRowsAtOnce) {
+        // Other tokens become zeros: they may hold NaN, which a weight of zero would not cancel.
+        const int key = first + row + own_row;
+        copy_async(ring.data() + own_place + 128 * row,
+                   from[row / kPageTokens] + (part * kPageTokens + row % kPageTokens) * kChannels,
+                   key >= bundle.keys.begin && key < bundle.keys.end ? 16 : 0);
       }
+      arrive_after_copies(ring.filled());
+    }
   });
 }
 
 // `positions` are those of the lane's two queries.
 template <typename Shape>
-NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, int segment, const int (&positions)[2], RingCursor<Shape>& ring,
-                               typename Shape::State& state, int thread) {
+NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, int segment, const int (&positions)[2],
+                               RingCursor<Shape>& ring, typename Shape::State& state, int thread) {
   constexpr int kChannels = Shape::kChannels;
   const int lane = thread % kWarp;
   uint32_t own_bits[2] = {};
@@ -176,7 +178,9 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, 
     }
   };
   for_each_run<Shape::kSparse>(args, bundle, segment, enter, [&](int first) {
-    const auto keeps = [&](int query) { return !Shape::kSparse || (own_bits[query] >> first / kRunKeys % 32 & 1) != 0; };
+    const auto keeps = [&](int query) {
+      return !Shape::kSparse || (own_bits[query] >> first / kRunKeys % 32 & 1) != 0;
+    };
     // ptxas 13.0 overwrites an operand of wgmma that stays in registers from one turn of a loop to the next.
 #pragma unroll
     for (int i = 0; i < kChannels / 16; ++i) {
@@ -262,8 +266,9 @@ NYBBLE_DEVICE bool warpgroup_arrives_last(uint32_t* arrivals, uint32_t blocks, i
   __threadfence();
   __syncwarp();
   uint32_t last = thread == 0 && atomicInc(arrivals, blocks - 1) == blocks - 1;
-  asm volatile("{\n.reg .pred own, any;\nsetp.ne.u32 own, %0, 0;\nbar.red.or.pred any, 1, 128, own;\nselp.u32 %0, 1, 0, any;\n}"
-               : "+r"(last)::"memory");
+  asm volatile(
+      "{\n.reg .pred own, any;\nsetp.ne.u32 own, %0, 0;\nbar.red.or.pred any, 1, 128, own;\nselp.u32 %0, 1, 0, any;\n}"
+      : "+r"(last)::"memory");
   if (last != 0) __threadfence();
   return last != 0;
 }
@@ -311,19 +316,21 @@ NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundl
       if (blocks == 1) {
         state.write(args, query, wanted, row_of(query), head_of(query), 0, lane);
       } else {
-        state.write_partial(query, wanted, partials + segment * segment_floats + (own + 8 * query) * partial_floats(kChannels),
-                            0, kChannels, lane);
+        state.write_partial(query, wanted,
+                            partials + segment * segment_floats + (own + 8 * query) * partial_floats(kChannels), 0,
+                            kChannels, lane);
       }
     }
   }
   if constexpr (Shape::kOneToken) {
-  if (blocks == 1 || !warpgroup_arrives_last(args.arrivals + unit, blocks, thread)) return;
+    if (blocks == 1 || !warpgroup_arrives_last(args.arrivals + unit, blocks, thread)) return;
 #pragma unroll 1
-  for (int i = 4 * thread; i < group * kChannels; i += 4 * kWarpgroup) {
-    const float* first = partials + bundle.segments.begin * segment_floats + i / kChannels * partial_floats(kChannels);
-    Partial(first, i % kChannels, kChannels, bundle.segments.size(), segment_floats)
-        .write(args, bundle.span.first_row, bundle.kv_head * group + i / kChannels, i % kChannels);
-  }
+    for (int i = 4 * thread; i < group * kChannels; i += 4 * kWarpgroup) {
+      const float* first =
+          partials + bundle.segments.begin * segment_floats + i / kChannels * partial_floats(kChannels);
+      Partial(first, i % kChannels, kChannels, bundle.segments.size(), segment_floats)
+          .write(args, bundle.span.first_row, bundle.kv_head * group + i / kChannels, i % kChannels);
+    }
   }
 }
 
@@ -359,7 +366,8 @@ __global__ void __launch_bounds__(kWarpgroup + Shape::kWarps * kWarp, Shape::kOn
   }
 }
 
-// `tiles` of the step, each of up to `rows` rows. Some block of the grid always has work, and waits for the last kernel.
+// `tiles` of the step, each of up to `rows` rows. Some block of the grid always has work, and waits for the last
+// kernel.
 template <bool kOneToken>
 cudaError_t launch_bundles(const Queue& queue, const AttentionArgs& args, Range tiles, int rows) {
   if (tiles.size() == 0) return cudaSuccess;
@@ -372,11 +380,12 @@ cudaError_t launch_bundles(const Queue& queue, const AttentionArgs& args, Range 
   const int shares = kOneToken && !short_window ? std::clamp(most_blocks / count, 1, args.most_segments) : 1;
   const Bundles bundles{group, tiles.begin, of_a_tile, count, shares, queue.batch_invariant};
   const auto launch_shape = [&]<typename Shape>(Shape) {
-    return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, most_blocks), kWarpgroup + Shape::kWarps * kWarp,
-                  Shape::kBarriersAt + 16 * Shape::kStages, args, bundles);
+    return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, most_blocks),
+                  kWarpgroup + Shape::kWarps * kWarp, Shape::kBarriersAt + 16 * Shape::kStages, args, bundles);
   };
   if (args.shape.index.dim > 0) return launch_shape(KvRing<128, kOneToken, true>{});
-  return args.channels == 64 ? launch_shape(KvRing<64, kOneToken, false>{}) : launch_shape(KvRing<128, kOneToken, false>{});
+  return args.channels == 64 ? launch_shape(KvRing<64, kOneToken, false>{})
+                             : launch_shape(KvRing<128, kOneToken, false>{});
 }
 
 }  // namespace
@@ -386,7 +395,8 @@ cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& 
   if (status != cudaSuccess || args.step.decoding == 0) return status;
   if (!queue.batch_invariant) return launch_decode_attention(queue, args);
   const Range tiles = {args.step.query_tiles, args.step.query_tiles + args.step.decoding};
-  return (args.shape.heads <= kHeadsInTile * args.shape.kv_heads ? launch_bundles<true> : launch_bundles<false>)(queue, args, tiles, 1);
+  return (args.shape.heads <= kHeadsInTile * args.shape.kv_heads ? launch_bundles<true>
+                                                                 : launch_bundles<false>)(queue, args, tiles, 1);
 }
 
 }  // namespace nybble::cuda

@@ -20,7 +20,9 @@ template <int kEights>
 NYBBLE_DEVICE void score_queries(const AttentionArgs& args, const SequenceSpan& span, Range queries, int slab_start) {
   const BlockIndex& index = args.shape.index;
   const int lane = threadIdx.x % kWarp;
-  const auto position_at = [&](int query) { return position_of(span, min(query, queries.end - 1) / args.shape.kv_heads); };
+  const auto position_at = [&](int query) {
+    return position_of(span, min(query, queries.end - 1) / args.shape.kv_heads);
+  };
   const int last_position = position_at(queries.end);
   const int blocks = last_position / index.block + 1;
   if (blocks <= index.kept_blocks) return;
@@ -112,7 +114,8 @@ cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args) {
     const bool prompts = args.step.query_tiles > 0;
     const int groups = ceil_div(slab.size(), prompts ? 32 : 8);
     const int splits = std::min(ceil_div(8 * queue.multiprocessors, groups), ceil_div(args.index.most_blocks, kWarps));
-    status = launch(queue, prompts ? score_blocks<4> : score_blocks<1>, dim3(groups, splits), kWarps * kWarp, 0, args, slab);
+    status =
+        launch(queue, prompts ? score_blocks<4> : score_blocks<1>, dim3(groups, splits), kWarps * kWarp, 0, args, slab);
     if (status == cudaSuccess)
       status = launch(queue, keep_blocks, dim3(rows, args.shape.kv_heads), kWarp, 0, args, first);
   }

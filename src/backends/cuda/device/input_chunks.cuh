@@ -17,7 +17,10 @@ struct Chunk {
 // The arguments, with what the norm and the usual rounding would otherwise work out in every thread.
 struct Prologue : PrologueArgs {
   explicit Prologue(const PrologueArgs& args)
-      : PrologueArgs(args), element(minifloat(rounding.element)), carry(exponent_carry(element, rounding.rule)), inverse_inputs(1.0F / input.columns) {}
+      : PrologueArgs(args),
+        element(minifloat(rounding.element)),
+        carry(exponent_carry(element, rounding.rule)),
+        inverse_inputs(1.0F / input.columns) {}
 
   Minifloat element;
   uint32_t carry;

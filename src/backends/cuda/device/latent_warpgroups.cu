@@ -1,10 +1,10 @@
 // Attention over a latent cache of 576 channels on Hopper's wgmma.
 //
-// The queries of a sequence are numbered [token][head], and a block takes 64. They and each run of 64 keys lie in shared
-// memory as [64 channels][row] in swizzled rows, which one warpgroup fills. The sums need the registers of both others,
-// so each scores half of a run's keys, and then weighs its own channels of all. Threads at the same place in the two
-// have the same queries, and trade their highest scores and their weights. Runs are taken in order from key 0, so a
-// query's bits do not depend on how its prompt was cut.
+// The queries of a sequence are numbered [token][head], and a block takes 64. They and each run of 64 keys lie in
+// shared memory as [64 channels][row] in swizzled rows, which one warpgroup fills. The sums need the registers of both
+// others, so each scores half of a run's keys, and then weighs its own channels of all. Threads at the same place in
+// the two have the same queries, and trade their highest scores and their weights. Runs are taken in order from key 0,
+// so a query's bits do not depend on how its prompt was cut.
 
 #include "backends/cuda/device/ring.cuh"
 #include "backends/cuda/device/warpgroup_softmax.cuh"
@@ -72,9 +72,7 @@ NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Queries& queries, 
 }
 
 // Waits for the warp at the same place in the other warpgroup.
-NYBBLE_DEVICE void meet_partner(int thread) {
-  asm volatile("bar.sync %0, 64;" ::"r"(1 + thread / kWarp) : "memory");
-}
+NYBBLE_DEVICE void meet_partner(int thread) { asm volatile("bar.sync %0, 64;" ::"r"(1 + thread / kWarp) : "memory"); }
 
 // The partners must meet between two trades.
 NYBBLE_DEVICE float2 trade(uint8_t* shared, int half, int thread, float2 own) {

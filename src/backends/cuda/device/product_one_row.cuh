@@ -274,8 +274,8 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
 }
 
 template <typename Reader>
-cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product,
-                           const std::optional<PrologueArgs>& prologue, const Segments& segments) {
+cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product, const std::optional<PrologueArgs>& prologue,
+                           const Segments& segments) {
   constexpr int kRun = kRunTiles<Reader>;
   const WeightLayout& layout = product.layout;
   const int row_tiles = product.routes.tiles == nullptr ? 1 : product.routes.most_tiles;
@@ -311,17 +311,17 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product,
   // the shared memory prevents that. A product that follows then finds room for just one block on each.
   const int least_bytes = queue.ends_in_one_row ? 0 : 114 * 1024;
   const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
-  const cudaError_t status =
-      launch(queue, chains ? product_one_row<Reader, true> : product_one_row<Reader, false>, dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
+  const cudaError_t status = launch(queue, chains ? product_one_row<Reader, true> : product_one_row<Reader, false>,
+                                    dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
   queue.ends_in_one_row = true;
   return status;
 }
 
 template <Element kElement>
-cudaError_t launch_one_row_of(const Queue& queue, const ProductArgs& args,
-                              const std::optional<PrologueArgs>& prologue, const Segments& segments) {
-  return with_reader<kElement>(args.layout,
-                               [&]<typename Reader>() { return launch_one_row<Reader>(queue, args, prologue, segments); });
+cudaError_t launch_one_row_of(const Queue& queue, const ProductArgs& args, const std::optional<PrologueArgs>& prologue,
+                              const Segments& segments) {
+  return with_reader<kElement>(
+      args.layout, [&]<typename Reader>() { return launch_one_row<Reader>(queue, args, prologue, segments); });
 }
 
 }  // namespace nybble::cuda

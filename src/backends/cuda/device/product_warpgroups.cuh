@@ -4,9 +4,9 @@
 //
 // A block stays on its multiprocessor and takes tile after tile of the output. One warpgroup fills a ring in shared
 // memory. A stage is 64 inputs, or 128 of a byte each: a swizzled row for each token, the codes of each strip, then
-// their records and any scales of the tokens. Tensor copies bring all, but for the scattered rows of an expert. In the other two warpgroups
-// each warp decodes kStrips neighbouring strips into operand A, one step ahead of the tensor cores. No bit depends on
-// the tile.
+// their records and any scales of the tokens. Tensor copies bring all, but for the scattered rows of an expert. In the
+// other two warpgroups each warp decodes kStrips neighbouring strips into operand A, one step ahead of the tensor
+// cores. No bit depends on the tile.
 
 #include <type_traits>
 
@@ -130,7 +130,8 @@ NYBBLE_DEVICE void fill_ring(const WarpgroupArgs& args, RingCursor<Shape> ring, 
     for (int i = 0; kRouted && i < Shape::kTokens / kRowsAtOnce; ++i)
       inputs_at[i] = work.input_at(product, own_row + i * kRowsAtOnce) + threadIdx.x % 8;
     const int own_token = threadIdx.x % Shape::kGatherers;
-    const int own_scale = kRouted && Shape::kScalesSteps ? BlockWork::input_row(product, work.output_row(product, own_token)) : 0;
+    const int own_scale =
+        kRouted && Shape::kScalesSteps ? BlockWork::input_row(product, work.output_row(product, own_token)) : 0;
     RingCursor<Shape> to = ring.after(team);
 #pragma unroll 1
     for (int step = steps.begin + team; step < steps.end; step += kTeams, to.advance(kTeams)) {
@@ -236,8 +237,9 @@ NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4
     const float2 of_tokens = Shape::kScalesSteps
                                  ? reinterpret_cast<const float2*>(stage + Shape::kTokenScalesAt)[4 * i + lane % 4]
                                  : float2{1, 1};
-    sums[i] = {fmaf(parts[i].x, of_rows.x * of_tokens.x, sums[i].x), fmaf(parts[i].y, of_rows.x * of_tokens.y, sums[i].y),
-               fmaf(parts[i].z, of_rows.y * of_tokens.x, sums[i].z), fmaf(parts[i].w, of_rows.y * of_tokens.y, sums[i].w)};
+    sums[i] = {
+        fmaf(parts[i].x, of_rows.x * of_tokens.x, sums[i].x), fmaf(parts[i].y, of_rows.x * of_tokens.y, sums[i].y),
+        fmaf(parts[i].z, of_rows.y * of_tokens.x, sums[i].z), fmaf(parts[i].w, of_rows.y * of_tokens.y, sums[i].w)};
   }
 }
 
@@ -290,7 +292,8 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* 
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int steps, int warp, int lane, typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int steps,
+                            int warp, int lane, typename Shape::AllSums& sums) {
   if constexpr (Shape::Reader::kOperand == Element::kBF16) {
     multiply_in_place(args, shared, ring, steps, warp, lane, sums);
   } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
@@ -387,8 +390,8 @@ cudaError_t launch_tile(const Queue& queue, const WarpgroupArgs& args) {
     const int items = args.row_tiles * args.weight_blocks;
     const int splits = args.cut.in_clusters ? args.cut.segments.count : 1;
     const int blocks = splits > 1 ? items : std::min(items, Shape::kBlocks * queue.multiprocessors);
-    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, splits), dim3(1, splits),
-                              3 * kWarpgroup, Shape::kRingBytes + Shape::kTailBytes, args);
+    return launch_in_clusters(queue, product_warpgroups<Shape>, dim3(blocks, splits), dim3(1, splits), 3 * kWarpgroup,
+                              Shape::kRingBytes + Shape::kTailBytes, args);
   }
 }
 

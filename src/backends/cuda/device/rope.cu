@@ -1,5 +1,5 @@
-// Head norms, RoPE and the write to the cache. A warp takes heads of one row in turn, and a lane a pair of channels that
-// turn together. Queries go to their own buffer, padded like the cache.
+// Head norms, RoPE and the write to the cache. A warp takes heads of one row in turn, and a lane a pair of channels
+// that turn together. Queries go to their own buffer, padded like the cache.
 
 #include "backends/cuda/device/kv_cache.cuh"
 
@@ -53,7 +53,8 @@ NYBBLE_DEVICE float2 turn_of(const AttentionArgs& args, int position, int pair) 
 }
 
 template <typename Stored>
-NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int row, int position, const float2 (&early_turns)[2]) {
+NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int row, int position,
+                              const float2 (&early_turns)[2]) {
   const int lane = threadIdx.x % kWarp;
   const auto store = [&](int i, float value) {
     if (kIsFp8<Stored> && head.kv_scale != 0) {
@@ -94,7 +95,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   // Enough for heads of 128 channels is worked out once, while the last kernel runs.
   const float2 early_turns[2] = {turn_of(args, position, lane), turn_of(args, position, lane + kWarp)};
 #pragma unroll 1
-  for (int index = blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape); index += gridDim.y * kWarps) {
+  for (int index = blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape);
+       index += gridDim.y * kWarps) {
     const Head head = head_at<Stored>(args, span, row, index);
     wait_for_last_kernel();
     store_head<Stored>(args, head, row, position, early_turns);
@@ -104,7 +106,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
 }  // namespace
 
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args) {
-  const dim3 grid(args.step.rows, std::min(ceil_div(heads_in_row(args.shape), kWarps), ceil_div(12 * queue.multiprocessors, args.step.rows)));
+  const dim3 grid(args.step.rows, std::min(ceil_div(heads_in_row(args.shape), kWarps),
+                                           ceil_div(12 * queue.multiprocessors, args.step.rows)));
   return launch(queue, args.shape.fp8 ? rope_and_store<uint8_t> : rope_and_store<uint16_t>, grid, kWarps * kWarp, 0,
                 args);
 }

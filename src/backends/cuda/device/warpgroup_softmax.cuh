@@ -8,7 +8,8 @@ namespace nybble::cuda {
 
 // The lane's scores start at `first_key`.
 template <int kEights>
-NYBBLE_DEVICE void hide_keys(const AttentionArgs& args, float4 (&scores)[kEights], const int (&positions)[2], int first_key) {
+NYBBLE_DEVICE void hide_keys(const AttentionArgs& args, float4 (&scores)[kEights], const int (&positions)[2],
+                             int first_key) {
   const auto hide = [&](float& score, int key, int position) {
     if (key < first_visible(args, position) - first_key || key > position - first_key) score = -INFINITY;
   };
@@ -26,7 +27,8 @@ template <int kEights>
 NYBBLE_DEVICE float2 highest_scores(const float4 (&scores)[kEights], float scale) {
   float2 top = {-INFINITY, -INFINITY};
 #pragma unroll
-  for (const float4& score : scores) top = {fmaxf(top.x, fmaxf(score.x, score.y)), fmaxf(top.y, fmaxf(score.z, score.w))};
+  for (const float4& score : scores)
+    top = {fmaxf(top.x, fmaxf(score.x, score.y)), fmaxf(top.y, fmaxf(score.z, score.w))};
   return {__fmul_rn(reduce_lanes(top.x, 4, Larger()), scale), __fmul_rn(reduce_lanes(top.y, 4, Larger()), scale)};
 }
 
