@@ -75,7 +75,7 @@ KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& 
 void KernelBenchmark::load(const Platform& platform, const EngineOptions& options, int most_rows,
                            uint64_t extra_bytes) {
   select_kernels(model_, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
-  choose_tiles(model_, platform, options.tiles);
+  choose_tiles(model_, platform, options);
   uint64_t needed = extra_bytes;
   for (const LinearSlot& linear : model_.linears) needed += linear.selection.bytes;
   if (needed > platform.memory_bytes) {
@@ -83,7 +83,8 @@ void KernelBenchmark::load(const Platform& platform, const EngineOptions& option
          format_bytes(platform.memory_bytes));
   }
   for (size_t product = 0; product < products_.size(); ++product)
-    products_[product] = TileKey::of(platform.name, slot(0, product).selection.kernel, slot(0, product).bank);
+    products_[product] = TileKey::of(platform.name, slot(0, product).selection.kernel, slot(0, product).bank,
+                                     options.arithmetic.batch_invariant);
   backend_ = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}, true});
   load_kernels(model_, *backend_);
 }

@@ -61,9 +61,10 @@ void select_kernels(Model& model, const Platform& platform, const Arithmetic& ar
   }
 }
 
-void choose_tiles(Model& model, const Platform& platform, const TileTable& table) {
+void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options) {
   for (LinearSlot& slot : model.linears)
-    slot.selection.tiles = table.choices(TileKey::of(platform.name, slot.selection.kernel, slot.bank));
+    slot.selection.tiles = options.tiles.choices(
+        TileKey::of(platform.name, slot.selection.kernel, slot.bank, options.arithmetic.batch_invariant));
 }
 
 Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
@@ -76,7 +77,7 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
             .context_is_required = options.max_model_len || options.longest_sequence,
             .converts_half = on_gpu && (options.asked_for_half || checkpoint.dtype() == Element::kF16)};
   select_kernels(*plan.model, platform, options.arithmetic, options.kernels);
-  choose_tiles(*plan.model, platform, options.tiles);
+  choose_tiles(*plan.model, platform, options);
   plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
                   options.checkpoint.dummy};
   const double share = on_gpu ? options.gpu_memory_utilization : 1;

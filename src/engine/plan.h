@@ -51,7 +51,7 @@ struct Plan {
 // `overrides` have been through resolve_overrides().
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides);
-void choose_tiles(Model& model, const Platform& platform, const TileTable& table);
+void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options);
 
 // Logs the plan's notices, and explains any shortage.
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);

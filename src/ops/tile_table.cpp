@@ -33,7 +33,9 @@ TileRow read_row(const Setting& row) {
                        row["n"].optional<int>(),
                        row["k"].optional<int>(),
                        row["experts"].optional<int>(),
-                       row["tokens"].optional<int>()};
+                       row["tokens"].optional<int>(),
+                       row["activations"].optional<std::string>(),
+                       row["batch_invariant"].optional<bool>()};
   if (key.tokens && kTokenBuckets[bucket_of(*key.tokens)] != *key.tokens)
     row["tokens"].reject(fmt::format("is {}, but buckets end at {}", *key.tokens, fmt::join(kTokenBuckets, ", ")));
   return {key, {row["tile"]["outputs"].as<int>(), row["tile"]["rows"].as<int>()}};
@@ -47,6 +49,8 @@ Json spell_row(const TileRow& row) {
   add("platform", row.key.platform);
   add("kernel", row.key.kernel);
   add("weights", row.key.weights);
+  add("activations", row.key.activations);
+  add("batch_invariant", row.key.batch_invariant);
   add("n", row.key.outputs);
   add("k", row.key.inputs);
   add("experts", row.key.experts);
@@ -59,18 +63,26 @@ bool matches(const TileKey& row, const TileKey& layer) {
   const auto name = [](const std::optional<std::string>& wanted, const std::optional<std::string>& own) {
     return !wanted || ascii_lower(*wanted) == ascii_lower(own.value_or(""));
   };
-  const auto number = [](std::optional<int> wanted, std::optional<int> own) { return !wanted || wanted == own; };
+  const auto value = [](const auto& wanted, const auto& own) { return !wanted || wanted == own; };
   return name(row.platform, layer.platform) && name(row.kernel, layer.kernel) && name(row.weights, layer.weights) &&
-         number(row.outputs, layer.outputs) && number(row.inputs, layer.inputs) && number(row.experts, layer.experts) &&
-         number(row.tokens, layer.tokens);
+         name(row.activations, layer.activations) && value(row.batch_invariant, layer.batch_invariant) &&
+         value(row.outputs, layer.outputs) && value(row.inputs, layer.inputs) && value(row.experts, layer.experts) &&
+         value(row.tokens, layer.tokens);
 }
 
 }  // namespace
 
-TileKey TileKey::of(const std::string& platform, const std::string& kernel, const LinearBank& bank) {
+TileKey TileKey::of(const std::string& platform, const std::string& kernel, const LinearBank& bank,
+                    bool batch_invariant) {
   const LinearProblem& problem = bank.problem();
-  return {platform,        kernel,         to_string(problem.scheme.weights),
-          problem.outputs, problem.inputs, bank.routing ? bank.routing->experts : 0};
+  return {.platform = platform,
+          .kernel = kernel,
+          .weights = to_string(problem.scheme.weights),
+          .outputs = problem.outputs,
+          .inputs = problem.inputs,
+          .experts = bank.routing ? bank.routing->experts : 0,
+          .activations = problem.scheme.activations ? to_string(*problem.scheme.activations) : "none",
+          .batch_invariant = batch_invariant};
 }
 
 TileTable::TileTable(const std::filesystem::path& file) {

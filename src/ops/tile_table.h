@@ -18,12 +18,15 @@ struct TileKey {
   std::optional<std::string> weights;
   std::optional<int> outputs;
   std::optional<int> inputs;
-  std::optional<int> experts;  // 0 for a single layer
-  std::optional<int> tokens;   // the most of a bucket
+  std::optional<int> experts;              // 0 for a single layer
+  std::optional<int> tokens;               // the most of a bucket
+  std::optional<std::string> activations;  // "none" if they are not rounded
+  std::optional<bool> batch_invariant;
 
   bool operator==(const TileKey&) const = default;
   // For every count of tokens.
-  static TileKey of(const std::string& platform, const std::string& kernel, const LinearBank& bank);
+  static TileKey of(const std::string& platform, const std::string& kernel, const LinearBank& bank,
+                    bool batch_invariant);
 };
 
 struct TileRow {

@@ -199,6 +199,32 @@ TEST_P(LinearKernels, GiveOneTokenTheBitsOfEveryTileOnLongLayers) {
   }
 }
 
+// With hundreds of rows, or a long one, each thread of a GPU's prologue holds several parts of its row.
+TEST_P(LinearKernels, GiveARowTheSameBitsAmongHundreds) {
+  constexpr int kRows = 301;
+  constexpr Range kLast = {kRows - 2, kRows};
+  const Rig oracle(detect_platform("cpu"), {});
+  const Arithmetic arithmetic{.may_approximate = false, .batch_invariant = true};
+  for (const int inputs : {96, 2912, 8192, 9248, 32800}) {
+    const std::vector<float> input = random_values(kRows * inputs, 10);
+    const InputTransform rotated{random_values(inputs, 1), Rotation::hadamard(32)};
+    for (const Scheme& scheme :
+         {Scheme{{kBF16}, std::nullopt, rotated}, Scheme{mx_format(kE2M1), activation_rounding_named("mxfp4"), rotated},
+          Scheme{mx_format(kE4M3), activation_rounding_named("mxfp8")}}) {
+      const LinearLayer layer = random_layer(scheme, {19}, inputs, Epilogue::kStore, inputs < 10000);
+      const std::vector<float> last = rows_of(input, inputs, kLast);
+      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, last);
+      for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
+        const Rig rig(platform, arithmetic);
+        const auto linear = rig->load_linear(kernel, layer);
+        const std::vector<float> actual = rows_of(apply(rig, *linear, layer, input), 19, kLast);
+        EXPECT_LT(worst_row_error(actual, expected, 19), tolerance(platform, layer));
+        EXPECT_EQ(apply(rig, *linear, layer, last), actual);
+      });
+    }
+  }
+}
+
 // MXFP4 whose second block in each row has a much smaller scale.
 class FaintBlock : public WeightSource {
  public:

@@ -65,6 +65,21 @@ TEST(Tiles, StoringReplacesItsOwnRowsAndKeepsTheRest) {
   EXPECT_EQ(TileTable(folder.path() / "new/tiles.json").choices(kLayer)[bucket_of(16)], (Tile{128, 16}));
 }
 
+TEST(Tiles, AStoredRowKeepsToItsArithmetic) {
+  const test::ScratchFolder folder;
+  TileKey layer = kLayer;
+  layer.activations = "none";
+  layer.batch_invariant = false;
+  store_tiles(folder.path() / "tiles.json", {row_for(layer, 64, {128, 32})});
+  const TileTable table(folder.path() / "tiles.json");
+  EXPECT_EQ(table.choices(layer)[bucket_of(64)], (Tile{128, 32}));
+  layer.batch_invariant = true;
+  EXPECT_EQ(table.choices(layer), TileChoices{});
+  layer.batch_invariant = false;
+  layer.activations = "mxfp4 (even)";
+  EXPECT_EQ(table.choices(layer), TileChoices{});
+}
+
 TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
   const test::ScratchFolder folder;
   for (const auto& [text, cause] : std::initializer_list<std::pair<const char*, const char*>>{

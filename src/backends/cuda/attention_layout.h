@@ -28,13 +28,17 @@ constexpr size_t kv_page_bytes(const AttentionProblem& shape, int channels) {
 }
 
 // Under batch invariance the wgmma kernel takes the softmax of each segment of keys by itself, and merges them in
-// order. They grow by a run each, so that a long context has as many as a decode step has blocks to spare.
+// order. Every fourth is a run longer, so that a long context has as many as a decode step has blocks to spare.
 inline constexpr int kRunKeys = 128;
-constexpr int segment_start(int segment) { return segment * (segment + 3) / 2 * kRunKeys; }
+constexpr int runs_in_segment(int segment) { return 2 + segment / 4; }
+constexpr int segment_start(int segment) {
+  const int fours = segment / 4;
+  return (2 * fours * (fours + 3) + segment % 4 * runs_in_segment(segment)) * kRunKeys;
+}
 constexpr int segment_of(int key) {
-  int segment = 0;
-  while (segment_start(segment + 1) <= key) ++segment;
-  return segment;
+  int first = 0;
+  while (segment_start(first + 4) <= key) first += 4;
+  return first + (key - segment_start(first)) / (runs_in_segment(first) * kRunKeys);
 }
 
 // In E4M3, the two halves of every 16 channels alternate. ldmatrix moves pairs of bytes, and in this order the even

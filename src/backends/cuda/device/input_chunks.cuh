@@ -82,12 +82,17 @@ NYBBLE_DEVICE void multiply_by_sylvester(const Prologue& args, Chunk& chunk) {
   for (int i = 0; i < kChunk; ++i) v[i] = __fmul_rn(v[i], args.constants.rotation_factor);
 }
 
-// With no division and no choice of rule, since this is a link in the chain of every decode step.
-NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
+// Of the largest magnitude, or of a NaN.
+NYBBLE_DEVICE uint32_t largest_bits(const Chunk& chunk) {
   uint32_t largest = 0;
 #pragma unroll
   for (const float value : chunk.values) largest = max(largest, float_bits(value) & 0x7FFFFFFF);
-  largest = reduce_lanes(largest, kMxBlock / kChunk, Larger());
+  return largest;
+}
+
+// With no division and no choice of rule, since this is a link in the chain of every decode step.
+NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
+  const uint32_t largest = reduce_lanes(largest_bits(chunk), kMxBlock / kChunk, Larger());
   const uint8_t byte = mx_scale_byte(bits_float(largest), args.element, args.carry);
   const float step = decode_e8m0(byte);
   const float inverse = decode_e8m0(254 - byte);

@@ -8,6 +8,9 @@
 namespace nybble::cuda {
 namespace {
 
+constexpr int kMostThreads = 1024;
+constexpr int kSplitThreads = 128;
+
 // Zeros past the end of the row.
 NYBBLE_DEVICE Chunk load_chunk(const Matrix& matrix, int row, int first) {
   if (first >= matrix.columns) return {};
@@ -52,11 +55,12 @@ NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const C
 }
 
 // The values, times `factor`, are E4M3 or int8. Two neighbouring lanes interleave their chunks.
-NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
+NYBBLE_DEVICE void store_bytes(const Matrix& matrix, Element type, int row, int first, const Chunk& chunk,
+                               float factor) {
   const auto two = [&](int i) -> uint32_t {
     const float low = chunk.values[i] * factor;
     const float high = chunk.values[i + 1] * factor;
-    if (matrix.type == Element::kInt8) return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40);
+    if (type == Element::kInt8) return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40);
     uint16_t codes = 0;
 #if __CUDA_ARCH__ >= 900
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
@@ -111,8 +115,77 @@ NYBBLE_DEVICE void round_by_any_rule(const Prologue& args, GroupScale scale, int
   }
 }
 
-template <bool kPlain, bool kWholeRows, bool kBytes = false>
-__global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue args) {
+// Adds in one order whatever kHeld is: each 32 chunks, and then those sums.
+template <int kHeld>
+NYBBLE_DEVICE float sum_of_squares(const Chunk (&chunks)[kHeld]) {
+  __shared__ float parts[kWarp];
+  const int warps = blockDim.x / kWarp;
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const float part = reduce_lanes(add_squares(chunks[i], 0), kWarp, Add());
+    if (lane == 0) parts[i * warps + threadIdx.x / kWarp] = part;
+  }
+  __syncthreads();
+  return reduce_lanes(lane < kHeld * warps ? parts[lane] : 0, kWarp, Add());
+}
+
+// For a plain prologue of whole chunks. A thread reads kHeld of them at once, and they stay in its registers.
+template <int kHeld, bool kBytes>
+__global__ void __launch_bounds__(kMostThreads) plain_prologue(const __grid_constant__ Prologue args) {
+  const int row = blockIdx.x;
+  const float* gains = args.constants.gains;
+  const auto for_own_chunks = [&](const auto& action) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      action(i, static_cast<int>((blockIdx.y * kHeld + i) * blockDim.x + threadIdx.x) * kChunk);
+  };
+  let_next_kernel_start();
+  Chunk own_gains = {};
+  const auto fetch_gains = [&](int /*i*/, int first) {
+    if (gains != nullptr && first < args.input.columns) own_gains = load_floats(gains + first);
+  };
+  if (kHeld == 1) for_own_chunks(fetch_gains);
+  wait_for_last_kernel();
+  Chunk chunks[kHeld];
+  for_own_chunks([&](int i, int first) {
+    chunks[i] = first < args.input.columns ? load_whole_chunk(args.input, row, first) : Chunk{};
+  });
+
+  if (args.normalizes) {
+    const float inverse_norm = inverse_root_mean(args, sum_of_squares(chunks));
+    for_own_chunks([&](int i, int /*first*/) {
+#pragma unroll
+      for (float& value : chunks[i].values) value *= inverse_norm;
+    });
+  }
+  if (gains != nullptr) {
+    for_own_chunks([&](int i, int first) {
+      if (kHeld > 1) fetch_gains(i, first);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) chunks[i].values[j] *= own_gains.values[j];
+    });
+  }
+  if (args.sylvester > 1 || args.constants.rotation_factor != 1)
+    for_own_chunks([&](int i, int /*first*/) { multiply_by_sylvester(args, chunks[i]); });
+
+  float inverse_base = 1;
+  if constexpr (kBytes) {
+    uint32_t largest = 0;
+    for_own_chunks([&](int i, int /*first*/) { largest = max(largest, largest_bits(chunks[i])); });
+    const float base = base_of_token(bits_float(reduce_block(largest, 0U, Larger())));
+    if (threadIdx.x == 0) args.token_scales[row] = base;
+    inverse_base = __frcp_rn(base);
+  }
+  for_own_chunks([&](int i, int first) {
+    if (kBytes || args.rounds) round_to_mx(args, chunks[i]);
+    kBytes ? store_bytes(args.output, Element::kE4M3, row, first, chunks[i], inverse_base)
+           : store_chunk(args.output, row, first, chunks[i]);
+  });
+}
+
+template <bool kWholeRows, bool kBytes = false>
+__global__ void __launch_bounds__(kWholeRows ? kMostThreads : kSplitThreads) any_prologue(Prologue args) {
   const int row = blockIdx.x;
   const int input_row = row / args.rows_an_input;
   const int own = (blockIdx.y * blockDim.x + threadIdx.x) * kChunk;
@@ -120,7 +193,7 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
   // Whole warps stay in the loops, since they shuffle.
   const int end = kWholeRows ? round_up(args.input.columns, kWarp * kChunk) : own + 1;
   let_next_kernel_start();
-  if (!kPlain && args.of_experts != nullptr) {
+  if (args.of_experts != nullptr) {
     wait_for_last_kernel();
     args.constants = args.of_experts[args.choices[row]];
     args.rounding.stored_scale = args.constants.stored_scale;
@@ -129,8 +202,8 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
   const Chunk own_gains = load_gains(args, own);
   wait_for_last_kernel();
   const auto load = [&](int first) {
-    return !kPlain && args.constants.order != nullptr ? gather_chunk(args.input, args.constants.order, input_row, first)
-                                                      : load_chunk(args.input, input_row, first);
+    return args.constants.order != nullptr ? gather_chunk(args.input, args.constants.order, input_row, first)
+                                           : load_chunk(args.input, input_row, first);
   };
   // Most rows have one chunk a thread, which is read once.
   const Chunk own_inputs = load(own);
@@ -156,7 +229,7 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
 
   GroupScale scale{args.rounding.stored_scale, static_cast<float>(args.rounding.stored_zero)};
   float inverse_base = 1;
-  if ((!kPlain || kBytes) && kWholeRows && args.token_scales != nullptr) {
+  if (kWholeRows && args.token_scales != nullptr) {
     Extent extent;
 #pragma unroll 1
     for (int first = own; first < end; first += stride) {
@@ -165,7 +238,7 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
       for (const float value : chunk.values) extent.add(value);
     }
     const auto largest_in_block = [](uint32_t bits) { return reduce_block(bits, 0U, Larger()); };
-    if (kPlain || args.rounding.group > 0) {
+    if (args.rounding.group > 0) {
       scale.block = base_of_token(bits_float(largest_in_block(float_bits(extent.largest))));
       inverse_base = __frcp_rn(scale.block);
     } else {
@@ -177,8 +250,9 @@ __global__ void __launch_bounds__(kWholeRows ? 1024 : 128) prologue(Prologue arg
 #pragma unroll 1
   for (int first = own; first < end; first += stride) {
     Chunk chunk = transformed_at(first);
-    if (args.rounds) kPlain ? round_to_mx(args, chunk) : round_by_any_rule(args, scale, row, first, chunk);
-    kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
+    if (args.rounds) round_by_any_rule(args, scale, row, first, chunk);
+    kBytes ? store_bytes(args.output, args.output.type, row, first, chunk, inverse_base)
+           : store_chunk(args.output, row, first, chunk);
     if (!kWholeRows) break;
   }
 }
@@ -215,15 +289,27 @@ __global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matr
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
   const bool whole_rows = args.normalizes || args.token_scales != nullptr || args.group_scales != nullptr;
-  const bool plain = is_plain(args);
+  const bool bytes = bit_width(args.output.type) == 8;
   const int chunks = args.output.stride / kChunk;
-  // Many rows go faster in small blocks, whose waits overlap. But a block's size sets the order of a norm's sum.
-  const bool many = rows > 2 * queue.multiprocessors && !(args.normalizes && queue.batch_invariant);
-  const int threads = std::min(whole_rows ? (many ? 256 : 1024) : 128, round_up(chunks, kWarp));
-  auto* kernel = plain ? (whole_rows ? prologue<true, true> : prologue<true, false>)
-                       : (whole_rows ? prologue<false, true> : prologue<false, false>);
-  if (bit_width(args.output.type) == 8) kernel = plain ? prologue<true, true, true> : prologue<false, true, true>;
-  return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, threads)), threads, 0, Prologue(args));
+  // Many rows go faster in small blocks, whose waits overlap.
+  const bool many = rows > 2 * queue.multiprocessors;
+  const auto launch_blocks = [&](auto* kernel, int held, int most_threads) {
+    const int threads = std::min(whole_rows ? most_threads : kSplitThreads, round_up(ceil_div(chunks, held), kWarp));
+    return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, held * threads)), threads, 0,
+                  Prologue(args));
+  };
+  constexpr int kMostHeld = 4;
+  const bool fits = !whole_rows || chunks <= kMostThreads * (args.normalizes ? 1 : kMostHeld);
+  if (is_plain(args) && args.input.columns % kChunk == 0 && fits) {
+    if (many || (whole_rows && chunks > kMostThreads))
+      return launch_blocks(bytes ? plain_prologue<kMostHeld, true> : plain_prologue<kMostHeld, false>, kMostHeld,
+                           kMostThreads);
+    return launch_blocks(bytes ? plain_prologue<1, true> : plain_prologue<1, false>, 1, kMostThreads);
+  }
+  // Here a block's size sets the order of a norm's sum.
+  const int most_threads = many && !(args.normalizes && queue.batch_invariant) ? 256 : kMostThreads;
+  return launch_blocks(bytes ? any_prologue<true, true> : (whole_rows ? any_prologue<true> : any_prologue<false>), 1,
+                       most_threads);
 }
 
 cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows) {
