@@ -224,40 +224,6 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
   if (lane == 0) arrive(last_stage);
 }
 
-// With few tokens wgmma spends most of its time starting and waiting. mma.sync gives the same bits, and lets each warp
-// go at its own pace.
-template <typename Shape>
-NYBBLE_DEVICE void multiply_by_warps(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                     int steps, int warp, int lane, typename Shape::AllSums& sums) {
-  constexpr int kEights = Shape::kTokens / 8;
-#pragma unroll 1
-  for (int left = steps; left > 0; --left, ring.advance()) {
-    ring.wait_until_filled();
-    typename Shape::Reader readers[Shape::kStrips];
-#pragma unroll
-    for (int i = 0; i < Shape::kStrips; ++i)
-      readers[i] = read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + i, lane);
-    uint4 tokens[2][kEights];
-#pragma unroll
-    for (int i = 0; i < 2 * kEights; ++i) {
-      tokens[i / kEights][i % kEights] = load_matrices(ring.data() + i % kEights * 8 * kTokenBytes +
-                                                       swizzled<kTokenBytes>(lane % 8, i / kEights * 4 + lane / 8));
-    }
-    __syncwarp();
-    if (lane == 0) arrive(ring.emptied());
-#pragma unroll
-    for (int i = 0; i < 4 * Shape::kStrips; ++i) {
-      const int step = i / Shape::kStrips;
-      const uint4 weights = readers[i % Shape::kStrips].operand(step);
-#pragma unroll
-      for (int eight = 0; eight < kEights; ++eight) {
-        const uint4& b = tokens[step / 2][eight];
-        multiply_add(sums[i % Shape::kStrips][eight], weights, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
-      }
-    }
-  }
-}
-
 // Adds one stage's sums of a strip to the whole.
 template <typename Shape>
 NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4 (&parts)[Shape::kTokens / 8],
@@ -328,9 +294,7 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* 
 template <typename Shape>
 NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int steps,
                             int warp, int lane, typename Shape::AllSums& sums) {
-  if constexpr (Shape::Reader::kOperand == Element::kBF16 && Shape::kTokens <= 32) {
-    multiply_by_warps(args, shared, ring, steps, warp, lane, sums);
-  } else if constexpr (Shape::Reader::kOperand == Element::kBF16) {
+  if constexpr (Shape::Reader::kOperand == Element::kBF16) {
     multiply_in_place(args, shared, ring, steps, warp, lane, sums);
   } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
     int4 exact[Shape::kStrips][Shape::kTokens / 8] = {};
