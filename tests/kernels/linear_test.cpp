@@ -178,6 +178,7 @@ TEST_P(LinearKernels, GiveOneTokenTheBitsOfEveryTileOnLongLayers) {
   std::vector<LinearLayer> layers = {
       random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
       random_layer({{kInt4, kBF16, 192, true}}, {50}, 2880, Epilogue::kStore, true),
+      random_layer({{kInt4, kBF16, 64, true}}, {18900, 18900}, 704, Epilogue::kGated, true),
       random_layer({{kBF16}}, {70003}, 192, Epilogue::kStore, true)};
   for (const Scheme& scheme : schemes()) {
     layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, true));

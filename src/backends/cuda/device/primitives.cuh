@@ -125,6 +125,10 @@ NYBBLE_DEVICE uint32_t as_bits(__nv_bfloat162 pair) { return *reinterpret_cast<c
 NYBBLE_DEVICE uint32_t make_pair(float low, float high) { return as_bits(__floats2bfloat162_rn(low, high)); }
 NYBBLE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) { return as_bits(__hmul2_rn(as_pair(a), as_pair(b))); }
 NYBBLE_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) { return as_bits(__hsub2_rn(as_pair(a), as_pair(b))); }
+// One half of a pair, twice. The instruction that uses it does this for nothing.
+NYBBLE_DEVICE uint32_t spread_half(uint32_t pair, int high) {
+  return as_bits(high != 0 ? __high2bfloat162(as_pair(pair)) : __low2bfloat162(as_pair(pair)));
+}
 NYBBLE_DEVICE uint16_t to_bf16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
 
 // (bits & mask) | other as one instruction, which the compiler splits when both are constants.

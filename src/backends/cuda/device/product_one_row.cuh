@@ -10,7 +10,9 @@
 // of B then serves the whole run, and lane 4g + t keeps the sums of tile t. The sums are added in a fixed order.
 //
 // Batch invariance asks for the sums of the wgmma product instead. Then a warp takes whole segments of a strip, and
-// chains their products in the tensor cores, where mma.sync and wgmma give the same bits.
+// chains their products in the tensor cores, where mma.sync and wgmma give the same bits. Where strips are single
+// segments and outnumber the warps, two warps may share one in relay: the later warp starts with the first runs, and
+// the earlier one ends with the rest.
 
 #include <algorithm>
 #include <bit>
@@ -26,6 +28,8 @@ namespace nybble::cuda {
 inline constexpr int kOneRowStages = 2;
 inline constexpr int kStagesInBlock = kOneRowWarps * kOneRowStages;
 inline constexpr int kPairsInStrip = kStripRows / 2;
+
+enum class Order { kFastest, kChains, kRelay };
 
 template <typename Reader>
 inline constexpr int kRunTiles = 2048 / Reader::kCodeBytes;  // divides kLeastSegmentTiles
@@ -53,16 +57,29 @@ template <typename Reader>
 struct WeightRun {
   static constexpr int kTiles = kRunTiles<Reader>;
 
-  NYBBLE_DEVICE void advance(const WeightLayout& layout) {
+  template <Order kOrder>
+  static NYBBLE_DEVICE WeightRun at_start(const OneRowArgs& args, Range runs) {
+    const int before = runs.begin % args.runs;
+    if (kOrder != Order::kRelay) return {runs.begin / args.runs, before * kTiles};
+    return {runs.begin / args.runs, 0, (args.runs - before) * kTiles, runs.size() - (args.runs - before)};
+  }
+
+  template <Order kOrder>
+  NYBBLE_DEVICE void advance(const OneRowArgs& args) {
     first += kTiles;
-    if (first < layout.tiles) return;
-    first = 0;
+    if (first < (kOrder == Order::kRelay ? end : args.product.layout.tiles)) return;
+    first = kOrder == Order::kRelay ? max(0, args.runs - later_runs) * kTiles : 0;
+    end = args.runs * kTiles;
+    later_runs -= args.runs;
     ++strip;
   }
   NYBBLE_DEVICE int tiles(const WeightLayout& layout) const { return min(kTiles, layout.tiles - first); }
 
   int strip;
   int first;
+  // For a relay: where the warp leaves this strip, and what it has left then.
+  int end = 0;
+  int later_runs = 0;
 };
 
 template <typename Reader>
@@ -136,9 +153,11 @@ NYBBLE_DEVICE float2 multiply_run(const OneRowArgs& args, const WeightRun<Reader
 }
 
 // How a block's runs are shared out, and where the parts of a strip's sums meet in shared memory.
-template <typename Reader, bool kChains>
+template <typename Reader, Order kOrder>
 class RunShares {
  public:
+  static constexpr bool kChains = kOrder == Order::kChains;
+
   NYBBLE_DEVICE RunShares(const OneRowArgs& args, int strips)
       : args_(args), all_(strips * args.runs), runs_a_warp_(max(1, ceil_div(all_, kOneRowWarps))) {}
 
@@ -151,11 +170,11 @@ class RunShares {
 
   // A warp's parts are consecutive. No two have the same strip + warp.
   NYBBLE_DEVICE int first_part(int warp) const {
-    return kChains ? warp * args_.segments_a_warp : first_run(warp) / args_.runs + warp;
+    return kChains ? warp * args_.segments_a_warp : first_run(warp) / args_.runs + (kOrder == Order::kRelay ? 0 : warp);
   }
 
   NYBBLE_DEVICE Range parts_of(int strip) const {
-    if (kChains) return {strip * args_.segments.count, (strip + 1) * args_.segments.count};
+    if (kOrder != Order::kFastest) return {strip * args_.segments.count, (strip + 1) * args_.segments.count};
     return {strip + strip * args_.runs / runs_a_warp_, strip + ((strip + 1) * args_.runs - 1) / runs_a_warp_ + 1};
   }
 
@@ -170,7 +189,7 @@ class RunShares {
   int runs_a_warp_;
 };
 
-template <typename Reader, bool kChains>
+template <typename Reader, Order kOrder>
 __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __grid_constant__ OneRowArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   const ProductArgs& product = args.product;
@@ -178,7 +197,7 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const int stages = kChains ? args.stages : kOneRowStages;
+  const int stages = kOrder == Order::kChains ? args.stages : kOneRowStages;
   const uint32_t barriers = shared_address(shared) + args.barriers_at + warp * stages * sizeof(uint64_t);
   if (lane < stages) init_barrier(barriers + lane * sizeof(uint64_t), 1);
   fence_for_async_units();
@@ -187,9 +206,9 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   OneRowInput input(args.input, shared, warp);
   const int first_strip = blockIdx.x * args.least_strips + min(blockIdx.x, args.larger_blocks);
   const int strips = args.least_strips + (blockIdx.x < args.larger_blocks ? 1 : 0);
-  const RunShares<Reader, kChains> shares(args, strips);
+  const RunShares<Reader, kOrder> shares(args, strips);
   const Range runs = {shares.first_run(warp), shares.first_run(warp + 1)};
-  WeightRun<Reader> run = {runs.begin / args.runs, runs.begin % args.runs * kRunTiles<Reader>};
+  auto run = WeightRun<Reader>::template at_start<kOrder>(args, runs);
   WeightRun<Reader> ahead = run;
   const uint8_t* ring = shared + args.rings_at + warp * stages * args.stage_bytes;
   // A single token's pairs are in the order of their tiles.
@@ -215,7 +234,7 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
                     record_bytes, barrier);
       }
     }
-    ahead.advance(layout);
+    ahead.template advance<kOrder>(args);
   };
 #pragma unroll 1
   for (int stage = 0; stage < min(stages, runs.size()); ++stage) fetch(stage);
@@ -243,7 +262,7 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
 #pragma unroll 1
   for (int left = runs.size(); left > 0; --left) {
     wait_for_phase(barriers + stage * sizeof(uint64_t), parity);
-    if constexpr (kChains) {
+    if constexpr (kOrder != Order::kFastest) {
       sums = chain_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane, sums);
     } else {
       const float2 more = multiply_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane);
@@ -255,13 +274,20 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
       stage = 0;
       parity ^= 1;
     }
-    const bool goes_on = run.first + kRunTiles<Reader> < part_end && left > 1;
-    run.advance(layout);
+    const bool goes_on = run.first + kRunTiles<Reader> < (kOrder == Order::kRelay ? run.end : part_end) && left > 1;
+    const bool hands_over = kOrder == Order::kRelay && run.end < args.product.layout.tiles;
+    run.template advance<kOrder>(args);
     if (goes_on) continue;
-    if (!kChains) sums = {reduce_lanes(sums.x, 4, Add()), reduce_lanes(sums.y, 4, Add())};
+    if (kOrder == Order::kFastest) sums = {reduce_lanes(sums.x, 4, Add()), reduce_lanes(sums.y, 4, Add())};
     if (lane % 4 == 0) parts[part * kPairsInStrip + lane / 4] = sums;
     sums = {};
     part_end = shares.end_of(++part);
+    if (hands_over) asm volatile("bar.arrive %0, 64;" ::"r"(warp) : "memory");
+    if (kOrder == Order::kRelay && left > 1 && run.first > 0) {
+      asm volatile("bar.sync %0, 64;" ::"r"(warp + 1) : "memory");
+      sums = parts[part * kPairsInStrip + lane / 4];
+      __syncwarp();
+    }
   }
   __syncthreads();
   if (own_strip >= strips) return;
@@ -286,7 +312,8 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product, const
   const int strips_a_block = ceil_div(strips, blocks);
   const int record_shift = std::bit_width(layout.tiles_per_record - 1U);
   const int stage_bytes = kRun * Reader::kCodeBytes + std::max(1, kRun >> record_shift) * layout.record_bytes;
-  const bool chains = queue.batch_invariant;
+  const bool relays = queue.batch_invariant && segments.count == 1 && strips / blocks >= kOneRowWarps;
+  const bool chains = queue.batch_invariant && !relays;
   const int parts = chains ? strips_a_block * segments.count : strips_a_block + kOneRowWarps;
   const int segments_a_warp = ceil_div(parts, kOneRowWarps);
   const int stages = chains ? kStagesInBlock / ceil_div(parts, segments_a_warp) : kOneRowStages;
@@ -311,7 +338,8 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product, const
   // the shared memory prevents that. A product that follows then finds room for just one block on each.
   const int least_bytes = queue.ends_in_one_row ? 0 : 114 * 1024;
   const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
-  const cudaError_t status = launch(queue, chains ? product_one_row<Reader, true> : product_one_row<Reader, false>,
+  auto* kernel = chains ? product_one_row<Reader, Order::kChains> : product_one_row<Reader, Order::kFastest>;
+  const cudaError_t status = launch(queue, relays ? product_one_row<Reader, Order::kRelay> : kernel,
                                     dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
   queue.ends_in_one_row = true;
   return status;

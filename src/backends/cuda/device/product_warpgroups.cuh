@@ -178,8 +178,8 @@ NYBBLE_DEVICE typename Shape::Reader read_strip(const WarpgroupArgs& args, const
 
 // bf16 and int8 keep their sums in the tensor cores, which never run dry.
 template <typename Shape, typename Four>
-NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                     int steps, int warp, int lane, Four (&sums)[Shape::kStrips][Shape::kTokens / 8]) {
+NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
+                                     Four (&sums)[Shape::kStrips][Shape::kTokens / 8]) {
   using Reader = typename Shape::Reader;
   constexpr int kStrips = Shape::kStrips;
   pin(sums);
@@ -193,7 +193,7 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, const uint8_t* s
     for (int first = 0; first < 4 * kStrips; first += Shape::kGroup) {
 #pragma unroll
       for (int i = 0; i < kStrips && (first == 0 || Reader::kCodeBytes == tile_bytes(Element::kBF16)); ++i)
-        readers[i] = read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * kStrips + i, lane);
+        readers[i] = read_strip<Shape>(args, ring.bytes(), warp * kStrips + i, lane);
       uint4 weights[Shape::kGroup];
 #pragma unroll
       for (int i = first; i < first + Shape::kGroup; ++i)
@@ -246,11 +246,11 @@ NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4
 // FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup decodes each operand while the last
 // one is multiplied, and widens a strip while the other warpgroup has the tensor cores.
 template <typename Shape>
-NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                      int steps, int warp, int lane, typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
+                                      typename Shape::AllSums& sums) {
   using Reader = typename Shape::Reader;
   const auto read = [&](int strip) {
-    return read_strip<Shape>(args, shared + ring.stage * Shape::kStageBytes, warp * Shape::kStrips + strip, lane);
+    return read_strip<Shape>(args, ring.bytes(), warp * Shape::kStrips + strip, lane);
   };
   ring.wait_until_filled();
   Reader reader = read(0);
@@ -282,7 +282,7 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* 
       pin(parts);
       pin(weights);
       weights[0] = reader.operand(0);
-      widen<Shape>(shared + stage.stage * Shape::kStageBytes, warp * Shape::kStrips + i, lane, parts, sums[i]);
+      widen<Shape>(stage.bytes(), warp * Shape::kStrips + i, lane, parts, sums[i]);
       pin(sums[i]);
       if (Shape::kScalesSteps) __syncwarp();
       if (ends_stage && lane == 0) arrive(stage.emptied());
@@ -292,28 +292,28 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, const uint8_t* 
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring, int steps,
-                            int warp, int lane, typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
+                            typename Shape::AllSums& sums) {
   if constexpr (Shape::Reader::kOperand == Element::kBF16) {
-    multiply_in_place(args, shared, ring, steps, warp, lane, sums);
+    multiply_in_place(args, ring, steps, warp, lane, sums);
   } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
     int4 exact[Shape::kStrips][Shape::kTokens / 8] = {};
-    multiply_in_place(args, shared, ring, steps, warp, lane, exact);
+    multiply_in_place(args, ring, steps, warp, lane, exact);
 #pragma unroll
     for (int i = 0; i < Shape::kStrips * Shape::kTokens / 8; ++i) {
       const int4& sum = exact[i % Shape::kStrips][i / Shape::kStrips];
       sums[i % Shape::kStrips][i / Shape::kStrips] = make_float4(sum.x, sum.y, sum.z, sum.w);
     }
   } else {
-    multiply_and_widen(args, shared, ring, steps, warp, lane, sums);
+    multiply_and_widen(args, ring, steps, warp, lane, sums);
   }
 }
 
 // Registers hold one set of sums, so those of a block's earlier segments wait in the L2 cache. Only their own thread
 // adds to them, which fixes the order.
 template <typename Shape>
-NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, const uint8_t* shared, RingCursor<Shape>& ring,
-                                     int warp, int lane, typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, RingCursor<Shape>& ring, int warp, int lane,
+                                     typename Shape::AllSums& sums) {
   const auto for_each_sum = [&](const auto& action) {
     constexpr int kSums = Shape::kStrips * Shape::kTokens / 8;
     float4* parked = args.parked_sums + ((blockIdx.x * Shape::kWarps + warp) * kSums * kWarp + lane);
@@ -324,7 +324,7 @@ NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, const uint8_t* s
 #pragma unroll 1
   for (int segment = segments.begin;; ++segment) {
     for_each_sum([](float4& sum, float4*) { sum = {}; });
-    multiply(args, shared, ring, steps_of(args, {segment, segment + 1}).size(), warp, lane, sums);
+    multiply(args, ring, steps_of(args, {segment, segment + 1}).size(), warp, lane, sums);
     if (segment + 1 == segments.end) break;
     if (segment == 0) {
       for_each_sum([](const float4& sum, float4* parked) { __stcg(parked, sum); });
@@ -366,7 +366,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
       if (work.rows == 0) continue;
       const WarpOutputs<Shape> outputs(product, work, ring_memory, warp, lane);
       typename Shape::AllSums sums;
-      multiply_segments(args, ring_memory, ring, warp, lane, sums);
+      multiply_segments(args, ring, warp, lane, sums);
       if (Shape::kSplits && gridDim.y > 1) {
         outputs.add_splits_and_write(product, sums, ring_memory, warp * kWarp + lane);
       } else {

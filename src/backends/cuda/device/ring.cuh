@@ -22,10 +22,12 @@ struct RingCursor {
       fence_for_async_units();
     }
     __syncthreads();
-    return {own.base};
+    // Behind a shuffle the base stays in a register. Otherwise every turn of a loop works it out again.
+    return {__shfl_sync(kAllLanes, own.base, 0)};
   }
 
   NYBBLE_DEVICE uint32_t data() const { return base + stage * Shape::kStageBytes; }
+  NYBBLE_DEVICE const uint8_t* bytes() const { return static_cast<const uint8_t*>(__cvta_shared_to_generic(data())); }
   NYBBLE_DEVICE uint32_t filled() const { return base + Shape::kBarriersAt + 16 * stage; }
   NYBBLE_DEVICE uint32_t emptied() const { return filled() + 8; }
   NYBBLE_DEVICE void wait_until_filled() const { wait_for_phase(filled(), parity); }

@@ -196,7 +196,7 @@ class TileReader {
     if constexpr (kScaling == Scaling::kNone) {
       return pair;
     } else if constexpr (kScaling == Scaling::kMx || kScaling == Scaling::kFolded) {
-      return multiply_pairs(pair, __byte_perm(scales_[0], 0, 0x4040 + 0x0101 * (2 * odd + step / 2)) << 7);
+      return multiply_pairs(pair, spread_half((step < 2 ? scales_[0] << 7 : scales_[0] >> 1) & 0x7F807F80, odd));
     } else if constexpr (kScaling == Scaling::kNv) {
       return multiply_pairs(pair,
                             __byte_perm(scales_[odd], 0, 0x4040 + 0x0101 * step) * 16 + 0x00010001 * kNvScaleBase);
@@ -204,7 +204,7 @@ class TileReader {
       const int group = step * kGroups / 4;
       // The zero point comes off first, which is exact; one fused multiply-add would not be.
       if constexpr (is_integer(kElement)) pair = subtract_pairs(pair, Codec<kElement>::zero(zeros_[group], odd));
-      return multiply_pairs(pair, __byte_perm(scales_[group], 0, odd ? 0x3232 : 0x1010));
+      return multiply_pairs(pair, spread_half(scales_[group], odd));
     }
   }
 
