@@ -80,6 +80,28 @@ TEST(Tiles, AStoredRowKeepsToItsArithmetic) {
   EXPECT_EQ(table.choices(layer), TileChoices{});
 }
 
+TEST(Tiles, TheShippedTableIsBuiltInAndYieldsToTheFile) {
+  const test::ScratchFolder folder;
+  const TileTable shipped(folder.path() / "absent.json");
+  const TileTable own(folder.write("tiles.json", kVersion1));
+  const std::vector<Setting> rows = Setting::load("src/ops/shipped_tiles.json")["tiles"].items();
+  ASSERT_FALSE(rows.empty());
+  for (const Setting& row : rows) {
+    const TileKey layer = {.platform = "NVIDIA H100 80GB HBM3",
+                           .kernel = row["kernel"].as<std::string>(),
+                           .weights = row["weights"].as<std::string>(),
+                           .outputs = row["n"].as<int>(),
+                           .inputs = row["k"].as<int>(),
+                           .experts = row["experts"].as<int>(),
+                           .activations = "none",
+                           .batch_invariant = false};
+    const Tile tile = shipped.choices(layer)[bucket_of(row["tokens"].as<int>())];
+    EXPECT_EQ(tile, (Tile{row["tile"]["outputs"].as<int>(), row["tile"]["rows"].as<int>()}));
+    EXPECT_THAT(cuda::kWarpgroupTiles, testing::Contains(tile));
+    EXPECT_TRUE(layer.experts > 0 || own.choices(layer) == everywhere({256, 128}));
+  }
+}
+
 TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
   const test::ScratchFolder folder;
   for (const auto& [text, cause] : std::initializer_list<std::pair<const char*, const char*>>{

@@ -6,7 +6,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarp;
 
 NYBBLE_DEVICE float key_value(uint32_t key) { return bits_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
