@@ -64,10 +64,11 @@ bool matches(const TileKey& row, const TileKey& layer) {
     return !wanted || ascii_lower(*wanted) == ascii_lower(own.value_or(""));
   };
   const auto value = [](const auto& wanted, const auto& own) { return !wanted || wanted == own; };
-  return name(row.platform, layer.platform) && name(row.kernel, layer.kernel) && name(row.weights, layer.weights) &&
-         name(row.activations, layer.activations) && value(row.batch_invariant, layer.batch_invariant) &&
-         value(row.outputs, layer.outputs) && value(row.inputs, layer.inputs) && value(row.experts, layer.experts) &&
-         value(row.tokens, layer.tokens);
+  // Numbers first: they are cheap, and rule out nearly every row.
+  return value(row.outputs, layer.outputs) && value(row.inputs, layer.inputs) && value(row.experts, layer.experts) &&
+         value(row.tokens, layer.tokens) && value(row.batch_invariant, layer.batch_invariant) &&
+         name(row.platform, layer.platform) && name(row.kernel, layer.kernel) && name(row.weights, layer.weights) &&
+         name(row.activations, layer.activations);
 }
 
 }  // namespace
