@@ -92,8 +92,7 @@ NYBBLE_DEVICE uint32_t kept_bits(const AttentionArgs& args, Range rows, int kv_h
       if (block >> 5 == word) bits |= 1U << block % 32;
     }
   }
-  for (int distance = 1; distance < kLanes; distance *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, distance);
-  return bits;
+  return reduce_lanes(bits, kLanes, [](uint32_t a, uint32_t b) { return a | b; });
 }
 
 // Calls `action` with the first key of each run of a segment that the bundle needs. A whole warp calls this. With an
