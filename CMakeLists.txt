@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(nybble VERSION 0.1.0 DESCRIPTION "An engine for low-bit language models" LANGUAGES C CXX)
+project(nybble VERSION 0.1.0 DESCRIPTION "An engine for low-bit language models" LANGUAGES NONE)
 
 option(NYBBLE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(NYBBLE_OPENCL "Build the OpenCL back end if its headers are found" ON)
+option(NYBBLE_PYTHON "Build the Python module" OFF)
+option(NYBBLE_FUZZ "Build the fuzzers, which needs Clang" OFF)
 option(NYBBLE_TESTS "Build the tests" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 
@@ -12,19 +15,25 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+# The same objects make the program, the C library and the Python module.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+  # With relative paths in its keys, ccache serves one checkout from another's objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 add_subdirectory(src)
+include(cmake/Install.cmake)
 if(NYBBLE_TESTS)
   enable_testing()
   add_subdirectory(tests)

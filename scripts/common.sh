@@ -7,16 +7,15 @@ cd -P "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 build_packages=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libfmt-dev libhwy-dev libnuma-dev
-  libpcre2-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev
+  libpcre2-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev opencl-c-headers
 )
 test_packages=(
-  ccache clang-19 clang-format-19 clang-tidy-19 libgmock-dev libgtest-dev librapidcheck-dev python3-venv shellcheck
+  ccache clang-19 clang-format-19 clang-tidy-19 git libclang-rt-19-dev libgmock-dev libgtest-dev librapidcheck-dev
+  llvm-19 oclgrind openmpi-bin pocl-opencl-icd python3-dev python3-venv shellcheck
   'chromium|chromium-browser' 'chromium-driver|chromium-chromedriver'
 )
 
 PATH=$PATH:/usr/local/cuda/bin
-# With relative paths in its keys, ccache serves one checkout from another's objects.
-export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 
 say() { printf '%s\n' "$@" >&2; }
 
@@ -53,16 +52,22 @@ install_packages() {
 
 install_build_tools() { install_packages "${build_packages[@]}"; }
 
-install_test_tools() {
-  install_packages "${build_packages[@]}" "${test_packages[@]}"
+install_test_packages() { install_packages "${build_packages[@]}" "${test_packages[@]}"; }
+
+install_python_tools() {
   local requirements=tests/python/requirements.txt stamp=build/venv/installed wanted
   wanted=$(pwd && python3 --version && cat "$requirements")
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     say "Installing $requirements into build/venv"
     python3 -m venv --clear build/venv
-    build/venv/bin/pip install --quiet --disable-pip-version-check -r "$requirements" >&2
+    build/venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r "$requirements" >&2
     printf '%s\n' "$wanted" >"$stamp"
   fi
+}
+
+install_test_tools() {
+  install_test_packages
+  install_python_tools
 }
 
 # One job a core, but no more than memory holds: the compiler needs up to 1.5 GB for a file of kernels.
@@ -95,7 +100,8 @@ configure() {
   cmake --preset "$1" --log-level WARNING "${forget[@]}" "${@:2}" >&2
 }
 
-compile() { cmake --build build --parallel "$(job_count)" >&2; }
+# compile PRESET [OPTION...]
+compile() { cmake --build --preset "$1" --parallel "$(job_count)" "${@:2}" >&2; }
 
 warn_if_gpu_unused() {
   [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1 || return 0

@@ -5,9 +5,13 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,13 +20,15 @@ TIDY = "clang-tidy-19"
 CLANG = "clang++-19"
 ROOT = Path.cwd()
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble" / "clang-tidy"
+DECLARES_SHORT_NAME = re.compile(rb"\busing\s+[\w:]+\s*[;,]|\bnamespace\s+\w+\s*=")
+UNUSED_NAME_CHECKS = "--checks=-*,misc-unused-using-decls,misc-unused-alias-decls"
 
 
 @dataclass(frozen=True)
 class Unit:
     source: Path
     directory: Path
-    flags: list[str]
+    flags: tuple[str, ...]
 
     def run(self, *command: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -35,7 +41,7 @@ def read_units(database: Path) -> list[Unit]:
     for entry in json.loads(database.read_text()):
         words = shlex.split(entry["command"])
         # -Werror is for the compiler that the warnings were chosen for.
-        flags = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
+        flags = tuple(word for word in words[1 : words.index("-o")] if word != "-Werror")
         units.append(Unit(Path(entry["file"]), Path(entry["directory"]), flags))
     return units
 
@@ -69,19 +75,41 @@ def fingerprint(unit: Unit, version: str) -> str | None:
     return hashlib.sha256("\n".join(lines).replace(str(ROOT), "<root>").encode()).hexdigest()
 
 
-def check(unit: Unit, version: str) -> str:
-    key = fingerprint(unit, version)
-    if key and (PASSES / key).exists():
-        return "cached"
+def batches_of(units: Iterable[Unit]) -> list[list[Unit]]:
+    """The files of a folder that share their flags, the largest batch first. One that includes itself stays alone."""
+    batches = defaultdict(list)
+    for unit in units:
+        place = unit.source if b"HWY_TARGET_INCLUDE" in unit.source.read_bytes() else unit.source.parent
+        batches[place, unit.directory, *unit.flags].append(unit)
+    return sorted(batches.values(), key=len, reverse=True)
+
+
+def pass_together(batch: list[Unit]) -> bool:
+    """Nearly all of the time goes into headers, which files that are joined into one read only once."""
+    texts = [unit.source.read_bytes() for unit in batch]
+    with tempfile.NamedTemporaryFile() as joined:
+        # After a change of macros, including a header again is no finding.
+        joined.write(b"\n#undef NEXT_FILE\n".join(texts))
+        joined.flush()
+        first = batch[0]
+        remap = ["-Xclang", "-remap-file", "-Xclang", f"{first.source};{joined.name}"]
+        if first.run(TIDY, "--quiet", str(first.source), "--", *remap).returncode != 0:
+            return False
+    # A later file may use a name that this one declared in vain.
+    declaring = [unit for unit, text in zip(batch, texts, strict=True) if DECLARES_SHORT_NAME.search(text)]
+    return all(unit.run(TIDY, UNUSED_NAME_CHECKS, str(unit.source), "--").returncode == 0 for unit in declaring)
+
+
+def passes_alone(unit: Unit) -> bool:
     result = unit.run(TIDY, "--quiet", str(unit.source), "--")
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)
-        return "failed"
-    digest.cache_clear()
-    if key and key == fingerprint(unit, version):  # nobody edited a file in the meantime
-        PASSES.mkdir(parents=True, exist_ok=True)
-        (PASSES / key).touch()
-    return "clean"
+    return result.returncode == 0
+
+
+def passing(batch: list[Unit]) -> list[Unit]:
+    """Joined files may fail just because their names clash, so a finding counts only in a file on its own."""
+    return batch if len(batch) > 1 and pass_together(batch) else list(filter(passes_alone, batch))
 
 
 def main() -> int:
@@ -95,9 +123,16 @@ def main() -> int:
     banner = subprocess.check_output([TIDY, "--version"], text=True)
     version = "".join(line for line in banner.splitlines() if "Host CPU" not in line)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        verdicts = list(pool.map(lambda unit: check(unit, version), units))
-    print("clang-tidy:", ", ".join(f"{verdicts.count(kind)} {kind}" for kind in ("clean", "cached", "failed")))
-    return int("failed" in verdicts)
+        keys = pool.map(lambda unit: fingerprint(unit, version), units)
+        due = {unit: key for unit, key in zip(units, keys, strict=True) if not (key and (PASSES / key).exists())}
+        clean = [unit for batch in pool.map(passing, batches_of(due)) for unit in batch]
+        digest.cache_clear()
+        PASSES.mkdir(parents=True, exist_ok=True)
+        for unit, key in zip(clean, pool.map(lambda unit: fingerprint(unit, version), clean), strict=True):
+            if key and key == due[unit]:  # nobody edited a file in the meantime
+                (PASSES / key).touch()
+    print(f"clang-tidy: {len(clean)} clean, {len(units) - len(due)} cached, {len(due) - len(clean)} failed")
+    return int(len(clean) < len(due))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/folders.h"
 
 namespace nybble {
 
@@ -15,7 +16,7 @@ namespace fs = std::filesystem;
 
 AtomicFolder::AtomicFolder(const fs::path& target) : target_(fs::weakly_canonical(fs::absolute(target))) {
   if (!target_.has_filename()) target_ = target_.parent_path();
-  if (fs::exists(target_) && !(fs::is_directory(target_) && fs::is_empty(target_))) {
+  if (fs::exists(target_) && !(fs::is_directory(target_) && names_in(target_).empty())) {
     fail("{} already exists; name a new or an empty folder", target.string());
   }
   temporary_ = target_.parent_path() / fmt::format(".{}.partial", target_.filename().string());
@@ -28,12 +29,20 @@ AtomicFolder::AtomicFolder(const fs::path& target) : target_(fs::weakly_canonica
     ::close(lock_);
     fail("another process is writing {}", target.string());
   }
-  for (const fs::directory_entry& stale : fs::directory_iterator(temporary_)) fs::remove_all(stale.path());
+  try {
+    for (const std::string& stale : names_in(temporary_)) {
+      if (!remove_tree(temporary_ / stale)) fail("cannot remove {} from {}", stale, temporary_.string());
+    }
+  } catch (const std::exception&) {
+    discard();
+    throw;
+  }
 }
 
-AtomicFolder::~AtomicFolder() {
-  std::error_code ignored;
-  if (!temporary_.empty()) fs::remove_all(temporary_, ignored);
+AtomicFolder::~AtomicFolder() { discard(); }
+
+void AtomicFolder::discard() const {
+  if (!temporary_.empty()) remove_tree(temporary_);
   ::close(lock_);
 }
 

@@ -18,6 +18,8 @@ class AtomicFolder {
   void commit();
 
  private:
+  void discard() const;
+
   std::filesystem::path target_;
   std::filesystem::path temporary_;
   int lock_ = -1;

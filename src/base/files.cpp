@@ -32,6 +32,11 @@ struct OpenFile {
   int descriptor;
 };
 
+int advise(std::span<const uint8_t> bytes, int advice) {
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % ::sysconf(_SC_PAGESIZE);
+  return ::madvise(const_cast<uint8_t*>(bytes.data()) - lead, bytes.size() + lead, advice);
+}
+
 }  // namespace
 
 std::string read_file(const fs::path& path) {
@@ -57,7 +62,7 @@ std::string read_text_file(const fs::path& path) {
 
 AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   std::error_code ignored;
-  if (!fs::is_other(path_, ignored)) temporary_ = fmt::format("{}.{}.partial", path_.string(), ::getpid());
+  if (!fs::is_other(path_, ignored)) temporary_ = fmt::format("{}.{}.partial", path_.string(), ::gettid());
   descriptor_ =
       ::open((temporary_.empty() ? path_ : temporary_).c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail_on("write", path_);
@@ -85,12 +90,14 @@ void AtomicFile::write_at(uint64_t offset, std::span<const uint8_t> bytes) const
 }
 
 void AtomicFile::commit() {
+  // A full disk may show no sooner than this.
+  if (!temporary_.empty() && ::fsync(descriptor_) != 0 && errno != EINVAL) fail_on("write", path_);
   if (::close(std::exchange(descriptor_, -1)) != 0) fail_on("write", path_);
   if (!temporary_.empty() && ::rename(temporary_.c_str(), path_.c_str()) != 0) fail_on("write", path_);
   temporary_.clear();
 }
 
-MappedFile::MappedFile(const fs::path& path) {
+MappedFile::MappedFile(const fs::path& path) : path_(path) {
   const OpenFile file(path);
   struct stat status{};
   if (::fstat(file.descriptor, &status) != 0) fail_on("read", path);
@@ -106,9 +113,12 @@ MappedFile::~MappedFile() {
   if (data_ != nullptr) ::munmap(data_, size_);
 }
 
-void MappedFile::evict(std::span<const uint8_t> bytes) {
-  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % ::sysconf(_SC_PAGESIZE);
-  ::madvise(const_cast<uint8_t*>(bytes.data()) - lead, bytes.size() + lead, MADV_DONTNEED);
+// Linux before 5.14 does not know this advice, and says EINVAL.
+void MappedFile::fetch(std::span<const uint8_t> bytes) const {
+  if (!bytes.empty() && advise(bytes, MADV_POPULATE_READ) != 0 && errno == EFAULT)
+    fail("cannot read {}: the disk failed, or the file has shrunk", path_.string());
 }
+
+void MappedFile::evict(std::span<const uint8_t> bytes) { advise(bytes, MADV_DONTNEED); }
 
 }  // namespace nybble

@@ -45,10 +45,13 @@ class MappedFile {
 
   std::span<const uint8_t> bytes() const { return {data_, size_}; }
 
+  // Brings some of its bytes into memory. This fails where touching them would end the process with SIGBUS.
+  void fetch(std::span<const uint8_t> bytes) const;
   // Stops counting these bytes of some MappedFile against the process. They stay readable.
   static void evict(std::span<const uint8_t> bytes);
 
  private:
+  std::filesystem::path path_;
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
 };

@@ -2,11 +2,11 @@
 
 #include <cmath>
 #include <limits>
-#include <nlohmann/json.hpp>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "base/strings.h"
 
 namespace nybble {

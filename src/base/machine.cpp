@@ -62,10 +62,13 @@ std::optional<std::string> environment_variable(const char* name) {
   return value != nullptr && *value != '\0' ? std::optional<std::string>(value) : std::nullopt;
 }
 
+fs::path expand_home(const std::string& path) {
+  return path == "~" || path.starts_with("~/") ? fs::path(home() += path.substr(1)) : fs::path(path);
+}
+
 std::optional<fs::path> environment_path(const char* name) {
   const std::optional<std::string> value = environment_variable(name);
-  if (value && (value == "~" || value->starts_with("~/"))) return home() += value->substr(1);
-  return value;
+  return value ? std::optional(expand_home(*value)) : std::nullopt;
 }
 
 fs::path cache_home() { return environment_path("XDG_CACHE_HOME").value_or(home() / ".cache"); }
@@ -82,7 +85,7 @@ ContainerLimits container_limits(const fs::path& root) {
   for (std::string id, controllers, path; std::getline(memberships, id, ':') &&
                                           std::getline(memberships, controllers, ':') &&
                                           std::getline(memberships, path);) {
-    fs::path group = root / "sys/fs/cgroup" / controllers;
+    fs::path group = root / "sys/fs/cgroup" / (controllers.empty() ? "." : controllers);
     apply_group(group, limits);
     for (const fs::path& part : fs::path(path).relative_path()) apply_group(group /= part, limits);
   }

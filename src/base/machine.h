@@ -10,7 +10,9 @@ namespace nybble {
 // The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment_variable(const char* name);
 
-// The same for a path. No shell has expanded "~" in a value from a service file or a container's settings.
+// No shell has expanded "~" in a value from a service file or a container's settings.
+std::filesystem::path expand_home(const std::string& path);
+// environment_variable() for a path.
 std::optional<std::filesystem::path> environment_path(const char* name);
 
 // $XDG_CACHE_HOME, or else ~/.cache.

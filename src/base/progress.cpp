@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/interruption.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -19,6 +20,7 @@ ProgressBar::~ProgressBar() {
 
 void ProgressBar::update(uint64_t done, uint64_t total) {
   constexpr int kWidth = 20;
+  Interruption::check();
   const double now = clock_.seconds();
   if (total == 0 || complete_ || (now < next_draw_ && !(drawn_ && done >= total))) return;
   next_draw_ = now + (terminal_ ? 0.1 : 5);

@@ -37,6 +37,9 @@ ThreadPool::ThreadPool(int threads) {
   } catch (const std::system_error& error) {
     stop();
     fail("cannot start {} threads: {}", threads, error.what());
+  } catch (...) {
+    stop();
+    throw;
   }
 }
 

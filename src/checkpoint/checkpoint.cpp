@@ -12,6 +12,10 @@
 namespace nybble {
 namespace {
 
+// Describing a model takes memory for these before anything shows that its config is absurd.
+constexpr int64_t kMostLinearLayers = 1 << 20;
+constexpr int64_t kMostVectorValues = 1 << 27;
+
 Element read_dtype(const Setting& config) {
   const std::string name = (config["dtype"] | config["torch_dtype"] | text_config(config)["dtype"]).keyword();
   if (name.ends_with("float32")) return Element::kF32;
@@ -52,6 +56,7 @@ void Checkpoint::leave_unread(const std::string& module, const std::string& reas
 }
 
 ModuleWeights Checkpoint::linear(const Module& module) {
+  if (++linear_layers_ > kMostLinearLayers) fail("the config calls for more than {} linear layers", kMostLinearLayers);
   ModuleWeights weights = as_stored(module);
   const std::string& named = options_.quantization;
   if (!dialect_ && !named.empty()) weights = quantized(module, weights.source);
@@ -126,9 +131,17 @@ ModuleWeights Checkpoint::floats(const Module& module) {
 }
 
 std::vector<float> Checkpoint::vector(const std::string& name, int size, float neutral) {
+  vector_values_ += size;
+  if (vector_values_ > kMostVectorValues)
+    fail("the config calls for more than {} values in norms and biases, by {}", kMostVectorValues, name);
   std::vector<float> values = tensors_ ? read_numbers(tensors_->take(name, kWideFloats, {size})) : std::vector<float>{};
   values.resize(size, neutral);
   return values;
+}
+
+std::vector<float> Checkpoint::integers_if_stored(const std::string& name, int size) {
+  if (!tensors_ || tensors_->find(name) == nullptr) return {};
+  return read_numbers(tensors_->take(name, {"I64", "I32", "U8", "BOOL"}, {size}));
 }
 
 std::optional<KvScales> Checkpoint::kv_scales(const std::string& attention, bool latent) {

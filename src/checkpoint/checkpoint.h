@@ -54,6 +54,8 @@ class Checkpoint {
   ModuleWeights tied(const Module& head, const Module& stored);
   // Dummy weights fill it with `neutral`.
   std::vector<float> vector(const std::string& name, int size, float neutral);
+  // Nothing if it is not stored. Floats hold integers as large as any vocabulary.
+  std::vector<float> integers_if_stored(const std::string& name, int size);
   // Those of an attention module, if its cache is to be FP8.
   std::optional<KvScales> kv_scales(const std::string& attention, bool latent);
 
@@ -77,6 +79,8 @@ class Checkpoint {
   std::optional<TensorStore> tensors_;                                     // absent for dummy weights
   std::map<std::string, std::shared_ptr<SharedOuterScale>> outer_scales_;  // by the block that modules are in
   uint64_t random_matrices_ = 0;
+  int64_t linear_layers_ = 0;
+  int64_t vector_values_ = 0;
   bool stores_named_format_ = false;
   std::vector<std::string> against_skip_list_;
   std::map<std::string, std::vector<std::string>> unread_;  // by reason

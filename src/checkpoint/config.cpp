@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -23,7 +23,7 @@ Setting load_config(const std::filesystem::path& folder, const std::string& over
 }
 
 Setting text_config(const Setting& config) {
-  return config["thinker_config"]["text_config"] | config["text_config"] | config;
+  return config["thinker_config"]["text_config"] | config["text_config"] | config["transformer_layer_config"] | config;
 }
 
 int read_size(const Setting& setting, int fallback, int most) {

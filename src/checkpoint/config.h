@@ -12,7 +12,7 @@ namespace nybble {
 // config.json, with the JSON object `overrides` merged into it, if there is one.
 Setting load_config(const std::filesystem::path& folder, const std::string& overrides);
 
-// That of the language model: the whole, or an object inside it where there are towers too.
+// That of the language model: the whole, or an object inside it where there are towers too or it is a drafter.
 Setting text_config(const Setting& config);
 
 // A size of the model: from 1 to `most`. With a fallback it may be absent.

@@ -14,7 +14,9 @@ namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
-std::string_view header_of(std::span<const uint8_t> bytes, const std::string& path) {
+std::string_view header_of(const MappedFile& file, const std::string& path) {
+  const std::span<const uint8_t> bytes = file.bytes();
+  file.fetch(bytes.first(std::min<size_t>(bytes.size(), 1)));
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   if (text.starts_with("version https://git-lfs")) fail("{} is a Git LFS pointer; run `git lfs pull`", path);
   uint64_t length = 0;
@@ -22,6 +24,7 @@ std::string_view header_of(std::span<const uint8_t> bytes, const std::string& pa
   memcpy(&length, text.data(), sizeof length);
   if (length > kMaxHeaderBytes) fail("{} is not a safetensors file: it starts with no header length", path);
   if (length > text.size() - sizeof length) fail("{} is truncated: it ends inside its header", path);
+  file.fetch(bytes.subspan(sizeof length, length));
   return text.substr(sizeof length, length);
 }
 
@@ -46,7 +49,7 @@ std::optional<Element> Tensor::wide_float() const {
 
 std::vector<Tensor> read_safetensors(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
-  const std::string_view header = header_of(file->bytes(), path.string());
+  const std::string_view header = header_of(*file, path.string());
   const std::span<const uint8_t> data = file->bytes().subspan(sizeof(uint64_t) + header.size());
 
   std::vector<Tensor> tensors;

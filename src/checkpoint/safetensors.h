@@ -26,6 +26,10 @@ struct Tensor {
 
   // Set for F32, F16 and BF16.
   std::optional<Element> wide_float() const;
+  // Call before touching some of its bytes, so that a failed read is an Error.
+  void fetch(std::span<const uint8_t> part) const {
+    if (file) file->fetch(part);
+  }
 };
 
 // 0 for a type that the format does not have.

@@ -10,10 +10,14 @@ namespace {
 
 size_t line_bytes(const Tensor& tensor) { return tensor.bytes.size() / tensor.shape[0]; }
 
-// Pages of the file that stayed mapped would count against the process beside their repacked copy.
-void evict_lines(const Tensor& tensor, Range lines) {
-  MappedFile::evict(tensor.bytes.subspan(lines.begin * line_bytes(tensor), lines.size() * line_bytes(tensor)));
+std::span<const uint8_t> bytes_of(const Tensor& tensor, Range lines) {
+  return tensor.bytes.subspan(lines.begin * line_bytes(tensor), lines.size() * line_bytes(tensor));
 }
+
+// Pages of the file that stayed mapped would count against the process beside their repacked copy.
+void evict_lines(const Tensor& tensor, Range lines) { MappedFile::evict(bytes_of(tensor, lines)); }
+
+bool lines_are_rows(const Packing& packing) { return packing.major == Major::kOutputs && !packing.runs_down; }
 
 template <Element kElement, typename Code>
 void decode_all(const uint8_t* bytes, size_t count, float* values) {
@@ -155,6 +159,7 @@ void read_numbers(const Tensor& tensor, size_t first, std::span<float> values) {
 
 std::vector<float> read_numbers(const Tensor& tensor) {
   std::vector<float> values(tensor.bytes.size() * 8 / dtype_bits(tensor.dtype));
+  tensor.fetch(tensor.bytes);
   read_numbers(tensor, 0, values);
   MappedFile::evict(tensor.bytes);
   return values;
@@ -167,6 +172,8 @@ FloatWeights::FloatWeights(Tensor tensor)
 void FloatWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   panel.reshape(format(), rows.size(), columns.size());
   const bool transposed = tensor_.transposed;
+  if (transposed) fetcher_.fetch_inputs(tensor_, this->columns(), columns);
+  if (!transposed) Fetcher::fetch_rows(tensor_, {rows, this->rows()}, {columns, this->columns()});
   read_block(transposed ? Major::kInputs : Major::kOutputs, rows, columns, panel.values.data(),
              [&](int line, Range range, float* to) {
                read_floats(tensor_, format().element, line * tensor_.shape[transposed ? 0 : 1] + range.begin,
@@ -184,9 +191,33 @@ PackedWeights::~PackedWeights() {
 void PackedWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   panel.reshape(format(), rows.size(), columns.size());
   if (rows.size() == 0) return;
+  fetch(rows, columns);
   const int first_group = format().group_of(columns.begin);
   read_codes(rows, columns, panel);
   read_scales(rows, {first_group, first_group + panel.groups}, panel);
+}
+
+void PackedWeights::fetch(Range rows, Range columns) const {
+  const auto fetch_view = [](const Fetcher& fetcher, const Tensor& tensor, const Packing& packing, int bits,
+                             Range outputs, Portion inputs) {
+    const auto stored_rows = static_cast<int>(tensor.shape[0]);
+    const auto stored = [&](Range range) -> Range {
+      if (!packing.runs_down) return range;
+      return {range.begin * bits / 32, ceil_div(range.end * bits, 32)};
+    };
+    if ((packing.major == Major::kOutputs) == packing.runs_down)
+      return fetcher.fetch_inputs(tensor, stored_rows, stored(inputs.wanted));
+    Fetcher::fetch_rows(tensor, {stored(outputs), stored_rows}, inputs);
+  };
+  const WeightFormat& f = format();
+  const int bits = bit_width(f.element);
+  const Range read_columns = tensors_.order.empty() ? columns : Range{0, this->columns()};
+  fetch_view(codes_, tensors_.codes.tensor, tensors_.codes.packing, bits, rows, {read_columns, this->columns()});
+  const Range bands = {f.band_of(rows.begin), f.band_of(rows.end - 1) + 1};
+  const int first_group = f.group_of(columns.begin);
+  const Portion groups = {{first_group, first_group + f.groups(columns.size())}, f.groups(this->columns())};
+  fetch_view(scales_, tensors_.scales.tensor, {tensors_.scales.major}, 0, bands, groups);
+  if (tensors_.zeros) fetch_view(zeros_, tensors_.zeros->tensor, tensors_.zeros->packing, bits, bands, groups);
 }
 
 void PackedWeights::read_codes(Range rows, Range columns, WeightPanel& panel) const {
@@ -203,7 +234,7 @@ void PackedWeights::read_codes(Range rows, Range columns, WeightPanel& panel) co
                      [line = &stored[row * width]](int32_t column) { return line[column]; });
     }
   }
-  if (codes.packing.major == Major::kOutputs && !codes.packing.runs_down) evict_lines(codes.tensor, rows);
+  if (lines_are_rows(codes.packing)) evict_lines(codes.tensor, rows);
 }
 
 void PackedWeights::read_scales(Range rows, Range groups, WeightPanel& panel) const {

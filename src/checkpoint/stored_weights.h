@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/fetcher.h"
 #include "formats/weights.h"
 
 namespace nybble {
@@ -48,6 +48,7 @@ class FloatWeights : public WeightSource {
 
  private:
   Tensor tensor_;
+  Fetcher fetcher_;
 };
 
 struct PackedTensors {
@@ -69,10 +70,14 @@ class PackedWeights : public WeightSource {
   float outer_scale() const override { return tensors_.outer_scale; }
 
  private:
+  void fetch(Range rows, Range columns) const;
   void read_codes(Range rows, Range columns, WeightPanel& panel) const;
   void read_scales(Range rows, Range groups, WeightPanel& panel) const;
 
   PackedTensors tensors_;
+  Fetcher codes_;
+  Fetcher scales_;
+  Fetcher zeros_;
 };
 
 }  // namespace nybble

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "checkpoint/hub/client.h"
 
 namespace nybble {
 namespace {
@@ -13,6 +14,19 @@ namespace fs = std::filesystem;
 
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+bool leads_down(const fs::path& path) { return !path.empty() && path.is_relative() && *path.begin() != ".."; }
+
+// By its layout, since a machine may have many: models--NAME/blobs/HASH, blobs/HA/HASH for what models share, and
+// models--NAME/snapshots/COMMIT/FILE where there are no links.
+bool is_in_hub_cache(const fs::path& file) {
+  const fs::path folder = file.parent_path();
+  const auto is_part = [](const fs::path& path, const char* name) {
+    return path.filename() == name && path.parent_path().filename().string().starts_with("models--");
+  };
+  return is_part(folder, "blobs") || is_part(folder.parent_path(), "snapshots") ||
+         (folder.parent_path().filename() == "blobs" && hub::is_hash(file.filename().string()));
+}
 
 Shape without_ones(Shape shape) {
   std::erase(shape, 1);
@@ -35,9 +49,14 @@ std::set<fs::path> TensorStore::shards_of(const fs::path& folder) {
   std::set<fs::path> shards;
   for (const auto& [tensor, file] : Setting::load_if_present(folder / kIndexFile)["weight_map"].entries()) {
     const fs::path name = fs::path(file.as<std::string>()).lexically_normal();
-    if (name.empty() || name.is_absolute() || *name.begin() == "..")
+    if (!leads_down(name) || name.native().find('\0') != std::string::npos)
       file.reject("names a file outside the model's folder");
-    shards.insert(folder / name);
+    if (!shards.insert(folder / name).second) continue;
+    const fs::path target = fs::weakly_canonical(folder / name);
+    if (!leads_down(target.lexically_relative(fs::canonical(folder))) && !is_in_hub_cache(target))
+      file.reject(
+          fmt::format("names a link to {}, outside the model's folder and the hub's cache; use a copy or a hard link",
+                      target.string()));
   }
   return shards;
 }
@@ -69,12 +88,13 @@ bool TensorStore::has_prefix(const std::string& prefix) const {
   return next != tensors_.end() && next->first.starts_with(prefix);
 }
 
-std::vector<const Tensor*> TensorStore::ending_in(const std::string& ending) const {
+const std::vector<const Tensor*>& TensorStore::ending_in(const std::string& ending) {
+  if (const auto known = by_ending_.find(ending); known != by_ending_.end()) return known->second;
   std::vector<const Tensor*> found;
   for (const auto& [name, tensor] : tensors_) {
     if (name.ends_with(ending)) found.push_back(&tensor);
   }
-  return found;
+  return by_ending_.emplace(ending, std::move(found)).first->second;
 }
 
 Tensor TensorStore::take(const std::string& name, const Dtypes& dtypes, const Shape& shape) {

@@ -25,7 +25,8 @@ class TensorStore {
 
   const Tensor* find(const std::string& name) const;
   bool has_prefix(const std::string& prefix) const;
-  std::vector<const Tensor*> ending_in(const std::string& ending) const;
+  // Remembers its answers, as every module asks for the tensors that all share.
+  const std::vector<const Tensor*>& ending_in(const std::string& ending);
 
   // Marks a tensor as used; another type or shape is an error, but for axes of size 1.
   // One that is missing comes back with no bytes and fails
@@ -40,6 +41,7 @@ class TensorStore {
 
  private:
   std::map<std::string, Tensor> tensors_;
+  std::map<std::string, std::vector<const Tensor*>> by_ending_;
   std::set<std::string> used_;
   std::vector<std::string> missing_;
 };

@@ -1,13 +1,14 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
+#include "base/json_value.h"
 #include "base/stopwatch.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
+#include "text/template/chat_template.h"
 
 namespace nybble::cli {
 namespace {
@@ -28,10 +29,22 @@ Work work_between(const Work& start, const Work& end) {
   return {end.bytes - start.bytes, end.products - start.products};
 }
 
-std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, uint64_t round) {
+std::vector<int32_t> encode_message(const std::filesystem::path& folder, const std::string& text) {
+  const Tokenizer tokenizer = Tokenizer::load(folder);
+  const std::optional<ChatTemplate> chat = ChatTemplate::load(folder);
+  if (!chat) return tokenizer.encode(text, true);
+  const Json message = {{"role", "user"}, {"content", text}};
+  return tokenizer.encode(chat->render({{"messages", Json::array({message})}}));
+}
+
+// Without a `prompt`, each request gets a random one.
+std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, const std::vector<int32_t>& prompt,
+                                uint64_t round) {
   for (int i = 0; i < options.concurrency; ++i) {
-    Request request{.sampling = {.seed = random_bits(round, i), .max_tokens = options.output_len}};
-    for (int position = 0; position < options.input_len; ++position) {
+    Request request{
+        prompt,
+        {.temperature = prompt.empty() ? 1.0F : 0.0F, .seed = random_bits(round, i), .max_tokens = options.output_len}};
+    for (int position = 0; prompt.empty() && position < options.input_len; ++position) {
       request.prompt.push_back(
           static_cast<int32_t>(random_bits(*request.sampling.seed, position) % engine.vocabulary()));
     }
@@ -68,20 +81,32 @@ void add_ceilings(const Platform& platform, int threads, const Moment& prefill, 
   report["decode_share_of_int8"] = decode.work.products / decode_seconds / ceilings.products;
 }
 
+void add_acceptance(const DraftStats& before, const DraftStats& after, Json& report) {
+  const auto accepted = static_cast<double>(after.accepted() - before.accepted());
+  report["draft_tokens"] = after.drafted - before.drafted;
+  report["acceptance_rate"] = accepted / static_cast<double>(after.drafted - before.drafted);
+  report["acceptance_length"] = 1 + accepted / static_cast<double>(after.checks - before.checks);
+}
+
 }  // namespace
 
 void bench(const ModelOptions& model, const BenchOptions& options) {
   EngineOptions engine_options = model.resolved();
   engine_options.max_num_seqs = options.concurrency;
-  engine_options.longest_sequence = options.input_len + options.output_len;
-  const std::filesystem::path folder = model.fetch(Fetch::kConfig);
+  const std::filesystem::path folder = model.fetch(options.prompt ? Fetch::kText : Fetch::kConfig);
+  const std::vector<int32_t> prompt = options.prompt ? encode_message(folder, *options.prompt) : std::vector<int32_t>{};
+  if (options.prompt && prompt.empty()) fail("--prompt holds no tokens");
+  const int input_len = options.prompt ? static_cast<int>(prompt.size()) : options.input_len;
+  engine_options.longest_sequence = input_len + options.output_len;
   const Stopwatch load_clock;
   const Platform platform = detect_platform(model.device);
   auto engine = std::make_unique<Engine>(make_plan(folder, platform, engine_options));
   const double load_seconds = load_clock.seconds();
 
-  run_round(*engine, options, 0);
-  const std::vector<Timeline> timelines = run_round(*engine, options, 1);
+  run_round(*engine, options, prompt, 0);
+  const DraftStats warm_drafts = engine->stats().drafts;
+  const std::vector<Timeline> timelines = run_round(*engine, options, prompt, 1);
+  const DraftStats drafts = engine->stats().drafts;
   engine.reset();  // so that timing the memory does not add to the peak
 
   const double streams = options.concurrency;
@@ -98,12 +123,13 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
     after_first += (timeline.last.seconds - timeline.first.seconds) / streams;
   }
   // NaN prints as null.
-  Json report = {{"prefill_tokens_per_s", streams * options.input_len / latest.first.seconds},
+  Json report = {{"prefill_tokens_per_s", streams * input_len / latest.first.seconds},
                  {"decode_tokens_per_s", streams * later_tokens / decode.seconds},
                  {"output_tokens_per_s", streams * options.output_len / end.seconds},
                  {"ttft_ms", 1e3 * to_first},
                  {"tpot_ms", 1e3 * after_first / later_tokens},
                  {"load_s", load_seconds}};
+  if (drafts.most > 0) add_acceptance(warm_drafts, drafts, report);
   // Only the CPU's fast kernels count their work.
   if (end.work.bytes > 0) add_ceilings(platform, engine_options.threads, latest.first, decode, later_tokens, report);
   if (options.json) return print(report.dump() + "\n");

@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
+#include "base/json_value.h"
 #include "cli/commands.h"
 #include "engine/kernel_benchmark.h"
 #include "formats/quantizer.h"

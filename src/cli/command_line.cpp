@@ -4,19 +4,20 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cstdlib>
-#include <new>
+#include <csignal>
 
 #include "base/log.h"
 #include "cli/commands.h"
-#include "cli/flags/model_flags.h"
-#include "cli/flags/serve_command.h"
-#include "cli/flags/serve_environment.h"
-#include "cli/flags/serve_flags.h"
-#include "cli/flags/usage_error.h"
+#include "flags/model_flags.h"
+#include "flags/serve_command.h"
+#include "flags/serve_environment.h"
+#include "flags/serve_flags.h"
+#include "flags/usage_error.h"
 
 namespace nybble::cli {
 namespace {
+
+using namespace flags;
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
@@ -56,7 +57,7 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   add_model_options(command, model);
-  command.callback([&] { run(model, options); });
+  command.callback([&] { lead_or_follow(model, [&] { run(model, options); }); });
 }
 
 void add_score(CLI::App& app, ModelOptions& model, ScoreOptions& options) {
@@ -69,14 +70,14 @@ void add_score(CLI::App& app, ModelOptions& model, ScoreOptions& options) {
   command.add_option("--logits", options.logits_file, "Write float32 [tokens, vocabulary] to this .npy file");
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
-  command.callback([&] { score(model, options); });
+  command.callback([&] { lead_or_follow(model, [&] { score(model, options); }); });
 }
 
 void add_explain(CLI::App& app, ModelOptions& model, ExplainOptions& options) {
   CLI::App& command = add_command(app, model, "explain", "Say which kernel each layer gets, and why",
                                   "  nybble explain HuggingFaceTB/SmolLM2-135M-Instruct -q mxfp4\n"
                                   "  nybble explain Qwen/Qwen2.5-7B-Instruct-AWQ --platform h100 --json");
-  command.add_option("--platform", options.platform, "A machine that is not here, such as h100, a100, avx2 or neon");
+  command.add_option("--platform", options.platform, "A machine that is not here, such as h100, b60, mi355x or avx2");
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
   command.callback([&] { explain(model, options); });
@@ -110,14 +111,19 @@ void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
       add_command(app, model, "bench", "Time prefill and decode",
                   "  nybble bench HuggingFaceTB/SmolLM2-135M-Instruct -q int8\n"
                   "  nybble bench ./my-model --load-format dummy --input-len 2048 --concurrency 8 --json");
-  command.add_option("--input-len", options.input_len, "Tokens a prompt")->check(count())->capture_default_str();
+  auto* length =
+      command.add_option("--input-len", options.input_len, "Tokens a prompt")->check(count())->capture_default_str();
+  command.add_option("--prompt", options.prompt, "A message to answer greedily, in place of random tokens; for drafts")
+      ->excludes(length);
+  command.add_flag("--one-rank", model.engine.ranks.leader_alone,
+                   "Time the largest share of -tp N alone, without its sums");
   command.add_option("--output-len", options.output_len, "Tokens a reply")->check(count())->capture_default_str();
   command.add_option("--concurrency", options.concurrency, "Prompts that start together")
       ->check(CLI::Range(1, 4096).description(""))
       ->capture_default_str();
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
-  command.callback([&] { bench(model, options); });
+  command.callback([&] { lead_or_follow(model, [&] { bench(model, options); }); });
 }
 
 void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions& options) {
@@ -158,10 +164,21 @@ void add_tune(CLI::App& app, ModelOptions& model, TuneOptions& options) {
   command.callback([&] { tune(model, options); });
 }
 
-// vLLM has one short flag of two letters, and takes underscores in the names of the long ones.
+void add_devices(CLI::App& app, DevicesOptions& options) {
+  CLI::App& command = *app.add_subcommand("devices", "List this machine's devices, and why any cannot be used")
+                           ->footer("Examples:\n  nybble devices\n  nybble devices --json");
+  command.add_flag("--json", options.json, "Print JSON");
+  command.callback([&] { devices(options); });
+}
+
+// vLLM has short flags of two letters, and takes underscores in the names of the long ones.
 std::string respell(std::string argument) {
   const size_t name_length = std::min(argument.find('='), argument.size());
-  if (argument.compare(0, name_length, "-tp") == 0) return "--tensor-parallel-size" + argument.substr(name_length);
+  for (const auto& [letters, name] : {std::pair{"-tp", "--tensor-parallel-size"},
+                                      {"-ep", "--enable-expert-parallel"},
+                                      {"-sc", "--speculative-config"}}) {
+    if (argument.compare(0, name_length, letters) == 0) return name + argument.substr(name_length);
+  }
   if (argument.starts_with("--")) std::replace(argument.begin(), argument.begin() + name_length, '_', '-');
   return argument;
 }
@@ -172,14 +189,14 @@ void add_serve(CLI::App& app) {
 }
 
 void start_server(const std::vector<std::string>& arguments) {
-  const ServeCommand command = parse_serve_command(arguments, read_environment(environ));
+  ServeCommand command = parse_serve_command(arguments, read_environment(environ));
   if (command.wants_help) {
     print(serve_help());
     return;
   }
   for (const std::string& line : command.notices) notice("{}", line);
-  for (const auto& [name, value] : command.hub_variables) ::setenv(name.c_str(), value.c_str(), 1);
-  serve(command.model, command.server);
+  command.model.engine.ranks.owns_process = true;
+  lead_or_follow(command.model, [&] { serve(command.model, command.server); });
 }
 
 int run_other_command(const std::vector<std::string>& arguments) {
@@ -192,6 +209,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
 
   ModelOptions model;
+  model.engine.ranks.owns_process = true;
   RunOptions run_options;
   ScoreOptions score_options;
   ExplainOptions explain_options;
@@ -200,6 +218,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
   BenchOptions bench_options;
   BenchKernelsOptions bench_kernels_options;
   TuneOptions tune_options;
+  DevicesOptions devices_options;
   add_run(app, model, run_options);
   add_serve(app);
   add_score(app, model, score_options);
@@ -209,6 +228,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
   add_bench(app, model, bench_options);
   add_bench_kernels(app, model, bench_kernels_options);
   add_tune(app, model, tune_options);
+  add_devices(app, devices_options);
 
   std::vector<std::string> words = arguments;
   std::transform(words.begin(), std::ranges::find(words, "--"), words.begin(), respell);
@@ -228,17 +248,17 @@ int run_other_command(const std::vector<std::string>& arguments) {
 }  // namespace
 
 int run_command_line(const std::vector<std::string>& arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a file that grows past its limit is then an error, as on a full disk
   try {
-    if (arguments.empty() || arguments.front() != "serve") return run_other_command(arguments);
-    start_server({arguments.begin() + 1, arguments.end()});
+    const std::string first = arguments.empty() ? "" : arguments.front();
+    if (first != "serve" && first != "rank") return run_other_command(arguments);
+    (first == "serve" ? start_server : rank)({arguments.begin() + 1, arguments.end()});
     return 0;
   } catch (const UsageError& error) {
     log_line("error", fmt::format("{}; see --help", error.what()));
     return kWrongUsage;
-  } catch (const std::bad_alloc&) {
-    log_line("error", "out of memory");
-  } catch (const std::exception& error) {
-    log_line("error", error.what());
+  } catch (const std::exception&) {
+    log_line("error", cause_of(std::current_exception()));
   }
   return kFailed;
 }

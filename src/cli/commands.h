@@ -3,12 +3,23 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "cli/model_options.h"
+#include "flags/model_options.h"
 #include "server/options.h"
 
 namespace nybble::cli {
+
+using flags::ModelOptions;
+
+// Writes to standard output at once, and fails if that cannot be done.
+void print(std::string_view text);
+
+// A follower that the leader has started, with the words INDEX and COUNT.
+void rank(const std::vector<std::string>& arguments);
+// Runs a command that loads a model, unless mpirun has started this process to follow one that does.
+void lead_or_follow(const ModelOptions& model, FunctionRef<void()> command);
 
 // Sampling values that are absent come from the model's generation_config.json.
 struct RunOptions {
@@ -64,6 +75,7 @@ struct BenchOptions {
   int input_len = 128;
   int output_len = 128;
   int concurrency = 1;
+  std::optional<std::string> prompt;
   bool json = false;
 };
 void bench(const ModelOptions& model, const BenchOptions& options);
@@ -83,5 +95,10 @@ struct TuneOptions {
   bool json = false;
 };
 void tune(const ModelOptions& model, const TuneOptions& options);
+
+struct DevicesOptions {
+  bool json = false;
+};
+void devices(const DevicesOptions& options);
 
 }  // namespace nybble::cli

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <regex>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
+#include "base/json_value.h"
 #include "base/strings.h"
 #include "cli/commands.h"
 
@@ -121,11 +121,14 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
 std::string plan_text(const Plan& plan) {
   const MemoryPlan& memory = plan.memory;
   std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
+  if (const int ranks = plan.options.ranks.count; ranks > 1)
+    text += fmt::format("Shapes and sizes are those of the first of {} ranks, whose share is the largest.\n\n", ranks);
   text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan));
   text += fmt::format(
       "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
       format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
       format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
+  if (memory.offloaded > 0) text += fmt::format("  on the host  {} of experts\n", format_bytes(memory.offloaded));
   if (plan.shortage) text += fmt::format("It does not fit: {}\n", *plan.shortage);
   return text;
 }
@@ -136,10 +139,12 @@ std::string plan_json(const Plan& plan) {
   const MemoryPlan& memory = plan.memory;
   const Json document = {{"architecture", plan.model->architecture},
                          {"platform", plan.platform.name},
+                         {"ranks", plan.options.ranks.count},
                          {"layers", groups_json(linear_groups(*plan.model))},
                          {"attention", groups_json(attention_groups(plan))},
                          {"memory",
                           {{"weights", memory.weights},
+                           {"offloaded", memory.offloaded},
                            {"activations", memory.activations},
                            {"kv", memory.kv},
                            {"available", memory.available == 0 ? Json() : Json(memory.available)},

@@ -2,12 +2,12 @@
 
 #include <cstdio>
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/stopwatch.h"
@@ -127,6 +127,7 @@ class Conversation {
         if (splitter.stopped()) {
           engine.cancel(output.request);
           finish = Finish::kStop;
+          break;
         }
       }
     }

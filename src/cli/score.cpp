@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
 #include "engine/verify/stored_logits.h"
@@ -45,6 +45,7 @@ void score(const ModelOptions& model, const ScoreOptions& options) {
   if (ids.empty()) fail("{} holds no tokens", has_ids ? options.ids_file : options.text_file);
   engine_options.longest_sequence = static_cast<int>(ids.size());
   engine_options.scores = true;
+  engine_options.speculation = {};
   Engine engine(make_plan(folder, platform, engine_options));
 
   if (logits_file) logits_file->write(npy_header(ids.size(), engine.vocabulary()));

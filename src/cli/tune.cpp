@@ -1,8 +1,7 @@
 #include <fmt/core.h>
 
-#include <nlohmann/json.hpp>
-
 #include "backends/registry/registry.h"
+#include "base/json_value.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "engine/tuning.h"
@@ -34,8 +33,8 @@ void tune(const ModelOptions& model, const TuneOptions& options) {
   if (rows.empty()) {
     notice("the kernels that this model gets on {} have no choice of tiles, so nothing is stored", plan.platform.name);
   } else {
-    store_tiles(tiles_file(), rows);
-    notice("stored {} tiles in {}", rows.size(), tiles_file().string());
+    store_tiles(flags::tiles_file(), rows);
+    notice("stored {} tiles in {}", rows.size(), flags::tiles_file().string());
   }
   print(options.json ? cells.dump() + "\n" : table);
 }

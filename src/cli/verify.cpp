@@ -1,11 +1,11 @@
 #include "engine/verify/verify.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "text/tokenizer/tokenizer.h"

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/strings.h"
 
 namespace nybble {
 namespace {
@@ -22,30 +20,34 @@ void warn_of_emulation(const Model& model) {
   }
   for (const AttentionSlot& slot : model.attentions) note("attention layers", slot.module, slot.selection);
   for (const auto& [kind, layers] : fallen) {
-    std::vector<std::string> reasons;
-    for (const Refusal& refusal : layers.front().second->refused)
-      reasons.push_back(refusal.kernel + ": " + refusal.reason);
     warning("{} of the {} run on the slow emulation, such as {} ({})", layers.size(), kind, layers.front().first,
-            join(reasons, "; "));
+            describe_refusals(*layers.front().second));
   }
+}
+
+Plan announced(Plan plan) {
+  if (plan.shortage) throw Error(*plan.shortage);
+  if (const int context = plan.backend.limits.context; !plan.context_is_required && context < plan.model->max_context)
+    notice("memory holds a context of {} tokens, of the model's {}", context, plan.model->max_context);
+  if (plan.converts_half) notice("fp16 runs as bf16 on a GPU");
+  warn_of_emulation(*plan.model);
+  return plan;
 }
 
 }  // namespace
 
 Engine::Engine(Plan plan, const KernelLoader& loader)
-    : limits_(plan.backend.limits), scheduler_(limits_, plan.memory.kv_kinds, plan.prefix_caching) {
-  if (plan.shortage) throw Error(*plan.shortage);
-  if (!plan.context_is_required && limits_.context < plan.model->max_context) {
-    notice("memory holds a context of {} tokens, of the model's {}", limits_.context, plan.model->max_context);
-  }
-  if (plan.converts_half) notice("fp16 runs as bf16 on a GPU");
-  warn_of_emulation(*plan.model);
-  backend_ = create_backend(plan.platform, plan.backend);
-  model_ = std::move(plan.model);
-  load_kernels(*model_, *backend_, loader);
-  for (const AttentionSlot& slot : model_->attentions)
-    slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
-  model_->allocate_activations(*backend_, limits_);
+    : limits_(plan.backend.limits),
+      speculation_(plan.options.speculation),
+      scheduler_(limits_, plan.memory.kv_kinds, plan.prefix_caching),
+      runner_(announced(std::move(plan)), loader),
+      proposer_(make_proposer(speculation_, runner_, scheduler_, limits_)),
+      draft_stats_{limits_.drafts} {}
+
+SchedulerStats Engine::stats() const {
+  SchedulerStats stats = scheduler_.stats();
+  stats.drafts = draft_stats_;
+  return stats;
 }
 
 uint64_t Engine::add(Request request) {
@@ -64,20 +66,22 @@ void Engine::start_step() {
   PlannedStep& planned = steps_[started_steps_ % 2];
   scheduler_.plan(planned);
   if (planned.step.rows() == 0) return;
-  backend_->start_step(planned.step, [&] { model_->forward(*backend_, planned.step.rows(), planned.step.outputs()); });
+  runner_.start(planned.step);
   ++started_steps_;
 }
 
 std::vector<Output> Engine::step() {
   if (finished_steps_ == started_steps_) start_step();
   if (finished_steps_ == started_steps_) return {};
-  if (backend_->is_asynchronous() && scheduler_.can_plan_ahead()) start_step();
+  // Drafts follow from the last token.
+  if (runner_.backend().is_asynchronous() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
 
-  const std::span<const int32_t> tokens = backend_->finish_step();
+  const std::span<const int32_t> tokens = runner_.finish();
   PlannedStep& planned = steps_[finished_steps_++ % 2];
   std::vector<Output> outputs;
   outputs.reserve(tokens.size());
   for (int i = 0; i < std::ssize(tokens); ++i) {
+    if (planned.owners[i].draft >= 0 && !settle_draft(planned, i)) continue;
     Sequence& sequence = *planned.owners[i].sequence;
     if (!sequence.finished) {
       Output output = accept(planned.owners[i], i, tokens[i]);
@@ -86,8 +90,36 @@ std::vector<Output> Engine::step() {
     }
     if (tokens[i] == kNonFiniteLogits) scheduler_.forget(sequence);
   }
+  if (proposer_) proposer_->propose(planned);
   planned.owners.clear();
+  planned.sequences.clear();
   return outputs;
+}
+
+// Whether the draft in this output's row is the token that was just drawn. Only then do its KV and its output count.
+bool Engine::settle_draft(const PlannedStep& planned, int output) {
+  const PlannedStep::Owner& owner = planned.owners[output];
+  Sequence& sequence = *owner.sequence;
+  draft_stats_.checks += owner.draft == 0 ? 1 : 0;
+  ++draft_stats_.drafted;
+  if (sequence.finished || sequence.length() != owner.position + 1 ||
+      sequence.tokens.back() != planned.step.tokens[planned.step.output_rows[output]]) {
+    return false;
+  }
+  ++draft_stats_.accepted_at[owner.draft];
+  ++sequence.computed;
+  ++sequence.awaited;
+  return true;
+}
+
+// The prefix cache goes too, since it takes pages before the step that fills them has run.
+void Engine::abandon() {
+  for (; finished_steps_ < started_steps_; ++finished_steps_) runner_.finish();
+  for (PlannedStep& planned : steps_) {
+    planned.owners.clear();
+    planned.sequences.clear();
+  }
+  scheduler_.clear();
 }
 
 Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token) {
@@ -103,9 +135,9 @@ Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token
     return result;
   }
   if (request.reads_logits()) {
-    Matrix row = model_->logits();
+    Matrix row = runner_.model().main.logits();
     row.data = row.row<float>(output);
-    backend_->download(row, scored_logits_);
+    runner_.backend().download(row, scored_logits_);
   }
   if (request.watch) request.watch(owner.position, scored_logits_);
   if (request.score) {
@@ -113,7 +145,7 @@ Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token
     if (owner.position + 1 == sequence.prompt_length) result.finish = Finish::kLength;
     return result;
   }
-  if (owner.scores_prompt || request.sampling.logprobs) result.scores = backend_->scores(output);
+  if (owner.scores_prompt || request.sampling.logprobs) result.scores = runner_.backend().scores(output);
   if (owner.scores_prompt) return result;
 
   result.token = token;

@@ -8,7 +8,9 @@
 #include "engine/kernel_loader.h"
 #include "engine/plan.h"
 #include "engine/request.h"
+#include "engine/runner.h"
 #include "engine/scheduler.h"
+#include "engine/speculation/proposer.h"
 
 namespace nybble {
 
@@ -22,8 +24,10 @@ class Engine {
   int max_context() const { return limits_.context; }
   const StepLimits& limits() const { return limits_; }
   int pages_in_use() const { return scheduler_.pages_in_use(); }
-  SchedulerStats stats() const { return scheduler_.stats(); }
-  Work work() const { return backend_->work(); }
+  SchedulerStats stats() const;
+  Work work() const { return runner_.backend().work(); }
+  // The failure that names a rank that has died, after which no step can run. This alone is safe on any thread.
+  std::exception_ptr lost_rank() const { return runner_.lost_rank(); }
 
   // Fails, and changes nothing, if the request cannot run. Returns the id that its outputs carry.
   uint64_t add(Request request);
@@ -33,17 +37,22 @@ class Engine {
   void cancel(uint64_t id) { scheduler_.remove(id); }
 
   bool busy() const { return !scheduler_.empty() || finished_steps_ < started_steps_; }
-  // Finishes one step.
+  // Finishes one step. With drafts, a request may get several outputs.
   std::vector<Output> step();
+  // Drops all requests, after which an engine that has thrown anything but a DeviceError is as good as new.
+  void abandon();
 
  private:
   void start_step();
+  bool settle_draft(const PlannedStep& planned, int output);
   Output accept(const PlannedStep::Owner& owner, int output, int32_t token);
 
   StepLimits limits_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Model> model_;
+  SpeculationOptions speculation_;
   Scheduler scheduler_;
+  Runner runner_;
+  std::unique_ptr<Proposer> proposer_;
+  DraftStats draft_stats_;
   std::array<PlannedStep, 2> steps_;
   uint64_t started_steps_ = 0;
   uint64_t finished_steps_ = 0;

@@ -27,7 +27,7 @@ Mixture random_mixture(const MixtureProblem& problem, uint64_t& seed) {
   };
   const int hidden = problem.gate_up.inputs;
   const int width = problem.down.inputs;
-  Mixture mixture{{std::vector<float>(hidden, 1), 1e-6F},
+  Mixture mixture{RmsNorm{std::vector<float>(hidden, 1), 1e-6F},
                   part("router", {}, problem.experts, hidden),
                   {{problem.experts, problem.top_k}}};
   for (int expert = 0; expert < problem.experts; ++expert) {
@@ -64,11 +64,12 @@ KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& 
   const uint64_t fitting = platform.memory_bytes / 2 / (problem.experts * problem.expert_bytes());
   copies_ = std::clamp<uint64_t>(std::min(fitting, ceil_div(kRotationBytes, problem.top_k * problem.expert_bytes())), 1,
                                  most_copies);
-  model_.hidden_size = problem.gate_up.inputs;
-  for (uint64_t seed = 0; model_.blocks.size() < copies_;) add_mixture_block(model_, random_mixture(problem, seed));
+  model_.main.hidden_size = problem.gate_up.inputs;
+  for (uint64_t seed = 0; model_.main.blocks.size() < copies_;)
+    model_.main.blocks.push_back(make_mixture_block(model_, random_mixture(problem, seed)));
   load(platform, options, most_rows, model_.activation_bytes({.rows = most_rows}, Element::kF32));
   model_.workspace.allocate(*backend_, most_rows);
-  input_ = backend_->allocate(Element::kF32, most_rows, model_.hidden_size);
+  input_ = backend_->allocate(Element::kF32, most_rows, model_.main.hidden_size);
   fill_at_random(*backend_, input_, most_rows);
 }
 
@@ -99,8 +100,8 @@ double KernelBenchmark::microseconds(int rows) {
   const bool on_cpu = !backend_->is_asynchronous();
   const size_t calls = on_cpu ? ceil_div(copies_, ceil_div(rows, 16)) : copies_;
   const auto call = [&](size_t copy) {
-    model_.blocks.empty() ? model_.linears[copy].kernel->apply(input_, output_, rows)
-                          : model_.blocks[copy]->apply(*backend_, model_.workspace, input_, rows);
+    model_.main.blocks.empty() ? model_.linears[copy].kernel->apply(input_, output_, rows)
+                               : model_.main.blocks[copy]->apply(*backend_, model_.workspace, input_, rows);
   };
   std::vector<double> seconds = backend_->time(
       [&] {

@@ -77,6 +77,10 @@ void KvPages::forget_all() {
   for (Pool& pool : pools_) pool.pages.forget_all();
 }
 
+void KvPages::clear() {
+  for (Pool& pool : pools_) pool.pages.clear();
+}
+
 int KvPages::pages_in_use() const {
   int pages = 0;
   for (const Pool& pool : pools_) pages += pool.pages.in_use();

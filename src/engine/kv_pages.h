@@ -37,6 +37,8 @@ class KvPages {
   void publish(const PageTables& tables, int index, const PageKey& key);
   void forget(std::span<const PageKey> keys);
   void forget_all();
+  // Frees every page, which makes all tables void.
+  void clear();
 
   int pages_in_use() const;
   // Of the fullest pool, from 0 to 1.

@@ -9,7 +9,7 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
   const uint64_t available = budget.available;
   const bool sparing = budget.is_shared && !budget.kv_bytes && !budget.kv_tokens;
   MemoryPlan plan{.activations = model.activation_bytes(limits, activation_type), .available = available};
-  for (const LinearSlot& slot : model.linears) plan.weights += slot.selection.bytes;
+  for (const LinearSlot& slot : model.linears) (slot.offloaded ? plan.offloaded : plan.weights) += slot.selection.bytes;
 
   // Sizes every pool for `pages` pages of context over all sequences. A window needs less, however long they grow.
   const auto size_pools = [&](int pages) {
@@ -19,8 +19,11 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
       plan.kv_kinds.push_back({window, window == 0 ? pages : static_cast<int>(std::min<int64_t>(pages, sliding))});
     }
     plan.kv = 0;
-    for (const AttentionSlot& slot : model.attentions)
-      plan.kv += slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages;
+    for (const AttentionSlot& slot : model.attentions) {
+      const uint64_t bytes = slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages;
+      if (budget.largest_buffer > 0 && bytes > budget.largest_buffer) return false;
+      plan.kv += bytes;
+    }
     const uint64_t spared = sparing && pages > ceil_div(limits.context, kPageTokens) ? plan.kv : 0;
     return (available == 0 || plan.total() + spared <= available) && plan.kv <= budget.kv_bytes.value_or(plan.kv) &&
            pages <= ceil_div(budget.kv_tokens.value_or(pages * kPageTokens), kPageTokens);

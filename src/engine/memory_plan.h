@@ -11,6 +11,7 @@ namespace nybble {
 
 struct MemoryPlan {
   uint64_t weights = 0;
+  uint64_t offloaded = 0;  // more weights, in the host's memory
   uint64_t activations = 0;
   uint64_t kv = 0;
   uint64_t available = 0;  // 0 if unknown
@@ -27,6 +28,7 @@ struct MemoryBudget {
   // Memory that other programs need too, and that is taken as it is touched. Unless KV's size is given, it gets
   // half of what is left, and idle pages of the prefix cache may take a quarter of the size of the weights.
   bool is_shared = false;
+  uint64_t largest_buffer = 0;  // which holds a layer's KV; 0 if there is no such limit
 };
 
 // For a model whose kernels are selected. KV gets what the limits can use, or else what is left.

@@ -58,4 +58,11 @@ void PagePool::forget_all() {
   by_key_.clear();
 }
 
+void PagePool::clear() {
+  idle_.clear();
+  forget_all();
+  users_.clear();
+  free_.clear();
+}
+
 }  // namespace nybble

@@ -31,6 +31,8 @@ class PagePool {
   void publish(int32_t page, const PageKey& key);
   void forget(const PageKey& key);
   void forget_all();
+  // Frees every page, whatever state a failed call left. Allocates nothing.
+  void clear();
 
  private:
   struct Published {

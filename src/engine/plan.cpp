@@ -5,6 +5,7 @@
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "engine/shortage.h"
 #include "models/families.h"
 
@@ -19,13 +20,22 @@ KernelOverrides overrides_for(LinearSlot::Role role, KernelOverrides overrides) 
   return overrides;
 }
 
+// Enough to keep the device busy, and few enough that a prompt holds up no reply for long.
+int usual_rows(Device device) {
+  if (device == Device::kCpu) return 512;
+  return device == Device::kCuda ? 8192 : 2048;
+}
+
 StepLimits step_limits(const Model& model, const Platform& platform, const EngineOptions& options) {
   // A scored row keeps a whole row of logits, so few are scored at a time.
   constexpr int kScoredRows = 128;
+  // So does a draft, and a step with more rows than this is bound by arithmetic, where drafts gain nothing.
+  constexpr int kMostRowsWithDrafts = 1024;
   StepLimits limits{.sequences = options.max_num_seqs,
                     .context = options.max_model_len.value_or(model.max_context),
                     .kv_kinds = static_cast<int>(model.kv_windows.size()),
-                    .vocabulary = model.vocabulary};
+                    .vocabulary = model.main.vocabulary,
+                    .drafts = options.speculation.drafts};
   if (limits.context > model.max_context && !options.allows_long_context) {
     fail("--max-model-len {} is past the model's context of {} tokens", limits.context, model.max_context);
   }
@@ -33,10 +43,33 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
     fail("a sequence of {} tokens is past the context of {} tokens", *options.longest_sequence, limits.context);
   }
   limits.context = options.longest_sequence.value_or(limits.context);
-  const int rows = options.max_num_batched_tokens.value_or(platform.device == Device::kCpu ? 512 : 8192);
+  const int rows = options.max_num_batched_tokens.value_or(usual_rows(platform.device));
   limits.rows = static_cast<int>(std::min<int64_t>(rows, int64_t{limits.context} * limits.sequences));
-  limits.outputs = std::min(limits.rows, std::max(limits.sequences, options.scores ? kScoredRows : 1));
+  const int with_drafts = std::min(limits.sequences * (1 + limits.drafts), kMostRowsWithDrafts);
+  limits.outputs = std::min(limits.rows, std::max({limits.sequences, with_drafts, options.scores ? kScoredRows : 1}));
   return limits;
+}
+
+void describe_drafter(Description& description, const EngineOptions& options) {
+  const SpeculationOptions& speculation = options.speculation;
+  try {
+    Checkpoint checkpoint(speculation.folder, {.quantization = speculation.quantization,
+                                               .threads = options.threads,
+                                               .dummy = speculation.dummy_weights,
+                                               .fp8_kv = options.checkpoint.fp8_kv});
+    add_drafter(*description.model, checkpoint);
+    for (const std::string& text : checkpoint.notices()) description.notices.push_back("in the drafter: " + text);
+  } catch (const Error& error) {
+    fail("the drafter {}: {}", speculation.folder.string(), error.what());
+  }
+}
+
+void check_offload(const Model& model, const MemoryPlan& memory, const EngineOptions& options) {
+  if (options.offload_bytes == 0) return;
+  if (!model.has_experts()) fail("--cpu-offload-gb moves experts to the host, and this model has none");
+  const uint64_t needed = memory.offloaded * options.ranks.on_host;
+  if (const uint64_t there = detect_platform("cpu").memory_bytes; needed > there)
+    fail("--cpu-offload-gb moves {} of experts to the host, which has {}", format_bytes(needed), format_bytes(there));
 }
 
 }  // namespace
@@ -44,12 +77,16 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides) {
   const KernelTable& table = kernel_table();
+  const Platform host = model.offloaded_bytes > 0 ? detect_platform("cpu") : platform;
   std::string module;
   try {
     for (LinearSlot& slot : model.linears) {
       module = slot.modules.front();
       const auto select = slot.role == LinearSlot::Role::kExperts ? select_experts : select_linear;
-      slot.selection = select(table, platform, slot.bank.problem(), arithmetic, overrides_for(slot.role, overrides));
+      slot.selection =
+          slot.offloaded
+              ? select(table, host, slot.bank.problem(), arithmetic, {.disabled = overrides.disabled})
+              : select(table, platform, slot.bank.problem(), arithmetic, overrides_for(slot.role, overrides));
       slot.selection.bytes *= slot.bank.present().size();
     }
     for (AttentionSlot& slot : model.attentions) {
@@ -67,23 +104,47 @@ void choose_tiles(Model& model, const Platform& platform, const EngineOptions& o
         TileKey::of(platform.name, slot.selection.kernel, slot.bank, options.arithmetic.batch_invariant));
 }
 
-Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
-  const bool on_gpu = platform.device == Device::kCuda;
-  if (on_gpu && options.arithmetic.float32) fail("--dtype float32 is not offered on CUDA; add --device cpu");
+std::string describe_refusals(const Selection& selection) {
+  std::vector<std::string> reasons;
+  reasons.reserve(selection.refused.size());
+  for (const Refusal& refusal : selection.refused) reasons.push_back(refusal.kernel + ": " + refusal.reason);
+  return join(reasons, "; ");
+}
+
+Description describe_rank(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
+                          int rank) {
+  using enum SpeculationOptions::Method;
   Checkpoint checkpoint(folder, options.checkpoint);
-  Plan plan{.platform = platform,
-            .model = describe_model(checkpoint),
-            .notices = checkpoint.notices(),
-            .context_is_required = options.max_model_len || options.longest_sequence,
-            .converts_half = on_gpu && (options.asked_for_half || checkpoint.dtype() == Element::kF16)};
-  select_kernels(*plan.model, platform, options.arithmetic, options.kernels);
-  choose_tiles(*plan.model, platform, options);
+  const Placement placement = {{rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes};
+  Description description{describe_model(checkpoint, placement, options.speculation.method == kMtp)};
+  description.notices = checkpoint.notices();
+  description.dtype = checkpoint.dtype();
+  if (options.speculation.method == kDrafter) describe_drafter(description, options);
+  select_kernels(*description.model, platform, options.arithmetic, options.kernels);
+  choose_tiles(*description.model, platform, options);
+  return description;
+}
+
+Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
+  const bool on_gpu = platform.device != Device::kCpu;
+  const bool in_bf16 = platform.activation_type() == Element::kBF16;
+  if (in_bf16 && options.arithmetic.float32) fail("--dtype float32 is not offered on CUDA; add --device cpu");
+  Description leader = describe_rank(folder, platform, options, 0);
+  Plan plan;
+  plan.folder = folder;
+  plan.options = options;
+  plan.platform = platform;
+  plan.model = std::move(leader.model);
+  plan.notices = std::move(leader.notices);
+  plan.context_is_required = options.max_model_len || options.longest_sequence;
+  plan.converts_half = in_bf16 && (options.asked_for_half || leader.dtype == Element::kF16);
   plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
                   options.checkpoint.dummy};
-  const double share = on_gpu ? options.gpu_memory_utilization : 1;
-  plan.memory = plan_memory(*plan.model, plan.backend.limits, on_gpu ? Element::kBF16 : Element::kF32,
+  const double share =
+      (on_gpu ? options.gpu_memory_utilization : 1) / ceil_div(options.ranks.on_host, platform.devices);
+  plan.memory = plan_memory(*plan.model, plan.backend.limits, platform.activation_type(),
                             {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes,
-                             options.kv_cache_tokens, !on_gpu && options.prefix_caching});
+                             options.kv_cache_tokens, !on_gpu && options.prefix_caching, platform.largest_buffer});
   plan.prefix_caching = options.prefix_caching;
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;
@@ -93,7 +154,10 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
   if (platform.device == Device::kCpu && !options.kv_cache_bytes) options.kv_cache_bytes = options.cpu_kv_cache_bytes;
   options.kernels = resolve_overrides(kernel_table(), options.kernels);
+  if (platform.device == Device::kCpu && std::exchange(options.offload_bytes, 0) > 0)
+    notice("--cpu-offload-gb has no effect, since the whole model runs on the CPU");
   Plan plan = draft_plan(folder, platform, options);
+  check_offload(*plan.model, plan.memory, options);
   for (const std::string& text : plan.notices) notice("{}", text);
   if (!plan.fits()) plan.shortage = describe_shortage(plan, folder, options);
   return plan;

@@ -6,10 +6,20 @@
 
 #include "checkpoint/checkpoint.h"
 #include "engine/memory_plan.h"
+#include "engine/speculation/options.h"
 #include "models/model.h"
 #include "ops/tile_table.h"
 
 namespace nybble {
+
+struct RankOptions {
+  int count = 1;
+  int on_host = 1;  // fewer where mpirun spreads them over machines
+  bool whole_experts = false;
+  bool owns_process = false;  // this is the program and not a library
+  bool under_mpirun = false;
+  bool leader_alone = false;  // it runs without the others and their sums, to be timed
+};
 
 // Flags and environment variables, read once.
 struct EngineOptions {
@@ -18,7 +28,7 @@ struct EngineOptions {
   TileTable tiles;
   Arithmetic arithmetic;
   bool asked_for_half = false;
-  int threads = 1;
+  int threads = 1;  // of each rank
   std::optional<int> max_model_len;
   std::optional<int> max_num_batched_tokens;
   int max_num_seqs = 1;
@@ -28,13 +38,18 @@ struct EngineOptions {
   std::optional<int> kv_cache_tokens;
   bool prefix_caching = false;
   bool allows_long_context = false;  // past the model's own
+  RankOptions ranks;
+  uint64_t offload_bytes = 0;  // of experts that each rank keeps on the host
+  SpeculationOptions speculation;
   // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
   std::optional<int> longest_sequence;
   bool scores = false;
 };
 
-// Everything that is decided before a weight is read.
+// Everything that is decided before a weight is read. Of several ranks it is the leader's, whose share is the largest.
 struct Plan {
+  std::filesystem::path folder;
+  EngineOptions options;
   Platform platform;
   BackendOptions backend;
   std::unique_ptr<Model> model;  // with a kernel selected for every slot
@@ -52,6 +67,18 @@ struct Plan {
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides);
 void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options);
+
+// "KERNEL: REASON; ..."
+std::string describe_refusals(const Selection& selection);
+
+// A rank's layers, with their kernels selected.
+struct Description {
+  std::unique_ptr<Model> model;
+  std::vector<std::string> notices;
+  Element dtype = Element::kBF16;
+};
+Description describe_rank(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
+                          int rank);
 
 // Logs the plan's notices, and explains any shortage.
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);

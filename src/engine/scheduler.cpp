@@ -23,6 +23,12 @@ void Scheduler::remove(uint64_t id) {
   }
 }
 
+void Scheduler::clear() {
+  running_.clear();
+  waiting_.clear();
+  pages_.clear();
+}
+
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = totals_;
   stats.running = static_cast<int>(running_.size());
@@ -37,19 +43,15 @@ bool Scheduler::can_plan_ahead() const {
 
 void Scheduler::plan(PlannedStep& planned) {
   Step& step = planned.step;
-  step.tokens.clear();
-  step.sequences.clear();
-  step.pages.clear();
-  step.output_rows.clear();
-  step.sampling.clear();
-  step.seen.clear();
-  step.masks.clear();
+  step.clear();
+  planned.sequences.clear();
   planned.owners.clear();
 
   const uint64_t preemptions = totals_.preemptions;
   for (size_t i = 0; i < running_.size(); ++i) {
     const int rows = rows_for(*running_[i], step);
-    while (rows > 0 && i < running_.size() && !try_append(running_[i], rows, planned)) {
+    while (rows > 0 && i < running_.size() &&
+           !try_append(running_[i], rows, static_cast<int>(running_.size() - i - 1), planned)) {
       release(*running_.back());
       waiting_.push_front(std::move(running_.back()));
       running_.pop_back();
@@ -83,7 +85,7 @@ bool Scheduler::try_admit(const std::shared_ptr<Sequence>& sequence, PlannedStep
   }
   const int cached = sequence->computed;
   const int rows = rows_for(*sequence, planned.step);
-  if (rows == 0 || !try_append(sequence, rows, planned)) {
+  if (rows == 0 || !try_append(sequence, rows, 0, planned)) {
     release(*sequence);
     return false;
   }
@@ -98,7 +100,7 @@ bool Scheduler::try_admit(const std::shared_ptr<Sequence>& sequence, PlannedStep
 void Scheduler::release(Sequence& sequence) {
   publish(sequence);
   pages_.roll_back(sequence.pages, 0);
-  sequence.computed = sequence.published_pages = 0;
+  sequence.computed = sequence.drafter_computed = sequence.published_pages = 0;
 }
 
 // Steps run in order, and write the cache before they read it, so even the rest of this step may use these pages.
@@ -110,14 +112,11 @@ void Scheduler::publish(Sequence& sequence) {
     pages_.publish(sequence.pages, index, sequence.keys[index]);
 }
 
-bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, PlannedStep& planned) {
+// `others` are the running sequences that have yet to be appended.
+bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, int others, PlannedStep& planned) {
   if (!pages_.extend(sequence->pages, sequence->computed, sequence->computed + rows)) return false;
   Step& step = planned.step;
-  const SequenceSpan span{step.rows(), rows, sequence->computed, static_cast<int>(step.pages.size())};
-  step.sequences.push_back(span);
-  for (const std::vector<int32_t>& table : sequence->pages)
-    step.pages.insert(step.pages.end(), table.begin(), table.end());
-
+  SequenceSpan span{step.rows(), rows, sequence->computed, static_cast<int>(step.pages.size())};
   const Request& request = sequence->request;
   for (int position = span.first_position; position < span.context(); ++position) {
     const bool known = position < std::ssize(sequence->tokens);
@@ -139,7 +138,44 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
   }
   sequence->computed = span.context();
   publish(*sequence);
+  if (!sequence->drafts.empty() && sequence->awaited > 0)
+    span.rows += append_drafts(sequence, span.first_position, others, planned);
+  // Earlier drafts may have left pages past the end.
+  pages_.roll_back(sequence->pages, span.context());
+  step.sequences.push_back(span);
+  planned.sequences.push_back(sequence);
+  for (const std::vector<int32_t>& table : sequence->pages)
+    step.pages.insert(step.pages.end(), table.begin(), table.end());
   return true;
+}
+
+// Each draft is sampled after as if it had been drawn. They end where one could not be, or would end the reply.
+int Scheduler::append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, int others,
+                             PlannedStep& planned) {
+  Step& step = planned.step;
+  TokenConstraint* constraint = sequence->request.constraint.get();
+  // The token that is awaited is the one that the first draft stands for.
+  --sequence->awaited;
+  if (constraint != nullptr) constraint->mark();
+  int count = 0;
+  for (const int32_t draft : sequence->drafts) {
+    const int position = sequence->computed + count;
+    const int mask = step.sampling.back().mask;
+    const bool has_room = step.rows() + others < limits_.rows && step.outputs() + others < limits_.outputs &&
+                          step.seen.size() + sequence->seen.size() + count < limits_.seen();
+    const bool goes_on = (mask < 0 || (step.masks[mask + draft / 32] >> (draft % 32) & 1) != 0) &&
+                         !std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
+    if (!has_room || !goes_on || !pages_.extend(sequence->pages, first_position, position + 1)) break;
+    if (constraint != nullptr) constraint->accept(draft);
+    step.output_rows.push_back(step.rows());
+    step.tokens.push_back(draft);
+    planned.owners.push_back({sequence, position, false, count});
+    step.sampling.push_back(sequence->sampling_row(step, limits_, ++count));
+  }
+  if (constraint != nullptr) constraint->rewind();
+  ++sequence->awaited;
+  sequence->drafts.clear();
+  return count;
 }
 
 }  // namespace nybble

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "engine/sequence.h"
@@ -14,10 +16,22 @@ struct PlannedStep {
     std::shared_ptr<Sequence> sequence;
     int position = 0;
     bool scores_prompt = false;
+    int draft = -1;  // if its row holds a draft, the place of that among the sequence's
   };
 
   Step step;
+  std::vector<std::shared_ptr<Sequence>> sequences;  // of its spans
   std::vector<Owner> owners;
+};
+
+// Since the start.
+struct DraftStats {
+  int most = 0;         // a check; 0 if nothing is drafted
+  uint64_t checks = 0;  // of a sequence's drafts in a step
+  uint64_t drafted = 0;
+  std::array<uint64_t, kMostDrafts> accepted_at{};
+
+  uint64_t accepted() const { return std::accumulate(accepted_at.begin(), accepted_at.end(), uint64_t{0}); }
 };
 
 struct SchedulerStats {
@@ -28,10 +42,11 @@ struct SchedulerStats {
   uint64_t preemptions = 0;
   uint64_t prefix_queries = 0;
   uint64_t prefix_hits = 0;
+  DraftStats drafts;
 };
 
 // First come, first served, with prompts cut into chunks to fill each step. When pages run out, the youngest sequence
-// gives up its own and is computed again later.
+// gives up its own and is computed again later. Drafts only take what the running sequences leave.
 class Scheduler {
  public:
   Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching);
@@ -42,6 +57,8 @@ class Scheduler {
   // Takes pages out of the prefix cache.
   void forget(const Sequence& sequence) { pages_.forget(sequence.keys); }
   void forget_all() { pages_.forget_all(); }
+  // Drops every sequence and the prefix cache.
+  void clear();
 
   bool empty() const { return running_.empty() && waiting_.empty(); }
   int pages_in_use() const { return pages_.pages_in_use(); }
@@ -52,10 +69,15 @@ class Scheduler {
 
   // Refills `planned`. It has no rows if nothing can run yet.
   void plan(PlannedStep& planned);
+  // KvPages::extend(), which never preempts. Pages that go unused are given back when the sequence next runs.
+  bool extend_for_drafts(Sequence& sequence, int first, int length) {
+    return pages_.extend(sequence.pages, first, length);
+  }
 
  private:
   int rows_for(const Sequence& sequence, const Step& step) const;
-  bool try_append(const std::shared_ptr<Sequence>& sequence, int rows, PlannedStep& planned);
+  bool try_append(const std::shared_ptr<Sequence>& sequence, int rows, int others, PlannedStep& planned);
+  int append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, int others, PlannedStep& planned);
   bool try_admit(const std::shared_ptr<Sequence>& sequence, PlannedStep& planned);
   void release(Sequence& sequence);
   void publish(Sequence& sequence);

@@ -27,27 +27,42 @@ int Sequence::first_unscored() const {
   return scored < end ? scored : std::numeric_limits<int>::max();
 }
 
-SamplingRow Sequence::sampling_row(Step& step, const StepLimits& limits) const {
+int Sequence::room_for_drafts(int most) const {
+  const bool decodes = !finished && length() > prompt_length && computed == length() - 1;
+  return decodes ? std::clamp(max_length - length() - 1, 0, most) : 0;
+}
+
+SamplingRow Sequence::plain_sampling(int after_drafts) const {
   // Dividing by less would overflow, and could not change the draw. More noise could undo a mask.
   constexpr float kColdest = 1e-5F;
   constexpr float kHottest = 1e6F;
   const SamplingParams& params = request.sampling;
+  return {.temperature = params.temperature < kColdest ? 0 : std::min(params.temperature, kHottest),
+          .min_p = params.min_p,
+          .top_k = std::max(params.top_k, 0),
+          .top_p = params.top_p,
+          .noise_key = random_bits(mix_bits(seed), length() + after_drafts)};
+}
+
+SamplingRow Sequence::sampling_row(Step& step, const StepLimits& limits, int after_drafts) const {
+  const SamplingParams& params = request.sampling;
   const int first_seen = static_cast<int>(step.seen.size());
-  const bool too_soon = length() - prompt_length < params.min_tokens;
+  const bool too_soon = length() + after_drafts - prompt_length < params.min_tokens;
   for (const auto& [token, entry] : seen) {
     step.seen.push_back(entry);
     if (too_soon && std::ranges::binary_search(params.stop_token_ids, token)) step.seen.back().bias = kBannedLogit;
   }
-  SamplingRow row{.temperature = params.temperature < kColdest ? 0 : std::min(params.temperature, kHottest),
-                  .min_p = params.min_p,
-                  .top_k = std::max(params.top_k, 0),
-                  .top_p = params.top_p,
-                  .repetition_penalty = params.repetition_penalty,
-                  .presence_penalty = params.presence_penalty,
-                  .frequency_penalty = params.frequency_penalty,
-                  .seen = {first_seen, static_cast<int>(step.seen.size())},
-                  .noise_key = random_bits(mix_bits(seed), length()),
-                  .logprobs = params.logprobs.value_or(-1)};
+  for (const int32_t draft : std::span(drafts).first(params.penalizes() ? after_drafts : 0)) {
+    auto entry = std::ranges::find(step.seen.begin() + first_seen, step.seen.end(), draft, &SeenToken::token);
+    if (entry == step.seen.end()) entry = step.seen.insert(entry, {draft});
+    entry->generated = std::max(entry->generated, 0) + 1;
+  }
+  SamplingRow row = plain_sampling(after_drafts);
+  row.repetition_penalty = params.repetition_penalty;
+  row.presence_penalty = params.presence_penalty;
+  row.frequency_penalty = params.frequency_penalty;
+  row.seen = {first_seen, static_cast<int>(step.seen.size())};
+  row.logprobs = params.logprobs.value_or(-1);
   if (!request.constraint) return row;
   const size_t first_word = step.masks.size();
   step.masks.resize(first_word + limits.mask_words());

@@ -6,6 +6,7 @@
 #include "base/stopwatch.h"
 #include "engine/kv_pages.h"
 #include "engine/request.h"
+#include "engine/speculation/ngram_index.h"
 
 namespace nybble {
 
@@ -19,8 +20,13 @@ struct Sequence {
   // Positions from here on need an output of their own, up to the end of the prompt. Past the end if none does.
   int first_unscored() const;
 
-  // For its next token. Adds its seen tokens and its mask to the step.
-  SamplingRow sampling_row(Step& step, const StepLimits& limits) const;
+  // How many drafts, up to `most`, its next step could use. None unless that step decodes.
+  int room_for_drafts(int most) const;
+
+  // For the token after so many drafts, with no biases, penalties, mask or scores.
+  SamplingRow plain_sampling(int after_drafts) const;
+  // With them. Adds its seen tokens and its mask to the step. Any constraint must have taken those drafts.
+  SamplingRow sampling_row(Step& step, const StepLimits& limits, int after_drafts = 0) const;
   void accept(int32_t token);
   // Brings `keys` up to the tokens that are known.
   void extend_keys(const PageKey& secret);
@@ -40,6 +46,10 @@ struct Sequence {
   PageTables pages;
   std::vector<PageKey> keys;
   int published_pages = 0;
+
+  std::vector<int32_t> drafts;  // guesses at the tokens after the last
+  int drafter_computed = 0;     // positions whose KV a drafter has written, the last maybe for drafts
+  NgramIndex ngrams;
 
   Stopwatch age;
   std::optional<double> queued_seconds;

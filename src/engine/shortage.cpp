@@ -1,10 +1,10 @@
 #include "engine/shortage.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
+#include "base/json_value.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -19,8 +19,8 @@ class Remedies {
       : plan_(plan), folder_(std::move(folder)), options_(std::move(options)) {}
 
   std::optional<std::string> find() const {
-    for (const auto remedy :
-         {&Remedies::less_overhead, &Remedies::fewer_bits, &Remedies::the_host, &Remedies::fewer_layers}) {
+    for (const auto remedy : {&Remedies::less_overhead, &Remedies::more_gpus, &Remedies::fewer_bits, &Remedies::offload,
+                              &Remedies::the_host, &Remedies::fewer_layers}) {
       if (std::optional<std::string> flags = (this->*remedy)()) return flags;
     }
     return std::nullopt;
@@ -58,6 +58,28 @@ class Remedies {
       if (fits(options)) return fmt::format("--quantization {}", name);
     }
     return std::nullopt;
+  }
+
+  std::optional<std::string> more_gpus() const {
+    constexpr int kUsualGpus = 8;
+    EngineOptions options = options_;
+    for (int& count = options.ranks.count; (count *= 2) <= std::min(plan_.platform.devices, kUsualGpus);) {
+      options.ranks.on_host = count;
+      if (fits(options)) return fmt::format("-tp {}", count);
+    }
+    return std::nullopt;
+  }
+
+  std::optional<std::string> offload() const {
+    constexpr uint64_t kGiB = uint64_t{1} << 30;
+    const MemoryPlan& memory = plan_.memory;
+    if (plan_.platform.device == Device::kCpu || !plan_.model->has_experts()) return std::nullopt;
+    EngineOptions options = options_;
+    const uint64_t excess = std::max(memory.total(), memory.available) - memory.available;
+    const uint64_t gib = ceil_div(memory.offloaded + excess, kGiB) + 1;
+    options.offload_bytes = gib * kGiB;
+    const bool holds_it = options.offload_bytes * options.ranks.on_host < detect_platform("cpu").memory_bytes * 3 / 4;
+    return holds_it && fits(options) ? std::optional(fmt::format("--cpu-offload-gb {}", gib)) : std::nullopt;
   }
 
   std::optional<std::string> the_host() const {
@@ -101,9 +123,9 @@ std::string describe_shortage(const Plan& plan, const std::filesystem::path& fol
                        kPageTokens);
   }
   const std::optional<std::string> flags = Remedies(plan, folder, options).find();
-  return fmt::format("the model needs {} for weights and {} for activations, but {} has {}; {}",
-                     format_bytes(memory.weights), format_bytes(memory.activations), plan.platform.name,
-                     format_bytes(memory.available),
+  return fmt::format("{} needs {} for weights and {} for activations, but {} has {}; {}",
+                     options.ranks.count > 1 ? "a rank" : "the model", format_bytes(memory.weights),
+                     format_bytes(memory.activations), plan.platform.name, format_bytes(memory.available),
                      flags ? "it fits with " + *flags : "no setting makes it fit, so use a device with more memory");
 }
 

@@ -32,6 +32,7 @@ std::vector<Workload> workloads_of(const Plan& plan) {
   };
   std::optional<LinearProblem> gate_up;
   for (const LinearSlot& slot : plan.model->linears) {
+    if (slot.offloaded) continue;
     const LinearProblem problem = product_of(slot);
     if (!slot.bank.routing) {
       if (slot.role != kEmbedding) add({problem, slot.role == kHead ? std::min(rows, kMostHeadTokens) : rows});

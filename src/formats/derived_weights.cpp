@@ -37,6 +37,20 @@ void SelectedRows::read(Range rows, Range columns, WeightPanel& panel) const {
   kept = std::move(spanned);
 }
 
+SlicedWeights::SlicedWeights(std::shared_ptr<const WeightSource> whole, Range rows, Range columns)
+    : WeightSource(
+          rows.begin % std::max(1, whole->format().shared_rows) == 0 ? whole->format() : by_rows(whole->format()),
+          rows.size(), columns.size()),
+      whole_(std::move(whole)),
+      first_row_(rows.begin),
+      first_column_(columns.begin) {}
+
+void SlicedWeights::read(Range rows, Range columns, WeightPanel& panel) const {
+  whole_->read({first_row_ + rows.begin, first_row_ + rows.end},
+               {first_column_ + columns.begin, first_column_ + columns.end}, panel);
+  panel.format = format();
+}
+
 void ComputedWeights::read(Range rows, Range columns, WeightPanel& panel) const {
   std::vector<float> whole(size_t{1} * rows.size() * this->columns());
   fill_(rows, whole.data());

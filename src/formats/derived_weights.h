@@ -25,6 +25,20 @@ class SelectedRows : public WeightSource {
   std::function<int(int)> row_of_;
 };
 
+// A rectangle of a matrix, still packed. Its columns start on a group's border.
+class SlicedWeights : public WeightSource {
+ public:
+  SlicedWeights(std::shared_ptr<const WeightSource> whole, Range rows, Range columns);
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override;
+  float outer_scale() const override { return whole_->outer_scale(); }
+
+ private:
+  std::shared_ptr<const WeightSource> whole_;
+  int first_row_;
+  int first_column_;
+};
+
 // Floats, each band of which `fill(rows, values)` writes into zeros, row-major.
 class ComputedWeights : public WeightSource {
  public:

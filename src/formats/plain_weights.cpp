@@ -1,7 +1,5 @@
 #include "formats/plain_weights.h"
 
-#include "formats/bit_strings.h"
-
 namespace nybble {
 
 PlainLayout::PlainLayout(const WeightFormat& format, int columns) : format_(format) {

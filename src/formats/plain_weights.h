@@ -2,6 +2,7 @@
 
 // The layout of the emulation kernels: any format, still packed, and simple enough to be plainly right.
 
+#include "formats/bit_strings.h"
 #include "formats/weights.h"
 
 namespace nybble {
@@ -19,22 +20,15 @@ class PlainLayout {
 
   NYBBLE_SHARED float weight(const uint8_t* packed, int column) const {
     const int bits = bit_width(format_.element);
-    const float value = decode(format_.element, field(packed, bits, column));
+    const float value = decode(format_.element, get_field(packed, bits, column));
     if (!format_.has_scales()) return value;
     const int group = format_.group_of(column);
     int zero = is_integer(format_.element) ? middle_code(format_.element) : 0;
-    if (format_.zero_points) zero = static_cast<int>(field(packed + zeros_at_, bits, group));
-    return (value - zero) * decode(format_.scale, field(packed + scales_at_, bit_width(format_.scale), group));
+    if (format_.zero_points) zero = static_cast<int>(get_field(packed + zeros_at_, bits, group));
+    return (value - zero) * decode(format_.scale, get_field(packed + scales_at_, bit_width(format_.scale), group));
   }
 
  private:
-  static NYBBLE_SHARED uint32_t field(const uint8_t* bytes, int bits, size_t index) {
-    const size_t first = index * bits;
-    uint64_t word = 0;
-    for (size_t byte = ceil_div(first + bits, 8); byte-- > first / 8;) word = word << 8 | bytes[byte];
-    return static_cast<uint32_t>((word >> (first % 8)) & ((uint64_t{1} << bits) - 1));
-  }
-
   WeightFormat format_;
   size_t scales_at_;
   size_t zeros_at_;

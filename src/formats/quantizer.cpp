@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "base/thread_pool.h"
 #include "formats/quantizer_loops.h"
+#include "formats/scale_search.h"
 
 namespace nybble {
 namespace {
@@ -87,10 +88,7 @@ float SharedOuterScale::get() {
       });
     }
     members_.clear();
-    const float overall = std::accumulate(largest.begin(), largest.end(), 0.0F, larger_magnitude);
-    // A power of two is the same whether a file stores it or its reciprocal.
-    const float wanted = overall / (minifloat(kNvfp4.element).max * minifloat(kNvfp4.scale).max);
-    if (std::isnormal(wanted)) scale_ = std::ldexp(1.0F, std::ilogb(wanted) + 1);
+    scale_ = scale_search::outer_scale_for(std::accumulate(largest.begin(), largest.end(), 0.0F, larger_magnitude));
   });
   return scale_;
 }

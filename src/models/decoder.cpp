@@ -8,9 +8,10 @@ namespace nybble {
 namespace {
 
 // transformers has two ways to save a wrapped model: as it was published, and as it stands in memory.
-std::string find_body(const Checkpoint& checkpoint, const std::string& wrapper) {
-  if (wrapper.empty()) return "model";
-  constexpr std::string_view kNorm = ".norm";
+std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
+  const std::string& wrapper = style.wrapper;
+  if (wrapper.empty()) return style.bare ? "" : "model.";
+  constexpr std::string_view kNorm = "norm";
   const std::string norm = checkpoint.first_stored(
       {wrapper + ".model.norm", wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
   return norm.substr(0, norm.size() - kNorm.size());
@@ -18,25 +19,29 @@ std::string find_body(const Checkpoint& checkpoint, const std::string& wrapper) 
 
 }  // namespace
 
-Decoder::Decoder(Checkpoint& checkpoint, const DecoderStyle& style)
-    : checkpoint_(checkpoint),
+Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
+    : checkpoint_(blueprint.checkpoint),
+      model_(blueprint.model),
+      stack_(&blueprint.stack),
+      with_mtp_(blueprint.with_mtp),
       style_(style),
-      config_(text_config(checkpoint.config())),
-      model_(std::make_unique<Model>()),
-      body_(find_body(checkpoint, style.wrapper)),
-      layers_name_(checkpoint.first_stored({body_ + ".layers", body_ + ".blocks"})),
+      config_(text_config(checkpoint_.config())),
+      body_(find_body(checkpoint_, style)),
+      layers_name_(checkpoint_.first_stored({body_ + "layers", body_ + "blocks", body_ + "midlayer"})),
+      // The outer key wins, so that one override shortens any model.
+      layers_(read_size(checkpoint_.config()["num_hidden_layers"] | config()["num_hidden_layers"], 0, 4096)),
       epsilon_(read_positive(config()["rms_norm_eps"], 1e-6F)) {
-  // The outer key wins, so that one override shortens any model.
-  model_->layers = read_size(checkpoint.config()["num_hidden_layers"] | config()["num_hidden_layers"], 0, 4096);
-  model_->hidden_size = read_size(config()["hidden_size"]);
-  model_->vocabulary = read_size(config()["vocab_size"]);
+  stack_->hidden_size = read_size(config()["hidden_size"]);
+  stack_->vocabulary = read_size(config()["vocab_size"]);
   heads_.heads = read_size(config()["num_attention_heads"], 0, 4096);
   heads_.kv_heads = read_size(config()["num_key_value_heads"], heads_.heads);
   if (heads_.heads % heads_.kv_heads != 0) config()["num_key_value_heads"].reject("must divide num_attention_heads");
   heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
-                              style.head_dim > 0 ? style.head_dim : model_->hidden_size / heads_.heads, 4096);
+                              style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
   rope_ = read_rope(config(), heads_.head_dim);
-  model_->max_context = rope_.max_context;
+  if (stack_ != &model_.main) return;
+  model_.layers = layers_;
+  model_.max_context = rope_.max_context;
 }
 
 Setting Decoder::of_layer(const Setting& list, int layer) const {
@@ -47,6 +52,8 @@ Setting Decoder::of_layer(const Setting& list, int layer) const {
 }
 
 std::string Decoder::name_in(int layer, std::string_view module) const {
+  // EAGLE's own code gives its one layer no number.
+  if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
   return fmt::format("{}.{}.{}", layers_name_, layer, module);
 }
 
@@ -79,33 +86,34 @@ void Decoder::leave_unread_what_is_not_text() {
     }
   }
   constexpr const char* kDrafts = "nothing is drafted";
-  for (const std::string& parent : {body_ + ".", std::string()}) checkpoint_.leave_unread(parent + "mtp", kDrafts);
+  for (const std::string& parent : {body_, std::string()}) checkpoint_.leave_unread(parent + "mtp", kDrafts);
   const int drafting = std::min(config()["num_nextn_predict_layers"].value_or(0), 64);
-  for (int layer = layers(); layer < layers() + drafting; ++layer)
-    checkpoint_.leave_unread(fmt::format("{}.{}", layers_name_, layer), kDrafts);
+  for (int layer = layers() + (with_mtp_ ? 1 : 0); layer < layers() + drafting; ++layer)
+    checkpoint_.leave_unread(fmt::format("{}.{}", layers_name_, layer),
+                             with_mtp_ ? "one layer makes all drafts" : kDrafts);
 }
 
-std::unique_ptr<Model> Decoder::finish() {
-  const auto add = [&](LinearSlot::Role role, const Module& module, const ModuleWeights& weights) {
-    const LinearLayer layer{{weights.scheme, module.outputs, module.inputs}, {{weights.source, {}}}};
-    return &model_->linears.emplace_back(LinearSlot{{module.name}, LinearBank::of(layer), role});
-  };
-  const Module table{body_ + ".embed_tokens", model_->vocabulary, model_->hidden_size};
+SplitMatrix Decoder::add_table(const Module& table) {
+  return add_split_matrix(model_, with_bias(table, checkpoint_.floats(table), false),
+                          {.role = LinearSlot::Role::kEmbedding});
+}
+
+void Decoder::finish() {
+  const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
   const Module head{
       style_.wrapper.empty() ? "lm_head" : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
-      model_->vocabulary, model_->hidden_size};
-  const bool tied = (checkpoint_.config()["tie_word_embeddings"] | config()["tie_word_embeddings"]).value_or(false);
+      stack_->vocabulary, stack_->hidden_size};
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
-  if (tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name))) {
-    const ModuleWeights shared = checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table);
-    model_->embedding = model_->head = add(LinearSlot::Role::kHead, head, shared);
-  } else {
-    model_->embedding = add(LinearSlot::Role::kEmbedding, table, checkpoint_.floats(table));
-    model_->head = add(LinearSlot::Role::kHead, head, checkpoint_.as_stored(head));
-  }
-  model_->head->bank.norm = read_norm(body_ + ".norm", model_->hidden_size);
+  const bool tied = (checkpoint_.config()["tie_word_embeddings"] | config()["tie_word_embeddings"]).value_or(false) &&
+                    !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
+  if (!tied) stack_->embedding = add_table(table);
+  head_ = with_bias(
+      head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
+      false);
+  stack_->head = add_split_matrix(
+      model_, head_, {.norm = read_norm(body_ + "norm", stack_->hidden_size), .role = LinearSlot::Role::kHead});
+  if (tied) stack_->embedding = stack_->head;
   leave_unread_what_is_not_text();
-  return std::move(model_);
 }
 
 }  // namespace nybble

@@ -11,10 +11,19 @@
 
 namespace nybble {
 
+// What a family describes, and where that goes.
+struct Blueprint {
+  Checkpoint& checkpoint;
+  Model& model;
+  Stack& stack;           // one of the model's
+  bool with_mtp = false;  // the checkpoint's own layer for multi-token prediction becomes the model's drafter
+};
+
 struct DecoderStyle {
   int head_dim = 0;       // the family's default, if that is not the hidden size over the heads
   float norm_offset = 0;  // added to the weights of every norm
   std::string wrapper;    // the module that holds the language model, where towers stand beside it
+  bool bare = false;      // its modules have no parent
 };
 
 struct AttentionStyle {
@@ -24,6 +33,7 @@ struct AttentionStyle {
   bool sinks = false;
   int window = 0;
   BlockIndex index;
+  bool reads_joined = false;  // a drafter's two inputs, which are normed already
 };
 
 struct MlpStyle {
@@ -42,14 +52,14 @@ struct MixtureStyle {
   std::string router = "gate";
 };
 
-// Reads the sizes that all decoders share, and appends blocks to a model.
+// Reads the sizes that all decoders share, and appends blocks to a stack.
 class Decoder {
  public:
-  explicit Decoder(Checkpoint& checkpoint, const DecoderStyle& style = {});
+  explicit Decoder(const Blueprint& blueprint, const DecoderStyle& style = {});
 
   // That of the language model.
   const Setting& config() const { return config_; }
-  int layers() const { return model_->layers; }
+  int layers() const { return layers_; }
   // An entry of a list with one for each layer; absent if the list is.
   Setting of_layer(const Setting& list, int layer) const;
 
@@ -63,7 +73,11 @@ class Decoder {
   void add_gated_mlp(int layer, int width, const MlpStyle& style);
   void add_mixture(int layer, const MixtureStyle& style);
   // Adds the embedding table, the final norm and the head.
-  std::unique_ptr<Model> finish();
+  void finish();
+  // After finish(), if the blueprint asks: DeepSeek's layer after the last, whose blocks `add_layer(layer)` adds.
+  void add_mtp(FunctionRef<void(int)> add_layer);
+  // In place of finish(), for an EAGLE-3 drafter whose blocks have been added.
+  void finish_eagle();
 
  private:
   std::string name_in(int layer, std::string_view module) const;
@@ -72,14 +86,19 @@ class Decoder {
   Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
   Part with_bias(const Module& module, ModuleWeights weights, bool biased);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
+  SplitMatrix add_table(const Module& table);
   void leave_unread_what_is_not_text();
 
   Checkpoint& checkpoint_;
+  Model& model_;
+  Stack* stack_;
+  bool with_mtp_;
   DecoderStyle style_;
   Setting config_;
-  std::unique_ptr<Model> model_;
-  std::string body_;  // the module of the table, the layers and the final norm
+  std::string body_;  // the start of the names of the table, the layers and the final norm
   std::string layers_name_;
+  int layers_;
+  Part head_;
   float epsilon_;
   AttentionProblem heads_;
   RopeConfig rope_;

@@ -26,28 +26,28 @@ RoutingRule grouped_routing(const Decoder& decoder) {
   return rule;
 }
 
-std::unique_ptr<Model> describe(Decoder decoder) {
+void describe(Decoder decoder) {
   const Setting& config = decoder.config();
   const int width = read_size(config["moe_intermediate_size"]);
   const int shared = config["n_shared_experts"].value_or(1) == 0 ? 0 : read_size(config["n_shared_experts"], 1, 64);
   const MixtureStyle mixture{grouped_routing(decoder), width, shared * width, {decoder.silu()}, true};
-  for (int layer = 0; layer < decoder.layers(); ++layer) {
+  const auto add_layer = [&](int layer) {
     decoder.add_latent_attention(layer);
     if (layer < config["first_k_dense_replace"].value_or(3) || layer % read_size(config["moe_layer_freq"], 1) != 0) {
       decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), mixture.mlp);
     } else {
       decoder.add_mixture(layer, mixture);
     }
-  }
-  return decoder.finish();
+  };
+  for (int layer = 0; layer < decoder.layers(); ++layer) add_layer(layer);
+  decoder.finish();
+  decoder.add_mtp(add_layer);
 }
 
 }  // namespace
 
-std::unique_ptr<Model> describe_deepseek_v3(Checkpoint& checkpoint) { return describe(Decoder(checkpoint)); }
+void describe_deepseek_v3(const Blueprint& blueprint) { describe(Decoder(blueprint)); }
 
-std::unique_ptr<Model> describe_kimi_k25(Checkpoint& checkpoint) {
-  return describe(Decoder(checkpoint, {.wrapper = "language_model"}));
-}
+void describe_kimi_k25(const Blueprint& blueprint) { describe(Decoder(blueprint, {.wrapper = "language_model"})); }
 
 }  // namespace nybble

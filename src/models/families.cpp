@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
 #include "base/strings.h"
+#include "checkpoint/config.h"
 
 namespace nybble {
 namespace {
@@ -13,7 +15,7 @@ namespace {
 struct Family {
   const char* architecture;
   const char* model_type;
-  std::unique_ptr<Model> (*describe)(Checkpoint&);
+  void (*describe)(const Blueprint&);
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
@@ -56,12 +58,33 @@ const Family& family_of(const Setting& config) {
 
 }  // namespace
 
-std::unique_ptr<Model> describe_model(Checkpoint& checkpoint) {
+std::unique_ptr<Model> describe_model(Checkpoint& checkpoint, const Placement& placement, bool with_mtp) {
   const Family& family = family_of(checkpoint.config());
-  std::unique_ptr<Model> model = family.describe(checkpoint);
+  auto model = std::make_unique<Model>(placement);
+  family.describe({checkpoint, *model, model->main, with_mtp});
   model->architecture = family.architecture;
+  if (with_mtp && !model->drafter)
+    fail("the method mtp needs a DeepSeek-style model with num_nextn_predict_layers above 0");
   checkpoint.finish();
   return model;
+}
+
+void add_drafter(Model& model, Checkpoint& checkpoint) {
+  // Models of one tokenizer may pad their tables differently.
+  constexpr int kMostPadding = 1024;
+  const int vocabulary = read_size(text_config(checkpoint.config())["vocab_size"]);
+  if (std::abs(vocabulary - model.main.vocabulary) > kMostPadding)
+    fail("its vocabulary of {} tokens is not the model's of {}", vocabulary, model.main.vocabulary);
+  const size_t linears = model.linears.size();
+  const size_t attentions = model.attentions.size();
+  model.placement.offload_bytes = 0;
+  (is_eagle3(checkpoint.config()) ? describe_eagle3 : family_of(checkpoint.config()).describe)(
+      {checkpoint, model, model.drafter.emplace()});
+  checkpoint.finish();
+  for (size_t i = linears; i < model.linears.size(); ++i) {
+    for (std::string& module : model.linears[i].modules) module.insert(0, "draft.");
+  }
+  for (size_t i = attentions; i < model.attentions.size(); ++i) model.attentions[i].module.insert(0, "draft.");
 }
 
 }  // namespace nybble

@@ -3,21 +3,26 @@
 #include <memory>
 
 #include "checkpoint/checkpoint.h"
-#include "models/model.h"
+#include "models/decoder.h"
 
 namespace nybble {
 
 // The model that a checkpoint's config names, with every tensor accounted for and no matrix read yet.
-std::unique_ptr<Model> describe_model(Checkpoint& checkpoint);
+std::unique_ptr<Model> describe_model(Checkpoint& checkpoint, const Placement& placement = {}, bool with_mtp = false);
+// Gives it a drafter, which is an EAGLE-3 one or a model of any family. The names of its layers start with "draft.".
+void add_drafter(Model& model, Checkpoint& checkpoint);
 
-std::unique_ptr<Model> describe_llama(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_qwen2(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_qwen2_5_omni(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_qwen3(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_qwen3_moe(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_gpt_oss(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_deepseek_v3(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_kimi_k25(Checkpoint& checkpoint);
-std::unique_ptr<Model> describe_minimax_m3(Checkpoint& checkpoint);
+bool is_eagle3(const Setting& config);
+
+void describe_eagle3(const Blueprint& blueprint);
+void describe_llama(const Blueprint& blueprint);
+void describe_qwen2(const Blueprint& blueprint);
+void describe_qwen2_5_omni(const Blueprint& blueprint);
+void describe_qwen3(const Blueprint& blueprint);
+void describe_qwen3_moe(const Blueprint& blueprint);
+void describe_gpt_oss(const Blueprint& blueprint);
+void describe_deepseek_v3(const Blueprint& blueprint);
+void describe_kimi_k25(const Blueprint& blueprint);
+void describe_minimax_m3(const Blueprint& blueprint);
 
 }  // namespace nybble

@@ -8,30 +8,11 @@
 namespace nybble {
 namespace {
 
-std::vector<std::vector<Part>> parts_of(const std::vector<MlpParts>& members,
-                                        std::initializer_list<Part MlpParts::*> which) {
-  std::vector<std::vector<Part>> parts(members.size());
-  for (size_t i = 0; i < members.size(); ++i) {
-    for (Part MlpParts::* const part : which) parts[i].push_back(members[i].*part);
-  }
-  return parts;
+std::optional<GatedProjection> gated_rows(Model& model, const MlpParts& parts, Range rows, const RmsNorm& norm,
+                                          const Gating& gating) {
+  if (rows.size() == 0) return std::nullopt;
+  return GatedProjection(model, {parts.gate_and_up(rows)}, rows.size(), norm, gating);
 }
-
-LinearSlot::Role role_under(const std::optional<Routing>& routing) {
-  return routing ? LinearSlot::Role::kExperts : LinearSlot::Role::kBlock;
-}
-
-class MlpBlock : public Block {
- public:
-  explicit MlpBlock(GatedMlp mlp) : mlp_(std::move(mlp)) {}
-
-  void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const override {
-    mlp_.apply(backend, workspace, residual, residual, rows);
-  }
-
- private:
-  GatedMlp mlp_;
-};
 
 std::vector<int> rows_from(int first, int count, int step) {
   std::vector<int> rows(count);
@@ -41,28 +22,34 @@ std::vector<int> rows_from(int first, int count, int step) {
 
 }  // namespace
 
-GatedMlp::GatedMlp(Model& model, const std::vector<MlpParts>& members, const RmsNorm& norm, const Gating& gating,
-                   const std::optional<Routing>& routing)
-    : gate_up_(model, parts_of(members, {&MlpParts::gate, &MlpParts::up}),
-               {Epilogue::kGated, norm, gating, role_under(routing), routing}),
-      down_(model, parts_of(members, {&MlpParts::down}),
-            {.epilogue = routing ? Epilogue::kStore : Epilogue::kAccumulate,
-             .role = role_under(routing),
-             .routing = routing}),
+GatedProjection::GatedProjection(Model& model, const std::vector<std::vector<Part>>& members, int width,
+                                 const RmsNorm& norm, const Gating& gating, const std::optional<Routing>& routing)
+    : gate_up_(
+          model, members,
+          {Epilogue::kGated, norm, gating, routing ? LinearSlot::Role::kExperts : LinearSlot::Role::kBlock, routing}),
       gating_(gating),
-      width_(members.front().gate.outputs()),
+      width_(width),
       pairs_a_token_(routing ? routing->top_k : 1) {
   model.workspace.reserve(Workspace::kMixed, width_, pairs_a_token_);
   if (!fused()) model.workspace.reserve(Workspace::kProjected, 2 * width_, pairs_a_token_);
 }
 
-void GatedMlp::apply(Backend& backend, const Workspace& workspace, const Matrix& residual, const Matrix& output,
-                     int tokens) const {
+Matrix GatedProjection::apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int tokens) const {
   const Matrix mixed = workspace.matrix(Workspace::kMixed, width_);
   const Matrix projected = fused() ? mixed : workspace.matrix(Workspace::kProjected, 2 * width_);
   gate_up_.apply(residual, projected, tokens);
   if (!fused()) backend.gate(gating_, projected, mixed, tokens * pairs_a_token_);
-  down_.apply(mixed, output, tokens);
+  return mixed;
+}
+
+GatedMlp::GatedMlp(Model& model, const MlpParts& parts, const RmsNorm& norm, const Gating& gating)
+    : own_(model.placement.rank.share(parts.width(), cut_unit(parts.down).value_or(kLeastUnit))),
+      gate_up_(gated_rows(model, parts, own_, norm, gating)),
+      down_(model, parts.down, own_) {}
+
+void GatedMlp::apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const {
+  down_.apply(backend, workspace, gate_up_ ? gate_up_->apply(backend, workspace, residual, rows) : Matrix{}, residual,
+              rows);
 }
 
 Gating Decoder::silu() const {
@@ -78,7 +65,7 @@ Gating Decoder::clamped_swiglu() const {
 }
 
 MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& style) {
-  const int hidden = model_->hidden_size;
+  const int hidden = stack_->hidden_size;
   const bool numbered = checkpoint_.stores(name + ".w2");
   const auto read = [&](const char* module, int outputs, int inputs) {
     return read_part({name + module, outputs, inputs}, style.biased);
@@ -97,11 +84,10 @@ MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& s
 }
 
 void Decoder::add_gated_mlp(int layer, int width, const MlpStyle& style) {
-  const RmsNorm norm = read_norm(name_in(layer, "post_attention_layernorm"), model_->hidden_size);
+  const RmsNorm norm = read_norm(name_in(layer, "post_attention_layernorm"), stack_->hidden_size);
   // One release of transformers saves MiniMax-M3's dense layers under the name of its others.
   const std::string name = checkpoint_.first_stored({name_in(layer, "mlp"), name_in(layer, "block_sparse_moe")});
-  model_->blocks.push_back(
-      std::make_unique<MlpBlock>(GatedMlp(*model_, {read_mlp(name, width, style)}, norm, style.gating)));
+  stack_->blocks.push_back(std::make_unique<GatedMlp>(model_, read_mlp(name, width, style), norm, style.gating));
 }
 
 }  // namespace nybble

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/projection.h"
+#include "models/shares.h"
 
 namespace nybble {
 
@@ -8,26 +8,39 @@ struct MlpParts {
   Part gate;
   Part up;
   Part down;
+
+  int width() const { return gate.outputs(); }
+  std::vector<Part> gate_and_up(Range rows) const { return {gate.with_rows(rows), up.with_rows(rows)}; }
 };
 
-// down(gating(gate(x), up(x))) of the normed residual stream: one MLP, or with a routing one for each expert.
-class GatedMlp {
+// gating(gate(x), up(x)) of the normed residual stream: of one MLP, or with a routing of each pair's expert.
+class GatedProjection {
  public:
-  GatedMlp(Model& model, const std::vector<MlpParts>& members, const RmsNorm& norm, const Gating& gating,
-           const std::optional<Routing>& routing = std::nullopt);
+  GatedProjection(Model& model, const std::vector<std::vector<Part>>& members, int width, const RmsNorm& norm,
+                  const Gating& gating, const std::optional<Routing>& routing = std::nullopt);
 
-  // One MLP adds to `output`. Experts write a row of it for each pair. It may not be kProjected or kMixed.
-  void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, const Matrix& output,
-             int tokens) const;
+  // Returns kMixed, and may use kProjected.
+  Matrix apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int tokens) const;
 
  private:
   bool fused() const { return gate_up_.epilogue() == Epilogue::kGated; }
 
   Projection gate_up_;
-  Projection down_;
   Gating gating_;
   int width_;
   int pairs_a_token_;
+};
+
+class GatedMlp : public Block {
+ public:
+  GatedMlp(Model& model, const MlpParts& parts, const RmsNorm& norm, const Gating& gating);
+
+  void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const override;
+
+ private:
+  Range own_;
+  std::optional<GatedProjection> gate_up_;
+  BlockOutput down_;
 };
 
 }  // namespace nybble

@@ -4,8 +4,8 @@
 
 namespace nybble {
 
-std::unique_ptr<Model> describe_gpt_oss(Checkpoint& checkpoint) {
-  Decoder decoder(checkpoint, {.head_dim = 64});
+void describe_gpt_oss(const Blueprint& blueprint) {
+  Decoder decoder(blueprint, {.head_dim = 64});
   const Setting& config = decoder.config();
   const bool bias = config["attention_bias"].value_or(true);
   const MixtureStyle mixture{.routing = decoder.read_routing(),
@@ -21,7 +21,7 @@ std::unique_ptr<Model> describe_gpt_oss(Checkpoint& checkpoint) {
                                        .window = slides ? read_size(config["sliding_window"], 128) : 0});
     decoder.add_mixture(layer, mixture);
   }
-  return decoder.finish();
+  decoder.finish();
 }
 
 }  // namespace nybble

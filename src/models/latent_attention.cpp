@@ -109,12 +109,12 @@ struct LatentLayers {
   Projection prepare_latent;
   Projection absorb_keys;
   Projection expand_values;
-  Projection output;
 };
 
-class LatentAttention : public Block {
+// A rank's heads. Each rank makes and caches the latent for itself.
+class LatentHeads {
  public:
-  LatentAttention(Model& model, const LatentShape& shape, LatentLayers layers, const AttentionSlot& attention)
+  LatentHeads(Model& model, const LatentShape& shape, LatentLayers layers, const AttentionSlot& attention)
       : shape_(shape),
         layers_(std::move(layers)),
         attention_(attention),
@@ -125,7 +125,7 @@ class LatentAttention : public Block {
       model.workspace.reserve(use, shape.cached(), shape.places());
   }
 
-  void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const override {
+  Matrix apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const {
     const Matrix compressed = workspace.matrix(Workspace::kWide, shape_.query_rank + shape_.cached());
     const Matrix queries = by_place(workspace, Workspace::kMixed, shape_.plain + shape_.rotary);
     const Matrix absorbed = by_place(workspace, Workspace::kProjected, shape_.cached());
@@ -139,12 +139,12 @@ class LatentAttention : public Block {
     layers_.compress.apply(residual, compressed, rows);
     layers_.queries.apply(shape_.query_rank > 0 ? compressed.slice({0, shape_.query_rank}) : residual,
                           by_token(queries, shape_.heads), rows);
-    backend.narrow(compressed.slice({latent.end, compressed.columns}), key.slice({0, shape_.rotary}), rows);
+    backend.copy(compressed.slice({latent.end, compressed.columns}), key.slice({0, shape_.rotary}), rows, {});
     layers_.prepare_latent.apply(compressed.slice(latent), key.slice({shape_.rotary, key.columns}), rows);
     layers_.absorb_keys.apply(queries, absorbed, rows);
     attention_.kernel->apply(qk, by_token(attended, shape_.heads));
     layers_.expand_values.apply(attended.slice({shape_.rotary, attended.columns}), values, rows);
-    layers_.output.apply(by_token(values, shape_.heads), residual, rows);
+    return by_token(values, shape_.heads);
   }
 
  private:
@@ -164,18 +164,33 @@ class LatentAttention : public Block {
   const RouterSlot& router_;
 };
 
+class LatentAttention : public Block {
+ public:
+  LatentAttention(std::optional<LatentHeads> heads, BlockOutput output)
+      : heads_(std::move(heads)), output_(std::move(output)) {}
+
+  void apply(Backend& backend, const Workspace& workspace, const Matrix& residual, int rows) const override {
+    output_.apply(backend, workspace, heads_ ? heads_->apply(backend, workspace, residual, rows) : Matrix{}, residual,
+                  rows);
+  }
+
+ private:
+  std::optional<LatentHeads> heads_;
+  BlockOutput output_;
+};
+
 }  // namespace
 
 void Decoder::add_latent_attention(int layer) {
-  const LatentShape shape{.heads = read_size(config()["num_attention_heads"], 0, kMostExperts - 1),
-                          .query_rank = config()["q_lora_rank"] ? read_width(config()["q_lora_rank"]) : 0,
-                          .latent = read_width(config()["kv_lora_rank"]),
-                          .plain = read_width(config()["qk_nope_head_dim"]),
-                          .rotary = read_width(config()["qk_rope_head_dim"]),
-                          .value = read_width(config()["v_head_dim"]),
-                          .interleaved = config()["rope_interleave"].value_or(true)};
+  LatentShape shape{.heads = read_size(config()["num_attention_heads"], 0, kMostExperts - 1),
+                    .query_rank = config()["q_lora_rank"] ? read_width(config()["q_lora_rank"]) : 0,
+                    .latent = read_width(config()["kv_lora_rank"]),
+                    .plain = read_width(config()["qk_nope_head_dim"]),
+                    .rotary = read_width(config()["qk_rope_head_dim"]),
+                    .value = read_width(config()["v_head_dim"]),
+                    .interleaved = config()["rope_interleave"].value_or(true)};
   const std::string name = name_in(layer, "self_attn");
-  const int hidden = model_->hidden_size;
+  const int hidden = stack_->hidden_size;
   const bool biased = config()["attention_bias"].value_or(false);
   const bool ranked = shape.query_rank > 0;
   const RmsNorm norm = read_norm(name_in(layer, "input_layernorm"), hidden);
@@ -195,22 +210,30 @@ void Decoder::add_latent_attention(int layer) {
                                  false);
   const Part expansion =
       read_part({name + ".kv_b_proj", shape.heads * (shape.plain + shape.value), shape.latent}, false);
-  LatentLayers layers{
-      {*model_, compress, {.norm = norm}},
-      {*model_, {queries}, {.norm = ranked ? inner_norm(".q_a_layernorm", shape.query_rank) : norm}},
-      latent_preparation(*model_, expansion, inner_norm(".kv_a_layernorm", shape.latent)),
-      by_head(*model_, expansion, shape, fold_keys, "keys"),
-      by_head(*model_, expansion, shape, fold_values, "values"),
-      {*model_, {read_part({name + ".o_proj", hidden, shape.heads * shape.value}, biased)}, {Epilogue::kAccumulate}}};
+  const RmsNorm query_norm = ranked ? inner_norm(".q_a_layernorm", shape.query_rank) : norm;
+  const RmsNorm latent_norm = inner_norm(".kv_a_layernorm", shape.latent);
+  const Part output = read_part({name + ".o_proj", hidden, shape.heads * shape.value}, biased);
 
+  const Range own = share_heads(model_.placement.rank, shape.heads, 1, output).heads;
+  shape.heads = own.size();
   AttentionLayer attention{
       .problem = {.heads = shape.heads, .kv_heads = 1, .head_dim = shape.cached(), .latent = true},
       .score_scale = rope_.score_factor / std::sqrt(static_cast<float>(shape.plain + shape.rotary)),
       .rope = rope_.rope,
-      .kv_kind = model_->kv_kind(0)};
+      .kv_kind = model_.kv_kind(0)};
   read_kv_format(name, attention);
-  const AttentionSlot& slot = model_->attentions.emplace_back(AttentionSlot{name, attention});
-  model_->blocks.push_back(std::make_unique<LatentAttention>(*model_, shape, std::move(layers), slot));
+  std::optional<LatentHeads> heads;
+  if (shape.heads > 0) {
+    const Part own_expansion = expansion.with_rows(scaled(own, shape.plain + shape.value));
+    LatentLayers layers{{model_, compress, {.norm = norm}},
+                        {model_, {queries.with_rows(scaled(own, shape.plain + shape.rotary))}, {.norm = query_norm}},
+                        latent_preparation(model_, expansion, latent_norm),
+                        by_head(model_, own_expansion, shape, fold_keys, "keys"),
+                        by_head(model_, own_expansion, shape, fold_values, "values")};
+    heads.emplace(model_, shape, std::move(layers), model_.attentions.emplace_back(AttentionSlot{name, attention}));
+  }
+  stack_->blocks.push_back(
+      std::make_unique<LatentAttention>(std::move(heads), BlockOutput(model_, output, scaled(own, shape.value))));
 }
 
 }  // namespace nybble

@@ -4,8 +4,8 @@
 
 namespace nybble {
 
-std::unique_ptr<Model> describe_llama(Checkpoint& checkpoint) {
-  Decoder decoder(checkpoint);
+void describe_llama(const Blueprint& blueprint) {
+  Decoder decoder(blueprint);
   const Setting& config = decoder.config();
   const bool attention_bias = config["attention_bias"].value_or(false);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
@@ -13,7 +13,7 @@ std::unique_ptr<Model> describe_llama(Checkpoint& checkpoint) {
     decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]),
                           {decoder.silu(), config["mlp_bias"].value_or(false)});
   }
-  return decoder.finish();
+  decoder.finish();
 }
 
 }  // namespace nybble

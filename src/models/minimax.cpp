@@ -35,8 +35,8 @@ bool has_experts(const Decoder& decoder, int layer) {
 
 }  // namespace
 
-std::unique_ptr<Model> describe_minimax_m3(Checkpoint& checkpoint) {
-  Decoder decoder(checkpoint, {.head_dim = 128, .norm_offset = 1, .wrapper = "language_model"});
+void describe_minimax_m3(const Blueprint& blueprint) {
+  Decoder decoder(blueprint, {.head_dim = 128, .norm_offset = 1, .wrapper = "language_model"});
   const Setting& config = decoder.config();
   require_keyword(config["scoring_func"], "sigmoid");
   if (!config["use_gemma_norm"].value_or(true)) config["use_gemma_norm"].reject("must be true");
@@ -56,7 +56,7 @@ std::unique_ptr<Model> describe_minimax_m3(Checkpoint& checkpoint) {
       decoder.add_gated_mlp(layer, read_size(config["dense_intermediate_size"], 12288), mixture.mlp);
     }
   }
-  return decoder.finish();
+  decoder.finish();
 }
 
 }  // namespace nybble

@@ -13,6 +13,6 @@ struct Mixture {
   std::optional<MlpParts> shared;  // every token goes through it, with a weight of 1
 };
 
-void add_mixture_block(Model& model, const Mixture& mixture);
+std::unique_ptr<Block> make_mixture_block(Model& model, const Mixture& mixture);
 
 }  // namespace nybble

@@ -19,6 +19,9 @@ struct Part {
   int inputs() const { return values.weights->columns(); }
   // Only these rows, in this order.
   Part select(const std::vector<int>& rows) const;
+  Part with_rows(Range rows) const;
+  // A term of the product, cut where cut_unit() allows. The one that starts at 0 keeps the bias.
+  Part with_columns(Range columns) const;
 };
 
 struct ProjectionStyle {
@@ -36,7 +39,8 @@ class Projection {
   // Parts of several schemes fall back to Epilogue::kStore; see epilogue().
   Projection(Model& model, const std::vector<Part>& parts, const ProjectionStyle& style)
       : Projection(model, std::vector<std::vector<Part>>{parts}, style) {}
-  // With a routing, the parts of each expert. Experts of one kind of scheme become one bank.
+  // With a routing, the parts of each expert, or none for that of another rank. Experts of one kind of scheme become
+  // one bank.
   Projection(Model& model, const std::vector<std::vector<Part>>& members, const ProjectionStyle& style);
 
   Epilogue epilogue() const { return epilogue_; }

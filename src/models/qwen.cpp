@@ -16,13 +16,13 @@ int window_of(const Decoder& decoder, int layer, int first_sliding) {
   return slides ? read_size(config["sliding_window"]) : 0;
 }
 
-std::unique_ptr<Model> describe_dense(Decoder decoder, AttentionStyle style) {
+void describe_dense(Decoder decoder, AttentionStyle style) {
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     style.window = window_of(decoder, layer, decoder.config()["max_window_layers"].value_or(28));
     decoder.add_self_attention(layer, style);
     decoder.add_gated_mlp(layer, read_size(decoder.config()["intermediate_size"]), {decoder.silu()});
   }
-  return decoder.finish();
+  decoder.finish();
 }
 
 AttentionStyle qwen3_attention(const Setting& config) {
@@ -32,21 +32,19 @@ AttentionStyle qwen3_attention(const Setting& config) {
 
 }  // namespace
 
-std::unique_ptr<Model> describe_qwen2(Checkpoint& checkpoint) {
-  return describe_dense(Decoder(checkpoint), {.qkv_bias = true});
-}
+void describe_qwen2(const Blueprint& blueprint) { describe_dense(Decoder(blueprint), {.qkv_bias = true}); }
 
 // For text, its three kinds of position are all the token's index, which is plain RoPE.
-std::unique_ptr<Model> describe_qwen2_5_omni(Checkpoint& checkpoint) {
-  return describe_dense(Decoder(checkpoint, {.wrapper = "thinker"}), {.qkv_bias = true});
+void describe_qwen2_5_omni(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.wrapper = "thinker"}), {.qkv_bias = true});
 }
 
-std::unique_ptr<Model> describe_qwen3(Checkpoint& checkpoint) {
-  return describe_dense(Decoder(checkpoint, {.head_dim = 128}), qwen3_attention(checkpoint.config()));
+void describe_qwen3(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.head_dim = 128}), qwen3_attention(blueprint.checkpoint.config()));
 }
 
-std::unique_ptr<Model> describe_qwen3_moe(Checkpoint& checkpoint) {
-  Decoder decoder(checkpoint);
+void describe_qwen3_moe(const Blueprint& blueprint) {
+  Decoder decoder(blueprint);
   const Setting& config = decoder.config();
   AttentionStyle attention = qwen3_attention(config);
   MixtureStyle mixture{
@@ -63,7 +61,7 @@ std::unique_ptr<Model> describe_qwen3_moe(Checkpoint& checkpoint) {
       decoder.add_mixture(layer, mixture);
     }
   }
-  return decoder.finish();
+  decoder.finish();
 }
 
 }  // namespace nybble

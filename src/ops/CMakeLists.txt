@@ -1,2 +1,2 @@
-nybble_layer(ops SOURCES linear.cpp selection.cpp tile_table.cpp USES nybble_formats)
-nybble_embed(nybble_ops shipped_tiles.json)
+nybble_layer(ops SOURCES linear.cpp ranks.cpp selection.cpp tile_table.cpp USES nybble_formats)
+nybble_embed_file(nybble_ops shipped_tiles.json)

@@ -52,6 +52,12 @@ struct AttentionProblem {
   static Element index_type(const Arithmetic& arithmetic) {
     return arithmetic.float32 ? Element::kF32 : Element::kBF16;
   }
+  // In those types, with every head padded to a multiple of `channels`.
+  size_t page_bytes(const Arithmetic& arithmetic, int channels) const {
+    return size_t{kPageTokens / 8} *
+           ((kv_heads + value_heads()) * round_up(head_dim, channels) * bit_width(kv_type(arithmetic)) +
+            round_up(index.dim, channels) * bit_width(index_type(arithmetic)));
+  }
 };
 
 // Channel i and channel i + frequencies.size() turn by the fp32 product position * frequencies[i], and are then

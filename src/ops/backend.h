@@ -4,10 +4,13 @@
 #include <span>
 #include <string_view>
 
+#include "base/error.h"
 #include "base/function_ref.h"
+#include "formats/packed_matrix.h"
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/platform.h"
+#include "ops/ranks.h"
 #include "ops/step.h"
 #include "ops/work.h"
 
@@ -19,6 +22,14 @@ struct BackendOptions {
   StepLimits limits;
   bool dummy_weights = false;  // the values do not matter, so a device may make most of them by itself
   bool bf16_queries = false;   // has the host's emulation round queries as a GPU does, to be compared with one
+  bool replays_steps = true;   // if not, the host may take part in a step through download() and upload()
+  RankGroup* ranks = nullptr;  // outlives the back end
+};
+
+// An RmsNorm whose weights are a row of fp32 on the device. Without them it does nothing.
+struct RowNorm {
+  const float* weight = nullptr;
+  float epsilon = 0;
 };
 
 // A device and its kernels. It outlives the layers and matrices that it made.
@@ -26,7 +37,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The type of activations between layers. The residual stream and the logits are always fp32.
+  // That of its platform.
   virtual Element activation_type() const = 0;
 
   virtual Matrix allocate(Element type, int rows, int columns) = 0;
@@ -42,8 +53,9 @@ class Backend {
   virtual std::unique_ptr<Router> load_router(const Routing& routing) = 0;
   virtual std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) = 0;
 
-  // Starts `ops`, which call the layers and the ops below. What they call must follow from the step's counts of rows
-  // and outputs alone: a device may record the calls once and replay them. Two steps may be unfinished at a time.
+  // Starts `ops`, which call the layers and the ops below. What they call must follow from the step's pass and its
+  // counts of rows and outputs: a device may record the calls once and replay them. Two steps may be unfinished at a
+  // time.
   virtual void start_step(const Step& step, FunctionRef<void()> ops) = 0;
   // Waits for the oldest unfinished step, and returns its sampled tokens.
   virtual std::span<const int32_t> finish_step() = 0;
@@ -56,15 +68,34 @@ class Backend {
   virtual void gather_outputs(const Matrix& from, const Matrix& to) = 0;
   // Epilogue::kGated on its own, for gate and up of different schemes. `gate_up` is of the activation type.
   virtual void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) = 0;
-  // From fp32 to the activation type.
-  virtual void narrow(const Matrix& from, const Matrix& to, int rows) = 0;
+  // Each matrix is fp32 or of the activation type, with any alignment. They may be the same one.
+  virtual void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) = 0;
+  // The same holds for this one, which may have no columns.
+  virtual void clear(const Matrix& matrix, int rows) = 0;
+  // Leaves every rank with the same sum of their matrices, which may not be slices. It does nothing on a single rank.
+  // Ranks gather columns by clearing those of the others first.
+  virtual void sum_over_ranks(const Matrix& matrix, int rows) = 0;
   // Draws a token for each output of the step. Biases, penalties and masks are applied to `logits` in place.
   virtual void sample(const Matrix& logits) = 0;
+
+  // The quantizers, for other engines, where the device can read their memory. Both take any wide floats, with any
+  // alignment.
+  virtual void quantize(const Matrix& /*weights*/, const PackedMatrix& /*packed*/) { refuse_foreign_memory(); }
+  // Writes what a linear layer would multiply in place of each value.
+  virtual void round(const ActivationRounding& /*rounding*/, const Matrix& /*from*/, const Matrix& /*to*/,
+                     int /*rows*/) {
+    refuse_foreign_memory();
+  }
+  // Later work goes to a stream of the caller's, behind the work so far. Without one, back to the back end's own.
+  virtual void use_stream(std::optional<void*> /*stream*/) {}
 
   // Seconds that each of `runs` runs of `ops` took, after one to warm up.
   virtual std::vector<double> time(FunctionRef<void()> ops, int runs) = 0;
   // Since the start. Only the CPU's fast kernels count theirs.
   virtual Work work() const { return {}; }
+
+ private:
+  static void refuse_foreign_memory() { fail("this device cannot work in another program's memory"); }
 };
 
 // Row strides are multiples of this, which keeps every row aligned.

@@ -66,4 +66,9 @@ std::vector<int> LinearBank::present() const {
   return indices;
 }
 
+bool LinearBank::has_one_scheme() const {
+  const Scheme& first = problem().scheme;
+  return std::ranges::all_of(present(), [&](int index) { return members[index].problem.scheme == first; });
+}
+
 }  // namespace nybble

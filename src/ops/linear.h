@@ -83,19 +83,23 @@ struct LinearLayer {
 // What a kernel loads: one layer, or with a routing one for each expert. Their problems are the same but for what
 // same_kind() allows. An expert with no parts belongs to another bank, and the outputs of its pairs are left alone.
 //
-// A routed bank writes a row for each pair. With a norm it reads a row for each token, and otherwise for each pair.
+// A routed bank writes a row for each pair. With a norm, or if it says so, it reads a row for each token, and
+// otherwise for each pair.
 struct LinearBank {
   std::vector<LinearLayer> members;  // without their norm
   std::optional<RmsNorm> norm;
   std::optional<Routing> routing;
+  bool reads_tokens = false;
 
   static LinearBank of(LinearLayer layer);
 
   std::vector<int> present() const;
+  // Whether one prepared input serves all members: their rotations, orders and stored scales may differ.
+  bool has_one_scheme() const;
   const LinearProblem& problem() const { return members[present().front()].problem; }
   LinearLayer member(int index) const { return {members[index].problem, members[index].parts, norm}; }
   int pairs_a_token() const { return routing ? routing->top_k : 1; }
-  int pairs_an_input() const { return norm ? pairs_a_token() : 1; }
+  int pairs_an_input() const { return norm || reads_tokens ? pairs_a_token() : 1; }
 };
 
 // A linear layer that a kernel has loaded into its own layout.
@@ -107,8 +111,8 @@ class Linear {
   virtual void apply(const Matrix& input, const Matrix& output, int tokens) = 0;
 
   // Writes the weight row of each token of the running step to the fp32 `output`, so that a tied head is also the
-  // embedding table. For unquantized layers only.
-  virtual void look_up(const Matrix& output) = 0;
+  // embedding table. Row 0 is that of `first_token`, and tokens with no row get zeros. For unquantized layers only.
+  virtual void look_up(const Matrix& output, int first_token) = 0;
 
   // Empty where there is no choice.
   virtual std::vector<Tile> legal_tiles(int /*tokens*/) const { return {}; }

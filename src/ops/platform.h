@@ -1,11 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+
+#include "formats/element.h"
 
 namespace nybble {
 
-enum class Device { kCpu, kCuda };
+enum class Device { kCpu, kCuda, kOpenCl };
+
+// What an OpenCL device lists beyond the core of the language.
+struct Extensions {
+  bool sub_groups = false;
+  bool halves = false;
+  bool integer_dots = false;
+};
 
 // All that kernel selection may know of a machine, which need not be this one.
 struct Platform {
@@ -14,6 +24,21 @@ struct Platform {
   std::string simd;            // CPU: the instruction set that the kernels run, or empty if none will do
   int compute_capability = 0;  // CUDA: 90 for sm_90
   uint64_t memory_bytes = 0;   // free for a model; 0 if unknown
+  int devices = 1;             // of this kind in the machine
+  int index = 0;               // of the one to use
+  std::string driver;          // OpenCL
+  Extensions extensions;
+  uint64_t largest_buffer = 0;  // 0 if there is no such limit
+
+  // Between layers. The residual stream and the logits are always fp32.
+  Element activation_type() const { return device == Device::kCuda ? Element::kBF16 : Element::kF32; }
+};
+
+// A device of this machine, or the want of one.
+struct FoundDevice {
+  std::string flag;  // its value of --device
+  Platform platform;
+  std::optional<std::string> problem;  // why it cannot be used
 };
 
 // What the user asked of the arithmetic, beyond what the checkpoint declares.

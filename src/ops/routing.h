@@ -50,6 +50,8 @@ class Router {
   virtual void route(const Matrix& logits, int tokens) = 0;
   // Adds the weighted outputs of each token's pairs, in the order of their places, to the fp32 residual stream.
   virtual void combine(const Matrix& pair_outputs, const Matrix& residual, int tokens) = 0;
+  // Writes the same sums to `output`, of the activation type.
+  virtual void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) = 0;
 };
 
 }  // namespace nybble

@@ -43,6 +43,8 @@ constexpr Kernel<Problem> renamed(Kernel<Problem> kernel, std::string_view name)
 // The tolerance of kernels with bf16 operands: they round inputs, weights or scores, and results, to 8 bits each.
 inline constexpr double kBf16LinearTolerance = 0.015;
 inline constexpr double kBf16AttentionTolerance = 0.015;
+// Of those that round nothing but their sums.
+inline constexpr double kFp32Tolerance = 1e-4;
 
 // Fastest first. Each list ends in the emulation, which accepts everything.
 struct KernelTable {

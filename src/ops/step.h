@@ -31,8 +31,18 @@ NYBBLE_SHARED int32_t resolve_token(int32_t entry, const int32_t* sampled_before
   return token < 0 ? 0 : token;
 }
 
+// Which layers a step runs through.
+enum class Pass : uint8_t {
+  kMain,
+  kFollow,    // the drafter's, for the rows of the main pass before it
+  kContinue,  // the drafter's, with a row for each output of its last pass
+};
+
+inline constexpr int kMostDrafts = 32;
+
 // A ragged batch over paged KV.
 struct Step {
+  Pass pass = Pass::kMain;
   std::vector<int32_t> tokens;  // one a row
   std::vector<SequenceSpan> sequences;
   std::vector<int32_t> pages;
@@ -43,6 +53,16 @@ struct Step {
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
+  // Which of the sampler's stages any output needs.
+  bool adjusts() const { return !seen.empty() || !masks.empty(); }
+  bool filters() const { return std::ranges::any_of(sampling, &SamplingRow::filters); }
+  bool reports() const {
+    return std::ranges::any_of(sampling, [](const SamplingRow& row) { return row.logprobs >= 0; });
+  }
+  // Keeps the memory.
+  void clear() {
+    [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks);
+  }
 };
 
 // The most that any step will hold, so that nothing need be allocated inside one.
@@ -53,8 +73,12 @@ struct StepLimits {
   int context = 1;
   int kv_kinds = 1;
   int vocabulary = 1;
+  int drafts = 0;  // after a decode token
 
   int mask_words() const { return ceil_div(vocabulary, 32); }
+  // Entries of Step::pages, and of Step::masks.
+  size_t pages() const { return size_t{1} * sequences * kv_kinds * ceil_div(context, kPageTokens); }
+  size_t masks() const { return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * mask_words(); }
   // Entries of Step::seen. Sequences wait their turn in the rare step that would need more.
   size_t seen() const { return std::min<size_t>(size_t{1} * sequences * vocabulary, std::max(vocabulary, 1 << 21)); }
 };

@@ -3,11 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/json.h"
+#include "base/json_value.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -86,7 +85,7 @@ TileKey TileKey::of(const std::string& platform, const std::string& kernel, cons
           .batch_invariant = batch_invariant};
 }
 
-TileTable::TileTable(const std::filesystem::path& file) {
+TileTable::TileTable(const std::filesystem::path& file) : file_(file) {
   for (const Setting& document : {load_document(file), Setting::parse(kShippedTiles, "shipped_tiles.json")})
     std::ranges::transform(document["tiles"].items(), std::back_inserter(rows_), read_row);
 }

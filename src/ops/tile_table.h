@@ -40,10 +40,12 @@ class TileTable {
   // The file's rows, if it is there, and then those that ship with the program.
   explicit TileTable(const std::filesystem::path& file);
 
+  const std::optional<std::filesystem::path>& file() const { return file_; }
   // The first row that matches decides each bucket.
   TileChoices choices(TileKey layer) const;
 
  private:
+  std::optional<std::filesystem::path> file_;
   std::vector<TileRow> rows_;
 };
 

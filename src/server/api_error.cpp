@@ -1,7 +1,6 @@
 #include "server/api_error.h"
 
-#include <nlohmann/json.hpp>
-
+#include "base/json_value.h"
 #include "base/log.h"
 
 namespace nybble::server {
@@ -38,6 +37,8 @@ ApiError ApiError::current() {
     return error;
   } catch (const Error& error) {
     return {400, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {503, std::string(kOutOfMemory)};
   } catch (const std::exception& error) {
     warning("a request failed: {}", error.what());
     return {500, error.what()};

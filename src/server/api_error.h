@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "server/http.h"
+#include "server/recipient.h"
 
 namespace nybble::server {
 
@@ -23,6 +23,7 @@ class ApiError : public Error {
   // Of the exception that is being handled.
   static ApiError current();
 
+  int status() const { return status_; }
   Json json() const;
   HttpResponse response() const;
 

@@ -1,7 +1,6 @@
 // POST /v1/chat/completions
 
-#include <nlohmann/json.hpp>
-
+#include "base/json_value.h"
 #include "server/choices_writer.h"
 #include "server/conversation.h"
 

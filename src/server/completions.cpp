@@ -1,8 +1,8 @@
 // POST /v1/completions
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "server/choices_writer.h"
 #include "server/job.h"
 

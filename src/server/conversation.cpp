@@ -1,8 +1,8 @@
 #include "server/conversation.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "base/strings.h"
 #include "checkpoint/config.h"
 
@@ -144,7 +144,10 @@ Prompt render_unfinished(const ChatTemplate& chat_template, Json variables) {
 }  // namespace
 
 JobSpec read_conversation(const ServedModel& model, const Setting& body) {
-  const ChatTemplate& chat_template = model.require_template();
+  return read_conversation(model, body, model.require_template());
+}
+
+JobSpec read_conversation(const ServedModel& model, const Setting& body, const ChatTemplate& chat_template) {
   if (!body["messages"].is_array() || body["messages"].items().empty())
     body["messages"].reject("must be a list of one or more messages");
   Json messages = Json::array();

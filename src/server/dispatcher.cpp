@@ -1,17 +1,27 @@
 #include "server/dispatcher.h"
 
+#include "base/log.h"
+
 namespace nybble::server {
 
-Dispatcher::Dispatcher(Engine& engine, HttpServer& http, const ServedModel& model, const Options& options)
-    : http_(http),
+Dispatcher::Dispatcher(Engine& engine, Executor& executor, const ServedModel& model, const Options& options)
+    : executor_(executor),
       model_(model),
       most_sequences_(size_t{1} * model.limits.sequences + options.max_queued),
+      stall_seconds_(options.stall_seconds),
       seeds_(options.seed.value_or(std::random_device()())),
       loop_(engine, [this](std::vector<Output> outputs) {
-        http_.post([this, outputs = std::move(outputs)] {
+        executor_.post([this, outputs = std::move(outputs)] {
           for (const Output& output : outputs) deliver(output);
         });
       }) {}
+
+std::optional<std::string> Dispatcher::trouble() const {
+  const EngineLoop::Status status = loop_.status();
+  if (status.has_stopped) return fmt::format("the engine has stopped: {}", cause_of(status.failure));
+  if (status.step_seconds > stall_seconds_) return fmt::format("a step has stalled for over {:g} s", stall_seconds_);
+  return std::nullopt;
+}
 
 void Dispatcher::require_room(size_t sequences) const {
   if (sequences > most_sequences_)
@@ -20,7 +30,7 @@ void Dispatcher::require_room(size_t sequences) const {
     throw ApiError(429, fmt::format("the queue of {} sequences is full", most_sequences_));
 }
 
-void Dispatcher::start(Job job, const std::shared_ptr<Exchange>& exchange, const Stopwatch& arrival) {
+void Dispatcher::start(Job job, const std::shared_ptr<Recipient>& recipient, const Stopwatch& arrival) {
   const size_t count = job.requests.size();
   require_room(count);
   std::vector<Request> requests = std::move(job.requests);
@@ -28,44 +38,49 @@ void Dispatcher::start(Job job, const std::shared_ptr<Exchange>& exchange, const
     if (!request.sampling.seed) request.sampling.seed = seeds_();
   }
   const auto generation =
-      std::make_shared<Generation>(std::move(job), exchange, model_.names.front(), arrival, metrics_);
+      std::make_shared<Generation>(std::move(job), recipient, model_.names.front(), arrival, metrics_);
   const uint64_t first_id = loop_.submit(std::move(requests));
-  for (size_t choice = 0; choice < count; ++choice)
-    tickets_[first_id + choice] = {generation, static_cast<int>(choice)};
-  exchange->on_leave([=, this] { withdraw(first_id, count, "abort"); });
+  try {
+    for (uint64_t id = first_id; id < first_id + count; ++id) tickets_[id] = {generation, first_id};
+    recipient->on_leave([=, this] { withdraw(first_id, count, "abort"); });
+  } catch (const std::exception&) {
+    withdraw(first_id, count, "error");
+    throw;
+  }
 }
 
 void Dispatcher::deliver(const Output& output) {
   const auto found = tickets_.find(output.request);
   if (found == tickets_.end()) return;
+  const Ticket ticket = found->second;
   if (output.finish == Finish::kError) {
     ++metrics_.corrupted_requests;
-    return fail(output.request, {500, output.error});
+    return fail(ticket, 500, output.error.c_str());
   }
-  const auto [generation, choice] = found->second;
+  const auto choice = static_cast<int>(output.request - ticket.first_id);
   try {
-    generation->take(choice, output);
-  } catch (const std::exception& error) {
-    return fail(output.request, {500, error.what()});
+    ticket.generation->take(choice, output);
+    if (!ticket.generation->reply().choices[choice].finished()) return;
+    if (output.finish == Finish::kNotYet) loop_.cancel(output.request);
+    tickets_.erase(found);
+    if (ticket.generation->finished()) complete(ticket.generation);
+  } catch (const std::exception&) {
+    fail(ticket, 500, cause_of(std::current_exception()));
   }
-  if (!generation->reply().choices[choice].finished()) return;
-  if (output.finish == Finish::kNotYet) loop_.cancel(output.request);
-  tickets_.erase(found);
-  if (generation->finished()) complete(generation);
 }
 
 void Dispatcher::complete(const std::shared_ptr<Generation>& generation) {
   if (generation->streams()) return generation->close_stream();
   // The log-probabilities of long prompts take long to spell.
-  http_.offload([this, generation = generation]() mutable {
+  executor_.offload([this, generation = generation]() mutable {
     HttpResponse response;
     try {
       response = generation->whole();
     } catch (const std::exception&) {
       response = ApiError::current().response();
     }
-    http_.post([generation = std::move(generation), response = std::move(response)]() mutable {
-      generation->exchange()->respond(std::move(response));
+    executor_.post([generation = std::move(generation), response = std::move(response)]() mutable {
+      generation->recipient()->respond(std::move(response));
     });
   });
 }
@@ -73,19 +88,34 @@ void Dispatcher::complete(const std::shared_ptr<Generation>& generation) {
 void Dispatcher::withdraw(uint64_t first_id, size_t count, const char* reason) {
   for (uint64_t id = first_id; id < first_id + count; ++id) {
     if (tickets_.erase(id) == 0) continue;
-    loop_.cancel(id);
     ++metrics_.finished[reason];
+    try {
+      loop_.cancel(id);
+    } catch (const std::bad_alloc&) {
+      log_failure("a request runs to its end unheard", std::current_exception());
+    }
   }
 }
 
-void Dispatcher::fail(uint64_t id, const ApiError& error) {
-  const Ticket ticket = tickets_.at(id);
-  withdraw(id - ticket.choice, ticket.generation->reply().choices.size(), "error");
-  ticket.generation->fail(error);
+// NOLINTNEXTLINE(performance-unnecessary-value-param): withdrawing erases the caller's.
+void Dispatcher::fail(Ticket ticket, int status, const char* message) {
+  withdraw(ticket.first_id, ticket.generation->reply().choices.size(), "error");
+  try {
+    ticket.generation->fail({status, message});
+  } catch (const std::bad_alloc&) {
+    log_failure("a client gets no message", std::current_exception());
+  }
 }
 
-void Dispatcher::fail_all(const ApiError& error) {
-  while (!tickets_.empty()) fail(tickets_.begin()->first, error);
+void Dispatcher::tick() {
+  if (const std::optional<std::string> message = trouble()) return fail_all(message->c_str());
+  const EngineLoop::Status status = loop_.status();
+  while (!tickets_.empty() && tickets_.begin()->first < status.dropped_below)
+    fail(tickets_.begin()->second, 503, cause_of(status.failure));
+}
+
+void Dispatcher::fail_all(const char* message) {
+  while (!tickets_.empty()) fail(tickets_.begin()->second, 503, message);
 }
 
 }  // namespace nybble::server

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "ops/device_error.h"
 
 namespace nybble::server {
 
@@ -10,7 +11,10 @@ EngineLoop::EngineLoop(Engine& engine, std::function<void(std::vector<Output>)> 
     : engine_(engine), deliver_(std::move(deliver)), thread_([this] { run(); }) {}
 
 EngineLoop::~EngineLoop() {
-  order([this] { stopping_ = true; });
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  lock.unlock();
+  wake_.notify_one();
   thread_.join();
 }
 
@@ -21,14 +25,13 @@ void EngineLoop::order(std::function<void()> command) {
 }
 
 uint64_t EngineLoop::submit(std::vector<Request> requests) {
-  const uint64_t first = std::exchange(next_id_, next_id_ + requests.size());
+  const size_t count = requests.size();
   const std::lock_guard lock(mutex_);
-  unseen_requests_ += static_cast<int>(requests.size());
-  commands_.emplace_back([this, first, requests = std::move(requests)]() mutable {
+  commands_.emplace_back([this, first = next_id_, requests = std::move(requests)]() mutable {
     for (size_t i = 0; i < requests.size(); ++i) engine_.add(first + i, std::move(requests[i]));
   });
   wake_.notify_one();
-  return first;
+  return std::exchange(next_id_, next_id_ + count);
 }
 
 void EngineLoop::cancel(uint64_t id) {
@@ -42,36 +45,68 @@ void EngineLoop::reset_prefix_cache() {
 EngineLoop::Status EngineLoop::status() const {
   const std::lock_guard lock(mutex_);
   Status status = status_;
-  status.stats.waiting += unseen_requests_;
+  status.stats.waiting += static_cast<int>(next_id_ - counted_ids_);
   status.step_seconds = step_clock_ ? step_clock_->seconds() : 0;
+  // The engine may be idle, or stuck in a call that waits for that rank.
+  if (const std::exception_ptr loss = engine_.lost_rank()) {
+    status.has_stopped = true;
+    status.failure = loss;
+  }
   return status;
 }
 
 void EngineLoop::run() {
-  try {
-    while (!stopping_) {
-      std::unique_lock lock(mutex_);
-      step_clock_.reset();
-      wake_.wait(lock, [&] { return engine_.busy() || !commands_.empty(); });
-      const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
-      const int taken = unseen_requests_;
-      step_clock_.emplace();
-      lock.unlock();
-
-      for (const auto& command : commands) command();
-      std::vector<Output> outputs = stopping_ ? std::vector<Output>{} : engine_.step();
-      lock.lock();
-      status_.stats = engine_.stats();
-      unseen_requests_ -= taken;
-      lock.unlock();
-      if (!outputs.empty()) deliver_(std::move(outputs));
-    }
-  } catch (const std::exception& error) {
-    log_line("error", fmt::format("the engine has stopped: {}", error.what()));
-    const std::lock_guard lock(mutex_);
-    status_.failure = error.what();
+  for (std::unique_lock lock(mutex_); !status_.has_stopped; lock.lock()) {
     step_clock_.reset();
+    wake_.wait(lock, [&] { return stopping_ || engine_.busy() || !commands_.empty(); });
+    if (stopping_) return;
+    step_clock_.emplace();
+    lock.unlock();
+    try {
+      turn();
+    } catch (const std::exception&) {
+      recover();
+    }
   }
+}
+
+void EngineLoop::turn() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
+  const uint64_t taken_ids = next_id_;
+  lock.unlock();
+
+  for (const auto& command : commands) command();
+  std::vector<Output> outputs = engine_.step();
+  lock.lock();
+  status_.stats = engine_.stats();
+  counted_ids_ = taken_ids;
+  lock.unlock();
+  if (!outputs.empty()) deliver_(std::move(outputs));
+}
+
+// Nobody can tell whose outputs went down with the step, so every request so far fails.
+void EngineLoop::recover() {
+  std::exception_ptr failure = std::current_exception();
+  bool is_fatal = true;
+  try {
+    try {
+      throw;
+    } catch (const DeviceError&) {
+      throw;
+    } catch (const std::exception&) {
+      engine_.abandon();
+      is_fatal = false;
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  log_failure(is_fatal ? "the engine has stopped" : "a step failed", failure);
+  const std::lock_guard lock(mutex_);
+  commands_.clear();
+  counted_ids_ = next_id_;
+  status_ = {.stats = engine_.stats(), .has_stopped = is_fatal, .dropped_below = next_id_, .failure = failure};
+  step_clock_.reset();
 }
 
 }  // namespace nybble::server

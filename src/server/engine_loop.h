@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -15,8 +16,10 @@ class EngineLoop {
  public:
   struct Status {
     SchedulerStats stats;
-    double step_seconds = 0;  // that the running step has taken so far
-    std::string failure;      // why the engine has stopped for good
+    double step_seconds = 0;     // that the running step has taken so far
+    bool has_stopped = false;    // for good
+    uint64_t dropped_below = 0;  // requests with lower ids are no longer worked on
+    std::exception_ptr failure;  // the cause of both
   };
 
   // `deliver` gets the outputs of each step, on the loop's thread.
@@ -32,17 +35,19 @@ class EngineLoop {
 
  private:
   void run();
+  void turn();
+  void recover();
   void order(std::function<void()> command);
 
   Engine& engine_;
   std::function<void(std::vector<Output>)> deliver_;
-  uint64_t next_id_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::function<void()>> commands_;
   Status status_;
-  int unseen_requests_ = 0;  // submitted since the stats were taken
+  uint64_t next_id_ = 0;
+  uint64_t counted_ids_ = 0;  // that the stats know of
   std::optional<Stopwatch> step_clock_;
   bool stopping_ = false;
   std::thread thread_;

@@ -1,13 +1,12 @@
 // POST /generate, as SGLang has it. Each event holds everything so far.
 
-#include <nlohmann/json.hpp>
-
+#include "base/json_value.h"
 #include "server/job.h"
 
 namespace nybble::server {
 namespace {
 
-constexpr int kDefaultMaxTokens = 128;
+constexpr int kDefaultMaxNewTokens = 128;
 
 class GenerateWriter : public ProtocolWriter {
  public:
@@ -81,7 +80,7 @@ Job read_generate(const ServedModel& model, const Setting& body) {
   const Setting prompt = body["text"] | body["input_ids"];
   JobSpec spec{.prompts = read_prompts(model, prompt, true),
                .max_tokens = params["max_new_tokens"].optional<int>(),
-               .default_max_tokens = kDefaultMaxTokens};
+               .default_max_tokens = kDefaultMaxNewTokens};
   if (body["return_logprob"].value_or(false)) spec.logprobs = 0;
   if (spec.logprobs && first_scored == 0) spec.prompt_logprobs = 0;
   const Setting renamed({{"stream", body["stream"].json()},

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <ctime>
-#include <nlohmann/json.hpp>
+
+#include "base/json_value.h"
 
 namespace nybble::server {
 namespace {
@@ -15,10 +16,10 @@ void join_into(ReplyText& text, const ReplyText& more) {
 
 }  // namespace
 
-Generation::Generation(Job job, std::shared_ptr<Exchange> exchange, const std::string& model, const Stopwatch& arrival,
-                       Metrics& metrics)
+Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std::string& model,
+                       const Stopwatch& arrival, Metrics& metrics)
     : job_(std::move(job)),
-      exchange_(std::move(exchange)),
+      recipient_(std::move(recipient)),
       arrival_(arrival),
       metrics_(metrics),
       reply_{random_id(), std::time(nullptr), model},
@@ -30,8 +31,8 @@ Generation::Generation(Job job, std::shared_ptr<Exchange> exchange, const std::s
     reply_.choices.push_back({prompt});
   }
   if (!job_.streams) return;
-  exchange_->begin_stream();
-  exchange_->write(job_.writer->opening(reply_));
+  recipient_->begin_stream();
+  recipient_->write(job_.writer->opening(reply_));
 }
 
 void Generation::take(int index, const Output& output) {
@@ -52,7 +53,8 @@ void Generation::take(int index, const Output& output) {
   if (choice.finished()) --unfinished_;
   count(index, output, is_first);
   const std::string events = job_.writer->progress(reply_, index, added);
-  if (job_.streams) exchange_->write(events);
+  if (job_.streams) recipient_->write(events);
+  if (index == 0) recipient_->overhear(added.answer);
 }
 
 ReplyText Generation::read_token(int index, const Output& output) {
@@ -119,14 +121,14 @@ void Generation::count(int index, const Output& output, bool is_first) {
 }
 
 void Generation::close_stream() {
-  exchange_->write(job_.writer->closing(reply_));
-  exchange_->end_stream();
+  recipient_->write(job_.writer->closing(reply_));
+  recipient_->end_stream();
 }
 
 void Generation::fail(const ApiError& error) {
-  if (!job_.streams) return exchange_->respond(error.response());
-  exchange_->write(job_.writer->failure(reply_, error));
-  exchange_->end_stream();
+  if (!job_.streams) return recipient_->respond(error.response());
+  recipient_->write(job_.writer->failure(reply_, error));
+  recipient_->end_stream();
 }
 
 HttpResponse Generation::whole() { return json_response(job_.writer->whole(reply_)); }

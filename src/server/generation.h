@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/stopwatch.h"
-#include "server/http.h"
+
 #include "server/job.h"
 #include "server/metrics.h"
 
@@ -11,13 +11,13 @@ namespace nybble::server {
 class Generation {
  public:
   // `arrival` has run since the request came.
-  Generation(Job job, std::shared_ptr<Exchange> exchange, const std::string& model, const Stopwatch& arrival,
+  Generation(Job job, std::shared_ptr<Recipient> recipient, const std::string& model, const Stopwatch& arrival,
              Metrics& metrics);
 
   const Reply& reply() const { return reply_; }
   bool finished() const { return unfinished_ == 0; }
   bool streams() const { return job_.streams; }
-  const std::shared_ptr<Exchange>& exchange() const { return exchange_; }
+  const std::shared_ptr<Recipient>& recipient() const { return recipient_; }
 
   // For a choice that has not finished. It may finish before the engine knows, at a stop string.
   void take(int index, const Output& output);
@@ -38,7 +38,7 @@ class Generation {
   void count(int index, const Output& output, bool is_first);
 
   Job job_;
-  std::shared_ptr<Exchange> exchange_;
+  std::shared_ptr<Recipient> recipient_;
   Stopwatch arrival_;
   Metrics& metrics_;
   Reply reply_;

@@ -6,15 +6,14 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
+
+#include "server/executor.h"
+#include "server/recipient.h"
 
 namespace nybble::server {
 
 inline constexpr size_t kMostBodyBytes = 32 << 20;
 inline constexpr size_t kMostHeaderBytes = 64 << 10;
-
-using Headers = std::vector<std::pair<std::string, std::string>>;
 
 struct HttpRequest {
   std::string method;
@@ -26,28 +25,11 @@ struct HttpRequest {
   std::string_view header(std::string_view name) const;
 };
 
-struct HttpResponse {
-  int status = 200;
-  std::string content_type;
-  std::string body;
-  Headers headers;
-};
-
-// One request, until its response has ended. It may not be used after that.
-class Exchange {
+class Exchange : public Recipient {
  public:
-  virtual ~Exchange() = default;
-
   virtual HttpRequest& request() = 0;
-  // Either one response, or a stream of server-sent events. All do nothing once the client has left.
-  virtual void respond(HttpResponse response) = 0;
-  virtual void begin_stream() = 0;
-  virtual void write(std::string_view events) = 0;
-  virtual void end_stream() = 0;
-
   // A client that does not read counts as gone too.
   virtual bool has_left() const = 0;
-  virtual void on_leave(std::function<void()> callback) = 0;
 };
 
 class HttpHandler {
@@ -65,11 +47,11 @@ class HttpHandler {
   virtual void interrupt() = 0;
 };
 
-class HttpServer {
+class HttpServer : public Executor {
  public:
   // Takes the port, so that a busy one fails before the model loads.
   HttpServer(const std::string& host, int port, double header_seconds);
-  ~HttpServer();
+  ~HttpServer() override;
 
   std::string url() const;
   // Listens until stop().
@@ -78,9 +60,8 @@ class HttpServer {
   // Requests whose response has not all been sent.
   int open_exchanges() const;
 
-  void post(std::function<void()> work);
-  // Runs slow work on another thread.
-  void offload(std::function<void()> work);
+  void post(std::function<void()> work) override;
+  void offload(std::function<void()> work) override;
 
  private:
   class State;

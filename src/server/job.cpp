@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "checkpoint/config.h"
 
 namespace nybble::server {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "server/api_error.h"
 
 namespace nybble::server {
@@ -81,6 +81,15 @@ std::string Metrics::text(const std::string& model, const SchedulerStats& stats,
   declare("request_success_total", "counter", "Requests that have ended.");
   for (const auto& [reason, count] : finished)
     lines += fmt::format("vllm:request_success_total{{{},finished_reason=\"{}\"}} {}\n", labels, reason, count);
+  if (const DraftStats& drafts = stats.drafts; drafts.most > 0) {
+    number("spec_decode_num_drafts_total", "Times that a request's drafts were checked.", drafts.checks);
+    number("spec_decode_num_draft_tokens_total", "Draft tokens checked.", drafts.drafted);
+    number("spec_decode_num_accepted_tokens_total", "Draft tokens accepted.", drafts.accepted());
+    constexpr std::string_view kByPlace = "spec_decode_num_accepted_tokens_per_pos_total";
+    declare(kByPlace, "counter", "Draft tokens accepted, by their place in the draft.");
+    for (int place = 0; place < drafts.most; ++place)
+      lines += fmt::format("vllm:{}{{{},position=\"{}\"}} {}\n", kByPlace, labels, place, drafts.accepted_at[place]);
+  }
 
   histogram("time_to_first_token_seconds", "From arrival to the first token.", first_token_seconds);
   for (const char* name : {"inter_token_latency_seconds", "time_per_output_token_seconds"})

@@ -1,7 +1,6 @@
 #include "server/model_routes.h"
 
-#include <nlohmann/json.hpp>
-
+#include "base/json_value.h"
 #include "server/conversation.h"
 #include "server/token_texts.h"
 

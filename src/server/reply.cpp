@@ -1,7 +1,8 @@
 #include "server/reply.h"
 
-#include <nlohmann/json.hpp>
 #include <random>
+
+#include "base/json_value.h"
 
 namespace nybble::server {
 

@@ -1,6 +1,6 @@
 #include "server/response_writer.h"
 
-#include <nlohmann/json.hpp>
+#include "base/json_value.h"
 
 namespace nybble::server {
 namespace {

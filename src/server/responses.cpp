@@ -1,7 +1,6 @@
 // POST /v1/responses, with no state. The request is put into the words of a chat completion.
 
-#include <nlohmann/json.hpp>
-
+#include "base/json_value.h"
 #include "checkpoint/config.h"
 #include "server/conversation.h"
 #include "server/response_writer.h"

@@ -42,6 +42,7 @@ std::optional<ChatTemplate> read_template(const fs::path& folder, const std::str
 ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::path& text_folder, const Options& options,
                          const StepLimits& step_limits)
     : root(std::move(given)),
+      tokenizer_folder(text_folder),
       names(options.served_names.empty() ? std::vector{root} : options.served_names),
       limits(step_limits),
       max_logprobs(options.max_logprobs),

@@ -28,6 +28,7 @@ struct ServedModel {
   std::string decode(const std::vector<int32_t>& tokens) const;
 
   std::string root;
+  std::filesystem::path tokenizer_folder;
   std::vector<std::string> names;
   StepLimits limits;
   int max_logprobs;

@@ -1,9 +1,10 @@
 #include "server/server.h"
 
+#include <cstdlib>
 #include <ctime>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "base/log.h"
 #include "server/access.h"
 #include "server/dispatcher.h"
@@ -35,7 +36,7 @@ Setting read_body(HttpRequest& request, const ServedModel& model) {
 class Server : public HttpHandler {
  public:
   Server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan, const Options& options)
-      : http_(http), model_(model), options_(options), dispatcher_(engine, http, model, options) {
+      : http_(http), engine_(engine), model_(model), options_(options), dispatcher_(engine, http, model, options) {
     const auto constant = [&](const char* path, const HttpResponse& response) {
       answer("GET", path, [response] { return response; });
     };
@@ -101,10 +102,11 @@ class Server : public HttpHandler {
   }
 
   void tick() override {
-    if (const std::optional<std::string> trouble = engine_trouble()) dispatcher_.fail_all({503, *trouble});
+    dispatcher_.tick();
+    if (!draining_ && engine_.lost_rank()) draining_.emplace();
     if (!draining_) return;
     const double overtime = draining_->seconds() - drain_seconds_;
-    if (overtime > 0) dispatcher_.fail_all({503, "the server has shut down"});
+    if (overtime > 0) dispatcher_.fail_all("the server has shut down");
     if (http_.open_exchanges() == 0 || overtime > 1) http_.stop();
   }
 
@@ -113,6 +115,19 @@ class Server : public HttpHandler {
     drain_seconds_ = draining_ ? 0 : options_.drain_seconds;
     if (!draining_) notice("shutting down, after {} open requests", http_.open_exchanges());
     draining_.emplace();
+  }
+
+  // A step that never ends, as on a device that hangs, would keep the process from ending too.
+  void exit_if_stuck() {
+    constexpr double kGraceSeconds = 5;
+    const Stopwatch clock;
+    for (double seconds = 0; (seconds = dispatcher_.loop().status().step_seconds) > 0;) {
+      if (seconds > options_.stall_seconds && clock.seconds() > kGraceSeconds) {
+        log_line("error", "the stalled step has not ended");
+        std::_Exit(1);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
   }
 
  private:
@@ -129,16 +144,8 @@ class Server : public HttpHandler {
     }
   }
 
-  std::optional<std::string> engine_trouble() {
-    const EngineLoop::Status status = dispatcher_.loop().status();
-    if (!status.failure.empty()) return "the engine has stopped: " + status.failure;
-    if (status.step_seconds > options_.stall_seconds)
-      return fmt::format("a step has stalled for over {:g} s", options_.stall_seconds);
-    return std::nullopt;
-  }
-
   void require_health() {
-    if (const std::optional<std::string> trouble = engine_trouble()) throw ApiError(503, *trouble);
+    if (const std::optional<std::string> trouble = dispatcher_.trouble()) throw ApiError(503, *trouble);
     if (draining_) throw ApiError(503, "the server is shutting down");
   }
 
@@ -189,6 +196,7 @@ class Server : public HttpHandler {
   }
 
   HttpServer& http_;
+  const Engine& engine_;
   const ServedModel& model_;
   const Options& options_;
   Dispatcher dispatcher_;
@@ -203,6 +211,8 @@ void run_server(HttpServer& http, Engine& engine, const ServedModel& model, cons
                 const Options& options) {
   Server server(http, engine, model, plan, options);
   http.run(server);
+  server.exit_if_stuck();
+  if (const std::exception_ptr loss = engine.lost_rank()) std::rethrow_exception(loss);
 }
 
 }  // namespace nybble::server

@@ -1,6 +1,6 @@
 #include "server/token_texts.h"
 
-#include <nlohmann/json.hpp>
+#include "base/json_value.h"
 
 namespace nybble::server {
 
@@ -26,17 +26,20 @@ Json TokenTexts::chat_logprobs(std::span<const TokenScores> scores) const {
   return entries;
 }
 
+Json TokenTexts::ranked_logprobs(const TokenScores& scores) const {
+  Json by_id;
+  const auto add = [&](const ScoredToken& scored, int rank) {
+    by_id[std::to_string(scored.token)] = {
+        {"logprob", scored.logprob}, {"rank", rank}, {"decoded_token", text(scored.token)}};
+  };
+  add(scores.chosen, scores.rank);
+  for (int place = 0; place < scores.count; ++place) add(scores.likeliest[place], place + 1);
+  return by_id;
+}
+
 Json TokenTexts::prompt_logprobs(const Choice& choice) const {
   Json positions = Json::array({nullptr});
-  for (const TokenScores& scores : choice.prompt_scores) {
-    Json& by_id = positions.emplace_back();
-    const auto add = [&](const ScoredToken& scored, int rank) {
-      by_id[std::to_string(scored.token)] = {
-          {"logprob", scored.logprob}, {"rank", rank}, {"decoded_token", text(scored.token)}};
-    };
-    add(scores.chosen, scores.rank);
-    for (int place = 0; place < scores.count; ++place) add(scores.likeliest[place], place + 1);
-  }
+  for (const TokenScores& scores : choice.prompt_scores) positions.push_back(ranked_logprobs(scores));
   return positions;
 }
 

@@ -16,7 +16,9 @@ class TokenTexts {
   std::string text(int32_t token) const;
   // {"token", "logprob", "bytes", "top_logprobs"} for each.
   Json chat_logprobs(std::span<const TokenScores> scores) const;
-  // vLLM's prompt_logprobs: null, and then a map from ids for each later token.
+  // vLLM's map from ids to {"logprob", "rank", "decoded_token"}.
+  Json ranked_logprobs(const TokenScores& scores) const;
+  // Null, and then such a map for each later token.
   Json prompt_logprobs(const Choice& choice) const;
 
  private:

@@ -15,6 +15,10 @@ class TokenConstraint {
   virtual bool fill_mask(std::span<uint32_t> mask) = 0;
   // Takes a token that the last mask allowed.
   virtual void accept(int32_t token) = 0;
+
+  // For drafts: rewind() takes back all tokens since mark().
+  virtual void mark() = 0;
+  virtual void rewind() = 0;
 };
 
 }  // namespace nybble

@@ -1,1 +1,6 @@
-nybble_test(engine SOURCES engine_test.cpp kv_pages_test.cpp verify_test.cpp USES nybble_engine test_rig)
+nybble_test(engine SOURCES engine_test.cpp kv_pages_test.cpp ranks_test.cpp speculation_test.cpp verify_test.cpp
+            USES nybble_engine test_rig)
+add_dependencies(engine_test nybble)  # which the other ranks run
+
+add_executable(draft_driver draft_driver.cpp)
+target_link_libraries(draft_driver PRIVATE nybble_options nybble_flags)

@@ -6,57 +6,12 @@
 #include <set>
 
 #include "backends/registry/registry.h"
+#include "engine/requests.h"
 #include "support/expect_error.h"
+#include "support/on_devices.h"
 
-namespace nybble {
+namespace nybble::test {
 namespace {
-
-using Tokens = std::vector<int32_t>;
-
-constexpr const char* kSlidingSecondLayer =
-    R"({"use_sliding_window": true, "sliding_window": 20, "max_window_layers": 1})";
-
-Request request_number(int number) {
-  Request request{.sampling = {.temperature = number % 4 == 0 ? 0.0F : 0.9F,
-                               .top_p = number % 3 == 0 ? 0.8F : 1.0F,
-                               .seed = number,
-                               .max_tokens = 20 + number % 7}};
-  for (int i = 0; i <= number * 37 % 90; ++i)
-    request.prompt.push_back(static_cast<int32_t>(random_bits(number, i) % 128));
-  return request;
-}
-
-std::map<uint64_t, Tokens> drain(Engine& engine) {
-  std::map<uint64_t, Tokens> replies;
-  while (engine.busy()) {
-    for (const Output& output : engine.step()) replies[output.request].push_back(output.token.value_or(-1));
-  }
-  EXPECT_EQ(engine.pages_in_use(), 0);
-  return replies;
-}
-
-// Tokens and the bits of their log-probabilities.
-std::map<uint64_t, std::vector<ScoredToken>> drain_scores(Engine& engine) {
-  std::map<uint64_t, std::vector<ScoredToken>> replies;
-  while (engine.busy()) {
-    for (const Output& output : engine.step()) replies[output.request].push_back(output.scores.value().chosen);
-  }
-  EXPECT_EQ(engine.pages_in_use(), 0);
-  return replies;
-}
-
-Tokens generate(Engine& engine, Request request) {
-  const uint64_t id = engine.add(std::move(request));
-  return drain(engine)[id];
-}
-
-std::vector<float> logits_of(Engine& engine, const Tokens& tokens) {
-  std::vector<float> all;
-  engine.add({.prompt = tokens,
-              .score = [&](int, std::span<const float> row) { all.insert(all.end(), row.begin(), row.end()); }});
-  drain(engine);
-  return all;
-}
 
 class EngineTest : public testing::TestWithParam<std::string> {
  protected:
@@ -214,19 +169,6 @@ TEST_P(EngineTest, PagesThatMadeNonFiniteLogitsLeaveTheCache) {
 }
 
 TEST_P(EngineTest, BiasesBansAndMasksAct) {
-  // Allows the multiples of one more than the last token's remainder.
-  class Multiples : public TokenConstraint {
-    bool fill_mask(std::span<uint32_t> mask) override {
-      std::ranges::fill(mask, 0);
-      for (int token = 0; token < 128; token += step_) mask[token / 32] |= 1U << (token % 32);
-      return step_ > 1;
-    }
-    void accept(int32_t token) override {
-      EXPECT_EQ(token % step_, 0);
-      step_ = 1 + (token + step_) % 5;
-    }
-    int step_ = 3;
-  };
   Engine engine(plan(3, 64));
   EXPECT_EQ(generate(engine, {{1}, {.max_tokens = 3, .logit_bias = {{9, 100}}}}), Tokens(3, 9));
   const Tokens held = generate(engine, {{1}, {.stop_token_ids = {9}, .min_tokens = 4, .logit_bias = {{9, 100}}}});
@@ -252,17 +194,8 @@ TEST_P(EngineTest, LogitsDoNotDependOnChunksOrNeighbours) {
 TEST_P(EngineTest, GreedyDecodingFollowsAFreshPrefill) {
   Engine engine(plan(3, 64, 2, false));
   for (const int number : {4, 8, 12}) engine.add(request_number(number));
-  for (const auto& [id, reply] : drain(engine)) {
-    Tokens tokens = request_number(4 + 4 * static_cast<int>(id)).prompt;
-    const size_t first = tokens.size() - 1;
-    tokens.insert(tokens.end(), reply.begin(), reply.end());
-    const std::vector<float> logits = logits_of(engine, tokens);
-    for (size_t i = 0; i < reply.size(); ++i) {
-      const std::span<const float> row(&logits[(first + i) * 128], 128);
-      const auto [lowest, highest] = std::ranges::minmax(row);
-      EXPECT_GE(row[reply[i]], highest - 0.01F * (highest - lowest));
-    }
-  }
+  for (const auto& [id, reply] : drain(engine))
+    expect_greedy(engine, request_number(4 + 4 * static_cast<int>(id)).prompt, reply);
 }
 
 TEST_P(EngineTest, EndsAtAStopTokenOrAFullContext) {
@@ -301,7 +234,7 @@ TEST_P(EngineTest, ARefusedOrCancelledRequestLeavesNothingBehind) {
   EXPECT_THAT(replies, testing::ElementsAre(testing::Pair(kept, generate(engine, request_number(1)))));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, EngineTest, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; });
+NYBBLE_TEST_ON_DEVICES(EngineTest);
 
 }  // namespace
-}  // namespace nybble
+}  // namespace nybble::test

@@ -57,7 +57,7 @@ class Tiring : public Linear {
   void apply(const Matrix& input, const Matrix& output, int rows) override {
     if (rows > 1 || ++calls_ < 80) kernel_->apply(input, output, rows);
   }
-  void look_up(const Matrix& output) override { kernel_->look_up(output); }
+  void look_up(const Matrix& output, int first_token) override { kernel_->look_up(output, first_token); }
 
  private:
   std::unique_ptr<Linear> kernel_;

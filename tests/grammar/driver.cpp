@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <bit>
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <random>
 
 #include "base/error.h"
+#include "base/json_value.h"
 #include "base/stopwatch.h"
 #include "text/grammar/constraints.h"
 

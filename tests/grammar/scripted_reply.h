@@ -57,6 +57,10 @@ inline testing::AssertionResult plays(const ConstraintSpec& spec, std::string_vi
   const auto constraint = compile(spec)->start(encode(prompt));
   for (size_t i = 0; i < ids.size(); ++i) {
     std::vector<uint32_t> mask(kLogits / 32, ~0U);
+    // As if the next tokens had been drafted and taken back.
+    constraint->mark();
+    for (size_t draft = i; draft < i + 3 && draft + 1 < ids.size(); ++draft) constraint->accept(ids[draft]);
+    constraint->rewind();
     const bool masked = constraint->fill_mask(mask);
     if (masked && mask.back() != 0) return testing::AssertionFailure() << "an id past the tokenizer is allowed";
     const bool allowed = !masked || ((mask[ids[i] / 32] >> (ids[i] % 32)) & 1);

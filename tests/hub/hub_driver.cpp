@@ -18,6 +18,7 @@ int main(int argc, char** argv) {
     const Fetch fetch = level == "config" ? Fetch::kConfig : level == "text" ? Fetch::kText : Fetch::kEverything;
     nybble::HubOptions options = nybble::HubOptions::from_environment();
     options.revision = argv[3];
+    options.first_wait_seconds = 0.001;
     std::puts(nybble::resolve_model(argv[1], fetch, options).c_str());
     return 0;
   } catch (const nybble::Error& error) {

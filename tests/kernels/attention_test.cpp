@@ -57,8 +57,8 @@ const std::vector<AttentionLayer> kLayers = also_in_fp8(
 class Player {
  public:
   Player(const Platform& platform, const Arithmetic& arithmetic, std::string_view kernel, const AttentionLayer& layer,
-         int threads = 2, bool bf16_queries = false)
-      : rig_(platform, arithmetic, threads, bf16_queries),
+         int threads = 2, bool bf16_queries = false, int drafts = 0)
+      : rig_(platform, arithmetic, threads, bf16_queries, drafts),
         shape_(layer.problem),
         attention_(rig_->load_attention(kernel, layer)),
         qkv_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.input_columns())),
@@ -126,7 +126,8 @@ class Player {
   void poison_last_page(int sequence, int position, int rows) {
     const int index = (position + rows - 1) / kPageTokens;
     if (rows == 0 || index * kPageTokens < position) return;
-    const Step step{std::vector<int32_t>(kPageTokens), {{.rows = kPageTokens}}, {-1, page_of(sequence, index)}};
+    const Step step{
+        Pass::kMain, std::vector<int32_t>(kPageTokens), {{.rows = kPageTokens}}, {-1, page_of(sequence, index)}};
     run(step, std::vector<float>(kPageTokens * qkv_.columns, std::nanf("")));
   }
 
@@ -182,6 +183,21 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
         }
       });
     }
+  }
+}
+
+// Spans that cross pages, and once so many rows that a latent cache takes its other kernel.
+TEST_P(AttentionKernels, MatchTheEmulationOnDrafts) {
+  const Schedule schedule = {{3, 29, 190}, {1, 5, 5}, {20, 13, 7}, {40, 2, 1}};
+  for (const AttentionLayer& layer : kLayers) {
+    const bool bf16_queries = GetParam() == "cuda" && layer.problem.index.dim > 0;
+    const auto expected = Player(detect_platform("cpu"), {}, kEmulation, layer, 2, bf16_queries).play(schedule);
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      const auto actual = Player(platform, {}, kernel, layer, 2, false, 19).play(schedule);
+      for (size_t sequence = 0; sequence < expected.size(); ++sequence)
+        EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.output_columns()),
+                  layer.problem.fp8 ? 0.02 : 0.012);
+    });
   }
 }
 

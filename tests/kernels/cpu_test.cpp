@@ -185,7 +185,9 @@ TEST_P(CpuKernels, DrawWhatTheEmulationDrawsAtTheEdges) {
   std::mt19937 generator(3);
   const auto pick = [&](std::initializer_list<float> values) { return values.begin()[generator() % values.size()]; };
   for (const int vocabulary : {1, 7, 1024, 1500}) {
-    Step step{std::vector<int32_t>(kRows), {{.rows = kRows}}, {}, std::vector<int32_t>(kRows)};
+    Step step{.tokens = std::vector<int32_t>(kRows),
+              .sequences = {{.rows = kRows}},
+              .output_rows = std::vector<int32_t>(kRows)};
     std::vector<float> logits;
     for (int row = 0; row < kRows; ++row) {
       step.sampling.push_back({.temperature = pick({0, 1e-30F, 0.01F, 1, 1, 100, 1e30F}),
@@ -212,7 +214,7 @@ TEST_P(CpuKernels, DrawWhatTheEmulationDrawsAtTheEdges) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, CpuKernels, testing::Values("cpu"), [](const auto& test) { return test.param; });
+NYBBLE_TEST_ON(CpuKernels, "cpu");
 
 TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
   for (const char* simd : {"avx2", "avx512", "neon"}) {

@@ -7,12 +7,12 @@ namespace {
 
 using enum Element;
 
-constexpr int kInputs = 128;
+constexpr int kRowCodes = 128;
 
 // Each code stands in every place of a tile. Float scales are powers of two, which keeps every weight exact in bf16.
 class EveryCode : public WeightSource {
  public:
-  explicit EveryCode(const WeightFormat& format) : WeightSource(format, 272, kInputs) {}
+  explicit EveryCode(const WeightFormat& format) : WeightSource(format, 272, kRowCodes) {}
 
   void read(Range rows, Range columns, WeightPanel& panel) const override {
     const WeightFormat& f = format();
@@ -40,23 +40,23 @@ class DecodingKernels : public DeviceTest {};
 
 TEST_P(DecodingKernels, GiveEveryCodeItsExactValue) {
   const Arithmetic exact{.may_approximate = false};
-  std::vector<float> ones(kInputs * kInputs);
-  for (int i = 0; i < kInputs; ++i) ones[i * kInputs + i] = 1;
+  std::vector<float> ones(kRowCodes * kRowCodes);
+  for (int i = 0; i < kRowCodes; ++i) ones[i * kRowCodes + i] = 1;
   for (const WeightFormat& format : packed_formats()) {
     const auto source = std::make_shared<EveryCode>(format);
     WeightPanel weights;
     source->read_rows({0, source->rows()}, weights);
     // Rounding leaves these inputs as they are, and lets the integer kernel in.
-    const LinearLayer layer{{{format, activation_rounding_named("mxfp4")}, source->rows(), kInputs}, {{source, {}}}};
+    const LinearLayer layer{{{format, activation_rounding_named("mxfp4")}, source->rows(), kRowCodes}, {{source, {}}}};
     for (const Platform& platform : platforms_) {
       const Rig rig(platform, exact);
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, exact)) {
         const auto linear = rig->load_linear(kernel, layer);
-        for (const int rows : {1, 2, 8, 16, kInputs}) {
-          const std::vector<float> actual = apply(rig, *linear, layer, {ones.end() - rows * kInputs, ones.end()});
+        for (const int rows : {1, 2, 8, 16, kRowCodes}) {
+          const std::vector<float> actual = apply(rig, *linear, layer, {ones.end() - rows * kRowCodes, ones.end()});
           int wrong = 0;
           for (int i = 0; i < std::ssize(actual); ++i) {
-            wrong += actual[i] == weights.dequantized(i % weights.rows, kInputs - rows + i / weights.rows) *
+            wrong += actual[i] == weights.dequantized(i % weights.rows, kRowCodes - rows + i / weights.rows) *
                                       source->outer_scale()
                          ? 0
                          : 1;
@@ -71,7 +71,7 @@ TEST_P(DecodingKernels, GiveEveryCodeItsExactValue) {
 // One code or scale of row 1 is not finite.
 class Damaged : public RandomWeights {
  public:
-  Damaged(const WeightFormat& format, bool in_scale) : RandomWeights(format, 3, kInputs, 1), in_scale_(in_scale) {}
+  Damaged(const WeightFormat& format, bool in_scale) : RandomWeights(format, 3, kRowCodes, 1), in_scale_(in_scale) {}
 
   void read(Range rows, Range columns, WeightPanel& panel) const override {
     RandomWeights::read(rows, columns, panel);
@@ -87,12 +87,12 @@ TEST_P(DecodingKernels, KeepANonFiniteWeightInItsOwnColumn) {
   for (const WeightFormat& format : packed_formats()) {
     for (const bool in_scale : {true, false}) {
       if (in_scale ? format.shared_rows != 1 : format.element != kE4M3 && format.element != kE5M2) continue;
-      const LinearLayer layer{{{format}, 3, kInputs}, {{std::make_shared<Damaged>(format, in_scale), {}}}};
+      const LinearLayer layer{{{format}, 3, kRowCodes}, {{std::make_shared<Damaged>(format, in_scale), {}}}};
       for (const Platform& platform : platforms_) {
         const Rig rig(platform, {});
         for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
           const std::vector<float> output =
-              apply(rig, *rig->load_linear(kernel, layer), layer, random_values(kInputs, 1));
+              apply(rig, *rig->load_linear(kernel, layer), layer, random_values(kRowCodes, 1));
           for (int i = 0; i < 3; ++i)
             EXPECT_EQ(std::isfinite(output[i]), i != 1) << kernel << ", " << to_string(format);
         }

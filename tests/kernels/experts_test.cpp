@@ -9,7 +9,7 @@ namespace {
 
 using enum Element;
 
-constexpr int kExperts = 6;
+constexpr int kBankExperts = 6;
 constexpr int kTopK = 3;
 constexpr int kForeign = 2;  // belongs to another bank
 constexpr int kPopular = 4;  // every token's first choice
@@ -50,10 +50,10 @@ std::vector<LinearBank> odd_banks() {
   for (const Scheme& scheme : all) {
     for (const bool first : {true, false}) {
       LinearBank& bank = banks.emplace_back(
-          LinearBank{.members = std::vector<LinearLayer>(kExperts), .routing = {{{kExperts, kTopK}}}});
+          LinearBank{.members = std::vector<LinearLayer>(kBankExperts), .routing = {{{kBankExperts, kTopK}}}});
       // From 512 inputs up, a GPU splits the sums of a single layer, and not those of experts.
       const int inputs = first ? 160 : (scheme.transform.empty() ? 328 : 448);
-      for (int expert = 0; expert < kExperts; ++expert) {
+      for (int expert = 0; expert < kBankExperts; ++expert) {
         LinearLayer layer =
             random_layer(scheme_of(scheme, expert, inputs), first ? std::vector{52, 52} : std::vector{131}, inputs,
                          first ? Epilogue::kGated : Epilogue::kStore, first, expert);
@@ -72,11 +72,11 @@ std::vector<float> inputs_for(const LinearBank& bank, int tokens) {
 
 // The rows of the bank's own pairs. Fails the test if any other value is written.
 std::vector<float> apply(const Rig& rig, Linear& kernel, const LinearBank& bank, int tokens) {
-  std::vector<float> logits(size_t{1} * tokens * kExperts);
+  std::vector<float> logits(size_t{1} * tokens * kBankExperts);
   for (int pair = 0; pair < tokens * kTopK; ++pair)
-    logits[pair / kTopK * kExperts + expert_of(pair)] = kTopK - pair % kTopK;
+    logits[pair / kTopK * kBankExperts + expert_of(pair)] = kTopK - pair % kTopK;
   const auto router = rig->load_router(bank.routing.value());
-  router->route(rig.matrix(kF32, kExperts, logits), tokens);
+  router->route(rig.matrix(kF32, kBankExperts, logits), tokens);
 
   const int columns = bank.problem().output_columns();
   const Matrix frame = rig.poisoned(rig->activation_type(), tokens * kTopK + 1, columns + 8);
@@ -144,7 +144,7 @@ TEST_P(ExpertKernels, GiveEachPairTheBitsOfItsExpertAlone) {
       constexpr int kTokens = 41;
       const Rig rig(platform, arithmetic, 3);
       const std::vector<float> inputs = inputs_for(bank, kTokens);
-      std::vector<std::vector<float>> alone(kExperts);
+      std::vector<std::vector<float>> alone(kBankExperts);
       for (const int expert : bank.present()) {
         const LinearLayer layer = bank.member(expert);
         alone[expert] = test::apply(rig, *rig->load_linear(kernel.substr(0, kernel.rfind('_')), layer), layer, inputs);

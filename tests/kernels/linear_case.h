@@ -39,7 +39,7 @@ inline std::vector<Scheme> schemes() {
 inline double tolerance(const Platform& platform, const LinearLayer& layer) {
   const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
   if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
-  return (platform.device == Device::kCuda ? 0.006 : 1e-5) * gating;
+  return (platform.activation_type() == Element::kBF16 ? 0.006 : 1e-5) * gating;
 }
 
 // A layer of random weights in parts of the given heights. The first part has a bias.

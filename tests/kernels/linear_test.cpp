@@ -96,6 +96,7 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
   std::vector<LinearLayer> layers = {
       random_layer({{kInt4, kBF16, 0, true}}, {140003}, 192, Epilogue::kStore, true),
       random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
+      random_layer({{kInt4, kBF16, 128, true}}, {3500}, 448, Epilogue::kAccumulate, false),
       random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true)};
   for (const Scheme& scheme : schemes()) {
     // Among so many inputs, the last bit of a norm would flip some code of a rounding that follows it.
@@ -277,17 +278,18 @@ TEST_P(LinearKernels, KeepANonFiniteInputInItsOwnRow) {
 TEST_P(LinearKernels, LookUpTheRowsOfATiedHead) {
   for (const Element element : {kBF16, kF16, kF32}) {
     const LinearLayer layer = random_layer({{element}}, {91}, 104, Epilogue::kStore, true);
-    Step step{.tokens = {90, 0, 17}, .sequences = {{.rows = 3}}, .pages = {0, 0}};
+    // Its rows are those of tokens 10 to 100.
+    Step step{.tokens = {100, 10, 27, 9, 101}, .sequences = {{.rows = 5}}, .pages = {0, 0}};
     WeightPanel table;
     layer.read_rows({0, 91}, table);
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, {});
       const auto linear = rig->load_linear(kernel, layer);
-      const Matrix output = rig.poisoned(kF32, 3, 104);
-      rig.run(step, [&] { linear->look_up(output); });
-      const std::vector<float> rows = rig.read(output, 3);
-      for (int i = 0; i < 3 * 104; ++i) {
-        const float weight = table.dequantized(step.tokens[i / 104], i % 104);
+      const Matrix output = rig.poisoned(kF32, 5, 104);
+      rig.run(step, [&] { linear->look_up(output, 10); });
+      const std::vector<float> rows = rig.read(output, 5);
+      for (int i = 0; i < 5 * 104; ++i) {
+        const float weight = i < 3 * 104 ? table.dequantized(step.tokens[i / 104] - 10, i % 104) : 0;
         ASSERT_NEAR(rows[i], weight, platform.device == Device::kCuda ? std::abs(weight) / 256 : 0);
       }
     });

@@ -9,8 +9,11 @@
 
 namespace nybble::test {
 
-Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads, bool bf16_queries)
-    : backend_(create_backend(platform, {threads, arithmetic, kLimits, false, bf16_queries})) {}
+Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads, bool bf16_queries, int drafts) {
+  StepLimits limits = kLimits;
+  limits.drafts = drafts;
+  backend_ = create_backend(platform, {threads, arithmetic, limits, false, bf16_queries});
+}
 
 Matrix Rig::poisoned(Element type, int rows, int columns) const {
   const Matrix matrix = backend_->allocate(type, rows, columns);

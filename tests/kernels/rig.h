@@ -9,13 +9,16 @@
 #include <vector>
 
 #include "backends/registry/registry.h"
+#include "support/on_devices.h"
 
 namespace nybble::test {
 
 // A back end, with ways to move whole matrices in and out.
 class Rig {
  public:
-  Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2, bool bf16_queries = false);
+  Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2, bool bf16_queries = false,
+      int drafts = 0);
+  explicit Rig(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {}
 
   Backend* operator->() const { return backend_.get(); }
 
@@ -33,7 +36,7 @@ class Rig {
 inline constexpr StepLimits kLimits = {
     .rows = 700, .sequences = 64, .outputs = 700, .context = 4096, .kv_kinds = 2, .vocabulary = 50257};
 
-// Runs once for the CPU and once for CUDA, where it says so if it must skip.
+// Runs once for each back end, and says so where it must skip.
 class DeviceTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
@@ -41,9 +44,6 @@ class DeviceTest : public testing::TestWithParam<std::string> {
   // The device, once for each instruction set that it can run.
   std::vector<Platform> platforms_;
 };
-
-#define NYBBLE_TEST_ON_DEVICES(suite) \
-  INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values("cpu", "cuda"), [](const auto& test) { return test.param; })
 
 // Normal values that bf16 holds exactly, so that every device starts from the same numbers.
 std::vector<float> random_values(size_t count, uint64_t seed, float deviation = 1);

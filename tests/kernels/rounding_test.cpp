@@ -3,11 +3,11 @@
 // matrix.
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <sstream>
 
 #include "backends/reference/emulation.h"
+#include "base/json_value.h"
 #include "checkpoint/dialects/dialect.h"
 #include "kernels/linear_case.h"
 
@@ -104,10 +104,10 @@ std::vector<float> hard_inputs() {
   return values;
 }
 
-// A GPU holds a code times its group's scale in bf16, and applies a stored scale to the sum. Neither hides a wrong
+// CUDA holds a code times its group's scale in bf16, and applies a stored scale to the sum. Neither hides a wrong
 // code.
 float slack(const Platform& platform, const ActivationRounding& rounding) {
-  if (platform.device == Device::kCpu || rounding.group == 0 || is_power_of_two_rule(rounding.rule)) return 0;
+  if (platform.device != Device::kCuda || rounding.group == 0 || is_power_of_two_rule(rounding.rule)) return 0;
   return rounding.has_two_levels() ? 0x1p-22F : 0x1p-8F;
 }
 

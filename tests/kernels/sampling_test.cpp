@@ -11,7 +11,8 @@ namespace {
 // One prompt whose every row is sampled.
 Step step_of(std::vector<SamplingRow> sampling) {
   const int rows = static_cast<int>(sampling.size());
-  Step step{std::vector<int32_t>(rows),
+  Step step{Pass::kMain,
+            std::vector<int32_t>(rows),
             {{.rows = rows}},
             std::vector<int32_t>(2 * ceil_div(rows, kPageTokens)),
             std::vector<int32_t>(rows),

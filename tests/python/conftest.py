@@ -1,16 +1,20 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
-from program import CHECKPOINTS, Nybble
+from program import CHECKPOINTS, ROOT, Nybble
 
-ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("NYBBLE_BUILD", ROOT / "build"))
+# For the Python module, here and in the processes that tests start.
+sys.path.insert(0, str(BUILD / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 @pytest.fixture(scope="session")
 def programs():
     """The folder of built programs."""
-    return Path(os.environ.get("NYBBLE_BUILD", ROOT / "build")) / "bin"
+    return BUILD / "bin"
 
 
 @pytest.fixture(scope="session")
@@ -27,9 +31,9 @@ def nybble(programs):
     return Nybble(programs / "nybble")
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
+@pytest.fixture(scope="session", params=["cpu", "cuda", "opencl"])
 def device(request, nybble):
     probe = nybble("explain", CHECKPOINTS / "llama-bf16", "--device", request.param, status=None)
-    if request.param == "cuda" and probe.returncode:
+    if request.param != "cpu" and probe.returncode:
         pytest.skip(f"GPU test skipped: {probe.stderr.strip()}")
     return request.param

@@ -11,8 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-CHECKPOINTS = Path(__file__).resolve().parents[1] / "checkpoints"
+ROOT = Path(__file__).resolve().parents[2]
+CHECKPOINTS = ROOT / "tests/checkpoints"
 EMULATION = ["--linear-backend", "emulation", "--moe-backend", "emulation", "--attention-backend", "emulation"]
+EXACT = ["--device", "cpu", "--dtype", "float32"]
+# Prompts for the small models' vocabulary. The longer one passes their windows and fills several pages.
+SHORT_IDS = list(range(3, 120, 3))
+LONG_IDS = [int(token) for token in np.random.default_rng(0).integers(4, 128, 90)]
 
 
 class Nybble:

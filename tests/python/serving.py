@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,6 +23,14 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def followers_of(pid):
+    """By rank, from 1."""
+    children = [
+        int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+    ]
+    return {int(Path(f"/proc/{child}/cmdline").read_text().split("\0")[2]): child for child in children}
+
+
 def events_of(text):
     """The JSON of each event of a stream that must end in [DONE]."""
     *events, last, nothing = text.split("\n\n")
@@ -31,7 +40,8 @@ def events_of(text):
 
 
 class Server:
-    def __init__(self, nybble, *arguments, env=None):
+    def __init__(self, nybble, *arguments, env=None, status=0):
+        self.status = status
         self.command = [nybble.path, "serve", *map(str, arguments), "--port", "0"]
         self.env = os.environ | (env or {})
 
@@ -54,7 +64,7 @@ class Server:
         status = self.process.wait(60)
         log = self.log()
         self.log_file.close()
-        assert failure or status == 0, log
+        assert failure or status == self.status, log
 
     def log(self):
         with open(self.log_file.name) as file:  # noqa: PTH123

@@ -68,12 +68,20 @@ def test_one_token_has_no_perplexity(nybble):
 
 
 def test_explain_asks_about_any_machine(nybble):
-    for platform, kernel in [("h100", "cuda_wgmma"), ("a100", "cuda_mma"), ("avx2", "cpu_int8")]:
+    for platform, kernel in [
+        ("h100", "cuda_wgmma"),
+        ("a100", "cuda_mma"),
+        ("b60", "opencl_fused"),
+        ("avx2", "cpu_int8"),
+    ]:
         layers = {row["name"]: row for row in nybble.json("explain", AWQ, "--platform", platform)["layers"]}
         assert len(layers) == 8 and layers["lm_head"]["scheme"] == "fp16"
         row = layers["model.layers.*.mlp.down_proj"]
         assert (row["kernel"], row["emulated"], row["scheme"]) == (kernel, False, "int4 g128 with zero points")
-    assert row["refused"] == [{"kernel": name, "reason": "needs an NVIDIA GPU"} for name in ("cuda_wgmma", "cuda_mma")]
+    assert row["refused"] == [
+        *({"kernel": name, "reason": "needs an NVIDIA GPU"} for name in ("cuda_wgmma", "cuda_mma")),
+        {"kernel": "opencl_fused", "reason": "needs an OpenCL device"},
+    ]
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
 
 

@@ -4,10 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from program import CHECKPOINTS, Copy, distances
+from program import CHECKPOINTS, EXACT, SHORT_IDS, Copy, distances
 
-IDS = list(range(3, 120, 3))
-EXACT = ["--device", "cpu", "--dtype", "float32"]
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
 ROTATED = "qwen3-quark-mxfp4-hadamard32"
 GPTQ = "llama-gptq-4bit-desc-act"
@@ -17,7 +15,7 @@ GPTQ = "llama-gptq-4bit-desc-act"
 def same_logits(nybble):
     def check(copy, original):
         assert np.array_equal(
-            nybble.logits(copy.save(), IDS, *EXACT), nybble.logits(CHECKPOINTS / original, IDS, *EXACT)
+            nybble.logits(copy.save(), SHORT_IDS, *EXACT), nybble.logits(CHECKPOINTS / original, SHORT_IDS, *EXACT)
         )
 
     return check
@@ -64,7 +62,7 @@ def test_configs_as_people_save_them(nybble, tmp_path, name):
     for file in folder.glob("*config.json"):
         text = json.dumps(respelled(json.loads(file.read_text())), indent=2)
         file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert np.array_equal(nybble.logits(folder, IDS), nybble.logits(CHECKPOINTS / name, IDS))
+    assert np.array_equal(nybble.logits(folder, SHORT_IDS), nybble.logits(CHECKPOINTS / name, SHORT_IDS))
 
 
 @pytest.mark.parametrize("name", [GPTQ, "qwen3-modelopt-nvfp4"])
@@ -116,7 +114,7 @@ def test_a_v1_zero_point_of_0_borrows_from_its_neighbour(nybble, tmp_path):
         copy = Copy(GPTQ, tmp_path / name)
         change(copy, "qzeros", np.uint32, lambda words, taken_off=taken_off: words * 0 + (0x88808788 - taken_off))
         copy.config["quantization_config"] |= {"checkpoint_format": name, "sym": False}
-        logits.append(nybble.logits(copy.save(), IDS, *EXACT))
+        logits.append(nybble.logits(copy.save(), SHORT_IDS, *EXACT))
     assert np.array_equal(*logits)
 
 
@@ -143,14 +141,16 @@ def test_tuned_rotations_may_differ_within_a_fused_product(nybble, device, tmp_p
     change(copy, "k_proj.weight", np.uint8, lambda codes: codes ^ 0x88)
     flags = ["--device", device, "--activations", "none"]
     assert (
-        distances(nybble.logits(copy.save(), IDS, *flags), nybble.logits(CHECKPOINTS / ROTATED, IDS, *flags)).max()
+        distances(
+            nybble.logits(copy.save(), SHORT_IDS, *flags), nybble.logits(CHECKPOINTS / ROTATED, SHORT_IDS, *flags)
+        ).max()
         < 1e-6
     )
 
 
 def test_mxfp8_in_three_dialects(nybble, tmp_path):
     nybble("quantize", CHECKPOINTS / "llama-bf16", tmp_path / "ours", "-q", "mxfp8")
-    expected = nybble.logits(tmp_path / "ours", IDS, *EXACT)
+    expected = nybble.logits(tmp_path / "ours", SHORT_IDS, *EXACT)
     spec = {"dtype": "fp8_e4m3", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
     for config, scale in [
         ({"quant_method": "mxfp8", "weight_block_size": [1, 32], "ignored_layers": ["lm_head"]}, "weight_scale_inv"),
@@ -160,7 +160,7 @@ def test_mxfp8_in_three_dialects(nybble, tmp_path):
         copy = Copy(tmp_path / "ours", tmp_path / config["quant_method"])
         copy.config["quantization_config"] = config
         rename(copy, "weight_scale", scale)
-        assert np.array_equal(nybble.logits(copy.save(), IDS, *EXACT, "--activations", "none"), expected)
+        assert np.array_equal(nybble.logits(copy.save(), SHORT_IDS, *EXACT, "--activations", "none"), expected)
 
 
 def test_partial_fp8_blocks_are_the_same_as_their_scales_spelled_out(nybble, device, tmp_path):
@@ -177,7 +177,7 @@ def test_partial_fp8_blocks_are_the_same_as_their_scales_spelled_out(nybble, dev
             )
             scales = scales if block_rows == 48 else scales.repeat(48, 0)[:rows]
             copy.tensors[name + "_inv"] = ("F32", scales.shape, scales.tobytes())
-        logits.append(nybble.logits(copy.save(), IDS, "--device", device))
+        logits.append(nybble.logits(copy.save(), SHORT_IDS, "--device", device))
     assert np.array_equal(*logits)
 
 

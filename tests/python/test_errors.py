@@ -1,10 +1,13 @@
 """Bad input gets one line that names the cause."""
 
 import json
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from program import CHECKPOINTS, Copy
+from reciters import reciter
 
 LLAMA = CHECKPOINTS / "llama-bf16"
 AWQ = CHECKPOINTS / "qwen2-awq-gemm"
@@ -28,7 +31,7 @@ def test_a_truncated_file(refusal, tmp_path, kept):
 
 def test_a_missing_shard(refusal, tmp_path):
     for name in ["config.json", "model.safetensors.index.json", "model-00001-of-00002.safetensors"]:
-        (tmp_path / name).symlink_to(LLAMA / name)
+        shutil.copy(LLAMA / name, tmp_path)
     assert "model-00002-of-00002.safetensors: No such file" in refusal(tmp_path)
 
 
@@ -78,7 +81,6 @@ def test_an_unknown_quark_algorithm_is_refused_and_not_skipped(refusal):
         (LLAMA, ["--attention-backend", "cuda_paged"], "needs an NVIDIA GPU"),
         (LLAMA, ["--max-model-len", "1K"], "1024 is past the model's context of 512"),
         (LLAMA, ["--max_model_len", 2], "3 tokens is past the context of 2"),
-        (LLAMA, ["-tp", 2], "-tp 2 is not supported"),
         (LLAMA, ["--logits", "/no/such/folder/out.npy"], "cannot write /no/such/folder/out.npy"),
         (
             LLAMA,
@@ -140,3 +142,33 @@ def test_no_network(refusal, tmp_path):
 )
 def test_wrong_usage(nybble, arguments):
     assert "--help" in nybble.error(*arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    "target, is_allowed",
+    [
+        ("model/inner/file", True),
+        ("hub/models--a--b/blobs/" + "e" * 64, True),
+        ("hub/blobs/ee/" + "e" * 64, True),
+        ("model-beside/file", False),
+        ("blobs/file", False),
+    ],
+)
+def test_a_shard_stays_inside_the_model_or_the_hub_cache(nybble, tmp_path, target, is_allowed):
+    model = Path(shutil.copytree(CHECKPOINTS / "llama-bf16", tmp_path / "model"))
+    shard = model / "model-00002-of-00002.safetensors"
+    (tmp_path / target).parent.mkdir(parents=True)
+    shard.symlink_to(shard.rename(tmp_path / target))
+    (tmp_path / "link").symlink_to(model)
+    if is_allowed:
+        assert nybble.json("score", tmp_path / "link", "--ids", "/dev/stdin", stdin="[1, 2]")["tokens"] == 2
+    else:
+        assert f"names a link to {tmp_path / target}, outside" in nybble.error("explain", tmp_path / "link")
+
+
+def test_bad_special_tokens_beside_a_given_template(nybble, tmp_path):
+    reciter(tmp_path, ["Yes.", "<end>"], "", [])
+    (tmp_path / "special_tokens_map.json").write_text("{")
+    assert "special_tokens_map.json is not valid" in nybble.error(
+        "run", tmp_path, "a", "--chat-template", tmp_path / "config.json"
+    )

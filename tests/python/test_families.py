@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 import random_gpt_oss
 import tiny_models
-from program import EMULATION, Copy, distances
+from program import EMULATION, EXACT, LONG_IDS, Copy, distances
 
-IDS = [int(token) for token in np.random.default_rng(0).integers(4, 128, 90)]
-EXACT = ["--device", "cpu", "--dtype", "float32"]
 GPT_OSS_120B = {
     "model_type": "gpt_oss",
     "num_hidden_layers": 36,
@@ -25,6 +23,13 @@ GPT_OSS_120B = {
     "max_position_embeddings": 131072,
     "quantization_config": {"quant_method": "mxfp4"},
 }
+HUGE_LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 2000,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "quantization_config": None,
+}
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +42,7 @@ def saved(tmp_path_factory):
             tiny_models.save(model, tmp_path_factory.mktemp(family), save_original_format=original)
             for original in (True, False)
         ]
-        made[family] = (*folders, tiny_models.logits_of(model, IDS))
+        made[family] = (*folders, tiny_models.logits_of(model, LONG_IDS))
     return made
 
 
@@ -45,14 +50,14 @@ def saved(tmp_path_factory):
 def test_float32(nybble, saved, family):
     published, fused, expected = saved[family]
     for folder, flags in [(published, []), (published, EMULATION), (fused, ["--max-num-batched-tokens", 1])]:
-        assert distances(nybble.logits(folder, IDS, *EXACT, *flags), expected).max() < 1e-4
+        assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_default_arithmetic(nybble, saved, device, family):
     folder, _, expected = saved[family]
     for flags in [[], ["--max-num-batched-tokens", 1], EMULATION]:
-        assert np.median(distances(nybble.logits(folder, IDS, "--device", device, *flags), expected)) < 0.03
+        assert np.median(distances(nybble.logits(folder, LONG_IDS, "--device", device, *flags), expected)) < 0.03
     report = nybble.json("verify", folder, "--device", device, "--tokens", 200, "-q", "mxfp4", "--activations", "mxfp4")
     assert report["passed"]
     assert any(layer["name"].endswith("activation codes") for layer in report["layers"]) == (family != "omni")
@@ -60,7 +65,7 @@ def test_default_arithmetic(nybble, saved, device, family):
 
 @pytest.mark.parametrize("family", ["gpt-oss", "deepseek", "minimax"])
 def test_the_same_bits_for_any_threads_and_chunks(nybble, saved, family):
-    flags = [saved[family][0], IDS, "--device", "cpu", "-q", "int4"]
+    flags = [saved[family][0], LONG_IDS, "--device", "cpu", "-q", "int4"]
     runs = [
         nybble.logits(*flags, "--threads", threads, "--max-num-batched-tokens", rows)
         for threads, rows in [(1, 512), (3, 7), (2, 1)]
@@ -80,7 +85,10 @@ def test_gpt_oss_as_it_is_published(nybble, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=Mxfp4Config(dequantize=True), attn_implementation="eager"
     )
-    assert distances(nybble.logits(tmp_path, IDS, *EXACT), tiny_models.logits_of(model.float(), IDS)).max() < 1e-4
+    assert (
+        distances(nybble.logits(tmp_path, LONG_IDS, *EXACT), tiny_models.logits_of(model.float(), LONG_IDS)).max()
+        < 1e-4
+    )
 
     copy = Copy(tmp_path, tmp_path / "copy")
     del copy.tensors["model.layers.1.mlp.experts.down_proj_scales"]
@@ -94,7 +102,9 @@ def test_gpt_oss_as_it_is_published(nybble, tmp_path):
 def test_quantize_writes_experts_and_leaves_routers_and_towers(nybble, saved, tmp_path, family, recipe):
     folder, fused, _ = saved[family]
     nybble("quantize", folder, tmp_path, *recipe.split())
-    assert np.array_equal(nybble.logits(tmp_path, IDS, *EXACT), nybble.logits(folder, IDS, *EXACT, *recipe.split()))
+    assert np.array_equal(
+        nybble.logits(tmp_path, LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, *recipe.split())
+    )
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert any(name.endswith(".gate") for name in config.get("ignore") or config["exclude"])
     assert "stacks all experts" in nybble.error("quantize", fused, tmp_path / "other", *recipe.split())
@@ -160,8 +170,9 @@ def test_gpt_oss_120b_fits_one_h100_since_windows_recycle_their_pages(nybble, tm
 @pytest.mark.parametrize(
     ("changes", "flags", "remedy"),
     [
-        ({"num_hidden_layers": 360}, [], "--hf-overrides"),
-        ({"num_hidden_layers": 24, "quantization_config": None}, [], "--quantization mxfp6"),
+        (HUGE_LLAMA, [], "--hf-overrides"),
+        ({"num_hidden_layers": 24, "quantization_config": None}, [], "-tp 4"),
+        ({"quantization_config": None}, ["--platform", "rtx3090", "-tp", 8], "--quantization int8"),
         ({"num_hidden_layers": 42}, [], "--max-num-batched-tokens"),
         ({"num_hidden_layers": 38}, ["--max-model-len", 131072, "--gpu-memory-utilization", 0.87], "--max-model-len"),
     ],
@@ -175,7 +186,7 @@ def test_a_model_that_does_not_fit_names_a_setting_that_does(nybble, tmp_path, c
 
 
 def test_a_model_that_does_not_fit_fails_at_once(nybble, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_120B | {"hidden_size": 288000}))
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_120B | HUGE_LLAMA))
     assert re.search(r"needs [\d.]+ TB for weights", nybble.error("bench", tmp_path, "--load-format", "dummy"))
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ class User:
     def error(self, *arguments, **variables):
         process = self.start(*arguments, **variables)
         output, log = process.communicate(timeout=120)
-        lines = [line for line in log.splitlines() if not line.startswith("downloading")]
+        lines = [line for line in log.splitlines() if not line.startswith(("downloading", "note: "))]
         assert (process.returncode, output, len(lines)) == (1, "", 1), log
         return lines[0]
 
@@ -266,6 +267,62 @@ def test_bytes_of_the_wrong_size_are_not_kept(user, hub, response):
     user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
 
 
+@pytest.mark.parametrize("name", ["config.json", WEIGHTS])
+def test_bytes_with_the_wrong_hash_are_not_kept(user, hub, name):
+    change_content(hub, name, lambda status, headers, body: (status, headers, body[:-1] + b"?"))
+    assert f"{name} arrived twice with another hash than {hub.etag(name)}" in user.error()
+    assert not list(user.cache.glob(f"*/blobs/{hub.etag(name)}*"))
+    change_content(hub, name, lambda *response: response)
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+
+
+@pytest.mark.parametrize("size", [1000, SIZE])
+def test_a_damaged_start_is_downloaded_again(user, hub, size):
+    interrupt(user, WEIGHTS, 1000)
+    (partial,) = user.cache.rglob("*.incomplete")
+    partial.write_bytes(bytes(size))
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+    assert "has the wrong hash" in user.log
+
+
+@pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
+def test_every_request_is_retried(user, hub, status):
+    def refuse_five_times(request, *response):
+        asked = [
+            r for r in hub.requests if (r.server, r.method, r.name) == (request.server, request.method, request.name)
+        ]
+        return (status, {}, b"busy") if len(asked) <= 5 and request.server == "hub" else response
+
+    hub.tamper = refuse_five_times
+    user.assert_holds(user.resolve(), TEXT | {WEIGHTS})
+    assert f"again in 0.016 s, after: HTTP status {status}" in user.log
+
+
+@pytest.mark.parametrize("status, requests", [(503, 6), (403, 1)])
+def test_retries_end(user, hub, status, requests):
+    hub.tamper = lambda *_: (status, {}, b"")
+    assert f"HTTP status {status}" in user.error()
+    assert len(hub.requests) == requests
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_rate_limit_is_waited_out(user, hub, headers):
+    times = []
+    hub.tamper = lambda _, *response: times.append(time.monotonic()) or (response if times[1:] else (429, headers, b""))
+    user.resolve()
+    assert times[1] - times[0] >= 1
+
+
+def test_huggingface_hubs_lock_is_ours(user, hub):
+    from huggingface_hub.utils import WeakFileLock
+
+    user.resolve(MODEL, "text")
+    with WeakFileLock(user.cache / ".locks/models--owner--model" / f"{hub.etag(WEIGHTS)}.lock"):
+        process = user.start()
+        assert "waiting for another process" in process.stderr.readline()
+    assert process.communicate()[0] and process.returncode == 0
+
+
 def test_a_deleted_blob_is_fetched_again(user):
     folder = user.resolve()
     for name in ["quantize_config.json", WEIGHTS]:
@@ -299,6 +356,11 @@ def test_the_token_goes_to_the_hub_alone(user, hub, variables, token):
     user.resolve(HF_ENDPOINT=hub.url + "/", **variables)
     sent = {(request.server, request.headers.get("Authorization")) for request in hub.requests}
     assert sent == {("hub", f"Bearer {token}"), ("storage", None)}
+
+
+def test_the_token_can_be_withheld(user, hub):
+    user.resolve(HF_TOKEN="secret", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert not any("Authorization" in request.headers for request in hub.requests)
 
 
 @pytest.mark.parametrize(

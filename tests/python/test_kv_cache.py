@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-from program import CHECKPOINTS, EMULATION, Copy, distances
+from program import CHECKPOINTS, EMULATION, LONG_IDS, Copy, distances
 
-IDS = [int(token) for token in np.random.default_rng(0).integers(4, 128, 90)]
 FP8 = ["--kv-cache-dtype", "fp8"]
 EXACT = ["--device", "cpu", "--dtype", "float32", *FP8]
 FAMILIES = ["gpt-oss", "qwen3-moe", "deepseek", "minimax"]
@@ -46,7 +45,7 @@ def logits_with_rounded_cache(model, scales):
             )
         else:
             patch.setattr(source, "eager_attention_forward", attend_rounded)
-        return tiny_models.logits_of(model, IDS)
+        return tiny_models.logits_of(model, LONG_IDS)
 
 
 @pytest.fixture(scope="module", params=[(family, stored) for family in FAMILIES for stored in (False, True)], ids=str)
@@ -67,14 +66,16 @@ def case(request, tmp_path_factory):
 def test_float32(nybble, case):
     folder, expected = case
     for flags in [[], EMULATION, ["--max-num-batched-tokens", 1]]:
-        assert distances(nybble.logits(folder, IDS, *EXACT, *flags), expected).max() < 1e-4
-    assert np.median(distances(nybble.logits(folder, IDS, "--device", "cpu", "--dtype", "float32"), expected)) > 0.01
+        assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4
+    assert (
+        np.median(distances(nybble.logits(folder, LONG_IDS, "--device", "cpu", "--dtype", "float32"), expected)) > 0.01
+    )
 
 
 def test_default_arithmetic(nybble, case, device):
     folder, expected = case
     for flags in [[], ["--max-num-batched-tokens", 1], EMULATION]:
-        assert np.median(distances(nybble.logits(folder, IDS, "--device", device, *FP8, *flags), expected)) < 0.06
+        assert np.median(distances(nybble.logits(folder, LONG_IDS, "--device", device, *FP8, *flags), expected)) < 0.06
     assert nybble.json("verify", folder, "--device", device, "--tokens", 200, *FP8)["passed"]
 
 
@@ -94,9 +95,9 @@ def test_every_spelling_of_the_scales(nybble, tmp_path):
         {"kv_scale": ("F32", [], scale[2])},
     ]
     folders = [with_tensors(tmp_path / str(i), tensors) for i, tensors in enumerate(spellings)]
-    first, *others = (nybble.logits(folder, IDS, *EXACT) for folder in folders)
+    first, *others = (nybble.logits(folder, LONG_IDS, *EXACT) for folder in folders)
     assert all(np.array_equal(first, other) for other in others)
-    assert not np.array_equal(first, nybble.logits(CHECKPOINTS / "llama-bf16", IDS, *EXACT))
+    assert not np.array_equal(first, nybble.logits(CHECKPOINTS / "llama-bf16", LONG_IDS, *EXACT))
     for folder in folders:
         done = nybble("explain", folder, *FP8)
         assert "stored KV scales" in done.stdout and "unread" not in done.stderr

@@ -4,11 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from program import CHECKPOINTS, EMULATION, Copy, distances
+from program import CHECKPOINTS, EMULATION, EXACT, SHORT_IDS, Copy, distances
 
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
-IDS = list(range(3, 120, 3))
-EXACT = ["--device", "cpu", "--dtype", "float32"]
 
 
 def known(name):
@@ -56,7 +54,7 @@ def test_the_same_bits_for_any_threads_and_chunks(nybble):
     for name in NAMES:
         runs = [
             nybble.logits(
-                CHECKPOINTS / name, IDS, "--device", "cpu", "--threads", threads, "--max-num-batched-tokens", rows
+                CHECKPOINTS / name, SHORT_IDS, "--device", "cpu", "--threads", threads, "--max-num-batched-tokens", rows
             )
             for threads, rows in [(1, 512), (3, 7), (2, 1)]
         ]
@@ -65,7 +63,7 @@ def test_the_same_bits_for_any_threads_and_chunks(nybble):
 
 def test_every_name_of_awq_runs_the_same(nybble, device):
     flags = [[], ["-q", "awq"], ["-q", "awq_marlin"], ["--quantization=AUTO_AWQ"], ["-q", "int4"]]
-    runs = [nybble.logits(CHECKPOINTS / "qwen2-awq-gemm", IDS, "--device", device, *named) for named in flags]
+    runs = [nybble.logits(CHECKPOINTS / "qwen2-awq-gemm", SHORT_IDS, "--device", device, *named) for named in flags]
     assert all(np.array_equal(run, runs[0]) for run in runs)
 
 
@@ -75,7 +73,7 @@ def test_activations_none_is_the_weight_only_model(nybble, tmp_path):
     declared = CHECKPOINTS / "qwen3-quark-mxfp4-w4a4"
     for model, other, flag in [(declared, copy.save(), "none"), (copy.folder, declared, "mxfp4")]:
         assert np.array_equal(
-            nybble.logits(model, IDS, *EXACT, "--activations", flag), nybble.logits(other, IDS, *EXACT)
+            nybble.logits(model, SHORT_IDS, *EXACT, "--activations", flag), nybble.logits(other, SHORT_IDS, *EXACT)
         )
 
 
@@ -102,8 +100,8 @@ def test_a_layer_stored_as_floats_stays_float_inside_a_fused_product(nybble, dev
 
 def test_a_stored_head_is_used_although_the_config_ties_it(nybble):
     model = CHECKPOINTS / "qwen3-fp16-yarn"
-    tied = nybble.logits(model, IDS, "--hf-overrides", '{"tie_word_embeddings": true}')
-    assert np.array_equal(tied, nybble.logits(model, IDS))
+    tied = nybble.logits(model, SHORT_IDS, "--hf-overrides", '{"tie_word_embeddings": true}')
+    assert np.array_equal(tied, nybble.logits(model, SHORT_IDS))
 
 
 @pytest.mark.parametrize("name", ["llama-bf16", "qwen3-fp16-yarn", "qwen2-awq-gemm"])
@@ -120,4 +118,4 @@ def test_configs_as_people_save_them(nybble, tmp_path, name):
     copy.tensors["model.layers.0.self_attn.k_proj.k_scale"] = ("F32", [], bytes(4))
     text = json.dumps(copy.config, indent=2).replace("\n", "\r\n")
     (copy.save() / "config.json").write_bytes(text.encode("utf-8-sig"))
-    assert np.array_equal(nybble.logits(copy.folder, IDS), nybble.logits(CHECKPOINTS / name, IDS))
+    assert np.array_equal(nybble.logits(copy.folder, SHORT_IDS), nybble.logits(CHECKPOINTS / name, SHORT_IDS))

@@ -8,10 +8,8 @@ import time
 
 import numpy as np
 import pytest
-from program import CHECKPOINTS, Copy, distances
+from program import CHECKPOINTS, EXACT, SHORT_IDS, Copy, distances
 
-IDS = list(range(3, 120, 3))
-EXACT = ["--device", "cpu", "--dtype", "float32"]
 LLAMA = CHECKPOINTS / "llama-bf16"
 RECIPES = [
     *(f"-q {name}" for name in ["mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8", "int8", "int4"]),
@@ -35,21 +33,21 @@ def written(request, nybble, tmp_path_factory):
 
 def test_it_gives_the_codes_of_quantizing_at_load(nybble, written):
     folder, flags = written
-    assert np.array_equal(nybble.logits(folder, IDS, *EXACT), nybble.logits(LLAMA, IDS, *EXACT, *flags))
+    assert np.array_equal(nybble.logits(folder, SHORT_IDS, *EXACT), nybble.logits(LLAMA, SHORT_IDS, *EXACT, *flags))
 
 
 def test_the_dialects_own_library_reads_it(nybble, written):
     from producers import logits_by_producer
 
     folder, flags = written
-    errors = distances(nybble.logits(folder, IDS[:8], *EXACT), logits_by_producer(folder, IDS[:8]))
+    errors = distances(nybble.logits(folder, SHORT_IDS[:8], *EXACT), logits_by_producer(folder, SHORT_IDS[:8]))
     # Dynamic int8 puts the largest input of every token on a tie.
     assert np.median(errors) < (0.04 if flags[-2:] == ["--activations", "int8"] else 1e-4)
 
 
 def test_a_rotation_changes_nothing_but_the_rounding(nybble):
-    rotated = nybble.logits(LLAMA, IDS, *EXACT, "-q", "int8", "--rotation", 64)
-    assert 1e-3 < np.median(distances(rotated, nybble.logits(LLAMA, IDS, *EXACT))) < 0.03
+    rotated = nybble.logits(LLAMA, SHORT_IDS, *EXACT, "-q", "int8", "--rotation", 64)
+    assert 1e-3 < np.median(distances(rotated, nybble.logits(LLAMA, SHORT_IDS, *EXACT))) < 0.03
 
 
 def test_neither_threads_nor_shards_change_the_codes(nybble, tmp_path):

@@ -89,7 +89,7 @@ def test_a_client_that_leaves_stops_its_work(server, stream):
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
 
 
-def test_a_thousand_streams_of_which_half_leave(server):
+def test_a_thousand_streams_of_which_half_leave(server, device):
     def resident_kib():
         return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
@@ -108,6 +108,8 @@ def test_a_thousand_streams_of_which_half_leave(server):
         assert all(len(events_of(body_of(read_all(connection)))) == 30 for connection in connections[500:])
         wait_for(server.is_idle)
         sizes.append(resident_kib())
+        if device == "opencl":  # PoCL's KV is the process's own memory, and a GPU's prefix cache may fill all of it
+            server.request("/reset_prefix_cache", {})
     assert sizes[2] - sizes[1] < 8000, sizes
 
 
@@ -225,6 +227,5 @@ def test_sigterm_drains(nybble):
 def test_what_stops_start_up(nybble):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in nybble.error("serve", MODEL, "--port", taken.getsockname()[1])
-    assert "-tp 8" in nybble.error("serve", MODEL, "-tp", 8)
     assert "--enable-lora" in nybble.error("serve", MODEL, "--enable-lora")
     assert "top_p" in nybble.error("serve", MODEL, "--port", 0, "--override-generation-config", '{"top_p": 2}')

@@ -116,7 +116,7 @@ def test_a_harmony_call(nybble, tmp_path):
             ],
         ),
         (
-            "-tp 1 --mm-encoder-tp-mode data --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code",
+            "-tp 2 --mm-encoder-tp-mode data --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code",
             [
                 "<|tool_calls_section_begin|>",
                 "<|tool_call_begin|>",

@@ -12,8 +12,8 @@ using test::with_tokens;
 using Strings = std::vector<std::string>;
 using enum ReplySplitter::Ending;
 
-const Strings kHarmony = {"<|start|>",     "<|channel|>", "<|message|>", "<|end|>",
-                          "<|constrain|>", "<|return|>",  "<|call|>"};
+const Strings kHarmonyTags = {"<|start|>",     "<|channel|>", "<|message|>", "<|end|>",
+                              "<|constrain|>", "<|return|>",  "<|call|>"};
 
 struct Script {
   std::string prompt;
@@ -61,8 +61,8 @@ void check(const Tokenizer& tokenizer, const Script& script) {
 void check_harmony(const Script& script) {
   Script full = script;
   full.prompt = "<|start|>user<|message|>Hi<|end|><|start|>assistant" + script.prompt;
-  check(with_tokens(kHarmony), full);
-  check(with_tokens(kHarmony, {"analysis", "final", "comment", "ary to", "=functions"}), full);
+  check(with_tokens(kHarmonyTags), full);
+  check(with_tokens(kHarmonyTags, {"analysis", "final", "comment", "ary to", "=functions"}), full);
 }
 
 TEST(ReplySplitter, HarmonyChannels) {
@@ -100,7 +100,7 @@ TEST(ReplySplitter, MalformedHarmony) {
 }
 
 TEST(ReplySplitter, ABodyWithNoHeaderStillStreams) {
-  const Tokenizer tokenizer = with_tokens(kHarmony);
+  const Tokenizer tokenizer = with_tokens(kHarmonyTags);
   const std::string text(1000, 'x');
   EXPECT_EQ(split(tokenizer, {"<|start|>assistant"}, tokenizer.encode(text, false), kCutShort).answer, text);
 }
@@ -150,7 +150,7 @@ TEST(EndTokens, FollowTheFamily) {
     for (const int32_t id : end_tokens(tokenizer, ids)) names.emplace_back(tokenizer.token_bytes(id));
     return names;
   };
-  EXPECT_EQ(ends(kHarmony, {"<|end|>"}), (Strings{"<|return|>", "<|call|>"}));
+  EXPECT_EQ(ends(kHarmonyTags, {"<|end|>"}), (Strings{"<|return|>", "<|call|>"}));
   EXPECT_EQ(ends({"[EOS]", "<|im_middle|>", "<|im_end|>"}, {"[EOS]"}), (Strings{"[EOS]", "<|im_end|>"}));
   EXPECT_EQ(ends({"]~b]", "[e~["}, {}), Strings{"[e~["});
   EXPECT_EQ(ends({"<|im_start|>", "<|im_end|>", "<|end|>"}, {"<|end|>"}), Strings{"<|end|>"});

@@ -3,9 +3,9 @@
 // Out: {"reasoning", "answer", "calls": [{"name", "arguments"}, ...]}.
 
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <string>
 
+#include "base/json_value.h"
 #include "text/reply/choose_syntax.h"
 #include "text/reply/reply_splitter.h"
 

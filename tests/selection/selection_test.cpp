@@ -13,8 +13,8 @@ namespace {
 
 using enum Element;
 
-const std::vector<std::string> kPlatforms = {"h100",   "a100",        "rtx4090",     "avx2",
-                                             "avx512", "avx512_vnni", "avx512_bf16", "neon"};
+const std::vector<std::string> kPlatforms = {"h100",        "a100",        "rtx4090", "avx2", "avx512",
+                                             "avx512_vnni", "avx512_bf16", "neon",    "b60",  "mi355x"};
 
 // When a fast kernel takes a scheme. kRounding is where it may round activations of its own accord.
 enum class Takes { kNever, kRounding, kAlways };
@@ -65,7 +65,9 @@ using Names = std::vector<std::string>;
 // Fastest first.
 Names kernels_that_run(const Expected& row, const std::string& platform, bool approximate) {
   const auto takes = [&](Takes when) { return when == kAlways || (when == kRounding && approximate); };
-  const bool gpu = named_platform(platform).device == Device::kCuda;
+  const Device device = named_platform(platform).device;
+  if (device == Device::kOpenCl) return row.fused ? Names{"opencl_fused", "emulation"} : Names{"emulation"};
+  const bool gpu = device == Device::kCuda;
   Names kernels;
   if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
   if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
@@ -124,8 +126,8 @@ TEST(Selection, KeepsEveryFormatFusedAndWithinThreePercentOfItsPackedSize) {
 
 TEST(Selection, GivesTheTableInTheDocs) {
   std::string table =
-      "| Weights | CPU | CPU with `avx512_bf16` | CPU, with `--activations none` | Ampere, Ada | Hopper |\n"
-      "|---|---|---|---|---|---|\n";
+      "| Weights | CPU | CPU with `avx512_bf16` | CPU, with `--activations none` | Ampere, Ada | Hopper | OpenCL |\n"
+      "|---|---|---|---|---|---|---|\n";
   std::vector<WeightFormat> formats = test::packed_formats();
   formats.insert(formats.begin(), {kBF16});
   formats.push_back({kInt4, kF16, 24});
@@ -137,9 +139,9 @@ TEST(Selection, GivesTheTableInTheDocs) {
           .kernel;
     };
     if (!listed.insert(to_string(format)).second) continue;
-    table +=
-        fmt::format("| {} | `{}` | `{}` | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
-                    kernel("avx512_bf16", true), kernel("avx2", false), kernel("a100", true), kernel("h100", true));
+    table += fmt::format("| {} | `{}` | `{}` | `{}` | `{}` | `{}` | `{}` |\n", to_string(format), kernel("avx2", true),
+                         kernel("avx512_bf16", true), kernel("avx2", false), kernel("a100", true), kernel("h100", true),
+                         kernel("b60", true));
   }
   EXPECT_NE(read_text_file("docs/formats.md").find("\n\n" + table + "\n"), std::string::npos)
       << "docs/formats.md should hold:\n"
@@ -164,7 +166,7 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
 TEST(Selection, DisablingAKernelLeavesTheOthers) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                    const Names& running) {
-    for (const std::string name : {"cuda_wgmma", "cuda_mma", "cpu_int8", "cpu_bf16", "cpu_float"}) {
+    for (const std::string name : {"cuda_wgmma", "cuda_mma", "opencl_fused", "cpu_int8", "cpu_bf16", "cpu_float"}) {
       EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
                 running.at(name == running.front() ? 1 : 0));
       EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
@@ -175,16 +177,17 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 
 // Every set of disabled kernels, with every value of the flag.
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
-  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe", "cpu_int8_moe", "cpu_bf16_moe",
-                                           "cpu_float_moe"};
+  constexpr int kBits = 5;  // the first and the last share one, since no platform runs both
+  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe",  "cpu_int8_moe",
+                                           "cpu_bf16_moe",   "cpu_float_moe", "opencl_fused_moe"};
   for_each_case(
       [&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
-        for (int mask = 0; mask < 1 << native.size(); ++mask) {
+        for (int mask = 0; mask < 1 << kBits; ++mask) {
           KernelOverrides overrides{.linear = "emulation", .disabled = {"cuda_mma", "cpu_int8"}};
           std::vector<std::string> left;
           for (size_t i = 0; i < native.size(); ++i) {
             const bool runs = std::ranges::count(running, native[i].substr(0, native[i].rfind("_moe"))) > 0;
-            if ((mask >> i & 1) != 0) {
+            if ((mask >> i % kBits & 1) != 0) {
               overrides.disabled.push_back(native[i]);
             } else if (runs) {
               left.push_back(native[i]);
@@ -216,16 +219,18 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
     const auto pick = [&](int head_dim, const KernelOverrides& overrides) {
       return select_attention(kernel_table(), platform, {28, 4, head_dim}, {}, overrides).kernel;
     };
-    const std::string paged = gpu ? "cuda_paged" : "cpu_paged";
+    const bool cpu = platform.device == Device::kCpu;
+    const std::string paged = gpu ? "cuda_paged" : (cpu ? "cpu_paged" : "opencl_paged");
     for (const int head_dim : {64, 80, 128}) {
       EXPECT_EQ(pick(head_dim, {.linear = "emulation"}),
                 platform.compute_capability == 90 ? "cuda_wgmma_paged" : paged);
       EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged"}}), paged);
     }
     EXPECT_EQ(pick(256, {}), paged);
-    EXPECT_EQ(pick(512, {}), gpu ? "emulation" : "cpu_paged");
+    EXPECT_EQ(pick(512, {}), gpu ? "emulation" : paged);
+    EXPECT_EQ(pick(1024, {}), cpu ? paged : "emulation");
     EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");
-    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged"}}), "emulation");
+    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged", "opencl_paged"}}), "emulation");
     EXPECT_ERROR(pick(64, {.attention = gpu ? "cpu_paged" : "cuda_paged"}), "--attention-backend");
   }
 }
@@ -242,6 +247,19 @@ TEST(Selection, AnFp8CacheHalvesAllButIndexKeys) {
       EXPECT_EQ(2 * bytes(problem, true), bytes(problem, false));
     EXPECT_EQ(bytes({16, 2, 128, 0, false, {64, 128, 2, 1}}, true), kPageTokens * (2 * 2 * 128 + 2 * 64));
   }
+}
+
+TEST(Selection, OpenClTakesIntegerDotsWhereTheDeviceAndTheSchemeAllow) {
+  const auto takes_them = [](const char* platform, const Scheme& scheme) {
+    const Selection selection = select_linear(kernel_table(), named_platform(platform), {scheme, 64, 256}, {}, {});
+    return selection.description.find("integer") != std::string::npos;
+  };
+  const ActivationRounding int8 = activation_rounding_named("int8");
+  EXPECT_TRUE(takes_them("b60", {{kInt8, kF32}, int8}));
+  EXPECT_FALSE(takes_them("mi355x", {{kInt8, kF32}, int8}));
+  for (const Scheme& scheme : {Scheme{{kInt8, kF32}}, Scheme{{kE4M3, kF32}, int8}, Scheme{{kInt4, kF16, 16}, int8},
+                               Scheme{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kMinMax, 0}}})
+    EXPECT_FALSE(takes_them("b60", scheme)) << to_string(scheme);
 }
 
 TEST(Selection, NamesAreCheckedOnce) {

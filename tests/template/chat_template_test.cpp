@@ -4,10 +4,10 @@
 
 #include <array>
 #include <future>
-#include <nlohmann/json.hpp>
 #include <random>
 #include <string>
 
+#include "base/json_value.h"
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
 

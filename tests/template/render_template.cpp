@@ -3,10 +3,10 @@
 // Out: for each request, {"spans": [[TEXT, IS_USER], ...]} or {"error": MESSAGE}.
 
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/error.h"
+#include "base/json_value.h"
 #include "text/template/chat_template.h"
 
 namespace nybble {

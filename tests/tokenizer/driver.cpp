@@ -6,11 +6,11 @@
 // Every answer has "seconds". A failure answers {"error"}.
 
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
 #include "base/error.h"
+#include "base/json_value.h"
 #include "base/stopwatch.h"
 #include "text/tokenizer/text_stream.h"
 #include "text/tokenizer/tokenizer.h"

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/json_value.h"
 #include "support/scratch_folder.h"
 #include "text/tokenizer/tokenizer.h"
 #include "text/tokenizer/unicode.h"

@@ -12,8 +12,6 @@ namespace {
 
 using enum Element;
 
-constexpr double kFp32Tolerance = 1e-4;
-
 bool is_among(Element element, std::initializer_list<Element> elements) {
   return std::ranges::find(elements, element) != elements.end();
 }

@@ -108,10 +108,9 @@ class PanelLinear final : public Linear {
     run_batches(input, output, filled);
   }
 
-  void look_up(const Matrix& output) override {
-    pool_.run(context_.backend.step().rows(), [&](int row, int) {
-      unpack_row(layout_, Product::kUnitBytes, members_[0]->weights.get(), context_.backend.token(row), problem_.inputs,
-                 output.row<float>(row));
+  void look_up(const Matrix& output, int first_token) override {
+    context_.backend.look_up({first_token, first_token + problem_.outputs}, output, [&](int row, float* values) {
+      unpack_row(layout_, Product::kUnitBytes, members_[0]->weights.get(), row, problem_.inputs, values);
     });
   }
 

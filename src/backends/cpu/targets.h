@@ -6,10 +6,13 @@
 
 #if defined(__x86_64__)
 
+#ifndef NYBBLE_X86_TARGETS
+#define NYBBLE_X86_TARGETS (HWY_AVX3 | HWY_AVX2 | HWY_SSE4)
+#endif
 // Highway insists on one target that needs no CPU feature. We compile no kernel for it.
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_EMU128 | HWY_SCALAR))
+#define HWY_DISABLED_TARGETS (~(NYBBLE_X86_TARGETS | HWY_EMU128 | HWY_SCALAR))
 // Whether the current pass of foreach_target.h compiles kernels.
-#define NYBBLE_KERNEL_PASS (HWY_TARGET & (HWY_AVX3 | HWY_AVX2 | HWY_SSE4))
+#define NYBBLE_KERNEL_PASS (HWY_TARGET & NYBBLE_X86_TARGETS)
 // The address of a function's version for a Target, or null if there is none.
 #define NYBBLE_FOR_TARGET(target, function)                \
   ((target) == Target::kAvx512 ? HWY_CHOOSE_AVX3(function) \

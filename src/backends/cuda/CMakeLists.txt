@@ -6,11 +6,11 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp input_stage.cpp linear.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
+  attention.cpp backend.cpp input_stage.cpp linear.cpp nccl.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
   warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
-  device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
+  device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
 # One file for each element and product, so that they compile in parallel.
 foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
   file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[
@@ -33,6 +33,7 @@ endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+set_property(SOURCE device/quantizers.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
 target_link_libraries(nybble_cuda PRIVATE CUDA::cudart_static)
 set(cuda_flags -gencode=arch=compute_90a,code=sm_90a -Xfatbin=-compress-all --expt-relaxed-constexpr)
 if(NYBBLE_WERROR)

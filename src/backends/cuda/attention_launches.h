@@ -64,7 +64,7 @@ cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
-// These two take only the sequences that have a single row.
+// These two take only the rows that attend alone.
 cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_latent_decode_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);

@@ -6,16 +6,24 @@
 
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/nccl.h"
+#include "backends/cuda/quantizer_launches.h"
 #include "backends/cuda/step_upload.h"
 #include "base/error.h"
 
 namespace nybble::cuda {
 namespace {
 
-int device_attribute(cudaDeviceAttr attribute) {
+int device_attribute(const Platform& platform, cudaDeviceAttr attribute) {
   int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, 0));
+  check(cudaDeviceGetAttribute(&value, attribute, platform.index));
   return value;
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
 }
 
 Graph record(cudaStream_t stream, FunctionRef<void()> ops) {
@@ -42,7 +50,7 @@ class CudaBackend : public Backend {
       : stream_(make_stream()),
         // Only the sm_90a code has the instructions that overlap kernels.
         context_{options, ThreadPool(options.threads),
-                 Queue{stream_.get(), device_attribute(cudaDevAttrMultiProcessorCount),
+                 Queue{stream_.get(), device_attribute(platform, cudaDevAttrMultiProcessorCount),
                        platform.compute_capability == 90, options.arithmetic.batch_invariant}},
         upload_(options.limits),
         sampled_(sizeof(int32_t) * options.limits.outputs, stream_.get()),
@@ -51,8 +59,14 @@ class CudaBackend : public Backend {
     context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());
     for (Result& result : results_)
       result = {allocate_pinned(sampled_.size()), allocate_pinned(scores_.size()), make_event()};
+    if (options.ranks != nullptr) communicator_.emplace(*options.ranks, platform.devices, context_.queue);
   }
-  ~CudaBackend() override { cudaStreamSynchronize(stream_.get()); }
+  ~CudaBackend() override {
+    if (!communicator_) cudaStreamSynchronize(stream_.get());
+    graphs_.clear();
+    communicator_.reset();
+    cudaStreamSynchronize(stream_.get());
+  }
 
   Element activation_type() const override { return Element::kBF16; }
 
@@ -103,8 +117,10 @@ class CudaBackend : public Backend {
     context_.step = upload_.send(step, context_.queue);
     context_.step.sampled = sampled_.as<int32_t>();
     context_.step.scores = scores_.as<TokenScores>();
-    if (step.outputs() == step.rows() && std::ssize(step.sequences) == step.rows()) {
-      Graph& graph = graphs_[{step.rows(), context_.step.penalizes, context_.step.filters, context_.step.reports}];
+    if (comes_again(step)) {
+      const DeviceStep& sent = context_.step;
+      Graph& graph = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding, sent.penalizes,
+                              sent.filters, sent.reports}];
       if (!graph) graph = record(stream_.get(), ops);
       check(cudaGraphLaunch(graph.get(), stream_.get()));
     } else {
@@ -123,6 +139,7 @@ class CudaBackend : public Backend {
 
   std::span<const int32_t> finish_step() override {
     const Result& result = results_[finished_++ % 2];
+    if (communicator_) communicator_->wait_for(result.ready.get());
     check(cudaEventSynchronize(result.ready.get()));
     return {static_cast<const int32_t*>(result.tokens.get()), result.count};
   }
@@ -136,14 +153,39 @@ class CudaBackend : public Backend {
   void gather_outputs(const Matrix& from, const Matrix& to) override {
     check(launch_gather_outputs(context_.queue, context_.step, from, to));
   }
-  void narrow(const Matrix& from, const Matrix& to, int rows) override {
-    check(launch_narrow(context_.queue, from, to, rows));
+  void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) override {
+    check(launch_copy(context_.queue, from, to, rows, norm.weight, norm.epsilon));
+  }
+  void clear(const Matrix& matrix, int rows) override { check(launch_clear(context_.queue, matrix, rows)); }
+  void sum_over_ranks(const Matrix& matrix, int rows) override {
+    if (communicator_) communicator_->sum(context_.queue, matrix, rows);
   }
   void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override {
     check(launch_gate(context_.queue, gating, gate_up, output, rows));
   }
   void sample(const Matrix& logits) override {
     check(launch_sampling(context_.queue, context_.step, logits, draws_.as<DrawState>()));
+  }
+
+  void quantize(const Matrix& weights, const PackedMatrix& packed) override {
+    check(launch_quantize(context_.queue, weights, packed));
+  }
+  void round(const ActivationRounding& rounding, const Matrix& from, const Matrix& to, int rows) override {
+    check(launch_round(context_.queue, rounding, from, to, rows));
+  }
+
+  // All layers share the scratch, so work on two streams must not overlap. A graph is ordered by its owner.
+  void use_stream(std::optional<void*> stream) override {
+    int device = 0;
+    check(cudaGetDevice(&device));
+    if (device != 0)
+      fail("GPU {} is current, but only the first visible one is used; set CUDA_VISIBLE_DEVICES", device);
+    cudaStream_t next = stream ? static_cast<cudaStream_t>(*stream) : stream_.get();
+    cudaStream_t last = std::exchange(context_.queue.stream, next);
+    if (next == last || is_capturing(next) || is_capturing(last)) return;
+    const Event done = make_event();
+    check(cudaEventRecord(done.get(), last));
+    check(cudaStreamWaitEvent(next, done.get()));
   }
 
   std::vector<double> time(FunctionRef<void()> ops, int runs) override {
@@ -173,6 +215,16 @@ class CudaBackend : public Backend {
 
   static size_t bytes_of(Element type, size_t count) { return count * bit_width(type) / 8; }
 
+  // Whether a step is worth a graph. With drafts the shapes are many, and a large step hides its launches anyway.
+  bool comes_again(const Step& step) const {
+    constexpr int kFewRows = 64;
+    if (!context_.options.replays_steps) return false;
+    const int longest = std::ranges::max(step.sequences, {}, &SequenceSpan::rows).rows;
+    const int drafts = context_.options.limits.drafts;
+    if (longest > 1 + drafts || step.outputs() < std::ssize(step.sequences)) return false;
+    return step.rows() <= kFewRows || step.rows() == longest * std::ssize(step.sequences);
+  }
+
   Stream stream_;
   Context context_;
   StepUpload upload_;
@@ -180,7 +232,8 @@ class CudaBackend : public Backend {
   DeviceBuffer draws_;
   DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
-  std::map<std::tuple<int, bool, bool, bool>, Graph> graphs_;  // of decode steps, by rows and the sampler's stages
+  std::optional<Communicator> communicator_;
+  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool>, Graph> graphs_;
   std::array<Result, 2> results_;
   uint64_t started_ = 0;
   uint64_t finished_ = 0;
@@ -204,10 +257,17 @@ Platform detect_platform() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
-  return {.name = properties.name, .device = Device::kCuda, .compute_capability = capability, .memory_bytes = free};
+  int devices = 0;
+  check(cudaGetDeviceCount(&devices));
+  return {.name = properties.name,
+          .device = Device::kCuda,
+          .compute_capability = capability,
+          .memory_bytes = free,
+          .devices = devices};
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
+  if (platform.index > 0) check(cudaSetDevice(platform.index));
   return std::make_unique<CudaBackend>(platform, options);
 }
 

@@ -21,8 +21,7 @@ InputStage::InputStage(Context& context, const LinearBank& bank)
   if (!needed_) return;
   if (bank.norm && !scheme.activations && scheme.transform.empty()) only_norm_ = std::make_shared<RmsNorm>(*bank.norm);
   const std::vector<int> present = bank.present();
-  const bool shared =
-      std::ranges::all_of(present, [&](int index) { return bank.members[index].problem.scheme == scheme; });
+  const bool shared = bank.has_one_scheme();
   rows_a_token_ = bank.pairs_a_token() / (shared ? pairs_an_input_ : 1);
 
   std::vector<InputConstants> first;

@@ -34,7 +34,7 @@ struct DeviceStep {
   int rows = 0;
   int outputs = 0;
   int query_tiles = 0;
-  int decoding = 0;  // sequences of one row, whose tiles follow the others
+  int decoding = 0;  // rows that attend alone, whose tiles follow the others
   bool penalizes = false;
   bool filters = false;
   bool reports = false;
@@ -76,6 +76,7 @@ struct RouteArgs {
   uint32_t* arrivals = nullptr;
 };
 cudaError_t launch_route(const Queue& queue, const RouteArgs& args);
+// Adds to fp32, and overwrites bf16.
 cudaError_t launch_combine(const Queue& queue, const DeviceRoutes& routes, int top_k, const Matrix& outputs,
                            const Matrix& residual, int tokens);
 
@@ -142,12 +143,16 @@ template <Element kElement>
 cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args);
 
 cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uint8_t* bf16_strips, int strip_bytes,
-                           const Matrix& output);
+                           Range tokens, const Matrix& output);
 // Fills the strips from `made` on with words drawn at random from those before, and with their scales.
 cudaError_t launch_random_strips(const Queue& queue, uint8_t* weights, const WeightLayout& layout, int made,
                                  int strips);
 cudaError_t launch_gather_outputs(const Queue& queue, const DeviceStep& step, const Matrix& from, const Matrix& to);
-cudaError_t launch_narrow(const Queue& queue, const Matrix& from, const Matrix& to, int rows);
+cudaError_t launch_copy(const Queue& queue, const Matrix& from, const Matrix& to, int rows, const float* norm,
+                        float epsilon);
+cudaError_t launch_clear(const Queue& queue, const Matrix& matrix, int rows);
+// `terms` are `count` arrays of `size` floats.
+cudaError_t launch_add_in_order(const Queue& queue, const float* terms, int count, int size, float* sums);
 cudaError_t launch_gate(const Queue& queue, const Gating& gating, const Matrix& gate_up, const Matrix& output,
                         int rows);
 
@@ -167,7 +172,7 @@ cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, R
 // A bank of experts, whose members follow each other in all three arrays.
 cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args);
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
-                                 const Matrix& output);
+                                 int first_token, const Matrix& output);
 
 // One an output; zero between steps, but for the filter's fields.
 struct DrawState {

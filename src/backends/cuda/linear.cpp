@@ -160,8 +160,9 @@ class FusedLinear : public PreparedLinear {
     check(cudaStreamSynchronize(context.queue.stream));
   }
 
-  void look_up(const Matrix& output) override {
-    check(launch_look_up(context().queue, context().step, weights_.as<uint8_t>(), layout_.strip_bytes, output));
+  void look_up(const Matrix& output, int first_token) override {
+    check(launch_look_up(context().queue, context().step, weights_.as<uint8_t>(), layout_.strip_bytes,
+                         {first_token, first_token + outputs_}, output));
   }
 
   std::vector<Tile> legal_tiles(int tokens) const override {
@@ -271,8 +272,8 @@ class EmulatedLinear : public PreparedLinear {
                   });
   }
 
-  void look_up(const Matrix& output) override {
-    check(launch_plain_look_up(context().queue, context().step, plain_, output));
+  void look_up(const Matrix& output, int first_token) override {
+    check(launch_plain_look_up(context().queue, context().step, plain_, first_token, output));
   }
 
  private:

@@ -30,6 +30,10 @@ class DeviceRouter : public Router {
     check(launch_combine(context_.queue, context_.routes, rule_.top_k, pair_outputs, residual, tokens));
   }
 
+  void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) override {
+    combine(pair_outputs, output, tokens);
+  }
+
  private:
   Context& context_;
   RoutingRule rule_;

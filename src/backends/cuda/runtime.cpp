@@ -2,11 +2,13 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "ops/device_error.h"
 
 namespace nybble::cuda {
 
 void check(cudaError_t status) {
-  if (status != cudaSuccess) fail("CUDA failed: {} ({})", cudaGetErrorString(status), cudaGetErrorName(status));
+  if (status == cudaSuccess) return;
+  throw DeviceError(fmt::format("CUDA failed: {} ({})", cudaGetErrorString(status), cudaGetErrorName(status)));
 }
 
 Stream make_stream() {

@@ -10,7 +10,7 @@
 
 namespace nybble::cuda {
 
-// Turns a status into an Error.
+// Turns a status into a DeviceError.
 void check(cudaError_t status);
 
 template <auto kDestroy>

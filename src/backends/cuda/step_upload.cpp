@@ -12,34 +12,36 @@ constexpr size_t kArrays = 9;
 
 size_t step_bytes(const StepLimits& limits) {
   return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
-         (sizeof(SequenceSpan) + sizeof(QueryTile)) * limits.sequences +
-         sizeof(QueryTile) * (limits.rows / kQueryTileRows) +
-         sizeof(int32_t) * limits.sequences * limits.kv_kinds * ceil_div(limits.context, kPageTokens) +
-         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.sequences * limits.mask_words() +
-         kArrays * kAlignment;
+         sizeof(SequenceSpan) * limits.sequences + sizeof(QueryTile) * limits.rows + sizeof(int32_t) * limits.pages() +
+         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.masks() + kArrays * kAlignment;
 }
 
 }  // namespace
 
 StepUpload::StepUpload(const StepLimits& limits)
-    : device_(step_bytes(limits)), staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
+    : drafts_(limits.drafts),
+      device_(step_bytes(limits)),
+      staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
   sequence_of_row_.reserve(limits.rows);
-  tiles_.reserve(limits.sequences + limits.rows / kQueryTileRows);
+  tiles_.reserve(limits.rows);
 }
 
 DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
   sequence_of_row_.clear();
   tiles_.clear();
+  // Drafts are few and see many keys, like single tokens. Only the kernels that split keys freely can take them apart.
+  const int most_alone = queue.batch_invariant ? 1 : 1 + drafts_;
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const int rows = step.sequences[index].rows;
     sequence_of_row_.insert(sequence_of_row_.end(), rows, index);
-    if (rows == 1) continue;
+    if (rows <= most_alone) continue;
     // The last rows see the most keys, so they start first.
     for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
   }
   const int query_tiles = std::ssize(tiles_);
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
-    if (step.sequences[index].rows == 1) tiles_.push_back({index, 0});
+    const int rows = step.sequences[index].rows;
+    for (int row = 0; row < rows && rows <= most_alone; ++row) tiles_.push_back({index, row});
   }
 
   auto* staging = static_cast<uint8_t*>(staging_[sent_++ % 2].get());
@@ -52,21 +54,20 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
   };
   // The arrays of changing length come last. Masks and seen tokens follow the pages, where the sampler finds them
   // through the offsets in its rows.
-  DeviceStep sent{
-      .rows = step.rows(),
-      .outputs = step.outputs(),
-      .query_tiles = query_tiles,
-      .decoding = static_cast<int>(tiles_.size()) - query_tiles,
-      .penalizes = !step.seen.empty() || !step.masks.empty(),
-      .filters = std::ranges::any_of(step.sampling, &SamplingRow::filters),
-      .reports = std::ranges::any_of(step.sampling, [](const SamplingRow& row) { return row.logprobs >= 0; }),
-      .sampling = place(step.sampling),
-      .sequences = place(step.sequences),
-      .tokens = place(step.tokens),
-      .sequence_of_row = place(sequence_of_row_),
-      .tiles = place(tiles_),
-      .output_rows = place(step.output_rows),
-      .pages = place(step.pages)};
+  DeviceStep sent{.rows = step.rows(),
+                  .outputs = step.outputs(),
+                  .query_tiles = query_tiles,
+                  .decoding = static_cast<int>(tiles_.size()) - query_tiles,
+                  .penalizes = step.adjusts(),
+                  .filters = step.filters(),
+                  .reports = step.reports(),
+                  .sampling = place(step.sampling),
+                  .sequences = place(step.sequences),
+                  .tokens = place(step.tokens),
+                  .sequence_of_row = place(sequence_of_row_),
+                  .tiles = place(tiles_),
+                  .output_rows = place(step.output_rows),
+                  .pages = place(step.pages)};
   sent.masks = device_.as<uint32_t>();
   sent.seen = device_.as<SeenToken>();
   const auto mask_offset = static_cast<int>(place(step.masks) - sent.masks);

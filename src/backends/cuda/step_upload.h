@@ -17,6 +17,7 @@ class StepUpload {
   DeviceStep send(const Step& step, const Queue& queue);
 
  private:
+  int drafts_;
   DeviceBuffer device_;
   std::array<PinnedMemory, 2> staging_;
   uint64_t sent_ = 0;

@@ -1,3 +1,3 @@
 nybble_layer(reference
-  SOURCES attention.cpp host_backend.cpp kernels.cpp linear.cpp math.cpp router.cpp sampler.cpp
+  SOURCES attention.cpp host_backend.cpp kernels.cpp linear.cpp math.cpp quantizers.cpp router.cpp sampler.cpp
   USES nybble_ops)

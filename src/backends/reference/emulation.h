@@ -10,7 +10,10 @@
 namespace nybble::reference {
 
 double dot(std::span<const float> a, std::span<const float> b);
-void normalize(const RmsNorm& norm, std::span<float> values);
+void normalize(const RowNorm& norm, std::span<float> values);
+inline void normalize(const RmsNorm& norm, std::span<float> values) {
+  normalize(RowNorm{norm.weight.data(), norm.epsilon}, values);
+}
 void transform_inputs(const InputTransform& transform, std::span<float> values);
 void round_activations(const ActivationRounding& rounding, std::span<float> values);
 void rotate(const Rope& rope, int position, std::span<float> head);

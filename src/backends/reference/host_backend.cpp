@@ -1,6 +1,7 @@
 #include "backends/reference/host_backend.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/reference/emulation.h"
 #include "base/error.h"
@@ -71,8 +72,28 @@ void HostBackend::gather_outputs(const Matrix& from, const Matrix& to) {
   }
 }
 
-void HostBackend::narrow(const Matrix& from, const Matrix& to, int rows) {
-  for (int row = 0; row < rows; ++row) std::copy_n(from.row<float>(row), from.columns, to.row<float>(row));
+void HostBackend::look_up(Range tokens, const Matrix& output, FunctionRef<void(int, float*)> unpack) {
+  pool_.run(step_->rows(), [&](int row, int) {
+    const int32_t token = resolve_token(step_->tokens[row], sampled_[started_ % 2].data());
+    if (token >= tokens.begin && token < tokens.end) return unpack(token - tokens.begin, output.row<float>(row));
+    std::fill_n(output.row<float>(row), output.columns, 0.0F);
+  });
+}
+
+void HostBackend::copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) {
+  for (int row = 0; row < rows; ++row) {
+    const std::span<float> values(to.row<float>(row), from.columns);
+    std::memmove(values.data(), from.row<float>(row), values.size_bytes());
+    if (norm.weight != nullptr) normalize(norm, values);
+  }
+}
+
+void HostBackend::clear(const Matrix& matrix, int rows) {
+  for (int row = 0; row < rows; ++row) std::fill_n(matrix.row<float>(row), matrix.columns, 0.0F);
+}
+
+void HostBackend::sum_over_ranks(const Matrix& matrix, int rows) {
+  if (options_.ranks != nullptr) options_.ranks->sum(matrix, rows);
 }
 
 void HostBackend::gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) {

@@ -26,9 +26,10 @@ class HostBackend : public Backend {
   const BackendOptions& options() const { return options_; }
   ThreadPool& pool() { return pool_; }
   Routes& routes() { return routes_; }
-  // The running step, and the token of one of its rows.
+  // The running step.
   const Step& step() const { return *step_; }
-  int32_t token(int row) const { return resolve_token(step_->tokens[row], sampled_[started_ % 2].data()); }
+  // Linear::look_up() for a table of these tokens, of which `unpack(index, values)` writes a row.
+  void look_up(Range tokens, const Matrix& output, FunctionRef<void(int, float*)> unpack);
 
   Element activation_type() const override { return Element::kF32; }
   Matrix allocate(Element type, int rows, int columns) override;
@@ -46,8 +47,12 @@ class HostBackend : public Backend {
 
   void gather_outputs(const Matrix& from, const Matrix& to) override;
   void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override;
-  void narrow(const Matrix& from, const Matrix& to, int rows) override;
+  void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) override;
+  void clear(const Matrix& matrix, int rows) override;
+  void sum_over_ranks(const Matrix& matrix, int rows) override;
   void sample(const Matrix& logits) override;
+  void quantize(const Matrix& weights, const PackedMatrix& packed) override;
+  void round(const ActivationRounding& rounding, const Matrix& from, const Matrix& to, int rows) override;
   std::vector<double> time(FunctionRef<void()> ops, int runs) override;
 
  protected:

@@ -18,13 +18,14 @@ KernelTable kernels() {
   const Kernel<LinearProblem> linear = {
       kEmulation, no_objection<LinearProblem>,
       [](const Platform& platform, const LinearProblem&, const Arithmetic&) -> std::string {
-        return platform.device == Device::kCpu ? "dequantized at every call, fp64 sums"
-                                               : "dequantized to bf16 at every call, fp32 sums";
+        return fmt::format("dequantized {}at every call, fp{} sums", platform.device == Device::kCuda ? "to bf16 " : "",
+                           platform.device == Device::kCpu ? 64 : 32);
       },
       [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
         return PlainLayout(problem.scheme.weights, problem.inputs).row_bytes() * problem.outputs;
       },
       [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
+        if (platform.device == Device::kOpenCl) return kFp32Tolerance;
         return platform.device == Device::kCpu ? 1e-9 : kBf16LinearTolerance;
       }};
   const Kernel<AttentionProblem> attention = {
@@ -32,9 +33,10 @@ KernelTable kernels() {
       [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         return fmt::format("one key at a time, {} KV", to_string(problem.kv_type(arithmetic)));
       },
-      [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
+      [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> uint64_t {
         if (platform.device == Device::kCpu) return sizeof(float) * kPageTokens * problem.cached_values();
-        // A GPU pads index keys, and heads in FP8.
+        if (platform.device == Device::kOpenCl) return problem.page_bytes(arithmetic, 8);
+        // CUDA pads index keys, and heads in FP8.
         const size_t head_bytes = problem.fp8 ? round_up(problem.head_dim, 16) : sizeof(uint16_t) * problem.head_dim;
         return kPageTokens * ((problem.kv_heads + problem.value_heads()) * head_bytes +
                               sizeof(uint16_t) * round_up(problem.index.dim, 32));

@@ -40,6 +40,8 @@ class EmulatedMatrix {
     });
   }
 
+  int outputs() const { return problem_.outputs; }
+
   void dequantize(int row, float* values) const {
     for (int column = 0; column < problem_.inputs; ++column) values[column] = layout_.weight(packed_row(row), column);
   }
@@ -92,9 +94,9 @@ class EmulatedLinear : public Linear {
     }
   }
 
-  void look_up(const Matrix& output) override {
-    for (int row = 0; row < backend_.step().rows(); ++row)
-      members_[0]->dequantize(backend_.token(row), output.row<float>(row));
+  void look_up(const Matrix& output, int first_token) override {
+    backend_.look_up({first_token, first_token + members_[0]->outputs()}, output,
+                     [&](int row, float* values) { members_[0]->dequantize(row, values); });
   }
 
  private:

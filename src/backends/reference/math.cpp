@@ -11,7 +11,7 @@ double dot(std::span<const float> a, std::span<const float> b) {
   return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(), std::multiplies<double>());
 }
 
-void normalize(const RmsNorm& norm, std::span<float> values) {
+void normalize(const RowNorm& norm, std::span<float> values) {
   const double inverse = 1 / std::sqrt(dot(values, values) / values.size() + norm.epsilon);
   for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * inverse * norm.weight[i];
 }

@@ -96,6 +96,11 @@ class HostRouter : public Router {
     });
   }
 
+  void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) override {
+    backend_.clear(output, tokens);
+    combine(pair_outputs, output, tokens);
+  }
+
  private:
   HostBackend& backend_;
   Routing routing_;

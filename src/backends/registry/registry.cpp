@@ -4,6 +4,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "backends/opencl/backend.h"
 #include "backends/reference/kernels.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -14,7 +15,7 @@ namespace nybble {
 const KernelTable& kernel_table() {
   static const KernelTable kTable = [] {
     KernelTable table;
-    for (const KernelTable& rows : {cuda::kernels(), cpu::kernels(), reference::kernels()}) {
+    for (const KernelTable& rows : {cuda::kernels(), opencl::kernels(), cpu::kernels(), reference::kernels()}) {
       table.linear.insert(table.linear.end(), rows.linear.begin(), rows.linear.end());
       table.experts.insert(table.experts.end(), rows.experts.begin(), rows.experts.end());
       table.attention.insert(table.attention.end(), rows.attention.begin(), rows.attention.end());
@@ -27,25 +28,52 @@ const KernelTable& kernel_table() {
 Platform detect_platform(std::string_view device) {
   if (device == "cpu") return cpu::detect_platform();
   if (device == "cuda") return cuda::detect_platform();
-  if (device != "auto") fail("--device {} is not available; use auto, cpu or cuda", device);
+  if (device.starts_with("opencl")) return opencl::detect_platform(device);
+  if (device != "auto") fail("--device {} is not available; use auto, cpu, cuda or opencl", device);
   try {
     if (cuda::has_device()) return cuda::detect_platform();
   } catch (const Error& error) {
-    warning("running on the CPU, since the GPU cannot be used: {}", error.what());
+    warning("CUDA cannot be used: {}", error.what());
   }
+  if (std::optional<Platform> gpu = opencl::detect_gpu()) return *std::move(gpu);
   return cpu::detect_platform();
+}
+
+std::vector<FoundDevice> find_devices() {
+  std::vector<FoundDevice> found(1);
+  found.front().flag = "cuda";
+  try {
+    found.front().platform = cuda::detect_platform();
+  } catch (const Error& error) {
+    found.front().problem = error.what();
+  }
+  std::ranges::move(opencl::find_devices(), std::back_inserter(found));
+  found.push_back({"cpu", cpu::detect_platform()});
+  return found;
 }
 
 Platform named_platform(std::string_view name) {
   constexpr uint64_t kGiB = uint64_t{1} << 30;
   const auto gpu = [](const char* model, int capability, uint64_t gib) {
-    return Platform{model, Device::kCuda, "", capability, gib * kGiB};
+    return Platform{model, Device::kCuda, "", capability, gib * kGiB, kMostRanks};
+  };
+  const auto opencl = [](const char* model, uint64_t gib, uint64_t buffer_gib, Extensions extensions) {
+    return Platform{model, Device::kOpenCl, "", 0, gib * kGiB, kMostRanks, 0, "", extensions, buffer_gib * kGiB};
   };
   const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
-  const std::vector<Platform> known = {
-      gpu("h100", 90, 79),    gpu("h200", 90, 139),   gpu("a100", 80, 79), gpu("l40s", 89, 44),
-      gpu("rtx4090", 89, 23), gpu("rtx3090", 86, 23), cpu("avx2"),         cpu("avx512"),
-      cpu("avx512_vnni"),     cpu("avx512_bf16"),     cpu("neon")};
+  const std::vector<Platform> known = {gpu("h100", 90, 79),
+                                       gpu("h200", 90, 139),
+                                       gpu("a100", 80, 79),
+                                       gpu("l40s", 89, 44),
+                                       gpu("rtx4090", 89, 23),
+                                       gpu("rtx3090", 86, 23),
+                                       opencl("b60", 22, 4, {true, true, true}),
+                                       opencl("mi355x", 287, 244, {true, true, false}),
+                                       cpu("avx2"),
+                                       cpu("avx512"),
+                                       cpu("avx512_vnni"),
+                                       cpu("avx512_bf16"),
+                                       cpu("neon")};
   std::vector<std::string> names;
   for (const Platform& platform : known) {
     if (platform.name == ascii_lower(name)) return platform;
@@ -60,6 +88,7 @@ std::optional<Work> measure_ceilings(const Platform& platform, int threads, size
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
+  if (platform.device == Device::kOpenCl) return opencl::create_backend(platform, options);
   return (platform.device == Device::kCuda ? cuda::create_backend : cpu::create_backend)(platform, options);
 }
 

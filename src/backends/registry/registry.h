@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "ops/backend.h"
 #include "ops/selection.h"
@@ -14,8 +15,11 @@ namespace nybble {
 // The same in every build, so that any machine can explain any other.
 const KernelTable& kernel_table();
 
-// This machine, for a value of --device. "auto" prefers a GPU.
+// This machine, for a value of --device. "auto" prefers CUDA, then an OpenCL GPU, then the CPU.
 Platform detect_platform(std::string_view device);
+
+// Of every back end, with those that cannot be used.
+std::vector<FoundDevice> find_devices();
 
 // A machine that need not be here, for a value of --platform.
 Platform named_platform(std::string_view name);

@@ -33,7 +33,7 @@ Element read_float_element(const Setting& type, const Setting& bits) {
   return name.find("e5m2") == std::string::npos ? kE4M3 : kE5M2;
 }
 
-WeightFormat read_weights(const Setting& layer) {
+WeightFormat weights_of_layer(const Setting& layer) {
   const std::string type = layer["data_type"].keyword("int");
   if (type == "int" || type == "int_sym" || type == "int_asym") {
     return {read_integer_element(layer["bits"]), kF16, read_group(layer["group_size"], 128),
@@ -46,7 +46,7 @@ WeightFormat read_weights(const Setting& layer) {
   return {element, kF32, read_group(layer["group_size"])};
 }
 
-std::optional<ActivationRounding> read_inputs(const Setting& layer) {
+std::optional<ActivationRounding> inputs_of_layer(const Setting& layer) {
   if (layer["act_bits"].value_or(16) >= 16) return std::nullopt;
   const Setting type = layer["act_data_type"] | layer["data_type"];
   const Element element = read_float_element(type, layer["act_bits"]);
@@ -80,7 +80,7 @@ class AutoRound : public Dialect {
 
   Scheme declared_scheme(const Module& module) const override {
     const Setting layer = override_of(module.name).over(config_);
-    return {read_weights(layer), read_inputs(layer)};
+    return {weights_of_layer(layer), inputs_of_layer(layer)};
   }
 
   ModuleWeights read(TensorStore& tensors, const Module& module) const override {

@@ -12,7 +12,7 @@ namespace {
 
 using enum Element;
 
-Element read_element(const Setting& args) {
+Element element_of_args(const Setting& args) {
   const std::string type = args["type"].keyword("int");
   const Setting bits = args["num_bits"];
   if (type == "int") return bits ? read_integer_element(bits) : kInt8;
@@ -36,8 +36,9 @@ bool is_mx(const Setting& args, Element element) {
          args["group_size"].value_or(0) == kMxBlock;
 }
 
-WeightFormat read_weights(const Setting& args) {
-  WeightFormat format{.element = read_element(args), .scale = kBF16, .zero_points = !args["symmetric"].value_or(true)};
+WeightFormat weights_of_args(const Setting& args) {
+  WeightFormat format{
+      .element = element_of_args(args), .scale = kBF16, .zero_points = !args["symmetric"].value_or(true)};
   const std::string strategy = read_strategy(args);
   if (strategy == "tensor") {
     format.shared_rows = 0;
@@ -53,8 +54,8 @@ WeightFormat read_weights(const Setting& args) {
   return format;
 }
 
-ActivationRounding read_inputs(const Setting& args) {
-  const Element element = read_element(args);
+ActivationRounding inputs_of_args(const Setting& args) {
+  const Element element = element_of_args(args);
   const std::string strategy = read_strategy(args);
   if (strategy == "tensor_group") {
     if (element != kE2M1 || !args["dynamic"].is_string())
@@ -98,8 +99,8 @@ class CompressedTensors : public Dialect {
   Scheme declared_scheme(const Module& module) const override {
     const Setting group = group_of(module.name);
     if (!group["weights"]) fail("{} is stored quantized, but is a target of none of the config's groups", module.name);
-    Scheme scheme{read_weights(group["weights"])};
-    if (const Setting inputs = group["input_activations"]) scheme.activations = read_inputs(inputs);
+    Scheme scheme{weights_of_args(group["weights"])};
+    if (const Setting inputs = group["input_activations"]) scheme.activations = inputs_of_args(inputs);
     return scheme;
   }
 

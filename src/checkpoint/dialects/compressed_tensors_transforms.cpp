@@ -11,8 +11,7 @@ namespace nybble {
 namespace {
 
 // A tensor that modules share is saved under the first of them alone. Gives the module's own name if there is none.
-std::string find_shared(const TensorStore& tensors, const Module& module, const std::string& ending,
-                        const Shape& shape) {
+std::string find_shared(TensorStore& tensors, const Module& module, const std::string& ending, const Shape& shape) {
   std::string own = module.name + ending;
   if (tensors.find(own) != nullptr) return own;
   const Tensor* shared = nullptr;

@@ -108,6 +108,7 @@ ModuleWeights ModuleReader::finish() {
 
 Rotation read_rotation(const Tensor& matrix, double factor, bool transposed, const std::vector<float>& order) {
   if (matrix.bytes.empty()) return Rotation::hadamard(1);
+  matrix.fetch(matrix.bytes);
   const int size = static_cast<int>(matrix.shape[0]);
   const std::vector<float> whole = transposed || !order.empty() ? read_numbers(matrix) : std::vector<float>{};
   const auto moved = [&](int index) { return order.empty() ? size_t{1} * index : static_cast<size_t>(order[index]); };

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "checkpoint/config.h"
 #include "checkpoint/dialects/module_reader.h"
 #include "checkpoint/dialects/names.h"
 #include "checkpoint/dialects/quark_rotations.h"
@@ -16,10 +17,6 @@ using enum Element;
 
 [[noreturn]] void refuse(const Setting& setting) {
   setting.reject(fmt::format("is '{}', which is not supported", setting.as<std::string>()));
-}
-
-void require_keyword(const Setting& setting, std::string_view expected) {
-  if (setting.keyword(expected) != expected) refuse(setting);
 }
 
 bool is_unsigned(const Setting& spec) { return spec["dtype"].keyword().starts_with("uint"); }

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "base/atomic_folder.h"
 #include "base/error.h"
+#include "base/folders.h"
+#include "base/json_value.h"
 #include "base/progress.h"
 #include "base/thread_pool.h"
 #include "checkpoint/export/safetensors_writer.h"
@@ -25,14 +26,14 @@ void write_json(const fs::path& path, const Json& document) {
 void copy_companions(const fs::path& source, const fs::path& target) {
   constexpr std::array kLeftOut = {".safetensors", ".index.json", ".bin",  ".pt", ".pth",
                                    ".ckpt",        ".gguf",       ".onnx", ".h5", ".msgpack"};
-  for (const fs::path folder : {"", "additional_chat_templates"}) {
+  for (const fs::path folder : {".", "additional_chat_templates"}) {
     if (!fs::is_directory(source / folder)) continue;
     fs::create_directories(target / folder);
-    for (const fs::directory_entry& entry : fs::directory_iterator(source / folder)) {
-      const std::string name = entry.path().filename();
+    for (const std::string& name : names_in(source / folder)) {
+      const fs::path path = source / folder / name;
       const bool left_out = name == "config.json" ||
                             std::ranges::any_of(kLeftOut, [&](const char* ending) { return name.ends_with(ending); });
-      if (entry.is_regular_file() && !left_out) fs::copy_file(entry.path(), target / folder / name);
+      if (fs::is_regular_file(path) && !left_out) fs::copy_file(path, target / folder / name);
     }
   }
 }
@@ -99,6 +100,7 @@ class Exporter {
     for (size_t offset = 0; offset < tensor.bytes.size(); offset += kPieceBytes) {
       stop_if_interrupted();
       const auto piece = tensor.bytes.subspan(offset, std::min(kPieceBytes, tensor.bytes.size() - offset));
+      tensor.fetch(piece);
       writer.write(tensor.name, offset, piece);
       MappedFile::evict(piece);
     }

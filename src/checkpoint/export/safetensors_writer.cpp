@@ -2,23 +2,25 @@
 
 #include <algorithm>
 #include <functional>
-#include <nlohmann/json.hpp>
 #include <numeric>
+
+#include "base/json_value.h"
 
 namespace nybble {
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vector<Tensor> tensors) : file_(path) {
   // The format allows no gaps, and readers need alignment, so the widest types go first.
   std::ranges::stable_sort(tensors, std::greater<>(), [](const Tensor& tensor) { return dtype_bits(tensor.dtype); });
-  nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
+  Json::object_t header = {{"__metadata__", {{"format", "pt"}}}};
   for (const Tensor& tensor : tensors) {
     const uint64_t start = starts_[tensor.name] = data_bytes_;
     data_bytes_ += std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{dtype_bits(tensor.dtype)},
                                    std::multiplies<>()) /
                    8;
-    header[tensor.name] = {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, data_bytes_}}};
+    header.emplace_back(tensor.name,
+                        Json{{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, data_bytes_}}});
   }
-  std::string text = header.dump();
+  std::string text = Json(std::move(header)).dump();
   const uint64_t length = round_up(text.size(), 8);
   text.resize(length, ' ');
   file_.write(&length, sizeof length);

@@ -1,11 +1,11 @@
 #include "checkpoint/export/spelling.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <regex>
 #include <set>
 
 #include "base/error.h"
+#include "base/json_value.h"
 #include "formats/bit_strings.h"
 
 namespace nybble {
@@ -28,7 +28,7 @@ bool is_in_words(const Scheme& scheme) {
 template <typename T>
 ExportedTensor constant(std::string name, const char* dtype, Shape shape, const std::vector<T>& values) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
-  return {{std::move(name), dtype, std::move(shape)}, {bytes, bytes + sizeof(T) * values.size()}};
+  return {Tensor{std::move(name), dtype, std::move(shape)}, {bytes, bytes + sizeof(T) * values.size()}};
 }
 
 // A tensor with a line for each row of the weights. `code(panel, row, i)` is one of its `count` fields.
@@ -42,7 +42,7 @@ ExportedTensor by_rows(std::string name, const std::string& dtype, int rows, Ele
       put_fields(&bytes[row * line], field, count, [&](int i) { return code(panel, row, i); });
     return bytes;
   };
-  return {{std::move(name), dtype, {rows, words}}, {}, fill, line * kExportedRows};
+  return {Tensor{std::move(name), dtype, {rows, words}}, {}, fill, line * kExportedRows};
 }
 
 // A word holds the zero points of eight rows.
@@ -57,7 +57,7 @@ ExportedTensor zero_point_words(std::string name, int rows, int groups) {
     }
     return bytes;
   };
-  return {{std::move(name), "I32", {ceil_div(rows, 8), groups}}, {}, fill, size_t{kExportedRows / 2} * groups};
+  return {Tensor{std::move(name), "I32", {ceil_div(rows, 8), groups}}, {}, fill, size_t{kExportedRows / 2} * groups};
 }
 
 template <typename T>

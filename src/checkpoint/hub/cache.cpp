@@ -10,7 +10,9 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/interruption.h"
 #include "base/log.h"
+#include "checkpoint/hub/content_hash.h"
 
 namespace nybble::hub {
 namespace {
@@ -49,10 +51,10 @@ class WritableFile {
 
   // Where the file system has no locks, two processes write the same bytes to the same places, which does no harm.
   void lock(std::string_view name) const {
-    if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+    const auto is_taken = [&] { return ::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; };
+    if (!is_taken()) return;
     notice("waiting for another process that is downloading {}", name);
-    while (::flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) {
-    }
+    while (is_taken()) Interruption::sleep(0.05);
   }
 
   void write_at(uint64_t offset, std::string_view bytes) const {
@@ -76,6 +78,43 @@ class WritableFile {
   fs::path path_;
   int descriptor_ = -1;
 };
+
+// Brings the hash to the first `size` bytes of what is stored.
+void catch_up(ContentHash& hash, const RemoteFile& file, const fs::path& path, uint64_t size) {
+  if (hash.size() == size) return;
+  hash = ContentHash(file);
+  const MappedFile stored(path);
+  for (auto rest = stored.bytes().first(std::min<size_t>(size, stored.bytes().size())); !rest.empty();
+       Interruption::check()) {
+    const auto piece = rest.first(std::min<size_t>(rest.size(), 16 << 20));
+    stored.fetch(piece);
+    hash.add({reinterpret_cast<const char*>(piece.data()), piece.size()});
+    MappedFile::evict(piece);
+    rest = rest.subspan(piece.size());
+  }
+}
+
+// False if the whole turns out to have the wrong hash. Wrong bytes are not kept.
+bool complete_file(const fs::path& path, const RemoteFile& file, Client& client, FunctionRef<void(uint64_t)> progress) {
+  if (size_of(path) > file.size) fs::remove(path);
+  const WritableFile partial(path);
+  ContentHash hash(file);
+  const bool right_size = client.download(file, fs::file_size(path), [&](uint64_t offset, std::string_view bytes) {
+    catch_up(hash, file, path, offset);
+    partial.write_at(offset, bytes);
+    hash.add(bytes);
+    progress(offset + bytes.size());
+  });
+  if (!right_size) {
+    fs::remove(path);
+    fail("the server sent something other than the {} bytes of {}", file.size, file.name);
+  }
+  partial.flush();
+  catch_up(hash, file, path, file.size);
+  if (hash.matches()) return true;
+  fs::remove(path);
+  return false;
+}
 
 }  // namespace
 
@@ -119,19 +158,13 @@ void Snapshot::store(const RemoteFile& file, Client& client, FunctionRef<void(ui
   const WritableFile guard(repository_.parent_path() / ".locks" / repository_.filename() / (file.etag + ".lock"));
   guard.lock(file.name);
 
-  if (size_of(blob_path(file)) != file.size) {
+  if (size_of(blob_path(file)) != file.size && state(file.name) != State::kCached) {
     const fs::path path = partial_path(file);
-    if (size_of(path) > file.size) fs::remove(path);
-    const WritableFile partial(path);
-    const bool right_size = client.download(file, fs::file_size(path), [&](uint64_t offset, std::string_view bytes) {
-      partial.write_at(offset, bytes);
-      progress(offset + bytes.size());
-    });
-    if (!right_size) {
-      fs::remove(path);
-      fail("the server sent something other than the {} bytes of {}", file.size, file.name);
+    // The fault may lie in what an earlier run left, or in one bad transfer.
+    for (int attempt = 1; !complete_file(path, file, client, progress); ++attempt) {
+      if (attempt == 2) fail("{} arrived twice with another hash than {}, so it was not kept", file.name, file.etag);
+      notice("{} has the wrong hash, and is downloaded again", file.name);
     }
-    partial.flush();
     fs::rename(path, blob_path(file));
   }
   progress(file.size);
@@ -139,7 +172,9 @@ void Snapshot::store(const RemoteFile& file, Client& client, FunctionRef<void(ui
   if (state(file.name) == State::kCached) return;
   fs::create_directories(folder());
   fs::remove(folder() / file.name);  // a link whose blob was deleted
-  fs::create_symlink(fs::path("../../blobs") / file.etag, folder() / file.name);
+  std::error_code no_links;
+  fs::create_symlink(fs::path("../../blobs") / file.etag, folder() / file.name, no_links);
+  if (no_links) fs::rename(blob_path(file), folder() / file.name);  // as huggingface_hub does on such a file system
 }
 
 void Snapshot::record_absent(const std::string& name) const {

@@ -3,11 +3,14 @@
 #include <curl/curl.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <exception>
 
 #include "base/error.h"
+#include "base/interruption.h"
+#include "base/log.h"
 #include "base/strings.h"
 
 namespace nybble::hub {
@@ -15,6 +18,7 @@ namespace {
 
 constexpr int kMaxRedirects = 10;
 constexpr int kConnectSeconds = 15;
+constexpr std::array kPassingStatuses = {408, 429, 500, 502, 503, 504};
 constexpr uint64_t kMaxFileBytes = uint64_t{1} << 50;  // so that sizes can be added up
 
 std::string url_encode(std::string_view text) {
@@ -57,7 +61,36 @@ struct Receiver {
       return 0;
     }
   }
+
+  // Comes at least once a second, also while nothing arrives.
+  static int poll(void* context, curl_off_t /*total*/, curl_off_t /*done*/, curl_off_t /*total*/, curl_off_t /*sent*/) {
+    try {
+      Interruption::check();
+      return 0;
+    } catch (...) {
+      static_cast<Receiver*>(context)->error = std::current_exception();
+      return 1;
+    }
+  }
 };
+
+bool may_pass(CURLcode code) {
+  constexpr std::array kCodes = {
+      CURLE_COULDNT_RESOLVE_PROXY, CURLE_COULDNT_RESOLVE_HOST, CURLE_COULDNT_CONNECT,    CURLE_HTTP2,
+      CURLE_HTTP2_STREAM,          CURLE_PARTIAL_FILE,         CURLE_OPERATION_TIMEDOUT, CURLE_SSL_CONNECT_ERROR,
+      CURLE_GOT_NOTHING,           CURLE_SEND_ERROR,           CURLE_RECV_ERROR};
+  return std::ranges::count(kCodes, code) > 0;
+}
+
+// The hub writes its limit as `RateLimit: "resolvers";r=0;t=55`.
+double asked_wait(CURL* curl) {
+  const std::string limit = header(curl, "ratelimit");
+  if (const size_t at = limit.find("t="); status_of(curl) == 429 && at != std::string::npos)
+    return static_cast<double>(leading_number(limit.substr(at + 2)).value_or(0));
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+  return static_cast<double>(seconds);
+}
 
 // Where the latest response's body starts in a file of `size` bytes. Nothing if it says that it is of another file,
 // as a proxy's log-in page would.
@@ -93,6 +126,8 @@ Client::Client(std::string id, HubOptions options)
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
   curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::receive);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Receiver::poll);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
   if (!options_.ca_bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
 }
 
@@ -100,6 +135,7 @@ Client::Reply Client::request(const std::string& revision, const std::string& na
   CURL* curl = curl_.get();
   Receiver receiver{curl, body};
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &receiver);
   curl_easy_setopt(curl, body != nullptr ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
   curl_easy_setopt(curl, CURLOPT_RANGE, offset > 0 ? fmt::format("{}-", offset).c_str() : nullptr);
 
@@ -111,8 +147,9 @@ Client::Reply Client::request(const std::string& revision, const std::string& na
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, send_token ? options_.token.c_str() : nullptr);
     curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
     const CURLcode code = curl_easy_perform(curl);
+    has_answered_ |= status_of(curl) != 0;
     if (receiver.error) std::rethrow_exception(receiver.error);
-    if (code != CURLE_OK) return {.failure = curl_easy_strerror(code)};
+    if (code != CURLE_OK) return {.failure = curl_easy_strerror(code), .may_pass = may_pass(code)};
 
     reply.status = status_of(curl);
     for (const char* key : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-error-code", "x-error-message"}) {
@@ -124,11 +161,27 @@ Client::Reply Client::request(const std::string& revision, const std::string& na
     if (next == nullptr || (body == nullptr && !reply.headers["x-linked-size"].empty())) {
       for (const char* key : {"etag", "content-length"}) reply.headers[key] = header(curl, key);
       if (next != nullptr) reply.status = 200;
+      reply.may_pass = std::ranges::count(kPassingStatuses, reply.status) > 0;
+      reply.asked_wait = asked_wait(curl);
       return reply;
     }
     url = next;
   }
   return {.failure = "too many redirects"};
+}
+
+bool Client::back_off(const Reply& reply, const std::string& name, int retries) const {
+  constexpr double kLongestWait = 300;  // the window of the hub's rate limits
+  // A host that has never answered is more likely out of reach than busy.
+  const int most = has_answered_ ? options_.retries : std::min(options_.retries, 1);
+  if (!reply.may_pass || retries >= most || reply.asked_wait > kLongestWait) return false;
+  const double seconds = std::max(reply.asked_wait, options_.first_wait_seconds * (1 << retries));
+  if (has_answered_) {
+    notice("asking for {} again in {:g} s, after: {}", name, seconds,
+           reply.failure.empty() ? fmt::format("HTTP status {}", reply.status) : reply.failure);
+  }
+  Interruption::sleep(seconds);
+  return true;
 }
 
 void Client::check(Reply& reply, const std::string& revision, const std::string& name) const {
@@ -149,6 +202,7 @@ void Client::check(Reply& reply, const std::string& revision, const std::string&
 
 std::optional<RemoteFile> Client::find(const std::string& revision, const std::string& name) {
   Reply reply = request(revision, name);
+  for (int retries = 0; back_off(reply, name, retries); ++retries) reply = request(revision, name);
   const std::string& code = reply.headers["x-error-code"];
   if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
   check(reply, revision, name);
@@ -168,7 +222,7 @@ std::optional<RemoteFile> Client::find(const std::string& revision, const std::s
 }
 
 bool Client::download(const RemoteFile& file, uint64_t offset, Sink sink) {
-  while (offset < file.size) {
+  for (int retries = 0; offset < file.size;) {
     std::optional<uint64_t> position;
     bool overlong = false;
     const auto receive = [&](std::string_view bytes) {
@@ -187,11 +241,13 @@ bool Client::download(const RemoteFile& file, uint64_t offset, Sink sink) {
     const Body body = receive;
     Reply reply = request(file.commit, file.name, offset, &body);
     if (overlong) return false;
-    if (reply.failure.empty() || position.value_or(0) <= offset) {
+    if (!reply.failure.empty() && position.value_or(0) > offset) {
+      offset = *position;
+      retries = 0;
+    } else if (!back_off(reply, file.name, retries++)) {
       check(reply, file.commit, file.name);
       return position == file.size;
     }
-    offset = *position;
   }
   return true;
 }

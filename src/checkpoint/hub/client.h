@@ -34,7 +34,7 @@ class Client {
   std::optional<RemoteFile> find(const std::string& revision, const std::string& name);
 
   // Delivers the file from `offset`, or from earlier if the server cannot resume. A broken connection is taken up
-  // again as long as that gains something. False if the server's bytes turn out not to be of the announced size.
+  // again at once if it gained something. False if the server's bytes turn out not to be of the announced size.
   bool download(const RemoteFile& file, uint64_t offset, Sink sink);
 
  private:
@@ -42,16 +42,21 @@ class Client {
     long status = 0;
     std::string failure;                         // why the exchange broke off, if it did
     std::map<std::string, std::string> headers;  // over all redirects; the first of a name counts
+    bool may_pass = false;                       // the same request may succeed later
+    double asked_wait = 0;                       // seconds, by the server
   };
   using Body = FunctionRef<bool(std::string_view)>;  // false stops the transfer
 
   // A GET from `offset` on, or a HEAD if there is no `body`.
   Reply request(const std::string& revision, const std::string& name, uint64_t offset = 0, const Body* body = nullptr);
+  // Whether to ask again, after a wait, when so many retries have gained nothing.
+  bool back_off(const Reply& reply, const std::string& name, int retries) const;
   void check(Reply& reply, const std::string& revision, const std::string& name) const;
 
   std::string id_;
   HubOptions options_;
   std::unique_ptr<void, void (*)(void*)> curl_;
+  bool has_answered_ = false;
 };
 
 }  // namespace nybble::hub

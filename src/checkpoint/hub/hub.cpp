@@ -157,7 +157,9 @@ fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& op
          options.cache.string(), missing);
   }
   try {
-    return download(id, fetch, options);
+    HubOptions own = options;
+    if (missing.empty()) own.retries = 0;
+    return download(id, fetch, own);
   } catch (const std::runtime_error& error) {
     if (!missing.empty()) throw;
     warning("using the cached files, which may lack optional ones: {}", error.what());
@@ -171,7 +173,8 @@ fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, cons
   const std::string& name = directory_or_hub_id;
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
-  if (fs::is_directory(status)) return name;
+  // Without a last slash: libstdc++ 12 frees twice if it runs out of memory while it appends to such a path.
+  if (fs::is_directory(status)) return name.substr(0, std::max<size_t>(1, name.find_last_not_of('/') + 1));
   if (fs::exists(status)) fail("{} is not a directory: name the folder that holds config.json", name);
   if (!is_plain_path(name, 2) || name.find("--") != std::string::npos) {
     fail("'{}' is not a directory ({}), nor a hub id such as owner/name", name, error.message());

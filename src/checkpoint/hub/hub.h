@@ -12,9 +12,13 @@ struct HubOptions {
   std::string token;
   bool offline = false;
   std::string revision = "main";
-  std::string ca_bundle;     // empty for the system's
-  int timeout_seconds = 30;  // how long the server may stay silent
+  std::string ca_bundle;            // empty for the system's
+  int timeout_seconds = 30;         // how long the server may stay silent
+  int retries = 5;                  // of a request that may pass later
+  double first_wait_seconds = 0.5;  // which doubles with each retry
 
+  // Drops the white space that a file or a paste brings along.
+  void set_token(std::string text);
   // Reads the variables and the token file that huggingface_hub reads.
   static HubOptions from_environment();
 };

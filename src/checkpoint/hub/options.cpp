@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/machine.h"
-#include "base/strings.h"
 #include "checkpoint/hub/hub.h"
 
 namespace nybble {
@@ -32,6 +31,11 @@ std::string stored_token(const fs::path& file) {
 
 }  // namespace
 
+void HubOptions::set_token(std::string text) {
+  std::erase_if(text, [](unsigned char c) { return std::isspace(c); });
+  token = std::move(text);
+}
+
 HubOptions HubOptions::from_environment() {
   HubOptions options;
   options.endpoint = variable({"HF_ENDPOINT"}, options.endpoint);
@@ -39,12 +43,13 @@ HubOptions HubOptions::from_environment() {
   options.cache =
       environment_path("HF_HUB_CACHE").value_or(environment_path("HUGGINGFACE_HUB_CACHE").value_or(home / "hub"));
 
-  options.token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (options.token.empty()) options.token = stored_token(environment_path("HF_TOKEN_PATH").value_or(home / "token"));
-  std::erase_if(options.token, [](unsigned char c) { return std::isspace(c); });
+  if (!environment_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+    const std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+    options.set_token(token.empty() ? stored_token(environment_path("HF_TOKEN_PATH").value_or(home / "token")) : token);
+  }
 
-  const std::string offline = ascii_lower(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  options.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  options.offline =
+      environment_flag(environment_variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
   options.ca_bundle = variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE"});
   const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
   if (timeout > 0) options.timeout_seconds = static_cast<int>(std::min(timeout, 86'400L));

@@ -91,7 +91,7 @@ std::vector<float> Bench::run(Attention& kernel, const AttentionLayer& layer, co
   kernel.allocate_cache(ceil_div(kBenchContext, kPageTokens));
   int position = 0;
   for (const int count : kAttentionSteps) {
-    Step step{std::vector<int32_t>(count), {{.rows = count, .first_position = position}}};
+    Step step{.tokens = std::vector<int32_t>(count), .sequences = {{.rows = count, .first_position = position}}};
     const int pages = ceil_div(position + count, kPageTokens);
     for (int i = 0; i < (layer.kv_kind + 1) * pages; ++i) step.pages.push_back(i % pages);
     const std::span<float> own =

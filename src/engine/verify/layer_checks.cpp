@@ -187,7 +187,7 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
   // Both must get the same weights, even if they are random.
   options.dummy_weights = false;
   const Bench device(platform, options, recording);
-  options.bf16_queries = platform.device != Device::kCpu;
+  options.bf16_queries = platform.activation_type() == Element::kBF16;
   const Bench host({.name = "the host"}, options, recording);
 
   std::vector<LayerCheck> checks;

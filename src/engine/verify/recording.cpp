@@ -35,7 +35,7 @@ class RecordedLinear : public Linear {
     recorder_.record(input);
     kernel_->apply(input, output, rows);
   }
-  void look_up(const Matrix& output) override { kernel_->look_up(output); }
+  void look_up(const Matrix& output, int first_token) override { kernel_->look_up(output, first_token); }
 
  private:
   std::unique_ptr<Linear> kernel_;

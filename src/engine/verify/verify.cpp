@@ -55,6 +55,9 @@ bool rounds_activations(const Model& model) {
 
 Verification verify_model(const std::filesystem::path& folder, const Platform& platform, EngineOptions engine_options,
                           const VerifyOptions& options, const KernelLoader& loader) {
+  if (engine_options.offload_bytes > 0) fail("verify checks the kernels of one device; leave out --cpu-offload-gb");
+  if (engine_options.ranks.under_mpirun) fail("verify runs on one machine, so not under mpirun");
+  engine_options.speculation = {};
   // The opening must be one step, and a prefill.
   if (auto& rows = engine_options.max_num_batched_tokens) rows = std::max(*rows, kOpeningTokens);
   engine_options.scores = true;
@@ -73,15 +76,15 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
     floats.checkpoint = {.config_overrides = floats.checkpoint.config_overrides, .dummy = floats.checkpoint.dummy};
     floats.kernels = {};
     float_plan = make_plan(*options.against, platform, floats);
-    if (float_plan->model->vocabulary != plan.model->vocabulary) {
-      fail("--against names a model with a vocabulary of {}, not {}", float_plan->model->vocabulary,
-           plan.model->vocabulary);
+    if (float_plan->model->main.vocabulary != plan.model->main.vocabulary) {
+      fail("--against names a model with a vocabulary of {}, not {}", float_plan->model->main.vocabulary,
+           plan.model->main.vocabulary);
     }
   }
 
   std::vector<int32_t> tokens = options.text;
   for (int i = 0; options.text.empty() && i < kOpeningTokens; ++i)
-    tokens.push_back(random_bits(1, i) % plan.model->vocabulary);
+    tokens.push_back(random_bits(1, i) % plan.model->main.vocabulary);
   tokens.resize(std::min<size_t>(tokens.size(), options.continues ? std::min(kOpeningTokens, length / 2) : length));
   const int opening = std::min<int>(kOpeningTokens, tokens.size());
 

@@ -80,6 +80,16 @@ class AnswerConstraint final : public TokenConstraint {
     }
   }
 
+  void mark() override {
+    marked_stage_ = stage_;
+    matcher_.mark();
+  }
+
+  void rewind() override {
+    stage_ = std::move(marked_stage_);
+    matcher_.rewind();
+  }
+
  private:
   using enum ReplyStage::Kind;
 
@@ -87,6 +97,7 @@ class AnswerConstraint final : public TokenConstraint {
 
   std::shared_ptr<const AnswerGrammar> answer_;
   ReplyStage stage_;
+  ReplyStage marked_stage_;
   ValueMatcher matcher_;
 };
 

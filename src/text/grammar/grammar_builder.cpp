@@ -1,6 +1,6 @@
 #include "text/grammar/grammar_builder.h"
 
-#include <nlohmann/json.hpp>
+#include "base/json_value.h"
 
 namespace nybble {
 namespace {

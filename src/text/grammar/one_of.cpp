@@ -1,8 +1,8 @@
 #include "text/grammar/one_of.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "text/grammar/schema_facts.h"
 
 namespace nybble {

@@ -1,9 +1,9 @@
 #include "text/grammar/schema_cases.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <ranges>
 
+#include "base/json_value.h"
 #include "text/grammar/schema_facts.h"
 
 namespace nybble {

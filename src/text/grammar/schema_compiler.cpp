@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "text/grammar/one_of.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/schema_facts.h"

@@ -1,8 +1,8 @@
 #include "text/grammar/schema_document.h"
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "base/strings.h"
 
 namespace nybble {

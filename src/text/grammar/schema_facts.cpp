@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "text/grammar/string_formats.h"
 
 namespace nybble {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "text/grammar/reasoning_routes.h"
 #include "text/grammar/tool_schemas.h"
@@ -92,6 +93,16 @@ class CallConstraint final : public TokenConstraint {
     }
   }
 
+  void mark() override {
+    marked_ = std::tie(stage_, header_, in_call_);
+    matcher_.mark();
+  }
+
+  void rewind() override {
+    std::tie(stage_, header_, in_call_) = std::move(marked_);
+    matcher_.rewind();
+  }
+
  private:
   void open_call() {
     if (!calls_->header) {
@@ -113,6 +124,7 @@ class CallConstraint final : public TokenConstraint {
   ReplyStage stage_;
   std::optional<std::string> header_;  // with a space for each special token
   bool in_call_ = false;
+  std::tuple<ReplyStage, std::optional<std::string>, bool> marked_;
 };
 
 std::unique_ptr<TokenConstraint> CallGrammar::start(std::span<const int32_t> prompt) const {

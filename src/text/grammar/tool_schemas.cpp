@@ -1,8 +1,8 @@
 #include "text/grammar/tool_schemas.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/json_value.h"
 #include "text/grammar/schema_compiler.h"
 #include "text/grammar/schema_document.h"
 

@@ -72,7 +72,11 @@ size_t ValueMatcher::walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask
 
 void ValueMatcher::make_room(std::span<StateId> kept) {
   if (!machine_.is_full()) return;
-  machine_.forget_all_but(kept);
+  std::vector<StateId> all(kept.begin(), kept.end());
+  if (marked_ != ByteMachine::kRefused) all.push_back(marked_);
+  machine_.forget_all_but(all);
+  std::copy_n(all.begin(), kept.size(), kept.begin());
+  if (marked_ != ByteMachine::kRefused) marked_ = all.back();
   masks_.clear();
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "text/grammar/byte_machine.h"
@@ -21,6 +22,8 @@ class ValueMatcher {
   // Allows the tokens that go on with the value, and `closers` if it is complete.
   void fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers);
   void accept(int32_t token);
+  void mark() { marked_ = state_; }
+  void rewind() { state_ = std::exchange(marked_, ByteMachine::kRefused); }
 
  private:
   using StateId = ByteMachine::StateId;
@@ -33,6 +36,7 @@ class ValueMatcher {
   std::span<const int32_t> end_tokens_;
   ByteMachine machine_;
   StateId state_ = ByteMachine::kRefused;
+  StateId marked_ = ByteMachine::kRefused;
   std::map<StateId, std::vector<uint32_t>> masks_;
 };
 

@@ -11,13 +11,13 @@
 namespace nybble {
 namespace {
 
-constexpr std::string_view kStart = "<|start|>";
-constexpr std::string_view kChannel = "<|channel|>";
-constexpr std::string_view kConstrain = "<|constrain|>";
-constexpr std::string_view kMessage = "<|message|>";
-constexpr std::string_view kEnd = "<|end|>";
-constexpr std::array<std::string_view, 7> kTags = {kStart, kChannel,   kConstrain,  kMessage,
-                                                   kEnd,   "<|call|>", "<|return|>"};
+constexpr std::string_view kStartTag = "<|start|>";
+constexpr std::string_view kChannelTag = "<|channel|>";
+constexpr std::string_view kConstrainTag = "<|constrain|>";
+constexpr std::string_view kMessageTag = "<|message|>";
+constexpr std::string_view kEndTag = "<|end|>";
+constexpr std::array<std::string_view, 7> kTags = {kStartTag, kChannelTag, kConstrainTag, kMessageTag,
+                                                   kEndTag,   "<|call|>",  "<|return|>"};
 
 // No header is this long, so the model has left out <|message|>.
 constexpr size_t kMaxHeaderBytes = 256;
@@ -71,14 +71,14 @@ class Harmony final : public Markup {
   std::span<const std::string_view> tags() const override { return kTags; }
 
   ReplyPiece read_tag(std::string_view tag) override {
-    if (tag == kMessage) return in_header_ ? start_body(false) : ReplyPiece{part_};
-    if (tag == kChannel) {
+    if (tag == kMessageTag) return in_header_ ? start_body(false) : ReplyPiece{part_};
+    if (tag == kChannelTag) {
       in_header_ = true;
       note_function(header_);
       // Whatever stands in the place of the role must not hide the channel.
       header_.resize(header_.size() - parse_header(header_).rest.size());
     }
-    if (tag == kChannel || tag == kConstrain) return read_text(in_header_ ? " " : "");
+    if (tag == kChannelTag || tag == kConstrainTag) return read_text(in_header_ ? " " : "");
     ReplyPiece piece = end_turn();
     in_header_ = true;
     return piece;
@@ -101,7 +101,7 @@ class Harmony final : public Markup {
  private:
   // The prompt holds the start of the first header, if not more.
   void read_prompt(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
-    const auto last_start = std::find(prompt.rbegin(), prompt.rend(), tokenizer.find(kStart));
+    const auto last_start = std::find(prompt.rbegin(), prompt.rend(), tokenizer.find(kStartTag));
     if (last_start == prompt.rend()) {
       in_header_ = prompt_ends_with(tokenizer, prompt, "<|start|>assistant");
       return;
@@ -148,7 +148,7 @@ class Harmony final : public Markup {
 }  // namespace
 
 bool speaks_harmony(const Tokenizer& tokenizer) {
-  return std::ranges::all_of(std::array{kStart, kChannel, kMessage, kEnd},
+  return std::ranges::all_of(std::array{kStartTag, kChannelTag, kMessageTag, kEndTag},
                              [&](std::string_view tag) { return tokenizer.find(tag).has_value(); });
 }
 

@@ -11,14 +11,14 @@ namespace nybble::jinja {
 namespace {
 
 // Python's attributes of each kind, whether or not we can call them.
-constexpr std::string_view kStringMethods =
+constexpr std::string_view kStringAttributes =
     " capitalize casefold center count encode endswith expandtabs find format format_map index isalnum isalpha isascii"
     " isdecimal isdigit isidentifier islower isnumeric isprintable isspace istitle isupper join ljust lower lstrip"
     " maketrans partition removeprefix removesuffix replace rfind rindex rjust rpartition rsplit rstrip split"
     " splitlines startswith strip swapcase title translate upper zfill ";
-constexpr std::string_view kDictMethods = " copy fromkeys get items keys values ";
-constexpr std::string_view kListMethods = " copy count index ";
-constexpr std::string_view kTupleMethods = " count index ";
+constexpr std::string_view kDictAttributes = " copy fromkeys get items keys values ";
+constexpr std::string_view kListAttributes = " copy count index ";
+constexpr std::string_view kTupleAttributes = " count index ";
 constexpr std::string_view kNumberAttributes =
     " as_integer_ratio bit_count bit_length conjugate denominator from_bytes fromhex hex imag is_integer numerator real"
     " to_bytes ";
@@ -39,13 +39,13 @@ std::optional<Value> find_attribute(const Value& subject, const Value& name) {
   };
   switch (subject.kind()) {
     case Kind::kString:
-      return method_among(kStringMethods);
+      return method_among(kStringAttributes);
     case Kind::kDict:
-      return is_listed(name.view(), kDictChangers) ? Value::undefined(name) : method_among(kDictMethods);
+      return is_listed(name.view(), kDictChangers) ? Value::undefined(name) : method_among(kDictAttributes);
     case Kind::kList:
-      return method_among(kListMethods);
+      return method_among(kListAttributes);
     case Kind::kTuple:
-      return method_among(kTupleMethods);
+      return method_among(kTupleAttributes);
     case Kind::kNamespace: {
       const Value* found = subject.object<Dict>().find(name);
       return found == nullptr ? std::nullopt : std::optional(*found);

@@ -138,7 +138,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
 }
 
 ChatTemplate ChatTemplate::load(const fs::path& model_folder, std::string_view source) {
-  return ChatTemplate({{.usual = Program(source, "chat template")}, read_special_tokens(model_folder)});
+  return ChatTemplate({Programs{.usual = Program(source, "chat template")}, read_special_tokens(model_folder)});
 }
 
 Prompt ChatTemplate::render(const Json& request) const {

@@ -10,7 +10,7 @@ namespace {
 
 using Form = Expression::Form;
 
-constexpr int kMaxDepth = 100;
+constexpr int kMaxExpressionDepth = 100;
 
 struct Spelling {
   std::string_view word;
@@ -45,7 +45,7 @@ std::optional<Operator> take_operator(TokenReader& tokens, int precedence) {
 // A chain such as a.b.c grows the tree without any recursion of the parser.
 void attach(Expression& parent, Expression operand) {
   parent.height = std::max(parent.height, operand.height + 1);
-  if (parent.height > kMaxDepth) fail("an expression nests more than {} levels deep", kMaxDepth);
+  if (parent.height > kMaxExpressionDepth) fail("an expression nests more than {} levels deep", kMaxExpressionDepth);
   parent.operands.push_back(std::move(operand));
 }
 
@@ -92,7 +92,7 @@ Expression ExpressionParser::expression_list(bool allow_inline_if) {
 Expression ExpressionParser::target_list() { return comma_list(&ExpressionParser::target); }
 
 Expression ExpressionParser::target() {
-  const Nesting nesting(depth_, kMaxDepth);
+  const Nesting nesting(depth_, kMaxExpressionDepth);
   if (tokens_.skip("(")) {
     Expression inner = target_list();
     tokens_.expect(")");
@@ -105,7 +105,7 @@ Expression ExpressionParser::target() {
 }
 
 Expression ExpressionParser::expression() {
-  const Nesting nesting(depth_, kMaxDepth);
+  const Nesting nesting(depth_, kMaxExpressionDepth);
   Expression result = disjunction();
   while (tokens_.skip("if")) {
     result = wrap(Form::kConditional, std::move(result));
@@ -128,7 +128,7 @@ Expression ExpressionParser::connective(std::string_view word, Form form, Rule o
 
 Expression ExpressionParser::negation() {
   if (!tokens_.skip("not")) return operation(kComparing);
-  const Nesting nesting(depth_, kMaxDepth);
+  const Nesting nesting(depth_, kMaxExpressionDepth);
   return wrap(Form::kNot, negation());
 }
 
@@ -147,7 +147,7 @@ Expression ExpressionParser::operation(int precedence) {
 
 Expression ExpressionParser::signed_operand() {
   if (!tokens_.at("-") && !tokens_.at("+")) return postfix(primary());
-  const Nesting nesting(depth_, kMaxDepth);
+  const Nesting nesting(depth_, kMaxExpressionDepth);
   const Form form = tokens_.take().text == "-" ? Form::kMinus : Form::kPlus;
   return wrap(form, signed_operand());
 }

@@ -13,7 +13,7 @@ namespace nybble::jinja {
 namespace {
 
 // Counts blocks and expressions alike. The deepest rendering fits in a megabyte of stack.
-constexpr int kMaxDepth = 600;
+constexpr int kMaxRenderDepth = 600;
 
 struct Scope {
   const Scope* outer = nullptr;
@@ -71,7 +71,7 @@ class Interpreter {
 
  private:
   Flow run(const Block& block, Scope& scope, Text& out) {
-    const Nesting nesting(depth_, kMaxDepth);
+    const Nesting nesting(depth_, kMaxRenderDepth);
     for (const Statement& statement : block.statements) {
       if (const Flow flow = run(statement, scope, out); flow != Flow::kNext) return flow;
     }
@@ -159,7 +159,7 @@ class Interpreter {
   Value evaluate(const Expression& expression, const Scope& scope) {
     using enum Expression::Form;
     line_ = expression.line;
-    const Nesting nesting(depth_, kMaxDepth);
+    const Nesting nesting(depth_, kMaxRenderDepth);
     Budget::spend(1);
     const auto operand = [&](size_t index) {
       Value value = evaluate(expression.operands[index], scope);

@@ -9,8 +9,6 @@
 namespace nybble::jinja {
 namespace {
 
-constexpr size_t kAbsent = std::string_view::npos;
-
 bool is_ascii_digit(char c) { return c >= '0' && c <= '9'; }
 bool starts_name(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
 
@@ -33,7 +31,7 @@ class Lexer {
   std::vector<Token> run() && {
     while (read_text(find_opening(position_))) {
       const char opening = peek(1);
-      if (const size_t end = match_tag(position_, "raw"); end != kAbsent) {
+      if (const size_t end = match_tag(position_, "raw"); end != std::string_view::npos) {
         read_raw(end);
         continue;
       }
@@ -65,7 +63,7 @@ class Lexer {
   }
 
   size_t find_opening(size_t from) const {
-    for (size_t i = source_.find('{', from); i != kAbsent; i = source_.find('{', i + 1)) {
+    for (size_t i = source_.find('{', from); i != std::string_view::npos; i = source_.find('{', i + 1)) {
       if (at(i + 1) == '{' || at(i + 1) == '%' || at(i + 1) == '#') return i;
     }
     return source_.size();
@@ -92,17 +90,17 @@ class Lexer {
     const bool trims = closing != "}}";
     if (at(offset) == '-' && holds(offset + 1, closing)) return skip_space(source_, offset + 3);
     if (trims && at(offset) == '+' && holds(offset + 1, closing)) return offset + 3;
-    if (!holds(offset, closing)) return kAbsent;
+    if (!holds(offset, closing)) return std::string_view::npos;
     return trims && at(offset + 2) == '\n' ? offset + 3 : offset + 2;
   }
 
   // The offset of the closing, if `offset` starts a tag that holds just this name.
   size_t match_tag(size_t offset, std::string_view name) const {
-    if (!holds(offset, "{%")) return kAbsent;
+    if (!holds(offset, "{%")) return std::string_view::npos;
     offset = skip_space(source_, skip_sign(offset + 2));
-    if (!holds(offset, name)) return kAbsent;
+    if (!holds(offset, name)) return std::string_view::npos;
     offset = skip_space(source_, offset + name.size());
-    return match_closing(offset, "%}") == kAbsent ? kAbsent : offset;
+    return match_closing(offset, "%}") == std::string_view::npos ? std::string_view::npos : offset;
   }
 
   void read_raw(size_t closing) {
@@ -110,7 +108,7 @@ class Lexer {
     if (at(closing) == '+') fail("'raw' cannot end in '+%}}'");
     move_to(at(closing) == '%' ? closing + 2 : match_closing(closing, "%}"));
     size_t opening = find_opening(position_);
-    while ((closing = match_tag(opening, "endraw")) == kAbsent) {
+    while ((closing = match_tag(opening, "endraw")) == std::string_view::npos) {
       if (opening == source_.size()) fail("'raw' has no 'endraw'");
       opening = find_opening(opening + 1);
     }
@@ -120,7 +118,7 @@ class Lexer {
 
   void skip_comment() {
     for (size_t offset = position_; offset < source_.size(); ++offset) {
-      if (const size_t end = match_closing(offset, "#}"); end != kAbsent) return move_to(end);
+      if (const size_t end = match_closing(offset, "#}"); end != std::string_view::npos) return move_to(end);
     }
     fail("a comment is not closed");
   }
@@ -131,7 +129,7 @@ class Lexer {
     for (int open_braces = 0;;) {
       move_to(skip_space(source_, position_));
       if (position_ == source_.size()) fail("expected '{}', not the end of the template", closing);
-      if (const size_t end = match_closing(position_, closing); end != kAbsent && open_braces == 0) {
+      if (const size_t end = match_closing(position_, closing); end != std::string_view::npos && open_braces == 0) {
         add(is_tag ? TokenKind::kTagEnd : TokenKind::kOutputEnd, closing);
         return move_to(end);
       }
@@ -189,7 +187,7 @@ class Lexer {
     constexpr std::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     const char c = source_[offset++];
     if (c == '\n') return "";
-    if (const size_t known = kLetters.find(c); known != kAbsent) return {kMeanings[known]};
+    if (const size_t known = kLetters.find(c); known != std::string_view::npos) return {kMeanings[known]};
     if (c == 'N' || (c & 0x80) != 0) fail("a backslash before 'N' or a character past ASCII is not supported");
     const bool is_octal = c >= '0' && c <= '7';
     if (!is_octal && c != 'x' && c != 'u' && c != 'U') return {'\\', c};

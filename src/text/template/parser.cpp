@@ -10,9 +10,7 @@
 namespace nybble::jinja {
 namespace {
 
-using Form = Statement::Form;
-
-constexpr int kMaxDepth = 100;
+constexpr int kMaxBlockDepth = 100;
 
 class Parser {
  public:
@@ -20,7 +18,7 @@ class Parser {
 
   // Stops before the name of one of the closing tags, the last of which ends the construct. With none, reads all.
   Block block(std::initializer_list<std::string_view> closings) {
-    const Nesting nesting(depth_, kMaxDepth);
+    const Nesting nesting(depth_, kMaxBlockDepth);
     Block result;
     while (tokens_.peek().kind != TokenKind::kEnd) {
       const Token& token = tokens_.take();
@@ -56,7 +54,7 @@ class Parser {
   void read_tag(Statement& statement) {
     const std::string& name = tokens_.expect(TokenKind::kName, "the name of a tag").text;
     if (name == "break" || name == "continue") {
-      statement.form = name == "break" ? Form::kBreak : Form::kContinue;
+      statement.form = name == "break" ? Statement::Form::kBreak : Statement::Form::kContinue;
     } else if (name == "if") {
       read_if(statement);
     } else if (name == "for") {
@@ -66,10 +64,10 @@ class Parser {
     } else if (name == "macro") {
       read_macro(statement);
     } else if (name == "filter") {
-      read_capture(statement, Form::kFilter, filters(expressions_.filter(captured())), "endfilter");
+      read_capture(statement, Statement::Form::kFilter, filters(expressions_.filter(captured())), "endfilter");
     } else if (name == "generation") {
       // transformers marks the assistant's text with it, for training. It leaves the text as it is.
-      read_capture(statement, Form::kFilter, captured(), "endgeneration");
+      read_capture(statement, Statement::Form::kFilter, captured(), "endgeneration");
     } else if (name.starts_with("end") || name == "else" || name == "elif") {
       fail("the tag '{}' matches nothing here", name);
     } else {
@@ -78,9 +76,9 @@ class Parser {
   }
 
   void read_if(Statement& statement) {
-    statement.form = Form::kIf;
+    statement.form = Statement::Form::kIf;
     do {
-      Statement& branch = statement.branches.emplace_back(Statement{.form = Form::kBranch});
+      Statement& branch = statement.branches.emplace_back(Statement{.form = Statement::Form::kBranch});
       branch.value = expressions_.expression_list(false);
       branch.body = body({"elif", "else", "endif"});
     } while (tokens_.skip("elif"));
@@ -89,7 +87,7 @@ class Parser {
   }
 
   void read_for(Statement& statement) {
-    statement.form = Form::kFor;
+    statement.form = Statement::Form::kFor;
     statement.target = expressions_.target_list();
     tokens_.expect("in");
     statement.value = expressions_.expression_list(false);
@@ -102,13 +100,13 @@ class Parser {
 
   void read_set(Statement& statement) {
     statement.target = expressions_.target_list();
-    if (!tokens_.skip("=")) return read_capture(statement, Form::kSetBlock, filters(captured()), "endset");
-    statement.form = Form::kSet;
+    if (!tokens_.skip("=")) return read_capture(statement, Statement::Form::kSetBlock, filters(captured()), "endset");
+    statement.form = Statement::Form::kSet;
     statement.value = expressions_.expression_list();
   }
 
   void read_macro(Statement& statement) {
-    statement.form = Form::kMacro;
+    statement.form = Statement::Form::kMacro;
     statement.target = expressions_.variable();
     tokens_.expect("(");
     while (!tokens_.skip(")")) {
@@ -120,7 +118,7 @@ class Parser {
     tokens_.take();
   }
 
-  void read_capture(Statement& statement, Form form, Expression value, std::string_view closing) {
+  void read_capture(Statement& statement, Statement::Form form, Expression value, std::string_view closing) {
     statement.form = form;
     statement.value = std::move(value);
     statement.body = body({closing});

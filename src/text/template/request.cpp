@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_value.h"
 #include "text/template/characters.h"
 
 namespace nybble::jinja {
 namespace {
 
-constexpr int kMaxDepth = 128;
+constexpr int kMaxRequestDepth = 128;
 
 // Templates build special tokens from these, as in '<|' + role + '|>'. Any other role is the user's text.
 constexpr std::array<std::string_view, 7> kRoles = {"system", "developer", "user",   "assistant",
@@ -22,7 +22,7 @@ Value user_string(std::string_view text) {
 }
 
 Value convert(const Json& json, int depth = 0) {
-  if (depth > kMaxDepth) fail("the chat request nests more than {} levels deep", kMaxDepth);
+  if (depth > kMaxRequestDepth) fail("the chat request nests more than {} levels deep", kMaxRequestDepth);
   if (json.is_string()) return user_string(json.get_ref<const std::string&>());
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number_unsigned()) return Value::from_integer(json.get<uint64_t>());

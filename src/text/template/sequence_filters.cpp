@@ -179,7 +179,7 @@ Value items_filter(const Value& value, Arguments& /*arguments*/) {
 
 Value length(const Value& value, Arguments& /*arguments*/) { return Value::from_integer(value.length()); }
 
-constexpr Filter kFilters[] = {
+constexpr Filter kSequenceFilters[] = {
     {"length", length},
     {"count", length},
     {"list", [](const Value& value, Arguments&) -> Value { return items_of(value); }},
@@ -203,6 +203,6 @@ constexpr Filter kFilters[] = {
 
 }  // namespace
 
-const Filter* find_sequence_filter(std::string_view name) { return find_builtin(kFilters, name); }
+const Filter* find_sequence_filter(std::string_view name) { return find_builtin(kSequenceFilters, name); }
 
 }  // namespace nybble::jinja

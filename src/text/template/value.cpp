@@ -11,7 +11,7 @@
 namespace nybble::jinja {
 namespace {
 
-constexpr int kMaxDepth = 200;
+constexpr int kMaxValueDepth = 200;
 
 struct Sequence {
   Items items;
@@ -54,7 +54,7 @@ Value::Value(Dict dict) : kind_(Kind::kDict) {
 
 void Value::enclose(const Value& inner) {
   depth_ = std::max(depth_, inner.depth_ + 1);
-  if (depth_ > kMaxDepth) fail("a value nests more than {} levels deep", kMaxDepth);
+  if (depth_ > kMaxValueDepth) fail("a value nests more than {} levels deep", kMaxValueDepth);
 }
 
 Value Value::none() {

@@ -1,10 +1,10 @@
 #include "text/tokenizer/tokenizer_document.h"
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
 #include "text/tokenizer/vocabulary.h"
 
 namespace nybble {

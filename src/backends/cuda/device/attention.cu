@@ -135,6 +135,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   if (blockIdx.z >= splits) return;
   uint8_t* own = shared + warp * kDecodeWarpBytes<kChannels>;
   const auto stage_of = [&](int piece) { return shared_address(own) + piece / kWarps % (kLag + 1) * Page::kBytes; };
+  const int fresh_pages = position_of(span, row) / kPageTokens + 1 - first_fresh_key(span) / kPageTokens;
   Range last_keys;
   Range next_keys;
   const Stored* next_page =
@@ -142,7 +143,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   AttentionWarp<Stored, kChannels> state;
   if (next_page == nullptr) wait_for_last_kernel();
   for (int piece = first_piece; piece < end_piece + kLag * kWarps; piece += kWarps) {
-    if (piece == pieces.count - 1 || first_fresh_key(span) == 0) wait_for_last_kernel();
+    if (piece >= pieces.count - fresh_pages) wait_for_last_kernel();
     const Range keys = next_keys;
     if (piece < end_piece) Page::template fetch<kWarp>(next_page, keys.end, lane, stage_of(piece));
     commit_copies();

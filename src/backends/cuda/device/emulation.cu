@@ -27,12 +27,13 @@ __global__ void dequantize(const PlainWeights weights, Range range, const Weight
         row < range.end ? weights.outer_scales[source] : 1, row < range.end ? weights.bias[source] : 0};
 }
 
-__global__ void look_up(const DeviceStep step, const PlainWeights weights, const Matrix output) {
+__global__ void look_up(const DeviceStep step, const PlainWeights weights, int first_token, const Matrix output) {
   let_next_kernel_start();
   wait_for_last_kernel();
-  const int token = resolve_token(step.tokens[blockIdx.x], step.sampled);
+  const int token = resolve_token(step.tokens[blockIdx.x], step.sampled) - first_token;
+  const bool stored = token >= 0 && token < weights.outputs;
   const int input = blockIdx.y * kThreads + threadIdx.x;
-  if (input < weights.inputs) output.row<float>(blockIdx.x)[input] = weight_at(weights, token, input);
+  if (input < weights.inputs) output.row<float>(blockIdx.x)[input] = stored ? weight_at(weights, token, input) : 0;
 }
 
 // A warp for each output of a pair.
@@ -117,9 +118,9 @@ cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights
 }
 
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
-                                 const Matrix& output) {
+                                 int first_token, const Matrix& output) {
   return launch(queue, look_up, dim3(step.rows, ceil_div(weights.inputs, kThreads)), kThreads, 0, step, weights,
-                output);
+                first_token, output);
 }
 
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args) {

@@ -42,10 +42,11 @@ NYBBLE_DEVICE SequenceSpan span_of(const AttentionArgs& args, int row) {
 }
 NYBBLE_DEVICE int position_of(const SequenceSpan& span, int row) { return span.first_position + row - span.first_row; }
 
-// For a grid with a block in x for every row of the step, or only for the sequences that have a single row.
+// For a grid with a block in x for every row of the step, or only for those that attend alone.
 NYBBLE_DEVICE int row_of_block(const AttentionArgs& args) {
   if (gridDim.x == args.step.rows) return blockIdx.x;
-  return args.step.sequences[args.step.tiles[args.step.query_tiles + blockIdx.x].sequence].first_row;
+  const QueryTile tile = args.step.tiles[args.step.query_tiles + blockIdx.x];
+  return args.step.sequences[tile.sequence].first_row + tile.first;
 }
 
 // Keys before this one were written in earlier steps. A span that starts a page may be a new sequence's, whose cached

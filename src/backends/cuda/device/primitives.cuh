@@ -15,6 +15,8 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 // The least that any supported GPU gives a block.
 inline constexpr int kMostSharedBytes = 99 * 1024;
+// Over half of a Hopper multiprocessor's shared memory, so that no two blocks that ask for it share one.
+inline constexpr int kLoneBlockBytes = 114 * 1024;
 
 // Every kernel must call wait_for_last_kernel(), before it touches anything that a kernel writes.
 template <typename... Parameters, typename... Args>

@@ -179,9 +179,12 @@ cudaError_t launch_few_rows(const Queue& queue, const ProductArgs& args) {
   const int splits = 1 << bits;
   dim3 grid = BlockWork::grid(args, kTokens, kStrips);
   grid.x *= splits;
-  return launch_in_clusters(
-      queue, product_few_rows<Reader, kStrips, kRun, kTokens>, grid, splits, Shape::kWarps * kWarp,
-      Shape::kWarps * Shape::ring_bytes(args, bits) + Shape::Total::shared_bytes(splits), args, bits);
+  // Fewer blocks than multiprocessors would crowd onto those that the last kernel leaves first.
+  const bool spreads = kTokens == 8 && queue.overlaps && args.routes.tiles == nullptr && splits == 1 &&
+                       grid.x * grid.y <= queue.multiprocessors;
+  const int bytes = Shape::kWarps * Shape::ring_bytes(args, bits) + Shape::Total::shared_bytes(splits);
+  return launch_in_clusters(queue, product_few_rows<Reader, kStrips, kRun, kTokens>, grid, splits,
+                            Shape::kWarps * kWarp, std::max(bytes, spreads ? kLoneBlockBytes : 0), args, bits);
 }
 
 }  // namespace nybble::cuda

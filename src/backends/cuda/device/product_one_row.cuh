@@ -334,9 +334,9 @@ cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product, const
                            .rings_at = rings_at,
                            .sums_at = sums_at,
                            .barriers_at = barriers_at};
-  // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Asking for over half of
-  // the shared memory prevents that. A product that follows then finds room for just one block on each.
-  const int least_bytes = queue.ends_in_one_row ? 0 : 114 * 1024;
+  // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Behind a product
+  // that has kept them apart, there is room for just one block on each anyway.
+  const int least_bytes = queue.ends_in_one_row ? 0 : kLoneBlockBytes;
   const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
   auto* kernel = chains ? product_one_row<Reader, Order::kChains> : product_one_row<Reader, Order::kFastest>;
   const cudaError_t status = launch(queue, relays ? product_one_row<Reader, Order::kRelay> : kernel,

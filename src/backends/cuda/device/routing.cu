@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(kThreads) route_to_every_expert(const RouteArg
 }
 
 // A thread takes four columns of a token. Rows are padded, so the last may read past their end.
+template <bool kAdds>
 __global__ void __launch_bounds__(128)
     combine(const float* weights, int top_k, const Matrix outputs, const Matrix residual) {
   let_next_kernel_start();
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(128)
   const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (column >= residual.columns) return;
   float* sums = residual.row<float>(blockIdx.x) + column;
-  float4 sum = *reinterpret_cast<const float4*>(sums);
+  float4 sum = kAdds ? *reinterpret_cast<const float4*>(sums) : float4{};
 #pragma unroll 4
   for (int pair = blockIdx.x * top_k; pair < (blockIdx.x + 1) * top_k; ++pair) {
     const uint2 bits = *reinterpret_cast<const uint2*>(outputs.row<uint16_t>(pair) + column);
@@ -160,7 +161,9 @@ __global__ void __launch_bounds__(128)
   const float values[] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (column + i < residual.columns) sums[i] = values[i];
+    if (column + i >= residual.columns) return;
+    if (kAdds) sums[i] = values[i];
+    if (!kAdds) residual.row<uint16_t>(blockIdx.x)[column + i] = to_bf16(values[i]);
   }
 }
 
@@ -176,8 +179,8 @@ cudaError_t launch_route(const Queue& queue, const RouteArgs& args) {
 
 cudaError_t launch_combine(const Queue& queue, const DeviceRoutes& routes, int top_k, const Matrix& outputs,
                            const Matrix& residual, int tokens) {
-  return launch(queue, combine, dim3(tokens, ceil_div(residual.columns, 4 * 128)), 128, 0, routes.weights, top_k,
-                outputs, residual);
+  return launch(queue, residual.type == Element::kF32 ? combine<true> : combine<false>,
+                dim3(tokens, ceil_div(residual.columns, 4 * 128)), 128, 0, routes.weights, top_k, outputs, residual);
 }
 
 }  // namespace nybble::cuda

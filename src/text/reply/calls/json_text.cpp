@@ -2,10 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
-#include "base/json.h"
+#include "base/json_value.h"
 
 namespace nybble {
 

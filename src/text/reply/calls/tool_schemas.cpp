@@ -1,10 +1,10 @@
 #include "text/reply/calls/tool_schemas.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <span>
 #include <utility>
 
+#include "base/json_value.h"
 #include "base/strings.h"
 #include "text/reply/calls/json_text.h"
 #include "text/reply/spaces.h"

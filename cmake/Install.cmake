@@ -1,0 +1,16 @@
+if(SKBUILD)
+  install(TARGETS nybble DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS nybble_python DESTINATION nybble)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)
+
+install(TARGETS nybble)
+install(TARGETS nybble_library EXPORT nybble INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(EXPORT nybble NAMESPACE nybble:: FILE nybbleConfig.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(nybbleConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/nybbleConfigVersion.cmake DESTINATION ${package_folder})
+install(FILES LICENSE TYPE DOC)

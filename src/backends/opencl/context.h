@@ -1,0 +1,53 @@
+#pragma once
+
+#include "backends/opencl/device_step.h"
+#include "backends/opencl/limits.h"
+#include "backends/opencl/queue.h"
+#include "ops/backend.h"
+
+namespace nybble::opencl {
+
+// What the last router chose.
+class Routes {
+ public:
+  explicit Routes(Queue& queue) : queue_(queue), sort_(queue, "sort_pairs", kWideGroup) {}
+
+  void reserve(size_t pairs, int experts);
+  void renew() { is_sorted_ = false; }
+  // Fills `sorted` and `starts`, unless that is done. A few pairs are multiplied one by one, and never need it.
+  void sort(int pairs, int experts);
+
+  Buffer choices;
+  Buffer weights;
+  Buffer sorted;
+  Buffer starts;
+
+ private:
+  Queue& queue_;
+  Launcher sort_;
+  bool is_sorted_ = false;
+};
+
+// What the layers of one back end share.
+struct Context {
+  BackendOptions options;
+  ThreadPool pool;  // for repacking
+  Queue queue;
+  DeviceStep step{queue, options.limits};
+  Routes routes{queue};
+  Buffer sampled = queue.allocate(sizeof(int32_t) * options.limits.outputs);
+  Buffer prepared;  // a product's input, or attention's queries
+  Buffer spare;     // that input on its way, or the parts of attention
+  Buffer input_scales;
+  Buffer input_codes;
+  Buffer block_keys;
+  Buffer kept_blocks;
+};
+
+inline GatingArgs args_of(const Gating& gating) { return {gating.alpha, gating.limit, gating.offset}; }
+
+std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
+std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
+std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
+
+}  // namespace nybble::opencl

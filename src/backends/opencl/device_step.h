@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/opencl/queue.h"
+#include "ops/step.h"
+
+namespace nybble::opencl {
+
+// The running step, on the device and in what the host must know to launch its kernels.
+class DeviceStep {
+ public:
+  DeviceStep(Queue& queue, const StepLimits& limits);
+
+  // In one copy. The step before the last must have finished.
+  void send(const Step& step);
+
+  Buffer words;
+  StepPlaces places{};
+  int rows = 0;
+  int outputs = 0;
+  int longest_context = 0;
+  bool adjusts = false;
+  bool filters = false;
+  bool reports = false;
+
+ private:
+  Queue& queue_;
+  std::array<std::span<std::byte>, 2> staging_;
+  uint64_t sent_ = 0;
+};
+
+}  // namespace nybble::opencl

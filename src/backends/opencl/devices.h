@@ -1,0 +1,25 @@
+#pragma once
+
+#include "backends/opencl/api.h"
+#include "ops/platform.h"
+
+namespace nybble::opencl {
+
+// A device as its driver states it.
+struct DeviceFacts {
+  cl_platform_id driver = nullptr;
+  cl_device_id id = nullptr;
+  FoundDevice found;
+  bool is_gpu = false;
+  bool shares_host_memory = false;
+  bool divides_exactly = false;
+  int compute_units = 0;
+  size_t largest_group = 0;
+  uint64_t local_bytes = 0;
+  std::string newest_language;  // a value of -cl-std
+};
+
+// The one that a platform names, in this process or in another on a machine with the same devices.
+const DeviceFacts& device_of(const Platform& platform);
+
+}  // namespace nybble::opencl

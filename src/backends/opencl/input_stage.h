@@ -1,0 +1,30 @@
+#pragma once
+
+#include "backends/opencl/context.h"
+
+namespace nybble::opencl {
+
+// What a bank does to its input before the product: the norm, the transform, the rounding, and padding to whole chunks.
+class InputStage {
+ public:
+  // With `keeps_codes`, Context::input_codes and input_scales get the rounded input as integers too.
+  InputStage(Context& context, const LinearBank& bank, bool keeps_codes);
+
+  // Returns what the product is to read.
+  Rows apply(const Matrix& input, int tokens);
+
+  // Of those rows.
+  int pairs_an_input() const { return pairs_an_input_; }
+  int rounding_group() const { return args_.rounding.group; }
+
+ private:
+  Context& context_;
+  bool keeps_codes_;
+  int pairs_an_input_;
+  int rows_a_token_ = 1;
+  PrologueArgs args_{};
+  Buffer constants_;
+  std::optional<Launcher> prepare_;
+};
+
+}  // namespace nybble::opencl

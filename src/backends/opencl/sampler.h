@@ -1,0 +1,28 @@
+#pragma once
+
+#include "backends/opencl/context.h"
+
+namespace nybble::opencl {
+
+// Draws the running step's tokens into Context::sampled.
+class Sampler {
+ public:
+  explicit Sampler(Context& context);
+
+  void sample(const Matrix& logits);
+  // A TokenScores for each output.
+  const Buffer& scores() const { return scores_; }
+
+ private:
+  Context& context_;
+  Buffer states_;
+  Buffer raw_logits_;
+  Buffer scores_;
+  Launcher report_;
+  Launcher adjust_;
+  Launcher filter_;
+  Launcher draw_part_;
+  Launcher pick_;
+};
+
+}  // namespace nybble::opencl

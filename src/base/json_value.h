@@ -1,0 +1,17 @@
+#pragma once
+
+// The definition of Json. Include this, and never the library's own header.
+
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+
+// The library allocates in its destructor, which ends the process when memory is short. Our documents nest so little
+// that they can be freed by recursion.
+template <>
+inline void nybble::Json::json_value::destroy(value_t t) {
+  if (t == value_t::object) delete object;
+  if (t == value_t::array) delete array;
+  if (t == value_t::string) delete string;
+  if (t == value_t::binary) delete binary;
+}

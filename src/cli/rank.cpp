@@ -1,0 +1,39 @@
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "engine/runner.h"
+#include "ranks/leader.h"
+#include "ranks/mpi_group.h"
+
+namespace nybble::cli {
+
+void rank(const std::vector<std::string>& arguments) {
+  const auto number = [&](size_t index) { return index < arguments.size() ? std::atoi(arguments[index].c_str()) : 0; };
+  const Rank own = {number(0), number(1)};
+  if (own.index < 1 || own.index >= own.count) fail("ranks are started by -tp, not by hand");
+  ranks::LocalGroup group(own);
+  ranks::end_with_leader(group);
+  try {
+    follow(group);
+  } catch (const std::exception&) {
+    group.leave_reason(cause_of(std::current_exception()));
+    std::_Exit(1);
+  }
+}
+
+void lead_or_follow(const ModelOptions& model, FunctionRef<void()> command) {
+  const std::optional<ranks::Launch> launch = ranks::mpi_launch();
+  if (!launch || launch->rank.leads() || model.tensor_parallel_size == 1 || model.engine.ranks.leader_alone)
+    return command();
+  try {
+    // The leader's folder may be in another machine's cache.
+    const std::filesystem::path folder = model.fetch(Fetch::kConfig);
+    follow(*ranks::join_mpi(*launch), folder);
+  } catch (const std::exception&) {
+    fail("rank {} failed: {}", launch->rank.index, cause_of(std::current_exception()));
+  }
+}
+
+}  // namespace nybble::cli

@@ -1,0 +1,110 @@
+#include "embed/hosted_engine.h"
+
+#include "base/json_value.h"
+#include "base/log.h"
+#include "flags/serve_command.h"
+#include "flags/serve_environment.h"
+#include "flags/usage_error.h"
+
+namespace nybble::embed {
+
+struct HostedEngine::Call {
+  std::string unread;
+  bool has_ended = false;
+  std::optional<server::HttpResponse> response;  // absent at the end if memory was too short for one
+  std::function<void()> withdraw;
+
+  void require_success() const {
+    if (!response) throw std::bad_alloc();
+    if (response->status == 200) return;
+    throw server::ApiError(response->status,
+                           Setting::parse(response->body, "the error")["error"]["message"].as<std::string>());
+  }
+};
+
+namespace {
+
+class CallRecipient : public server::Recipient {
+ public:
+  explicit CallRecipient(std::shared_ptr<HostedEngine::Call> call) : call_(std::move(call)) {}
+  ~CallRecipient() override { call_->has_ended = true; }
+
+  void respond(server::HttpResponse response) override { call_->response = std::move(response); }
+  void overhear(std::string_view answer) override { call_->unread += answer; }
+  void on_leave(std::function<void()> callback) override { call_->withdraw = std::move(callback); }
+
+  // No job streams.
+  void begin_stream() override {}
+  void write(std::string_view /*events*/) override {}
+  void end_stream() override {}
+
+ private:
+  std::shared_ptr<HostedEngine::Call> call_;
+};
+
+}  // namespace
+
+std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>& arguments) {
+  flags::ServeCommand command = flags::parse_serve_command(arguments, flags::read_environment(environ));
+  if (command.wants_help) flags::fail_usage("`nybble serve --help` lists the flags");
+  for (const std::string& line : command.notices) notice("{}", line);
+  // The caller holds its own queue in memory anyway.
+  command.server.max_queued = std::numeric_limits<int>::max();
+  // After fork() there is no thread to join, and its locks may be held for good.
+  const auto close = [](HostedEngine* engine) {
+    if (::getpid() == engine->owner_) delete engine;
+  };
+  return {new HostedEngine(flags::ServeSetup::make(command.model, command.server), command.server), close};
+}
+
+HostedEngine::HostedEngine(flags::ServeSetup setup, const server::Options& options)
+    : model_(std::move(setup.served)),
+      engine_(std::move(setup.plan)),
+      dispatcher_(engine_, monitor_, model_, options) {}
+
+void HostedEngine::Monitor::post(std::function<void()> work) {
+  const Lock lock(mutex);
+  work();
+  changed.notify_all();
+}
+
+std::shared_ptr<HostedEngine::Call> HostedEngine::start(server::Job job) {
+  if (::getpid() != owner_) throw server::ApiError(503, "an engine does not survive fork(); open one in this process");
+  auto call = std::make_shared<Call>();
+  const Lock lock(monitor_.mutex);
+  if (const std::optional<std::string> trouble = dispatcher_.trouble()) throw server::ApiError(503, *trouble);
+  dispatcher_.start(std::move(job), std::make_shared<CallRecipient>(call), {});
+  return call;
+}
+
+void HostedEngine::cancel(Call& call) {
+  const Lock lock(monitor_.mutex);
+  if (!call.has_ended) call.withdraw();
+}
+
+bool HostedEngine::wait(Lock& lock, double seconds, FunctionRef<bool()> is_over) {
+  constexpr double kTickSeconds = 0.1;
+  for (const Stopwatch clock; !is_over();) {
+    const std::chrono::duration<double> next(std::clamp(seconds - clock.seconds(), 0.0, kTickSeconds));
+    if (monitor_.changed.wait_for(lock, next, is_over)) break;
+    dispatcher_.tick();
+    if (clock.seconds() >= seconds) return is_over();
+  }
+  return true;
+}
+
+std::optional<std::string> HostedEngine::read_answer(Call& call, double seconds) {
+  Lock lock(monitor_.mutex);
+  if (!wait(lock, seconds, [&] { return call.has_ended || !call.unread.empty(); })) return std::nullopt;
+  if (call.unread.empty()) call.require_success();
+  return std::exchange(call.unread, {});
+}
+
+std::optional<std::string> HostedEngine::read_whole(Call& call, double seconds) {
+  Lock lock(monitor_.mutex);
+  if (!wait(lock, seconds, [&] { return call.has_ended; })) return std::nullopt;
+  call.require_success();
+  return call.response->body;
+}
+
+}  // namespace nybble::embed

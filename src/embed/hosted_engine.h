@@ -1,0 +1,57 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <mutex>
+
+#include "flags/serve_setup.h"
+#include "server/dispatcher.h"
+
+namespace nybble::embed {
+
+// The server without its HTTP: an engine on a thread of its own, which any thread may give jobs and wait for.
+class HostedEngine {
+ public:
+  // One job, until its reply has been taken.
+  struct Call;
+
+  // Takes what follows `nybble serve`.
+  static std::shared_ptr<HostedEngine> open(const std::vector<std::string>& arguments);
+  HostedEngine(flags::ServeSetup setup, const server::Options& options);
+
+  const server::ServedModel& model() const { return model_; }
+  void reset_prefix_cache() { dispatcher_.loop().reset_prefix_cache(); }
+
+  // The job must not stream.
+  std::shared_ptr<Call> start(server::Job job);
+  // Does nothing to a call that has ended.
+  void cancel(Call& call);
+
+  // Both give nothing if the time runs out, and throw an ApiError if the call has failed.
+  // What the answer has gained since the last time, which is empty only at its end.
+  std::optional<std::string> read_answer(Call& call, double seconds);
+  // The JSON of the job's writer.
+  std::optional<std::string> read_whole(Call& call, double seconds);
+
+ private:
+  // Work runs on the thread that posts it, under the lock.
+  struct Monitor : server::Executor {
+    void post(std::function<void()> work) override;
+    void offload(std::function<void()> work) override { work(); }
+
+    std::recursive_mutex mutex;
+    std::condition_variable_any changed;
+  };
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  bool wait(Lock& lock, double seconds, FunctionRef<bool()> is_over);
+
+  server::ServedModel model_;
+  Engine engine_;
+  pid_t owner_ = ::getpid();
+  Monitor monitor_;
+  server::Dispatcher dispatcher_;
+};
+
+}  // namespace nybble::embed

@@ -1,0 +1,115 @@
+#include "engine/rank_messages.h"
+
+#include <cstring>
+
+#include "base/error.h"
+
+namespace nybble {
+namespace {
+
+// All ranks are one program, so values travel as their bytes.
+template <typename T>
+concept Plain = std::is_trivially_copyable_v<T>;
+
+struct Writer {
+  void operator()(const auto&... values) { (put(values), ...); }
+
+  template <typename T>
+  void put(const T& value) {
+    if constexpr (Plain<T>) {
+      message.append(reinterpret_cast<const char*>(&value), sizeof value);
+    } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
+      put(value.native());
+    } else if constexpr (Plain<typename T::value_type>) {
+      put(value.size());
+      message.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof value[0]);
+    } else {
+      put(value.size());
+      for (const auto& item : value) put(item);
+    }
+  }
+
+  std::string& message;
+};
+
+struct Reader {
+  void operator()(auto&... values) { (get(values), ...); }
+
+  template <typename T>
+  void get(T& value) {
+    if constexpr (Plain<T>) {
+      take(&value, sizeof value);
+    } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
+      value = next<std::string>();
+    } else {
+      value.resize(next<size_t>());
+      if constexpr (Plain<typename T::value_type>) {
+        take(value.data(), value.size() * sizeof value[0]);
+      } else {
+        for (auto& item : value) get(item);
+      }
+    }
+  }
+
+  template <typename T>
+  T next() {
+    T value{};
+    get(value);
+    return value;
+  }
+
+  void take(void* to, size_t bytes) {
+    if (bytes > rest.size()) fail("a message from rank 0 is cut short; are all ranks the same build?");
+    rest.remove_prefix(rest.copy(static_cast<char*>(to), bytes));
+  }
+
+  std::string_view rest;
+};
+
+void transfer_plan(auto&& visit, auto& plan) {
+  auto& [name, device, simd, capability, memory, devices, index, driver, extensions, largest_buffer] = plan.platform;
+  visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer);
+  visit(plan.backend, plan.memory.kv_kinds);
+  // Bindings, so that a new field is not forgotten.
+  auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv] = plan.options.checkpoint;
+  visit(quantization, activations, overrides, rotation, threads, dummy, fp8_kv);
+  auto& [linear, moe, attention, disabled] = plan.options.kernels;
+  visit(linear, moe, attention, disabled);
+  auto& [method, drafts, shortest, longest, folder, draft_quantization, dummy_draft] = plan.options.speculation;
+  visit(method, drafts, folder, draft_quantization, dummy_draft);
+  visit(plan.options.arithmetic, plan.options.threads, plan.options.ranks, plan.options.offload_bytes);
+}
+
+void transfer_step(auto&& visit, auto& step) {
+  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks] = step;
+  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks);
+}
+
+}  // namespace
+
+std::string write_plan(const Plan& plan) {
+  std::string message;
+  Writer write{message};
+  write(std::string(NYBBLE_VERSION), plan.options.tiles.file().value_or(""));
+  transfer_plan(write, plan);
+  return message;
+}
+
+Plan read_plan(const std::string& message) {
+  Reader read{message};
+  if (const auto version = read.next<std::string>(); version != NYBBLE_VERSION)
+    fail("rank 0 is version {}, and this program is {}", version, NYBBLE_VERSION);
+  Plan plan;
+  if (const auto tiles = read.next<std::filesystem::path>(); !tiles.empty()) plan.options.tiles = TileTable(tiles);
+  transfer_plan(read, plan);
+  return plan;
+}
+
+void write_step(const Step& step, std::string& message) {
+  message.clear();
+  transfer_step(Writer{message}, step);
+}
+
+void read_step(const std::string& message, Step& step) { transfer_step(Reader{message}, step); }
+
+}  // namespace nybble

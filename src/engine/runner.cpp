@@ -1,0 +1,115 @@
+#include "engine/runner.h"
+
+#include "backends/registry/registry.h"
+#include "base/interruption.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "engine/rank_messages.h"
+#include "ops/device_error.h"
+#include "ranks/leader.h"
+#include "ranks/mpi_group.h"
+
+namespace nybble {
+namespace {
+
+std::unique_ptr<RankGroup> lead_ranks(const Plan& plan) {
+  const RankOptions& options = plan.options.ranks;
+  if (options.count == 1 || options.leader_alone) return nullptr;
+  if (plan.platform.device != Device::kCpu && options.on_host > plan.platform.devices) {
+    warning("{} ranks share {} GPU{}, which is slower than a rank for each", options.on_host, plan.platform.devices,
+            plan.platform.devices == 1 ? "" : "s");
+  }
+  if (options.under_mpirun) return ranks::join_mpi(ranks::mpi_launch().value());
+  return ranks::start_followers(options.count, plan.options.threads, options.owns_process);
+}
+
+}  // namespace
+
+Runner::Runner(Plan plan, const KernelLoader& loader) : led_ranks_(lead_ranks(plan)), ranks_(led_ranks_.get()) {
+  if (ranks_ != nullptr) {
+    message_ = write_plan(plan);
+    ranks_->broadcast(message_);
+  }
+  load(plan, loader);
+}
+
+Runner::Runner(Plan plan, RankGroup& ranks) : ranks_(&ranks) { load(plan, {}); }
+
+Runner::~Runner() {
+  model_.reset();
+  backend_.reset();
+  try {
+    if (led_ranks_ && is_in_step_) led_ranks_->close();
+  } catch (const std::exception&) {
+    log_failure("the ranks did not end in order", std::current_exception());
+  }
+}
+
+void Runner::load(Plan& plan, const KernelLoader& loader) {
+  const auto check_ranks = [&] {
+    if (ranks_ != nullptr) ranks_->check();
+  };
+  const Interruption watch(check_ranks);
+  BackendOptions options = plan.backend;
+  const bool offloads = plan.model->offloaded_bytes > 0;
+  if (offloads) host_backend_ = create_backend(detect_platform("cpu"), options);
+  options.ranks = ranks_;
+  options.replays_steps = plan.options.offload_bytes == 0;
+  backend_ = create_backend(plan.platform, options);
+  model_ = std::move(plan.model);
+  model_->host.backend = host_backend_.get();
+  load_kernels(*model_, *backend_, loader);
+  for (const AttentionSlot& slot : model_->attentions)
+    slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
+  model_->allocate_activations(*backend_, options.limits);
+  if (ranks_ != nullptr) ranks_->meet();
+}
+
+void Runner::in_step_with_ranks(FunctionRef<void()> work) {
+  // A device may notice a dead rank before the group can say which it was.
+  constexpr double kSecondsToNameIt = 0.5;
+  if (!led_ranks_) return work();
+  try {
+    work();
+  } catch (const std::exception&) {
+    is_in_step_ = false;
+    for (const Stopwatch clock; clock.seconds() < kSecondsToNameIt; Interruption::sleep(0.01)) ranks_->check();
+    throw DeviceError(fmt::format("rank 0 failed: {}", cause_of(std::current_exception())));
+  }
+}
+
+void Runner::start(const Step& step) {
+  if (led_ranks_) write_step(step, message_);
+  in_step_with_ranks([&] {
+    if (led_ranks_) led_ranks_->broadcast(message_);
+    backend_->start_step(step, [&] { model_->forward(*backend_, step); });
+  });
+}
+
+std::span<const int32_t> Runner::finish() {
+  std::span<const int32_t> tokens;
+  in_step_with_ranks([&] { tokens = backend_->finish_step(); });
+  return tokens;
+}
+
+// Every rank gets the same logits and draws the same tokens, so nothing comes back to the leader.
+void follow(RankGroup& ranks, const std::filesystem::path& folder) {
+  std::string message;
+  ranks.broadcast(message);
+  Plan plan = read_plan(message);
+  plan.platform.index += ranks.on_host().index % plan.platform.devices;
+  plan.model =
+      describe_rank(folder.empty() ? plan.folder : folder, plan.platform, plan.options, ranks.rank().index).model;
+  Runner runner(std::move(plan), ranks);
+  Step step;
+  for (bool is_first = true;; is_first = false) {
+    ranks.broadcast(message);
+    if (message.empty()) break;
+    read_step(message, step);
+    runner.start(step);
+    if (!is_first) runner.finish();
+  }
+  ranks.close();
+}
+
+}  // namespace nybble

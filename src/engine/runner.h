@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "engine/kernel_loader.h"
+#include "engine/plan.h"
+
+namespace nybble {
+
+// A rank's part of the model, loaded on its device. The leader's takes the other ranks along.
+class Runner {
+ public:
+  // The leader's, which starts any others.
+  Runner(Plan plan, const KernelLoader& loader);
+  // A follower's.
+  Runner(Plan plan, RankGroup& ranks);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
+
+  const Model& model() const { return *model_; }
+  Backend& backend() const { return *backend_; }
+  // See RankGroup::loss().
+  std::exception_ptr lost_rank() const { return ranks_ == nullptr ? nullptr : ranks_->loss(); }
+
+  // As the back end's. Among ranks every failure is a DeviceError, since they are then out of step.
+  void start(const Step& step);
+  std::span<const int32_t> finish();
+
+ private:
+  void load(Plan& plan, const KernelLoader& loader);
+  void in_step_with_ranks(FunctionRef<void()> work);
+
+  std::unique_ptr<RankGroup> led_ranks_;
+  RankGroup* ranks_ = nullptr;
+  bool is_in_step_ = true;
+  std::string message_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Backend> host_backend_;
+  std::unique_ptr<Model> model_;
+};
+
+// The whole life of a follower, until the leader closes the group. `folder` holds the model, if not where the leader's
+// does.
+void follow(RankGroup& ranks, const std::filesystem::path& folder = {});
+
+}  // namespace nybble

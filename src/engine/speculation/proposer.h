@@ -1,0 +1,30 @@
+#pragma once
+
+// A draft is kept if it is the very token that the model draws at its position. That draw depends on the logits, the
+// seed and the position alone, so no proposer can change a reply. For a draft x it is rejection sampling: x stays with
+// probability p(x), and otherwise the token comes from p without x.
+
+#include <memory>
+
+#include "engine/runner.h"
+#include "engine/scheduler.h"
+#include "engine/speculation/options.h"
+
+namespace nybble {
+
+class Proposer {
+ public:
+  virtual ~Proposer() = default;
+
+  // Gets every step of the main pass, once its tokens are accepted and before another is planned. Sets the drafts of
+  // those of its sequences that have room for any.
+  virtual void propose(const PlannedStep& planned) = 0;
+};
+
+// Runs the model's drafter.
+std::unique_ptr<Proposer> make_model_proposer(Runner& runner, Scheduler& scheduler, const StepLimits& limits);
+// Null if nothing is drafted.
+std::unique_ptr<Proposer> make_proposer(const SpeculationOptions& options, Runner& runner, Scheduler& scheduler,
+                                        const StepLimits& limits);
+
+}  // namespace nybble

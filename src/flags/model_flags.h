@@ -1,0 +1,22 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <string>
+
+#include "flags/model_options.h"
+
+namespace nybble::flags {
+
+// A positive number of tokens or rows.
+const CLI::Validator& count();
+std::string lower(const std::string& text);
+
+// The flags of every command that loads a model.
+void add_model_options(CLI::App& command, ModelOptions& options);
+
+// Parts of those, for commands that need less.
+CLI::Option* add_source_options(CLI::App& command, ModelOptions& options);  // returns --quantization
+void add_device_options(CLI::App& command, ModelOptions& options);
+void add_threads_and_rounding(CLI::App& command, ModelOptions& options);
+
+}  // namespace nybble::flags

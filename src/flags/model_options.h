@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "checkpoint/hub/hub.h"
+#include "engine/plan.h"
+#include "flags/speculation_flags.h"
+
+namespace nybble::flags {
+
+// The options of every command that loads a model.
+struct ModelOptions {
+  std::string model;
+  std::string revision = "main";
+  std::string hub_token;  // these two, unless empty, go before the environment
+  std::string download_dir;
+  std::string device = "auto";
+  std::string dtype = "auto";
+  std::string load_format = "auto";
+  std::string kv_cache_dtype = "auto";
+  int tensor_parallel_size = 1;
+  int threads = 0;
+  double cpu_offload_gb = 0;
+  SpeculationFlags speculation;
+  EngineOptions engine;
+
+  // The engine's options, with what follows from the flags above and from the environment. Downloads any drafter.
+  EngineOptions resolved() const;
+
+  HubOptions hub_options() const;
+  // The model's folder. With dummy weights, no more than `without_weights` is downloaded.
+  std::filesystem::path fetch(Fetch without_weights) const;
+  // Downloads no weights, and goes by config.json alone if they are not there.
+  Plan plan_from_headers(const Platform& platform) const;
+};
+
+// Where `tune` stores its tiles, and every command finds them.
+std::filesystem::path tiles_file();
+
+}  // namespace nybble::flags

@@ -1,0 +1,32 @@
+#include "flags/serve_setup.h"
+
+#include "backends/registry/registry.h"
+
+namespace nybble::flags {
+namespace {
+
+// As vLLM's.
+int default_sequences(const Platform& platform) {
+  constexpr uint64_t kLargeGpuBytes = uint64_t{70} << 30;
+  return platform.device != Device::kCpu && platform.memory_bytes >= kLargeGpuBytes ? 1024 : 256;
+}
+
+}  // namespace
+
+ServeSetup ServeSetup::make(const ModelOptions& model, const server::Options& options) {
+  EngineOptions engine_options = model.resolved();
+  const Platform platform = detect_platform(model.device);
+  if (engine_options.max_num_seqs == 0) engine_options.max_num_seqs = default_sequences(platform);
+  engine_options.scores = true;
+
+  const bool needs_own_text = options.tokenizer.empty() && !options.skip_tokenizer_init;
+  const std::filesystem::path folder = model.fetch(needs_own_text ? Fetch::kText : Fetch::kConfig);
+  const bool other_text = !options.tokenizer.empty() && !options.skip_tokenizer_init;
+  const std::filesystem::path text_folder =
+      other_text ? resolve_model(options.tokenizer, Fetch::kText, model.hub_options()) : folder;
+  Plan plan = make_plan(folder, platform, engine_options);
+  server::ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
+  return {std::move(plan), std::move(served)};
+}
+
+}  // namespace nybble::flags

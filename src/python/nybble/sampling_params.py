@@ -1,0 +1,46 @@
+"""How replies are drawn. Names and defaults are vLLM's; the engine checks the values."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """Set one: a JSON schema, a list of texts to choose from, or any JSON object."""
+
+    json: str | dict[str, Any] | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    """None goes on until the context is full."""
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    """Has no effect, as in vLLM with a byte-level tokenizer."""
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    logit_bias: dict[int, float] | None = None
+    truncate_prompt_tokens: int | None = None
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)

@@ -1,0 +1,23 @@
+#pragma once
+
+// Ranks that Open MPI's mpirun has started, on any machines.
+
+#include <memory>
+#include <optional>
+
+#include "ops/ranks.h"
+
+namespace nybble::ranks {
+
+struct Launch {
+  Rank rank;
+  Rank on_host;
+};
+
+// Nothing unless mpirun started this process and others.
+std::optional<Launch> mpi_launch();
+
+// At most once in a process. Unless the group is closed, mpirun takes the process's end for a failure and stops all.
+std::unique_ptr<RankGroup> join_mpi(const Launch& launch);
+
+}  // namespace nybble::ranks

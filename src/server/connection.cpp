@@ -1,0 +1,289 @@
+#include "server/connection.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http.hpp>
+#include <sstream>
+
+#include "base/strings.h"
+#include "server/api_error.h"
+
+namespace nybble::server {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using ErrorCode = boost::system::error_code;
+
+constexpr double kIdleSeconds = 75;
+constexpr double kTransferSeconds = 60;  // for a whole body to come, or for some of a response to go
+constexpr double kLingerSeconds = 2;
+constexpr size_t kMostBacklogBytes = 16 << 20;
+
+std::chrono::microseconds duration_of(double seconds) {
+  return std::chrono::microseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1e6));
+}
+
+class BeastConnection : public Connection, public std::enable_shared_from_this<BeastConnection> {
+  // A callback that keeps the connection alive, and closes it if `work` throws. Nothing else would wake it again.
+  auto guarded(auto work) {
+    return [this, self = shared_from_this(), work](auto... arguments) -> void {
+      try {
+        work(arguments...);
+      } catch (const std::exception&) {
+        close();
+        throw;
+      }
+    };
+  }
+
+ public:
+  BeastConnection(tcp::socket socket, HttpHandler& handler, double header_seconds)
+      : socket_(std::move(socket)),
+        timer_(socket_.get_executor()),
+        handler_(handler),
+        header_seconds_(header_seconds) {}
+
+  void read_header() {
+    request_ = {};
+    parser_.emplace();
+    parser_->header_limit(kMostHeaderBytes);
+    parser_->body_limit(kMostBodyBytes);
+    cancel_after(header_seconds_);
+    http::async_read_header(socket_, input_, *parser_, guarded([this](ErrorCode error, size_t bytes) {
+                              // The parser's own limit is for each line, or each read.
+                              screen(!error && bytes > kMostHeaderBytes ? http::error::header_limit : error);
+                            }));
+  }
+
+  bool owes_response() const override { return is_open_; }
+  void close_if_orphaned() override {
+    if (is_open_ && !answered_ && handle_.expired()) close();
+  }
+
+  HttpRequest& request() override { return request_; }
+
+  void respond(HttpResponse response) override {
+    if (streams_) return close_later();
+    std::string text = header_text(response, response.body.size());
+    if (request_.method != "HEAD") text += response.body;
+    send(text);
+    answered_ = true;
+  }
+
+  void begin_stream() override {
+    keep_alive_ = keep_alive_ && chunked_;
+    send(header_text({.content_type = "text/event-stream; charset=utf-8",
+                      .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}},
+                     std::nullopt));
+    streams_ = true;
+  }
+
+  void write(std::string_view events) override {
+    if (!events.empty()) send(chunked_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : std::string(events));
+  }
+
+  void end_stream() override {
+    send(chunked_ ? "0\r\n\r\n" : "");
+    answered_ = true;
+  }
+
+  bool has_left() const override { return !socket_.is_open(); }
+  void on_leave(std::function<void()> callback) override { on_leave_ = std::move(callback); }
+
+ private:
+  // Whatever the socket is waiting for then ends in operation_aborted.
+  void cancel_after(double seconds) {
+    timer_.expires_after(duration_of(seconds));
+    timer_.async_wait([weak = weak_from_this()](ErrorCode error) {
+      const std::shared_ptr<BeastConnection> self = weak.lock();
+      if (self && !error && self->timer_.expiry() <= asio::steady_timer::clock_type::now()) self->socket_.cancel(error);
+    });
+  }
+  void stop_timer() { timer_.expires_at(asio::steady_timer::time_point::max()); }
+
+  void screen(ErrorCode error) {
+    if (error) return refuse(error);
+    const auto& head = parser_->get();
+    const std::string target(head.target());
+    request_ = {std::string(head.method_string()), target.substr(0, target.find('?'))};
+    for (const auto& field : head)
+      request_.headers.emplace_back(ascii_lower(std::string(field.name_string())), std::string(field.value()));
+    chunked_ = head.version() >= 11;
+    keep_alive_ = head.keep_alive();
+    if (std::optional<HttpResponse> early = handler_.screen(request_)) {
+      keep_alive_ = keep_alive_ && parser_->is_done();
+      open_exchange();
+      return respond(std::move(*early));
+    }
+    if (ascii_lower(request_.header("expect")) == "100-continue") send("HTTP/1.1 100 Continue\r\n\r\n");
+    cancel_after(kTransferSeconds);
+    http::async_read(socket_, input_, *parser_, guarded([this](ErrorCode failure, size_t) { dispatch(failure); }));
+  }
+
+  void dispatch(ErrorCode error) {
+    if (error) return refuse(error);
+    request_.body = std::move(parser_->get().body());
+    parser_.reset();
+    open_exchange();
+    watch();
+    const auto handle = std::make_shared<std::shared_ptr<Connection>>(shared_from_this());
+    handle_ = handle;
+    handler_.handle({handle, this});
+  }
+
+  void refuse(ErrorCode error) {
+    const bool late = error == asio::error::operation_aborted && parser_->got_some();
+    const bool malformed =
+        error.category() == make_error_code(http::error::bad_method).category() && error != http::error::end_of_stream;
+    if (!late && !malformed) return close();
+    keep_alive_ = false;
+    open_exchange();
+    if (late) return respond(ApiError(408, "the request did not arrive in time").response());
+    if (error == http::error::body_limit)
+      return respond(ApiError(413, fmt::format("the body is larger than {} MiB", kMostBodyBytes >> 20)).response());
+    if (error == http::error::header_limit)
+      return respond(
+          ApiError(431, fmt::format("the headers are larger than {} KiB", kMostHeaderBytes >> 10)).response());
+    respond(ApiError(400, "the request is not valid HTTP/1.1: " + error.message()).response());
+  }
+
+  void open_exchange() {
+    stop_timer();
+    is_open_ = true;
+    answered_ = streams_ = false;
+  }
+
+  void close_exchange() {
+    is_open_ = false;
+    on_leave_ = nullptr;
+  }
+
+  // Notices a client that leaves while nothing is being written. The next request of one that pipelines hides that.
+  void watch() {
+    socket_.async_wait(tcp::socket::wait_read, guarded([this, number = finished_](ErrorCode error) {
+                         if (error || number != finished_ || has_left()) return;
+                         char byte = 0;
+                         const ssize_t count = ::recv(socket_.native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+                         if (count <= 0) count < 0 && errno == EAGAIN ? watch() : close();
+                       }));
+  }
+
+  std::string header_text(const HttpResponse& response, std::optional<size_t> length) const {
+    http::response<http::empty_body> head(static_cast<http::status>(response.status), 11);
+    if (!response.content_type.empty()) head.set(http::field::content_type, response.content_type);
+    for (const Headers& headers : {response.headers, handler_.common_headers(request_)}) {
+      for (const auto& [name, value] : headers) head.set(name, value);
+    }
+    head.keep_alive(keep_alive_);
+    length ? head.content_length(*length) : head.chunked(chunked_);
+    std::ostringstream text;
+    text.exceptions(std::ios::badbit);  // or it would hide a lack of memory
+    text << head.base();
+    return text.str();
+  }
+
+  void send(std::string_view bytes) {
+    if (has_left()) return;
+    if (backlog_.size() > kMostBacklogBytes) return close_later();
+    if (!is_writing_) asio::post(socket_.get_executor(), guarded([this] { flush(); }));
+    is_writing_ = true;
+    backlog_ += bytes;
+  }
+
+  // For when the handler is in the middle of a call, and must hear of it afterwards.
+  void close_later() {
+    asio::post(socket_.get_executor(), guarded([this] { close(); }));
+  }
+
+  // The socket never blocks, so most writes are one system call and no more.
+  void flush() {
+    if (has_left()) return;
+    ErrorCode error;
+    while (!error && sent_ < backlog_.size()) sent_ += socket_.write_some(asio::buffer(backlog_) + sent_, error);
+    if (error == asio::error::would_block) {
+      if (sent_ > backlog_.size() / 2) backlog_.erase(0, std::exchange(sent_, 0));
+      cancel_after(kTransferSeconds);
+      return socket_.async_wait(tcp::socket::wait_write, guarded([this](ErrorCode failure) {
+                                  stop_timer();
+                                  failure ? close() : flush();
+                                }));
+    }
+    if (error) return close();
+    backlog_ = std::string();
+    sent_ = 0;
+    is_writing_ = false;
+    if (is_open_ && answered_) finish();
+  }
+
+  void finish() {
+    close_exchange();
+    ++finished_;
+    request_ = {};
+    ErrorCode ignored;
+    socket_.cancel(ignored);
+    if (!keep_alive_) {
+      socket_.shutdown(tcp::socket::shutdown_send, ignored);
+      cancel_after(kLingerSeconds);
+      return linger();
+    }
+    if (input_.size() > 0) return read_header();
+    input_.shrink_to_fit();
+    cancel_after(kIdleSeconds);
+    socket_.async_wait(tcp::socket::wait_read, guarded([this](ErrorCode error) { error ? close() : read_header(); }));
+  }
+
+  // Closing with a body unread would reset the connection before the client has seen its error.
+  void linger() {
+    input_.clear();
+    socket_.async_read_some(input_.prepare(kMostHeaderBytes), guarded([this](ErrorCode error, size_t) {
+                              error || timer_.expiry() <= asio::steady_timer::clock_type::now() ? close() : linger();
+                            }));
+  }
+
+  void close() {
+    ErrorCode ignored;
+    socket_.close(ignored);
+    stop_timer();
+    const std::function<void()> callback = std::move(on_leave_);
+    close_exchange();
+    if (callback) callback();
+  }
+
+  tcp::socket socket_;
+  asio::steady_timer timer_;
+  HttpHandler& handler_;
+  double header_seconds_;
+  boost::beast::flat_buffer input_;
+  std::optional<http::request_parser<http::string_body>> parser_;
+  HttpRequest request_;
+  std::function<void()> on_leave_;
+  std::weak_ptr<void> handle_;  // what the handler holds of this exchange
+  std::string backlog_;
+  size_t sent_ = 0;
+  uint64_t finished_ = 0;
+  bool keep_alive_ = false;
+  bool chunked_ = true;
+  bool is_open_ = false;
+  bool answered_ = false;
+  bool streams_ = false;
+  bool is_writing_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Connection> start_connection(tcp::socket socket, HttpHandler& handler, double header_seconds) {
+  ErrorCode ignored;
+  socket.set_option(tcp::no_delay(true), ignored);
+  socket.non_blocking(true, ignored);
+  const auto connection = std::make_shared<BeastConnection>(std::move(socket), handler, header_seconds);
+  connection->read_header();
+  return connection;
+}
+
+}  // namespace nybble::server

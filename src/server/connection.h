@@ -1,0 +1,21 @@
+#pragma once
+
+#include "server/http.h"
+
+// After our header: Asio 1.74 forgets to include <utility>.
+#include <boost/asio/ip/tcp.hpp>
+
+namespace nybble::server {
+
+// Reads a request, lets the handler answer it, and starts again. It lives as long as it waits for something.
+class Connection : public Exchange {
+ public:
+  virtual bool owes_response() const = 0;
+  // The handler lets go of an exchange without an answer only when it has no memory for one.
+  virtual void close_if_orphaned() = 0;
+};
+
+std::shared_ptr<Connection> start_connection(boost::asio::ip::tcp::socket socket, HttpHandler& handler,
+                                             double header_seconds);
+
+}  // namespace nybble::server

@@ -1,0 +1,64 @@
+// The body of a request to the route that its "_route" numbers. Random tokens stand in for the engine's.
+
+#include "base/json_value.h"
+#include "embed/offline.h"
+#include "fuzz/target.h"
+#include "server/generation.h"
+#include "server/model_routes.h"
+#include "support/chat_model.h"
+
+namespace nybble::fuzz {
+namespace {
+
+using namespace server;
+
+class Sink : public Recipient {
+  void respond(HttpResponse /*response*/) override {}
+  void begin_stream() override {}
+  void write(std::string_view events) override {
+    require(events.empty() || events.ends_with("\n\n"), "events are whole");
+  }
+  void end_stream() override {}
+  void on_leave(std::function<void()> /*callback*/) override {}
+};
+
+void answer(Job job, std::minstd_rand random) {
+  constexpr int kTokens = 12;
+  const std::vector<Request> requests = std::move(job.requests);
+  Metrics metrics;
+  Generation generation(std::move(job), std::make_shared<Sink>(), "model", {}, metrics);
+  for (int choice = 0; choice < std::ssize(requests); ++choice) {
+    const Request& request = requests[choice];
+    for (size_t i = 1; request.sampling.prompt_logprobs && i < request.prompt.size(); ++i)
+      generation.take(choice, {.scores = TokenScores{}});
+    for (int count = 1; !generation.reply().choices[choice].finished(); ++count) {
+      Output output{.token = draw(request.constraint.get(), test::kChatVocabulary, test::kEnd, random)};
+      if (request.sampling.logprobs) output.scores.emplace();
+      if (count == kTokens) output.finish = Finish::kLength;
+      if (output.token == test::kEnd) output.finish = Finish::kStop;
+      generation.take(choice, output);
+    }
+  }
+  generation.streams() ? generation.close_stream() : require(Json::accept(generation.whole().body), "a reply is JSON");
+}
+
+ServedModel model_with(const std::vector<std::string>& special_tokens) {
+  const test::ChatModel folder(special_tokens);
+  return {"model", folder.path(), folder.path(), {}, {.context = 1024, .vocabulary = test::kChatVocabulary}};
+}
+
+}  // namespace
+
+void run(std::string_view input) {
+  static const std::array kModels = {model_with({}), model_with({"<|start|>", "<|channel|>", "<|message|>", "<|end|>",
+                                                                 "<|constrain|>", "<|call|>", "<|return|>"})};
+  constexpr std::array kReaders = {read_completion, read_chat, read_response, read_generate, embed::read_offline};
+  const Setting body = Setting::parse(input, "the request");
+  const auto number = static_cast<unsigned>(body["_route"].value_or(0));
+  const ServedModel& model = kModels[number / 7 % 2];
+  model.require_name(body["model"]);
+  if (number % 7 < kReaders.size()) return answer(kReaders[number % 7](model, body), std::minstd_rand(input.size()));
+  to_text((number % 7 == kReaders.size() ? tokenize : detokenize)(model, body));
+}
+
+}  // namespace nybble::fuzz

@@ -1,0 +1,96 @@
+"""What `cmake --install` and pip give, used from outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from program import ROOT
+
+CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": "/nowhere/"}
+QUESTION = "What is the capital of France?"
+
+
+def run(*command, cwd="/", env=None, status=0):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=CLEAN | (env or {}), capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
+
+
+def assert_answers_without_a_gpu(program, model, *libraries):
+    for file in [program, *libraries]:
+        assert not re.search(
+            r"cuda|cublas|nccl|nvidia|opencl|not found|" + re.escape(str(ROOT)), run("ldd", file), re.I
+        )
+    answer = run(program, "run", model, QUESTION, "--temperature", 0, env=NO_GPUS)
+    assert "Paris" in answer
+
+
+@pytest.fixture(scope="module")
+def prefix(programs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "--install", programs.parent, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_the_installed_tree_is_small_and_needs_no_gpu_software(prefix, smollm):
+    assert sum(file.lstat().st_size for file in prefix.rglob("*")) < 100e6
+    (library,) = prefix.rglob("libnybble.so")
+    assert_answers_without_a_gpu(prefix / "bin/nybble", smollm, library)
+    exported = {line.split()[-1] for line in run("nm", "--dynamic", "--defined-only", library).splitlines()}
+    assert exported == set(re.findall(r"(nybble_\w+)\(", (prefix / "include/nybble.h").read_text()))
+
+
+def test_an_outside_project_links_the_c_example(prefix, smollm, tmp_path):
+    source = shutil.copytree(ROOT / "examples", tmp_path / "source")
+    strict = "-DCMAKE_C_FLAGS=-std=c99 -Wall -Wextra -pedantic -Werror"
+    run("cmake", "-S", source, "-B", tmp_path / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", strict)
+    run("cmake", "--build", tmp_path / "build")
+    assert run(tmp_path / "build/chat", smollm, QUESTION) == "The capital of France is Paris.\n"
+    assert "not a directory" in run(tmp_path / "build/chat", "./nowhere", QUESTION, status=1)
+
+
+def test_missing_dependencies_come_with_the_line_that_installs_them(tmp_path):
+    configure = ["cmake", "-S", ROOT, "-G", "Ninja", "-B"]
+    without = ["-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON"]
+    log = run(*configure, tmp_path / "a", *without, env={"PKG_CONFIG_LIBDIR": "/nowhere"}, status=1)
+    assert (
+        "sudo apt-get install libfmt-dev libhwy-dev libnuma-dev libpcre2-dev libutf8proc-dev libyaml-cpp-dev\n" in log
+    )
+    assert "sudo apt-get install g++\n" in run(*configure, tmp_path / "b", env={"CXX": "/nowhere"}, status=1)
+
+
+def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):
+    git = [
+        "git",
+        f"--git-dir={tmp_path}/nybble.git",
+        f"--work-tree={ROOT}",
+        "-c",
+        "user.name=t",
+        "-c",
+        "user.email=t@t",
+    ]
+    for command in [["init"], ["add", "--", ".", ":!tests"], ["commit", "--message", "As it stands"]]:
+        run(*git, *command, cwd=ROOT)
+    # With the compilers and options of the main build, ccache has most of it.
+    cache = (programs.parent / "CMakeCache.txt").read_text()
+    options = [
+        f"-D{name}={value}"
+        for name, value in re.findall(r"(?m)^(NYBBLE_WERROR|NYBBLE_CUDA|CMAKE_\w+_COMPILER):\w+=(.*)", cache)
+    ]
+    env = {"CMAKE_ARGS": " ".join(options)}
+    run(sys.executable, "-m", "pip", "wheel", f"git+file://{tmp_path}/nybble.git", "--wheel-dir", tmp_path, env=env)
+    (wheel,) = tmp_path.glob("nybble-*.whl")
+
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel)
+    assert_answers_without_a_gpu(tmp_path / "venv/bin/nybble", smollm, *(tmp_path / "venv").rglob("_native*.so"))
+    example = shutil.copy(ROOT / "examples/generate.py", tmp_path)
+    assert "Paris" in run(python, example, smollm).splitlines()[-1]
+    version = run(python, "-c", "import nybble.ops; print('nybble', nybble.__version__)")
+    assert version == run(programs / "nybble", "--version") == f"nybble {wheel.name.split('-')[1]}\n"
+    run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, example, cwd=tmp_path)
