@@ -7,6 +7,9 @@ option(NYBBLE_PYTHON "Build the Python module" OFF)
 option(NYBBLE_FUZZ "Build the fuzzers, which needs Clang" OFF)
 option(NYBBLE_TESTS "Build the tests" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
+# Most of a small file's time goes into the headers that it shares with its neighbours.
+option(CMAKE_UNITY_BUILD "Compile the files of a layer in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 20 CACHE STRING "Files in such a batch; 0 for all")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

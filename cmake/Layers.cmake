@@ -2,6 +2,8 @@
 # tile shapes and not others would make results depend on the batch.
 add_library(nybble_options INTERFACE)
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-sign-compare -ffp-contract=off)
+# Batches name their files in full, and a checkout's place in __FILE__ would keep ccache from serving another.
+list(APPEND host_flags -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(NYBBLE_WERROR)
   list(APPEND host_flags -Werror)
 endif()

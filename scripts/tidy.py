@@ -21,6 +21,7 @@ CLANG = "clang++-19"
 ROOT = Path.cwd()
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nybble" / "clang-tidy"
 DECLARES_SHORT_NAME = re.compile(rb"\busing\s+[\w:]+\s*[;,]|\bnamespace\s+\w+\s*=")
+UNITY_MEMBER = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 UNUSED_NAME_CHECKS = "--checks=-*,misc-unused-using-decls,misc-unused-alias-decls"
 
 
@@ -29,6 +30,7 @@ class Unit:
     source: Path
     directory: Path
     flags: tuple[str, ...]
+    target: str | None  # None if this build leaves the file out
 
     def run(self, *command: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -42,7 +44,10 @@ def read_units(database: Path) -> list[Unit]:
         words = shlex.split(entry["command"])
         # -Werror is for the compiler that the warnings were chosen for.
         flags = tuple(word for word in words[1 : words.index("-o")] if word != "-Werror")
-        units.append(Unit(Path(entry["file"]), Path(entry["directory"]), flags))
+        target = words[words.index("-o") + 1].partition(".dir/")[0]
+        file = Path(entry["file"])
+        members = UNITY_MEMBER.findall(file.read_text()) if file.parent.name == "Unity" else [file]
+        units += [Unit(Path(member), Path(entry["directory"]), flags, target) for member in members]
     return units
 
 
@@ -54,7 +59,8 @@ def units_of(source: Path, built: list[Unit]) -> list[Unit]:
         print(f"clang-tidy: skipped {source.relative_to(ROOT)}, which needs the CUDA toolkit")
         return []
     host = (unit for unit in built if unit.source.suffix == ".cpp")
-    return [replace(max(host, key=lambda unit: len(os.path.commonpath([unit.source, source]))), source=source)]
+    nearest = max(host, key=lambda unit: len(os.path.commonpath([unit.source, source])))
+    return [replace(nearest, source=source, target=None)]
 
 
 @functools.cache
@@ -76,11 +82,12 @@ def fingerprint(unit: Unit, version: str) -> str | None:
 
 
 def batches_of(units: Iterable[Unit]) -> list[list[Unit]]:
-    """The files of a folder that share their flags, the largest batch first. One that includes itself stays alone."""
+    """The files of a target that share their flags, the largest batch first."""
     batches = defaultdict(list)
     for unit in units:
-        place = unit.source if b"HWY_TARGET_INCLUDE" in unit.source.read_bytes() else unit.source.parent
-        batches[place, unit.directory, *unit.flags].append(unit)
+        # A file that is left out defines what its neighbours do, and a file of kernels includes itself.
+        is_alone = unit.target is None or b"HWY_TARGET_INCLUDE" in unit.source.read_bytes()
+        batches[unit.source if is_alone else unit.target, unit.directory, *unit.flags].append(unit)
     return sorted(batches.values(), key=len, reverse=True)
 
 

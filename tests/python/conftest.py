@@ -9,6 +9,8 @@ BUILD = Path(os.environ.get("NYBBLE_BUILD", ROOT / "build"))
 # For the Python module, here and in the processes that tests start.
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], *filter(None, [os.environ.get("PYTHONPATH")])])
+# PoCL would compile each kernel a second time, for the size of its work-group. CMakePresets.json says the same.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 @pytest.fixture(scope="session")

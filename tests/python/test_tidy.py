@@ -17,12 +17,17 @@ FILES = {
 }
 
 
-def tidy(root, changes=None, flags="", sources=("a.cpp",)):
+def tidy(root, changes=None, flags="", sources=("a.cpp",), batch=()):
     (root / "build").mkdir(parents=True, exist_ok=True)
     for name, text in (FILES | (changes or {})).items():
         (root / name).write_text(text)
-    command = f'c++ "-I{root}" {flags} -o a.o -c "{root}/a.cpp"'
-    entry = {"directory": str(root / "build"), "file": str(root / "a.cpp"), "command": command}
+    built = root / "a.cpp"
+    if batch:
+        built = root / "build/Unity/unity_0_cxx.cxx"
+        built.parent.mkdir(exist_ok=True)
+        built.write_text("".join(f'#include "{root / name}"\n\n' for name in batch))
+    command = f'c++ "-I{root}" {flags} -o a.o -c "{built}"'
+    entry = {"directory": str(root / "build"), "file": str(built), "command": command}
     (root / "build" / "compile_commands.json").write_text(json.dumps([entry]))
     environment = os.environ | {"XDG_CACHE_HOME": str(root.parent / "cache")}
     return subprocess.run([sys.executable, SCRIPT, *sources], cwd=root, env=environment, capture_output=True, text=True)
@@ -40,6 +45,7 @@ def test_a_pass_is_remembered_across_checkouts(tmp_path):
         {"changes": {"a.cpp": '#include "missing.h"\n'}},
         {"changes": {".clang-tidy": CONFIG.replace("nullptr", "using")}},
         {"flags": "-DFAULT"},
+        {"flags": "-DFAULT", "batch": ["a.cpp"]},
         {"changes": {"unbuilt.cpp": "int* pointer = 0;\n"}, "sources": ["unbuilt.cpp"]},
     ],
 )
@@ -64,10 +70,10 @@ def test_a_new_finding_fails_every_time(tmp_path, change):
         ("static int x;\n", "static float x;\n", None),
     ],
 )
-def test_files_of_one_folder_are_judged_as_each_would_be_alone(tmp_path, first, second, finding):
+def test_files_of_one_target_are_judged_as_each_would_be_alone(tmp_path, first, second, finding):
     config = CONFIG.replace("nullptr", "nullptr,misc-unused-using-decls")
     files = {".clang-tidy": config, "n.h": "#pragma once\nnamespace n { int f(); }\n", "a.cpp": first, "b.cpp": second}
-    result = tidy(tmp_path / "one", files, sources=["a.cpp", "b.cpp"])
+    result = tidy(tmp_path / "one", files, sources=["a.cpp", "b.cpp"], batch=["a.cpp", "b.cpp"])
     assert result.returncode == bool(finding)
     assert (finding or "") in result.stdout
     assert ("1 clean, 0 cached, 1 failed" if finding else "2 clean") in result.stdout

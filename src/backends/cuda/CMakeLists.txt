@@ -31,6 +31,7 @@ template cudaError_t nybble::cuda::launch_one_row_of<nybble::Element::k@element@
     ${CMAKE_CURRENT_BINARY_DIR}/one_row_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
+set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes would join the files of kernels too
 set_source_files_properties(${portable_kernels} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 set_property(SOURCE device/quantizers.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)

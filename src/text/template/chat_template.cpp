@@ -13,7 +13,6 @@
 #include "text/template/resolver.h"
 
 namespace nybble {
-namespace {
 
 namespace fs = std::filesystem;
 
@@ -21,9 +20,9 @@ constexpr size_t kMaxSourceBytes = 1'000'000;
 constexpr size_t kMaxMessageBytes = 500;
 
 // A template that is ready to render.
-class Program {
+class TemplateProgram {
  public:
-  Program(std::string_view source, std::string origin) : source_(source), origin_(std::move(origin)) {
+  TemplateProgram(std::string_view source, std::string origin) : source_(source), origin_(std::move(origin)) {
     if (source.size() > kMaxSourceBytes) fail("{} is larger than {}", origin_, format_bytes(kMaxSourceBytes));
     if (!jinja::is_utf8(source)) fail("{} is not valid UTF-8", origin_);
     int line = 1;
@@ -63,20 +62,22 @@ class Program {
   jinja::Block root_;
 };
 
-struct Programs {
-  std::optional<Program> usual;
-  std::optional<Program> for_tools;
+struct TemplatePrograms {
+  std::optional<TemplateProgram> usual;
+  std::optional<TemplateProgram> for_tools;
 
   explicit operator bool() const { return usual || for_tools; }
 };
 
-std::optional<Program> program_in_file(const fs::path& path) {
-  return fs::exists(path) ? std::optional(Program(read_text_file(path), path.string())) : std::nullopt;
+namespace {
+
+std::optional<TemplateProgram> program_in_file(const fs::path& path) {
+  return fs::exists(path) ? std::optional(TemplateProgram(read_text_file(path), path.string())) : std::nullopt;
 }
 
-Programs programs_in_json(const fs::path& path) {
+TemplatePrograms programs_in_json(const fs::path& path) {
   const Setting setting = Setting::load_if_present(path)["chat_template"];
-  Programs programs;
+  TemplatePrograms programs;
   const auto add = [&](std::string_view name, const Setting& source) {
     if (name != "default" && name != "tool_use") return;
     const std::string origin = fmt::format("the {} chat template in {}", name, path.string());
@@ -91,9 +92,9 @@ Programs programs_in_json(const fs::path& path) {
   return programs;
 }
 
-Programs find_programs(const fs::path& folder) {
-  Programs programs{program_in_file(folder / "chat_template.jinja"),
-                    program_in_file(folder / "additional_chat_templates" / "tool_use.jinja")};
+TemplatePrograms find_programs(const fs::path& folder) {
+  TemplatePrograms programs{program_in_file(folder / "chat_template.jinja"),
+                            program_in_file(folder / "additional_chat_templates" / "tool_use.jinja")};
   if (!programs) programs = programs_in_json(folder / "tokenizer_config.json");
   if (!programs) programs = programs_in_json(folder / "chat_template.json");
   return programs;
@@ -125,20 +126,21 @@ jinja::Dict read_special_tokens(const fs::path& folder) {
 }  // namespace
 
 struct ChatTemplate::Parts {
-  Programs programs;
+  TemplatePrograms programs;
   jinja::Dict special_tokens;
 };
 
 ChatTemplate::ChatTemplate(Parts parts) : parts_(std::make_shared<const Parts>(std::move(parts))) {}
 
 std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
-  Programs programs = find_programs(model_folder);
+  TemplatePrograms programs = find_programs(model_folder);
   if (!programs) return std::nullopt;
   return ChatTemplate({std::move(programs), read_special_tokens(model_folder)});
 }
 
 ChatTemplate ChatTemplate::load(const fs::path& model_folder, std::string_view source) {
-  return ChatTemplate({Programs{.usual = Program(source, "chat template")}, read_special_tokens(model_folder)});
+  return ChatTemplate(
+      {TemplatePrograms{.usual = TemplateProgram(source, "chat template")}, read_special_tokens(model_folder)});
 }
 
 Prompt ChatTemplate::render(const Json& request) const {
@@ -146,7 +148,7 @@ Prompt ChatTemplate::render(const Json& request) const {
   jinja::Dict variables = jinja::request_variables(request, parts_->special_tokens);
   const bool has_tools = !variables.find(jinja::Text("tools"))->is(jinja::Kind::kNone);
   const auto& [usual, for_tools] = parts_->programs;
-  const std::optional<Program>& program = has_tools && for_tools ? for_tools : usual;
+  const std::optional<TemplateProgram>& program = has_tools && for_tools ? for_tools : usual;
   if (!program) fail("the model has a chat template only for requests with tools");
   return program->render(std::move(variables));
 }
