@@ -197,7 +197,7 @@ def test_a_stalled_step_fails_health_and_its_requests(nybble):
     with roomy_server(nybble, *flags) as server:
         (event,) = server.events(ROUTE, SHORT | {"prompt": [1] * 4000})
         assert "stalled" in event["error"]["message"] and "stalled" in server.error("/health", status=503)
-        wait_for(lambda: server.request("/health").status == 200)
+        wait_for(lambda: server.request("/health").status == 200, 600)  # TSan makes this step take over a minute
 
 
 def test_non_finite_logits_fail_their_request_alone(nybble, tmp_path):
