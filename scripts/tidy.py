@@ -119,6 +119,16 @@ def passing(batch: list[Unit]) -> list[Unit]:
     return batch if len(batch) > 1 and pass_together(batch) else list(filter(passes_alone, batch))
 
 
+def remember(clean: list[Unit], keys: dict[Unit, str | None], version: str) -> list[Unit]:
+    """Marks the files at once, so that an interrupted run keeps them, unless they were edited in the meantime."""
+    digest.cache_clear()
+    PASSES.mkdir(parents=True, exist_ok=True)
+    for unit in clean:
+        if (key := keys[unit]) and key == fingerprint(unit, version):
+            (PASSES / key).touch()
+    return clean
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1)
@@ -132,12 +142,8 @@ def main() -> int:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         keys = pool.map(lambda unit: fingerprint(unit, version), units)
         due = {unit: key for unit, key in zip(units, keys, strict=True) if not (key and (PASSES / key).exists())}
-        clean = [unit for batch in pool.map(passing, batches_of(due)) for unit in batch]
-        digest.cache_clear()
-        PASSES.mkdir(parents=True, exist_ok=True)
-        for unit, key in zip(clean, pool.map(lambda unit: fingerprint(unit, version), clean), strict=True):
-            if key and key == due[unit]:  # nobody edited a file in the meantime
-                (PASSES / key).touch()
+        checked = pool.map(lambda batch: remember(passing(batch), due, version), batches_of(due))
+        clean = [unit for batch in checked for unit in batch]
     print(f"clang-tidy: {len(clean)} clean, {len(units) - len(due)} cached, {len(due) - len(clean)} failed")
     return int(len(clean) < len(due))
 
