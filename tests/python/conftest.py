@@ -11,6 +11,8 @@ sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], *filter(None, [os.environ.get("PYTHONPATH")])])
 # PoCL would compile each kernel a second time, for the size of its work-group. CMakePresets.json says the same.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# PyTorch's threads spin while they wait for each other, which is slow where other tests have the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -180,17 +180,18 @@ def test_valid_documents_are_accepted(driver, name):
 
 def test_a_small_model_finishes(programs, smollm):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, DynamicCache
 
     model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     prompt = "<|im_start|>user\nAda is 36 and happy. Describe her in JSON.<|im_end|>\n<|im_start|>assistant\n"
     with start_driver(programs) as process, torch.no_grad():
         driver = Driver(process, smollm, "<|im_end|>", model.config.vocab_size)
         driver.ask(schema=Person.model_json_schema())
-        reply = []
+        reply, cache = [], DynamicCache()
         while driver.end not in reply:
             assert len(reply) < 80, driver.tokenizer.decode(reply)
-            logits = model(torch.tensor([driver.tokenizer.encode(prompt).ids + reply])).logits[0, -1]
+            unseen = reply[-1:] or driver.tokenizer.encode(prompt).ids
+            logits = model(torch.tensor([unseen]), cache=cache).logits[0, -1]
             mask = np.unpackbits(np.array(driver.ask(follow=reply)["mask"], "<u4").view(np.uint8), bitorder="little")
             reply.append(int(np.where(mask, logits, -np.inf).argmax()))
     Person.model_validate_json(driver.tokenizer.decode(reply))
