@@ -87,8 +87,7 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
 
 // A GPU's warps share out a single token's product in runs that cross from one strip into the next. These layers go
 // round the rings, take the prologue in two turns or alone, have groups of several lengths, and need more blocks than
-// fit. For a few more tokens, blocks take an odd number of strips with inputs that stay or stream past, or clusters of
-// two and of four blocks split their K.
+// fit. For a few more tokens, clusters of two and of four blocks split their K.
 TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
   constexpr int kMostRows = 13;
   const Rig oracle(detect_platform("cpu"), {});
@@ -98,7 +97,6 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
       random_layer({{kInt4, kBF16, 0, true}}, {140003}, 192, Epilogue::kStore, true),
       random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
       random_layer({{kInt4, kBF16, 128, true}}, {3500}, 448, Epilogue::kAccumulate, false),
-      random_layer({{kInt4, kBF16, 128, true}}, {4290}, 8320, Epilogue::kStore, true),
       random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true)};
   for (const Scheme& scheme : schemes()) {
     // Among so many inputs, the last bit of a norm would flip some code of a rounding that follows it.
@@ -112,7 +110,7 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
     for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, exact);
       const auto linear = rig->load_linear(kernel, layer);
-      for (const int rows : {1, 5, 8, kMostRows}) {
+      for (const int rows : {1, 5, kMostRows}) {
         const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
         EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
             << rows << " rows";

@@ -1,11 +1,10 @@
 #include <gmock/gmock.h>
 
-#include "backends/cuda/warp_shares.h"
+#include "backends/cuda/warpgroup_tiles.h"
 #include "base/files.h"
 #include "base/json.h"
 #include "ops/tile_table.h"
 #include "support/expect_error.h"
-#include "support/packed_formats.h"
 #include "support/scratch_folder.h"
 
 namespace nybble {
@@ -152,25 +151,6 @@ TEST(WarpgroupTiles, ExpertsGetRowsThatTheirKernelHas) {
                   cuda::kMostByteRows);
         const int rows = cuda::expert_tile_rows(rule, tokens, invariant, cuda::Products::kWarpgroups);
         EXPECT_EQ(cuda::legal_tiles({.expert_rows = rows}).empty(), tokens <= 8 && !invariant);
-      }
-    }
-  }
-}
-
-TEST(WarpShares, FitBesideTheNextKernelAndHoldWhatTheyClaim) {
-  for (const WeightFormat& format : test::packed_formats()) {
-    for (const auto& [outputs, inputs] : {std::pair{3584, 18944}, {37888, 3584}, {4225, 100}, {8192, 1 << 17}}) {
-      cuda::ProductShape shape{132, false, cuda::layout_for(format, inputs).value(), outputs};
-      const cuda::RunLayout run = cuda::run_layout(shape.layout);
-      for (shape.rows = 1; shape.rows < 10; ++shape.rows) {
-        const std::optional<cuda::WarpShares> shares = cuda::share_several_rows(shape);
-        ASSERT_EQ(shares.has_value(), shape.rows >= 2 && shape.rows <= 8);
-        if (!shares) continue;
-        EXPECT_LE(shares->block_bytes(), cuda::kMostSharingBlockBytes);
-        EXPECT_LE(shares->warps, run.runs);
-        EXPECT_GE(shares->slots, shares->keeps_tokens ? ceil_div(run.runs, shares->warps) : 2);
-        EXPECT_EQ((shares->slots_at | shares->sums_at | shares->warp_bytes) % 16, 0);
-        EXPECT_EQ(shares->sums_at > 0, outputs > 132 * 32);
       }
     }
   }

@@ -1,5 +1,5 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
-nybble_layer(cuda SOURCES kernels.cpp warp_shares.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_ops)
+nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_ops)
 if(NOT NYBBLE_HAS_CUDA)
   target_sources(nybble_cuda PRIVATE not_built.cpp)
   return()
@@ -21,17 +21,14 @@ template cudaError_t nybble::cuda::launch_product_of<nybble::Element::k@element@
 #include "backends/cuda/device/product_warpgroups.cuh"
 template cudaError_t nybble::cuda::launch_warpgroups_of<nybble::Element::k@element@>(const Queue&, const WarpgroupArgs&);
 ]])
-  file(CONFIGURE OUTPUT streaming_${element}.cu @ONLY CONTENT [[
+  file(CONFIGURE OUTPUT one_row_${element}.cu @ONLY CONTENT [[
 #include "backends/cuda/device/product_one_row.cuh"
-#include "backends/cuda/device/product_several_rows.cuh"
 template cudaError_t nybble::cuda::launch_one_row_of<nybble::Element::k@element@>(
     const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&, const Segments&);
-template cudaError_t nybble::cuda::launch_several_rows_of<nybble::Element::k@element@>(
-    const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&, const WarpShares&);
 ]])
   list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
   target_sources(nybble_cuda PRIVATE
-    ${CMAKE_CURRENT_BINARY_DIR}/streaming_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
+    ${CMAKE_CURRENT_BINARY_DIR}/one_row_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
 set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes would join the files of kernels too

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/streaming_launches.h"
+#include "backends/cuda/one_row.h"
 
 namespace nybble::cuda {
 
@@ -121,15 +121,11 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArg
   check(launch_prologue(context_.queue, last, rows));
 }
 
-bool InputStage::is_short_and_plain() const {
-  return needed_ && dense_ == 0 && is_plain(last_) && inputs_ <= kMostFusedInputs && inputs_ % kChunk == 0;
-}
-
-bool InputStage::only_normalizes(const Matrix& input) const {
-  return only_norm_ && input.type == Element::kF32 && inputs_ % kChunk == 0;
-}
-
-PrologueArgs InputStage::hand_over(const Matrix& input, ProductArgs& product) const {
+std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, ProductArgs& product) const {
+  if (!needed_ || dense_ > 0 || !is_plain(last_) || inputs_ > kMostFusedInputs || inputs_ % kChunk != 0) {
+    apply(input, 1, Element::kBF16, product);
+    return std::nullopt;
+  }
   context_.normalized = {};
   PrologueArgs prologue = last_;
   product.input = prologue.input = input;

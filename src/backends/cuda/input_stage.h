@@ -15,11 +15,8 @@ class InputStage {
   // cores E4M3 or int8.
   void apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const;
 
-  // Whether the product of one row can do the prologue itself, and whether that for several can.
-  bool is_short_and_plain() const;
-  bool only_normalizes(const Matrix& input) const;
-  // In place of apply(), for such a product.
-  PrologueArgs hand_over(const Matrix& input, ProductArgs& product) const;
+  // The same for the product of one row, which does a plain prologue itself: that is returned, and not launched.
+  std::optional<PrologueArgs> hand_over(const Matrix& input, ProductArgs& product) const;
 
  private:
   // Adds the constants of one member to each kernel's.

@@ -18,7 +18,7 @@ struct Queue {
   // A kernel may start before the last one ends, and loads what is constant until it must wait for it.
   bool overlaps = false;
   bool batch_invariant = false;
-  mutable bool ends_in_streaming = false;  // the last launch was a product with one block a multiprocessor
+  mutable bool ends_in_one_row = false;  // the last launch was a product for a single token
 };
 
 inline constexpr int kQueryTileRows = 64;

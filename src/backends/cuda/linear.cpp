@@ -3,8 +3,8 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/input_stage.h"
+#include "backends/cuda/one_row.h"
 #include "backends/cuda/repack.h"
-#include "backends/cuda/streaming_launches.h"
 #include "backends/cuda/warpgroup_args.h"
 #include "base/log.h"
 
@@ -204,34 +204,18 @@ class FusedLinear : public PreparedLinear {
     }
   }
 
-  // False if neither of the products for up to eight tokens takes this one.
-  bool multiply_streaming(const Matrix& input, ProductArgs product, int tokens, const Segments& segments) const {
-    const Queue& queue = context().queue;
-    const auto prepare = [&](bool fuses) -> std::optional<PrologueArgs> {
-      if (fuses) return input_stage().hand_over(input, product);
-      input_stage().apply(input, tokens, Element::kBF16, product);
-      return std::nullopt;
-    };
-    if (takes_one_row_kernel(shape_of(tokens))) {
-      const std::optional<PrologueArgs> prologue = prepare(input_stage().is_short_and_plain());
-      with_element(layout_.element,
-                   [&]<Element kElement>() { return launch_one_row_of<kElement>(queue, product, prologue, segments); });
-      return true;
-    }
-    const std::optional<WarpShares> shares = share_several_rows(shape_of(tokens));
-    if (!shares) return false;
-    const std::optional<PrologueArgs> norm = prepare(shares->keeps_tokens && input_stage().only_normalizes(input));
-    with_element(layout_.element,
-                 [&]<Element kElement>() { return launch_several_rows_of<kElement>(queue, product, norm, *shares); });
-    return true;
-  }
-
   void multiply(const Matrix& input, ProductArgs product, int tokens) override {
     product.weights = weights_.as<uint8_t>();
     product.layout = layout_;
     product.member_bytes = layout_.bytes(outputs_);
     const ProductCut cut = cut_for(tokens);
-    if (products_ != Products::kMma && multiply_streaming(input, product, tokens, cut.segments)) return;
+    if (products_ != Products::kMma && takes_one_row_kernel(shape_of(tokens))) {
+      const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, product);
+      with_element(layout_.element, [&]<Element kElement>() {
+        return launch_one_row_of<kElement>(context().queue, product, prologue, cut.segments);
+      });
+      return;
+    }
     input_stage().apply(input, tokens, input_type(cut), product);
     if (cut.tile == Tile{}) {
       launch_product(context().queue, product);

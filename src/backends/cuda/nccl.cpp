@@ -66,7 +66,7 @@ void Communicator::sum(const Queue& queue, const Matrix& matrix, int rows) {
   const Nccl& api = nccl();
   const size_t all = size_t{1} * rows * matrix.stride;
   const int type = matrix.type == Element::kF32 ? Nccl::kFloat32 : Nccl::kBfloat16;
-  queue.ends_in_streaming = false;
+  queue.ends_in_one_row = false;
   if (terms_.size() == 0 || type != Nccl::kFloat32)
     return api.check(api.all_reduce(matrix.data, matrix.data, all, type, Nccl::kSum, handle_, queue.stream));
   for (size_t first = 0; first < all; first += kOrderedValues) {

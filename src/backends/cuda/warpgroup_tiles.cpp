@@ -1,6 +1,7 @@
 #include "backends/cuda/warpgroup_tiles.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace nybble::cuda {
@@ -85,8 +86,9 @@ Segments segments_of(ProductShape shape) {
 
 // Its input stays in shared memory, and a shift finds a tile's record. It cannot match the sums of FP8 tensor cores.
 bool takes_one_row_kernel(const ProductShape& shape) {
-  return shape.rows == 1 && !(shape.bytes && shape.batch_invariant) && shape.layout.tiles <= 1024 &&
-         has_whole_records_in_runs(shape.layout);
+  const WeightLayout& layout = shape.layout;
+  return shape.rows == 1 && !(shape.bytes && shape.batch_invariant) && layout.tiles <= 1024 &&
+         (layout.tiles_per_record == layout.tiles || std::has_single_bit<unsigned>(layout.tiles_per_record));
 }
 
 std::vector<Tile> legal_tiles(const ProductShape& shape) {

@@ -1,7 +1,6 @@
 #include "backends/cuda/weight_layout.h"
 
 #include <algorithm>
-#include <bit>
 
 namespace nybble::cuda {
 namespace {
@@ -32,17 +31,6 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   const int bytes = layout.terms_at + kStripRows * static_cast<int>(sizeof(RowTerms));
   layout.strip_bytes = round_up(bytes, 128) - bytes < bytes / 100 ? round_up(bytes, 128) : bytes;
   return layout;
-}
-
-bool has_whole_records_in_runs(const WeightLayout& layout) {
-  return layout.tiles_per_record == layout.tiles || std::has_single_bit<unsigned>(layout.tiles_per_record);
-}
-
-RunLayout run_layout(const WeightLayout& layout) {
-  const int tiles = kRunBytes / tile_bytes(layout.element);
-  const int record_shift = std::bit_width(layout.tiles_per_record - 1U);
-  return {tiles, ceil_div(layout.tiles, tiles), record_shift,
-          tiles * tile_bytes(layout.element) + std::max(1, tiles >> record_shift) * layout.record_bytes};
 }
 
 bool fits_byte_products(const Scheme& scheme, int inputs) {

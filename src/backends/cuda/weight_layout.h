@@ -21,7 +21,6 @@ namespace nybble::cuda {
 inline constexpr int kStripRows = 16;
 inline constexpr int kTileInputs = 64;
 inline constexpr int kByteStepInputs = 2 * kTileInputs;
-inline constexpr int kTokenBytes = 2 * kTileInputs;  // a token's share of one tile
 
 // What multiplies a decoded element in registers, before the product.
 enum class Scaling {
@@ -105,20 +104,6 @@ struct WeightLayout {
 
   size_t bytes(int rows) const { return static_cast<size_t>(strip_bytes) * ceil_div(rows, kStripRows); }
 };
-
-// Hopper's products for up to eight tokens copy runs of tiles that have about so many bytes of codes.
-inline constexpr int kRunBytes = 2048;
-
-struct RunLayout {
-  int tiles = 0;
-  int runs = 0;          // in a strip
-  int record_shift = 0;  // from a tile to its record
-  int stage_bytes = 0;   // with the records
-};
-
-// Whether a shift finds a tile's record, as run_layout() needs.
-bool has_whole_records_in_runs(const WeightLayout& layout);
-RunLayout run_layout(const WeightLayout& layout);
 
 // Nothing if no kernel reads this format. All wide floats are stored as bf16.
 std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs);

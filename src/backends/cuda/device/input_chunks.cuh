@@ -4,7 +4,7 @@
 // block is a run of lanes.
 
 #include "backends/cuda/device/primitives.cuh"
-#include "backends/cuda/streaming_launches.h"
+#include "backends/cuda/one_row.h"
 
 namespace nybble::cuda {
 

@@ -41,7 +41,7 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
-  queue.ends_in_streaming = false;
+  queue.ends_in_one_row = false;
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 

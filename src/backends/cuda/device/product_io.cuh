@@ -7,6 +7,9 @@
 
 namespace nybble::cuda {
 
+// A token's share of one tile.
+inline constexpr int kTokenBytes = 2 * kTileInputs;
+
 // What a block multiplies: consecutive tokens, or a tile of one expert's pairs; and some rows of the weights.
 class BlockWork {
  public:

@@ -4,7 +4,7 @@
 //
 // Each multiprocessor has one block of this kernel and one of the next, which is already loading weights. A block takes
 // consecutive strips, cut into runs of about 2 KB, and each warp takes consecutive runs through a ring of its own that
-// the copy engine fills. The input stays in shared memory.
+// the copy engine fills. A stage is a run's codes and then its records. The input stays in shared memory.
 //
 // One token leaves the columns of operand B free, so columns 2t and 2t + 1 take the input of the run's tile t. One load
 // of B then serves the whole run, and lane 4g + t keeps the sums of tile t. The sums are added in a fixed order.
@@ -15,10 +15,12 @@
 // the earlier one ends with the rest.
 
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 
+#include "backends/cuda/device/hopper.cuh"
 #include "backends/cuda/device/one_row_input.cuh"
-#include "backends/cuda/device/weight_runs.cuh"
+#include "backends/cuda/device/weight_traits.cuh"
 
 namespace nybble::cuda {
 
@@ -29,12 +31,17 @@ inline constexpr int kPairsInStrip = kStripRows / 2;
 
 enum class Order { kFastest, kChains, kRelay };
 
+template <typename Reader>
+inline constexpr int kRunTiles = 2048 / Reader::kCodeBytes;  // divides kLeastSegmentTiles
+
 struct OneRowArgs {
   ProductArgs product;
   OneRowInput::Args input;
   int least_strips;
   uint32_t larger_blocks;  // the first ones, which have one strip more
-  RunLayout run;
+  int runs;                // in a strip
+  int record_shift;        // from a tile to its record
+  int stage_bytes;
   // For chains, which may leave warps idle. The others get their stages.
   Segments segments;
   int segments_a_warp;
@@ -52,18 +59,18 @@ struct WeightRun {
 
   template <Order kOrder>
   static NYBBLE_DEVICE WeightRun at_start(const OneRowArgs& args, Range runs) {
-    const int before = runs.begin % args.run.runs;
-    if (kOrder != Order::kRelay) return {runs.begin / args.run.runs, before * kTiles};
-    return {runs.begin / args.run.runs, 0, (args.run.runs - before) * kTiles, runs.size() - (args.run.runs - before)};
+    const int before = runs.begin % args.runs;
+    if (kOrder != Order::kRelay) return {runs.begin / args.runs, before * kTiles};
+    return {runs.begin / args.runs, 0, (args.runs - before) * kTiles, runs.size() - (args.runs - before)};
   }
 
   template <Order kOrder>
   NYBBLE_DEVICE void advance(const OneRowArgs& args) {
     first += kTiles;
     if (first < (kOrder == Order::kRelay ? end : args.product.layout.tiles)) return;
-    first = kOrder == Order::kRelay ? max(0, args.run.runs - later_runs) * kTiles : 0;
-    end = args.run.runs * kTiles;
-    later_runs -= args.run.runs;
+    first = kOrder == Order::kRelay ? max(0, args.runs - later_runs) * kTiles : 0;
+    end = args.runs * kTiles;
+    later_runs -= args.runs;
     ++strip;
   }
   NYBBLE_DEVICE int tiles(const WeightLayout& layout) const { return min(kTiles, layout.tiles - first); }
@@ -74,6 +81,16 @@ struct WeightRun {
   int end = 0;
   int later_runs = 0;
 };
+
+template <typename Reader>
+NYBBLE_DEVICE Reader read_tile(const OneRowArgs& args, const uint8_t* stage, int tile, int of_record, int lane) {
+  const WeightLayout& layout = args.product.layout;
+  Reader reader;
+  reader.load(stage + tile * Reader::kCodeBytes,
+              stage + kRunTiles<Reader> * Reader::kCodeBytes + (of_record >> args.record_shift) * layout.record_bytes,
+              layout.zero_points, lane);
+  return reader;
+}
 
 // Operand B for the four steps of a tile.
 class TileInputs {
@@ -102,7 +119,7 @@ NYBBLE_DEVICE float2 chain_run(const OneRowArgs& args, const WeightRun<Reader>& 
                                uint32_t input, int lane, float2 sums) {
 #pragma unroll
   for (int tile = 0; tile < kRunTiles<Reader>; ++tile) {
-    const Reader reader = read_tile<Reader>(args.product.layout, args.run, stage, tile, tile, lane);
+    const Reader reader = read_tile<Reader>(args, stage, tile, tile, lane);
     const float2 more =
         TileInputs(input, run.first + tile, lane).multiply(sums, [&](int step) { return reader.operand(step); });
     if (tile == 0 || tile < run.tiles(args.product.layout)) sums = more;
@@ -121,7 +138,7 @@ NYBBLE_DEVICE float2 multiply_run(const OneRowArgs& args, const WeightRun<Reader
   float2 own = {};
 #pragma unroll
   for (int tile = 0; tile < kRun; ++tile) {
-    const Reader reader = read_tile<Reader>(args.product.layout, args.run, stage, tile, tile, lane);
+    const Reader reader = read_tile<Reader>(args, stage, tile, tile, lane);
     const float2 sums =
         inputs.multiply({}, [&](int step) { return kScalesSums ? reader.codes(step) : reader.operand(step); });
     if (tile == 0 || tile == lane % 4) own = sums;
@@ -129,7 +146,7 @@ NYBBLE_DEVICE float2 multiply_run(const OneRowArgs& args, const WeightRun<Reader
   if constexpr (kScalesSums) {
     constexpr uint32_t kOnes = 0x3F803F80;
     const float total = inputs.multiply({}, [](int) { return uint4{kOnes, kOnes, kOnes, kOnes}; }).x;
-    const Reader reader = read_tile<Reader>(args.product.layout, args.run, stage, 0, lane % 4, lane);
+    const Reader reader = read_tile<Reader>(args, stage, 0, lane % 4, lane);
     own = {reader.scaled_sum(own.x, total, 0), reader.scaled_sum(own.y, total, 1)};
   }
   return lane % 4 < run.tiles(args.product.layout) ? own : float2{};
@@ -142,25 +159,23 @@ class RunShares {
   static constexpr bool kChains = kOrder == Order::kChains;
 
   NYBBLE_DEVICE RunShares(const OneRowArgs& args, int strips)
-      : args_(args), all_(strips * args.run.runs), runs_a_warp_(max(1, ceil_div(all_, kOneRowWarps))) {}
+      : args_(args), all_(strips * args.runs), runs_a_warp_(max(1, ceil_div(all_, kOneRowWarps))) {}
 
   NYBBLE_DEVICE int first_run(int warp) const {
     if (!kChains) return min(all_, warp * runs_a_warp_);
     const int segment = warp * args_.segments_a_warp;
     const int count = args_.segments.count;
-    return min(all_, segment / count * args_.run.runs + args_.segments.starts[segment % count] / kRunTiles<Reader>);
+    return min(all_, segment / count * args_.runs + args_.segments.starts[segment % count] / kRunTiles<Reader>);
   }
 
   // A warp's parts are consecutive. No two have the same strip + warp.
   NYBBLE_DEVICE int first_part(int warp) const {
-    return kChains ? warp * args_.segments_a_warp
-                   : first_run(warp) / args_.run.runs + (kOrder == Order::kRelay ? 0 : warp);
+    return kChains ? warp * args_.segments_a_warp : first_run(warp) / args_.runs + (kOrder == Order::kRelay ? 0 : warp);
   }
 
   NYBBLE_DEVICE Range parts_of(int strip) const {
     if (kOrder != Order::kFastest) return {strip * args_.segments.count, (strip + 1) * args_.segments.count};
-    return {strip + strip * args_.run.runs / runs_a_warp_,
-            strip + ((strip + 1) * args_.run.runs - 1) / runs_a_warp_ + 1};
+    return {strip + strip * args_.runs / runs_a_warp_, strip + ((strip + 1) * args_.runs - 1) / runs_a_warp_ + 1};
   }
 
   // The tile before which a part ends, unless the warp's runs do first.
@@ -195,7 +210,7 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   const Range runs = {shares.first_run(warp), shares.first_run(warp + 1)};
   auto run = WeightRun<Reader>::template at_start<kOrder>(args, runs);
   WeightRun<Reader> ahead = run;
-  const uint8_t* ring = shared + args.rings_at + warp * stages * args.run.stage_bytes;
+  const uint8_t* ring = shared + args.rings_at + warp * stages * args.stage_bytes;
   // A single token's pairs are in the order of their tiles.
   const int row = blockIdx.y;
   const bool waits_for_routes = product.routes.tiles != nullptr && !product.routes_are_old;
@@ -204,8 +219,21 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   if (waits_for_routes) input.load(BlockWork::input_row(product, row));
   const uint8_t* weights = work.strip_at(product, first_strip);
   const auto fetch = [&](int stage) {
-    fetch_run<Reader>(layout, args.run, weights, ahead.strip * layout.strip_bytes, ahead.first,
-                      shared_address(ring) + stage * args.run.stage_bytes, barriers + stage * sizeof(uint64_t));
+    const uint32_t to = shared_address(ring) + stage * args.stage_bytes;
+    const uint32_t barrier = barriers + stage * sizeof(uint64_t);
+    const uint32_t strip_at = ahead.strip * layout.strip_bytes;
+    const int code_bytes = ahead.tiles(layout) * Reader::kCodeBytes;
+    const int record_bytes =
+        Reader::kRecordBytes == 0 ? 0 : (((ahead.tiles(layout) - 1) >> args.record_shift) + 1) * layout.record_bytes;
+    if (is_elected()) {
+      arrive_expecting(barrier, code_bytes + record_bytes);
+      stream_bulk(to, weights + (strip_at + ahead.first * Reader::kCodeBytes), code_bytes, barrier);
+      if constexpr (Reader::kRecordBytes > 0) {
+        stream_bulk(to + kRunTiles<Reader> * Reader::kCodeBytes,
+                    weights + (strip_at + layout.records_at + (ahead.first >> args.record_shift) * layout.record_bytes),
+                    record_bytes, barrier);
+      }
+    }
     ahead.template advance<kOrder>(args);
   };
 #pragma unroll 1
@@ -219,7 +247,9 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   const Range own_parts = own_strip < strips ? shares.parts_of(own_strip) : Range{};
   int part = shares.first_part(warp);
   int part_end = shares.end_of(part);
-  let_next_kernel_start_early(product);
+  // The next kernel starts before the last has ended, unless that makes routes, which the next would take for old.
+  if (!product.routes_are_old) wait_for_last_kernel();
+  let_next_kernel_start();
   wait_for_last_kernel();
   if (!waits_for_routes) input.load(BlockWork::input_row(product, row));
   const float3 before = output.read(product, own_row);
@@ -233,9 +263,9 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
   for (int left = runs.size(); left > 0; --left) {
     wait_for_phase(barriers + stage * sizeof(uint64_t), parity);
     if constexpr (kOrder != Order::kFastest) {
-      sums = chain_run(args, run, ring + stage * args.run.stage_bytes, shared_address(shared), lane, sums);
+      sums = chain_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane, sums);
     } else {
-      const float2 more = multiply_run(args, run, ring + stage * args.run.stage_bytes, shared_address(shared), lane);
+      const float2 more = multiply_run(args, run, ring + stage * args.stage_bytes, shared_address(shared), lane);
       sums = {sums.x + more.x, sums.y + more.y};
     }
     __syncwarp();
@@ -272,36 +302,47 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) product_one_row(const __gri
 template <typename Reader>
 cudaError_t launch_one_row(const Queue& queue, const ProductArgs& product, const std::optional<PrologueArgs>& prologue,
                            const Segments& segments) {
+  constexpr int kRun = kRunTiles<Reader>;
   const WeightLayout& layout = product.layout;
   const int row_tiles = product.routes.tiles == nullptr ? 1 : product.routes.most_tiles;
   const int strips = ceil_div(product.outputs, kStripRows);
-  const RunLayout run = run_layout(layout);
+  const int runs = ceil_div(layout.tiles, kRun);
   const int most_strips = kOneRowThreads / kPairsInStrip;
   const int blocks = round_up(ceil_div(strips, most_strips), std::max(1, queue.multiprocessors / row_tiles));
   const int strips_a_block = ceil_div(strips, blocks);
+  const int record_shift = std::bit_width(layout.tiles_per_record - 1U);
+  const int stage_bytes = kRun * Reader::kCodeBytes + std::max(1, kRun >> record_shift) * layout.record_bytes;
   const bool relays = queue.batch_invariant && segments.count == 1 && strips / blocks >= kOneRowWarps;
   const bool chains = queue.batch_invariant && !relays;
   const int parts = chains ? strips_a_block * segments.count : strips_a_block + kOneRowWarps;
   const int segments_a_warp = ceil_div(parts, kOneRowWarps);
   const int stages = chains ? kStagesInBlock / ceil_div(parts, segments_a_warp) : kOneRowStages;
-  const int rings_at = run.runs * run.tiles * kTokenBytes;
-  const int sums_at = rings_at + kStagesInBlock * run.stage_bytes;
+  const int rings_at = runs * kRun * kTokenBytes;
+  const int sums_at = rings_at + kStagesInBlock * stage_bytes;
   const int barriers_at = sums_at + parts * kStripRows * sizeof(float);
   const OneRowArgs args = {.product = product,
                            .input = {Prologue(prologue.value_or(PrologueArgs{.input = product.input})),
                                      prologue.has_value(), layout.tiles * (kTileInputs / kChunk)},
                            .least_strips = strips / blocks,
                            .larger_blocks = static_cast<uint32_t>(strips % blocks),
-                           .run = run,
+                           .runs = runs,
+                           .record_shift = record_shift,
+                           .stage_bytes = stage_bytes,
                            .segments = segments,
                            .segments_a_warp = segments_a_warp,
                            .stages = stages,
                            .rings_at = rings_at,
                            .sums_at = sums_at,
                            .barriers_at = barriers_at};
+  // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Behind a product
+  // that has kept them apart, there is room for just one block on each anyway.
+  const int least_bytes = queue.ends_in_one_row ? 0 : kLoneBlockBytes;
+  const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
   auto* kernel = chains ? product_one_row<Reader, Order::kChains> : product_one_row<Reader, Order::kFastest>;
-  return launch_streaming(queue, relays ? product_one_row<Reader, Order::kRelay> : kernel, dim3(blocks, row_tiles),
-                          kOneRowThreads, barriers_at + kOneRowWarps * stages * sizeof(uint64_t), args);
+  const cudaError_t status = launch(queue, relays ? product_one_row<Reader, Order::kRelay> : kernel,
+                                    dim3(blocks, row_tiles), kOneRowThreads, bytes, args);
+  queue.ends_in_one_row = true;
+  return status;
 }
 
 template <Element kElement>

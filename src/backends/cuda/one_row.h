@@ -1,11 +1,11 @@
 #pragma once
 
-// What the host needs to know of Hopper's products for up to eight tokens, which stream their weights.
+// What the host needs to know of Hopper's product for a single token.
 
 #include <optional>
 
 #include "backends/cuda/launches.h"
-#include "backends/cuda/warp_shares.h"
+#include "backends/cuda/warpgroup_tiles.h"
 
 namespace nybble::cuda {
 
@@ -22,10 +22,5 @@ constexpr bool is_plain(const PrologueArgs& args) {
 template <Element kElement>
 cudaError_t launch_one_row_of(const Queue& queue, const ProductArgs& args, const std::optional<PrologueArgs>& prologue,
                               const Segments& segments);
-
-// `norm` is a prologue that only normalises, which needs WarpShares::keeps_tokens.
-template <Element kElement>
-cudaError_t launch_several_rows_of(const Queue& queue, const ProductArgs& args, const std::optional<PrologueArgs>& norm,
-                                   const WarpShares& shares);
 
 }  // namespace nybble::cuda
