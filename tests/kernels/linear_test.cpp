@@ -110,7 +110,7 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
     for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, exact);
       const auto linear = rig->load_linear(kernel, layer);
-      for (const int rows : {1, 5, kMostRows}) {
+      for (const int rows : {1, 2, 5, kMostRows}) {
         const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
         EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
             << rows << " rows";

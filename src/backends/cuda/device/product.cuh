@@ -13,6 +13,8 @@ inline int rows_a_block(const Queue& queue, const ProductArgs& args) {
   };
   if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64)))
     return args.rows > 64 && fills(256, 128) ? 128 : 64;
+  // The tile for two tokens has one strip, which cuts a wide layer into too many short blocks.
+  if (args.rows == 2 && fills(64, 8)) return 8;
   return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
 }
 
