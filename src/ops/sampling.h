@@ -57,6 +57,7 @@ struct SamplingRow {
   int32_t mask = -1;      // the word of Step::masks where a bit for each allowed token starts
   int32_t logprobs = -1;  // if not negative, the row gets TokenScores with so many of the likeliest
   int32_t target = -1;    // the token to score in place of the one drawn
+  int32_t listed = -1;  // the word of Step::masks where `logprobs` token ids start, to score in place of the likeliest
 
   NYBBLE_SHARED bool filters() const { return temperature > 0 && (min_p > 0 || top_k > 0 || top_p < 1); }
 

@@ -49,12 +49,14 @@ struct Step {
   std::vector<int32_t> output_rows;   // ascending; the rows that get logits and a sampled token
   std::vector<SamplingRow> sampling;  // one an output
   std::vector<SeenToken> seen;
-  std::vector<uint32_t> masks;
+  std::vector<uint32_t> masks;  // and the lists of tokens to score
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
   // Which of the sampler's stages any output needs.
-  bool adjusts() const { return !seen.empty() || !masks.empty(); }
+  bool adjusts() const {
+    return !seen.empty() || std::ranges::any_of(sampling, [](const SamplingRow& row) { return row.mask >= 0; });
+  }
   bool filters() const { return std::ranges::any_of(sampling, &SamplingRow::filters); }
   bool reports() const {
     return std::ranges::any_of(sampling, [](const SamplingRow& row) { return row.logprobs >= 0; });
@@ -78,7 +80,9 @@ struct StepLimits {
   int mask_words() const { return ceil_div(vocabulary, 32); }
   // Entries of Step::pages, and of Step::masks.
   size_t pages() const { return size_t{1} * sequences * kv_kinds * ceil_div(context, kPageTokens); }
-  size_t masks() const { return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * mask_words(); }
+  size_t masks() const {
+    return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * (mask_words() + kMostLogprobs);
+  }
   // Entries of Step::seen. Sequences wait their turn in the rare step that would need more.
   size_t seen() const { return std::min<size_t>(size_t{1} * sequences * vocabulary, std::max(vocabulary, 1 << 21)); }
 };

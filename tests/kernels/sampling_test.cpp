@@ -114,6 +114,23 @@ TEST_P(Sampling, ScoresTokensBeforeBiasesAndMasks) {
   EXPECT_EQ(rig->scores(2).rank, 3);
 }
 
+TEST_P(Sampling, ScoresListedTokensInPlaceOfTheLikeliest) {
+  Step step = step_of({{.seen = {0, 1}, .mask = 0, .logprobs = 3, .listed = 1}, {.logprobs = 1}});
+  step.seen = {{2, -1, 5}};
+  step.masks = {0b0110, 2, 0, 1};
+  std::vector<float> logits(2 * 4);
+  for (int i = 0; i < 2 * 4; ++i) logits[i] = std::log(std::array{0.15F, 0.5F, 0.05F, 0.3F}[i % 4]) + 3;
+  const Rig rig(platforms_.front(), {});
+  const Matrix matrix = rig.matrix(Element::kF32, 4, logits);
+  EXPECT_EQ(rig.run(step, [&] { rig->sample(matrix); }), (std::vector<int32_t>{2, 1}));
+  ASSERT_EQ(rig->scores(0).count, 3);
+  for (const auto& [place, token, probability] : {std::tuple{0, 2, 0.05}, {1, 0, 0.15}, {2, 1, 0.5}}) {
+    EXPECT_EQ(rig->scores(0).likeliest[place].token, token);
+    EXPECT_NEAR(rig->scores(0).likeliest[place].logprob, std::log(probability), 1e-6);
+  }
+  EXPECT_EQ(rig->scores(1).likeliest[0].token, 1);
+}
+
 TEST_P(Sampling, FindsTheLikeliestOfALargeVocabularyWithTies) {
   const std::vector<float> logits = random_values(kLimits.vocabulary, 9, 2.5F);
   const Rig rig(platforms_.front(), {});

@@ -76,6 +76,7 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
   for (SamplingRow& row : std::span(reinterpret_cast<SamplingRow*>(staging), step.sampling.size())) {
     row.seen = {row.seen.begin + offset, row.seen.end + offset};
     if (row.mask >= 0) row.mask += mask_offset;
+    if (row.listed >= 0) row.listed += mask_offset;
   }
   check(cudaMemcpyAsync(device_.as<void>(), staging, used, cudaMemcpyHostToDevice, queue.stream));
   return sent;

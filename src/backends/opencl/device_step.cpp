@@ -28,7 +28,8 @@ Draw draw_of(const SamplingRow& row) {
           static_cast<unsigned>(row.noise_key >> 32),
           row.mask,
           row.logprobs,
-          row.target};
+          row.target,
+          row.listed};
 }
 
 class WordWriter {

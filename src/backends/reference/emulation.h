@@ -18,7 +18,9 @@ void transform_inputs(const InputTransform& transform, std::span<float> values);
 void round_activations(const ActivationRounding& rounding, std::span<float> values);
 void rotate(const Rope& rope, int position, std::span<float> head);
 float gated(const Gating& gating, double gate, double up);
-TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest);
+// Scores the `listed` tokens if there are any, and else so many of the likeliest.
+TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest,
+                         std::span<const uint32_t> listed);
 int32_t draw_token(std::span<const float> logits, const SamplingRow& row);
 
 std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearBank& bank);

@@ -118,8 +118,10 @@ void HostBackend::sample(const Matrix& logits) {
     const bool finite = all_finite(values) && (row.logprobs < 0 || all_finite(raw_logits_[worker]));
     const int32_t token = sampled_[(started_ + 1) % 2][output] = finite ? draw(values, row, worker) : kNonFiniteLogits;
     if (finite && row.logprobs >= 0) {
+      std::span<const uint32_t> listed;
+      if (row.listed >= 0) listed = std::span(step_->masks).subspan(row.listed, row.logprobs);
       scores_[(started_ + 1) % 2][output] =
-          score_tokens(raw_logits_[worker], row.target >= 0 ? row.target : token, row.logprobs);
+          score_tokens(raw_logits_[worker], row.target >= 0 ? row.target : token, row.logprobs, listed);
     }
   });
 }

@@ -32,7 +32,8 @@ float lowest_kept_logit(std::span<const float> logits, const SamplingRow& row) {
 
 }  // namespace
 
-TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest) {
+TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest,
+                         std::span<const uint32_t> listed) {
   const double highest = *std::ranges::max_element(logits);
   double total = 0;
   for (const float logit : logits) total += std::exp(logit - highest);
@@ -47,6 +48,7 @@ TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int like
     for (; place > 0 && logits[token] > logits[best[place - 1]]; --place) best[place] = best[place - 1];
     best[place] = token;
   }
+  std::ranges::copy(listed, best.begin());
   std::transform(best.begin(), best.begin() + scores.count, scores.likeliest, scored);
   return scores;
 }

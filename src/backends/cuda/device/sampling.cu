@@ -172,8 +172,9 @@ __global__ void __launch_bounds__(kFilterThreads)
   TokenScores& scores = step.scores[blockIdx.x];
   const int count = min(row.logprobs, logits.columns);
   for (int place = 0; place < count; ++place) {
-    if (place > 0) best = best_under(best);
-    if (threadIdx.x == 0) scores.likeliest[place] = {token_of(best), values[token_of(best)] - highest - log_total};
+    if (place > 0 && row.listed < 0) best = best_under(best);
+    const int token = row.listed < 0 ? token_of(best) : static_cast<int>(step.masks[row.listed + place]);
+    if (threadIdx.x == 0) scores.likeliest[place] = {token, values[token] - highest - log_total};
   }
   if (threadIdx.x != 0) return;
   scores.count = count;

@@ -176,6 +176,7 @@ struct Draw {
   int mask;
   int logprobs;
   int target;
+  int listed;
 };
 
 // What the kernels that sample one row hand on.

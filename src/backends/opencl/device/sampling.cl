@@ -66,8 +66,14 @@ KERNEL report(SAMPLING_PARAMETERS) {
     own->rank = 1 + (int)above;
     own->count = count;
   }
+  SHARED_LOOP (place, draw.listed < 0 ? 0 : count) {
+    const int token = step[places.masks + draw.listed + place];
+    const struct Scored scored = {token, values[token] - highest - log_total};
+    own->likeliest[place] = scored;
+  }
+  const int searches = draw.listed < 0 ? count : 0;
   struct Best last = {UINT_MAX, -1};
-  for (int place = 0; place < count; ++place) {
+  for (int place = 0; place < searches; ++place) {
     struct Best next = {0, 0};
 #pragma unroll 8
     SHARED_LOOP (token, vocabulary) {
