@@ -232,6 +232,7 @@ int run_other_command(const std::vector<std::string>& arguments) {
 
   std::vector<std::string> words = arguments;
   std::transform(words.begin(), std::ranges::find(words, "--"), words.begin(), respell);
+  refuse_empty_values(app, words);
   std::ranges::reverse(words);
   try {
     app.parse(words);

@@ -45,7 +45,9 @@ class CallRecipient : public server::Recipient {
 }  // namespace
 
 std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>& arguments) {
-  flags::ServeCommand command = flags::parse_serve_command(arguments, flags::read_environment(environ));
+  flags::Environment environment = flags::read_environment(environ);
+  environment.erase("VLLM_API_KEY");  // nothing listens, so an empty one does no harm
+  flags::ServeCommand command = flags::parse_serve_command(arguments, environment);
   if (command.wants_help) flags::fail_usage("`nybble serve --help` lists the flags");
   for (const std::string& line : command.notices) notice("{}", line);
   // The caller holds its own queue in memory anyway.

@@ -1,6 +1,7 @@
 #include "flags/model_flags.h"
 
 #include "base/strings.h"
+#include "flags/usage_error.h"
 #include "flags/values.h"
 
 namespace nybble::flags {
@@ -45,6 +46,20 @@ void add_speculation_options(CLI::App& command, SpeculationFlags& flags) {
 const CLI::Validator& count() {
   static const CLI::Validator kCount = CLI::Range(1, 1 << 24).description("");
   return kCount;
+}
+
+void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words) {
+  // CLI11 would give --flag= the next word.
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    if (word->starts_with("--") && word->find_first_of("= ") == word->size() - 1 && word->ends_with('='))
+      fail_usage("{} {}", word->substr(0, word->size() - 1), kEmptyValue);
+  }
+  const CLI::Validator has_value([](const std::string& text) { return trim(text).empty() ? kEmptyValue : ""; }, "");
+  for (CLI::Option* option : app.get_options()) {
+    const bool takes_any_text = option->check_lname("system") || option->check_lname("stop");
+    if (option->nonpositional() && !takes_any_text) option->transform(has_value);
+  }
+  for (CLI::App* command : app.get_subcommands({})) refuse_empty_values(*command, {});
 }
 
 std::string lower(const std::string& text) { return ascii_lower(text); }

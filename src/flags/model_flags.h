@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <string>
+#include <vector>
 
 #include "flags/model_options.h"
 
@@ -10,6 +11,9 @@ namespace nybble::flags {
 // A positive number of tokens or rows.
 const CLI::Validator& count();
 std::string lower(const std::string& text);
+
+// Makes an empty value an error for every flag that `app` and its commands have. Call it just before parsing `words`.
+void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words);
 
 // The flags of every command that loads a model.
 void add_model_options(CLI::App& command, ModelOptions& options);

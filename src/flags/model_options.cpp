@@ -1,11 +1,14 @@
 #include "flags/model_options.h"
 
 #include <cmath>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
+#include "flags/usage_error.h"
+#include "flags/values.h"
 #include "ranks/mpi_group.h"
 
 namespace nybble::flags {
@@ -20,6 +23,14 @@ RankOptions resolved_ranks(RankOptions options, int count) {
   options.under_mpirun = true;
   options.on_host = launch->on_host.count;
   return options;
+}
+
+// It changes answers, so an empty or misspelt value does not count as off.
+bool batch_invariance_variable() {
+  const char* value = std::getenv("VLLM_BATCH_INVARIANT");
+  const std::optional<bool> is_on = value == nullptr ? false : parse_truth(trim(value));
+  if (!is_on) fail_usage("VLLM_BATCH_INVARIANT must be 0 or 1, or not be set");
+  return *is_on;
 }
 
 }  // namespace
@@ -40,7 +51,7 @@ EngineOptions ModelOptions::resolved() const {
   options.asked_for_half = dtype == "half" || dtype == "float16";
   options.arithmetic.float32 = dtype == "float32" || dtype == "float";
   options.arithmetic.may_approximate = !options.arithmetic.float32 && options.checkpoint.activations == "auto";
-  options.arithmetic.batch_invariant |= environment_flag("VLLM_BATCH_INVARIANT");
+  options.arithmetic.batch_invariant |= batch_invariance_variable();
   for (const char* variable : {"NYBBLE_DISABLED_KERNELS", "VLLM_DISABLED_KERNELS"}) {
     for (const std::string& name : split_list(environment_variable(variable).value_or(""))) {
       options.kernels.disabled.push_back(name);

@@ -20,6 +20,15 @@ auto named(std::string_view name) {
   return [name](const GivenFlag& given) { return given.flag->name == name; };
 }
 
+// vLLM takes an empty value for none at all, so an unset shell variable would silently drop a key or a template.
+void refuse_empty_values(const GivenFlags& flags) {
+  for (const GivenFlag& given : flags) {
+    if (given.flag->treatment == Treatment::kIgnored || given.flag->name == "--model") continue;
+    if (std::ranges::any_of(given.values, [](const std::string& value) { return trim(value).empty(); }))
+      fail_usage("{} {}", given.flag->name, kEmptyValue);
+  }
+}
+
 // Leaves one use of each flag in `settled`: the last, with the dotted keys of `source` merged into it.
 void overlay(GivenFlags& settled, GivenFlags source) {
   std::ranges::stable_partition(source, [](const GivenFlag& given) { return given.key_path.empty(); });
@@ -31,6 +40,7 @@ void overlay(GivenFlags& settled, GivenFlags source) {
       continue;
     }
     if (given.flag->arity != Arity::kJsonObject) fail_usage("{} takes no dotted keys", given.flag->name);
+    refuse_empty_values({*place});
     Json object = is_neutral(*place) ? Json::object() : parse_json_flag(*place);
     set_dotted_key(object, given);
     place->values = {print_json(object)};
@@ -40,9 +50,12 @@ void overlay(GivenFlags& settled, GivenFlags source) {
 GivenFlags settle(const GivenFlags& command_line, const FlagNames& names) {
   GivenFlags settled;
   for (const GivenFlag& given : command_line) {
-    if (given.flag->name == "--config") overlay(settled, read_config_file(given.values.front(), names));
+    if (given.flag->name != "--config") continue;
+    refuse_empty_values({given});
+    overlay(settled, read_config_file(given.values.front(), names));
   }
   overlay(settled, command_line);
+  refuse_empty_values(settled);
   std::erase_if(settled, is_neutral);
   return settled;
 }

@@ -7,11 +7,6 @@
 namespace nybble::flags {
 namespace {
 
-bool is_on(const std::string& value) {
-  const std::string word = ascii_lower(value);
-  return word == "1" || word == "true" || word == "yes" || word == "on";
-}
-
 void set_kv_cache_space(const std::string& value, EngineOptions& engine) {
   const std::optional<double> gibibytes = parse_number(value);
   if (!gibibytes || *gibibytes < 0 || *gibibytes > 0x1p20) fail_usage("VLLM_CPU_KVCACHE_SPACE must be a number of GiB");
@@ -21,9 +16,14 @@ void set_kv_cache_space(const std::string& value, EngineOptions& engine) {
 // Returns whether the variable has a meaning here.
 bool apply_variable(const std::string& name, const std::string& value, ServeCommand& command) {
   if (name == "VLLM_API_KEY") {
-    if (command.server.api_keys.empty()) command.server.api_keys = {value};
+    if (!command.server.api_keys.empty()) return true;
+    // vLLM would let everyone in, and say nothing.
+    if (trim(value).empty()) fail_usage("{} {}", name, kEmptyValue);
+    command.server.api_keys = {std::string(trim(value))};
+  } else if (value.empty()) {
+    return true;
   } else if (name == "VLLM_ALLOW_LONG_MAX_MODEL_LEN") {
-    command.model.engine.allows_long_context = is_on(value);
+    command.model.engine.allows_long_context = parse_truth(trim(value)).value_or(false);
   } else if (name == "VLLM_CPU_KVCACHE_SPACE") {
     set_kv_cache_space(value, command.model.engine);
   } else {
@@ -31,9 +31,6 @@ bool apply_variable(const std::string& name, const std::string& value, ServeComm
   }
   return true;
 }
-
-// An empty key is usually a shell variable that was not set. vLLM then lets everyone in, and says nothing.
-bool drop_empty_keys(server::Options& server) { return std::erase(server.api_keys, "") > 0; }
 
 }  // namespace
 
@@ -48,15 +45,11 @@ Environment read_environment(const char* const* entries) {
 }
 
 void apply_environment(const Environment& environment, ServeCommand& command) {
-  const bool had_empty_key = drop_empty_keys(command.server);
   std::vector<std::string> ignored;
   for (const auto& [name, value] : environment) {
-    if (name.starts_with("VLLM_") && !value.empty() && !apply_variable(name, value, command)) ignored.push_back(name);
+    if (name.starts_with("VLLM_") && !apply_variable(name, value, command)) ignored.push_back(name);
   }
   if (!ignored.empty()) command.notices.push_back("ignoring variables that only tune vLLM: " + join(ignored));
-  if (had_empty_key && command.server.api_keys.empty()) {
-    command.notices.emplace_back("--api-key is empty, so requests need no key");
-  }
 }
 
 }  // namespace nybble::flags

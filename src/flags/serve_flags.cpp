@@ -5,6 +5,7 @@
 
 #include "base/json_value.h"
 #include "base/strings.h"
+#include "flags/access_flags.h"
 #include "flags/model_flags.h"
 #include "flags/usage_error.h"
 #include "flags/values.h"
@@ -60,14 +61,11 @@ void add_http_flags(CLI::App& app, server::Options& server) {
       ->capture_default_str();
   add_list(app, "--api-key", server.api_keys, "Requests must bear one of these keys");
   add_list(app, "--served-model-name", server.served_names, "The model's names in the API; default: MODEL");
-  const auto store_origins = [&server](const std::string& list) {
-    server.allowed_origins.clear();
-    for (const Json& origin : parse_json(list, "--allowed-origins")) {
-      if (!origin.is_string()) fail_usage("--allowed-origins must be a JSON list of strings");
-      server.allowed_origins.push_back(origin.get<std::string>());
-    }
-  };
-  app.add_option_function<std::string>("--allowed-origins", store_origins, R"(For browsers, in JSON; default: ["*"])");
+  app.add_option_function<std::string>(
+      "--allowed-origins", [&server](const std::string& list) { server.allowed_origins = read_origins(list); },
+      R"(Other sites whose pages may call, in JSON: ["http://localhost:3000"]; default: none)");
+  add_list(app, "--allowed-hosts", server.allowed_hosts,
+           "Names that clients may use besides localhost, such as a proxy's; * is any");
   app.add_option("--max-queued", server.max_queued, "Sequences that may wait beyond those that run")
       ->check(CLI::Range(0, 1 << 24).description(""))
       ->capture_default_str();
@@ -150,6 +148,8 @@ std::vector<std::string> plain_values(const GivenFlag& given, std::vector<std::s
   const Flag& flag = *given.flag;
   const std::string& value = given.values.front();
   if (flag.arity == Arity::kJsonObject || flag.arity == Arity::kJsonList) return {print_json(parse_json_flag(given))};
+  if (flag.name == "--api-key") return read_keys(given.values);
+  if (flag.name == "--allowed-hosts") return read_hosts(given.values);
   if (flag.name == "--load-format") return {supported_load_format(value, notices)};
   for (const char* name : {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"}) {
     if (flag.name == name) return {plain_size(flag.name, value)};
@@ -174,7 +174,8 @@ std::vector<Flag> declared_serve_flags() {
   const DeclaredFlags declared(unused);
   std::vector<Flag> flags;
   for (const CLI::Option* option : declared.app.get_options()) {
-    const Arity arity = option->get_items_expected_max() == 0 ? Arity::kSwitch : Arity::kOne;
+    Arity arity = option->get_items_expected_max() == 0 ? Arity::kSwitch : Arity::kOne;
+    if (option->get_items_expected_max() > 1) arity = Arity::kSeveral;
     for (const std::string& name : option->get_lnames()) flags.push_back({.name = "--" + name, .arity = arity});
   }
   return flags;

@@ -58,11 +58,24 @@ std::optional<uint64_t> parse_size(std::string_view text) {
   return static_cast<uint64_t>(*size);
 }
 
+std::optional<bool> parse_truth(std::string_view text) {
+  const std::string word = ascii_lower(text);
+  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\n\v\f\r";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
 bool is_neutral(const GivenFlag& given) {
   const Flag& flag = *given.flag;
   if (given.values.size() != 1) return given.values.empty();
   const std::string& value = given.values.front();
-  // Launch scripts pass these for settings that are not set.
+  // vLLM reads these as a setting that is not set. Only the flags that are ignored may be empty.
   const bool is_unset = value.empty() || value == "None";
   if (flag.treatment == Treatment::kRefused) {
     if (flag.arity == Arity::kSwitch) return value == "false";

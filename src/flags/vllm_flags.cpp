@@ -12,7 +12,7 @@ using enum Treatment;
 // `flags` are names, each with an ending that gives its arity:
 //   name         a switch            name...   one value or more     name{}   a JSON object
 //   name=        one value           name?     one value or none     name[]   a JSON list
-//   name=a|b     one value, of which a and b are neutral; None stands for the empty value too
+//   name=a|b     one value, of which a and b are neutral
 struct Group {
   Treatment treatment;
   const char* flags;
@@ -101,7 +101,7 @@ const std::vector<Flag>& vllm_flags() {
       {kRefused, "uds= root-path=/ grpc grpc-port= tokens-only enable-scale-out mm-tensor-refs-config{}",
        "only OpenAI's routes are served, over HTTP on a TCP port"},
       {kRefused, R"(allow-credentials allowed-methods=["*"] allowed-headers=["*"] max-tokenize-tokens=)",
-       "access is limited by --api-key and --allowed-origins alone"},
+       "access is limited by --api-key, --allowed-origins and --allowed-hosts alone"},
       // Settings of features that are refused above.
       {kIgnored,
        "cp-kv-cache-interleave-size= cpu-offload-params... data-parallel-address= data-parallel-backend= "

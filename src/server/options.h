@@ -11,8 +11,9 @@ struct Options {
   std::string host = "127.0.0.1";
   int port = 8000;  // 0 takes a free one
   std::vector<std::string> api_keys;
-  std::vector<std::string> allowed_origins = {"*"};
-  std::vector<std::string> served_names;  // the model as it was given, if empty
+  std::vector<std::string> allowed_origins;  // besides the server's own; "*", "null" or from canonical_origin()
+  std::vector<std::string> allowed_hosts;    // besides loopback's; "*" or an Authority's host
+  std::vector<std::string> served_names;     // the model as it was given, if empty
 
   std::string tokenizer;  // a directory or a hub id; the model's own if empty
   bool skip_tokenizer_init = false;

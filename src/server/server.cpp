@@ -72,6 +72,7 @@ class Server : public HttpHandler {
   }
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override {
+    if (std::optional<HttpResponse> refusal = sites_.refusal(request)) return refusal;
     // A browser sends no key with its preflight.
     if (request.method == "OPTIONS") return HttpResponse{};
     if (request.path != "/health" && request.path != "/metrics" && !has_valid_key(request, options_)) {
@@ -199,6 +200,7 @@ class Server : public HttpHandler {
   const Engine& engine_;
   const ServedModel& model_;
   const Options& options_;
+  const SiteFilter sites_{options_, http_.url()};
   Dispatcher dispatcher_;
   std::map<std::string, Route> routes_;
   std::optional<Stopwatch> draining_;

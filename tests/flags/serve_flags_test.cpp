@@ -24,6 +24,7 @@ TEST(ServeFlags, Defaults) {
   EXPECT_TRUE(command.model.engine.prefix_caching);
   EXPECT_EQ(command.model.engine.kv_cache_tokens, std::nullopt);
   EXPECT_EQ(command.server.port, 8000);
+  EXPECT_THAT(command.server.allowed_origins, IsEmpty());
   EXPECT_THAT(command.notices, IsEmpty());
 }
 
@@ -55,7 +56,8 @@ TEST(ServeFlags, TuningFlagsShareOneNotice) {
 
 TEST(ServeFlags, ServerOptions) {
   const server::Options options =
-      parse(R"(m --host :: --port 0 --api-key k1 k2 --allowed-origins '["a", "b"]' --tokenizer t --skip-tokenizer-init
+      parse(
+          R"(m --host :: --port 0 --api-key k1 k2 --allowed-origins '["http://a", "*"]' --tokenizer t --skip-tokenizer-init
                --enable-tokenizer-info-endpoint --chat-template c --default-chat-template-kwargs.thinking false
                --generation-config vllm --override-generation-config.top_k 5 --seed 7 --max-logprobs 3 --max-queued 0
                --header-timeout 0.5 --stall-timeout 2 --drain-timeout 0)")
@@ -63,7 +65,7 @@ TEST(ServeFlags, ServerOptions) {
   EXPECT_EQ(options.host, "::");
   EXPECT_EQ(options.port, 0);
   EXPECT_EQ(options.api_keys, (Words{"k1", "k2"}));
-  EXPECT_EQ(options.allowed_origins, (Words{"a", "b"}));
+  EXPECT_EQ(options.allowed_origins, (Words{"http://a", "*"}));
   EXPECT_EQ(options.tokenizer, "t");
   EXPECT_TRUE(options.skip_tokenizer_init);
   EXPECT_TRUE(options.tokenizer_info);
@@ -141,7 +143,7 @@ TEST(ServeFlags, Refusals) {
     EXPECT_THAT(outcome("m " + flag), StartsWith("1: cannot honour " + flag.substr(0, flag.find_first_of(" ."))));
   }
   EXPECT_THAT(parse(R"(m --no-enable-lora -pp 1 -dp=1 --cpu-offload-gb 0.0 --runner generate --speculative-config {}
-                       --ssl-keyfile '' --allowed-methods ["*"] --hf-config-path None)")
+                       --ssl-keyfile None --allowed-methods ["*"] --hf-config-path None)")
                   .notices,
               IsEmpty());
 }
@@ -183,11 +185,42 @@ TEST(ServeEnvironment, FlagsWin) {
   EXPECT_THAT(outcome("m", {{"VLLM_CPU_KVCACHE_SPACE", "lots"}}), StartsWith("2: VLLM_CPU_KVCACHE_SPACE"));
 }
 
-TEST(ServeEnvironment, AnEmptyKeyIsNoKey) {
-  const flags::ServeCommand command = parse("m --api-key ''", {{"VLLM_API_KEY", ""}});
-  EXPECT_THAT(command.server.api_keys, IsEmpty());
-  EXPECT_THAT(command.notices, ElementsAre(HasSubstr("need no key")));
-  EXPECT_EQ(parse("m --api-key=", {{"VLLM_API_KEY", "k"}}).server.api_keys, Words{"k"});
+TEST(ServeEnvironment, AnEmptyKeyIsAnError) {
+  for (const char* key : {"", " ", "\r\n"}) {
+    EXPECT_THAT(outcome("m", {{"VLLM_API_KEY", key}}), StartsWith("2: VLLM_API_KEY is empty"));
+    EXPECT_THAT(outcome(fmt::format("m --api-key k '{}'", key)), StartsWith("2: --api-key is empty"));
+  }
+  EXPECT_THAT(outcome("m --api-key=", {{"VLLM_API_KEY", "k"}}), StartsWith("2: --api-key is empty"));
+  EXPECT_EQ(parse("m --api-key 'k\r'", {{"VLLM_API_KEY", ""}}).server.api_keys, Words{"k"});
+  EXPECT_EQ(parse("m", {{"VLLM_API_KEY", "k\n"}}).server.api_keys, Words{"k"});
+}
+
+TEST(ServeFlags, OnlyAnIgnoredFlagMayBeEmpty) {
+  std::vector<flags::Flag> all = flags::vllm_flags();
+  for (const flags::Flag& flag : flags::declared_serve_flags()) all.push_back(flag);
+  for (const flags::Flag& flag : all) {
+    if (flag.arity == flags::Arity::kSwitch || flag.name == "--help" || flag.name == "--model") continue;
+    const bool is_ignored = flag.treatment == flags::Treatment::kIgnored;
+    for (const char* value : {"=", " ''"}) {
+      EXPECT_THAT(outcome("m " + flag.name + value), StartsWith(is_ignored ? "ok" : "2: " + flag.name + " is empty"));
+    }
+  }
+  EXPECT_THAT(outcome("m --hf-overrides '' --hf-overrides.a 1"), StartsWith("2: --hf-overrides is empty"));
+  EXPECT_EQ(parse("m --hf-overrides.a ''").model.engine.checkpoint.config_overrides, R"({"a":""})");
+  EXPECT_EQ(parse("m --chat-template None").server.chat_template, "");
+}
+
+TEST(ServeFlags, OriginsAndHostsAreSpeltAsBrowsersSendThem) {
+  const server::Options options =
+      parse(R"(m --allowed-origins '["HTTPS://Chat.Test:443/", "http://[::1]:80", "http://a:443", "null"]'
+               --allowed-hosts Proxy.Test. 192.0.2.1 [2001:DB8::1] *)")
+          .server;
+  EXPECT_EQ(options.allowed_origins, (Words{"https://chat.test", "http://[::1]", "http://a:443", "null"}));
+  EXPECT_EQ(options.allowed_hosts, (Words{"proxy.test", "192.0.2.1", "[2001:db8::1]", "*"}));
+  for (const char* origin : {"", "chat.test", "localhost:3000", "http://a/path", "https://*.test", "http://a:b"})
+    EXPECT_THAT(outcome(fmt::format(R"(m --allowed-origins ["{}"])", origin)), StartsWith("2: --allowed-origins"));
+  for (const std::string host : {"https://a", "a:8000", "a,b", R"(["a"])", "*.test", "::1"})
+    EXPECT_THAT(outcome("m --allowed-hosts " + host), StartsWith("2: --allowed-hosts")) << host;
 }
 
 TEST(ServeEnvironment, IgnoredVariablesAreNamedWithoutValues) {

@@ -137,7 +137,7 @@ class ConfigFile : public testing::Test {
 
 TEST_F(ConfigFile, HoldsAnyKindOfValue) {
   const flags::ServeCommand command = parse(config(
-      "\xEF\xBB\xBFmodel: m\r\nport: 1  # a comment\r\nmax_model_len: 8K\r\nhost:\r\nseed: null\r\napi-key: 007\r\n"
+      "\xEF\xBB\xBFmodel: m\r\nport: 1  # a comment\r\nmax_model_len: 8K\r\nhost: ~\r\nseed: null\r\napi-key: 007\r\n"
       "served-model-name: [a, no]\r\nenable-prefix-caching: False\r\nskip-tokenizer-init: yes\r\nenable-lora: false\r\n"
       "allowed-origins: ['http://a']\r\nlora-modules: []\r\nhf-token: true\r\nhf-overrides:\r\n  a: {b: 1, c: '1'}\r\n"
       "  d: [0.5, true, ~, x]\r\noverride-generation-config: '{\"top_k\": 2}'\r\noverride-generation-config.top_p: "
@@ -174,6 +174,30 @@ TEST_F(ConfigFile, ErrorsNameTheFile) {
   }
   EXPECT_THAT(outcome("m" + config("port: 1\nprot: 1")), HasSubstr("line 2: unknown flag --prot"));
   EXPECT_THAT(outcome("m --config absent.yaml"), AllOf(StartsWith("1: "), HasSubstr("absent.yaml")));
+}
+
+TEST_F(ConfigFile, NoEntryIsDropped) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"seed: 3\n---\nserved-model-name: other\n", "line 3: a second YAML document"},
+      {"seed: 3\r\n...\r\n---\r\napi-key: k\r\n", "line 4: a second YAML document"},
+      {"api-key: a\nport: 1\napi-key: b", "line 3: --api-key is already set on line 1"},
+      {"max-model-len: 8\nmax_model_len: null", "line 2: --max-model-len is already set"},
+      {"enable-prefix-caching: true\nno-enable-prefix-caching: true", "line 2: --enable-prefix-caching is already set"},
+      {"hf-overrides:\n  a: 1\n  a: 2", "line 3 is given twice"},
+      {"hf-overrides:\n  <<: {a: 1}", "line 2 must be a plain name"}};
+  for (const auto& [text, message] : cases)
+    EXPECT_THAT(outcome("m" + config(text)), AllOf(StartsWith("2: "), HasSubstr(message)));
+  for (const char* text : {"---\nseed: 3\n", "seed: 3\n---\n# nothing\n", "---\n---\nseed: 3\n...\n"})
+    EXPECT_EQ(parse("m" + config(text)).server.seed, 3) << text;
+}
+
+TEST_F(ConfigFile, AMissingValueIsAnError) {
+  for (const std::string text : {"api-key:", "api-key: ''", "api-key: ' '", "api-key: []", "api-key: null",
+                                 "api-key: [a, '']", "chat-template:\r\nport: 1", "host:  # none\n", "ssl-keyfile:"}) {
+    const std::string flag = "--" + text.substr(0, text.find(':'));
+    EXPECT_THAT(outcome("m" + config(text)), AllOf(StartsWith("2: "), HasSubstr(flag + " is empty")));
+  }
+  EXPECT_EQ(outcome("m" + config("\xEF\xBB\xBF# \xC3\xA9\r\nchat-template: NULL\r\nhost: ~\r\nswap-space:\r\n")), "ok");
 }
 
 TEST_F(ConfigFile, NoErrorHoldsAKey) {

@@ -102,6 +102,18 @@ def endless_model(tmp_path):
     return folder
 
 
+def test_another_sites_page_cannot_start_a_request(browser, server):
+    """localhost and 127.0.0.1 are different sites to a browser. /version has no policy that would stop the call."""
+    script = """const [url, done] = arguments;
+        const body = JSON.stringify({prompt: [1], max_tokens: 1});
+        fetch(url, {method: "POST", mode: "no-cors", body}).then(() => done(true), () => done(false));"""
+    for name, tokens in [("localhost", 0), ("127.0.0.1", 1)]:
+        before = server.metric("prompt_tokens_total")
+        browser.get(f"http://{name}:{server.port}/version")
+        assert browser.execute_async_script(script, f"{server.url}/v1/completions")
+        assert server.metric("prompt_tokens_total") == before + tokens
+
+
 def test_reasoning_is_folded_above_the_answer(page):
     page.ask("Why?")
     assert (page.text("#model"), page.text(".question"), page.text(".answer")) == ("reciter", "Why?", "".join(ANSWER))

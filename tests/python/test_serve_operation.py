@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from program import CHECKPOINTS, EMULATION, Copy
-from prometheus_client.parser import text_string_to_metric_families
 from serving import Server, events_of, read_all, wait_for
 
 MODEL = CHECKPOINTS / "qwen2-awq-gemm"
@@ -39,13 +38,6 @@ def test_token_ids_alone(server):
     assert (choice["text"], len(choice["token_ids"])) == ("", 4)
     assert "has no tokenizer" in server.error(ROUTE, {"prompt": "a"})
     assert "has no tokenizer" in server.error("/v1/chat/completions", {"messages": []})
-
-
-def test_it_listens_on_loopback_alone(server):
-    listening = [line.split()[1] for line in Path("/proc/net/tcp").read_text().splitlines() if line.split()[3] == "0A"]
-    assert [address for address in listening if address.endswith(f":{server.port:04X}")] == [
-        f"0100007F:{server.port:04X}"
-    ]
 
 
 def test_limits(server):
@@ -153,32 +145,6 @@ def test_defaults_come_from_the_generation_config_and_the_seed(nybble, tmp_path)
     assert first == second and len(first) == 3
     first, second = tokens("--generation-config", "vllm", "--seed", 4)
     assert first != second and [first, second] == tokens("--generation-config", "vllm", "--seed", 4)
-
-
-def test_a_key_guards_all_but_health_and_metrics(nybble):
-    name = 'a"b\\c\nd'
-    with Server(
-        nybble, MODEL, "--api-key", "one", "two", "--served-model-name", name, "--allowed-origins", '["http://a"]'
-    ) as server:
-        for path in ["/", "/v1/models", "/version", "/explain", "/tokenize", "/generate", "/flush_cache", "/nothing"]:
-            for key in ["", "Bearer ", "Bearer on", "Bearer oneone", "one"]:
-                assert "API key" in server.error(path, status=401, headers={"Authorization": key})
-        assert server.request(ROUTE, SHORT, {"Authorization": "bearer two"}).status == 200
-        assert server.request("/health").status == 200
-        samples = [
-            sample
-            for family in text_string_to_metric_families(server.request("/metrics").text)
-            for sample in family.samples
-        ]
-        assert {sample.labels["model_name"] for sample in samples} == {name}
-        for origin, allowed in [("http://a", "http://a"), ("http://b", None)]:
-            assert (
-                server.request(ROUTE, method="OPTIONS", headers={"Origin": origin}).getheader(
-                    "Access-Control-Allow-Origin"
-                )
-                == allowed
-            )
-        assert "two" not in server.log()
 
 
 def test_a_full_queue(nybble):
