@@ -95,7 +95,7 @@ cached_setting() { sed -n "s/^$1:[A-Z]*=//p" build/CMakeCache.txt 2>/dev/null ||
 # configure PRESET [CMAKE_OPTION...]
 configure() {
   local forget=()
-  # CMake remembers that it found no nvcc, or one that has gone since.
+  # CMake remembers an nvcc that has gone since.
   command -v "$(cached_setting CMAKE_CUDA_COMPILER)" >/dev/null || forget=(-U CMAKE_CUDA_COMPILER)
   cmake --preset "$1" --log-level WARNING "${forget[@]}" "${@:2}" >&2
 }
@@ -105,13 +105,13 @@ compile() { cmake --build --preset "$1" --parallel "$(job_count)" "${@:2}" >&2; 
 
 warn_if_gpu_unused() {
   [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1 || return 0
-  [[ $(cached_setting NYBBLE_CUDA) == ON && $(cached_setting CMAKE_CUDA_COMPILER) == *NOTFOUND ]] || return 0
-  local cause='nvcc is neither on PATH nor in /usr/local/cuda/bin' rule
-  if command -v nvcc >/dev/null; then cause="$(command -v nvcc) cannot compile a test program"; fi
+  local cause rule
+  cause=$(cached_setting NYBBLE_CUDA_PROBLEM)
+  [[ $(cached_setting NYBBLE_CUDA) == ON && -n $cause ]] || return 0
   rule=$(printf '=%.0s' {1..100})
   say "$rule" \
     "WARNING: this machine has an NVIDIA GPU, but nybble was built for the CPU alone:" \
     "$cause." \
-    "Install the CUDA toolkit, version 12 or later, and run this script again." \
+    "Install the CUDA toolkit, version 12.5 or later, and run this script again." \
     "$rule"
 }

@@ -63,6 +63,50 @@ def test_missing_dependencies_come_with_the_line_that_installs_them(tmp_path):
     assert "sudo apt-get install g++\n" in run(*configure, tmp_path / "b", env={"CXX": "/nowhere"}, status=1)
 
 
+def mock_nvcc(folder, release):
+    """Says its release as nvcc does, and compiles nothing."""
+    folder.mkdir()
+    banner = f"Cuda compilation tools, release {release}, V{release}.89"
+    (folder / "nvcc").write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "{banner}"\n')
+    (folder / "nvcc").chmod(0o755)
+    return folder / "nvcc"
+
+
+def configure_with(compilers, source, build, *options, env=None, status=0):
+    """Runs CMake where the machine's own nvcc is hidden, and returns its messages as one line."""
+    path = os.environ["PATH"].split(":")
+    hidden = [folder for folder in [*path, "/usr/local/cuda/bin"] if shutil.which("nvcc", path=folder)]
+    if any(shutil.which("sh", path=folder) for folder in hidden):
+        pytest.skip("nvcc is among the system's programs, and cannot be hidden")
+    env = {
+        "PATH": ":".join([*(str(nvcc.parent) for nvcc in compilers), *path]),
+        "CUDACXX": "",
+        "CUDA_PATH": "/nowhere",
+    } | (env or {})
+    command = ["cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_IGNORE_PATH={';'.join(hidden)}", *options]
+    return " ".join(run(*command, env=env, status=status).split())
+
+
+def test_an_old_nvcc_leaves_cuda_out_unless_it_is_named(tmp_path):
+    old = mock_nvcc(tmp_path / "old", "12.4")
+    complaint = f"{old} is from CUDA 12.4, and 12.5 or later is needed"
+    build = tmp_path / "build"
+    assert f"Building without the CUDA back end: {complaint}" in configure_with([old], ROOT, build)
+    assert complaint in configure_with([], ROOT, build, env={"CUDACXX": str(old)}, status=1)
+    assert complaint in configure_with([], ROOT, build, f"-DCMAKE_CUDA_COMPILER={old}", status=1)
+
+
+def test_the_first_nvcc_that_is_new_enough_is_tried(tmp_path):
+    lines = ["cmake_minimum_required(VERSION 3.22)", "project(p NONE)", f"include({ROOT}/cmake/Cuda.cmake)"]
+    lines += ["nybble_choose_cuda_compiler()", 'message(STATUS "${NYBBLE_CUDA_PROBLEM}")']
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    assert "nvcc is neither on PATH nor" in configure_with([], tmp_path, tmp_path / "build")
+    old = mock_nvcc(tmp_path / "old", "11.8")
+    for release in ["12.5", "12.10"]:
+        new = mock_nvcc(tmp_path / release, release)
+        assert f"{new} cannot compile a test program" in configure_with([old, new], tmp_path, tmp_path / "build")
+
+
 def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):
     git = [
         "git",

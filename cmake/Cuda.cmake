@@ -1,0 +1,63 @@
+# Chooses the CUDA compiler, for Dependencies.cmake. It leaves CMAKE_CUDA_COMPILER set if there is one to use, and
+# otherwise says why in NYBBLE_CUDA_PROBLEM, which scripts/build shows on a machine with a GPU.
+
+include(CheckLanguage)
+
+# The first release with cudaGetDriverEntryPointByVersion, through which the program reaches the driver's functions.
+set(NYBBLE_MIN_CUDA 12.5)
+
+# Sets `result` to a complaint, or to nothing. The command follows it. Only nvcc says its release in this way.
+function(nybble_check_cuda_release result)
+  execute_process(COMMAND ${ARGN} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  set(${result} "" PARENT_SCOPE)
+  if(banner MATCHES "release ([0-9]+\\.[0-9]+)")
+    if(CMAKE_MATCH_1 VERSION_LESS NYBBLE_MIN_CUDA)
+      set(${result} "${ARGV1} is from CUDA ${CMAKE_MATCH_1}, and ${NYBBLE_MIN_CUDA} or later is needed" PARENT_SCOPE)
+    endif()
+  endif()
+endfunction()
+
+# Sets ENV{CUDACXX} to the first nvcc that is new enough: a distribution's old one often comes before NVIDIA's own.
+function(nybble_search_for_nvcc problem_variable)
+  string(REPLACE ":" ";" folders "$ENV{PATH}")
+  if(DEFINED ENV{CUDA_PATH})
+    list(APPEND folders $ENV{CUDA_PATH}/bin)
+  endif()
+  set(problem "nvcc is neither on PATH nor in /usr/local/cuda/bin")
+  foreach(folder IN LISTS folders ITEMS /usr/local/cuda/bin)
+    unset(nybble_nvcc)
+    find_program(nybble_nvcc nvcc PATHS ${folder} NO_DEFAULT_PATH NO_CACHE)
+    if(nybble_nvcc)
+      nybble_check_cuda_release(problem ${nybble_nvcc})
+      if(NOT problem)
+        set(ENV{CUDACXX} ${nybble_nvcc})
+        break()
+      endif()
+    endif()
+  endforeach()
+  set(${problem_variable} ${problem} PARENT_SCOPE)
+endfunction()
+
+function(nybble_choose_cuda_compiler)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # to look again
+    separate_arguments(named UNIX_COMMAND "$ENV{CUDACXX}")
+  else()
+    set(named ${CMAKE_CUDA_COMPILER})
+  endif()
+  if(named)
+    nybble_check_cuda_release(problem ${named})
+    if(problem)
+      message(FATAL_ERROR "${problem}. Name another with -DCMAKE_CUDA_COMPILER, or build without: -DNYBBLE_CUDA=OFF")
+    endif()
+  else()
+    nybble_search_for_nvcc(problem)
+  endif()
+  if(NOT problem)
+    check_language(CUDA)
+    if(NOT CMAKE_CUDA_COMPILER)
+      set(problem "$ENV{CUDACXX} cannot compile a test program")
+    endif()
+  endif()
+  set(NYBBLE_CUDA_PROBLEM "${problem}" CACHE INTERNAL "Why the CUDA back end is left out")
+endfunction()
