@@ -262,6 +262,29 @@ TEST(Selection, OpenClTakesIntegerDotsWhereTheDeviceAndTheSchemeAllow) {
     EXPECT_FALSE(takes_them("b60", scheme)) << to_string(scheme);
 }
 
+TEST(Selection, SaysWhereStoredValuesLoseBits) {
+  const auto described = [](const std::string& platform, const Scheme& scheme) {
+    const LinearProblem problem = {scheme, 256, 256};
+    return select_linear(kernel_table(), named_platform(platform), problem, {}, {}).description + "; " +
+           select_experts(kernel_table(), named_platform(platform), problem, {}, {}).description;
+  };
+  const auto starts_both = [](const std::string& text) {
+    return testing::AllOf(testing::StartsWith(text), testing::HasSubstr("; " + text));
+  };
+  const Scheme awq = {{kInt4, kF16, 128, true}};
+  const Scheme blocks = {{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}};
+  for (const char* gpu : {"h100", "a100"}) {
+    EXPECT_THAT(described(gpu, awq), starts_both("fp16 scales rounded to bf16"));
+    EXPECT_THAT(described(gpu, blocks), starts_both("fp32 scales rounded to bf16"));
+    EXPECT_THAT(described(gpu, {{kF16}}), starts_both("fp16 weights rounded to bf16"));
+    for (const WeightFormat& exact : {WeightFormat{kBF16}, WeightFormat{kInt4, kBF16, 32}, WeightFormat{kInt8, kF32},
+                                      WeightFormat{kInt4, kF16, 256}, mx_format(kE2M1), kNvfp4})
+      EXPECT_THAT(described(gpu, {exact}), testing::Not(testing::HasSubstr("rounded"))) << to_string(exact);
+  }
+  for (const char* other : {"avx2", "avx512_bf16", "b60"})
+    EXPECT_THAT(described(other, awq), testing::Not(testing::HasSubstr("scales rounded")));
+}
+
 TEST(Selection, NamesAreCheckedOnce) {
   const auto resolve = [](const KernelOverrides& overrides) { return resolve_overrides(kernel_table(), overrides); };
   EXPECT_EQ(resolve({.linear = "CPU_Float"}).linear, "cpu_float");

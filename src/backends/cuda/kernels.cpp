@@ -26,9 +26,18 @@ Objection needs_decoder(const Platform& platform, const LinearProblem& problem, 
   return fmt::format("has no decoder for {}", to_string(problem.scheme.weights));
 }
 
+// What repack.cpp stores with fewer bits than the checkpoint has. A scale for a whole row stays in fp32.
+std::string describe_storage(const LinearProblem& problem) {
+  const WeightFormat& format = problem.scheme.weights;
+  const Element stored = format.has_scales() ? format.scale : format.element;
+  if (stored != Element::kF16 && stored != Element::kF32) return "";
+  if (format.has_scales() && format.groups(problem.inputs) == 1) return "";
+  return fmt::format("{} {} rounded to bf16, ", to_string(stored), format.has_scales() ? "scales" : "weights");
+}
+
 std::string describe_product(const Platform& /*platform*/, const LinearProblem& problem,
                              const Arithmetic& /*arithmetic*/) {
-  return fmt::format("{}{}bf16 tensor cores, fp32 sums",
+  return fmt::format("{}{}{}bf16 tensor cores, fp32 sums", describe_storage(problem),
                      problem.scheme.weights.has_scales() ? "weights decoded in registers, " : "",
                      problem.scheme.activations ? "activations rounded as declared, " : "");
 }
@@ -48,8 +57,8 @@ constexpr Kernel<LinearProblem> kWgmma = {
     },
     [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
       if (!fits_byte_products(problem.scheme, problem.inputs)) return describe_product(platform, problem, arithmetic);
-      return fmt::format("activations rounded as declared, {} tensor cores{}, bf16 ones for a few rows, fp32 sums",
-                         is_integer(problem.scheme.weights.element) ? "int8" : "FP8",
+      return fmt::format("{}activations rounded as declared, {} tensor cores{}, bf16 ones for a few rows, fp32 sums",
+                         describe_storage(problem), is_integer(problem.scheme.weights.element) ? "int8" : "FP8",
                          problem.scheme.weights.is_mx() ? " if the weights' scales fold exactly" : "");
     },
     kMma.bytes,
