@@ -55,14 +55,16 @@ install_build_tools() { install_packages "${build_packages[@]}"; }
 install_test_packages() { install_packages "${build_packages[@]}" "${test_packages[@]}"; }
 
 install_python_tools() {
-  local requirements=tests/python/requirements.txt stamp=build/venv/installed wanted
-  wanted=$(pwd && python3 --version && cat "$requirements")
-  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
-    say "Installing $requirements into build/venv"
-    python3 -m venv --clear build/venv
-    build/venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r "$requirements" >&2
-    printf '%s\n' "$wanted" >"$stamp"
-  fi
+  local requirements=tests/python/requirements.txt constraints=tests/python/constraints.txt
+  local stamp=build/venv/installed base wanted
+  base=$(pwd && python3 --version)
+  wanted=$(echo "$base" && cat "$requirements" "$constraints")
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  say "Installing $requirements into build/venv"
+  # Other versions of a few packages need no new download of PyTorch.
+  [[ -f $stamp && $(head -n 2 "$stamp") == "$base" ]] || python3 -m venv --clear build/venv
+  build/venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r "$requirements" -c "$constraints" >&2
+  printf '%s\n' "$wanted" >"$stamp"
 }
 
 install_test_tools() {
