@@ -99,7 +99,7 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
   const int input_len = options.prompt ? static_cast<int>(prompt.size()) : options.input_len;
   engine_options.longest_sequence = input_len + options.output_len;
   const Stopwatch load_clock;
-  const Platform platform = detect_platform(model.device);
+  const Platform platform = model.platform();
   auto engine = std::make_unique<Engine>(make_plan(folder, platform, engine_options));
   const double load_seconds = load_clock.seconds();
 

@@ -19,7 +19,7 @@ void print(std::string_view text);
 // A follower that the leader has started, with the words INDEX and COUNT.
 void rank(const std::vector<std::string>& arguments);
 // Runs a command that loads a model, unless mpirun has started this process to follow one that does.
-void lead_or_follow(const ModelOptions& model, FunctionRef<void()> command);
+void lead_or_follow(ModelOptions& model, FunctionRef<void()> command);
 
 // Sampling values that are absent come from the model's generation_config.json.
 struct RunOptions {

@@ -154,7 +154,7 @@ std::string plan_json(const Plan& plan) {
 }
 
 void explain(const ModelOptions& model, const ExplainOptions& options) {
-  const Platform platform = options.platform.empty() ? detect_platform(model.device) : named_platform(options.platform);
+  const Platform platform = options.platform.empty() ? model.platform() : named_platform(options.platform);
   const Plan plan = model.plan_from_headers(platform);
   print(options.json ? plan_json(plan) : plan_text(plan));
 }

@@ -1,13 +1,24 @@
 #include <cstdlib>
 
+#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
 #include "engine/runner.h"
 #include "ranks/leader.h"
+#include "ranks/mpi_binding.h"
 #include "ranks/mpi_group.h"
 
 namespace nybble::cli {
+namespace {
+
+// Each rank measures its own device, which may be on another machine, before the leader makes the plan for all.
+uint64_t agree_on_memory(const ModelOptions& model, const ranks::Launch& launch) {
+  const Platform own = detect_platform(model.device, launch.on_host.index);
+  return ranks::least_over_ranks(launch, own.memory_bytes / ceil_div(launch.on_host.count, own.devices));
+}
+
+}  // namespace
 
 void rank(const std::vector<std::string>& arguments) {
   const auto number = [&](size_t index) { return index < arguments.size() ? std::atoi(arguments[index].c_str()) : 0; };
@@ -23,11 +34,16 @@ void rank(const std::vector<std::string>& arguments) {
   }
 }
 
-void lead_or_follow(const ModelOptions& model, FunctionRef<void()> command) {
+void lead_or_follow(ModelOptions& model, FunctionRef<void()> command) {
   const std::optional<ranks::Launch> launch = ranks::mpi_launch();
-  if (!launch || launch->rank.leads() || model.tensor_parallel_size == 1 || model.engine.ranks.leader_alone)
+  if (launch) ranks::lift_default_binding();
+  if (!launch || model.tensor_parallel_size == 1 || model.engine.ranks.leader_alone) return command();
+  if (launch->rank.leads()) {
+    model.least_rank_memory = agree_on_memory(model, *launch);
     return command();
+  }
   try {
+    agree_on_memory(model, *launch);
     // The leader's folder may be in another machine's cache.
     const std::filesystem::path folder = model.fetch(Fetch::kConfig);
     follow(*ranks::join_mpi(*launch), folder);

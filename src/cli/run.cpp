@@ -4,7 +4,6 @@
 #include <iostream>
 #include <utility>
 
-#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_value.h"
@@ -175,7 +174,7 @@ void chat(Conversation& conversation, Engine& engine) {
 
 void run(const ModelOptions& model, const RunOptions& options) {
   const EngineOptions engine_options = model.resolved();
-  const Platform platform = detect_platform(model.device);
+  const Platform platform = model.platform();
   const std::filesystem::path folder = model.fetch(Fetch::kText);
   Plan plan = make_plan(folder, platform, engine_options);
   Conversation conversation(folder, options);

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_value.h"
@@ -33,7 +32,7 @@ std::string npy_header(size_t rows, int columns) {
 
 void score(const ModelOptions& model, const ScoreOptions& options) {
   EngineOptions engine_options = model.resolved();
-  const Platform platform = detect_platform(model.device);
+  const Platform platform = model.platform();
   const bool has_ids = !options.ids_file.empty();
   const std::string text = has_ids ? "" : read_text_file(options.text_file);
   std::vector<int32_t> ids = has_ids ? read_ids(options.ids_file) : std::vector<int32_t>{};

@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include "backends/registry/registry.h"
 #include "base/json_value.h"
 #include "base/log.h"
 #include "cli/commands.h"
@@ -9,7 +8,7 @@
 namespace nybble::cli {
 
 void tune(const ModelOptions& model, const TuneOptions& options) {
-  const Plan plan = model.plan_from_headers(detect_platform(model.device));
+  const Plan plan = model.plan_from_headers(model.platform());
   std::vector<TileRow> rows;
   Json cells = Json::array();
   std::string table = fmt::format("{:>8}{:>8}{:>9}{:>8}{:>10}{:>12}{:>12}  weights\n", "n", "k", "experts", "tokens",

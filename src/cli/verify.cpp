@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json_value.h"
@@ -76,7 +75,7 @@ std::string report_text(const Verification& result) {
 
 void verify(const ModelOptions& model, const VerifyFlags& flags) {
   const EngineOptions engine_options = model.resolved();
-  const Platform platform = detect_platform(model.device);
+  const Platform platform = model.platform();
   VerifyOptions options{.tokens = flags.tokens, .continues = flags.text_file.empty()};
   const std::string text = options.continues ? std::string(kOpening) : read_text_file(flags.text_file);
   const std::filesystem::path folder = model.fetch(Fetch::kText);

@@ -3,12 +3,14 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/strings.h"
 #include "flags/usage_error.h"
 #include "flags/values.h"
+#include "ranks/mpi_binding.h"
 #include "ranks/mpi_group.h"
 
 namespace nybble::flags {
@@ -35,6 +37,20 @@ bool batch_invariance_variable() {
 
 }  // namespace
 
+Platform ModelOptions::platform() const {
+  Platform own = detect_platform(device);
+  const int on_host = resolved_ranks(engine.ranks, tensor_parallel_size).on_host;
+  // The plan divides a device's memory among the ranks that share it.
+  const uint64_t least =
+      least_rank_memory ? *least_rank_memory * ceil_div(on_host, own.devices) : least_free_memory(own, on_host);
+  if (least < own.memory_bytes / 20 * 19) {
+    notice("another rank's device has less free memory, so the plan counts on {} of the first one's {}",
+           format_bytes(least), format_bytes(own.memory_bytes));
+  }
+  own.memory_bytes = std::min(own.memory_bytes, least);
+  return own;
+}
+
 EngineOptions ModelOptions::resolved() const {
   const bool fp8_kv = kv_cache_dtype == "fp8" || kv_cache_dtype == "fp8_e4m3";
   if (!fp8_kv && kv_cache_dtype != "auto" && kv_cache_dtype != "bfloat16") {
@@ -43,6 +59,7 @@ EngineOptions ModelOptions::resolved() const {
   EngineOptions options = engine;
   options.ranks = resolved_ranks(options.ranks, tensor_parallel_size);
   options.threads = std::max(1, (threads > 0 ? threads : usable_cores()) / options.ranks.on_host);
+  if (threads == 0 && options.ranks.under_mpirun) options.threads = ranks::cores_of_rank(ranks::mpi_launch().value());
   options.offload_bytes = static_cast<uint64_t>(std::ceil(std::ldexp(cpu_offload_gb, 30)));
   options.speculation = speculation.resolved([&] { return hub_options(); }, load_format == "dummy");
   options.checkpoint.threads = options.threads;

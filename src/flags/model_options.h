@@ -24,6 +24,11 @@ struct ModelOptions {
   double cpu_offload_gb = 0;
   SpeculationFlags speculation;
   EngineOptions engine;
+  // Under mpirun: the least that any rank has of its own device's memory.
+  std::optional<uint64_t> least_rank_memory;
+
+  // The device that --device names. All ranks follow one memory plan, so its memory is that of the one with the least.
+  Platform platform() const;
 
   // The engine's options, with what follows from the flags above and from the environment. Downloads any drafter.
   EngineOptions resolved() const;

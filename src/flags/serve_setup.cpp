@@ -1,7 +1,5 @@
 #include "flags/serve_setup.h"
 
-#include "backends/registry/registry.h"
-
 namespace nybble::flags {
 namespace {
 
@@ -15,7 +13,7 @@ int default_sequences(const Platform& platform) {
 
 ServeSetup ServeSetup::make(const ModelOptions& model, const server::Options& options) {
   EngineOptions engine_options = model.resolved();
-  const Platform platform = detect_platform(model.device);
+  const Platform platform = model.platform();
   if (engine_options.max_num_seqs == 0) engine_options.max_num_seqs = default_sequences(platform);
   engine_options.scores = true;
 

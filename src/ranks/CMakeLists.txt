@@ -1,1 +1,1 @@
-nybble_layer(ranks SOURCES leader.cpp local_group.cpp mpi_group.cpp USES nybble_ops)
+nybble_layer(ranks SOURCES leader.cpp local_group.cpp mpi_binding.cpp mpi_group.cpp USES nybble_ops)

@@ -1,6 +1,7 @@
 #include "ranks/mpi_group.h"
 
 #include <algorithm>
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -35,7 +36,19 @@ class MpiGroup : public RankGroup {
   explicit MpiGroup(const Launch& launch)
       : RankGroup(launch.rank, launch.on_host), outbox_(kBoxBytes), boxes_(kBoxBytes * launch.rank.count) {
     int granted = 0;
-    require_success(mpi_.init(nullptr, nullptr, OpenMpi::kThreadSerialized, &granted));
+    static const int kStatus = mpi_.init(nullptr, nullptr, OpenMpi::kThreadSerialized, &granted);  // once a process
+    require_success(kStatus);
+  }
+
+  uint64_t least(uint64_t value) {
+    std::memcpy(outbox(), &value, sizeof value);
+    const Boxes boxes = exchange(sizeof value);
+    for (int other = 0; other < rank().count; ++other) {
+      uint64_t theirs = 0;
+      std::memcpy(&theirs, boxes.first + other * boxes.stride, sizeof theirs);
+      value = std::min(value, theirs);
+    }
+    return value;
   }
 
   void close() override {
@@ -84,6 +97,8 @@ std::optional<Launch> mpi_launch() {
                          {launch_number("LOCAL_RANK", 0), std::max(1, launch_number("LOCAL_SIZE", 1))}};
   return launch.rank.count > 1 ? std::optional(launch) : std::nullopt;
 }
+
+uint64_t least_over_ranks(const Launch& launch, uint64_t own) { return MpiGroup(launch).least(own); }
 
 std::unique_ptr<RankGroup> join_mpi(const Launch& launch) { return std::make_unique<MpiGroup>(launch); }
 

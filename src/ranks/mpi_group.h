@@ -2,6 +2,7 @@
 
 // Ranks that Open MPI's mpirun has started, on any machines.
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -16,6 +17,9 @@ struct Launch {
 
 // Nothing unless mpirun started this process and others.
 std::optional<Launch> mpi_launch();
+
+// The least of the values that all ranks give. All must call it, before join_mpi().
+uint64_t least_over_ranks(const Launch& launch, uint64_t own);
 
 // At most once in a process. Unless the group is closed, mpirun takes the process's end for a failure and stops all.
 std::unique_ptr<RankGroup> join_mpi(const Launch& launch);

@@ -17,6 +17,8 @@ from serving import Server, followers_of, read_all, wait_for
 from test_logits import NAMES, known, worst_quarter
 
 LLAMA = CHECKPOINTS / "llama-bf16"
+MPIRUN = [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe"]
+MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
 LAUNCH = "--mm-encoder-tp-mode data --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code"
 
 
@@ -80,8 +82,7 @@ def test_a_rank_reads_only_its_share(nybble, tmp_path):
 def test_under_mpirun_over_tcp(nybble, tmp_path):
     (ids, *_), expected, tolerance = known("qwen2-awq-gemm")
     (tmp_path / "ids.json").write_text(json.dumps(ids))
-    launcher = [shutil.which("mpirun"), "-n", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+    launcher = [*MPIRUN, "-n", "2", "--bind-to", "none"]
     command = [*launcher, nybble.path, "score", CHECKPOINTS / "qwen2-awq-gemm", "--ids", tmp_path / "ids.json", *EXACT]
 
     def run(*flags):
@@ -94,6 +95,35 @@ def test_under_mpirun_over_tcp(nybble, tmp_path):
     assert worst_quarter(ours, expected[: len(ids)]) <= tolerance["long_float32"]
     assert np.array_equal(ours, nybble.logits(CHECKPOINTS / "qwen2-awq-gemm", ids, *EXACT, "-tp", 2))
     assert "mpirun started 2 processes, but -tp asks for 3" in run("-tp", "3").stderr
+
+
+@pytest.mark.parametrize("binding", [[], ["--bind-to", "core:overload-allowed"]])
+def test_mpirun_binds_a_rank_to_one_core_only_if_asked(nybble, binding):
+    def cores(pid):
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return {Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(pid)}
+
+    server = Server(nybble, LLAMA, "-tp", 2, "--device", "cpu", "--skip-tokenizer-init", status=1)
+    server.command = [*MPIRUN, "-n", "2", *binding, *server.command]
+    with server:
+        threads = Path(f"/proc/{server.process.pid}/task").glob("*/children")
+        ranks = [int(child) for path in threads for child in path.read_text().split()]
+        assert [len(cores(rank)) for rank in ranks] == [1 if binding else len(cores(0))] * 2
+
+
+def test_the_rank_with_the_least_memory_bounds_the_plan(nybble, tmp_path):
+    """PoCL's device has as many GiB as a variable says, so two ranks can differ on one machine."""
+    from test_families import GPT_OSS_120B
+
+    devices = [found for found in nybble.json("devices")["devices"] if "Portable Computing" in (found["driver"] or "")]
+    if not devices:
+        pytest.skip("needs PoCL")
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_120B))
+    bench = [nybble.path, "bench", tmp_path, "--load-format", "dummy", "-tp", "2", "--device", devices[0]["device"]]
+    first, second = (["-n", "1", "env", f"POCL_MEMORY_LIMIT={gib}", *bench] for gib in [2, 1])
+    done = subprocess.run([*MPIRUN, *first, ":", *second], capture_output=True, text=True, timeout=120)
+    assert "counts on 1.07 GB of the first one's 2.15 GB" in done.stderr
+    assert " has 483 MB" in done.stderr  # nine tenths, for two ranks
 
 
 def test_the_launch_line_of_kimi(nybble, tmp_path, smollm):

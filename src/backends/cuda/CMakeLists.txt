@@ -6,8 +6,8 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp input_stage.cpp linear.cpp nccl.cpp repack.cpp router.cpp runtime.cpp step_upload.cpp
-  warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
+  attention.cpp backend.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp repack.cpp router.cpp runtime.cpp
+  step_upload.cpp warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)

@@ -248,22 +248,25 @@ bool has_device() {
   return driver > 0 && cudaGetDeviceCount(&count) != cudaErrorNoDevice;
 }
 
-Platform detect_platform() {
+Platform detect_platform(int rank_on_host) {
   if (!has_device()) fail("no NVIDIA GPU with a driver was found");
+  int devices = 0;
+  check(cudaGetDeviceCount(&devices));
+  const int index = rank_on_host % devices;
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0));
+  check(cudaGetDeviceProperties(&properties, index));
   const int capability = 10 * properties.major + properties.minor;
   if (capability < 80) fail("{} is sm_{}, and the kernels need sm_80 or later", properties.name, capability);
   size_t free = 0;
   size_t total = 0;
+  if (index > 0) check(cudaSetDevice(index));
   check(cudaMemGetInfo(&free, &total));
-  int devices = 0;
-  check(cudaGetDeviceCount(&devices));
   return {.name = properties.name,
           .device = Device::kCuda,
           .compute_capability = capability,
           .memory_bytes = free,
-          .devices = devices};
+          .devices = devices,
+          .index = index};
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {

@@ -16,8 +16,12 @@ KernelTable kernels();
 // Whether the program was built with CUDA and the driver reports a GPU.
 bool has_device();
 
-// Fails with the reason if the GPU cannot be used.
-Platform detect_platform();
+// The GPU of a rank, by its number on this machine; ranks take the GPUs in turn. Fails with the reason if it cannot be
+// used.
+Platform detect_platform(int rank_on_host = 0);
+
+// What a process that started on this GPU would find free. It leaves nothing behind there.
+uint64_t free_memory(int index);
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
 

@@ -2,24 +2,17 @@
 
 #include <array>
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/driver.h"
 #include "base/error.h"
 
 namespace nybble::cuda {
 namespace {
 
-// Asked of the runtime, so that the program does not link the driver.
-auto* map_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-  if (function == nullptr) fail("the GPU's driver is older than CUDA 12");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 // Sizes are {columns, rows}. What a box has outside the matrix reads as zero.
 CUtensorMap map_of(const void* data, CUtensorMapDataType type, std::array<int, 2> size, cuuint64_t row_bytes,
                    std::array<int, 2> box, CUtensorMapSwizzle swizzle) {
-  static auto* const kEncode = map_encoder();
+  static auto* const kEncode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const std::array sizes = {static_cast<cuuint64_t>(size[0]), static_cast<cuuint64_t>(size[1])};
   const std::array box_sizes = {static_cast<cuuint32_t>(box[0]), static_cast<cuuint32_t>(box[1])};
   const std::array<cuuint32_t, 2> steps = {1, 1};

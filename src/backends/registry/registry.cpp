@@ -25,18 +25,27 @@ const KernelTable& kernel_table() {
   return kTable;
 }
 
-Platform detect_platform(std::string_view device) {
+Platform detect_platform(std::string_view device, int rank_on_host) {
   if (device == "cpu") return cpu::detect_platform();
-  if (device == "cuda") return cuda::detect_platform();
+  if (device == "cuda") return cuda::detect_platform(rank_on_host);
   if (device.starts_with("opencl")) return opencl::detect_platform(device);
   if (device != "auto") fail("--device {} is not available; use auto, cpu, cuda or opencl", device);
   try {
-    if (cuda::has_device()) return cuda::detect_platform();
+    if (cuda::has_device()) return cuda::detect_platform(rank_on_host);
   } catch (const Error& error) {
     warning("CUDA cannot be used: {}", error.what());
   }
   if (std::optional<Platform> gpu = opencl::detect_gpu()) return *std::move(gpu);
   return cpu::detect_platform();
+}
+
+uint64_t least_free_memory(const Platform& platform, int ranks_on_host) {
+  uint64_t least = platform.memory_bytes;
+  // OpenCL's ranks take devices of one model, and it knows only their size.
+  if (platform.device != Device::kCuda) return least;
+  for (int index = 1; index < std::min(ranks_on_host, platform.devices); ++index)
+    least = std::min(least, cuda::free_memory(index));
+  return least;
 }
 
 std::vector<FoundDevice> find_devices() {

@@ -16,7 +16,11 @@ namespace nybble {
 const KernelTable& kernel_table();
 
 // This machine, for a value of --device. "auto" prefers CUDA, then an OpenCL GPU, then the CPU.
-Platform detect_platform(std::string_view device);
+// With CUDA it is the GPU of that rank among those on this machine.
+Platform detect_platform(std::string_view device, int rank_on_host = 0);
+
+// The least memory that is free on the devices which so many ranks take, starting from the first one's `platform`.
+uint64_t least_free_memory(const Platform& platform, int ranks_on_host);
 
 // Of every back end, with those that cannot be used.
 std::vector<FoundDevice> find_devices();
