@@ -70,9 +70,7 @@ ModuleWeights Checkpoint::linear(const Module& module) {
 
   std::optional<ActivationRounding>& rounding = weights.scheme.activations;
   const bool left_out_by_producer = dialect_ && !format.has_scales();
-  if (options_.activations == "none") {
-    rounding.reset();
-  } else if (options_.activations != "auto" && !left_out_by_producer) {
+  if (options_.activations != "none" && options_.activations != "auto" && !left_out_by_producer) {
     // Naming the format that the checkpoint declares keeps the checkpoint's scale rule.
     const ActivationRounding asked = activation_rounding_named(options_.activations);
     if (!rounding || rounding->element != asked.element || rounding->group != asked.group) rounding = asked;
@@ -98,12 +96,14 @@ ModuleWeights Checkpoint::as_stored(const Module& module) {
   // Skip lists name the head as it is called inside the language model, whatever wraps that.
   const bool skipped =
       dialect_->skips(module.name) || (module.name.ends_with(".lm_head") && dialect_->skips("lm_head"));
-  if (!tensors_)
-    return with_rotation(module, skipped ? floats(module) : random(module, dialect_->declared_scheme(module)));
-  const Tensor* weight = tensors_->find(module.name + ".weight");
+  const Tensor* weight = tensors_ ? tensors_->find(module.name + ".weight") : nullptr;
   const bool packed = stores(module.name) ? weight == nullptr || !weight->wide_float() : !skipped;
   if (packed == skipped) against_skip_list_.push_back(module.name);
-  return with_rotation(module, packed ? dialect_->read(*tensors_, module) : floats(module));
+  if (!packed) return with_rotation(module, floats(module));
+  ModuleWeights weights =
+      tensors_ ? dialect_->read(*tensors_, module) : random(module, dialect_->declared_scheme(module));
+  if (options_.activations == "none") weights.scheme.activations.reset();
+  return with_rotation(module, std::move(weights));
 }
 
 ModuleWeights Checkpoint::router(const Module& module) {
@@ -111,9 +111,7 @@ ModuleWeights Checkpoint::router(const Module& module) {
   const bool packed = dialect_ && (tensors_ ? stores(module.name) && (weight == nullptr || !weight->wide_float())
                                             : dialect_->can_quantize_router(module.name));
   if (!packed) return tensors_ ? with_rotation(module, floats(module)) : floats(module);
-  ModuleWeights weights = as_stored(module);
-  if (options_.activations == "none") weights.scheme.activations.reset();
-  return weights;
+  return as_stored(module);
 }
 
 ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) { return with_rotation(head, floats(stored)); }

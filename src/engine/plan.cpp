@@ -53,10 +53,12 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
 void describe_drafter(Description& description, const EngineOptions& options) {
   const SpeculationOptions& speculation = options.speculation;
   try {
-    Checkpoint checkpoint(speculation.folder, {.quantization = speculation.quantization,
-                                               .threads = options.threads,
-                                               .dummy = speculation.dummy_weights,
-                                               .fp8_kv = options.checkpoint.fp8_kv});
+    Checkpoint checkpoint(speculation.folder,
+                          {.quantization = speculation.quantization,
+                           .activations = options.checkpoint.activations == "none" ? "none" : "auto",
+                           .threads = options.threads,
+                           .dummy = speculation.dummy_weights,
+                           .fp8_kv = options.checkpoint.fp8_kv});
     add_drafter(*description.model, checkpoint);
     for (const std::string& text : checkpoint.notices()) description.notices.push_back("in the drafter: " + text);
   } catch (const Error& error) {

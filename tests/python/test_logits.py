@@ -77,6 +77,23 @@ def test_activations_none_is_the_weight_only_model(nybble, tmp_path):
         )
 
 
+def test_activations_none_rounds_nothing_in_heads_routers_experts_or_drafters(nybble, tmp_path):
+    model = Copy("gpt-oss-quark-router", tmp_path / "model")
+    drafter = Copy("qwen3-quark-mxfp4-w4a4", tmp_path / "drafter")
+    for copy in [model, drafter]:
+        copy.config["quantization_config"]["exclude"] = []
+    draft = {"model": str(drafter.save()), "num_speculative_tokens": 2}
+    flags = [model.save(), "--load-format", "dummy", "-sc", json.dumps(draft)]
+
+    def rounded(*more):
+        return {
+            row["name"] for row in nybble.json("explain", *flags, *more)["layers"] if "activations" in row["scheme"]
+        }
+
+    assert all(any(part in name for name in rounded()) for part in ["draft.model", "router", "experts"])
+    assert "lm_head" in rounded() and rounded("--activations", "none") == set()
+
+
 @pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.up_proj", "self_attn.o_proj"])
 def test_a_layer_stored_as_floats_stays_float_inside_a_fused_product(nybble, device, tmp_path, module):
     copy = Copy("qwen3-quark-mxfp4-w4a16", tmp_path)
