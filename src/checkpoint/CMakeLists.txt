@@ -4,7 +4,8 @@ nybble_layer(checkpoint
     tensor_store.cpp
     dialects/auto_round.cpp dialects/awq.cpp dialects/compressed_tensors.cpp dialects/compressed_tensors_transforms.cpp
     dialects/dialect.cpp dialects/fp8.cpp dialects/gptq.cpp dialects/modelopt.cpp dialects/module_reader.cpp
-    dialects/mxfp4.cpp dialects/names.cpp dialects/quark.cpp dialects/quark_rotations.cpp dialects/word_layouts.cpp
+    dialects/mxfp4.cpp dialects/names.cpp dialects/quark.cpp dialects/quark_rotations.cpp
+    dialects/skip_list.cpp dialects/word_layouts.cpp
     export/export.cpp export/safetensors_writer.cpp export/spelling.cpp
   USES nybble_formats
   PRIVATE_USES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2)

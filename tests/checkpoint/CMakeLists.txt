@@ -1,1 +1,1 @@
-nybble_test(checkpoint SOURCES stored_weights_test.cpp USES nybble_checkpoint)
+nybble_test(checkpoint SOURCES skip_list_test.cpp stored_weights_test.cpp USES nybble_checkpoint)
