@@ -52,6 +52,7 @@ void Checkpoint::unstack(const StackedExperts& stack) {
 }
 
 void Checkpoint::leave_unread(const std::string& module, const std::string& reason) {
+  not_run_.push_back(module);
   if (stores(module)) unread_[reason].push_back(module);
 }
 
@@ -100,6 +101,7 @@ ModuleWeights Checkpoint::as_stored(const Module& module) {
   const bool packed = stores(module.name) ? weight == nullptr || !weight->wide_float() : !skipped;
   if (packed == skipped) against_skip_list_.push_back(module.name);
   if (!packed) return with_rotation(module, floats(module));
+  asked_for_.push_back(module.name);
   ModuleWeights weights =
       tensors_ ? dialect_->read(*tensors_, module) : random(module, dialect_->declared_scheme(module));
   if (options_.activations == "none") weights.scheme.activations.reset();
@@ -114,14 +116,18 @@ ModuleWeights Checkpoint::router(const Module& module) {
   return as_stored(module);
 }
 
-ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) { return with_rotation(head, floats(stored)); }
+ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) {
+  asked_for_.push_back(head.name);
+  return with_rotation(head, floats(stored));
+}
 
 ModuleWeights Checkpoint::with_rotation(const Module& module, ModuleWeights weights) {
-  if (dialect_) dialect_->add_rotation(tensors_ ? &*tensors_ : nullptr, module, weights.scheme.transform);
+  if (dialect_) dialect_->add_rotation(tensors_ ? &*tensors_ : nullptr, module, weights.scheme);
   return weights;
 }
 
 ModuleWeights Checkpoint::floats(const Module& module) {
+  asked_for_.push_back(module.name);
   if (!tensors_) return random(module, {{dtype_}});
   const auto source = std::make_shared<FloatWeights>(
       tensors_->take(module.name + ".weight", kWideFloats, {module.outputs, module.inputs}));
@@ -129,6 +135,7 @@ ModuleWeights Checkpoint::floats(const Module& module) {
 }
 
 std::vector<float> Checkpoint::vector(const std::string& name, int size, float neutral) {
+  asked_for_.insert(asked_for_.end(), {name, name.substr(0, name.rfind('.'))});
   vector_values_ += size;
   if (vector_values_ > kMostVectorValues)
     fail("the config calls for more than {} values in norms and biases, by {}", kMostVectorValues, name);
@@ -152,6 +159,28 @@ ModuleWeights Checkpoint::random(const Module& module, const Scheme& scheme) {
   return {scheme, std::make_shared<RandomWeights>(scheme.weights, module.outputs, module.inputs, random_matrices_++)};
 }
 
+void Checkpoint::note_unmatched_skips() {
+  // Skip lists name the head as it is called inside the language model, whatever wraps that.
+  asked_for_.emplace_back("lm_head");
+  asked_for_.insert(asked_for_.end(), not_run_.begin(), not_run_.end());
+  std::vector<std::string> entries = dialect_->unmatched_skips(asked_for_);
+  if (tensors_ && !entries.empty()) {
+    for (const std::string& name : tensors_->names())
+      asked_for_.insert(asked_for_.end(), {name, name.substr(0, name.rfind('.'))});
+    entries = dialect_->unmatched_skips(asked_for_);
+  }
+  std::erase_if(entries, [&](const std::string& entry) {
+    return std::ranges::any_of(not_run_,
+                               [&](const std::string& module) { return entry.find(module) != std::string::npos; });
+  });
+  if (entries.empty()) return;
+  constexpr size_t kShown = 5;
+  const size_t count = entries.size();
+  entries.resize(std::min(count, kShown));
+  notices_.push_back(fmt::format("nothing in the model matches '{}'{} in the config's skip list", join(entries, "', '"),
+                                 count > kShown ? fmt::format(" and {} more", count - kShown) : ""));
+}
+
 void Checkpoint::finish() {
   if (dialect_ && !options_.quantization.empty() && !stores_named_format_) {
     const std::vector<std::string> names = dialect_->names();
@@ -165,6 +194,7 @@ void Checkpoint::finish() {
         "the checkpoint asks for one dynamic scale over all tokens of a batch; each token gets its own, as in "
         "decoding");
   }
+  if (dialect_) note_unmatched_skips();
   if (!tensors_) return;
   std::vector<std::string> unread_scales;
   tensors_->audit([&](const std::string& name) {
@@ -172,7 +202,7 @@ void Checkpoint::finish() {
     if (std::ranges::any_of(unread_, [&](const auto& entry) { return std::ranges::any_of(entry.second, holds_it); }))
       return true;
     if (is_kv_scale(name)) unread_scales.push_back(name);
-    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq");
+    return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq") || (dialect_ && dialect_->is_leftover(name));
   });
   for (const auto& [reason, modules] : unread_)
     notices_.push_back(fmt::format("skipping {}, since {}", join(modules), reason));

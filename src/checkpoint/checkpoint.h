@@ -44,7 +44,7 @@ class Checkpoint {
 
   // A linear layer of a block, which --quantization and --activations act on.
   ModuleWeights linear(const Module& module);
-  // A layer that they leave alone, such as the head.
+  // A layer that they leave alone, such as the head, except that --activations none holds for every layer.
   ModuleWeights as_stored(const Module& module);
   // Floats, unless it is stored otherwise.
   ModuleWeights router(const Module& module);
@@ -71,6 +71,7 @@ class Checkpoint {
   ModuleWeights quantized(const Module& module, std::shared_ptr<const WeightSource> floats);
   ModuleWeights with_rotation(const Module& module, ModuleWeights weights);
   ModuleWeights random(const Module& module, const Scheme& scheme);
+  void note_unmatched_skips();
 
   CheckpointOptions options_;
   Setting config_;
@@ -83,6 +84,8 @@ class Checkpoint {
   int64_t vector_values_ = 0;
   bool stores_named_format_ = false;
   std::vector<std::string> against_skip_list_;
+  std::vector<std::string> asked_for_;                      // modules and tensors, for skip lists to match
+  std::vector<std::string> not_run_;                        // modules whose insides a config alone does not name
   std::map<std::string, std::vector<std::string>> unread_;  // by reason
   std::map<std::string, ModuleWeights> quantized_;
   std::vector<std::string> notices_;

@@ -83,6 +83,13 @@ const Tensor* TensorStore::find(const std::string& name) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
+std::vector<std::string> TensorStore::names() const {
+  std::vector<std::string> all;
+  all.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) all.push_back(name);
+  return all;
+}
+
 bool TensorStore::has_prefix(const std::string& prefix) const {
   const auto next = tensors_.lower_bound(prefix);
   return next != tensors_.end() && next->first.starts_with(prefix);

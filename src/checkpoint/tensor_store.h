@@ -24,6 +24,7 @@ class TensorStore {
   static bool is_complete(const std::filesystem::path& folder);
 
   const Tensor* find(const std::string& name) const;
+  std::vector<std::string> names() const;
   bool has_prefix(const std::string& prefix) const;
   // Remembers its answers, as every module asks for the tensors that all share.
   const std::vector<const Tensor*>& ending_in(const std::string& ending);

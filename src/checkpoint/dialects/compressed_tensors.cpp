@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "checkpoint/dialects/compressed_tensors_transforms.h"
+#include "checkpoint/dialects/fields.h"
 #include "checkpoint/dialects/module_reader.h"
+#include "checkpoint/dialects/skip_list.h"
 #include "checkpoint/dialects/word_layouts.h"
 
 namespace nybble {
@@ -36,6 +38,19 @@ bool is_mx(const Setting& args, Element element) {
          args["group_size"].value_or(0) == kMxBlock;
 }
 
+// Any other type would round each scale once more.
+void require_wide_scales(const Setting& args) {
+  require_one_of(args["scale_dtype"], {"float32", "bfloat16", "float16"});
+}
+
+// Older releases could scatter the groups over the inputs, and then stored weight_g_idx.
+bool orders_by_activation(const Setting& args) {
+  const Setting order = args["actorder"];
+  if (!order.is_string()) return order.value_or(false);
+  require_one_of(order, {"weight", "static", "group", "dynamic"});
+  return order.keyword() == "group" || order.keyword() == "dynamic";
+}
+
 WeightFormat weights_of_args(const Setting& args) {
   WeightFormat format{
       .element = element_of_args(args), .scale = kBF16, .zero_points = !args["symmetric"].value_or(true)};
@@ -51,6 +66,8 @@ WeightFormat weights_of_args(const Setting& args) {
   } else if (strategy != "channel") {
     args["strategy"].reject(fmt::format("is '{}', which is not supported for weights", strategy));
   }
+  if (format.scale == kE4M3) require_one_of(args["scale_dtype"], {"float8_e4m3fn"});
+  if (is_wide_float(format.scale) && !format.has_blocks()) require_wide_scales(args);
   return format;
 }
 
@@ -60,6 +77,7 @@ ActivationRounding inputs_of_args(const Setting& args) {
   if (strategy == "tensor_group") {
     if (element != kE2M1 || !args["dynamic"].is_string())
       args["strategy"].reject("is supported for NVFP4 alone, with dynamic 'local'");
+    require_one_of(args["scale_dtype"], {"float8_e4m3fn"});
     return {element, ScaleRule::kTwoLevelInverse, read_activation_group(args["group_size"])};
   }
   if (!args["dynamic"].value_or(false)) {
@@ -68,6 +86,7 @@ ActivationRounding inputs_of_args(const Setting& args) {
     return {element, ScaleRule::kStatic, 0};
   }
   if (is_mx(args, element)) return {element, element == kE4M3 ? ScaleRule::kEvenOneBit : ScaleRule::kEven};
+  require_wide_scales(args);
   if (strategy != "group" && strategy != "token" && strategy != "tensor") {
     args["strategy"].reject(fmt::format("is '{}', which is not supported for inputs", strategy));
   }
@@ -78,22 +97,23 @@ ActivationRounding inputs_of_args(const Setting& args) {
 class CompressedTensors : public Dialect {
  public:
   explicit CompressedTensors(const Setting& config)
-      : ignored_(config["ignore"]), transforms_(config["transform_config"]), kv_scheme_(config["kv_cache_scheme"]) {
-    const Setting sparsity = config["sparsity_config"]["format"];
-    if (sparsity.keyword("dense") != "dense") sparsity.reject("names a sparse format, which is not supported");
-    for (const auto& [name, group] : config["config_groups"].entries()) {
-      if (group["output_activations"]) group["output_activations"].reject("rounds outputs, which is not supported");
+      : transforms_(config["transform_config"]), kv_scheme_(config["kv_cache_scheme"]) {
+    ignored_.add(config["ignore"], SkipList::Syntax::kTargets);
+    for (const auto& [name, group] : config["config_groups"].entries())
       groups_.emplace_back(Targets(group["targets"]), group);
-    }
   }
 
   std::vector<std::string> names() const override { return {"compressed-tensors", "compressed_tensors"}; }
 
   bool skips(const std::string& module) const override {
-    const Setting group = ignored_.match(module) == Targets::kNo ? group_of(module) : Setting();
+    const Setting group = ignored_.matches(module) ? Setting() : group_of(module);
     if (group["input_activations"] && !group["weights"])
       group["weights"].reject("is missing; rounding inputs alone is not supported");
     return !group["weights"];
+  }
+
+  std::vector<std::string> unmatched_skips(const std::vector<std::string>& names) const override {
+    return ignored_.unmatched(names);
   }
 
   Scheme declared_scheme(const Module& module) const override {
@@ -129,13 +149,15 @@ class CompressedTensors : public Dialect {
           ? reader.zero_words("weight_zero_point", {.major = Major::kInputs, .runs_down = true})
           : reader.zeros("weight_zero_point", bytes);
     }
-    if (reader.has("weight_g_idx")) reader.group_indices("weight_g_idx");
+    if (reader.has("weight_g_idx") ||
+        (orders_by_activation(group_of(module.name)["weights"]) && scheme.weights.group != 0))
+      reader.group_indices("weight_g_idx");
     if (scheme.activations && scheme.activations->has_stored_scale()) read_input_scale(reader, group_of(module.name));
     return reader.finish();
   }
 
-  void add_rotation(TensorStore* tensors, const Module& module, InputTransform& transform) override {
-    transform.rotation = transforms_.rotation_of(tensors, module);
+  void add_rotation(TensorStore* tensors, const Module& module, Scheme& scheme) override {
+    scheme.transform.rotation = transforms_.rotation_of(tensors, module);
   }
 
   bool shares_scales_across_tokens() const override {
@@ -145,7 +167,14 @@ class CompressedTensors : public Dialect {
     });
   }
 
-  void check_fp8_kv(const std::string& /*attention*/) const override { check_kv_cache_scheme(kv_scheme_); }
+  void check_fp8_kv(const std::string& /*attention*/) const override {
+    check_kv_cache_scheme(kv_scheme_);
+    // A group whose target is a class of attention describes the cache too.
+    for (const auto& [targets, group] : groups_) {
+      const std::vector<std::string> names = read_names(group["targets"]);
+      if (names.size() == 1 && names[0].ends_with("Attention")) check_kv_cache_scheme(group["input_activations"]);
+    }
+  }
 
  private:
   static void read_input_scale(ModuleReader& reader, const Setting& group) {
@@ -169,7 +198,7 @@ class CompressedTensors : public Dialect {
     return chosen;
   }
 
-  Targets ignored_;
+  SkipList ignored_;
   OnlineTransforms transforms_;
   Setting kv_scheme_;
   std::vector<std::pair<Targets, Setting>> groups_;

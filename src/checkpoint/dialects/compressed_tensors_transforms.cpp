@@ -10,21 +10,6 @@
 namespace nybble {
 namespace {
 
-// A tensor that modules share is saved under the first of them alone. Gives the module's own name if there is none.
-std::string find_shared(TensorStore& tensors, const Module& module, const std::string& ending, const Shape& shape) {
-  std::string own = module.name + ending;
-  if (tensors.find(own) != nullptr) return own;
-  const Tensor* shared = nullptr;
-  for (const Tensor* tensor : tensors.ending_in(ending)) {
-    if (tensor->shape != shape) continue;
-    if (shared != nullptr && !std::ranges::equal(shared->bytes, tensor->bytes)) {
-      fail("tensor {} is missing, and could be {} or {}, which differ", own, shared->name, tensor->name);
-    }
-    shared = tensor;
-  }
-  return shared == nullptr ? own : shared->name;
-}
-
 std::vector<float> read_permutation(const Tensor& tensor) {
   std::vector<float> order = read_numbers(tensor);
   std::vector<float> sorted = order;

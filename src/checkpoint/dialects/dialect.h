@@ -34,6 +34,8 @@ class Dialect {
   // By the config alone: what dummy weights follow.
   virtual bool skips(const std::string& module) const = 0;
   virtual Scheme declared_scheme(const Module& module) const = 0;
+  // The entries of the config's skip lists that match none of these modules and tensors.
+  virtual std::vector<std::string> unmatched_skips(const std::vector<std::string>& names) const = 0;
   // Producers leave most routers as floats, whether their skip lists say so or not.
   virtual bool can_quantize_router(const std::string& /*module*/) const { return false; }
 
@@ -41,7 +43,9 @@ class Dialect {
   virtual ModuleWeights read(TensorStore& tensors, const Module& module) const = 0;
 
   // Adds the rotation of a module, which it may have whether it is quantized or not. Dummy weights have no tensors.
-  virtual void add_rotation(TensorStore* /*tensors*/, const Module& /*module*/, InputTransform& /*transform*/) {}
+  virtual void add_rotation(TensorStore* /*tensors*/, const Module& /*module*/, Scheme& /*scheme*/) {}
+  // Whether a tensor is a by-product of quantizing that the producer saves and never reads.
+  virtual bool is_leftover(const std::string& /*tensor*/) const { return false; }
 
   // Whether the config asks for a dynamic scale over a whole batch. That would let requests change each other's
   // answers, so the scheme has one for each token.
@@ -52,13 +56,13 @@ class Dialect {
 };
 
 [[noreturn]] void reject_kv_scheme(const Setting& scheme);
-// For the `kv_cache_scheme` of compressed-tensors, and for ModelOpt's, which may also be the name of an algorithm.
+// For the `kv_cache_scheme` of compressed-tensors, and for those of ModelOpt and fp8, which may also be a keyword.
 void check_kv_cache_scheme(const Setting& scheme);
 
 // The reader for a model's quantization config, wherever its producer keeps that; null if there is none.
 std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const Setting& config);
 
-std::unique_ptr<Dialect> open_auto_round(const Setting& quantization);
+std::unique_ptr<Dialect> open_auto_round(const Setting& quantization, const Setting& model);
 std::unique_ptr<Dialect> open_awq(const Setting& quantization);
 std::unique_ptr<Dialect> open_compressed_tensors(const Setting& quantization);
 std::unique_ptr<Dialect> open_fp8(const Setting& quantization);

@@ -2,15 +2,19 @@
 
 #include <fmt/core.h>
 
-#include "checkpoint/config.h"
 #include "checkpoint/dialects/module_reader.h"
-#include "checkpoint/dialects/names.h"
+#include "checkpoint/dialects/skip_list.h"
 
 namespace nybble {
 namespace {
 
+// transformers leaves the inputs alone under `dequantize`. So does Quark, whose exports have `export`, where it names
+// no scheme for them.
+bool is_weight_only(const Setting& config) {
+  return config["dequantize"].value_or(false) || (config["export"] && !config["activation_scheme"]);
+}
+
 Scheme read_scheme(const Setting& config, bool mx) {
-  require_keyword(config["fmt"], "e4m3");
   const std::string activations = config["activation_scheme"].keyword("dynamic");
   if (activations != "dynamic" && activations != "static") {
     config["activation_scheme"].reject(fmt::format("is '{}', not dynamic or static", activations));
@@ -21,6 +25,8 @@ Scheme read_scheme(const Setting& config, bool mx) {
     read_block_shape(block, scheme.weights);
     scheme.activations->group = read_activation_group(block.items().back());
     if (config["scale_fmt"].keyword() == "ue8m0") scheme.activations->rule = ScaleRule::kRceil;
+  } else if (config["scale_fmt"].keyword() == "ue8m0" && !mx && activations == "dynamic") {
+    config["scale_fmt"].reject("is 'ue8m0', which is supported with weight_block_size alone");
   }
   if (activations == "static") scheme.activations = {Element::kE4M3, ScaleRule::kStatic, 0};
   return scheme;
@@ -30,14 +36,23 @@ class Fp8 : public Dialect {
  public:
   explicit Fp8(const Setting& config)
       : name_(config["quant_method"].keyword()),
-        skipped_(read_names(config["modules_to_not_convert"] | config["ignored_layers"])),
-        scheme_(read_scheme(config, name_ == "mxfp8")) {
-    skipped_.emplace_back("lm_head");
+        config_(config),
+        scheme_(read_scheme(config, name_ == "mxfp8")),
+        weight_only_(is_weight_only(config)) {
+    for (const char* list : {"modules_to_not_convert", "ignored_layers"})
+      skipped_.add(config[list], SkipList::Syntax::kParts);
   }
 
   std::vector<std::string> names() const override { return {name_}; }
-  bool skips(const std::string& module) const override { return matches_any_part(skipped_, module); }
-  Scheme declared_scheme(const Module& /*module*/) const override { return scheme_; }
+  bool skips(const std::string& module) const override {
+    return matches_part("lm_head", module) || skipped_.matches(module);
+  }
+  std::vector<std::string> unmatched_skips(const std::vector<std::string>& names) const override {
+    return skipped_.unmatched(names);
+  }
+  Scheme declared_scheme(const Module& /*module*/) const override {
+    return weight_only_ ? Scheme{scheme_.weights} : scheme_;
+  }
 
   ModuleWeights read(TensorStore& tensors, const Module& module) const override {
     ModuleReader reader(tensors, module, scheme_);
@@ -45,13 +60,20 @@ class Fp8 : public Dialect {
     // Despite its name, the second multiplies too.
     reader.scales(reader.has("weight_scale") ? "weight_scale" : "weight_scale_inv");
     reader.input_scale(reader.has("activation_scale") ? "activation_scale" : "input_scale");
+    if (weight_only_) reader.scheme().activations.reset();
     return reader.finish();
+  }
+
+  void check_fp8_kv(const std::string& /*attention*/) const override {
+    for (const char* key : {"kv_cache_scheme", "kv_cache_quant_algo"}) check_kv_cache_scheme(config_[key]);
   }
 
  private:
   std::string name_;
-  std::vector<std::string> skipped_;
+  Setting config_;
   Scheme scheme_;
+  bool weight_only_;
+  SkipList skipped_;
 };
 
 }  // namespace

@@ -59,7 +59,7 @@ void ModuleReader::zero_words(std::string_view name, const Packing& packing, int
 
 void ModuleReader::group_indices(std::string_view name) {
   const std::vector<float> groups = vector(name, {"I32", "I64"}, module_.inputs);
-  // A list of -1 stands for no order at all.
+  // A list of -1 stands for no order at all. A missing one is empty, and fails the audit later.
   if (scheme_.weights.group == 0 || std::ranges::count(groups, -1.0F) == std::ssize(groups)) return;
   std::vector<int32_t> order(groups.size());
   std::iota(order.begin(), order.end(), 0);
@@ -104,6 +104,20 @@ int ModuleReader::scalar_zero(std::string_view name, int least, int most) {
 ModuleWeights ModuleReader::finish() {
   return {scheme_,
           std::make_shared<PackedWeights>(scheme_.weights, module_.outputs, module_.inputs, std::move(packed_))};
+}
+
+std::string find_shared(TensorStore& tensors, const Module& module, const std::string& ending, const Shape& shape) {
+  std::string own = module.name + ending;
+  if (tensors.find(own) != nullptr) return own;
+  const Tensor* shared = nullptr;
+  for (const Tensor* tensor : tensors.ending_in(ending)) {
+    if (tensor->shape != shape) continue;
+    if (shared != nullptr && !std::ranges::equal(shared->bytes, tensor->bytes)) {
+      fail("tensor {} is missing, and could be {} or {}, which differ", own, shared->name, tensor->name);
+    }
+    shared = tensor;
+  }
+  return shared == nullptr ? own : shared->name;
 }
 
 Rotation read_rotation(const Tensor& matrix, double factor, bool transposed, const std::vector<float>& order) {

@@ -51,6 +51,9 @@ class ModuleReader {
   PackedTensors packed_;
 };
 
+// A tensor that modules share is saved under the first of them alone. Gives the module's own name if there is none.
+std::string find_shared(TensorStore& tensors, const Module& module, const std::string& ending, const Shape& shape);
+
 // A square matrix in a tensor, times `factor`. A tensor that is missing gives the identity, and fails the audit later.
 // With `order`, entry (i, j) is the stored (order[i], order[j]).
 Rotation read_rotation(const Tensor& matrix, double factor, bool transposed = false,

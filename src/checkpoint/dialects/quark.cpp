@@ -9,6 +9,7 @@
 #include "checkpoint/dialects/module_reader.h"
 #include "checkpoint/dialects/names.h"
 #include "checkpoint/dialects/quark_rotations.h"
+#include "checkpoint/dialects/skip_list.h"
 
 namespace nybble {
 namespace {
@@ -18,6 +19,10 @@ using enum Element;
 [[noreturn]] void refuse(const Setting& setting) {
   setting.reject(fmt::format("is '{}', which is not supported", setting.as<std::string>()));
 }
+
+// Old exports have the second of each pair of keys.
+Setting is_dynamic(const Setting& spec) { return spec["is_dynamic"] | spec["dynamic"]; }
+Setting axis_of(const Setting& spec) { return spec["ch_axis"] | spec["axis"]; }
 
 bool is_unsigned(const Setting& spec) { return spec["dtype"].keyword().starts_with("uint"); }
 
@@ -43,16 +48,16 @@ bool is_nvfp4(const Setting& spec) {
   if (stages.size() == 1) return false;
   if (stages.size() != 2 || read_element(stages[0]) != kE2M1 || stages[0]["group_size"].value_or(0) != kNvBlock ||
       read_element(stages[1]) != kE4M3 || !stages[1]["is_scale_quant"].value_or(false) ||
-      stages[1]["is_dynamic"].value_or(false)) {
+      is_dynamic(stages[1]).value_or(false)) {
     spec.reject("has several stages, which is supported for NVFP4 alone");
   }
   return true;
 }
 
 void require_axis(const Setting& spec, std::initializer_list<int> axes) {
-  const int axis = spec["ch_axis"].value_or(*axes.begin());
+  const int axis = axis_of(spec).value_or(*axes.begin());
   if (std::ranges::count(axes, axis) == 0)
-    spec["ch_axis"].reject(fmt::format("is {}, an axis that is not supported", axis));
+    axis_of(spec).reject(fmt::format("is {}, an axis that is not supported", axis));
 }
 
 WeightFormat read_weights(const Setting& stages) {
@@ -92,11 +97,12 @@ ActivationRounding read_inputs(const Setting& stages) {
   const bool integer = is_integer(rounding.element);
   rounding.by_reciprocal = integer;
   const std::string extent = spec["qscheme"].keyword();
-  if (!spec["is_dynamic"].value_or(extent != "per_tensor")) {
+  if (!is_dynamic(spec).value_or(extent != "per_tensor")) {
     require_keyword(spec["qscheme"], "per_tensor");
     return rounding;
   }
   // The observer decides a dynamic scale.
+  if (spec["scale_type"].keyword() == "pof2") refuse(spec["scale_type"]);
   const std::string observer = spec["observer_cls"].keyword("minmax");
   const bool plain = observer.find("minmax") != std::string::npos && observer.find("powof2") == std::string::npos;
   if (!plain && observer != "perblockmxobserver" && observer != "perblockmxbufferreuseobserver")
@@ -120,11 +126,16 @@ ActivationRounding read_inputs(const Setting& stages) {
   return rounding;
 }
 
+void check_kv_spec(const Setting& spec) {
+  const bool fits = spec.is_object() && spec["dtype"].keyword() == "fp8_e4m3" &&
+                    spec["qscheme"].keyword("per_tensor") == "per_tensor" && !is_dynamic(spec).value_or(false);
+  if (spec && !fits) reject_kv_scheme(spec);
+}
+
 class Quark : public Dialect {
  public:
-  explicit Quark(const Setting& config)
-      : config_(config), excluded_(read_names(config["exclude"])), overrides_(config["layer_quant_config"].entries()) {
-    require_keyword(config["export"]["weight_format"], "real_quantized");
+  explicit Quark(const Setting& config) : config_(config), overrides_(config["layer_quant_config"].entries()) {
+    excluded_.add(config["exclude"], SkipList::Syntax::kGlob);
     const Setting packing = config["export"]["pack_method"] | config["pack_method"];
     reordered_ = packing.keyword() != "order";
     if (reordered_) require_keyword(packing, "reorder");
@@ -143,11 +154,15 @@ class Quark : public Dialect {
   std::vector<std::string> names() const override { return {"quark"}; }
 
   bool skips(const std::string& module) const override {
-    if (matches_any_glob(excluded_, module)) return true;
+    if (excluded_.matches(module)) return true;
     const Setting layer = layer_config(module);
     if (layer["input_tensors"] && !layer["weight"])
       layer["weight"].reject("is missing; rounding inputs alone is not supported");
     return !layer["weight"];
+  }
+
+  std::vector<std::string> unmatched_skips(const std::vector<std::string>& names) const override {
+    return excluded_.unmatched(names);
   }
 
   // It turns gpt-oss's router into a linear layer, and no other family's.
@@ -187,14 +202,14 @@ class Quark : public Dialect {
     return reader.finish();
   }
 
-  void add_rotation(TensorStore* tensors, const Module& module, InputTransform& transform) override {
-    if (rotations_) rotations_->add(tensors, module, transform);
+  void add_rotation(TensorStore* tensors, const Module& module, Scheme& scheme) override {
+    if (rotations_) rotations_->add(tensors, module, scheme.transform);
   }
 
   bool shares_scales_across_tokens() const override {
     const auto shares = [](const Setting& layer) {
       const Setting spec = layer["input_tensors"];
-      return spec.is_object() && spec["is_dynamic"].value_or(false) && spec["qscheme"].keyword() == "per_tensor";
+      return spec.is_object() && is_dynamic(spec).value_or(false) && spec["qscheme"].keyword() == "per_tensor";
     };
     return shares(config_["global_quant_config"]) ||
            std::ranges::any_of(overrides_, shares, &std::pair<std::string, Setting>::second);
@@ -202,10 +217,10 @@ class Quark : public Dialect {
 
   void check_fp8_kv(const std::string& attention) const override {
     for (const char* projection : {".k_proj", ".v_proj"}) {
-      const Setting spec = layer_config(attention + projection)["output_tensors"];
-      const bool fits = spec.is_object() && spec["dtype"].keyword() == "fp8_e4m3" &&
-                        spec["qscheme"].keyword("per_tensor") == "per_tensor" && !spec["is_dynamic"].value_or(false);
-      if (spec && !fits) reject_kv_scheme(spec);
+      check_kv_spec(layer_config(attention + projection)["output_tensors"]);
+      for (const auto& [pattern, layer] : config_["kv_cache_quant_config"].entries()) {
+        if (matches_glob(pattern, attention + projection)) check_kv_spec(layer["output_tensors"]);
+      }
     }
   }
 
@@ -237,12 +252,12 @@ class Quark : public Dialect {
 
   // There an output spec describes an 8-bit KV cache and attention, which are the user's choice.
   bool feeds_attention(const std::string& module) const {
-    const std::vector<std::string> cached = read_names(config_["export"]["kv_cache_group"]);
+    const std::vector<std::string> cached = read_names(config_["export"]["kv_cache_group"] | config_["kv_cache_group"]);
     return matches_any_glob(cached, module) || (config_["softmax_quant_spec"] && module.ends_with("q_proj"));
   }
 
   Setting config_;
-  std::vector<std::string> excluded_;
+  SkipList excluded_;
   std::vector<std::pair<std::string, Setting>> overrides_;
   bool reordered_;
   std::optional<QuarkRotations> rotations_;

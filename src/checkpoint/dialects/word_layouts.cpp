@@ -5,7 +5,8 @@
 
 namespace nybble {
 
-ModuleWeights read_words(TensorStore& tensors, const Module& module, const Scheme& scheme, WordLayout layout) {
+ModuleWeights read_words(TensorStore& tensors, const Module& module, const Scheme& scheme, WordLayout layout,
+                         bool reordered) {
   ModuleReader reader(tensors, module, scheme);
   const WeightFormat& format = scheme.weights;
   if (layout == WordLayout::kAwqGemv) {
@@ -24,10 +25,15 @@ ModuleWeights read_words(TensorStore& tensors, const Module& module, const Schem
     const uint32_t ones = format.element == Element::kInt4 ? 0x11111111 : 0x01010101;
     reader.code_words("qweight", {.runs_down = true});
     reader.zero_words("qzeros", {.major = Major::kInputs, .word_offset = layout == WordLayout::kGptqV1 ? ones : 0});
-    if (reader.has("g_idx")) reader.group_indices("g_idx");
+    if (reader.has("g_idx") || (reordered && format.group != 0)) reader.group_indices("g_idx");
   }
   reader.scales("scales", Major::kInputs);
   return reader.finish();
+}
+
+bool has_scattered_groups(const Setting& layer) {
+  return layer["desc_act"].value_or(false) &&
+         !(layer["static_groups"] | layer["meta"]["static_groups"]).value_or(false);
 }
 
 Element read_integer_element(const Setting& bits) {

@@ -14,7 +14,12 @@ enum class WordLayout {
 };
 
 // Zero points are stored either way. If the scheme has none, they must be neutral.
-ModuleWeights read_words(TensorStore& tensors, const Module& module, const Scheme& scheme, WordLayout layout);
+// With `reordered`, GPTQ's g_idx must be stored.
+ModuleWeights read_words(TensorStore& tensors, const Module& module, const Scheme& scheme, WordLayout layout,
+                         bool reordered = false);
+
+// Whether the settings of a layer say that its groups are scattered over the inputs.
+bool has_scattered_groups(const Setting& layer);
 
 // The integers of so many bits, 4 or 8.
 Element read_integer_element(const Setting& bits);
