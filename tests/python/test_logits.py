@@ -94,6 +94,14 @@ def test_activations_none_rounds_nothing_in_heads_routers_experts_or_drafters(ny
     assert "lm_head" in rounded() and rounded("--activations", "none") == set()
 
 
+def test_activations_none_in_a_stored_head(nybble, tmp_path):
+    copy = Copy("auto-round/head", tmp_path)
+    config = copy.config["quantization_config"]
+    config["act_bits"] = config["extra_config"]["lm_head"]["act_bits"] = 16
+    unrounded = nybble.logits(CHECKPOINTS / "auto-round/head", SHORT_IDS, *EXACT, "--activations", "none")
+    assert np.array_equal(unrounded, nybble.logits(copy.save(), SHORT_IDS, *EXACT))
+
+
 @pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.up_proj", "self_attn.o_proj"])
 def test_a_layer_stored_as_floats_stays_float_inside_a_fused_product(nybble, device, tmp_path, module):
     copy = Copy("qwen3-quark-mxfp4-w4a16", tmp_path)
