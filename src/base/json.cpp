@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <limits>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -14,8 +13,7 @@ namespace {
 
 constexpr int kMaxDepth = 128;
 
-// The library's own builder searches an ordered object for every key that it adds, which takes minutes on the index
-// of a large model.
+// Unlike the library's own builder, this bounds the nesting, and fails with an Error that names the text.
 class DocumentBuilder : public nlohmann::json_sax<Json> {
  public:
   explicit DocumentBuilder(std::string_view origin) : origin_(origin), open_(1) {}
@@ -41,13 +39,7 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   bool end_object() override {
     Container closed = close();
     Json::object_t object;
-    object.reserve(closed.keys.size());
-    std::unordered_map<std::string_view, Json*> places;
-    for (size_t i = 0; i < closed.keys.size(); ++i) {
-      Json*& place = places[closed.keys[i]];
-      if (place == nullptr) place = &object.emplace_back(closed.keys[i], nullptr).second;
-      *place = std::move(closed.values[i]);
-    }
+    for (size_t i = 0; i < closed.keys.size(); ++i) object[closed.keys[i]] = std::move(closed.values[i]);
     return add(std::move(object));
   }
 

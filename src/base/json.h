@@ -12,7 +12,11 @@
 
 namespace nybble {
 
-using Json = nlohmann::ordered_json;
+template <typename Key, typename Value, typename... Unused>
+class JsonObject;
+
+// Objects keep their keys in order, and find one in logarithmic time.
+using Json = nlohmann::basic_json<JsonObject>;
 
 // `origin` names the text in errors. Nesting is bounded, since copying or printing a value recurses.
 Json parse_json(std::string_view text, std::string_view origin);

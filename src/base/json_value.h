@@ -2,6 +2,9 @@
 
 // The definition of Json. Include this, and never the library's own header.
 
+// First, since base/json.h instantiates Json as soon as the library has defined it.
+#include "base/json_object.h"
+
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"

@@ -17,8 +17,8 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
     data_bytes_ += std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{dtype_bits(tensor.dtype)},
                                    std::multiplies<>()) /
                    8;
-    header.emplace_back(tensor.name,
-                        Json{{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, data_bytes_}}});
+    header.emplace(tensor.name,
+                   Json{{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, data_bytes_}}});
   }
   std::string text = Json(std::move(header)).dump();
   const uint64_t length = round_up(text.size(), 8);
