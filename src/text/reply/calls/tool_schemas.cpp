@@ -1,6 +1,7 @@
 #include "text/reply/calls/tool_schemas.h"
 
 #include <algorithm>
+#include <map>
 #include <span>
 #include <utility>
 
@@ -50,9 +51,27 @@ std::string json_spelling(std::string_view text) {
   return std::string(text == "None" ? "null" : text);
 }
 
+std::span<const Json> first_alternatives(const Json* value) {
+  const std::span<const Json> all = listed(value);
+  return all.first(std::min(all.size(), kMaxAlternatives));
+}
+
 }  // namespace
 
-ValueSchema::ValueSchema(const Json* root, const std::vector<const Json*>& schemas) : root_(root), types_(0) {
+// What a reply has looked up so far, so that its calls and values do not each read all tools, or all of a long enum.
+class SchemaIndex {
+ public:
+  struct Facts {
+    unsigned types = 0;
+    const Json* reference = nullptr;
+  };
+
+  std::map<std::string_view, const Json*> functions;
+  std::map<const Json*, Facts> schemas;
+};
+
+ValueSchema::ValueSchema(SchemaIndex* index, const Json* root, const std::vector<const Json*>& schemas)
+    : index_(index), root_(root), types_(0) {
   for (const Json* schema : schemas) add_alternative(schema);
   if (types_ == 0) types_ = kAny;
 }
@@ -61,10 +80,12 @@ void ValueSchema::add_alternative(const Json* schema) {
   if (schema == nullptr || alternatives_.size() == kMaxAlternatives) return;
   if (std::ranges::count(alternatives_, schema) > 0) return;
   alternatives_.push_back(schema);
-  types_ |= declared_types(*schema);
-  add_alternative(follow(root_, text_of(member(schema, "$ref"))));
+  const auto [facts, is_new] = index_->schemas.try_emplace(schema);
+  if (is_new) facts->second = {declared_types(*schema), follow(root_, text_of(member(schema, "$ref")))};
+  types_ |= facts->second.types;
+  add_alternative(facts->second.reference);
   for (const char* keyword : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& branch : listed(member(schema, keyword))) add_alternative(&branch);
+    for (const Json& branch : first_alternatives(member(schema, keyword))) add_alternative(&branch);
   }
 }
 
@@ -98,17 +119,17 @@ ValueSchema ValueSchema::property(std::string_view name) const {
     const Json* declared = member(member(alternative, "properties"), name);
     schemas.push_back(declared != nullptr ? declared : member(alternative, "additionalProperties"));
   }
-  return {root_, schemas};
+  return {index_, root_, schemas};
 }
 
 ValueSchema ValueSchema::item() const {
   std::vector<const Json*> schemas;
   for (const Json* alternative : alternatives_) {
     for (const char* keyword : {"items", "prefixItems"}) {
-      for (const Json& schema : listed(member(alternative, keyword))) schemas.push_back(&schema);
+      for (const Json& schema : first_alternatives(member(alternative, keyword))) schemas.push_back(&schema);
     }
   }
-  return {root_, schemas};
+  return {index_, root_, schemas};
 }
 
 std::string ValueSchema::to_json(std::string_view text) const {
@@ -120,19 +141,26 @@ std::string ValueSchema::to_json(std::string_view text) const {
   return fits && is_json(json) ? json : json_quote(text);
 }
 
+ToolSchemas::ToolSchemas(std::shared_ptr<const Json> tools)
+    : tools_(std::move(tools)), index_(std::make_shared<SchemaIndex>()) {}
+
 bool ToolSchemas::allows(std::string_view function) const { return !tools_ || tools_->is_null() || declares(function); }
 
 ValueSchema ToolSchemas::parameters(std::string_view function) const {
   const Json* schema = member(find(function), "parameters");
-  return {schema, {schema}};
+  return {index_.get(), schema, {schema}};
 }
 
 const Json* ToolSchemas::find(std::string_view function) const {
-  for (const Json& tool : listed(tools_.get())) {
-    const Json* declaration = member(&tool, "function");
-    if (text_of(member(declaration, "name")) == function) return declaration;
+  std::map<std::string_view, const Json*>& functions = index_->functions;
+  if (functions.empty()) {
+    for (const Json& tool : listed(tools_.get())) {
+      const Json* declaration = member(&tool, "function");
+      functions.emplace(text_of(member(declaration, "name")), declaration);
+    }
   }
-  return nullptr;
+  const auto found = functions.find(function);
+  return found == functions.end() ? nullptr : found->second;
 }
 
 }  // namespace nybble

@@ -9,6 +9,8 @@
 
 namespace nybble {
 
+class SchemaIndex;
+
 // What a JSON schema says of one value's type, for the syntaxes that write values as bare text. It points into the
 // ToolSchemas that it came from. Where the schema says nothing, or is malformed, every type is allowed.
 class ValueSchema {
@@ -29,21 +31,22 @@ class ValueSchema {
 
   enum Type : unsigned { kString = 1, kNumber = 2, kBoolean = 4, kNull = 8, kArray = 16, kObject = 32, kAny = 63 };
 
-  ValueSchema(const Json* root, const std::vector<const Json*>& schemas);
+  ValueSchema(SchemaIndex* index, const Json* root, const std::vector<const Json*>& schemas);
   void add_alternative(const Json* schema);
   static unsigned declared_types(const Json& schema);
   static unsigned type_of(std::string_view json);
 
+  SchemaIndex* index_ = nullptr;
   const Json* root_ = nullptr;             // for $ref
   std::vector<const Json*> alternatives_;  // with $ref, anyOf and the like followed
   unsigned types_ = kAny;
 };
 
-// The functions that a chat request declares.
+// The functions that a chat request declares. It and its copies serve one reply, on one thread at a time.
 class ToolSchemas {
  public:
   // Null if they are not known.
-  explicit ToolSchemas(std::shared_ptr<const Json> tools) : tools_(std::move(tools)) {}
+  explicit ToolSchemas(std::shared_ptr<const Json> tools);
 
   bool declares(std::string_view function) const { return find(function) != nullptr; }
   // Whether it is declared, or the functions are not known.
@@ -54,6 +57,7 @@ class ToolSchemas {
   const Json* find(std::string_view function) const;
 
   std::shared_ptr<const Json> tools_;
+  std::shared_ptr<SchemaIndex> index_;
 };
 
 }  // namespace nybble
