@@ -135,6 +135,8 @@ TEST(TokenizerFile, FindsEos) {
   folder.write("special_tokens_map.json", R"({"eos_token": {"content": "<s>"}})");
   EXPECT_EQ(Tokenizer::load(folder.path()).eos(), kStart);
   folder.write("tokenizer_config.json", R"({"eos_token": "</s>"})");
+  EXPECT_EQ(Tokenizer::load(folder.path()).eos(), kStart);
+  folder.write("tokenizer_config.json", R"({"eos_token": "</s>", "added_tokens_decoder": {}})");
   EXPECT_EQ(Tokenizer::load(folder.path()).eos(), kEnd);
 }
 

@@ -9,5 +9,6 @@ target_sources(nybble_text PRIVATE
   tokenizer.cpp
   tokenizer_document.cpp
   tokenizer_json.cpp
+  tokenizer_settings.cpp
   unicode.cpp
   vocabulary.cpp)

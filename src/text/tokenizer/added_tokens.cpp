@@ -8,11 +8,6 @@ namespace {
 
 size_t edge(size_t node, char byte) { return node * 256 + static_cast<uint8_t>(byte); }
 
-bool overlaps(std::span<const ByteRange> ranges, ByteRange match) {
-  const auto range = std::ranges::upper_bound(ranges, match.begin, {}, &ByteRange::end);
-  return range != ranges.end() && range->begin < match.end;
-}
-
 bool touches_word(std::string_view text, ByteRange match) {
   return (match.begin > 0 && is_word_character(previous_character(text, match.begin))) ||
          (match.end < text.size() && is_word_character(next_character(text, match.end)));
@@ -59,19 +54,31 @@ const AddedToken* AddedTokenMatcher::longest_at_start(std::string_view text) con
   return longest;
 }
 
-void AddedTokenMatcher::split(std::string_view text, std::span<const ByteRange> user_ranges,
-                              FunctionRef<void(ByteRange)> visit_text, FunctionRef<void(int32_t)> visit_token) const {
+// A match that is refused must not swallow a marker beside the guarded text, with which it shares some characters.
+const AddedToken* AddedTokenMatcher::allowed_at(std::string_view text, size_t& position, FindGuard find_guard) const {
+  while (const AddedToken* token = longest_at_start(text.substr(position))) {
+    const ByteRange match{position, position + token->content.size()};
+    const std::optional<ByteRange> guard = find_guard(*token, match);
+    if (!guard) return token;
+    if (guard->begin <= position) {
+      position = std::min(match.end, guard->end);
+      return nullptr;
+    }
+    text = text.substr(0, guard->begin);
+  }
+  ++position;
+  return nullptr;
+}
+
+void AddedTokenMatcher::split(std::string_view text, FindGuard find_guard, FunctionRef<void(ByteRange)> visit_text,
+                              FunctionRef<void(int32_t)> visit_token) const {
   size_t visited = 0;
   size_t space_end = 0;  // so that tokens made of spaces do not each scan the run that they stand in
   for (size_t position = 0; position < text.size();) {
-    const AddedToken* token = longest_at_start(text.substr(position));
-    if (token == nullptr) {
-      ++position;
-      continue;
-    }
+    const AddedToken* token = allowed_at(text, position, find_guard);
+    if (token == nullptr) continue;
     ByteRange match{position, position + token->content.size()};
     position = match.end;
-    if (token->special && overlaps(user_ranges, match)) continue;
     if (token->single_word && touches_word(text, match)) continue;
     if (token->lstrip) match.begin = skip_space_backward(text, match.begin, visited);
     if (token->rstrip) match.end = space_end = skip_space(text, std::max(match.end, space_end));

@@ -2,7 +2,7 @@
 
 #include <bitset>
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -29,15 +29,19 @@ class AddedTokenMatcher {
   // Its content is not empty.
   void add(AddedToken token);
 
-  // Cuts valid UTF-8 at the leftmost, longest tokens, and visits the parts in order. A special token that overlaps
-  // one of the ascending `user_ranges` is text.
-  void split(std::string_view text, std::span<const ByteRange> user_ranges, FunctionRef<void(ByteRange)> visit_text,
+  // The first range of the text, among those that a match overlaps, in which this token is ordinary text.
+  using FindGuard = FunctionRef<std::optional<ByteRange>(const AddedToken& token, ByteRange match)>;
+
+  // Cuts valid UTF-8 at the leftmost, longest tokens, and visits the parts in order.
+  void split(std::string_view text, FindGuard find_guard, FunctionRef<void(ByteRange)> visit_text,
              FunctionRef<void(int32_t)> visit_token) const;
 
  private:
   static constexpr int32_t kNoToken = -1;
 
   const AddedToken* longest_at_start(std::string_view text) const;
+  // Null if none starts at `position`, which then moves on.
+  const AddedToken* allowed_at(std::string_view text, size_t& position, FindGuard find_guard) const;
 
   std::vector<AddedToken> tokens_;
   std::bitset<256> first_bytes_;

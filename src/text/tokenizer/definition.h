@@ -20,6 +20,8 @@ struct TokenizerDefinition {
   // The ids around a text that is encoded with special tokens.
   std::vector<int32_t> prefix;
   std::vector<int32_t> suffix;
+  // From here on, ids are of special tokens that the settings name and no file numbers.
+  int32_t first_unstated_id = INT32_MAX;
 };
 
 }  // namespace nybble

@@ -4,13 +4,14 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/log.h"
 #include "text/tokenizer/tiktoken_model.h"
 #include "text/tokenizer/tokenizer_json.h"
+#include "text/tokenizer/tokenizer_settings.h"
 
 namespace nybble {
 namespace {
@@ -18,41 +19,50 @@ namespace {
 // Places within a piece are 32 bits wide, and a normal form can be 11 times as long as its text.
 constexpr size_t kMaxTextBytes = 128 << 20;
 
-// The parts of the ascending `ranges` that lie in `window`, counted from its start.
-std::vector<ByteRange> clip(std::span<const ByteRange> ranges, ByteRange window) {
-  std::vector<ByteRange> clipped;
-  auto range = std::ranges::upper_bound(ranges, window.begin, {}, &ByteRange::end);
-  for (; range != ranges.end() && range->begin < window.end; ++range) {
-    clipped.push_back(
-        {std::max(range->begin, window.begin) - window.begin, std::min(range->end, window.end) - window.begin});
+// The stretches of a text that are not the template's, ascending.
+struct Quotations {
+  std::vector<ByteRange> ranges;
+  std::vector<Author> authors;
+
+  // The index of the first that ends after this offset.
+  size_t first_after(size_t offset) const {
+    return std::ranges::upper_bound(ranges, offset, {}, &ByteRange::end) - ranges.begin();
   }
-  return clipped;
-}
+
+  // The parts that lie in `window`, counted from its start.
+  Quotations clip(ByteRange window) const {
+    Quotations clipped;
+    for (size_t i = first_after(window.begin); i < ranges.size() && ranges[i].begin < window.end; ++i) {
+      clipped.ranges.push_back(
+          {std::max(ranges[i].begin, window.begin) - window.begin, std::min(ranges[i].end, window.end) - window.begin});
+      clipped.authors.push_back(authors[i]);
+    }
+    return clipped;
+  }
+};
 
 // A tokenizer.json beside Kimi's own file is someone's conversion, and those split text differently.
-TokenizerDefinition read_definition(const std::filesystem::path& folder) {
-  const std::filesystem::path ranks = folder / "tiktoken.model";
+TokenizerDefinition read_definition(const TokenizerSettings& settings) {
+  const std::filesystem::path ranks = settings.folder / "tiktoken.model";
   std::error_code ignored;
-  if (!std::filesystem::exists(ranks, ignored)) return read_tokenizer_json(folder / "tokenizer.json");
-  return read_tiktoken_model(ranks, Setting::load(folder / "tokenizer_config.json"));
-}
-
-std::optional<std::string> read_eos_token(const std::filesystem::path& folder) {
-  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const Setting token = Setting::load_if_present(folder / file)["eos_token"];
-    if (token) return (token.is_object() ? token["content"] : token).as<std::string>();
-  }
-  return std::nullopt;
+  const bool is_tiktoken = std::filesystem::exists(ranks, ignored);
+  settings.require_supported(is_tiktoken);
+  if (!is_tiktoken) return read_tokenizer_json(settings.folder / "tokenizer.json", settings);
+  return read_tiktoken_model(ranks, Setting::load(settings.folder / "tokenizer_config.json"));
 }
 
 }  // namespace
 
 struct Tokenizer::Tables {
   explicit Tables(TokenizerDefinition source) : definition(std::move(source)) {
-    special.resize(definition.model.vocabulary.size());
+    const Vocabulary& vocabulary = definition.model.vocabulary;
+    special.resize(vocabulary.size());
+    mergeable.resize(vocabulary.size());
     for (AddedToken token : definition.added_tokens) {
       special[token.id] = token.special;
+      mergeable[token.id] = vocabulary.find(token.content) == token.id && definition.model.unknown != token.id;
       added_ids[token.content] = token.id;
+      added_contents[token.id] = token.content;
       if (token.normalized && definition.normal_form) token.content = normalize(token.content, *definition.normal_form);
       AddedTokenMatcher& matcher = token.normalized ? normalized_tokens : raw_tokens;
       matcher.add(std::move(token));
@@ -63,74 +73,123 @@ struct Tokenizer::Tables {
   AddedTokenMatcher raw_tokens;
   AddedTokenMatcher normalized_tokens;
   std::map<std::string, int32_t, std::less<>> added_ids;
+  std::unordered_map<int32_t, std::string> added_contents;
   std::vector<bool> special;
+  std::vector<bool> mergeable;  // an added token that the model's own vocabulary has too
 };
 
 // The way of one text: added tokens, normalization, normalized added tokens, pieces, merges.
 class Tokenizer::Encoder {
  public:
-  Encoder(const Tables& tables, std::vector<int32_t>& ids)
-      : tables_(tables), bpe_(tables.definition.model), ids_(ids) {}
+  Encoder(const Tables& tables, StaysText stays_text)
+      : tables_(tables), bpe_(tables.definition.model), stays_text_(stays_text) {}
 
-  void encode(std::string_view text, std::span<const ByteRange> user_ranges) {
+  std::vector<int32_t> encode(std::string_view text, const Quotations& quoted, bool add_special_tokens) && {
     if (text.size() > kMaxTextBytes) fail("the text has {} bytes; the tokenizer takes {}", text.size(), kMaxTextBytes);
     require_utf8(text, "the text");
-    tables_.raw_tokens.split(
-        text, user_ranges, [&](ByteRange part) { encode_between_raw_tokens(part.of(text), clip(user_ranges, part)); },
-        [&](int32_t id) { ids_.push_back(id); });
+    const TokenizerDefinition& definition = tables_.definition;
+    if (add_special_tokens) ids_ = definition.prefix;
+    split(tables_.raw_tokens, text, quoted,
+          [&](ByteRange part) { encode_between_raw_tokens(part.of(text), quoted.clip(part)); });
+    if (add_special_tokens) ids_.insert(ids_.end(), definition.suffix.begin(), definition.suffix.end());
+    return std::move(ids_);
   }
 
  private:
-  void encode_between_raw_tokens(std::string_view text, std::vector<ByteRange> user_ranges) {
-    std::string normalized;
-    if (const auto& form = tables_.definition.normal_form) {
-      normalized = normalize(text, *form, user_ranges);
-      text = normalized;
-    }
-    tables_.normalized_tokens.split(
-        text, user_ranges, [&](ByteRange part) { encode_plain(part.of(text)); },
+  void split(const AddedTokenMatcher& matcher, std::string_view text, const Quotations& quoted,
+             FunctionRef<void(ByteRange)> visit_text) {
+    matcher.split(
+        text, [&](const AddedToken& token, ByteRange match) { return find_guard(token.id, match, quoted); }, visit_text,
         [&](int32_t id) { ids_.push_back(id); });
   }
 
-  void encode_plain(std::string_view text) {
-    tables_.definition.pre_tokenizer.for_each_piece(text, [&](std::string_view piece) { bpe_.encode(piece, ids_); });
+  std::optional<ByteRange> find_guard(int32_t id, ByteRange match, const Quotations& quoted) {
+    const std::vector<ByteRange>& ranges = quoted.ranges;
+    for (size_t i = quoted.first_after(match.begin); i < ranges.size() && ranges[i].begin < match.end; ++i) {
+      if (is_guarded(id, quoted.authors[i])) return ranges[i];
+    }
+    return std::nullopt;
+  }
+
+  bool is_guarded(int32_t id, Author author) {
+    if (tables_.special[id]) return true;
+    const auto [answer, is_new] = answers_.try_emplace({id, author});
+    if (is_new) answer->second = stays_text_(tables_.added_contents.at(id), author);
+    return answer->second;
+  }
+
+  void encode_between_raw_tokens(std::string_view text, Quotations quoted) {
+    std::string normalized;
+    if (const auto& form = tables_.definition.normal_form) {
+      normalized = normalize(text, *form, quoted.ranges);
+      text = normalized;
+    }
+    split(tables_.normalized_tokens, text, quoted, [&](ByteRange part) {
+      tables_.definition.pre_tokenizer.for_each_piece(part.of(text), [&](std::string_view piece) {
+        const size_t first = ids_.size();
+        bpe_.encode(piece, ids_);
+        if (!quoted.ranges.empty()) spell_out_markup(first);
+      });
+    });
+  }
+
+  // The template's markup has been cut out by now, so merges that reach such a token began in someone else's text.
+  void spell_out_markup(size_t first) {
+    const auto is_markup = [&](int32_t id) { return tables_.mergeable[id] && is_guarded(id, Author::kUser); };
+    if (std::none_of(ids_.begin() + first, ids_.end(), is_markup)) return;
+    const std::vector<int32_t> merged(ids_.begin() + first, ids_.end());
+    ids_.resize(first);
+    for (const int32_t id : merged) {
+      if (!is_markup(id)) {
+        ids_.push_back(id);
+        continue;
+      }
+      for (const char& byte : tables_.definition.model.vocabulary.bytes(id)) bpe_.encode({&byte, 1}, ids_);
+    }
   }
 
   const Tables& tables_;
   BpeEncoder bpe_;
-  std::vector<int32_t>& ids_;
+  StaysText stays_text_;
+  std::map<std::pair<int32_t, Author>, bool> answers_;  // of stays_text_, which may be slow
+  std::vector<int32_t> ids_;
 };
 
 Tokenizer Tokenizer::load(const std::filesystem::path& model_folder) {
+  const TokenizerSettings settings = TokenizerSettings::load(model_folder);
   Tokenizer tokenizer;
-  tokenizer.tables_ = std::make_shared<const Tables>(read_definition(model_folder));
-  if (const std::optional<std::string> token = read_eos_token(model_folder)) {
-    tokenizer.eos_ = tokenizer.find(*token);
-    if (!tokenizer.eos_) warning("the eos_token '{}' of {} is not in the vocabulary", *token, model_folder.string());
+  tokenizer.tables_ = std::make_shared<const Tables>(read_definition(settings));
+  if (const AddedToken* token = settings.named("eos_token")) {
+    tokenizer.eos_ = tokenizer.find(token->content);
+    // An id that no file states may be past the model's logits.
+    if (tokenizer.eos_ >= tokenizer.tables_->definition.first_unstated_id) tokenizer.eos_.reset();
+    if (!tokenizer.eos_) {
+      warning("the eos_token '{}' of {} is not in the vocabulary", token->content, model_folder.string());
+    }
   }
   return tokenizer;
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  const TokenizerDefinition& definition = tables_->definition;
-  std::vector<int32_t> ids;
-  if (add_special_tokens) ids = definition.prefix;
-  Encoder(*tables_, ids).encode(text, {});
-  if (add_special_tokens) ids.insert(ids.end(), definition.suffix.begin(), definition.suffix.end());
-  return ids;
+  const auto never = [](std::string_view /*token*/, Author /*author*/) { return false; };
+  return Encoder(*tables_, never).encode(text, {}, add_special_tokens);
+}
+
+std::vector<int32_t> Tokenizer::encode(const Prompt& prompt, bool add_special_tokens, StaysText stays_text) const {
+  std::string text;
+  Quotations quoted;
+  for (const PromptSpan& span : prompt) {
+    if (span.author != Author::kTemplate && !span.text.empty()) {
+      quoted.ranges.push_back({text.size(), text.size() + span.text.size()});
+      quoted.authors.push_back(span.author);
+    }
+    text += span.text;
+  }
+  return Encoder(*tables_, stays_text).encode(text, quoted, add_special_tokens);
 }
 
 std::vector<int32_t> Tokenizer::encode(const Prompt& prompt) const {
-  std::string text;
-  std::vector<ByteRange> user_ranges;
-  for (const PromptSpan& span : prompt) {
-    const ByteRange range{text.size(), text.size() + span.text.size()};
-    if (span.author == Author::kUser && !span.text.empty()) user_ranges.push_back(range);
-    text += span.text;
-  }
-  std::vector<int32_t> ids;
-  Encoder(*tables_, ids).encode(text, user_ranges);
-  return ids;
+  return encode(prompt, false, [](std::string_view /*token*/, Author /*author*/) { return false; });
 }
 
 std::string_view Tokenizer::token_bytes(int32_t id) const { return tables_->definition.model.vocabulary.bytes(id); }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "text/prompt.h"
 
 namespace nybble {
@@ -14,14 +15,17 @@ namespace nybble {
 // Byte-level BPE, id for id as in the `tokenizers` library or in tiktoken. Any number of threads may share one.
 class Tokenizer {
  public:
-  // From tiktoken.model, or else tokenizer.json.
+  // From tiktoken.model, or else tokenizer.json, with the settings in the files beside it.
   static Tokenizer load(const std::filesystem::path& model_folder);
 
   // Special tokens in the text are recognised. `add_special_tokens` asks for those that the tokenizer puts around a
   // text, such as BOS. Text that is not UTF-8 is an error.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
-  // The ids of the joined spans, with nothing around them. A special token that overlaps the user's text stays
-  // ordinary text; added tokens that are not special match anywhere.
+  // The ids of the joined spans. A special token that overlaps any text but the template's stays ordinary text, and so
+  // does another added token if `stays_text` says so for the author of that text.
+  using StaysText = FunctionRef<bool(std::string_view token, Author author)>;
+  std::vector<int32_t> encode(const Prompt& prompt, bool add_special_tokens, StaysText stays_text) const;
+  // With nothing around them, and only special tokens kept out.
   std::vector<int32_t> encode(const Prompt& prompt) const;
 
   // May be part of a character. Empty for unknown ids.

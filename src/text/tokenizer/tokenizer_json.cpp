@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -209,38 +210,62 @@ class ModelReader {
     }
   }
 
-  // Like the library, this numbers new tokens in order from the end of the vocabulary, whatever ids the file states.
-  std::vector<AddedToken> read_added_tokens(std::optional<NormalForm> form) {
-    std::vector<AddedToken> tokens;
-    std::unordered_map<std::string, size_t> places;
-    auto next_id = static_cast<int32_t>(document_.tokens.size());
+  // The file's own, and then those that transformers adds from the files beside it.
+  void read_added_tokens(const TokenizerSettings& beside, TokenizerDefinition& definition) {
+    std::set<int> stated_ids;
     for (const Setting& entry : document_.settings["added_tokens"].items()) {
-      AddedToken token{.content = entry["content"].as<std::string>(), .special = entry["special"].value_or(false)};
-      if (token.content.empty()) continue;
-      token.normalized = entry["normalized"].value_or(!token.special);
-      token.single_word = entry["single_word"].value_or(false);
-      token.lstrip = entry["lstrip"].value_or(false);
-      token.rstrip = entry["rstrip"].value_or(false);
-      const auto [place, is_new] = places.try_emplace(token.content, tokens.size());
-      if (!is_new) {
-        token.id = tokens[place->second].id;
-        tokens[place->second] = std::move(token);
-        continue;
-      }
-      const std::optional<int32_t> known = find(token.content);
-      token.id = known ? *known : next_id++;
-      if (!known) {
-        if (token.id >= Vocabulary::kMaxSize) entry.reject("is one token too many");
-        if (!model_.vocabulary.bytes(token.id).empty()) entry.reject("would take the id of another token");
-        const std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
-        model_.vocabulary.add_for_decoding(token.id, decode(text) ? bytes_ : text);
-      }
-      tokens.push_back(std::move(token));
+      add_token(read_added_token(entry, false), definition);
+      stated_ids.insert(entry["id"].value_or(-1));
     }
-    return tokens;
+    for (const AddedToken& token : beside.numbered) {
+      if (!beside.numbered_yield || !stated_ids.contains(token.id)) add_token(token, definition);
+    }
+    definition.first_unstated_id = model_.vocabulary.size();
+    const auto add_special = [&](const AddedToken& token) {
+      if (beside.redefines_special_tokens) {
+        add_token({.content = token.content, .special = true}, definition);
+      } else if (!places_.contains(token.content)) {
+        add_token(token, definition);
+      }
+    };
+    for (const auto& [name, token] : beside.named_tokens) {
+      add_special(token);
+      if (const auto place = places_.find(token.content); place != places_.end()) {
+        definition.added_tokens[place->second].special = true;
+      }
+    }
+    for (const AddedToken& token : beside.extra_tokens) add_special(token);
   }
 
  private:
+  // Like the library, this numbers new tokens in order from the end of the vocabulary, whatever ids the files state.
+  void add_token(AddedToken token, TokenizerDefinition& definition) {
+    if (token.content.empty()) return;
+    std::vector<AddedToken>& tokens = definition.added_tokens;
+    const auto [place, is_new] = places_.try_emplace(token.content, tokens.size());
+    if (!is_new) {
+      AddedToken& earlier = tokens[place->second];
+      token.id = earlier.id;
+      token.special |= earlier.special;
+      earlier = std::move(token);
+      return;
+    }
+    const std::optional<int32_t> known = find(token.content);
+    token.id = known ? *known : static_cast<int32_t>(document_.tokens.size()) + new_tokens_++;
+    if (!known) {
+      const auto reject = [&](std::string_view problem) {
+        document_.settings["added_tokens"].reject(
+            fmt::format("has no room for {}, {}", in_quotes(token.content), problem));
+      };
+      if (token.id >= Vocabulary::kMaxSize) reject("which is one token too many");
+      if (!model_.vocabulary.bytes(token.id).empty()) reject("which would take the id of another token");
+      const std::optional<NormalForm>& form = definition.normal_form;
+      const std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
+      model_.vocabulary.add_for_decoding(token.id, decode(text) ? bytes_ : text);
+    }
+    tokens.push_back(std::move(token));
+  }
+
   bool decode(std::string_view token) {
     bytes_.clear();
     return append_bytes(token, bytes_);
@@ -262,18 +287,21 @@ class ModelReader {
   Setting settings_;
   BpeModel& model_;
   std::unordered_map<std::string_view, int32_t> verbatim_ids_;
+  std::unordered_map<std::string, size_t> places_;  // among the added tokens
+  int32_t new_tokens_ = 0;
   std::string bytes_;
 };
 
 }  // namespace
 
-TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path) {
+TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path, const TokenizerSettings& beside) {
   const TokenizerDocument document = TokenizerDocument::load(path);
   const Setting& settings = document.settings;
   require_plain_bpe(settings["model"]);
   TokenizerDefinition definition;
   definition.normal_form = read_normal_form(settings["normalizer"]);
   definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"]);
+  definition.pre_tokenizer.add_prefix_space = beside.adds_prefix_space(definition.pre_tokenizer.add_prefix_space);
   for (const Setting& step : steps_of(settings["decoder"], "decoders")) {
     if (step["type"].keyword() != "bytelevel") refuse(step["type"], "ByteLevel");
   }
@@ -281,7 +309,7 @@ TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path) {
   reader.read_vocabulary();
   reader.read_merges();
   reader.read_options();
-  definition.added_tokens = reader.read_added_tokens(definition.normal_form);
+  reader.read_added_tokens(beside, definition);
   read_post_processor(settings["post_processor"], definition);
   return definition;
 }
