@@ -8,7 +8,7 @@
 #include "base/stopwatch.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
-#include "text/template/chat_template.h"
+#include "text/template/chat_prompt.h"
 
 namespace nybble::cli {
 namespace {
@@ -34,7 +34,7 @@ std::vector<int32_t> encode_message(const std::filesystem::path& folder, const s
   const std::optional<ChatTemplate> chat = ChatTemplate::load(folder);
   if (!chat) return tokenizer.encode(text, true);
   const Json message = {{"role", "user"}, {"content", text}};
-  return tokenizer.encode(chat->render({{"messages", Json::array({message})}}));
+  return make_chat_prompt(*chat, tokenizer, {{"messages", Json::array({message})}}).tokens;
 }
 
 // Without a `prompt`, each request gets a random one.

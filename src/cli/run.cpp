@@ -14,7 +14,7 @@
 #include "engine/engine.h"
 #include "text/reply/end_tokens.h"
 #include "text/reply/reply_splitter.h"
-#include "text/template/chat_template.h"
+#include "text/template/chat_prompt.h"
 
 namespace nybble::cli {
 namespace {
@@ -96,19 +96,21 @@ class Conversation {
     Json request = request_;
     Json& messages = request["messages"];
     messages.push_back({{"role", "user"}, {"content", text}});
-    std::vector<int32_t> prompt =
-        template_ ? tokenizer_.encode(template_->render(request)) : tokenizer_.encode(text, true);
+    ChatPrompt prompt =
+        template_ ? make_chat_prompt(*template_, tokenizer_, request) : ChatPrompt{tokenizer_.encode(text, true)};
+    if (prompt.omits_instructions) fail("--system needs a chat template that shows a system message");
     messages.push_back({{"role", "assistant"}, {"content", stream(engine, std::move(prompt))}});
     request_ = std::move(request);
   }
 
  private:
-  std::string stream(Engine& engine, std::vector<int32_t> prompt) const {
-    const size_t prompt_tokens = prompt.size();
-    ReplySplitter splitter = template_ ? ReplySplitter(tokenizer_, stop_, prompt) : ReplySplitter(tokenizer_, stop_);
+  std::string stream(Engine& engine, ChatPrompt prompt) const {
+    const size_t prompt_tokens = prompt.tokens.size();
+    ReplySplitter splitter =
+        template_ ? ReplySplitter(tokenizer_, stop_, prompt.reply_opening) : ReplySplitter(tokenizer_, stop_);
     ReplyPrinter printer;
     const Stopwatch clock;
-    engine.add({std::move(prompt), sampling_});
+    engine.add({std::move(prompt.tokens), sampling_});
     int tokens = 0;
     double first = 0;
     double last = 0;

@@ -3,112 +3,53 @@
 #include <algorithm>
 
 #include "base/json_value.h"
-#include "base/strings.h"
 #include "checkpoint/config.h"
+#include "server/chat_messages.h"
+#include "text/template/chat_prompt.h"
 
 namespace nybble::server {
 namespace {
 
-// Parts are joined as vLLM joins them for a template that takes text.
-std::string read_content(const Setting& content) {
-  if (!content.is_array()) return content.value_or<std::string>("");
-  std::vector<std::string> texts;
-  for (const Setting& part : content.items()) {
-    const std::string type = part.is_string() ? "text" : part["type"].keyword(part["text"] ? "text" : "unknown");
-    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
-      part.reject(fmt::format("is {:.40} input, but only text is supported", type));
-    }
-    texts.push_back((part.is_string() ? part : part["text"] | part["refusal"]).as<std::string>());
+constexpr size_t kMaxTemplateVariables = 256;
+
+// These would shape the prompt, so /tokenize must refuse them too.
+void refuse_other_prompt_fields(const Setting& body) {
+  if (const Setting source = body["chat_template"]) {
+    source.reject("is not supported in a request; start the server with --chat-template");
   }
-  return join(texts, "\n");
+  if (!body["functions"].json().empty()) body["functions"].reject("is not supported; send tools");
+  if (const Setting call = body["function_call"]; call && call.json() != "none" && call.json() != "auto") {
+    call.reject("is not supported; send tool_choice");
+  }
 }
 
-// Templates want objects, and would quote a string again. A model may have written anything, so the rest stays text.
-Json as_structure(const std::string& text) {
-  try {
-    Json parsed = parse_json(text, "");
-    if (parsed.is_structured()) return parsed;
-  } catch (const Error&) {
-    return text;
-  }
-  return text;
+// transformers takes these fields as keywords beside the template's variables, so clients send them in either place.
+Setting field_or_variable(const ServedModel& model, const Setting& body, const char* name) {
+  const Setting field = body[name];
+  const Setting variable = body["chat_template_kwargs"][name];
+  if (field && variable && field.json() != variable.json()) variable.reject(fmt::format("disagrees with {}", name));
+  return field | variable | model.template_defaults[name];
 }
 
-Json read_message(const ServedModel& model, const Setting& given) {
-  const std::string role = given["role"].as<std::string>();
-  Json message = given.json();
-  if (role == "developer" && model.template_source.find("developer") == std::string::npos) message["role"] = "system";
-  message["content"] = read_content(given["content"]);
-  message.erase("tool_calls");
-  for (const Setting& call : given["tool_calls"].items()) {
-    const Setting arguments = call["function"]["arguments"];
-    Json function = {{"name", call["function"]["name"].as<std::string>()}, {"arguments", Json::object()}};
-    if (arguments.is_string()) {
-      if (const auto text = arguments.as<std::string>(); !text.empty()) function["arguments"] = as_structure(text);
-    } else if (arguments) {
-      function["arguments"] = arguments.json();
-    }
-    message["tool_calls"].push_back(
-        {{"id", call["id"].value_or<std::string>("")}, {"type", "function"}, {"function", function}});
-  }
-  return message;
-}
-
-// gpt-oss's template drops all but a leading system message, refuses a call with both reasoning and content, and
-// quotes results.
-Json suit_harmony(const Json& messages) {
-  std::vector<std::string> instructions;
-  Json suited = Json::array();
-  for (Json message : messages) {
-    const std::string content = message["content"];
-    if (message["role"] == "system" || message["role"] == "developer") {
-      instructions.push_back(content);
-      continue;
-    }
-    if (message["role"] == "tool") message["content"] = as_structure(content);
-    for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
-      if (!message.contains("tool_calls") || content.empty() || !message[key].is_string()) continue;
-      message[key] = message[key].get<std::string>() + "\n" + content;
-      message["content"] = "";
-    }
-    suited.push_back(std::move(message));
-  }
-  if (!instructions.empty())
-    suited.insert(suited.begin(), Json{{"role", "system"}, {"content", join(instructions, "\n\n")}});
-  return suited;
-}
-
-Json read_tools(const Setting& list) {
-  Json tools = Json::array();
-  for (const Setting& tool : list.items()) {
-    require_keyword(tool["type"], "function");
-    Json function = {{"name", tool["function"]["name"].as<std::string>()}, {"description", ""}};
-    for (const auto& [key, value] : tool["function"].entries()) function[key] = value.json();
-    if (const Setting parameters = tool["function"]["parameters"]; parameters && !parameters.is_object())
-      parameters.reject("must be an object");
-    tools.push_back({{"type", "function"}, {"function", std::move(function)}});
-  }
-  return tools;
-}
-
-void apply_tool_choice(const Setting& body, Json tools, JobSpec& spec) {
+void apply_tool_choice(const Setting& body, const Json& all_tools, JobSpec& spec) {
   const Setting choice = body["tool_choice"];
   const std::string mode = choice.is_object() ? "named" : choice.keyword("auto");
   if (!choice.is_object() && mode != "auto" && mode != "none" && mode != "required")
     choice.reject("must be none, auto, required or a function");
-  if (mode == "none" || (mode == "auto" && tools.empty())) {
+  if (mode == "none" || (mode == "auto" && all_tools.empty())) {
     spec.reply.syntax.tools = ToolSyntax::kNone;
     return;
   }
-  if (tools.empty()) choice.reject("needs tools");
+  if (all_tools.empty()) choice.reject("needs tools");
+  auto named = all_tools.end();
   if (mode == "named") {
     const Json name = choice["function"]["name"].as<std::string>();
-    const auto named =
-        std::find_if(tools.begin(), tools.end(), [&](const Json& tool) { return tool["function"]["name"] == name; });
-    if (named == tools.end()) choice.reject("names none of the tools");
-    tools = Json::array({*named});
+    named = std::find_if(all_tools.begin(), all_tools.end(),
+                         [&](const Json& tool) { return tool["function"]["name"] == name; });
+    if (named == all_tools.end()) choice.reject("names none of the tools");
   }
-  spec.reply.tools = spec.constraint.tools = std::make_shared<const Json>(std::move(tools));
+  spec.reply.tools = spec.constraint.tools =
+      std::make_shared<const Json>(mode == "named" ? Json::array({*named}) : all_tools);
   if (mode == "auto") return;
   spec.reply.forced_calls = true;
   spec.constraint.kind = ConstraintSpec::Kind::kCalls;
@@ -126,55 +67,61 @@ void apply_reasoning_effort(const ServedModel& model, const Setting& setting, Js
     variables.update({{"enable_thinking", false}, {"thinking", false}, {"thinking_mode", "disabled"}});
 }
 
-// The prompt ends where the last message's text does, which a mark in it shows.
-Prompt render_unfinished(const ChatTemplate& chat_template, Json variables) {
-  const std::string mark = random_id();
-  Json& content = variables["messages"].back()["content"];
-  if (content.is_string()) content = content.get<std::string>() + mark;
-  Prompt prompt = chat_template.render(variables);
-  for (; !prompt.empty(); prompt.pop_back()) {
-    const size_t end = prompt.back().text.rfind(mark);
-    if (end == std::string::npos) continue;
-    prompt.back().text.resize(end);
-    return prompt;
-  }
-  fail("continue_final_message: the chat template leaves the last message out");
+Json read_variables(const ServedModel& model, const Setting& body) {
+  const Setting given = body["chat_template_kwargs"];
+  if (given.json().size() > kMaxTemplateVariables) given.reject(fmt::format("may have {} keys", kMaxTemplateVariables));
+  require_template_variables(given);
+  Json variables = Json::object();
+  for (const auto& [key, value] : model.template_defaults.entries()) variables[key] = value.json();
+  apply_reasoning_effort(model, body["reasoning_effort"], variables);
+  for (const auto& [key, value] : given.entries()) variables[key] = value.json();
+  variables.erase("continue_final_message");
+  return variables;
 }
 
 }  // namespace
+
+void require_template_variables(const Setting& variables) {
+  // transformers would take these for its own options, and never show them to the template.
+  for (const char* name : {"messages", "conversation", "chat_template", "tokenize", "padding", "truncation",
+                           "max_length", "tokenizer_kwargs", "return_dict", "return_tensors",
+                           "return_assistant_tokens_mask", "sanitize_control_tokens"}) {
+    if (variables[name]) variables[name].reject("is reserved, and cannot be a variable of the chat template");
+  }
+}
 
 JobSpec read_conversation(const ServedModel& model, const Setting& body) {
   return read_conversation(model, body, model.require_template());
 }
 
 JobSpec read_conversation(const ServedModel& model, const Setting& body, const ChatTemplate& chat_template) {
-  if (!body["messages"].is_array() || body["messages"].items().empty())
-    body["messages"].reject("must be a list of one or more messages");
-  Json messages = Json::array();
-  for (const Setting& message : body["messages"].items()) messages.push_back(read_message(model, message));
-  const Json tools = read_tools(body["tools"]);
-  const bool continues = body["continue_final_message"].value_or(false);
-  const bool opens_reply = body["add_generation_prompt"].value_or(!continues);
-  if (continues && opens_reply) body["continue_final_message"].reject("excludes add_generation_prompt");
-
-  Json variables = Json::object();
-  for (const auto& [key, value] : model.template_defaults.entries()) variables[key] = value.json();
-  apply_reasoning_effort(model, body["reasoning_effort"], variables);
-  constexpr size_t kMostVariables = 256;
-  if (body["chat_template_kwargs"].json().size() > kMostVariables)
-    body["chat_template_kwargs"].reject(fmt::format("may have {} keys", kMostVariables));
-  for (const auto& [key, value] : body["chat_template_kwargs"].entries()) variables[key] = value.json();
-  variables["messages"] =
-      model.syntax.reasoning == ReasoningSyntax::kHarmony ? suit_harmony(messages) : std::move(messages);
-  variables["tools"] = tools.empty() ? Json() : tools;
-  variables["add_generation_prompt"] = opens_reply;
-  if (body["documents"]) variables["documents"] = body["documents"].json();
+  refuse_other_prompt_fields(body);
+  Json messages = read_messages(body["messages"]);
+  if (model.syntax.reasoning == ReasoningSyntax::kHarmony) suit_harmony(messages);
+  Json variables = read_variables(model, body);
+  const auto field = [&](const char* name) { return field_or_variable(model, body, name); };
+  Json tools = read_tools(field("tools"));
+  Json documents = read_documents(field("documents"));
+  const bool continues = field("continue_final_message").value_or(false);
+  const bool opens_reply = field("add_generation_prompt").value_or(!continues);
+  if (continues && opens_reply) field("continue_final_message").reject("excludes add_generation_prompt");
 
   JobSpec spec{.max_tokens = (body["max_completion_tokens"] | body["max_tokens"]).optional<int>(),
                .reply = {model.syntax}};
   apply_tool_choice(body, tools, spec);
-  spec.prompts = {{model.require_tokenizer().encode(continues ? render_unfinished(chat_template, variables)
-                                                              : chat_template.render(variables))}};
+
+  variables["messages"] = std::move(messages);
+  variables["tools"] = tools.empty() ? Json() : std::move(tools);
+  variables["documents"] = documents.empty() ? Json() : std::move(documents);
+  variables["add_generation_prompt"] = opens_reply;
+  const ChatPromptOptions options{.continue_final_message = continues,
+                                  .add_special_tokens = body["add_special_tokens"].value_or(false),
+                                  .may_list_tools = spec.reply.forced_calls || !spec.reply.tools};
+  ChatPrompt prompt = make_chat_prompt(chat_template, model.require_tokenizer(), std::move(variables), options);
+  if (prompt.omission) fail("{}", *prompt.omission);
+  PromptInput& input = spec.prompts.emplace_back();
+  input.tokens = std::move(prompt.tokens);
+  input.reply_opening = std::move(prompt.reply_opening);
   return spec;
 }
 

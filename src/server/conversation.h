@@ -9,4 +9,7 @@ JobSpec read_conversation(const ServedModel& model, const Setting& body);
 // The same with another template than the model's.
 JobSpec read_conversation(const ServedModel& model, const Setting& body, const ChatTemplate& chat_template);
 
+// Fails unless `variables` is absent, or an object with no reserved name among its keys.
+void require_template_variables(const Setting& variables);
+
 }  // namespace nybble::server

@@ -208,8 +208,8 @@ Job make_job(const ServedModel& model, const Setting& body, JobSpec spec) {
     const auto prompt = std::make_shared<const PromptInput>(std::move(input));
     for (int copy = 0; copy < copies; ++copy) {
       if (seed) sampling.seed = *seed + copy;
-      if (grammar) request.constraint = grammar->start(prompt->tokens);
-      if (model.tokenizer) job.splitters.emplace_back(*model.tokenizer, spec.reply, prompt->tokens);
+      if (grammar) request.constraint = grammar->start(prompt->reply_opening);
+      if (model.tokenizer) job.splitters.emplace_back(*model.tokenizer, spec.reply, prompt->reply_opening);
       job.requests.push_back(request);
       job.prompts.push_back(prompt);
     }

@@ -24,13 +24,14 @@ Json tokenizer_info(const ServedModel& model) {
   model.require_tokenizer();
   Json info = {{"chat_template", model.chat_template ? Json(model.template_source) : Json()}};
   for (const char* name : {"eos_token", "bos_token", "pad_token"}) {
-    const Setting token = model.tokenizer_config[name];
-    info[name] = (token.is_object() ? token["content"] : token).json();
+    const AddedToken* token = model.tokenizer_settings.named(name);
+    info[name] = token == nullptr ? Json() : Json(token->content);
   }
   return info;
 }
 
 Json tokenize(const ServedModel& model, const Setting& body) {
+  if (body["messages"] && body["prompt"]) body["prompt"].reject("excludes messages");
   const std::vector<int32_t> tokens = body["messages"]
                                           ? read_conversation(model, body).prompts.front().tokens
                                           : model.require_tokenizer().encode(body["prompt"].as<std::string>(),

@@ -15,7 +15,8 @@ namespace nybble::server {
 
 struct PromptInput {
   std::vector<int32_t> tokens;
-  std::string text;  // only where it is echoed
+  std::string text;                    // only where it is echoed
+  std::vector<int32_t> reply_opening;  // of a chat: the markup that parsers and grammars start from
 };
 
 struct Choice {

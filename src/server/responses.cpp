@@ -24,7 +24,12 @@ void add_item(const Setting& item, Json& messages) {
   } else if (type == "reasoning") {
     std::string text;
     for (const Setting& part : (item["content"] | item["summary"]).items()) text += part["text"].as<std::string>();
-    assistant_turn(messages, true)["reasoning"] = text;
+    Json& reasoning = assistant_turn(messages, true)["reasoning"];
+    if (reasoning.is_null()) {
+      reasoning = std::move(text);
+    } else {
+      reasoning.get_ref<std::string&>() += "\n" + text;
+    }
   } else if (type == "function_call") {
     assistant_turn(messages, false)["tool_calls"].push_back(
         {{"id", item["call_id"].as<std::string>()},
@@ -37,7 +42,21 @@ void add_item(const Setting& item, Json& messages) {
   }
 }
 
+// As in vLLM, the reply goes on with a last message that is marked as unfinished.
+bool ends_unfinished(const Setting& input) {
+  if (!input.is_array()) return false;
+  const Setting last = input.items().back();
+  const std::string status = last["status"].keyword();
+  if (status != "in_progress" && status != "incomplete") return false;
+  const std::string type = last["type"].keyword("message");
+  if (type == "reasoning") last.reject("is unfinished reasoning, but only a message can be continued");
+  return type == "message";
+}
+
 Json as_chat(const Setting& body) {
+  if (!body["previous_input_messages"].json().empty()) {
+    body["previous_input_messages"].reject("is not supported; send the whole conversation as input");
+  }
   for (const char* name : {"previous_response_id", "conversation", "prompt", "background"}) {
     if (body[name] && body[name].json() != false)
       body[name].reject("is not supported, since no response is stored; send the whole input");
@@ -53,6 +72,7 @@ Json as_chat(const Setting& body) {
 
   Json chat = body.json();
   chat["messages"] = std::move(messages);
+  if (ends_unfinished(body["input"])) chat["continue_final_message"] = true;
   chat["n"] = 1;
   chat["max_completion_tokens"] = body["max_output_tokens"] ? Json(read_size(body["max_output_tokens"])) : Json();
   chat["reasoning_effort"] = body["reasoning"]["effort"].json();

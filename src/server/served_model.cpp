@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "server/api_error.h"
+#include "server/conversation.h"
 #include "server/job.h"
 #include "text/reply/choose_syntax.h"
 #include "text/reply/end_tokens.h"
@@ -51,6 +52,7 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
       template_defaults(object_of_flag(options.chat_template_kwargs, "--default-chat-template-kwargs")) {
   // A bad default would otherwise be blamed on every request.
   read_sampling(*this, {}).validate();
+  require_template_variables(template_defaults);
   if (options.skip_tokenizer_init) return;
   if (options.tokenizer.empty() && !fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tiktoken.model")) {
     notice("the model has no tokenizer.json, so prompts must be token ids; --tokenizer names another's");
@@ -59,7 +61,7 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
   tokenizer = Tokenizer::load(text_folder);
   constraints.emplace(*tokenizer, limits.vocabulary);
   end_tokens = nybble::end_tokens(*tokenizer, end_tokens);
-  tokenizer_config = Setting::load_if_present(text_folder / "tokenizer_config.json");
+  tokenizer_settings = TokenizerSettings::load(text_folder);
   chat_template = read_template(text_folder, options.chat_template);
   if (chat_template) template_source = chat_template->source();
   syntax = choose_syntax(*tokenizer, template_source, options.reasoning_parser, options.tool_call_parser);

@@ -10,6 +10,7 @@
 #include "server/options.h"
 #include "text/grammar/constraints.h"
 #include "text/template/chat_template.h"
+#include "text/tokenizer/tokenizer_settings.h"
 
 namespace nybble::server {
 
@@ -40,7 +41,7 @@ struct ServedModel {
   std::optional<ChatTemplate> chat_template;
   std::string template_source;
   Setting template_defaults;
-  Setting tokenizer_config;
+  TokenizerSettings tokenizer_settings;
   ReplySyntax syntax;
 };
 

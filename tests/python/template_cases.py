@@ -105,6 +105,8 @@ TESTS = [
 ]
 
 STATEMENTS = r"""
+{% set n = namespace(a='x' * 2, b=[1] + [2]) %}{% set a, b = n.a, n.b %}{% set n.a = n.a + 'y' %}{% set n.b = n.b + [n.b] %}{{ a, b, n.a, n.b }}
+{% set n = namespace(a='x' * 2, b=[1] + [2]) %}{% for i in n.b %}{% set n.b = n.b + n.b %}{% set n.a = n.a ~ i ~ n.a %}{% endfor %}{{ n.a, n.b }}
 {% if n > 7 %}a{% elif n > 6 %}b{% else %}c{% endif %}{% if missing %}d{% endif %}{% if 1: %}e{% endif %}
 {% for w in words %}{{ loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first, loop.last, loop.length }}{% endfor %}
 {% for w in words %}{{ loop.previtem }}<{{ w }}>{{ loop.nextitem }}{{ loop.depth }}{{ loop['index'] }}{{ loop.other }}{% endfor %}

@@ -163,7 +163,7 @@ TEMPLATES = {
         "recurses too deeply",
     ),
     "range": (100_000, 1, lambda n: f"{{{{ range({n}) | length }}}}", "100000 numbers"),
-    "memory": (62_000_000, 2_000_000, lambda n: f"{{% set a = 'a' * {n} %}}a", "256 MB"),
+    "memory": (131_000, 1000, lambda n: f"{{% set a = 'a' * 1000 * {n} %}}a", "256 MB"),
     "steps": (11_000, 1000, loops, "100 million steps"),
 }
 
@@ -171,9 +171,10 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_template(llm, name):
     edge, step, source, message = TEMPLATES[name]
-    assert llm.chat(HELLO, SamplingParams(max_tokens=1), chat_template=source(edge))[0].prompt
+    silent = [{"role": "user", "content": ""}]  # which these templates may leave out
+    assert llm.chat(silent, SamplingParams(max_tokens=1), chat_template=source(edge))[0].prompt
     with pytest.raises(ValueError, match=message):
-        llm.chat(HELLO, chat_template=source(edge + step))
+        llm.chat(silent, chat_template=source(edge + step))
 
 
 def test_the_size_of_a_text(llm):

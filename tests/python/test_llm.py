@@ -64,8 +64,8 @@ def test_chat_follows_transformers(llm, oracle):
     assert (first.prompt, first.outputs[0].token_ids) == (prompt, continuation(model, tokenizer.encode(prompt)))
     assert (first.outputs[0].finish_reason, first.outputs[0].stop_reason) == ("stop", None)
     assert (second.outputs[0].text, second.outputs[0].stop_reason) == ("The capital of France", " is")
-    (own,) = llm.chat(QUESTION, GREEDY, chat_template="{{ x }}{{ messages[0].role }}", chat_template_kwargs={"x": 1})
-    assert own.prompt == "1user"
+    (own,) = llm.chat(QUESTION, GREEDY, chat_template="{{ x }}{{ messages[0].content }}", chat_template_kwargs={"x": 1})
+    assert own.prompt == "1" + QUESTION[0]["content"]
 
 
 def test_every_form_of_prompt(llm):

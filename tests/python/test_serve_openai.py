@@ -220,11 +220,8 @@ def test_forced_calls(server, tool_choice):
     assert "".join(delta.function.arguments for delta in deltas) == call.function.arguments
     assert [bool(delta.id) for delta in deltas] == [True] + [False] * (len(deltas) - 1)
     history = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]
-    assert (
-        server.client.chat.completions.create(**GREEDY, messages=history, tools=TOOLS, max_tokens=3)
-        .choices[0]
-        .message.content
-    )
+    with pytest.raises(openai.BadRequestError, match="would leave out the tool call"):  # SmolLM2's template has none
+        server.client.chat.completions.create(**GREEDY, messages=history, max_tokens=3)
 
 
 def test_responses(server):

@@ -132,7 +132,9 @@ def test_a_harmony_call(nybble, tmp_path):
 def test_thinking_and_then_a_call(nybble, tmp_path, flags, call):
     script = ["<think>", "Hmm.", "</think>", "Wait.", *call, "<|im_end|>"]
     with Server(
-        nybble, reciter(tmp_path, script, "<think>", ["<|im_middle|>", "<|im_end|>"]), *flags.split()
+        nybble,
+        reciter(tmp_path, script, "{{ messages }}{{ tools }}<think>", ["<|im_middle|>", "<|im_end|>"]),
+        *flags.split(),
     ) as server:
         assert reply(server, tools=TOOLS) == ("Hmm.", "Wait.", [("get-time", {"zone": 1})], "tool_calls")
         assert reply(server, tools=TOOLS, tool_choice="none")[2:] == ([], "stop")

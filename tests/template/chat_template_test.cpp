@@ -162,14 +162,14 @@ TEST(Refusal, KeepsTheTemplatesOwnMessageToOneShortLine) {
 
 TEST(Refusal, NamesWhatIsWrongWithTheRequest) {
   for (const char* messages : {"null", "[]", "[1]", R"("Hi")"}) {
-    EXPECT_ERROR(render("", fmt::format(R"({{"messages": {}}})", messages)), "'messages' must be a list");
+    EXPECT_ERROR(render("a", fmt::format(R"({{"messages": {}}})", messages)), "'messages' must be a list");
   }
-  EXPECT_ERROR(compile("").render(Json::array()), "'messages' must be a list");
-  EXPECT_ERROR(render("", R"({"tools": {}})"), "'tools' must be a list");
-  EXPECT_ERROR(render("", R"({"continue_final_message": true})"), "'continue_final_message' is not supported");
+  EXPECT_ERROR(compile("a").render(Json::array()), "'messages' must be a list");
+  EXPECT_ERROR(render("a", R"({"tools": {}})"), "'tools' must be a list");
+  EXPECT_ERROR(render("a", R"({"continue_final_message": true})"), "'continue_final_message' is not supported");
   Json request = request_with();
   request["u"] = "\xC3";
-  EXPECT_ERROR(compile("").render(request), "not valid UTF-8");
+  EXPECT_ERROR(compile("a").render(request), "not valid UTF-8");
 }
 
 TEST(Limits, BoundNesting) {
@@ -222,6 +222,14 @@ TEST(Limits, LeaveRoomForALongConversation) {
   EXPECT_EQ(prompt.size(), 2 * 29'999);
 }
 
+// Copying the sums each turn would not fit in the budget.
+TEST(Limits, LeaveRoomForSumsThatGrowInALoop) {
+  EXPECT_EQ(render("{% set n = namespace(a='', b='', c=[]) %}{% set line = 'x' * 200 %}{% for i in range(50000) %}"
+                   "{% set n.a = n.a + line + '.' %}{% set n.b = n.b ~ line ~ 1 %}{% set n.c = n.c + [i] %}{% endfor %}"
+                   "{{ n.a | length }} {{ n.b | length }} {{ n.c | length }}"),
+            "10050000 10050000 50000");
+}
+
 TEST(Files, AreTriedInOrder) {
   const ScratchFolder model;
   EXPECT_FALSE(ChatTemplate::load(model.path()));
@@ -231,6 +239,9 @@ TEST(Files, AreTriedInOrder) {
   EXPECT_EQ(render_own(model), "json");
   model.write("tokenizer_config.json", "\xEF\xBB\xBF{\"chat_template\": \"config\"}\r\n");
   EXPECT_EQ(render_own(model), "config");
+  model.write("tokenizer_config.json", R"({"chat_template": "config", "processor_class": "Qwen2_5_VLProcessor"})");
+  EXPECT_EQ(render_own(model), "json");
+  EXPECT_EQ(render_own(model, R"({"tools": []})"), "config");
   model.write("chat_template.jinja", "\xEF\xBB\xBF{% if true %}\r\nown\r\nfile{% endif %}\r\n");
   EXPECT_EQ(render_own(model), "own\nfile");
 }
@@ -289,7 +300,7 @@ TEST(ChatTemplate, RefusesPartsThatAreNotText) {
                                      {R"({"type": "input_file"})", "file"},
                                      {R"({"video": "a.mp4"})", "video"},
                                      {R"({"type": "tool_result", "content": [{"type": "image"}]})", "image"}}) {
-    EXPECT_ERROR(render("", with(part)), fmt::format("only text is supported, but a message has {} input", medium));
+    EXPECT_ERROR(render("a", with(part)), fmt::format("only text is supported, but a message has {} input", medium));
   }
   EXPECT_EQ(render("{{ messages[0].content[1].text }}", with(R"({"type": "text", "text": "image"})")), "«image»");
 }

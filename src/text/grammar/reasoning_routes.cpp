@@ -22,7 +22,7 @@ ReplyStage think_tag_stage(const TokenIndex& index, std::span<const int32_t> pro
     // MiniMax's way to skip the reasoning.
     start.routes.push_back({{*close}, answer});
   }
-  // A tag before the last special token belongs to an earlier turn, or to the user.
+  // A tag before the last special token belongs to an earlier turn.
   for (const int32_t token : std::views::reverse(prompt)) {
     if (start.follow(token) || index.tokenizer().is_special(token)) break;
   }
@@ -41,8 +41,8 @@ ReplyStage harmony_stage(const TokenIndex& index, std::span<const int32_t> promp
   ReplyStage stage = {kMarkup, {{header("analysis"), reasoning}, {header("final"), {kAnswer}}}};
 
   const auto last_start = std::find(prompt.rbegin(), prompt.rend(), *index.find("<|start|>"));
+  if (!prompt.empty() && prompt.back() == index.find("<|end|>")) return stage;
   if (last_start == prompt.rend()) return {};
-  if (prompt.back() == index.find("<|end|>")) return stage;
   for (const int32_t token : std::span(last_start.base() - 1, prompt.end())) {
     // In a message of some other kind there is no header left to write.
     if (!stage.follow(token) && stage.kind == kMarkup) return {};

@@ -32,7 +32,7 @@ struct ReplyStage::Route {
   ReplyStage destination;
 };
 
-// The stage at the end of the prompt.
+// The stage at the end of the prompt. Of a chat's prompt, give only ChatPrompt::reply_opening.
 ReplyStage first_stage(ReasoningSyntax syntax, const TokenIndex& index, std::span<const int32_t> prompt);
 
 }  // namespace nybble

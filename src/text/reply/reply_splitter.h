@@ -31,7 +31,8 @@ class ReplySplitter {
   ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings);
   // The vocabulary tells the markup of reasoning. No call is parsed.
   ReplySplitter(const Tokenizer& tokenizer, std::vector<std::string> stop_strings, std::span<const int32_t> prompt);
-  // The end of the prompt tells where in the markup the reply starts.
+  // The end of the prompt tells where in the markup the reply starts. Of a chat's prompt, give only
+  // ChatPrompt::reply_opening, which holds no text of a user's.
   ReplySplitter(const Tokenizer& tokenizer, ReplyOptions options, std::span<const int32_t> prompt);
 
   ReplySplitter(ReplySplitter&&) noexcept;

@@ -37,7 +37,7 @@ class ThinkTags final : public Markup {
       if (spelled && prompt_ends_with(tokenizer, prompt, pair.open)) awaited_ = pair.close;
     }
     if (!spelled) {
-      // A tag before the last special token belongs to an earlier turn, or to the user.
+      // A tag before the last special token belongs to an earlier turn.
       const TagReader reader(tokenizer, tags_);
       const auto last = std::find_if(prompt.rbegin(), prompt.rend(),
                                      [&](int32_t id) { return reader.is_tag(id) || tokenizer.is_special(id); });

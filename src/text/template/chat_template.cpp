@@ -1,5 +1,6 @@
 #include "text/template/chat_template.h"
 
+#include <set>
 #include <string>
 #include <utility>
 
@@ -11,6 +12,8 @@
 #include "text/template/parser.h"
 #include "text/template/request.h"
 #include "text/template/resolver.h"
+#include "text/template/text_operations.h"
+#include "text/tokenizer/tokenizer_settings.h"
 
 namespace nybble {
 
@@ -25,6 +28,7 @@ class TemplateProgram {
   TemplateProgram(std::string_view source, std::string origin) : source_(source), origin_(std::move(origin)) {
     if (source.size() > kMaxSourceBytes) fail("{} is larger than {}", origin_, format_bytes(kMaxSourceBytes));
     if (!jinja::is_utf8(source)) fail("{} is not valid UTF-8", origin_);
+    if (jinja::skip_space(source, 0) == source.size()) fail("{} is empty", origin_);
     int line = 1;
     try {
       root_ = jinja::parse(source, line);
@@ -44,6 +48,8 @@ class TemplateProgram {
   }
 
   bool reads(std::string_view variable) const { return jinja::reads(root_, variable); }
+
+  std::set<std::string_view> literals() const { return jinja::literals_of(root_); }
 
   const std::string& source() const { return source_; }
 
@@ -85,67 +91,70 @@ TemplatePrograms programs_in_json(const fs::path& path) {
   };
   if (setting.is_array()) {
     for (const Setting& entry : setting.items()) add(entry["name"].as<std::string>(), entry["template"]);
-    if (!programs && !setting.items().empty()) setting.reject("has no template named 'default' or 'tool_use'");
+  } else if (setting.is_object()) {
+    for (const auto& [name, source] : setting.entries()) add(name, source);
   } else if (setting) {
     add("default", setting);
   }
+  if (!programs && !setting.items().empty()) setting.reject("has no template named 'default' or 'tool_use'");
   return programs;
 }
 
-TemplatePrograms find_programs(const fs::path& folder) {
-  TemplatePrograms programs{program_in_file(folder / "chat_template.jinja"),
-                            program_in_file(folder / "additional_chat_templates" / "tool_use.jinja")};
-  if (!programs) programs = programs_in_json(folder / "tokenizer_config.json");
-  if (!programs) programs = programs_in_json(folder / "chat_template.json");
-  return programs;
-}
-
-void add_special_tokens(const Setting& settings, jinja::Dict& tokens) {
-  const auto add = [&](const std::string& name, const Setting& token) {
-    const Setting content = token.is_object() ? token["content"] : token;
-    if (content.is_string()) tokens.set(jinja::Text(name), jinja::Text(content.as<std::string>()));
-  };
-  for (const auto& [name, value] : settings.entries()) {
-    if (name.ends_with("_token")) add(name, value);
-    if ((name == "extra_special_tokens" || name == "model_specific_special_tokens") && value.is_object()) {
-      for (const auto& [extra_name, token] : value.entries()) add(extra_name, token);
-    }
-  }
-}
-
-jinja::Dict read_special_tokens(const fs::path& folder) {
-  const Setting config = Setting::load_if_present(folder / "tokenizer_config.json");
-  jinja::Dict tokens;
-  add_special_tokens(config, tokens);
-  // transformers reads the older file, and prefers it, just where this key is missing.
-  if (!config["added_tokens_decoder"])
-    add_special_tokens(Setting::load_if_present(folder / "special_tokens_map.json"), tokens);
-  return tokens;
+TemplatePrograms find_programs(const TokenizerSettings& settings) {
+  const fs::path& folder = settings.folder;
+  const fs::path others = folder / "additional_chat_templates";
+  TemplatePrograms programs{program_in_file(others / "default.jinja"), program_in_file(others / "tool_use.jinja")};
+  if (!programs.usual) programs.usual = program_in_file(folder / "chat_template.jinja");
+  if (programs) return programs;
+  programs = programs_in_json(folder / "tokenizer_config.json");
+  if (programs && !settings.config["processor_class"]) return programs;
+  // vLLM takes the template of a multimodal model's processor, unless the request has tools.
+  TemplatePrograms of_processor = programs_in_json(folder / "chat_template.json");
+  if (!programs || !of_processor.usual) return programs ? std::move(programs) : std::move(of_processor);
+  return {std::move(of_processor.usual), std::move(programs.for_tools ? programs.for_tools : programs.usual)};
 }
 
 }  // namespace
 
 struct ChatTemplate::Parts {
+  Parts(TemplatePrograms found, const TokenizerSettings& settings) : programs(std::move(found)), literals(1, '\0') {
+    for (const auto& [name, token] : settings.named_tokens) {
+      special_tokens.set(jinja::Text(name), jinja::Text(token.content));
+      control_tokens.insert(token.content);
+    }
+    for (const AddedToken& token : settings.extra_tokens) control_tokens.insert(token.content);
+    for (const Setting& token : settings.config["chat_control_tokens"].items()) {
+      control_tokens.insert(token.as<std::string>());
+    }
+    for (const auto* program : {&programs.usual, &programs.for_tools}) {
+      if (!*program) continue;
+      for (const std::string_view literal : (*program)->literals()) literals.append(literal).push_back('\0');
+    }
+  }
+
   TemplatePrograms programs;
   jinja::Dict special_tokens;
+  std::set<std::string, std::less<>> control_tokens;
+  std::string literals;
 };
 
 ChatTemplate::ChatTemplate(Parts parts) : parts_(std::make_shared<const Parts>(std::move(parts))) {}
 
 std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
-  TemplatePrograms programs = find_programs(model_folder);
+  const TokenizerSettings settings = TokenizerSettings::load(model_folder);
+  TemplatePrograms programs = find_programs(settings);
   if (!programs) return std::nullopt;
-  return ChatTemplate({std::move(programs), read_special_tokens(model_folder)});
+  return ChatTemplate(Parts(std::move(programs), settings));
 }
 
 ChatTemplate ChatTemplate::load(const fs::path& model_folder, std::string_view source) {
-  return ChatTemplate(
-      {TemplatePrograms{.usual = TemplateProgram(source, "chat template")}, read_special_tokens(model_folder)});
+  TemplatePrograms programs{.usual = TemplateProgram(source, "chat template")};
+  return ChatTemplate(Parts(std::move(programs), TokenizerSettings::load(model_folder)));
 }
 
-Prompt ChatTemplate::render(const Json& request) const {
+Prompt ChatTemplate::render(const Json& request, const TrackedValues& tracked) const {
   const jinja::Budget budget;
-  jinja::Dict variables = jinja::request_variables(request, parts_->special_tokens);
+  jinja::Dict variables = jinja::request_variables(request, parts_->special_tokens, tracked);
   const bool has_tools = !variables.find(jinja::Text("tools"))->is(jinja::Kind::kNone);
   const auto& [usual, for_tools] = parts_->programs;
   const std::optional<TemplateProgram>& program = has_tools && for_tools ? for_tools : usual;
@@ -155,6 +164,16 @@ Prompt ChatTemplate::render(const Json& request) const {
 
 bool ChatTemplate::reads(std::string_view variable) const {
   return parts_->programs.usual && parts_->programs.usual->reads(variable);
+}
+
+std::string_view ChatTemplate::literals() const { return parts_->literals; }
+
+bool ChatTemplate::has_literal(std::string_view text) const {
+  return jinja::find_text(literals(), '\0' + std::string(text) + '\0') != std::string_view::npos;
+}
+
+bool ChatTemplate::declares_control_token(std::string_view token) const {
+  return parts_->control_tokens.contains(token);
 }
 
 std::string ChatTemplate::source() const {

@@ -1,21 +1,26 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include "base/json.h"
 #include "text/prompt.h"
 
 namespace nybble {
 
+// Values of a request, with the numbers from 1 that the spans of their strings get as a source.
+using TrackedValues = std::unordered_map<const Json*, uint32_t>;
+
 // Turns a conversation into a prompt, as transformers' apply_chat_template does. Whatever it cannot render the same
 // is an error that names the construct and its line. One template may render on many threads at once.
 class ChatTemplate {
  public:
-  // The model's own template; nothing if it has none.
+  // The model's own template; nothing if it has none. An empty template is an error, here and below.
   static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder);
   // Another template, with the model's special tokens.
   static ChatTemplate load(const std::filesystem::path& model_folder, std::string_view source);
@@ -23,10 +28,16 @@ class ChatTemplate {
   // `request` is an object of the template's variables: "messages", and optionally "tools", "add_generation_prompt"
   // (true if absent) and any others. All its strings come out as the user's, but for the well-known roles.
   // A message with an image, a sound, a video or a file in it is an error.
-  Prompt render(const Json& request) const;
+  Prompt render(const Json& request, const TrackedValues& tracked = {}) const;
 
   // Whether the template for requests without tools reads this variable anywhere.
   bool reads(std::string_view variable) const;
+
+  // The text outside its tags and its string constants, with a zero byte on both sides of each.
+  std::string_view literals() const;
+  bool has_literal(std::string_view text) const;
+  // Whether the tokenizer's settings name this as a special token, or list it in chat_control_tokens.
+  bool declares_control_token(std::string_view token) const;
 
   // The text of all its templates, joined.
   std::string source() const;

@@ -53,7 +53,7 @@ Value indent(const Value& value, Arguments& arguments) {
   for (size_t i = 0; i < lines.size(); ++i) {
     if (i == 0 ? first : blank || lines[i].truth()) result.append(margin);
     result.append(lines[i].text());
-    if (i + 1 < lines.size()) result.append("\n", ended_lines[i].text().author(lines[i].text().size()));
+    if (i + 1 < lines.size()) result.append("\n", ended_lines[i].text().origin(lines[i].text().size()));
   }
   return {std::move(result), value.kind()};
 }

@@ -60,7 +60,7 @@ Value strftime_now(const Value& /*subject*/, Arguments& arguments) {
   date.resize(std::strftime(date.data(), date.size(), pattern.c_str(), &local));
   if (date.empty() && !pattern.empty()) fail("the format of 'strftime_now' is too long");
   const Prompt spans = format.text().spans();
-  return Text(date, spans.size() == 1 ? spans.front().author : Author::kUser);
+  return Text(date, {spans.size() == 1 ? spans.front().author : Author::kUser});
 }
 
 constexpr Builtin<Value> kFunctions[] = {

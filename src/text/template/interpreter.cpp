@@ -86,7 +86,7 @@ class Interpreter {
         print(evaluate(statement.value, scope), out);
         break;
       case kSet:
-        assign(statement.target, evaluate(statement.value, scope), scope);
+        assign(statement.target, evaluate_assigned(statement, scope), scope);
         break;
       case kIf:
       case kBranch:
@@ -107,6 +107,19 @@ class Interpreter {
         return Flow::kContinue;
     }
     return Flow::kNext;
+  }
+
+  // Templates gather messages and tools with `set ns.all = ns.all + one`. Emptying the attribute first leaves the sum
+  // its only owner, so a loop of these takes linear time.
+  Value evaluate_assigned(const Statement& statement, Scope& scope) {
+    const Expression& sum = statement.value;
+    if (sum.form != Expression::Form::kArithmetic || statement.target.form != Expression::Form::kAttribute) {
+      return evaluate(sum, scope);
+    }
+    Items terms = evaluate_operands(sum, 0, scope);
+    assign(statement.target, Value(), scope);
+    for (size_t i = 1; i < terms.size(); ++i) apply_in_place(sum.operators[i - 1], terms.front(), terms[i]);
+    return std::move(terms.front());
   }
 
   const Block& choose_branch(const Statement& statement, const Scope& scope) {
@@ -231,7 +244,11 @@ class Interpreter {
       if ((chain.form == kAnd && !left.truth()) || (chain.form == kOr && left.truth())) break;
       Value right = evaluate(chain.operands[i], scope);
       if (chain.form == kComparison && !apply(chain.operators[i - 1], left, right).truth()) return false;
-      left = chain.form == kArithmetic ? apply(chain.operators[i - 1], left, right) : std::move(right);
+      if (chain.form == kArithmetic) {
+        apply_in_place(chain.operators[i - 1], left, right);
+      } else {
+        left = std::move(right);
+      }
     }
     return chain.form == kComparison ? true : left;
   }

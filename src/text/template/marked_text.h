@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -8,24 +9,40 @@
 
 namespace nybble::jinja {
 
-// Valid UTF-8 that knows the author of each byte. Offsets count bytes.
+// Where some text came from, as in a PromptSpan.
+struct Origin {
+  Author author = Author::kTemplate;
+  uint32_t source = 0;
+
+  bool operator==(const Origin&) const = default;
+};
+
+// Valid UTF-8 that knows the origin of each byte. Offsets count bytes.
 class Text {
  public:
   Text() = default;
-  explicit Text(std::string_view bytes, Author author = Author::kTemplate) { append(bytes, author); }
+  explicit Text(std::string_view bytes, Origin origin = {}) { append(bytes, origin); }
 
   std::string_view view() const { return bytes_; }
   size_t size() const { return bytes_.size(); }
   bool empty() const { return bytes_.empty(); }
-  Author author(size_t offset) const { return static_cast<Author>(authors_[offset]); }
+  Origin origin(size_t offset) const {
+    const auto run = run_at(offset);
+    return run == runs_.end() ? last_origin_ : run->origin;
+  }
 
-  void append(std::string_view bytes, Author author = Author::kTemplate) {
+  void append(std::string_view bytes, Origin origin = {}) {
+    if (bytes.empty()) return;
+    if (!empty() && origin != last_origin_) runs_.push_back({size(), last_origin_});
+    last_origin_ = origin;
     bytes_.append(bytes);
-    authors_.append(bytes.size(), static_cast<char>(author));
   }
   void append(const Text& other, size_t begin = 0, size_t end = std::string_view::npos) {
-    bytes_.append(other.bytes_, begin, end - begin);
-    authors_.append(other.authors_, begin, end - begin);
+    end = std::min(end, other.size());
+    for (auto run = other.run_at(begin); run != other.runs_.end() && begin < end; begin = run++->end) {
+      append(other.view().substr(begin, std::min(run->end, end) - begin), run->origin);
+    }
+    if (begin < end) append(other.view().substr(begin, end - begin), other.last_origin_);
   }
   Text part(size_t begin, size_t end = std::string_view::npos) const {
     Text result;
@@ -35,18 +52,30 @@ class Text {
 
   Prompt spans() const {
     Prompt prompt;
-    for (size_t begin = 0, end = 0; begin < size(); begin = end) {
-      while (end < size() && authors_[end] == authors_[begin]) ++end;
-      prompt.push_back({std::string(view().substr(begin, end - begin)), author(begin)});
-    }
+    size_t begin = 0;
+    const auto add = [&](size_t end, Origin origin) {
+      if (begin < end) prompt.push_back({std::string(view().substr(begin, end - begin)), origin.author, origin.source});
+      begin = end;
+    };
+    for (const Run& run : runs_) add(run.end, run.origin);
+    add(size(), last_origin_);
     return prompt;
   }
 
  private:
-  using Bytes = std::basic_string<char, std::char_traits<char>, Metered<char>>;
+  struct Run {
+    size_t end;
+    Origin origin;
+  };
 
-  Bytes bytes_;
-  Bytes authors_;
+  MeteredVector<Run>::const_iterator run_at(size_t offset) const {
+    return std::ranges::upper_bound(runs_, offset, {}, &Run::end);
+  }
+
+  std::basic_string<char, std::char_traits<char>, Metered<char>> bytes_;
+  // The last run of bytes of one origin is not listed, so that most strings need no list.
+  MeteredVector<Run> runs_;
+  Origin last_origin_;
 };
 
 }  // namespace nybble::jinja

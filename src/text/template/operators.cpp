@@ -136,6 +136,17 @@ Value apply(Operator op, const Value& left, const Value& right) {
   fail("unknown operator");
 }
 
+void apply_in_place(Operator op, Value& left, const Value& right) {
+  const bool adds_same_kind = op == Operator::kAdd && left.kind() == right.kind();
+  if (left.is_sole_owner() && left.is(Kind::kString) && (adds_same_kind || op == Operator::kConcatenate)) {
+    print(right, left.object<Text>());
+  } else if (left.is_sole_owner() && left.is(Kind::kList) && adds_same_kind) {
+    left.append_items(right.items());
+  } else {
+    left = apply(op, left, right);
+  }
+}
+
 Value negate(const Value& number) {
   return number.is_integral() ? Value::from_integer(-number.integer()) : Value::from_float(-number.number());
 }

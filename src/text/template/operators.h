@@ -24,6 +24,8 @@ enum class Operator {
 };
 
 Value apply(Operator op, const Value& left, const Value& right);
+// The same into `left`. A string or a list that nothing else refers to grows without being copied.
+void apply_in_place(Operator op, Value& left, const Value& right);
 Value negate(const Value& number);
 
 }  // namespace nybble::jinja

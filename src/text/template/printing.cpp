@@ -27,7 +27,7 @@ void write_quoted(const Text& text, std::string_view quote, const Escape& escape
     const std::string spelling = escape(c.code);
     if (spelling.empty()) return;
     out.append(text, copied, c.begin);
-    out.append(spelling, text.author(c.begin));
+    out.append(spelling, text.origin(c.begin));
     copied = c.end;
   });
   out.append(text, copied);

@@ -1,7 +1,6 @@
 #include "text/template/request.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/json_value.h"
@@ -12,38 +11,43 @@ namespace {
 
 constexpr int kMaxRequestDepth = 128;
 
-// Templates build special tokens from these, as in '<|' + role + '|>'. Any other role is the user's text.
-constexpr std::array<std::string_view, 7> kRoles = {"system", "developer", "user",   "assistant",
-                                                    "tool",   "function",  "ipython"};
-
-Value user_string(std::string_view text) {
+Value user_string(std::string_view text, uint32_t source = 0) {
   if (!is_utf8(text)) fail("a string in the chat request is not valid UTF-8");
-  return Text(text, Author::kUser);
+  return Text(text, {Author::kUser, source});
 }
 
-Value convert(const Json& json, int depth = 0) {
+// The strings of a value get its number if it is tracked, or else that of the value around it.
+uint32_t source_of(const Json& json, const TrackedValues& tracked, uint32_t outer) {
+  const auto found = tracked.find(&json);
+  return found == tracked.end() ? outer : found->second;
+}
+
+Value convert(const Json& json, const TrackedValues& tracked, uint32_t outer = 0, int depth = 0) {
   if (depth > kMaxRequestDepth) fail("the chat request nests more than {} levels deep", kMaxRequestDepth);
-  if (json.is_string()) return user_string(json.get_ref<const std::string&>());
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number_unsigned()) return Value::from_integer(json.get<uint64_t>());
   if (json.is_number_integer()) return Value::from_integer(json.get<int64_t>());
   if (json.is_number_float()) return Value::from_float(json.get<double>());
+  const uint32_t source = source_of(json, tracked, outer);
+  if (json.is_string()) return user_string(json.get_ref<const std::string&>(), source);
   if (json.is_array()) {
     Items items;
-    for (const Json& item : json) items.push_back(convert(item, depth + 1));
+    for (const Json& item : json) items.push_back(convert(item, tracked, source, depth + 1));
     return items;
   }
   if (!json.is_object()) return Value::none();
   Dict dict;
-  for (const auto& [key, value] : json.items()) dict.set(user_string(key), convert(value, depth + 1));
+  for (const auto& [key, value] : json.items()) {
+    dict.set(user_string(key, source), convert(value, tracked, source, depth + 1));
+  }
   return dict;
 }
 
-std::optional<Value> find_reasoning(const Json& message) {
+const Json* find_reasoning(const Json& message) {
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
-    if (message.contains(key) && !message[key].is_null()) return convert(message[key]);
+    if (message.contains(key) && !message[key].is_null()) return &message[key];
   }
-  return std::nullopt;
+  return nullptr;
 }
 
 // A template would put a placeholder in the prompt, or drop the part, and the model would answer without having seen
@@ -71,16 +75,18 @@ void require_text(const Json& content) {
 }
 
 // As in transformers, a null is left out, and reasoning stands under both of the names that templates read.
-Value convert_message(const Json& json) {
-  const std::optional<Value> reasoning = find_reasoning(json);
+Value convert_message(const Json& json, const TrackedValues& tracked) {
+  const uint32_t source = source_of(json, tracked, 0);
+  std::optional<Value> reasoning;
+  if (const Json* found = find_reasoning(json)) reasoning = convert(*found, tracked, source);
   Dict message;
   if (reasoning) message.set(user_string("thinking"), *reasoning);
   for (const auto& [key, field] : json.items()) {
     if (field.is_null()) continue;
-    const Value value = convert(field);
+    const Value value = convert(field, tracked, source);
     if (key == "content") require_text(field);  // whose depth `convert` has bounded
     const bool is_known_role = key == "role" && value.is_string() && std::ranges::count(kRoles, value.view()) > 0;
-    message.set(user_string(key), is_known_role ? Text(value.view(), Author::kTemplate) : value);
+    message.set(user_string(key, source), is_known_role ? Text(value.view()) : value);
   }
   if (reasoning) message.set(user_string("reasoning_content"), *reasoning);
   return message;
@@ -88,15 +94,15 @@ Value convert_message(const Json& json) {
 
 bool is_list_of_objects(const Json& json) { return json.is_array() && std::ranges::all_of(json, &Json::is_object); }
 
-Value convert_messages(const Json& json) {
+Value convert_messages(const Json& json, const TrackedValues& tracked) {
   Items messages;
-  for (const Json& message : json) messages.push_back(convert_message(message));
+  for (const Json& message : json) messages.push_back(convert_message(message, tracked));
   return messages;
 }
 
 }  // namespace
 
-Dict request_variables(const Json& request, const Dict& special_tokens) {
+Dict request_variables(const Json& request, const Dict& special_tokens, const TrackedValues& tracked) {
   if (!request.contains("messages") || !is_list_of_objects(request["messages"]) || request["messages"].empty()) {
     fail("'messages' must be a list of one or more objects");
   }
@@ -110,8 +116,9 @@ Dict request_variables(const Json& request, const Dict& special_tokens) {
       if (key != "add_generation_prompt" && !is_list_of_objects(value)) fail("'{}' must be a list of objects", key);
     }
     // In transformers this is no variable, but cuts the rendered text.
-    if (key == "continue_final_message" && convert(value).truth()) fail("'continue_final_message' is not supported");
-    variables.set(user_string(key), key == "messages" ? convert_messages(value) : convert(value));
+    if (key == "continue_final_message" && convert(value, tracked).truth())
+      fail("'continue_final_message' is not supported");
+    variables.set(user_string(key), key == "messages" ? convert_messages(value, tracked) : convert(value, tracked));
   }
   return variables;
 }

@@ -109,7 +109,31 @@ bool reads(const Statement& statement, std::string_view variable) {
          jinja::reads(statement.body, variable) || jinja::reads(statement.otherwise, variable);
 }
 
+void list_literals(const Expression& expression, std::set<std::string_view>& literals) {
+  if (expression.form == Expression::Form::kLiteral && expression.value.is_string()) {
+    literals.insert(expression.value.view());
+  }
+  for (const Expression& operand : expression.operands) list_literals(operand, literals);
+}
+
+void list_literals(const Statement& statement, std::set<std::string_view>& literals) {
+  list_literals(statement.value, literals);
+  if (statement.condition) list_literals(*statement.condition, literals);
+  for (const Parameter& parameter : statement.parameters) {
+    if (parameter.fallback) list_literals(*parameter.fallback, literals);
+  }
+  for (const auto* inner : {&statement.branches, &statement.body.statements, &statement.otherwise.statements}) {
+    for (const Statement& nested : *inner) list_literals(nested, literals);
+  }
+}
+
 }  // namespace
+
+std::set<std::string_view> literals_of(const Block& block) {
+  std::set<std::string_view> literals;
+  for (const Statement& statement : block.statements) list_literals(statement, literals);
+  return literals;
+}
 
 void resolve(Block& root, int& line) { Frame(root, nullptr, line).resolve(); }
 

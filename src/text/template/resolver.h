@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "text/template/syntax.h"
 
 namespace nybble::jinja {
@@ -13,5 +15,8 @@ void resolve(Block& root, int& line);
 
 // Whether any expression in the block, reached or not, reads a variable of this name.
 bool reads(const Block& block, std::string_view variable);
+
+// The text outside tags, and the string constants.
+std::set<std::string_view> literals_of(const Block& block);
 
 }  // namespace nybble::jinja

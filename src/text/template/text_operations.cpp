@@ -14,7 +14,7 @@ constexpr size_t kAbsent = std::string_view::npos;
 Text rewrite(const Text& text, FunctionRef<std::string(Character)> spell) {
   Budget::spend(text.size());
   Text result;
-  for_each_character(text.view(), [&](Character c) { result.append(spell(c), text.author(c.begin)); });
+  for_each_character(text.view(), [&](Character c) { result.append(spell(c), text.origin(c.begin)); });
   return result;
 }
 

@@ -161,6 +161,12 @@ Value Value::iterate() const {
   return *this;
 }
 
+void Value::append_items(const Items& more) {
+  for (const Value& item : more) enclose(item);
+  Items& items = object<Sequence>().items;
+  items.insert(items.end(), more.begin(), more.end());
+}
+
 std::string Value::describe() const {
   constexpr std::array kNames = {"an undefined value",
                                  "none",

@@ -88,6 +88,11 @@ class Value {
   // What a `for` would visit, as a value that has items().
   Value iterate() const;
 
+  // Whether no other value shares its contents, so that they may change.
+  bool is_sole_owner() const { return object_.use_count() == 1; }
+  // For the sole owner of a list.
+  void append_items(const Items& more);
+
   // For errors: "a list", "the undefined 'tools'".
   std::string describe() const;
   [[noreturn]] void reject(std::string_view expected) const;
