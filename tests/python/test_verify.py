@@ -13,7 +13,8 @@ NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
 def test_every_checkpoint_passes(nybble, device, name):
     report = nybble.json("verify", CHECKPOINTS / name, "--device", device)
     assert report["passed"] and report["against"] is None
-    assert {"model.layers.1.self_attn", "lm_head"} <= {layer["name"] for layer in report["layers"]}
+    last = json.loads((CHECKPOINTS / name / "config.json").read_text())["num_hidden_layers"] - 1
+    assert {f"model.layers.{last}.self_attn", "lm_head"} <= {layer["name"] for layer in report["layers"]}
     assert report["decode"]["tokens"] > 100
     if device == "cpu":
         assert (report["decode"]["kl"], report["decode"]["top1_agreement"]) == (0, 1)
