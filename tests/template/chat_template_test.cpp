@@ -230,6 +230,14 @@ TEST(Limits, LeaveRoomForSumsThatGrowInALoop) {
             "10050000 10050000 50000");
 }
 
+// Nor would reading the list for each search.
+TEST(Limits, LeaveRoomForSearchesOfALongList) {
+  EXPECT_EQ(render("{% set n = namespace(seen=[0]) %}{% for i in range(30000) %}{% set name = (i % 20000) | string %}"
+                   "{% if name not in n.seen %}{% set n.seen = n.seen + [name] %}{% endif %}{% endfor %}"
+                   "{{ n.seen | length }} {{ 0 in n.seen }} {{ 1 in n.seen }} {{ '' in n.seen }}"),
+            "20001 True False False");
+}
+
 TEST(Files, AreTriedInOrder) {
   const ScratchFolder model;
   EXPECT_FALSE(ChatTemplate::load(model.path()));

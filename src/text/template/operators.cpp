@@ -86,8 +86,7 @@ Value power(const Value& base, const Value& exponent) {
 bool contains(const Value& container, const Value& item) {
   if (container.is_string()) return find_text(container.view(), item.view()) != std::string_view::npos;
   if (container.is(Kind::kDict)) return container.dict().find(item) != nullptr;
-  const Value sequence = container.iterate();
-  return std::ranges::any_of(sequence.items(), [&](const Value& other) { return equal(item, other); });
+  return container.iterate().has_item(item);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <list>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -13,9 +14,18 @@ namespace {
 
 constexpr int kMaxValueDepth = 200;
 
+constexpr size_t kMaxItemsWithoutIndex = 32;
+
+// The strings among the first `count` items of a sequence.
+struct StringIndex {
+  std::set<std::string_view, std::less<>, Metered<std::string_view>> strings;
+  size_t count = 0;
+};
+
 struct Sequence {
   Items items;
   bool read = false;
+  std::shared_ptr<StringIndex> index;
 };
 
 // Unlike a double, this holds every integer exactly.
@@ -159,6 +169,27 @@ Value Value::iterate() const {
     reject("something to iterate over");
   }
   return *this;
+}
+
+// Templates ask for each property of a tool whether it is in `required`, so a long list gets an index.
+bool Value::has_item(const Value& item) const {
+  const Items& all = items();
+  if (!item.is_string() || all.size() <= kMaxItemsWithoutIndex) {
+    return std::ranges::any_of(all, [&](const Value& other) { return equal(item, other); });
+  }
+  std::shared_ptr<StringIndex>& index = object<Sequence>().index;
+  if (!index) index = make_metered(StringIndex());
+  const auto charged = [](const Value& string) {
+    constexpr size_t kStepsOfSearch = 8;
+    Budget::spend(kStepsOfSearch);
+    Budget::spend_on_bytes(kStepsOfSearch * string.view().size());
+    return string.view();
+  };
+  for (; index->count < all.size(); ++index->count) {
+    Budget::spend(1);
+    if (all[index->count].is_string()) index->strings.insert(charged(all[index->count]));
+  }
+  return index->strings.contains(charged(item));
 }
 
 void Value::append_items(const Items& more) {

@@ -87,6 +87,8 @@ class Value {
   size_t length() const;
   // What a `for` would visit, as a value that has items().
   Value iterate() const;
+  // Python's `in`, for a value that has items().
+  bool has_item(const Value& item) const;
 
   // Whether no other value shares its contents, so that they may change.
   bool is_sole_owner() const { return object_.use_count() == 1; }
