@@ -39,7 +39,8 @@ Plan announced(Plan plan) {
 Engine::Engine(Plan plan, const KernelLoader& loader)
     : limits_(plan.backend.limits),
       speculation_(plan.options.speculation),
-      scheduler_(limits_, plan.memory.kv_kinds, plan.prefix_caching),
+      masks_(limits_.mask_words()),
+      scheduler_(limits_, plan.memory.kv_kinds, plan.prefix_caching, masks_),
       runner_(announced(std::move(plan)), loader),
       proposer_(make_proposer(speculation_, runner_, scheduler_, limits_)),
       draft_stats_{limits_.drafts} {}
@@ -51,35 +52,55 @@ SchedulerStats Engine::stats() const {
 }
 
 uint64_t Engine::add(Request request) {
-  add(next_id_, std::move(request));
+  std::vector<Request> choices;
+  choices.push_back(std::move(request));
+  add(next_id_, std::move(choices));
   return next_id_++;
 }
 
-void Engine::add(uint64_t id, Request request) {
-  request.validate(limits_);
-  if (request.reads_logits()) scored_logits_.resize(vocabulary());
-  const uint64_t seed = request.sampling.seed.value_or(seeds_());
-  scheduler_.add(std::make_shared<Sequence>(id, std::move(request), seed, limits_));
+void Engine::add(uint64_t first_id, std::vector<Request> choices) {
+  std::vector<std::shared_ptr<Sequence>> sequences;
+  for (Request& request : choices) {
+    request.validate(limits_);
+    if (request.reads_logits()) scored_logits_.resize(vocabulary());
+    const uint64_t seed = request.sampling.seed.value_or(seeds_());
+    sequences.push_back(std::make_shared<Sequence>(first_id + sequences.size(), std::move(request), seed, limits_));
+  }
+  if (!sequences.empty()) scheduler_.add(sequences);
 }
 
 void Engine::start_step() {
+  // Most masks take microseconds. A step waits for them, but never long enough for other streams to notice.
+  constexpr double kShortestPatienceSeconds = 0.0005;
+  masks_.set_patience(std::max(kShortestPatienceSeconds, last_step_seconds_ / 4));
   PlannedStep& planned = steps_[started_steps_ % 2];
   scheduler_.plan(planned);
   if (planned.step.rows() == 0) return;
+  step_clock_ = {};
   runner_.start(planned.step);
   ++started_steps_;
 }
 
 std::vector<Output> Engine::step() {
-  if (finished_steps_ == started_steps_) start_step();
-  if (finished_steps_ == started_steps_) return {};
-  // Drafts follow from the last token.
-  if (runner_.backend().is_asynchronous() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
-
-  const std::span<const int32_t> tokens = runner_.finish();
-  PlannedStep& planned = steps_[finished_steps_++ % 2];
   std::vector<Output> outputs;
-  outputs.reserve(tokens.size());
+  if (finished_steps_ == started_steps_) start_step();
+  end_failed_constraints(outputs);
+  if (finished_steps_ < started_steps_) {
+    // Drafts follow from the last token.
+    if (runner_.backend().is_asynchronous() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
+    end_failed_constraints(outputs);
+    finish_step(outputs);
+  } else if (outputs.empty() && busy()) {
+    masks_.await_any();
+  }
+  return outputs;
+}
+
+void Engine::finish_step(std::vector<Output>& outputs) {
+  const std::span<const int32_t> tokens = runner_.finish();
+  last_step_seconds_ = step_clock_.seconds();
+  PlannedStep& planned = steps_[finished_steps_++ % 2];
+  outputs.reserve(outputs.size() + tokens.size());
   for (int i = 0; i < std::ssize(tokens); ++i) {
     if (planned.owners[i].draft >= 0 && !settle_draft(planned, i)) continue;
     Sequence& sequence = *planned.owners[i].sequence;
@@ -91,9 +112,23 @@ std::vector<Output> Engine::step() {
     if (tokens[i] == kNonFiniteLogits) scheduler_.forget(sequence);
   }
   if (proposer_) proposer_->propose(planned);
+  for (const auto& sequence : planned.sequences) {
+    if (!sequence->finished && sequence->awaited == 0) masks_.order(*sequence);
+  }
   planned.owners.clear();
   planned.sequences.clear();
-  return outputs;
+}
+
+// Anything but an Error, such as a lack of memory, fails the step as it would have on this thread.
+void Engine::end_failed_constraints(std::vector<Output>& outputs) {
+  for (const auto& [id, failure] : masks_.take_failures()) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      outputs.push_back({.request = id, .finish = Finish::kRefused, .error = error.what()});
+      scheduler_.remove(id);
+    }
+  }
 }
 
 // Whether the draft in this output's row is the token that was just drawn. Only then do its KV and its output count.
@@ -120,6 +155,7 @@ void Engine::abandon() {
     planned.sequences.clear();
   }
   scheduler_.clear();
+  masks_.take_failures();
 }
 
 Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token) {

@@ -31,24 +31,28 @@ class Engine {
 
   // Fails, and changes nothing, if the request cannot run. Returns the id that its outputs carry.
   uint64_t add(Request request);
-  // The same, for a caller that numbers all requests itself.
-  void add(uint64_t id, Request request);
+  // The same for the choices of one client's request, which get ids from `first_id` up, and compute a prompt that they
+  // share once. The caller then numbers all requests itself, in rising order.
+  void add(uint64_t first_id, std::vector<Request> choices);
   void reset_prefix_cache() { scheduler_.forget_all(); }
   void cancel(uint64_t id) { scheduler_.remove(id); }
 
   bool busy() const { return !scheduler_.empty() || finished_steps_ < started_steps_; }
-  // Finishes one step. With drafts, a request may get several outputs.
+  // Finishes one step, or none while every request waits for a mask. With drafts, a request may get several outputs.
   std::vector<Output> step();
   // Drops all requests, after which an engine that has thrown anything but a DeviceError is as good as new.
   void abandon();
 
  private:
   void start_step();
+  void finish_step(std::vector<Output>& outputs);
+  void end_failed_constraints(std::vector<Output>& outputs);
   bool settle_draft(const PlannedStep& planned, int output);
   Output accept(const PlannedStep::Owner& owner, int output, int32_t token);
 
   StepLimits limits_;
   SpeculationOptions speculation_;
+  MaskMaker masks_;
   Scheduler scheduler_;
   Runner runner_;
   std::unique_ptr<Proposer> proposer_;
@@ -56,6 +60,8 @@ class Engine {
   std::array<PlannedStep, 2> steps_;
   uint64_t started_steps_ = 0;
   uint64_t finished_steps_ = 0;
+  Stopwatch step_clock_;
+  double last_step_seconds_ = 0;
   uint64_t next_id_ = 0;
   std::mt19937_64 seeds_{std::random_device{}()};
   std::vector<float> scored_logits_;

@@ -12,7 +12,7 @@ int KvPages::Pool::first_visible_page(int position) const {
 }
 
 KvPages::KvPages(const std::vector<KvKind>& kinds) {
-  for (const KvKind& kind : kinds) pools_.push_back({kind.window, {kind.pages, kind.warm_pages}});
+  for (const KvKind& kind : kinds) pools_.push_back({kind.window, PagePool(kind.pages)});
 }
 
 bool KvPages::extend(PageTables& tables, int first, int length) {
@@ -41,7 +41,7 @@ void KvPages::roll_back(PageTables& tables, int length) {
   }
 }
 
-int KvPages::attach(PageTables& tables, std::span<const PageKey> keys) {
+int KvPages::count_cached(std::span<const PageKey> keys) const {
   int usable = 0;
   std::vector<int> first_of_run(pools_.size());
   for (int count = 1; count <= std::ssize(keys); ++count) {
@@ -52,6 +52,11 @@ int KvPages::attach(PageTables& tables, std::span<const PageKey> keys) {
     }
     if (complete) usable = count;
   }
+  return usable;
+}
+
+int KvPages::attach(PageTables& tables, std::span<const PageKey> keys) {
+  const int usable = count_cached(keys);
   tables.assign(pools_.size(), std::vector<int32_t>(usable, -1));
   for (size_t kind = 0; kind < pools_.size(); ++kind) {
     for (int index = pools_[kind].first_visible_page(usable * kPageTokens); index < usable; ++index) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -13,7 +12,6 @@ namespace nybble {
 struct KvKind {
   int window = 0;  // 0 keeps every token
   int pages = 0;
-  int warm_pages = std::numeric_limits<int>::max();  // see PagePool
 };
 
 // A sequence's pages, by kind and position. A page that has slid out of its window is -1.
@@ -30,8 +28,9 @@ class KvPages {
   // Keeps `length` tokens: 0 to release a sequence, or at least the last `first` to take back rejected drafts.
   void roll_back(PageTables& tables, int length);
 
-  // Fills empty tables from the prefix cache, with as many of the keys' pages as every kind can go on from, and returns
-  // how many that is.
+  // How many of the keys' pages every kind can go on from.
+  int count_cached(std::span<const PageKey> keys) const;
+  // Fills empty tables with those from the prefix cache, and returns their count.
   int attach(PageTables& tables, std::span<const PageKey> keys);
   // Offers one of a sequence's pages to others. It must be full once the steps planned so far have run.
   void publish(const PageTables& tables, int index, const PageKey& key);

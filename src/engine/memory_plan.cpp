@@ -37,10 +37,6 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
     (size_pools(pages) ? fitting : too_many) = pages;
   }
   size_pools(fitting);
-  for (KvKind& kind : plan.kv_kinds) {
-    if (sparing && plan.kv > plan.weights / 4)
-      kind.warm_pages = static_cast<int>(kind.pages * (plan.weights / 4) / plan.kv);
-  }
   plan.longest_context = std::min(limits.context, fitting * kPageTokens);
   return plan;
 }

@@ -26,7 +26,7 @@ struct MemoryBudget {
   std::optional<uint64_t> kv_bytes;
   std::optional<int> kv_tokens;
   // Memory that other programs need too, and that is taken as it is touched. Unless KV's size is given, it gets
-  // half of what is left, and idle pages of the prefix cache may take a quarter of the size of the weights.
+  // half of what is left.
   bool is_shared = false;
   uint64_t largest_buffer = 0;  // which holds a layer's KV; 0 if there is no such limit
 };

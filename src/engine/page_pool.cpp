@@ -1,12 +1,9 @@
 #include "engine/page_pool.h"
 
-#include <algorithm>
-
 namespace nybble {
 
 int32_t PagePool::take() {
-  const bool may_touch_more = idle_.empty() || std::ssize(users_) < std::min(pages_, warm_pages_);
-  if (free_.empty() && may_touch_more) {
+  if (free_.empty() && std::ssize(users_) < pages_) {
     free_.push_back(static_cast<int32_t>(users_.size()));
     users_.push_back(0);
   } else if (free_.empty()) {

@@ -15,8 +15,7 @@ using PageKey = std::array<uint64_t, 2>;
 // The pages of one kind of KV. Sequences may share a page that has a key, and it outlives them until room is needed.
 class PagePool {
  public:
-  // Pages are never touched to keep idle ones, once `warm_pages` have been.
-  PagePool(int pages, int warm_pages) : pages_(pages), warm_pages_(warm_pages) {}
+  explicit PagePool(int pages) : pages_(pages) {}
 
   int size() const { return pages_; }
   int in_use() const { return static_cast<int>(users_.size() - free_.size() - idle_.size()); }
@@ -44,7 +43,6 @@ class PagePool {
   };
 
   int pages_;
-  int warm_pages_;
   std::vector<int32_t> users_;  // of each page that was ever taken
   std::vector<int32_t> free_;   // the page freed last goes out first, so that few pages are ever touched
   std::list<int32_t> idle_;     // published and unused, the longest so first

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "base/error.h"
 #include "checkpoint/config.h"
@@ -26,6 +27,9 @@ void SamplingParams::validate() const {
   for (const int count : {logprobs.value_or(0), prompt_logprobs.value_or(0)}) {
     require(count >= 0 && count <= kMostLogprobs, "logprobs", count, fmt::format("from 0 to {}", kMostLogprobs));
   }
+  if (logprob_token_ids.size() > kMostLogprobs) fail("logprob_token_ids may name {} tokens", kMostLogprobs);
+  if (std::set(logprob_token_ids.begin(), logprob_token_ids.end()).size() < logprob_token_ids.size())
+    fail("logprob_token_ids names a token twice");
 }
 
 void Request::validate(const StepLimits& limits) const {
@@ -39,7 +43,8 @@ void Request::validate(const StepLimits& limits) const {
     if (token < 0 || token >= limits.vocabulary)
       fail("token id {} is outside the model's vocabulary of {}", token, limits.vocabulary);
   };
-  std::ranges::for_each(prompt, require_known);
+  for (const auto* tokens : {&prompt, &sampling.banned_tokens, &sampling.logprob_token_ids})
+    std::ranges::for_each(*tokens, require_known);
   for (const auto& [token, bias] : sampling.logit_bias) require_known(token);
 }
 

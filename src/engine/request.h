@@ -30,9 +30,11 @@ struct SamplingParams {
   std::vector<int32_t> stop_token_ids;
   int min_tokens = 0;  // before which no stop token can be drawn
   std::vector<std::pair<int32_t, float>> logit_bias;
+  std::vector<int32_t> banned_tokens;
   // How many of the likeliest tokens to report with each one of the reply, and of the prompt after its first.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+  std::vector<int32_t> logprob_token_ids;  // if any, a reply's tokens come with these in place of the likeliest
 
   bool penalizes() const { return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0; }
   // Fails on a value out of range.
@@ -40,7 +42,6 @@ struct SamplingParams {
 };
 
 // What a model's generation_config.json asks for, with its end tokens and those of config.json.
-// As in transformers, a model that asks for no sampling is decoded greedily.
 SamplingParams recommended_sampling(const std::filesystem::path& model_folder);
 
 struct Request {
@@ -62,7 +63,14 @@ struct Request {
   void validate(const StepLimits& limits) const;
 };
 
-enum class Finish { kNotYet, kStop, kLength, kError };
+enum class Finish {
+  kNotYet,
+  kStop,
+  kLength,
+  kRepetition,  // which the engine leaves to its callers to detect
+  kError,       // the model's fault
+  kRefused,     // the request's fault: its constraint threw an Error
+};
 
 // What one step gave one request: a token, or the scores of a token of the prompt, or the end.
 struct Output {

@@ -4,35 +4,108 @@
 #include <random>
 
 namespace nybble {
+namespace {
 
-Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching)
-    : limits_(limits), pages_(kinds) {
+uint64_t id_of(const std::shared_ptr<Sequence>& sequence) { return sequence->id; }
+
+}  // namespace
+
+Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching, MaskMaker& masks)
+    : limits_(limits), pages_(kinds), prefix_caching_(prefix_caching), masks_(masks) {
   std::random_device source;
   std::uniform_int_distribution<uint64_t> any;
-  if (prefix_caching) cache_secret_ = PageKey{any(source), any(source)};
+  cache_secret_ = {any(source), any(source)};
 }
 
-void Scheduler::remove(uint64_t id) {
-  for (auto* queue : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*queue, id, [](const auto& sequence) { return sequence->id; });
-    if (found == queue->end()) continue;
-    (*found)->finished = true;
-    release(**found);
-    queue->erase(found);
-    return;
+void Scheduler::add(const Sequences& choices) {
+  Group group;
+  for (size_t i = 0; i < choices.size(); ++i) {
+    Sequence& sequence = *choices[i];
+    // One that scores its prompt must compute all of it.
+    sequence.repeats_prompt =
+        i > 0 && sequence.tokens == choices[i - 1]->tokens && sequence.first_unscored() >= sequence.prompt_length;
+    if (prefix_caching_) {
+      sequence.shareable_pages = std::numeric_limits<int>::max();
+    } else if (sequence.repeats_prompt) {
+      // They share through the cache all the same, under a salt that no other request has.
+      for (Sequence* one : {&sequence, choices[i - 1].get()}) {
+        one->shareable_pages = one->prompt_length / kPageTokens;
+        one->request.cache_salt = choices.front()->id;
+      }
+    }
+    group.held.emplace(sequence.id, choices[i]);
+  }
+  Group& added = groups_[choices.front()->id] = std::move(group);
+  held_ += static_cast<int>(choices.size());
+  queue_held(added);
+}
+
+void Scheduler::queue_held(Group& group) {
+  while (!group.held.empty() && group.active < limits_.sequences - limits_.sequences / 4) {
+    const std::shared_ptr<Sequence> sequence = group.held.begin()->second;
+    if (sequence->repeats_prompt && group.prefilling) return;
+    queue(sequence);
+    group.held.erase(group.held.begin());
+    --held_;
+    ++group.active;
+    if (sequence->repeats_prompt) continue;
+    group.prefilling = sequence->id;
+    if (!prefix_caching_)
+      group.private_keys.insert(group.private_keys.end(), sequence->keys.begin(), sequence->keys.end());
   }
 }
 
+// A long prompt counts as short if the cache holds most of it, as with the next turn of a chat.
+void Scheduler::queue(const std::shared_ptr<Sequence>& sequence) {
+  sequence->expected_rows = sequence->length() - pages_.count_cached(reusable_keys(*sequence)) * kPageTokens;
+  waiting_.add(sequence);
+}
+
+std::span<const PageKey> Scheduler::reusable_keys(Sequence& sequence) const {
+  sequence.extend_keys(cache_secret_);
+  const size_t pages = std::min(sequence.length() - 1, sequence.first_unscored()) / kPageTokens;
+  return std::span(sequence.keys).first(std::min(pages, sequence.keys.size()));
+}
+
+void Scheduler::remove(uint64_t id) {
+  if (groups_.empty() || id < groups_.begin()->first) return;
+  const auto entry = group_of(id);
+  Group& group = entry->second;
+  std::shared_ptr<Sequence> sequence = waiting_.take(id);
+  if (const auto found = std::ranges::lower_bound(running_, id, {}, id_of);
+      found != running_.end() && (*found)->id == id) {
+    sequence = std::move(*found);
+    running_.erase(found);
+  }
+  if (sequence) {
+    sequence->finished = true;
+    if (sequence->masks) sequence->masks->is_cancelled = true;
+    release(*sequence);
+    --group.active;
+  }
+  held_ -= static_cast<int>(group.held.erase(id));
+  if (group.prefilling == id) group.prefilling.reset();
+  queue_held(group);
+  if (group.active > 0) return;
+  pages_.forget(group.private_keys);
+  groups_.erase(entry);
+}
+
 void Scheduler::clear() {
-  running_.clear();
+  for (const auto& sequence : running_) {
+    if (sequence->masks) sequence->masks->is_cancelled = true;
+  }
+  for (Sequences* list : {&running_, &decodes_, &prompts_}) list->clear();
   waiting_.clear();
+  groups_.clear();
+  held_ = 0;
   pages_.clear();
 }
 
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = totals_;
   stats.running = static_cast<int>(running_.size());
-  stats.waiting = static_cast<int>(waiting_.size());
+  stats.waiting = waiting_.size() + held_;
   stats.kv_usage = pages_.usage();
   return stats;
 }
@@ -42,78 +115,142 @@ bool Scheduler::can_plan_ahead() const {
 }
 
 void Scheduler::plan(PlannedStep& planned) {
-  Step& step = planned.step;
-  step.clear();
+  planned.step.clear();
   planned.sequences.clear();
   planned.owners.clear();
+  ++step_number_;
+  short_of_room_ = false;
+  for (const auto& sequence : running_) {
+    if (sequence->rows_left() > 0 && masks_.await(*sequence))
+      (sequence->rows_left() == 1 ? decodes_ : prompts_).push_back(sequence);
+  }
+  plan_decodes(planned);
+  plan_prompts(planned);
+  decodes_.clear();
+  prompts_.clear();
+}
 
-  const uint64_t preemptions = totals_.preemptions;
-  for (size_t i = 0; i < running_.size(); ++i) {
-    const int rows = rows_for(*running_[i], step);
-    while (rows > 0 && i < running_.size() &&
-           !try_append(running_[i], rows, static_cast<int>(running_.size() - i - 1), planned)) {
-      release(*running_.back());
-      waiting_.push_front(std::move(running_.back()));
-      running_.pop_back();
-      ++totals_.preemptions;
+// Drafts leave a row for each later sequence, and up to half the step for prompts.
+void Scheduler::plan_decodes(PlannedStep& planned) {
+  int64_t prompt_rows = can_admit() ? waiting_.oldest().expected_rows : 0;
+  for (const auto& sequence : prompts_) prompt_rows += sequence->rows_left();
+  const int kept_rows = static_cast<int>(std::min<int64_t>(prompt_rows, limits_.rows / 2));
+  int later = static_cast<int>(decodes_.size());
+  for (const auto& sequence : decodes_) {
+    --later;
+    const Room for_drafts = {limits_.rows - later - kept_rows, limits_.outputs - later - std::min(kept_rows, 1)};
+    if (!advance(sequence, {limits_.rows, limits_.outputs}, for_drafts, planned)) preempt(sequence);
+  }
+}
+
+void Scheduler::plan_prompts(PlannedStep& planned) {
+  const Step& step = planned.step;
+  std::erase_if(prompts_, [](const auto& sequence) { return !sequence->is_running; });
+  if (can_admit() && (prompts_.empty() || waiting_.oldest().id < prompts_.front()->id)) {
+    admit(waiting_.oldest().id, room_of_oldest(waiting_.oldest().expected_rows, true, step), planned);
+  } else if (!prompts_.empty()) {
+    advance(prompts_.front(), room_of_oldest(prompts_.front()->rows_left(), false, step), {}, planned);
+    prompts_.erase(prompts_.begin());
+  }
+
+  const Room all = {limits_.rows, limits_.outputs};
+  std::ranges::stable_sort(prompts_, {}, [](const auto& sequence) { return sequence->rows_left(); });
+  for (auto next = prompts_.begin(); step.rows() < limits_.rows;) {
+    if (can_admit() && (next == prompts_.end() || waiting_.shortest().expected_rows < (*next)->rows_left())) {
+      admit(waiting_.shortest().id, all, planned);
+    } else if (next != prompts_.end()) {
+      advance(*next++, all, {}, planned);
+    } else {
+      return;
     }
   }
-  while (totals_.preemptions == preemptions && !waiting_.empty() && std::ssize(running_) < limits_.sequences &&
-         try_admit(waiting_.front(), planned)) {
-    running_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
-  }
 }
 
-int Scheduler::rows_for(const Sequence& sequence, const Step& step) const {
-  const int outputs_left = limits_.outputs - step.outputs();
+// All that is left of the step, but for what shorter prompts can use of its other half.
+Scheduler::Room Scheduler::room_of_oldest(int own_rows, bool takes_slot, const Step& step) const {
+  const int half = (limits_.rows - step.rows()) / 2;
+  int64_t wanted = can_admit() ? waiting_.rows_of_shorter(own_rows, free_slots() - (takes_slot ? 1 : 0), half) : 0;
+  for (const auto& sequence : prompts_) wanted += sequence->rows_left() < own_rows ? sequence->rows_left() : 0;
+  const int rows = static_cast<int>(std::min<int64_t>(wanted, half));
+  // A prompt that is scored would otherwise take every output.
+  return {limits_.rows - rows, limits_.outputs - std::min(rows, (limits_.outputs - step.outputs()) / 2)};
+}
+
+// A sequence whose masks are late is admitted with no rows.
+void Scheduler::admit(uint64_t id, Room room, PlannedStep& planned) {
+  short_of_room_ = planned.step.rows() >= room.rows;
+  if (short_of_room_) return;
+  const std::shared_ptr<Sequence> sequence = waiting_.take(id);
+  // The token that a preempted one still awaits could not be named in this step.
+  short_of_room_ = sequence->awaited > 0;
+  if (short_of_room_) return waiting_.add(sequence);
+  sequence->prepare_sampling(limits_);
+  sequence->published_pages = pages_.attach(sequence->pages, reusable_keys(*sequence));
+  const int cached = sequence->computed = sequence->published_pages * kPageTokens;
+  if (masks_.await(*sequence)) {
+    const int rows = rows_for(*sequence, room, planned.step);
+    short_of_room_ = rows == 0 || !try_append(sequence, rows, {}, planned);
+  }
+  if (short_of_room_) {
+    release(*sequence);
+    return waiting_.add(sequence);
+  }
+  running_.insert(std::ranges::lower_bound(running_, id, {}, id_of), sequence);
+  sequence->is_running = true;
+  if (sequence->queued_seconds) return;
+  sequence->queued_seconds = sequence->age.seconds();
+  if (!prefix_caching_) return;
+  sequence->cached_tokens = cached;
+  totals_.prefix_queries += sequence->prompt_length;
+  totals_.prefix_hits += cached;
+}
+
+// Appends a running sequence's next rows, with the pages of younger ones if need be. False if even those are too few.
+bool Scheduler::advance(const std::shared_ptr<Sequence>& sequence, Room room, Room for_drafts, PlannedStep& planned) {
+  const int rows = sequence->is_running ? rows_for(*sequence, room, planned.step) : 0;
+  while (rows > 0 && !try_append(sequence, rows, for_drafts, planned)) {
+    short_of_room_ = true;
+    const auto youngest = std::find_if(running_.rbegin(), running_.rend(),
+                                       [&](const auto& other) { return other->last_step != step_number_; });
+    if (*youngest == sequence) return false;
+    preempt(std::shared_ptr(*youngest));
+  }
+  return true;
+}
+
+void Scheduler::preempt(const std::shared_ptr<Sequence>& sequence) {
+  release(*sequence);
+  std::erase(running_, sequence);
+  queue(sequence);
+  ++totals_.preemptions;
+}
+
+int Scheduler::rows_for(const Sequence& sequence, Room room, const Step& step) const {
+  const int outputs_left = room.outputs - step.outputs();
   const bool ended = !sequence.request.score && sequence.length() >= sequence.max_length;
   if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() > limits_.seen()) return 0;
-  const int rows =
-      std::min({sequence.length() - sequence.computed, limits_.rows - step.rows(), sequence.request.most_rows});
+  const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.most_rows});
   const int rows_without_output = sequence.first_unscored() - sequence.computed;
   return rows <= rows_without_output ? rows : std::min(rows, rows_without_output + outputs_left);
-}
-
-bool Scheduler::try_admit(const std::shared_ptr<Sequence>& sequence, PlannedStep& planned) {
-  if (planned.step.rows() == limits_.rows || sequence->awaited > 0) return false;
-  if (cache_secret_) {
-    sequence->extend_keys(*cache_secret_);
-    const int reusable = std::min(sequence->length() - 1, sequence->first_unscored()) / kPageTokens;
-    sequence->published_pages = pages_.attach(sequence->pages, std::span(sequence->keys).first(reusable));
-    sequence->computed = sequence->published_pages * kPageTokens;
-  }
-  const int cached = sequence->computed;
-  const int rows = rows_for(*sequence, planned.step);
-  if (rows == 0 || !try_append(sequence, rows, 0, planned)) {
-    release(*sequence);
-    return false;
-  }
-  if (sequence->queued_seconds) return true;
-  sequence->queued_seconds = sequence->age.seconds();
-  sequence->cached_tokens = cached;
-  totals_.prefix_queries += cache_secret_ ? sequence->prompt_length : 0;
-  totals_.prefix_hits += cached;
-  return true;
 }
 
 void Scheduler::release(Sequence& sequence) {
   publish(sequence);
   pages_.roll_back(sequence.pages, 0);
   sequence.computed = sequence.drafter_computed = sequence.published_pages = 0;
+  sequence.drafts.clear();
+  sequence.is_running = false;
 }
 
 // Steps run in order, and write the cache before they read it, so even the rest of this step may use these pages.
 void Scheduler::publish(Sequence& sequence) {
-  if (!cache_secret_) return;
-  sequence.extend_keys(*cache_secret_);
+  sequence.extend_keys(cache_secret_);
   const int full = std::min<int>(sequence.computed / kPageTokens, sequence.keys.size());
   for (int& index = sequence.published_pages; index < full; ++index)
     pages_.publish(sequence.pages, index, sequence.keys[index]);
 }
 
-// `others` are the running sequences that have yet to be appended.
-bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, int others, PlannedStep& planned) {
+bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, Room for_drafts, PlannedStep& planned) {
   if (!pages_.extend(sequence->pages, sequence->computed, sequence->computed + rows)) return false;
   Step& step = planned.step;
   SequenceSpan span{step.rows(), rows, sequence->computed, static_cast<int>(step.pages.size())};
@@ -127,7 +264,7 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
     step.output_rows.push_back(step.rows() - 1);
     planned.owners.push_back({sequence, position, scores});
     if (!scores) {
-      step.sampling.push_back(sequence->sampling_row(step, limits_));
+      step.sampling.push_back(sequence->sampling_row(step));
     } else if (request.score) {
       step.sampling.emplace_back();
     } else {
@@ -137,9 +274,15 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
     ++(scores ? sequence->scored : sequence->awaited);
   }
   sequence->computed = span.context();
+  sequence->last_step = step_number_;
   publish(*sequence);
+  if (span.first_position < sequence->prompt_length && sequence->computed >= sequence->prompt_length) {
+    Group& group = group_of(sequence->id)->second;
+    if (group.prefilling == sequence->id) group.prefilling.reset();
+    queue_held(group);
+  }
   if (!sequence->drafts.empty() && sequence->awaited > 0)
-    span.rows += append_drafts(sequence, span.first_position, others, planned);
+    span.rows += append_drafts(sequence, span.first_position, for_drafts, planned);
   // Earlier drafts may have left pages past the end.
   pages_.roll_back(sequence->pages, span.context());
   step.sequences.push_back(span);
@@ -149,30 +292,24 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
   return true;
 }
 
-// Each draft is sampled after as if it had been drawn. They end where one could not be, or would end the reply.
-int Scheduler::append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, int others,
+// Each draft is sampled after as if it had been drawn. They end where one would end the reply.
+int Scheduler::append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, Room room,
                              PlannedStep& planned) {
   Step& step = planned.step;
-  TokenConstraint* constraint = sequence->request.constraint.get();
   // The token that is awaited is the one that the first draft stands for.
   --sequence->awaited;
-  if (constraint != nullptr) constraint->mark();
   int count = 0;
   for (const int32_t draft : sequence->drafts) {
     const int position = sequence->computed + count;
-    const int mask = step.sampling.back().mask;
-    const bool has_room = step.rows() + others < limits_.rows && step.outputs() + others < limits_.outputs &&
+    const bool has_room = step.rows() < room.rows && step.outputs() < room.outputs &&
                           step.seen.size() + sequence->seen.size() + count < limits_.seen();
-    const bool goes_on = (mask < 0 || (step.masks[mask + draft / 32] >> (draft % 32) & 1) != 0) &&
-                         !std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
-    if (!has_room || !goes_on || !pages_.extend(sequence->pages, first_position, position + 1)) break;
-    if (constraint != nullptr) constraint->accept(draft);
+    const bool ends = std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
+    if (!has_room || ends || !pages_.extend(sequence->pages, first_position, position + 1)) break;
     step.output_rows.push_back(step.rows());
     step.tokens.push_back(draft);
     planned.owners.push_back({sequence, position, false, count});
-    step.sampling.push_back(sequence->sampling_row(step, limits_, ++count));
+    step.sampling.push_back(sequence->sampling_row(step, ++count));
   }
-  if (constraint != nullptr) constraint->rewind();
   ++sequence->awaited;
   sequence->drafts.clear();
   return count;

@@ -1,12 +1,15 @@
 #pragma once
 
+// Decides which rows of which sequences go into each step, and owns their pages of KV. The engine calls it.
+
 #include <array>
-#include <deque>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <vector>
 
 #include "engine/sequence.h"
+#include "engine/waiting_queue.h"
 
 namespace nybble {
 
@@ -45,13 +48,17 @@ struct SchedulerStats {
   DraftStats drafts;
 };
 
-// First come, first served, with prompts cut into chunks to fill each step. When pages run out, the youngest sequence
-// gives up its own and is computed again later. Drafts only take what the running sequences leave.
+// Each step first takes a row from every sequence that decodes. Prompts are cut into chunks to fill the rest: at least
+// half goes to the oldest, so that a long one finishes, and what remains to those with the fewest rows left, so that a
+// short one does not wait for it. When pages run out, the youngest sequence gives up its own and is computed again
+// later. Lower ids count as older.
 class Scheduler {
  public:
-  Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching);
+  Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching, MaskMaker& masks);
 
-  void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
+  // The choices of one client's request, in the order of their ids. Neighbours with the same prompt share its full
+  // pages, which the first computes. Together they leave a quarter of the running sequences to other requests.
+  void add(const std::vector<std::shared_ptr<Sequence>>& choices);
   // Marks a sequence as finished and frees its pages. Unknown ids are ignored.
   void remove(uint64_t id);
   // Takes pages out of the prefix cache.
@@ -60,7 +67,7 @@ class Scheduler {
   // Drops every sequence and the prefix cache.
   void clear();
 
-  bool empty() const { return running_.empty() && waiting_.empty(); }
+  bool empty() const { return groups_.empty(); }
   int pages_in_use() const { return pages_.pages_in_use(); }
   SchedulerStats stats() const;
 
@@ -75,19 +82,59 @@ class Scheduler {
   }
 
  private:
-  int rows_for(const Sequence& sequence, const Step& step) const;
-  bool try_append(const std::shared_ptr<Sequence>& sequence, int rows, int others, PlannedStep& planned);
-  int append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, int others, PlannedStep& planned);
-  bool try_admit(const std::shared_ptr<Sequence>& sequence, PlannedStep& planned);
+  using Sequences = std::vector<std::shared_ptr<Sequence>>;
+
+  // The choices of one request.
+  struct Group {
+    std::map<uint64_t, std::shared_ptr<Sequence>> held;  // not yet in the queue
+    int active = 0;                                      // in the queue, or running
+    std::optional<uint64_t> prefilling;                  // the choice whose prompt the next held ones wait for
+    std::vector<PageKey> private_keys;                   // of pages that only its own choices may share
+  };
+  using Groups = std::map<uint64_t, Group>;  // by their first id
+
+  // The counts up to which one sequence may fill a step.
+  struct Room {
+    int rows = 0;
+    int outputs = 0;
+  };
+
+  Groups::iterator group_of(uint64_t id) { return std::prev(groups_.upper_bound(id)); }
+  void queue_held(Group& group);
+  void queue(const std::shared_ptr<Sequence>& sequence);
+  std::span<const PageKey> reusable_keys(Sequence& sequence) const;
+
+  void plan_decodes(PlannedStep& planned);
+  void plan_prompts(PlannedStep& planned);
+  Room room_of_oldest(int own_rows, bool takes_slot, const Step& step) const;
+  int free_slots() const { return limits_.sequences - static_cast<int>(running_.size()); }
+  bool can_admit() const { return !short_of_room_ && !waiting_.empty() && free_slots() > 0; }
+  void admit(uint64_t id, Room room, PlannedStep& planned);
+  bool advance(const std::shared_ptr<Sequence>& sequence, Room room, Room for_drafts, PlannedStep& planned);
+  void preempt(const std::shared_ptr<Sequence>& sequence);
+
+  int rows_for(const Sequence& sequence, Room room, const Step& step) const;
+  bool try_append(const std::shared_ptr<Sequence>& sequence, int rows, Room for_drafts, PlannedStep& planned);
+  int append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, Room room, PlannedStep& planned);
   void release(Sequence& sequence);
   void publish(Sequence& sequence);
 
   StepLimits limits_;
   KvPages pages_;
-  std::optional<PageKey> cache_secret_;  // absent if prefixes are not cached
-  std::deque<std::shared_ptr<Sequence>> running_;
-  std::deque<std::shared_ptr<Sequence>> waiting_;
+  bool prefix_caching_;
+  PageKey cache_secret_;
+  MaskMaker& masks_;
+  Groups groups_;
+  Sequences running_;  // by id
+  WaitingQueue waiting_;
+  int held_ = 0;
   SchedulerStats totals_;
+
+  // Of the step that is being planned.
+  uint64_t step_number_ = 0;
+  Sequences decodes_;
+  Sequences prompts_;
+  bool short_of_room_ = false;  // no sequence is admitted then, so that older ones get what comes free
 };
 
 }  // namespace nybble

@@ -12,12 +12,20 @@ Sequence::Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, cons
       prompt_length(static_cast<int>(tokens.size())),
       max_length(prompt_length +
                  std::min(limits.context - prompt_length, request.sampling.max_tokens.value_or(limits.context))) {
+  if (!request.constraint) return;
+  masks = std::make_shared<Masks>();
+  masks->constraint = std::move(request.constraint);
+}
+
+void Sequence::prepare_sampling(const StepLimits& limits) {
+  if (!seen.empty()) return;
   SamplingParams& params = request.sampling;
   std::ranges::sort(params.stop_token_ids);
   for (const int32_t token : params.stop_token_ids) {
     if (params.min_tokens > 0 && token >= 0 && token < limits.vocabulary) seen[token] = {token, -1};
   }
   for (const auto& [token, bias] : params.logit_bias) seen[token] = {token, -1, bias};
+  for (const int32_t token : params.banned_tokens) seen[token] = {token, -1, kBannedLogit};
   if (!params.penalizes()) return;
   for (const int32_t token : tokens) seen[token] = {token, 0, seen[token].bias};
 }
@@ -44,7 +52,9 @@ SamplingRow Sequence::plain_sampling(int after_drafts) const {
           .noise_key = random_bits(mix_bits(seed), length() + after_drafts)};
 }
 
-SamplingRow Sequence::sampling_row(Step& step, const StepLimits& limits, int after_drafts) const {
+SamplingRow Sequence::sampling_row(Step& step, int after_drafts) const {
+  // A stronger penalty could overflow a logit, or push it under a banned one, and would draw the same token.
+  constexpr float kStrongestPenalty = 1e15F;
   const SamplingParams& params = request.sampling;
   const int first_seen = static_cast<int>(step.seen.size());
   const bool too_soon = length() + after_drafts - prompt_length < params.min_tokens;
@@ -58,26 +68,26 @@ SamplingRow Sequence::sampling_row(Step& step, const StepLimits& limits, int aft
     entry->generated = std::max(entry->generated, 0) + 1;
   }
   SamplingRow row = plain_sampling(after_drafts);
-  row.repetition_penalty = params.repetition_penalty;
+  row.repetition_penalty = std::clamp(params.repetition_penalty, 1 / kStrongestPenalty, kStrongestPenalty);
   row.presence_penalty = params.presence_penalty;
   row.frequency_penalty = params.frequency_penalty;
   row.seen = {first_seen, static_cast<int>(step.seen.size())};
   row.logprobs = params.logprobs.value_or(-1);
-  if (!request.constraint) return row;
-  const size_t first_word = step.masks.size();
-  step.masks.resize(first_word + limits.mask_words());
-  if (request.constraint->fill_mask(std::span(step.masks).subspan(first_word))) {
-    row.mask = static_cast<int>(first_word);
-  } else {
-    step.masks.resize(first_word);
+  const auto add_words = [&](const auto& words) {
+    step.masks.insert(step.masks.end(), words.begin(), words.end());
+    return static_cast<int>(step.masks.size() - words.size());
+  };
+  if (params.logprobs && !params.logprob_token_ids.empty()) {
+    row.logprobs = static_cast<int>(params.logprob_token_ids.size());
+    row.listed = add_words(params.logprob_token_ids);
   }
+  if (masks && !masks->rows[after_drafts].empty()) row.mask = add_words(masks->rows[after_drafts]);
   return row;
 }
 
 void Sequence::accept(int32_t token) {
   tokens.push_back(token);
   --awaited;
-  if (request.constraint) request.constraint->accept(token);
   if (!request.sampling.penalizes()) return;
   SeenToken& entry = seen[token];
   entry = {token, std::max(entry.generated, 0) + 1, entry.bias};
@@ -85,7 +95,8 @@ void Sequence::accept(int32_t token) {
 
 // The secret keeps anyone from making up a prompt whose key is that of another.
 void Sequence::extend_keys(const PageKey& secret) {
-  for (size_t first = keys.size() * kPageTokens; first + kPageTokens <= tokens.size(); first += kPageTokens) {
+  for (size_t first = keys.size() * kPageTokens;
+       first + kPageTokens <= tokens.size() && std::ssize(keys) < shareable_pages; first += kPageTokens) {
     PageKey key = keys.empty() ? PageKey{secret[0], random_bits(secret[1], request.cache_salt)} : keys.back();
     for (const int32_t token : std::span(tokens).subspan(first, kPageTokens)) {
       key[0] = mix_bits(key[0] + key[1] + token);

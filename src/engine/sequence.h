@@ -5,6 +5,7 @@
 
 #include "base/stopwatch.h"
 #include "engine/kv_pages.h"
+#include "engine/masks.h"
 #include "engine/request.h"
 #include "engine/speculation/ngram_index.h"
 
@@ -15,20 +16,25 @@ struct Sequence {
   Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, const StepLimits& limits);
 
   int length() const { return static_cast<int>(tokens.size()) + awaited; }
-  // Whether its next draw needs the last token on the host, or its logits must stay in place.
-  bool waits_for_host() const { return request.reads_logits() || request.sampling.penalizes() || request.constraint; }
+  int rows_left() const { return length() - computed; }
+  // Whether its logits must stay in place, or its next draw needs a token that is still on the device.
+  bool waits_for_host() const {
+    return request.reads_logits() || (awaited > 0 && (request.sampling.penalizes() || masks));
+  }
   // Positions from here on need an output of their own, up to the end of the prompt. Past the end if none does.
   int first_unscored() const;
 
   // How many drafts, up to `most`, its next step could use. None unless that step decodes.
   int room_for_drafts(int most) const;
 
+  // Fills `seen`, once. That is put off until the sequence runs, since it can take more memory than the prompt.
+  void prepare_sampling(const StepLimits& limits);
   // For the token after so many drafts, with no biases, penalties, mask or scores.
   SamplingRow plain_sampling(int after_drafts) const;
-  // With them. Adds its seen tokens and its mask to the step. Any constraint must have taken those drafts.
-  SamplingRow sampling_row(Step& step, const StepLimits& limits, int after_drafts = 0) const;
+  // With them. Adds its seen tokens and its mask to the step. Any masks must be ready.
+  SamplingRow sampling_row(Step& step, int after_drafts = 0) const;
   void accept(int32_t token);
-  // Brings `keys` up to the tokens that are known.
+  // Brings `keys` up to the tokens that are known, as far as their pages are shareable.
   void extend_keys(const PageKey& secret);
 
   uint64_t id;
@@ -38,6 +44,12 @@ struct Sequence {
   int prompt_length;
   int max_length;
   std::map<int32_t, SeenToken> seen;  // kept only for biases, bans and penalties
+  std::shared_ptr<Masks> masks;       // null without a constraint
+
+  bool repeats_prompt = false;  // of the choice before it
+  int expected_rows = 0;        // that the cache did not hold when it was queued
+  bool is_running = false;
+  uint64_t last_step = 0;  // that had rows of it
 
   int computed = 0;     // tokens that planned steps have written to the cache
   int scored = 0;       // positions of the prompt whose logits planned steps report
@@ -45,6 +57,7 @@ struct Sequence {
   int last_output = 0;  // the output of the latest step that holds one
   PageTables pages;
   std::vector<PageKey> keys;
+  int shareable_pages = 0;
   int published_pages = 0;
 
   std::vector<int32_t> drafts;  // guesses at the tokens after the last

@@ -27,9 +27,8 @@ void EngineLoop::order(std::function<void()> command) {
 uint64_t EngineLoop::submit(std::vector<Request> requests) {
   const size_t count = requests.size();
   const std::lock_guard lock(mutex_);
-  commands_.emplace_back([this, first = next_id_, requests = std::move(requests)]() mutable {
-    for (size_t i = 0; i < requests.size(); ++i) engine_.add(first + i, std::move(requests[i]));
-  });
+  commands_.emplace_back(
+      [this, first = next_id_, requests = std::move(requests)]() mutable { engine_.add(first, std::move(requests)); });
   wake_.notify_one();
   return std::exchange(next_id_, next_id_ + count);
 }

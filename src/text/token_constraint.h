@@ -11,7 +11,7 @@ class TokenConstraint {
   virtual ~TokenConstraint() = default;
 
   // Writes all of `mask`, in which bit t % 32 of word t / 32 allows token t; at least one is set. If it returns false,
-  // any token may come and the mask means nothing.
+  // any token may come and the mask means nothing. It may be slow, and throws an Error if it would be too slow.
   virtual bool fill_mask(std::span<uint32_t> mask) = 0;
   // Takes a token that the last mask allowed.
   virtual void accept(int32_t token) = 0;

@@ -1,1 +1,1 @@
-nybble_test(base SOURCES base_test.cpp json_object_test.cpp USES nybble_base PkgConfig::numa)
+nybble_test(base SOURCES base_test.cpp json_object_test.cpp work_pool_test.cpp USES nybble_base PkgConfig::numa)

@@ -41,7 +41,7 @@ RC_GTEST_PROP(KvPages, VisibleKeysAlwaysHavePagesOfTheirOwn, ()) {
 
 // Each page is marked with the key that it was written for, and what a sequence can see must have its own marks.
 RC_GTEST_PROP(KvPages, CachedPagesHoldWhatTheirKeysSay, ()) {
-  const std::vector<KvKind> kinds = {{0, 12, *rc::gen::inRange(0, 14)}, {*rc::gen::inRange(1, 100), 10}};
+  const std::vector<KvKind> kinds = {{0, 12}, {*rc::gen::inRange(1, 100), 10}};
   KvPages pages(kinds);
   std::map<std::pair<size_t, int>, PageKey> marks;
   std::array<PageTables, 3> tables;

@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "base/error.h"
+#include "base/interruption.h"
 
 namespace nybble {
 
@@ -16,11 +17,13 @@ class CompileBudget {
   void spend(size_t steps) {
     if (steps > left_)
       throw Exhausted(fmt::format("the schema is too large: it takes over {} steps to compile", kSteps));
+    if ((left_ - steps) / kStepsBetweenChecks != left_ / kStepsBetweenChecks) Interruption::check();
     left_ -= steps;
   }
 
  private:
   static constexpr size_t kSteps = 4'000'000;
+  static constexpr size_t kStepsBetweenChecks = 4096;
 
   size_t left_ = kSteps;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
+#include "base/interruption.h"
 #include "text/grammar/node_reader.h"
 
 namespace nybble {
@@ -54,6 +56,16 @@ void ByteMachine::forget_all_but(std::span<StateId> kept) {
   new_cursors_ = 0;
 }
 
+void ByteMachine::spend(size_t steps) {
+  constexpr size_t kStepsBetweenChecks = 4096;
+  const size_t before = std::exchange(steps_, steps_ + steps);
+  if (before / kStepsBetweenChecks == steps_ / kStepsBetweenChecks) return;
+  if (steps_ > kMaxTokenSteps) {
+    fail("the schema is too complex: its alternatives take over {} steps to check for one token", kMaxTokenSteps);
+  }
+  Interruption::check();
+}
+
 ByteMachine::StateId ByteMachine::intern(const Level& level) {
   const auto [entry, is_new] = ids_.try_emplace(level, states_.size());
   if (!is_new) return entry->second;
@@ -61,6 +73,7 @@ ByteMachine::StateId ByteMachine::intern(const Level& level) {
   const NodeReader reader(grammar_, state.depth);
   for (const Cursor& cursor : level.cursors) {
     reader.for_each_child(cursor, [&](ValueId child, const Cursor&) {
+      spend(grammar_.options(child).size());
       for (const NodeId node : grammar_.options(child)) {
         if (reader.has_room(grammar_.node_height(node))) state.children.push_back({node});
       }
@@ -85,6 +98,7 @@ ByteMachine::StateId ByteMachine::learn(StateId state, uint8_t byte) {
 
 ByteMachine::StateId ByteMachine::read(std::span<const Cursor> cursors, StateId parent, uint8_t byte) {
   const NodeReader reader(grammar_, depth_under(parent));
+  spend(1 + cursors.size());
   scratch_.parent = parent;
   scratch_.cursors.clear();
   for (const Cursor& cursor : cursors) {
@@ -109,6 +123,7 @@ ByteMachine::StateId ByteMachine::after_end(StateId state) {
   const auto is_completed = [&](NodeId node) { return std::ranges::binary_search(completed, node); };
   for (const Cursor& cursor : outer.cursors) {
     NodeReader(grammar_, depth - 1).for_each_child(cursor, [&](ValueId child, const Cursor& after) {
+      spend(grammar_.options(child).size());
       if (std::ranges::any_of(grammar_.options(child), is_completed)) resumed.cursors.push_back(after);
     });
   }

@@ -33,6 +33,9 @@ class ByteMachine {
   // `enough`, if it takes every text of that length.
   std::optional<int32_t> free_characters(StateId state, int32_t enough) const;
 
+  // Starts the count of work anew. Past kMaxTokenSteps, any call throws an Error and leaves the machine unusable.
+  void begin_token() { steps_ = 0; }
+
   // A full machine must forget before it goes on.
   bool is_full() const { return states_.size() >= kMaxStates || new_cursors_ >= kMaxNewCursors; }
   // Drops all states but these, which get new ids.
@@ -43,6 +46,8 @@ class ByteMachine {
   static constexpr StateId kUnknown = -2;
   static constexpr size_t kMaxStates = 2048;
   static constexpr size_t kMaxNewCursors = 1 << 17;
+  // A step is one cursor reading one byte. Sixteen patterns over a vocabulary of 200,000 take under a quarter of this.
+  static constexpr size_t kMaxTokenSteps = 32'000'000;
 
   struct Level {
     StateId parent;  // as it was when this level's value began
@@ -57,6 +62,7 @@ class ByteMachine {
     StateId after_end = kUnknown;
   };
 
+  void spend(size_t steps);
   StateId intern(const Level& level);
   StateId learn(StateId state, uint8_t byte);
   StateId read(std::span<const Cursor> cursors, StateId parent, uint8_t byte);
@@ -68,6 +74,7 @@ class ByteMachine {
   std::vector<State> states_;
   std::vector<std::array<StateId, 256>> transitions_;
   size_t new_cursors_ = 0;
+  size_t steps_ = 0;
   Level scratch_;
 };
 

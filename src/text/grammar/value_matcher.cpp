@@ -13,11 +13,13 @@ constexpr size_t kVisitsWorthKeeping = 1024;
 }  // namespace
 
 void ValueMatcher::start(NodeId root) {
+  machine_.begin_token();
   make_room({});
   state_ = machine_.start(root);
 }
 
 void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers) {
+  machine_.begin_token();
   if (state_ == ByteMachine::kRefused) {
     std::ranges::fill(mask, 0);
   } else {
@@ -31,6 +33,7 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
 }
 
 void ValueMatcher::accept(int32_t token) {
+  machine_.begin_token();
   for (const char byte : index_.tokenizer().token_bytes(token)) {
     if (state_ == ByteMachine::kRefused) return;
     make_room({&state_, 1});
