@@ -20,4 +20,17 @@ class Interruption {
   Interruption* outer_;
 };
 
+// For a hot loop: calls Interruption::check() once in so many steps that it costs nothing.
+class CheckEvery {
+ public:
+  void step() {
+    if (++steps_ % kSteps == 0) Interruption::check();
+  }
+
+ private:
+  static constexpr unsigned kSteps = 1024;
+
+  unsigned steps_ = 0;
+};
+
 }  // namespace nybble

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/interruption.h"
 #include "base/json_value.h"
 #include "base/strings.h"
 
@@ -39,7 +40,10 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   bool end_object() override {
     Container closed = close();
     Json::object_t object;
-    for (size_t i = 0; i < closed.keys.size(); ++i) object[closed.keys[i]] = std::move(closed.values[i]);
+    for (size_t i = 0; i < closed.keys.size(); ++i) {
+      interruption_.step();
+      object[closed.keys[i]] = std::move(closed.values[i]);
+    }
     return add(std::move(object));
   }
 
@@ -55,6 +59,7 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   };
 
   bool add(Json value) {
+    interruption_.step();
     open_.back().values.push_back(std::move(value));
     return true;
   }
@@ -71,6 +76,7 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
 
   std::string_view origin_;
   std::vector<Container> open_;
+  CheckEvery interruption_;
 };
 
 std::string excerpt(const Json& value) {
@@ -165,7 +171,9 @@ bool Setting::is_array() const { return json().is_array(); }
 std::vector<Setting> Setting::items() const {
   if (!is_array()) return *this ? std::vector{*this} : std::vector<Setting>{};
   std::vector<Setting> items;
+  CheckEvery interruption;
   for (size_t i = 0; i < value_->size(); ++i) {
+    interruption.step();
     if (Setting item = child(&(*value_)[i], fmt::format("{}[{}]", path_, i))) items.push_back(std::move(item));
   }
   return items;

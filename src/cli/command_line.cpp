@@ -41,6 +41,8 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
       ->check(CLI::IsMember({"low", "medium", "high"}))
       ->excludes(raw);
   command.option_defaults()->group("Sampling (defaults come from the model's generation_config.json)");
+  command.add_option("--generation-config", options.generation_config,
+                     "Whose defaults: auto (the model's), vllm (none) or a folder");
   command.add_option("--max-tokens", options.max_tokens, "The longest reply")->check(count());
   command.add_option("--temperature", options.temperature, "0 is greedy")
       ->check(CLI::Range(0.0, 100.0).description(""));

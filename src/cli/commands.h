@@ -28,14 +28,15 @@ struct RunOptions {
   std::string chat_template;
   std::optional<std::string> reasoning_effort;
   bool raw = false;
+  std::string generation_config = "auto";
   std::optional<int> max_tokens;
   std::optional<float> temperature;
   std::optional<int> top_k;
   std::optional<float> top_p;
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
   std::optional<int64_t> seed;
   std::vector<std::string> stop;
 };

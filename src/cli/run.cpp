@@ -12,6 +12,7 @@
 #include "base/stopwatch.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
+#include "engine/generation_config.h"
 #include "text/reply/end_tokens.h"
 #include "text/reply/reply_splitter.h"
 #include "text/template/chat_prompt.h"
@@ -19,10 +20,10 @@
 namespace nybble::cli {
 namespace {
 
-SamplingParams sampling_for(const std::filesystem::path& folder, const Tokenizer& tokenizer,
-                            const RunOptions& options) {
-  SamplingParams sampling = recommended_sampling(folder);
-  // Whoever asks for a filter or a seed expects sampling, even from a model that recommends none.
+SamplingParams sampling_for(const GenerationConfig& generation, const Tokenizer& tokenizer, const RunOptions& options) {
+  SamplingParams sampling = generation.defaults;
+  // As in transformers, a model that asks for no sampling is greedy. But whoever gives a filter or a seed expects it.
+  if (!generation.asks_for_sampling) sampling.temperature = 0;
   if (sampling.temperature == 0 && (options.top_k || options.top_p || options.min_p || options.seed))
     sampling.temperature = 1;
   sampling.temperature = options.temperature.value_or(sampling.temperature);
@@ -30,11 +31,12 @@ SamplingParams sampling_for(const std::filesystem::path& folder, const Tokenizer
   sampling.top_p = options.top_p.value_or(sampling.top_p);
   sampling.min_p = options.min_p.value_or(sampling.min_p);
   sampling.repetition_penalty = options.repetition_penalty.value_or(sampling.repetition_penalty);
-  sampling.presence_penalty = options.presence_penalty;
-  sampling.frequency_penalty = options.frequency_penalty;
+  sampling.presence_penalty = options.presence_penalty.value_or(sampling.presence_penalty);
+  sampling.frequency_penalty = options.frequency_penalty.value_or(sampling.frequency_penalty);
   sampling.seed = options.seed;
-  sampling.max_tokens = options.max_tokens;
-  sampling.stop_token_ids = end_tokens(tokenizer, std::move(sampling.stop_token_ids));
+  if (options.max_tokens) sampling.max_tokens = options.max_tokens;
+  sampling.min_tokens = std::min(sampling.min_tokens, sampling.max_tokens.value_or(sampling.min_tokens));
+  sampling.stop_token_ids = end_tokens(tokenizer, generation.end_tokens);
   sampling.validate();
   return sampling;
 }
@@ -76,11 +78,11 @@ class ReplyPrinter {
 
 class Conversation {
  public:
-  Conversation(const std::filesystem::path& folder, const RunOptions& options)
+  Conversation(const std::filesystem::path& folder, const GenerationConfig& generation, const RunOptions& options)
       : tokenizer_(Tokenizer::load(folder)),
         template_(template_for(folder, options)),
-        sampling_(sampling_for(folder, tokenizer_, options)),
-        stop_(options.stop) {
+        sampling_(sampling_for(generation, tokenizer_, options)),
+        stop_(options.stop.empty() ? generation.stop_strings : options.stop) {
     if (options.system && !template_) fail("--system needs a chat template");
     if (options.system) request_["messages"].push_back({{"role", "system"}, {"content", *options.system}});
     if (options.reasoning_effort) {
@@ -179,7 +181,9 @@ void run(const ModelOptions& model, const RunOptions& options) {
   const Platform platform = model.platform();
   const std::filesystem::path folder = model.fetch(Fetch::kText);
   Plan plan = make_plan(folder, platform, engine_options);
-  Conversation conversation(folder, options);
+  const GenerationSources sources{.source = options.generation_config,
+                                  .config_overrides = engine_options.checkpoint.config_overrides};
+  Conversation conversation(folder, GenerationConfig::load(folder, sources), options);
   Engine engine(std::move(plan));
   if (options.prompt) {
     conversation.answer(engine, *options.prompt);

@@ -18,7 +18,7 @@ struct HostedEngine::Call {
     if (!response) throw std::bad_alloc();
     if (response->status == 200) return;
     throw server::ApiError(response->status,
-                           Setting::parse(response->body, "the error")["error"]["message"].as<std::string>());
+                           Setting::parse(response->body.str(), "the error")["error"]["message"].as<std::string>());
   }
 };
 
@@ -35,7 +35,7 @@ class CallRecipient : public server::Recipient {
 
   // No job streams.
   void begin_stream() override {}
-  void write(std::string_view /*events*/) override {}
+  void write(const server::SharedText& /*events*/) override {}
   void end_stream() override {}
 
  private:
@@ -52,6 +52,7 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   for (const std::string& line : command.notices) notice("{}", line);
   // The caller holds its own queue in memory anyway.
   command.server.max_queued = std::numeric_limits<int>::max();
+  if (!command.server.max_request_memory) command.server.max_request_memory = std::numeric_limits<uint64_t>::max();
   // After fork() there is no thread to join, and its locks may be held for good.
   const auto close = [](HostedEngine* engine) {
     if (::getpid() == engine->owner_) delete engine;
@@ -106,7 +107,7 @@ std::optional<std::string> HostedEngine::read_whole(Call& call, double seconds) 
   Lock lock(monitor_.mutex);
   if (!wait(lock, seconds, [&] { return call.has_ended; })) return std::nullopt;
   call.require_success();
-  return call.response->body;
+  return call.response->body.str();
 }
 
 }  // namespace nybble::embed

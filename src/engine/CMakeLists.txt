@@ -1,5 +1,5 @@
 nybble_layer(engine
-  SOURCES engine.cpp kernel_benchmark.cpp kernel_loader.cpp kv_pages.cpp masks.cpp
+  SOURCES engine.cpp generation_config.cpp kernel_benchmark.cpp kernel_loader.cpp kv_pages.cpp masks.cpp
           memory_plan.cpp page_pool.cpp plan.cpp rank_messages.cpp request.cpp runner.cpp scheduler.cpp sequence.cpp shortage.cpp tuning.cpp
           speculation/model_proposer.cpp speculation/ngram_index.cpp speculation/proposer.cpp
           verify/bench.cpp verify/layer_checks.cpp verify/recording.cpp verify/stored_logits.cpp verify/verify.cpp

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "checkpoint/config.h"
 
 namespace nybble {
 
@@ -46,22 +45,6 @@ void Request::validate(const StepLimits& limits) const {
   for (const auto* tokens : {&prompt, &sampling.banned_tokens, &sampling.logprob_token_ids})
     std::ranges::for_each(*tokens, require_known);
   for (const auto& [token, bias] : sampling.logit_bias) require_known(token);
-}
-
-SamplingParams recommended_sampling(const std::filesystem::path& model_folder) {
-  const Setting generation = Setting::load_if_present(model_folder / "generation_config.json");
-  SamplingParams sampling;
-  const bool samples = generation["do_sample"].value_or(static_cast<bool>(generation["temperature"]));
-  sampling.temperature = samples ? generation["temperature"].value_or(1.0F) : 0;
-  sampling.top_k = generation["top_k"].value_or(sampling.top_k);
-  sampling.top_p = generation["top_p"].value_or(sampling.top_p);
-  sampling.min_p = generation["min_p"].value_or(sampling.min_p);
-  sampling.repetition_penalty = generation["repetition_penalty"].value_or(sampling.repetition_penalty);
-  const Setting config = Setting::load(model_folder / "config.json");
-  for (const Setting& file : {generation, config, text_config(config)}) {
-    for (const Setting& id : file["eos_token_id"].items()) sampling.stop_token_ids.push_back(id.as<int>());
-  }
-  return sampling;
 }
 
 }  // namespace nybble

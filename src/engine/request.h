@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <limits>
 #include <memory>
@@ -40,9 +39,6 @@ struct SamplingParams {
   // Fails on a value out of range.
   void validate() const;
 };
-
-// What a model's generation_config.json asks for, with its end tokens and those of config.json.
-SamplingParams recommended_sampling(const std::filesystem::path& model_folder);
 
 struct Request {
   std::vector<int32_t> prompt;

@@ -69,6 +69,8 @@ void add_http_flags(CLI::App& app, server::Options& server) {
   app.add_option("--max-queued", server.max_queued, "Sequences that may wait beyond those that run")
       ->check(CLI::Range(0, 1 << 24).description(""))
       ->capture_default_str();
+  app.add_option("--max-request-memory", server.max_request_memory,
+                 "For bodies, queued prompts and unsent replies, such as 2G; default: a quarter of memory");
   const auto add_timeout = [&](const char* name, double& value, double least, const char* description) {
     app.add_option(name, value, description)->check(seconds(least))->capture_default_str();
   };
@@ -88,9 +90,9 @@ void add_text_flags(CLI::App& app, server::Options& server, IndirectFlags& indir
                  "A JSON object of template variables; a request's own win");
   app.add_option("--reasoning-parser", server.reasoning_parser, "The syntax of reasoning; default: the model's");
   app.add_option("--tool-call-parser", server.tool_call_parser, "The syntax of tool calls; default: the model's");
-  app.add_option("--generation-config", server.generation_config,
+  app.add_option("--generation-config", server.generation.source,
                  "Sampling defaults: auto (the model's), vllm (neutral) or a folder");
-  app.add_option("--override-generation-config", server.generation_overrides, "A JSON object of changes to those");
+  app.add_option("--override-generation-config", server.generation.overrides, "A JSON object of changes to those");
   app.add_option("--seed", server.seed, "Makes requests that have no seed repeatable");
   app.add_option("--max-logprobs", server.max_logprobs, "Alternatives a token that a request may ask for; at most 20")
       ->check(CLI::Range(-1, std::numeric_limits<int>::max()).description(""));
@@ -151,7 +153,8 @@ std::vector<std::string> plain_values(const GivenFlag& given, std::vector<std::s
   if (flag.name == "--api-key") return read_keys(given.values);
   if (flag.name == "--allowed-hosts") return read_hosts(given.values);
   if (flag.name == "--load-format") return {supported_load_format(value, notices)};
-  for (const char* name : {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"}) {
+  for (const char* name :
+       {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes", "--max-request-memory"}) {
     if (flag.name == name) return {plain_size(flag.name, value)};
   }
   return given.values;
@@ -201,6 +204,7 @@ void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& comman
     throw UsageError(error.what());
   }
   apply_indirect_flags(declared.indirect, command.model);
+  command.server.generation.config_overrides = command.model.engine.checkpoint.config_overrides;
   if (command.server.max_logprobs < 0 || command.server.max_logprobs > kMostLogprobs) {
     fail("cannot honour --max-logprobs {} (the most is {})", command.server.max_logprobs, kMostLogprobs);
   }

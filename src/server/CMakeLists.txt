@@ -1,8 +1,9 @@
 nybble_layer(server
   SOURCES
-    access.cpp api_error.cpp connection.cpp dispatcher.cpp engine_loop.cpp generation.cpp http.cpp metrics.cpp server.cpp
-    chat.cpp chat_messages.cpp choices_writer.cpp completions.cpp conversation.cpp generate.cpp job.cpp
-    model_routes.cpp origin.cpp reply.cpp response_writer.cpp responses.cpp served_model.cpp token_texts.cpp
+    access.cpp api_error.cpp connection.cpp dispatcher.cpp engine_loop.cpp generation.cpp http.cpp json_text.cpp
+    metrics.cpp origin.cpp request_memory.cpp shared_text.cpp server.cpp
+    chat.cpp chat_messages.cpp choices_writer.cpp completions.cpp conversation.cpp generate.cpp job.cpp model_routes.cpp
+    prompt_input.cpp reply.cpp request_fields.cpp response_writer.cpp responses.cpp served_model.cpp token_texts.cpp
   USES nybble_engine
   PRIVATE_USES Boost::headers)
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")

@@ -2,6 +2,7 @@
 
 #include "base/json_value.h"
 #include "base/log.h"
+#include "base/work_pool.h"
 
 namespace nybble::server {
 namespace {
@@ -26,11 +27,7 @@ const char* type_of(int status) {
 
 }  // namespace
 
-std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
-
-std::string event_of(const Json& value) { return "data: " + to_text(value) + "\n\n"; }
 
 ApiError ApiError::current() {
   try {
@@ -39,6 +36,8 @@ ApiError ApiError::current() {
     return error;
   } catch (const Error& error) {
     return {400, error.what()};
+  } catch (const Cancelled&) {
+    return {503, "the server has shut down"};
   } catch (const std::bad_alloc&) {
     return {503, std::string(kOutOfMemory)};
   } catch (const std::exception& error) {

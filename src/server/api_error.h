@@ -4,16 +4,12 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "server/json_text.h"
 #include "server/recipient.h"
 
 namespace nybble::server {
 
-// One line, with any bytes that are not UTF-8 replaced.
-std::string to_text(const Json& value);
 HttpResponse json_response(const Json& value);
-// "data: ..." and an empty line.
-std::string event_of(const Json& value);
-inline constexpr std::string_view kLastEvent = "data: [DONE]\n\n";
 
 // An error in OpenAI's shape. Any other Error that a request causes is a 400.
 class ApiError : public Error {

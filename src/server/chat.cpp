@@ -20,21 +20,31 @@ class ChatWriter : public ChoicesWriter {
   ChatWriter(const ServedModel& model, const Setting& body)
       : ChoicesWriter(model, body, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
         has_logprobs_(body["logprobs"].value_or(false)),
-        has_prompt_logprobs_(body["prompt_logprobs"]),
-        shows_reasoning_(body["include_reasoning"].value_or(true)) {}
-
-  Json whole(const Reply& reply) override {
-    Json object = ChoicesWriter::whole(reply);
-    if (has_prompt_logprobs_) object["prompt_logprobs"] = texts().prompt_logprobs(reply.choices.front());
-    if (returns_ids()) object["prompt_token_ids"] = reply.choices.front().prompt->tokens;
-    return object;
-  }
+        shows_reasoning_(body["include_reasoning"].value_or(true)),
+        returns_prompt_text_(body["return_prompt_text"].value_or(false)) {}
 
  private:
-  std::vector<Json> fields_of(const Stretch& stretch) override {
-    std::vector<Json> chunks =
-        streams() ? deltas_of(stretch) : std::vector<Json>{Json{{"message", message_of(stretch.text)}}};
-    if (has_logprobs_) chunks.back()["logprobs"]["content"] = texts().chat_logprobs(stretch.scores);
+  JsonMembers about_prompt(const Reply& reply) override {
+    const Choice& first = reply.choices.front();
+    JsonMembers members;
+    if (has_prompt_logprobs()) members.emplace_back("prompt_logprobs", prompt_logprobs(first));
+    if (returns_ids()) members.emplace_back("prompt_token_ids", prompt_ids(first));
+    if (returns_prompt_text_) members.emplace_back("prompt_text", to_text(first.prompt->text));
+    return members;
+  }
+
+  void keep_scores(const Progress& progress) override {
+    for (const TokenScores& scores : progress.scores) logprobs_[progress.index].add(texts().chat_logprobs(scores));
+  }
+
+  std::vector<Chunk> chunks_of(const Progress& progress) override {
+    std::vector<Chunk> chunks = streams() ? deltas_of(progress) : std::vector<Chunk>(1);
+    if (!streams()) chunks[0].fields["message"] = message_of(progress.text);
+    for (Chunk& chunk : chunks) chunk.spelled.emplace_back("logprobs", "null");
+    if (has_logprobs_) {
+      chunks.back().spelled.back().second =
+          object_text({}, {{"content", std::exchange(logprobs_[progress.index], {}).text()}});
+    }
     return chunks;
   }
 
@@ -48,20 +58,21 @@ class ChatWriter : public ChoicesWriter {
   }
 
   // One kind of text a chunk: some clients read only the first that is there, even if it is empty.
-  std::vector<Json> deltas_of(const Stretch& stretch) const {
-    std::vector<Json> chunks;
-    const auto add = [&]() -> Json& { return chunks.emplace_back()["delta"]; };
-    if (stretch.is_first) add() = {{"role", "assistant"}, {"content", ""}};
-    if (shows_reasoning_ && !stretch.text.reasoning.empty()) add()["reasoning"] = stretch.text.reasoning;
-    if (!stretch.text.answer.empty()) add()["content"] = stretch.text.answer;
-    for (const ToolCallDelta& call : stretch.text.calls) add()["tool_calls"].push_back(call_json(call, true));
-    if (chunks.empty() && (has_logprobs_ || returns_ids() || stretch.choice.finished())) add()["content"] = "";
+  std::vector<Chunk> deltas_of(const Progress& progress) const {
+    std::vector<Chunk> chunks;
+    const auto add = [&]() -> Json& { return chunks.emplace_back().fields["delta"]; };
+    if (progress.is_first) add() = {{"role", "assistant"}, {"content", ""}};
+    if (shows_reasoning_ && !progress.text.reasoning.empty()) add()["reasoning"] = progress.text.reasoning;
+    if (!progress.text.answer.empty()) add()["content"] = progress.text.answer;
+    for (const ToolCallDelta& call : progress.text.calls) add()["tool_calls"].push_back(call_json(call, true));
+    if (chunks.empty() && (has_logprobs_ || returns_ids() || progress.choice.finished())) add()["content"] = "";
     return chunks;
   }
 
   bool has_logprobs_;
-  bool has_prompt_logprobs_;
   bool shows_reasoning_;
+  bool returns_prompt_text_;
+  std::map<int, JsonList> logprobs_;  // by choice, since its last chunk
 };
 
 }  // namespace

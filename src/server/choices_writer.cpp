@@ -1,5 +1,6 @@
 #include "server/choices_writer.h"
 
+#include "base/interruption.h"
 #include "base/json_value.h"
 
 namespace nybble::server {
@@ -10,65 +11,73 @@ ChoicesWriter::ChoicesWriter(const ServedModel& model, const Setting& body, cons
       streams_(body["stream"].value_or(false)),
       final_usage_(body["stream_options"]["include_usage"].value_or(false)),
       running_usage_(final_usage_ && body["stream_options"]["continuous_usage_stats"].value_or(false)),
-      returns_ids_(!model.tokenizer || body["return_token_ids"].value_or(false)) {}
+      returns_ids_(!model.tokenizer || body["return_token_ids"].value_or(false)),
+      has_prompt_logprobs_(body["prompt_logprobs"]) {}
 
-Json ChoicesWriter::envelope(const Reply& reply, Json choices) const {
+const SharedText& ChoicesWriter::prompt_ids(const Choice& choice) {
+  SharedText& ids = prompt_ids_[choice.prompt_number];
+  if (ids.empty()) ids = to_text(choice.prompt->tokens);
+  return ids;
+}
+
+void ChoicesWriter::score_prompt(const Choice& choice, const TokenScores& scores) {
+  if (has_prompt_logprobs_) prompt_logprobs_.add(texts_, choice, scores);
+}
+
+SharedText ChoicesWriter::envelope(const Reply& reply, const JsonList& choices, bool has_usage,
+                                   JsonMembers members) const {
   Json object;
   object["id"] = names_.id_prefix + reply.id;
   object["object"] = streams_ ? names_.chunk_object : names_.whole_object;
   object["created"] = reply.created;
   object["model"] = reply.model;
-  object["choices"] = std::move(choices);
-  return object;
+  members.emplace(members.begin(), "choices", choices.text());
+  if (has_usage) members.emplace_back("usage", to_text(reply.usage.json()));
+  return object_text(object, members);
 }
 
 // The ids and the end go with the last chunk.
-std::vector<Json> ChoicesWriter::choices_of(const Stretch& stretch) {
-  std::vector<Json> chunks = fields_of(stretch);
-  for (Json& chunk : chunks) {
-    chunk["index"] = stretch.index;
-    chunk.emplace("logprobs", nullptr);
-    chunk["finish_reason"] = &chunk == &chunks.back() ? stretch.choice.finish_reason() : Json();
+std::vector<SharedText> ChoicesWriter::choices_of(const Progress& progress) {
+  std::vector<Chunk> chunks = chunks_of(progress);
+  std::vector<SharedText> texts;
+  for (Chunk& chunk : chunks) {
+    const bool is_last = &chunk == &chunks.back();
+    chunk.fields["index"] = progress.index;
+    chunk.fields["finish_reason"] = is_last ? progress.choice.finish_reason() : Json();
+    if (is_last && progress.choice.finished()) chunk.fields["stop_reason"] = progress.choice.stop_reason();
+    if (is_last && returns_ids_) chunk.fields["token_ids"] = progress.tokens;
+    if (texts.empty() && returns_ids_ && progress.is_first)
+      chunk.spelled.emplace_back("prompt_token_ids", prompt_ids(progress.choice));
+    texts.push_back(object_text(chunk.fields, chunk.spelled));
   }
-  if (stretch.choice.finished()) chunks.back()["stop_reason"] = stretch.choice.stop_reason();
-  if (returns_ids_) chunks.back()["token_ids"] = stretch.tokens;
-  if (returns_ids_ && stretch.is_first) chunks.front()["prompt_token_ids"] = stretch.choice.prompt->tokens;
-  return chunks;
+  return texts;
 }
 
-std::string ChoicesWriter::progress(const Reply& reply, int choice, const ReplyText& added) {
+SharedText ChoicesWriter::progress(const Reply& reply, const Progress& progress) {
+  keep_scores(progress);
   if (!streams_) return {};
-  const Choice& own = reply.choices[choice];
-  sent_tokens_.resize(reply.choices.size());
-  const size_t first = std::exchange(sent_tokens_[choice], own.tokens.size());
-  std::string events;
-  for (Json& chunk : choices_of({own, choice, added, std::span(own.tokens).subspan(first),
-                                 std::span(own.scores).subspan(std::min(first, own.scores.size())), first == 0})) {
-    Json list = Json::array();
-    list.push_back(std::move(chunk));
-    Json object = envelope(reply, std::move(list));
-    if (running_usage_) object["usage"] = reply.usage.json();
-    events += event_of(object);
+  SharedText events;
+  for (const SharedText& choice : choices_of(progress)) {
+    JsonList list;
+    list.join(choice);
+    events.join(event_of(
+        envelope(reply, list, running_usage_, std::exchange(has_begun_, true) ? JsonMembers{} : about_prompt(reply))));
   }
   return events;
 }
 
-std::string ChoicesWriter::closing(const Reply& reply) {
-  if (!final_usage_) return std::string(kLastEvent);
-  Json object = envelope(reply, Json::array());
-  object["usage"] = reply.usage.json();
-  return event_of(object).append(kLastEvent);
+SharedText ChoicesWriter::closing(const Reply& reply) {
+  return final_usage_ ? event_of(envelope(reply, {}, true)).add(kLastEvent) : SharedText(kLastEvent);
 }
 
-Json ChoicesWriter::whole(const Reply& reply) {
-  Json choices = Json::array();
+SharedText ChoicesWriter::whole(const Reply& reply) {
+  JsonList choices;
   for (int index = 0; index < std::ssize(reply.choices); ++index) {
+    Interruption::check();
     const Choice& own = reply.choices[index];
-    choices.push_back(std::move(choices_of({own, index, own.text, own.tokens, own.scores, true}).front()));
+    choices.join(choices_of({index, own, own.text, own.tokens, {}, true}).front());
   }
-  Json object = envelope(reply, std::move(choices));
-  object["usage"] = reply.usage.json();
-  return object;
+  return envelope(reply, choices, true, about_prompt(reply));
 }
 
 }  // namespace nybble::server

@@ -1,10 +1,13 @@
 #pragma once
 
+// The frame that completions and chat completions share: a list of choices, whole or in chunks, and the usage.
+
+#include <map>
+
 #include "server/token_texts.h"
 
 namespace nybble::server {
 
-// The frame that completions and chat completions share: a list of choices, whole or in chunks, and the usage.
 class ChoicesWriter : public ProtocolWriter {
  public:
   struct Names {
@@ -15,30 +18,34 @@ class ChoicesWriter : public ProtocolWriter {
 
   ChoicesWriter(const ServedModel& model, const Setting& body, const Names& names);
 
-  std::string progress(const Reply& reply, int choice, const ReplyText& added) final;
-  std::string closing(const Reply& reply) final;
-  Json whole(const Reply& reply) override;
+  void score_prompt(const Choice& choice, const TokenScores& scores) override;
+  SharedText progress(const Reply& reply, const Progress& progress) final;
+  SharedText closing(const Reply& reply) final;
+  SharedText whole(const Reply& reply) final;
 
  protected:
-  // What a choice has gained since its last chunk. Unstreamed, that is all of it.
-  struct Stretch {
-    const Choice& choice;
-    int index;
-    const ReplyText& text;
-    std::span<const int32_t> tokens;
-    std::span<const TokenScores> scores;
-    bool is_first;
+  // An entry of "choices".
+  struct Chunk {
+    Json fields;
+    JsonMembers spelled;
   };
-  // The fields that are the route's own, for each chunk that it takes.
-  virtual std::vector<Json> fields_of(const Stretch& stretch) = 0;
+  // Spells the scores, for the next call of chunks_of().
+  virtual void keep_scores(const Progress& progress) = 0;
+  // What is the route's own, with "logprobs". Without a stream there is one chunk, and the progress is the whole reply.
+  virtual std::vector<Chunk> chunks_of(const Progress& progress) = 0;
+  // What a whole reply, or a stream's first chunk, says of the prompt beside the choices.
+  virtual JsonMembers about_prompt(const Reply& /*reply*/) { return {}; }
 
   bool streams() const { return streams_; }
   bool returns_ids() const { return returns_ids_; }
+  bool has_prompt_logprobs() const { return has_prompt_logprobs_; }
   const TokenTexts& texts() const { return texts_; }
+  SharedText prompt_logprobs(const Choice& choice) { return prompt_logprobs_.text(choice); }
+  const SharedText& prompt_ids(const Choice& choice);
 
  private:
-  Json envelope(const Reply& reply, Json choices) const;
-  std::vector<Json> choices_of(const Stretch& stretch);
+  SharedText envelope(const Reply& reply, const JsonList& choices, bool has_usage, JsonMembers members = {}) const;
+  std::vector<SharedText> choices_of(const Progress& progress);
 
   Names names_;
   TokenTexts texts_;
@@ -46,7 +53,10 @@ class ChoicesWriter : public ProtocolWriter {
   bool final_usage_;
   bool running_usage_;
   bool returns_ids_;
-  std::vector<size_t> sent_tokens_;
+  bool has_prompt_logprobs_;
+  bool has_begun_ = false;
+  PromptLogprobs prompt_logprobs_;
+  std::map<int, SharedText> prompt_ids_;
 };
 
 }  // namespace nybble::server

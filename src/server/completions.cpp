@@ -16,49 +16,93 @@ class CompletionWriter : public ChoicesWriter {
   CompletionWriter(const ServedModel& model, const Setting& body)
       : ChoicesWriter(model, body, {"cmpl-", "text_completion", "text_completion"}),
         echoes_(body["echo"].value_or(false)),
-        has_logprobs_(body["logprobs"]),
-        has_prompt_logprobs_(body["prompt_logprobs"]) {}
+        has_logprobs_(body["logprobs"]) {}
 
- private:
-  std::vector<Json> fields_of(const Stretch& stretch) override {
-    std::vector<Json> chunks(1);
-    const bool echoes = echoes_ && stretch.is_first;
-    chunks[0]["text"] = echoes ? stretch.choice.prompt->text + stretch.text.answer : stretch.text.answer;
-    if (has_logprobs_) chunks[0]["logprobs"] = logprobs_of(stretch, echoes);
-    if (has_prompt_logprobs_ && stretch.is_first)
-      chunks[0]["prompt_logprobs"] = texts().prompt_logprobs(stretch.choice);
-    return chunks;
+  void score_prompt(const Choice& choice, const TokenScores& scores) override {
+    ChoicesWriter::score_prompt(choice, scores);
+    if (echoes_ && has_logprobs_) add(echo_of(choice).logprobs, scores.chosen.token, &scores);
   }
 
-  Json logprobs_of(const Stretch& stretch, bool echoes) {
-    Json lists = {{"tokens", Json::array()},
-                  {"text_offset", Json::array()},
-                  {"token_logprobs", Json::array()},
-                  {"top_logprobs", Json::array()}};
-    const auto add = [&, &offset = offsets_[stretch.index]](int32_t token, const TokenScores* scores) {
-      const std::string text = texts().text(token);
-      lists["tokens"].push_back(text);
-      lists["text_offset"].push_back(offset);
-      offset += std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
-      lists["token_logprobs"].push_back(scores != nullptr ? Json(scores->chosen.logprob) : Json());
-      Json& top = lists["top_logprobs"].emplace_back();
-      if (scores == nullptr) return;
-      // Of tokens with one text, the likeliest comes first and stays.
-      for (const ScoredToken& scored : likeliest_of(*scores)) top.emplace(texts().text(scored.token), scored.logprob);
-      top.emplace(text, scores->chosen.logprob);
+ private:
+  // OpenAI's four lists, with an item for each token.
+  struct Logprobs {
+    JsonList tokens;
+    JsonList offsets;
+    JsonList chosen;
+    JsonList likeliest;
+    int64_t characters = 0;
+  };
+  // What the choices of one prompt all start with.
+  struct Echo {
+    SharedText text;  // a JSON string without its closing quote
+    Logprobs logprobs;
+  };
+
+  void add(Logprobs& lists, int32_t token, const TokenScores* scores) const {
+    lists.tokens.add(texts().quoted(token));
+    lists.offsets.add(std::to_string(lists.characters));
+    lists.characters += std::ranges::count_if(texts().text(token), [](char byte) { return (byte & 0xC0) != 0x80; });
+    lists.chosen.add(scores != nullptr ? logprob_text(scores->chosen.logprob) : "null");
+    lists.likeliest.add(scores != nullptr ? by_text(*scores) : "null");
+  }
+
+  // Of tokens with one text, the likeliest comes first and stays.
+  std::string by_text(const TokenScores& scores) const {
+    std::string json;
+    std::vector<std::string> keys;
+    const auto add_once = [&](const ScoredToken& scored) {
+      std::string key = texts().quoted(scored.token);
+      if (std::ranges::count(keys, key) > 0) return;
+      json.append(keys.empty() ? "{" : ",").append(key).append(":").append(logprob_text(scored.logprob));
+      keys.push_back(std::move(key));
     };
-    if (echoes) {
-      add(stretch.choice.prompt->tokens.front(), nullptr);
-      for (const TokenScores& scores : stretch.choice.prompt_scores) add(scores.chosen.token, &scores);
-    }
-    for (const TokenScores& scores : stretch.scores) add(scores.chosen.token, &scores);
-    return lists;
+    std::ranges::for_each(likeliest_of(scores), add_once);
+    add_once(scores.chosen);
+    return json + '}';
+  }
+
+  Echo& echo_of(const Choice& choice) {
+    Echo& echo = echoes_by_prompt_[choice.prompt_number];
+    if (!echo.text.empty()) return echo;
+    std::string text = to_text(choice.prompt->text);
+    text.pop_back();
+    echo.text = std::move(text);
+    if (has_logprobs_) add(echo.logprobs, choice.prompt->tokens.front(), nullptr);
+    return echo;
+  }
+
+  void keep_scores(const Progress& progress) override {
+    if (!has_logprobs_) return;
+    Logprobs& lists = logprobs_[progress.index];
+    if (echoes_ && progress.is_first) lists = echo_of(progress.choice).logprobs;
+    for (const TokenScores& scores : progress.scores) add(lists, scores.chosen.token, &scores);
+  }
+
+  SharedText take_logprobs(int index) {
+    Logprobs& lists = logprobs_[index];
+    const auto take = [](JsonList& list) { return std::exchange(list, {}).text(); };
+    return object_text({}, {{"tokens", take(lists.tokens)},
+                            {"text_offset", take(lists.offsets)},
+                            {"token_logprobs", take(lists.chosen)},
+                            {"top_logprobs", take(lists.likeliest)}});
+  }
+
+  std::vector<Chunk> chunks_of(const Progress& progress) override {
+    std::vector<Chunk> chunks(1);
+    JsonMembers& members = chunks[0].spelled;
+    SharedText text = echoes_ && progress.is_first ? echo_of(progress.choice).text : SharedText("\"");
+    text.add(std::string_view(to_text(progress.text.answer)).substr(1));
+    members.emplace_back("text", std::move(text));
+    members.emplace_back("logprobs", has_logprobs_ ? take_logprobs(progress.index) : SharedText("null"));
+    if (has_prompt_logprobs() && progress.is_first)
+      members.emplace_back("prompt_logprobs", prompt_logprobs(progress.choice));
+    return chunks;
   }
 
   bool echoes_;
   bool has_logprobs_;
-  bool has_prompt_logprobs_;
-  std::map<int, int64_t> offsets_;  // in characters, by choice
+  std::map<int, Echo> echoes_by_prompt_;
+  std::map<int, Logprobs> logprobs_;  // by choice, since its last chunk
 };
 
 }  // namespace
@@ -70,6 +114,8 @@ Job read_completion(const ServedModel& model, const Setting& body) {
                .logprobs = read_logprobs(model, body["logprobs"]),
                .prompt_logprobs = read_logprobs(model, body["prompt_logprobs"])};
   if (!spec.prompt_logprobs && body["echo"].value_or(false)) spec.prompt_logprobs = spec.logprobs;
+  if (spec.max_tokens == 0 && !body["logprob_token_ids"].json().empty())
+    body["logprob_token_ids"].reject("applies to the reply, so max_tokens cannot be 0");
   Job job = make_job(model, body, std::move(spec));
   job.writer = std::make_unique<CompletionWriter>(model, body);
   return job;

@@ -23,7 +23,8 @@ using ErrorCode = boost::system::error_code;
 constexpr double kIdleSeconds = 75;
 constexpr double kTransferSeconds = 60;  // for a whole body to come, or for some of a response to go
 constexpr double kLingerSeconds = 2;
-constexpr size_t kMostBacklogBytes = 16 << 20;
+constexpr size_t kBytesPerTurn = 1 << 20;  // written to one socket before the others get theirs
+constexpr size_t kReadBytes = 64 << 10;
 
 std::chrono::microseconds duration_of(double seconds) {
   return std::chrono::microseconds(static_cast<int64_t>(std::min(seconds, 1e9) * 1e6));
@@ -47,7 +48,9 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
       : socket_(std::move(socket)),
         timer_(socket_.get_executor()),
         handler_(handler),
-        header_seconds_(header_seconds) {}
+        header_seconds_(header_seconds),
+        body_claim_(handler.memory()),
+        backlog_claim_(handler.memory()) {}
 
   void read_header() {
     request_ = {};
@@ -70,8 +73,8 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
 
   void respond(HttpResponse response) override {
     if (streams_) return close_later();
-    std::string text = header_text(response, response.body.size());
-    if (request_.method != "HEAD") text += response.body;
+    SharedText text = header_text(response, response.body.size());
+    if (request_.method != "HEAD") text.join(response.body);
     send(text);
     answered_ = true;
   }
@@ -84,14 +87,26 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     streams_ = true;
   }
 
-  void write(std::string_view events) override {
-    if (!events.empty()) send(chunked_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : std::string(events));
+  void write(const SharedText& events) override {
+    if (events.empty()) return;
+    send(chunked_ ? SharedText(fmt::format("{:x}\r\n", events.size())).join(events).add("\r\n") : events);
   }
 
   void end_stream() override {
     send(chunked_ ? "0\r\n\r\n" : "");
     answered_ = true;
   }
+
+  void hold(MemoryClaim claim) override { job_claim_ = std::move(claim); }
+
+  // What the socket would take at once costs nothing, however large it is.
+  void require_keeping_up() override {
+    const size_t waiting = is_blocked_ ? backlog_.size() : 0;
+    backlog_claim_.resize(waiting - std::min<uint64_t>(waiting, job_claim_.bytes()),
+                          "the events that the client has not read");
+  }
+
+  MemoryClaim take_body_claim() override { return std::exchange(body_claim_, MemoryClaim(handler_.memory())); }
 
   bool has_left() const override { return !socket_.is_open(); }
   void on_leave(std::function<void()> callback) override { on_leave_ = std::move(callback); }
@@ -123,11 +138,28 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     }
     if (ascii_lower(request_.header("expect")) == "100-continue") send("HTTP/1.1 100 Continue\r\n\r\n");
     cancel_after(kTransferSeconds);
-    http::async_read(socket_, input_, *parser_, guarded([this](ErrorCode failure, size_t) { dispatch(failure); }));
+    parser_->eager(true);
+    read_body();
   }
 
-  void dispatch(ErrorCode error) {
-    if (error) return refuse(error);
+  // A body counts as it arrives: its declared length would let a client take the budget without sending anything.
+  void read_body() {
+    try {
+      body_claim_.resize(parser_->get().body().size(), "the body");
+    } catch (const ApiError& error) {
+      keep_alive_ = false;
+      parser_.reset();
+      open_exchange();
+      return respond(error.response());
+    }
+    if (parser_->is_done()) return dispatch();
+    if (timer_.expiry() <= asio::steady_timer::clock_type::now()) return refuse(asio::error::operation_aborted);
+    if (parser_->content_length_remaining().value_or(0) >= kReadBytes) input_.reserve(kReadBytes);
+    http::async_read_some(socket_, input_, *parser_,
+                          guarded([this](ErrorCode error, size_t) { error ? refuse(error) : read_body(); }));
+  }
+
+  void dispatch() {
     request_.body = std::move(parser_->get().body());
     parser_.reset();
     open_exchange();
@@ -188,12 +220,15 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     return text.str();
   }
 
-  void send(std::string_view bytes) {
+  void send(const SharedText& bytes) {
     if (has_left()) return;
-    if (backlog_.size() > kMostBacklogBytes) return close_later();
-    if (!is_writing_) asio::post(socket_.get_executor(), guarded([this] { flush(); }));
+    if (!is_writing_) flush_later();
     is_writing_ = true;
-    backlog_ += bytes;
+    backlog_.join(bytes);
+  }
+
+  void flush_later() {
+    asio::post(socket_.get_executor(), guarded([this] { flush(); }));
   }
 
   // For when the handler is in the middle of a call, and must hear of it afterwards.
@@ -205,9 +240,14 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   void flush() {
     if (has_left()) return;
     ErrorCode error;
-    while (!error && sent_ < backlog_.size()) sent_ += socket_.write_some(asio::buffer(backlog_) + sent_, error);
+    for (size_t sent = 0; !error && !backlog_.empty();) {
+      if (sent >= kBytesPerTurn) return flush_later();
+      const size_t count = socket_.write_some(asio::buffer(backlog_.front()), error);
+      backlog_.drop(count);
+      sent += count;
+    }
     if (error == asio::error::would_block) {
-      if (sent_ > backlog_.size() / 2) backlog_.erase(0, std::exchange(sent_, 0));
+      is_blocked_ = true;
       cancel_after(kTransferSeconds);
       return socket_.async_wait(tcp::socket::wait_write, guarded([this](ErrorCode failure) {
                                   stop_timer();
@@ -215,9 +255,8 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
                                 }));
     }
     if (error) return close();
-    backlog_ = std::string();
-    sent_ = 0;
-    is_writing_ = false;
+    backlog_claim_.release();
+    is_writing_ = is_blocked_ = false;
     if (is_open_ && answered_) finish();
   }
 
@@ -225,6 +264,8 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     close_exchange();
     ++finished_;
     request_ = {};
+    body_claim_.release();
+    job_claim_.release();
     ErrorCode ignored;
     socket_.cancel(ignored);
     if (!keep_alive_) {
@@ -264,8 +305,10 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   HttpRequest request_;
   std::function<void()> on_leave_;
   std::weak_ptr<void> handle_;  // what the handler holds of this exchange
-  std::string backlog_;
-  size_t sent_ = 0;
+  SharedText backlog_;
+  MemoryClaim body_claim_;
+  MemoryClaim job_claim_;
+  MemoryClaim backlog_claim_;  // for what the job's does not cover
   uint64_t finished_ = 0;
   bool keep_alive_ = false;
   bool chunked_ = true;
@@ -273,6 +316,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   bool answered_ = false;
   bool streams_ = false;
   bool is_writing_ = false;
+  bool is_blocked_ = false;  // the socket has been full since the backlog was last empty
 };
 
 }  // namespace

@@ -121,6 +121,7 @@ JobSpec read_conversation(const ServedModel& model, const Setting& body, const C
   if (prompt.omission) fail("{}", *prompt.omission);
   PromptInput& input = spec.prompts.emplace_back();
   input.tokens = std::move(prompt.tokens);
+  input.is_chat = true;
   input.reply_opening = std::move(prompt.reply_opening);
   return spec;
 }

@@ -57,6 +57,7 @@ void Dispatcher::deliver(const Output& output) {
     ++metrics_.corrupted_requests;
     return fail(ticket, 500, output.error.c_str());
   }
+  if (output.finish == Finish::kRefused) return fail(ticket, 400, output.error.c_str());
   const auto choice = static_cast<int>(output.request - ticket.first_id);
   try {
     ticket.generation->take(choice, output);
@@ -64,6 +65,8 @@ void Dispatcher::deliver(const Output& output) {
     if (output.finish == Finish::kNotYet) loop_.cancel(output.request);
     tickets_.erase(found);
     if (ticket.generation->finished()) complete(ticket.generation);
+  } catch (const ApiError& error) {
+    fail(ticket, error.status(), error.what());
   } catch (const std::exception&) {
     fail(ticket, 500, cause_of(std::current_exception()));
   }
@@ -71,7 +74,7 @@ void Dispatcher::deliver(const Output& output) {
 
 void Dispatcher::complete(const std::shared_ptr<Generation>& generation) {
   if (generation->streams()) return generation->close_stream();
-  // The log-probabilities of long prompts take long to spell.
+  // Many long choices take long to spell.
   executor_.offload([this, generation = generation]() mutable {
     HttpResponse response;
     try {

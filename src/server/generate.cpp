@@ -1,97 +1,161 @@
 // POST /generate, as SGLang has it. Each event holds everything so far.
 
+#include "base/interruption.h"
 #include "base/json_value.h"
 #include "server/job.h"
+#include "server/token_texts.h"
 
 namespace nybble::server {
 namespace {
 
 constexpr int kDefaultMaxNewTokens = 128;
+// Events grow with the reply, so they come further apart as it grows: the stream's length is then linear in its tokens.
+constexpr size_t kStreamBytesPerToken = 4096;
 
 class GenerateWriter : public ProtocolWriter {
  public:
-  GenerateWriter(const Setting& body, bool is_batch)
-      : streams_(body["stream"].value_or(false)),
-        has_logprobs_(body["return_logprob"].value_or(false)),
-        is_batch_(is_batch) {}
-
-  std::string progress(const Reply& reply, int choice, const ReplyText& /*added*/) override {
-    if (!streams_) return {};
-    Json object = state_of(reply, choice);
-    if (is_batch_) object["index"] = choice;
-    return event_of(object);
+  GenerateWriter(const ServedModel& model, const Setting& body, const JobSpec& spec, bool is_batch)
+      : texts_(model, {}),
+        streams_(body["stream"].value_or(false)),
+        has_logprobs_(spec.logprobs.has_value()),
+        scores_prompt_(spec.prompt_logprobs.has_value()),
+        spells_tokens_(body["return_text_in_logprobs"].value_or(false)),
+        is_batch_(is_batch) {
+    if (body["rid"].is_array() && body["rid"].json().size() != spec.prompts.size())
+      body["rid"].reject("must have an id for each prompt");
+    for (const Setting& id : body["rid"].items()) ids_.push_back(read_request_id(id));
   }
 
-  std::string closing(const Reply& /*reply*/) override { return std::string(kLastEvent); }
+  void score_prompt(const Choice& choice, const TokenScores& scores) override {
+    prompt_triples(choice).add(triple(logprob_text(scores.chosen.logprob), scores.chosen.token));
+  }
 
-  Json whole(const Reply& reply) override {
+  SharedText progress(const Reply& reply, const Progress& progress) override {
+    Written& own = choices_[progress.index];
+    for (const TokenScores& scores : progress.scores)
+      own.triples.add(triple(logprob_text(scores.chosen.logprob), scores.chosen.token));
+    own.unpaid_bytes -= std::min(own.unpaid_bytes, kStreamBytesPerToken * progress.tokens.size());
+    if (!streams_ || (own.unpaid_bytes > 0 && !progress.choice.finished())) return {};
+    SharedText event = event_of(state_of(reply, progress.index));
+    own.unpaid_bytes = event.size();
+    return event;
+  }
+
+  SharedText closing(const Reply& /*reply*/) override { return kLastEvent; }
+
+  SharedText whole(const Reply& reply) override {
     if (!is_batch_) return state_of(reply, 0);
-    Json list = Json::array();
-    for (int choice = 0; choice < std::ssize(reply.choices); ++choice) list.push_back(state_of(reply, choice));
-    return list;
+    JsonList list;
+    for (int choice = 0; choice < std::ssize(reply.choices); ++choice) {
+      Interruption::check();
+      list.join(state_of(reply, choice));
+    }
+    return list.text();
   }
 
  private:
-  static Json triples_of(const std::vector<TokenScores>& scores, Json triples) {
-    for (const TokenScores& own : scores) triples.push_back({own.chosen.logprob, own.chosen.token, nullptr});
-    return triples;
+  struct Written {
+    JsonList triples;
+    size_t unpaid_bytes = 0;  // of the last event, less the allowance of the tokens since
+  };
+
+  std::string triple(std::string_view logprob, int32_t token) const {
+    return fmt::format("[{},{},{}]", logprob, token, spells_tokens_ ? texts_.quoted(token) : "null");
   }
 
-  Json state_of(const Reply& reply, int index) const {
+  JsonList& prompt_triples(const Choice& choice) {
+    JsonList& list = prompts_[choice.prompt_number];
+    if (list.empty()) list.add(triple("null", choice.prompt->tokens.front()));
+    return list;
+  }
+
+  static Json finish_of(const Choice& choice) {
+    if (choice.finish == Finish::kLength) return {{"type", "length"}, {"length", choice.tokens.size()}};
+    if (!choice.finished()) return nullptr;
+    const Json reason = choice.stop_reason();
+    return {{"type", "stop"}, {"matched", reason.is_null() ? Json(choice.tokens.back()) : reason}};
+  }
+
+  SharedText state_of(const Reply& reply, int index) {
     const Choice& choice = reply.choices[index];
-    Json finish;
-    if (choice.finish == Finish::kLength) finish = {{"type", "length"}, {"length", choice.tokens.size()}};
-    if (choice.finish == Finish::kStop)
-      finish = {{"type", "stop"},
-                {"matched", choice.stop_string.empty() ? Json(choice.tokens.back()) : Json(choice.stop_string)}};
-    Json meta = {{"id", reply.id},
-                 {"finish_reason", finish},
-                 {"prompt_tokens", choice.prompt->tokens.size()},
-                 {"completion_tokens", choice.tokens.size()},
-                 {"cached_tokens", choice.cached_tokens}};
-    if (has_logprobs_) meta["output_token_logprobs"] = triples_of(choice.scores, Json::array());
-    if (!choice.prompt_scores.empty())
-      meta["input_token_logprobs"] =
-          triples_of(choice.prompt_scores, Json::array({{nullptr, choice.prompt->tokens.front(), nullptr}}));
-    Json object = {{"text", choice.text.answer}, {"meta_info", std::move(meta)}};
+    const Json meta = {{"id", ids_.empty() ? reply.id : ids_[choice.prompt_number % ids_.size()]},
+                       {"finish_reason", finish_of(choice)},
+                       {"prompt_tokens", choice.prompt->tokens.size()},
+                       {"completion_tokens", choice.tokens.size()},
+                       {"cached_tokens", choice.cached_tokens}};
+    JsonMembers logprobs;
+    if (has_logprobs_) logprobs.emplace_back("output_token_logprobs", choices_[index].triples.text());
+    if (scores_prompt_) logprobs.emplace_back("input_token_logprobs", prompt_triples(choice).text());
+    Json object = {{"text", choice.text.answer}};
     // In every event they would cost more than the token did.
     if (choice.finished() || choice.text.answer.empty()) object["output_ids"] = choice.tokens;
-    return object;
+    if (streams_ && is_batch_) object["index"] = index;
+    return object_text(object, {{"meta_info", object_text(meta, logprobs)}});
   }
 
+  TokenTexts texts_;
   bool streams_;
   bool has_logprobs_;
+  bool scores_prompt_;
+  bool spells_tokens_;
   bool is_batch_;
+  std::vector<std::string> ids_;  // one for all prompts, or one for each
+  std::map<int, JsonList> prompts_;
+  std::map<int, Written> choices_;
 };
+
+void refuse_unsupported_of_sglang(const Setting& body) {
+  refuse_fields(body["sampling_params"],
+                {"regex", "ebnf", "structural_tag", "stop_regex", "custom_params", "watermark"});
+  if (const Setting width = body["sampling_params"]["beam_width"]; width.value_or(1) > 1)
+    width.reject("is not supported");
+  refuse_fields(body, {"image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides",
+                       "lora_path", "lora_id", "custom_logit_processor", "watermark", "session_params", "background",
+                       "require_reasoning", "priority", "bootstrap_host", "decision_layout", "bidir_prefix_len",
+                       "multi_item_delimiter_indices", "token_indices_to_pool"});
+  // These ask for more in the reply.
+  refuse_fields(body, {"token_ids_logprob", "token_ids_logprob_rows", "return_sampling_mask", "return_hidden_states",
+                       "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes",
+                       "return_prompt_token_ids", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
+                       "return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask",
+                       "return_flat_raw_sampling_mask_b64", "sampling_logprobs_mode"});
+  if (body["top_logprobs_num"].value_or(0) != 0)
+    body["top_logprobs_num"].reject("is supported as logprobs on /v1/completions");
+  if (body["logprob_start_len"].value_or(-1) > 0) body["logprob_start_len"].reject("must be 0 or -1");
+}
+
+// SGLang has two fields that keep a request's cached pages apart. Alone, cache_salt means what it does elsewhere.
+std::string salt_of(const Setting& body) {
+  const auto key = body["extra_key"].value_or<std::string>("");
+  const auto salt = body["cache_salt"].value_or<std::string>("");
+  return key.empty() ? salt : to_text(Json::array({salt, key}));
+}
 
 }  // namespace
 
 Job read_generate(const ServedModel& model, const Setting& body) {
+  refuse_unsupported_of_sglang(body);
+  if (body["text"] && body["input_ids"]) body["input_ids"].reject("excludes text");
   const Setting params = body["sampling_params"];
-  for (const Setting& field : {params["regex"], params["ebnf"], params["structural_tag"], body["image_data"],
-                               body["audio_data"], body["video_data"], body["input_embeds"], body["lora_path"]}) {
-    if (!field.json().empty()) field.reject("is not supported");
-  }
-  if (body["top_logprobs_num"].value_or(0) != 0)
-    body["top_logprobs_num"].reject("is supported as logprobs on /v1/completions");
-  const int first_scored = body["logprob_start_len"].value_or(-1);
-  if (first_scored > 0) body["logprob_start_len"].reject("must be 0 or -1");
-
   const Setting prompt = body["text"] | body["input_ids"];
   JobSpec spec{.prompts = read_prompts(model, prompt, true),
                .max_tokens = params["max_new_tokens"].optional<int>(),
-               .default_max_tokens = kDefaultMaxNewTokens};
+               .default_max_tokens = kDefaultMaxNewTokens,
+               .repeats_logprobs = true};
   if (body["return_logprob"].value_or(false)) spec.logprobs = 0;
-  if (spec.logprobs && first_scored == 0) spec.prompt_logprobs = 0;
+  if (spec.logprobs && body["logprob_start_len"].value_or(-1) == 0) spec.prompt_logprobs = 0;
   const Setting renamed({{"stream", body["stream"].json()},
+                         {"cache_salt", salt_of(body)},
+                         {"thinking_token_budget", body["max_thinking_tokens"].json()},
                          {"min_tokens", params["min_new_tokens"].json()},
                          {"seed", params["sampling_seed"].json()},
                          {"guided_json", params["json_schema"].json()},
                          {"include_stop_str_in_output", params["no_stop_trim"].json()}},
                         "the request");
+  const bool is_batch = params["n"].value_or(1) > 1 || (prompt.is_array() && !prompt.json().front().is_number());
+  auto writer = std::make_unique<GenerateWriter>(model, body, spec, is_batch);
   Job job = make_job(model, params.over(renamed), std::move(spec));
-  job.writer = std::make_unique<GenerateWriter>(
-      body, job.requests.size() > 1 || (prompt.is_array() && !prompt.json().front().is_number()));
+  job.writer = std::move(writer);
   return job;
 }
 

@@ -22,14 +22,18 @@ Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std:
       recipient_(std::move(recipient)),
       arrival_(arrival),
       metrics_(metrics),
-      reply_{random_id(), std::time(nullptr), model},
-      times_(job_.prompts.size()),
+      reply_{job_.id.empty() ? random_id() : job_.id, std::time(nullptr), model},
+      tracks_(job_.prompts.size()),
       unfinished_(job_.prompts.size()) {
+  int prompt_number = -1;
   for (const auto& prompt : job_.prompts) {
-    if (reply_.choices.empty() || reply_.choices.back().prompt != prompt)
+    if (reply_.choices.empty() || reply_.choices.back().prompt != prompt) {
       reply_.usage.prompt += std::ssize(prompt->tokens);
-    reply_.choices.push_back({prompt});
+      ++prompt_number;
+    }
+    reply_.choices.push_back({prompt, prompt_number});
   }
+  recipient_->hold(std::move(job_.memory));
   if (!job_.streams) return;
   recipient_->begin_stream();
   recipient_->write(job_.writer->opening(reply_));
@@ -37,7 +41,8 @@ Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std:
 
 void Generation::take(int index, const Output& output) {
   Choice& choice = reply_.choices[index];
-  if (!output.token) return choice.prompt_scores.push_back(output.scores.value());
+  if (!output.token) return job_.writer->score_prompt(choice, output.scores.value());
+  if (job_.streams) recipient_->require_keeping_up();
   const bool is_first = choice.tokens.empty();
   choice.cached_tokens = output.cached_tokens;
   if (is_first && (index == 0 || reply_.choices[index - 1].prompt != choice.prompt))
@@ -52,17 +57,32 @@ void Generation::take(int index, const Output& output) {
   }
   if (choice.finished()) --unfinished_;
   count(index, output, is_first);
-  const std::string events = job_.writer->progress(reply_, index, added);
-  if (job_.streams) recipient_->write(events);
+  Track& track = tracks_[index];
+  join_into(track.text, added);
+  if (is_first || choice.finished() || choice.tokens.size() - track.shown_tokens >= job_.stream_interval) show(index);
   if (index == 0) recipient_->overhear(added.answer);
+}
+
+void Generation::show(int index) {
+  const Choice& choice = reply_.choices[index];
+  Track& track = tracks_[index];
+  const SharedText events =
+      job_.writer->progress(reply_, {index, choice, track.text, std::span(choice.tokens).subspan(track.shown_tokens),
+                                     track.scores, track.shown_tokens == 0});
+  track.shown_tokens = choice.tokens.size();
+  track.text = {};
+  track.scores.clear();
+  if (job_.streams) recipient_->write(events);
 }
 
 ReplyText Generation::read_token(int index, const Output& output) {
   Choice& choice = reply_.choices[index];
   const int32_t token = choice.tokens.emplace_back(output.token.value());
-  if (output.scores) choice.scores.push_back(*output.scores);
+  if (output.scores) tracks_[index].scores.push_back(*output.scores);
   ++reply_.usage.completion;
   choice.finish = output.finish;
+  const bool loops = tracks_[index].repetition.ends_in_loop(job_.repetition, choice.tokens);
+  if (loops && !choice.finished() && std::ssize(choice.tokens) >= job_.min_tokens) choice.finish = Finish::kRepetition;
   const bool ends_turn = output.finish == Finish::kStop;
   if (ends_turn && std::ranges::count(job_.named_stop_tokens, token) > 0) choice.stop_token = token;
   if (job_.splitters.empty()) return {};
@@ -97,25 +117,25 @@ void Generation::append(Choice& choice, ReplyText& added) const {
 
 void Generation::count(int index, const Output& output, bool is_first) {
   const Choice& choice = reply_.choices[index];
-  Times& times = times_[index];
+  Track& track = tracks_[index];
   const double now = arrival_.seconds();
   if (is_first) {
-    times.first = now;
+    track.first_seconds = now;
     metrics_.prompt_tokens += choice.prompt->tokens.size();
     metrics_.first_token_seconds.observe(now);
     metrics_.queue_seconds.observe(output.queued_seconds);
     metrics_.prefill_seconds.observe(now - output.queued_seconds);
   } else {
-    metrics_.between_tokens_seconds.observe(now - times.last);
+    metrics_.between_tokens_seconds.observe(now - track.last_seconds);
   }
-  times.last = now;
+  track.last_seconds = now;
   if (!job_.prompt_only) ++metrics_.generation_tokens;
   if (!choice.finished()) return;
-  ++metrics_.finished[choice.finish == Finish::kStop ? "stop" : "length"];
+  ++metrics_.finished[choice.finish == Finish::kStop ? "stop" : choice.finish_reason().get<std::string>()];
   const auto tokens = static_cast<double>(choice.tokens.size());
   metrics_.whole_seconds.observe(now);
-  metrics_.decode_seconds.observe(now - times.first);
-  if (tokens > 1) metrics_.seconds_a_token.observe((now - times.first) / (tokens - 1));
+  metrics_.decode_seconds.observe(now - track.first_seconds);
+  if (tokens > 1) metrics_.seconds_a_token.observe((now - track.first_seconds) / (tokens - 1));
   metrics_.prompt_lengths.observe(static_cast<double>(choice.prompt->tokens.size()));
   metrics_.reply_lengths.observe(tokens);
 }
@@ -131,6 +151,6 @@ void Generation::fail(const ApiError& error) {
   recipient_->end_stream();
 }
 
-HttpResponse Generation::whole() { return json_response(job_.writer->whole(reply_)); }
+HttpResponse Generation::whole() { return {200, "application/json", job_.writer->whole(reply_)}; }
 
 }  // namespace nybble::server

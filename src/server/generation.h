@@ -20,6 +20,7 @@ class Generation {
   const std::shared_ptr<Recipient>& recipient() const { return recipient_; }
 
   // For a choice that has not finished. It may finish before the engine knows, at a stop string.
+  // Throws an ApiError if the client has fallen too far behind.
   void take(int index, const Output& output);
   // Each of these ends a stream.
   void close_stream();
@@ -28,11 +29,18 @@ class Generation {
   HttpResponse whole();
 
  private:
-  struct Times {
-    double first = 0;
-    double last = 0;
+  // Of one choice.
+  struct Track {
+    double first_seconds = 0;
+    double last_seconds = 0;
+    RepetitionDetector repetition;
+    // What the writer has not been shown yet.
+    size_t shown_tokens = 0;
+    ReplyText text;
+    std::vector<TokenScores> scores;
   };
 
+  void show(int index);
   ReplyText read_token(int index, const Output& output);
   void append(Choice& choice, ReplyText& added) const;
   void count(int index, const Output& output, bool is_first);
@@ -42,7 +50,7 @@ class Generation {
   Stopwatch arrival_;
   Metrics& metrics_;
   Reply reply_;
-  std::vector<Times> times_;
+  std::vector<Track> tracks_;
   size_t unfinished_;
 };
 

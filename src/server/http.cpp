@@ -9,12 +9,11 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <sstream>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/machine.h"
+#include "base/work_pool.h"
 #include "server/connection.h"
 
 namespace nybble::server {
@@ -23,6 +22,9 @@ namespace {
 namespace asio = boost::asio;
 using asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
+
+// That can be read at once without delaying quick ones.
+constexpr int kMaxSlowRequests = 32;
 
 // The usual soft limit of 1,024 files is less than one client's pool of connections.
 void allow_many_files() {
@@ -85,7 +87,7 @@ class HttpServer::State {
   tcp::acceptor acceptor{io};
   asio::steady_timer ticker{io};
   asio::signal_set signals{io};
-  asio::thread_pool workers{static_cast<size_t>(std::clamp(usable_cores() / 4, 2, 8))};
+  WorkPool workers{kMaxSlowRequests};
   std::vector<std::weak_ptr<Connection>> connections;
   std::weak_ptr<void> accepting;
   std::weak_ptr<void> awaiting_signal;
@@ -135,7 +137,6 @@ void HttpServer::run(HttpHandler& handler) {
     }
   }
   state.workers.stop();
-  state.workers.join();
 }
 
 void HttpServer::stop() { state_->io.stop(); }
@@ -149,14 +150,6 @@ int HttpServer::open_exchanges() const {
 
 void HttpServer::post(std::function<void()> work) { asio::post(state_->io, std::move(work)); }
 
-void HttpServer::offload(std::function<void()> work) {
-  asio::post(state_->workers, [work = std::move(work)] {
-    try {
-      work();
-    } catch (const std::exception&) {
-      log_failure("a request failed", std::current_exception());
-    }
-  });
-}
+void HttpServer::offload(std::function<void()> work) { state_->workers.post(std::move(work)); }
 
 }  // namespace nybble::server

@@ -28,6 +28,8 @@ struct HttpRequest {
 class Exchange : public Recipient {
  public:
   virtual HttpRequest& request() = 0;
+  // For whoever takes the request's body away.
+  virtual MemoryClaim take_body_claim() = 0;
   // A client that does not read counts as gone too.
   virtual bool has_left() const = 0;
 };
@@ -41,6 +43,8 @@ class HttpHandler {
   virtual void handle(std::shared_ptr<Exchange> exchange) = 0;
   // For every response to this request.
   virtual Headers common_headers(const HttpRequest& request) = 0;
+  // The budget that bodies and unsent events count against.
+  virtual std::shared_ptr<RequestMemory> memory() = 0;
   // Called ten times a second.
   virtual void tick() = 0;
   // SIGTERM or SIGINT has come.

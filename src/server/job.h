@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "server/reply.h"
-#include "server/served_model.h"
+#include "server/request_fields.h"
 
 namespace nybble::server {
 
@@ -20,6 +20,11 @@ struct Job {
   std::vector<ReplySplitter> splitters;  // none without a tokenizer
   std::unique_ptr<ProtocolWriter> writer;
   std::vector<int32_t> named_stop_tokens;
+  MemoryClaim memory;  // for all of it and for its reply
+  std::string id;      // if the client chose one
+  RepetitionRule repetition;
+  int min_tokens = 0;
+  int stream_interval = 1;  // tokens an event
   bool streams = false;
   bool prompt_only = false;  // the one token that the engine draws is dropped
   bool one_call = false;
@@ -28,22 +33,19 @@ struct Job {
 
 struct JobSpec {
   std::vector<PromptInput> prompts;
-  std::optional<int> max_tokens;  // as the request gave it
-  std::optional<int> default_max_tokens;
+  std::optional<int> max_tokens;          // as the request gave it
+  bool may_end_early = false;             // at the end of the context, which need not hold max_tokens
+  std::optional<int> default_max_tokens;  // the route's; the model's applies if it is less
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
-  ReplyOptions reply;         // its syntax, tools and forced calls
-  ConstraintSpec constraint;  // its tools and calls
+  ReplyOptions reply;             // its syntax, tools and forced calls
+  ConstraintSpec constraint;      // its tools and calls
+  bool repeats_logprobs = false;  // a stream's last event holds them all again
+  size_t echoed_bytes = 0;        // of the request, that the writer keeps
 };
 
 // Adds what `body` says in the words that all of vLLM's routes share. The job has no writer yet.
 Job make_job(const ServedModel& model, const Setting& body, JobSpec spec);
-
-SamplingParams read_sampling(const ServedModel& model, const Setting& body);
-std::optional<int> read_logprobs(const ServedModel& model, const Setting& count);
-std::vector<int32_t> read_token_ids(const Setting& list);
-// A text, a list of token ids, or a list of either.
-std::vector<PromptInput> read_prompts(const ServedModel& model, const Setting& prompt, bool add_special_tokens);
 
 Job read_completion(const ServedModel& model, const Setting& body);
 Job read_chat(const ServedModel& model, const Setting& body);

@@ -45,8 +45,8 @@ std::string Histogram::text(std::string_view name, std::string_view labels) cons
   return lines + fmt::format("vllm:{0}_sum{{{1}}} {2}\nvllm:{0}_count{{{1}}} {3}\n", name, labels, sum_, count);
 }
 
-std::string Metrics::text(const std::string& model, const SchedulerStats& stats, int kv_pages,
-                          bool prefix_caching) const {
+std::string Metrics::text(const std::string& model, const SchedulerStats& stats, int kv_pages, bool prefix_caching,
+                          uint64_t request_bytes) const {
   const std::string labels = fmt::format(R"(engine="0",model_name="{}")", label_value(model));
   std::string lines;
   const auto declare = [&](std::string_view name, const char* type, const char* help) {
@@ -74,6 +74,7 @@ std::string Metrics::text(const std::string& model, const SchedulerStats& stats,
   number("cache_config_info", "The size of the KV cache.", 1,
          fmt::format(R"(,block_size="{}",num_gpu_blocks="{}",enable_prefix_caching="{}")", kPageTokens, kv_pages,
                      prefix_caching ? "True" : "False"));
+  number("request_memory_bytes", "What requests hold of --max-request-memory.", request_bytes);
   number("num_preemptions_total", "Times that a request gave up its KV pages.", stats.preemptions);
   number("prompt_tokens_total", "Prompt tokens, cached ones included.", prompt_tokens);
   number("generation_tokens_total", "Tokens generated.", generation_tokens);

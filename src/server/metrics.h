@@ -26,12 +26,14 @@ class Histogram {
 
 // Under vLLM's names, old and new. As there, each choice counts as a request.
 struct Metrics {
-  std::string text(const std::string& model, const SchedulerStats& stats, int kv_pages, bool prefix_caching) const;
+  std::string text(const std::string& model, const SchedulerStats& stats, int kv_pages, bool prefix_caching,
+                   uint64_t request_bytes) const;
 
   uint64_t prompt_tokens = 0;
   uint64_t generation_tokens = 0;
   uint64_t corrupted_requests = 0;
-  std::map<std::string, uint64_t> finished = {{"stop", 0}, {"length", 0}, {"abort", 0}, {"error", 0}};
+  std::map<std::string, uint64_t> finished = {
+      {"stop", 0}, {"length", 0}, {"repetition", 0}, {"abort", 0}, {"error", 0}};
 
   Histogram first_token_seconds{1e-3, 1e3};
   Histogram between_tokens_seconds{1e-3, 1e2};

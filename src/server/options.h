@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/generation_config.h"
+
 namespace nybble::server {
 
 struct Options {
@@ -23,12 +25,12 @@ struct Options {
   std::string reasoning_parser;      // chosen from the model if empty
   std::string tool_call_parser;
 
-  std::string generation_config = "auto";  // "vllm" for neutral defaults, or a folder
-  std::string generation_overrides;        // a JSON object, or empty
-  std::optional<int64_t> seed;             // of the seeds of requests that have none
+  GenerationSources generation;
+  std::optional<int64_t> seed;  // of the seeds of requests that have none
   int max_logprobs = 20;
 
-  int max_queued = 4096;  // sequences that may wait beyond those that run
+  int max_queued = 4096;                       // sequences that may wait beyond those that run
+  std::optional<uint64_t> max_request_memory;  // a quarter of the machine's if absent
   double header_seconds = 10;
   double stall_seconds = 120;  // that one step may take
   double drain_seconds = 30;

@@ -9,10 +9,12 @@ namespace nybble::server {
 Json Choice::finish_reason() const {
   if (!finished()) return nullptr;
   if (finish == Finish::kLength) return "length";
+  if (finish == Finish::kRepetition) return "repetition";
   return text.calls.empty() ? "stop" : "tool_calls";
 }
 
 Json Choice::stop_reason() const {
+  if (finish == Finish::kRepetition) return "repetition_detected";
   if (stop_token) return *stop_token;
   return stop_string.empty() ? Json() : Json(stop_string);
 }
@@ -25,8 +27,8 @@ Json Usage::json() const {
           {"completion_tokens_details", {{"reasoning_tokens", reasoning}}}};
 }
 
-std::string ProtocolWriter::failure(const Reply& /*reply*/, const ApiError& error) {
-  return event_of(error.json()).append(kLastEvent);
+SharedText ProtocolWriter::failure(const Reply& /*reply*/, const ApiError& error) {
+  return event_of(to_text(error.json())).add(kLastEvent);
 }
 
 std::string random_id() {

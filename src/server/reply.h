@@ -9,23 +9,17 @@
 #include "base/json.h"
 #include "engine/request.h"
 #include "server/api_error.h"
+#include "server/prompt_input.h"
 #include "text/reply/reply_splitter.h"
 
 namespace nybble::server {
 
-struct PromptInput {
-  std::vector<int32_t> tokens;
-  std::string text;                    // only where it is echoed
-  std::vector<int32_t> reply_opening;  // of a chat: the markup that parsers and grammars start from
-};
-
 struct Choice {
   std::shared_ptr<const PromptInput> prompt;
-  std::vector<TokenScores> prompt_scores;  // from its second token on
+  int prompt_number = 0;
   int cached_tokens = 0;
 
   std::vector<int32_t> tokens;
-  std::vector<TokenScores> scores;
   int reasoning_tokens = 0;
   ReplyText text;  // its calls are whole, and have ids
 
@@ -49,25 +43,37 @@ struct Usage {
 };
 
 struct Reply {
-  std::string id;  // random digits
+  std::string id;  // the client's, or random digits
   int64_t created = 0;
   std::string model;
   std::vector<Choice> choices;  // those of one prompt together
   Usage usage;
 };
 
-// One protocol's form of a reply. The strings are server-sent events, which are dropped unless the request streams.
+// What a choice has gained since the writer last heard of it: tokens, or its end, or both.
+struct Progress {
+  int index;
+  const Choice& choice;
+  const ReplyText& text;
+  std::span<const int32_t> tokens;
+  std::span<const TokenScores> scores;
+  bool is_first;
+};
+
+// One protocol's form of a reply. Scores are shown to it once, and it keeps them as text. What it returns are
+// server-sent events, which are dropped unless the request streams.
 class ProtocolWriter {
  public:
   virtual ~ProtocolWriter() = default;
 
-  virtual std::string opening(const Reply& /*reply*/) { return {}; }
-  // A choice has got a token, or has finished, or both. `added` is what its text grew by.
-  virtual std::string progress(const Reply& reply, int choice, const ReplyText& added) = 0;
-  virtual std::string closing(const Reply& reply) = 0;
-  virtual std::string failure(const Reply& reply, const ApiError& error);
-  // For a request that does not stream.
-  virtual Json whole(const Reply& reply) = 0;
+  virtual SharedText opening(const Reply& /*reply*/) { return {}; }
+  // For each token of a prompt after the first, before any of its choices has progress. `choice` is the first of them.
+  virtual void score_prompt(const Choice& /*choice*/, const TokenScores& /*scores*/) {}
+  virtual SharedText progress(const Reply& reply, const Progress& progress) = 0;
+  virtual SharedText closing(const Reply& reply) = 0;
+  virtual SharedText failure(const Reply& reply, const ApiError& error);
+  // The JSON for a request that does not stream.
+  virtual SharedText whole(const Reply& reply) = 0;
 };
 
 // Hexadecimal digits that will not come again.

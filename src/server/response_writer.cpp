@@ -1,6 +1,7 @@
 #include "server/response_writer.h"
 
 #include "base/json_value.h"
+#include "server/token_texts.h"
 
 namespace nybble::server {
 namespace {
@@ -8,165 +9,209 @@ namespace {
 // One item is open at a time. Streamed or not, the items are built by the same steps.
 class ResponseWriter : public ProtocolWriter {
  public:
-  ResponseWriter(const Setting& body, const SamplingParams& sampling)
-      : streams_(body["stream"].value_or(false)),
-        echoed_({{"temperature", body["temperature"] ? body["temperature"].json() : Json(sampling.temperature)},
-                 {"top_p", body["top_p"] ? body["top_p"].json() : Json(sampling.top_p)},
-                 {"parallel_tool_calls", body["parallel_tool_calls"].value_or(true)},
-                 {"tool_choice", body["tool_choice"] ? body["tool_choice"].json() : Json("auto")},
-                 {"tools", body["tools"] ? body["tools"].json() : Json::array()},
-                 {"store", false}}) {
-    for (const char* name : {"instructions", "max_output_tokens", "metadata", "reasoning", "text"})
-      echoed_[name] = body[name].json();
-  }
+  ResponseWriter(const ServedModel& model, const Setting& body, JsonMembers echo, bool has_logprobs)
+      : tokenizer_(model.require_tokenizer()),
+        texts_(model, {}),
+        echo_(std::move(echo)),
+        id_prefix_(body["request_id"].value_or<std::string>("").empty() ? "resp_" : ""),
+        streams_(body["stream"].value_or(false)),
+        shows_reasoning_(body["include_reasoning"].value_or(true)),
+        has_logprobs_(has_logprobs) {}
 
-  std::string opening(const Reply& reply) override {
-    for (const char* type : {"created", "in_progress"}) emit(type, {{"response", response(reply, "in_progress")}});
+  SharedText opening(const Reply& reply) override {
+    for (const char* type : {"created", "in_progress"}) emit(type, {}, {{"response", response(reply, "in_progress")}});
     return std::exchange(events_, {});
   }
 
-  std::string progress(const Reply& reply, int choice, const ReplyText& added) override {
-    if (!added.reasoning.empty()) add_text(Kind::kReasoning, added.reasoning);
+  SharedText progress(const Reply& reply, const Progress& progress) override {
+    const ReplyText& added = progress.text;
+    unplaced_.insert(unplaced_.end(), progress.scores.begin(), progress.scores.end());
+    if (shows_reasoning_ && !added.reasoning.empty()) add_text(Kind::kReasoning, added.reasoning);
     if (!added.answer.empty()) add_text(Kind::kMessage, added.answer);
-    for (const ToolCallDelta& call : added.calls) {
-      if (!call.id.empty()) {
-        open(Kind::kCall, {{"id", "fc_" + random_id()},
-                           {"type", "function_call"},
-                           {"call_id", call.id},
-                           {"name", call.name},
-                           {"arguments", ""}});
-      }
-      if (open_ != Kind::kCall || call.arguments.empty()) continue;
-      text_ += call.arguments;
-      emit_of_item("function_call_arguments.delta", {{"delta", call.arguments}});
-    }
-    const Choice& own = reply.choices[choice];
-    if (own.finished() && items_.empty()) add_text(Kind::kMessage, "");
-    if (own.finished()) close(status_of(reply));
+    if (!added.reasoning.empty() || !added.calls.empty()) unplaced_.clear();
+    for (const ToolCallDelta& call : added.calls) add_to_call(call);
+    if (progress.choice.finished() && item_count_ == 0) add_text(Kind::kMessage, "");
+    if (progress.choice.finished()) close(status_of(reply));
     return std::exchange(events_, {});
   }
 
   // The SDK's stream waits for this event, however the response ended.
-  std::string closing(const Reply& reply) override {
-    emit("completed", {{"response", whole(reply)}});
+  SharedText closing(const Reply& reply) override {
+    emit("completed", {}, {{"response", whole(reply)}});
     return std::exchange(events_, {});
   }
 
-  std::string failure(const Reply& reply, const ApiError& error) override {
-    Json failed = response(reply, "failed");
-    failed["error"] = {{"code", "server_error"}, {"message", error.what()}};
-    emit("failed", {{"response", std::move(failed)}});
+  SharedText failure(const Reply& reply, const ApiError& error) override {
+    close("incomplete");
+    const Json cause = {{"code", "server_error"}, {"message", error.what()}};
+    emit("failed", {}, {{"response", response(reply, "failed", {{"error", cause}})}});
     return std::exchange(events_, {});
   }
 
-  Json whole(const Reply& reply) override {
-    Json object = response(reply, status_of(reply));
-    if (object["status"] == "incomplete") object["incomplete_details"] = {{"reason", "max_output_tokens"}};
+  SharedText whole(const Reply& reply) override {
     const Usage& usage = reply.usage;
-    object["usage"] = {{"input_tokens", usage.prompt},
+    Json fields;
+    fields["usage"] = {{"input_tokens", usage.prompt},
                        {"output_tokens", usage.completion},
                        {"total_tokens", usage.prompt + usage.completion},
                        {"input_tokens_details", {{"cached_tokens", usage.cached}}},
                        {"output_tokens_details", {{"reasoning_tokens", usage.reasoning}}}};
-    return object;
+    if (reply.choices.front().finish == Finish::kLength) fields["incomplete_details"]["reason"] = "max_output_tokens";
+    return response(reply, status_of(reply), fields);
   }
 
  private:
   enum class Kind { kNone, kReasoning, kMessage, kCall };
 
   static const char* status_of(const Reply& reply) {
-    return reply.choices.front().finish == Finish::kLength ? "incomplete" : "completed";
+    return reply.choices.front().finish == Finish::kStop ? "completed" : "incomplete";
   }
 
-  Json response(const Reply& reply, const char* status) const {
-    Json object = {{"id", "resp_" + reply.id},
-                   {"object", "response"},
-                   {"created_at", reply.created},
-                   {"model", reply.model},
-                   {"status", status},
-                   {"output", items_},
-                   {"error", nullptr},
-                   {"incomplete_details", nullptr},
-                   {"usage", nullptr}};
-    object.update(echoed_);
-    return object;
+  SharedText response(const Reply& reply, const char* status, const Json& changes = Json::object()) const {
+    Json object = {{"id", id_prefix_ + reply.id},   {"object", "response"}, {"created_at", reply.created},
+                   {"model", reply.model},          {"status", status},     {"error", nullptr},
+                   {"incomplete_details", nullptr}, {"usage", nullptr}};
+    object.update(changes);
+    JsonMembers members = echo_;
+    members.emplace(members.begin(), "output", closed_items_.text());
+    return object_text(object, members);
   }
 
-  void emit(std::string_view type, Json fields) {
+  void emit(std::string_view type, Json fields, const JsonMembers& members = {}) {
     if (!streams_) return;
     fields["type"] = fmt::format("response.{}", type);
     fields["sequence_number"] = sequence_number_++;
-    events_ += fmt::format("event: response.{}\n{}", type, event_of(fields));
+    events_.add(fmt::format("event: response.{}\n", type)).join(event_of(object_text(fields, members)));
   }
 
-  void emit_of_item(std::string_view type, Json fields) {
-    fields["item_id"] = items_.back()["id"];
-    fields["output_index"] = items_.size() - 1;
+  void emit_of_item(std::string_view type, Json fields, const JsonMembers& members = {}) {
+    fields["item_id"] = item_["id"];
+    fields["output_index"] = item_count_ - 1;
     if (open_ != Kind::kCall) fields["content_index"] = 0;
-    if (type.starts_with("output_text")) fields["logprobs"] = Json::array();
-    emit(type, std::move(fields));
+    emit(type, std::move(fields), members);
   }
 
   const char* part_type() const { return open_ == Kind::kMessage ? "output_text" : "reasoning_text"; }
 
-  Json part() const {
+  JsonMembers logprobs_member(const JsonList& list) const {
+    return open_ == Kind::kMessage ? JsonMembers{{"logprobs", list.text()}} : JsonMembers{};
+  }
+
+  SharedText part() const {
     Json object = {{"type", part_type()}, {"text", text_}};
     if (open_ == Kind::kMessage) object["annotations"] = Json::array();
-    return object;
+    return object_text(object, has_logprobs_ ? logprobs_member(logprobs_) : JsonMembers{});
   }
 
   void open(Kind kind, Json item) {
     close("completed");
     open_ = kind;
-    item["status"] = "in_progress";
-    emit("output_item.added", {{"output_index", items_.size()}, {"item", item}});
-    items_.push_back(std::move(item));
-    if (kind != Kind::kCall) emit_of_item("content_part.added", {{"part", part()}});
+    item_ = std::move(item);
+    item_["status"] = "in_progress";
+    const JsonMembers content = kind == Kind::kCall ? JsonMembers{} : JsonMembers{{"content", "[]"}};
+    emit("output_item.added", {{"output_index", item_count_++}}, {{"item", object_text(item_, content)}});
+    if (kind != Kind::kCall) emit_of_item("content_part.added", {}, {{"part", part()}});
+  }
+
+  // The scores that wait may begin with those of markup. A message's own are the last that spell its first text.
+  void drop_scores_before(const std::string& text) {
+    auto first = unplaced_.end();
+    for (size_t bytes = 0; first != unplaced_.begin() && bytes < text.size();)
+      bytes += tokenizer_.token_bytes((--first)->chosen.token).size();
+    unplaced_.erase(unplaced_.begin(), first);
   }
 
   void add_text(Kind kind, const std::string& text) {
     if (open_ != kind && kind == Kind::kMessage) {
-      open(kind,
-           {{"id", "msg_" + random_id()}, {"type", "message"}, {"role", "assistant"}, {"content", Json::array()}});
+      open(kind, {{"id", "msg_" + random_id()}, {"type", "message"}, {"role", "assistant"}});
+      drop_scores_before(text);
     } else if (open_ != kind) {
-      open(
-          kind,
-          {{"id", "rs_" + random_id()}, {"type", "reasoning"}, {"summary", Json::array()}, {"content", Json::array()}});
+      open(kind, {{"id", "rs_" + random_id()}, {"type", "reasoning"}, {"summary", Json::array()}});
     }
     text_ += text;
-    emit_of_item(fmt::format("{}.delta", part_type()), {{"delta", text}});
+    JsonList logprobs;
+    if (kind == Kind::kMessage) {
+      for (const TokenScores& scores : std::exchange(unplaced_, {})) logprobs.add(texts_.chat_logprobs(scores));
+      logprobs_.extend(logprobs);
+    }
+    emit_of_item(fmt::format("{}.delta", part_type()), {{"delta", text}}, logprobs_member(logprobs));
+  }
+
+  void add_to_call(const ToolCallDelta& call) {
+    if (!call.id.empty()) {
+      open(Kind::kCall, {{"id", "fc_" + random_id()},
+                         {"type", "function_call"},
+                         {"call_id", call.id},
+                         {"name", call.name},
+                         {"arguments", ""}});
+    }
+    if (open_ != Kind::kCall || call.arguments.empty()) return;
+    text_ += call.arguments;
+    emit_of_item("function_call_arguments.delta", {{"delta", call.arguments}});
   }
 
   void close(const char* status) {
     if (open_ == Kind::kNone) return;
-    Json& item = items_.back();
+    JsonMembers members;
     if (open_ == Kind::kCall) {
-      item["arguments"] = text_;
-      emit_of_item("function_call_arguments.done", {{"name", item["name"]}, {"arguments", text_}});
+      item_["arguments"] = text_;
+      emit_of_item("function_call_arguments.done", {{"name", item_["name"]}, {"arguments", text_}});
     } else {
-      item["content"].push_back(part());
-      emit_of_item(fmt::format("{}.done", part_type()), {{"text", text_}});
-      emit_of_item("content_part.done", {{"part", part()}});
+      const SharedText whole_part = part();
+      members.emplace_back("content", SharedText("[").join(whole_part).add("]"));
+      emit_of_item(fmt::format("{}.done", part_type()), {{"text", text_}}, logprobs_member(logprobs_));
+      emit_of_item("content_part.done", {}, {{"part", whole_part}});
     }
-    item["status"] = status;
-    emit("output_item.done", {{"output_index", items_.size() - 1}, {"item", item}});
+    item_["status"] = status;
+    const SharedText item = object_text(item_, members);
+    closed_items_.join(item);
+    emit("output_item.done", {{"output_index", item_count_ - 1}}, {{"item", item}});
     open_ = Kind::kNone;
     text_.clear();
+    logprobs_ = {};
   }
 
+  const Tokenizer& tokenizer_;
+  TokenTexts texts_;
+  JsonMembers echo_;
+  const char* id_prefix_;
   bool streams_;
-  Json echoed_;
-  Json items_ = Json::array();
-  Kind open_ = Kind::kNone;
-  std::string text_;  // of the open item
-  std::string events_;
+  bool shows_reasoning_;
+  bool has_logprobs_;
+  JsonList closed_items_;
+  int item_count_ = 0;
+  SharedText events_;
   int sequence_number_ = 0;
+  std::vector<TokenScores> unplaced_;  // of tokens that have given no text yet
+
+  // The open item, without its content.
+  Kind open_ = Kind::kNone;
+  Json item_;
+  std::string text_;
+  JsonList logprobs_;
 };
 
 }  // namespace
 
-std::unique_ptr<ProtocolWriter> response_writer(const Setting& body, const SamplingParams& sampling) {
-  return std::make_unique<ResponseWriter>(body, sampling);
+JsonMembers echo_of_request(const ServedModel& model, const Setting& body) {
+  JsonMembers echo = {{"store", "false"}};
+  const auto add = [&](const char* name, const Json& fallback) {
+    echo.emplace_back(name, to_text(body[name] ? body[name].json() : fallback));
+  };
+  add("temperature", model.generation.defaults.temperature);
+  add("top_p", model.generation.defaults.top_p);
+  add("parallel_tool_calls", true);
+  add("tool_choice", "auto");
+  add("tools", Json::array());
+  add("truncation", "disabled");
+  for (const char* name : {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "top_logprobs"})
+    add(name, nullptr);
+  return echo;
+}
+
+std::unique_ptr<ProtocolWriter> response_writer(const ServedModel& model, const Setting& body, JsonMembers echo,
+                                                bool has_logprobs) {
+  return std::make_unique<ResponseWriter>(model, body, std::move(echo), has_logprobs);
 }
 
 }  // namespace nybble::server

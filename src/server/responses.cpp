@@ -61,6 +61,7 @@ Json as_chat(const Setting& body) {
     if (body[name] && body[name].json() != false)
       body[name].reject("is not supported, since no response is stored; send the whole input");
   }
+  refuse_fields(body, {"previous_input_messages", "enable_response_messages"});
   if (!body["input"].is_string() && (!body["input"].is_array() || body["input"].items().empty()))
     body["input"].reject("must be a text or a list of items");
   Json messages = Json::array();
@@ -76,6 +77,8 @@ Json as_chat(const Setting& body) {
   chat["n"] = 1;
   chat["max_completion_tokens"] = body["max_output_tokens"] ? Json(read_size(body["max_output_tokens"])) : Json();
   chat["reasoning_effort"] = body["reasoning"]["effort"].json();
+  chat["verbosity"] = body["text"]["verbosity"].json();
+  if (body["truncation"] && is_one_of(body["truncation"], {"auto"}, {"disabled"})) chat["truncate_prompt_tokens"] = -1;
   const Setting format = body["text"]["format"];
   chat["response_format"] = {{"type", format["type"].json()}, {"json_schema", format.json()}};
   chat["tools"] = Json::array();
@@ -90,12 +93,31 @@ Json as_chat(const Setting& body) {
   return chat;
 }
 
+// The other things that `include` can name belong to built-in tools, images and hidden reasoning, and there are none.
+bool includes_logprobs(const Setting& body) {
+  bool found = false;
+  for (const Setting& name : body["include"].items()) {
+    found |= is_one_of(name, {"message.output_text.logprobs"},
+                       {"reasoning.encrypted_content", "message.input_image.image_url", "file_search_call.results",
+                        "code_interpreter_call.outputs", "computer_call_output.output.image_url",
+                        "web_search_call.results", "web_search_call.action.sources"});
+  }
+  return found;
+}
+
 }  // namespace
 
 Job read_response(const ServedModel& model, const Setting& body) {
   const Setting chat(as_chat(body), "the request");
-  Job job = make_job(model, chat, read_conversation(model, chat));
-  job.writer = response_writer(body, job.requests.front().sampling);
+  JobSpec spec = read_conversation(model, chat);
+  const int likeliest = read_logprobs(model, body["top_logprobs"]).value_or(0);
+  if (includes_logprobs(body) || likeliest > 0) spec.logprobs = likeliest;
+  spec.repeats_logprobs = true;
+  JsonMembers echo = echo_of_request(model, body);
+  for (const auto& [name, text] : echo) spec.echoed_bytes += text.size();
+  auto writer = response_writer(model, body, std::move(echo), spec.logprobs.has_value());
+  Job job = make_job(model, chat, std::move(spec));
+  job.writer = std::move(writer);
   return job;
 }
 

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "base/files.h"
+#include "base/interruption.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "server/api_error.h"
 #include "server/conversation.h"
-#include "server/job.h"
 #include "text/reply/choose_syntax.h"
 #include "text/reply/end_tokens.h"
 
@@ -17,17 +18,6 @@ namespace fs = std::filesystem;
 
 Setting object_of_flag(const std::string& text, const char* flag) {
   return text.empty() ? Setting() : Setting::parse(text, flag);
-}
-
-Setting read_sampling_defaults(const fs::path& folder, const Options& options) {
-  constexpr const char* kFile = "generation_config.json";
-  Setting file;
-  if (options.generation_config == "auto") {
-    file = Setting::load_if_present(folder / kFile);
-  } else if (options.generation_config != "vllm") {
-    file = Setting::load(fs::path(options.generation_config) / kFile);
-  }
-  return object_of_flag(options.generation_overrides, "--override-generation-config").over(file);
 }
 
 // As in vLLM, a value with Jinja's marks in it is the template itself.
@@ -47,11 +37,11 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
       names(options.served_names.empty() ? std::vector{root} : options.served_names),
       limits(step_limits),
       max_logprobs(options.max_logprobs),
-      sampling_defaults(read_sampling_defaults(folder, options)),
-      end_tokens(recommended_sampling(folder).stop_token_ids),
+      request_memory(std::make_shared<RequestMemory>(options.max_request_memory.value_or(usable_memory() / 4))),
+      generation(GenerationConfig::load(folder, options.generation)),
+      end_tokens(generation.end_tokens),
       template_defaults(object_of_flag(options.chat_template_kwargs, "--default-chat-template-kwargs")) {
-  // A bad default would otherwise be blamed on every request.
-  read_sampling(*this, {}).validate();
+  std::erase_if(generation.defaults.banned_tokens, [&](int32_t id) { return id < 0 || id >= limits.vocabulary; });
   require_template_variables(template_defaults);
   if (options.skip_tokenizer_init) return;
   if (options.tokenizer.empty() && !fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tiktoken.model")) {
@@ -93,7 +83,11 @@ void ServedModel::require_name(const Setting& model) const {
 std::string ServedModel::decode(const std::vector<int32_t>& tokens) const {
   TextStream stream(require_tokenizer(), {}, false);
   std::string text;
-  for (const int32_t token : tokens) text += stream.push(token);
+  CheckEvery interruption;
+  for (const int32_t token : tokens) {
+    interruption.step();
+    text += stream.push(token);
+  }
   return text + stream.finish();
 }
 

@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "engine/request.h"
 #include "server/options.h"
+#include "server/request_memory.h"
 #include "text/grammar/constraints.h"
 #include "text/template/chat_template.h"
 #include "text/tokenizer/tokenizer_settings.h"
@@ -33,7 +34,8 @@ struct ServedModel {
   std::vector<std::string> names;
   StepLimits limits;
   int max_logprobs;
-  Setting sampling_defaults;
+  std::shared_ptr<RequestMemory> request_memory;
+  GenerationConfig generation;
   std::vector<int32_t> end_tokens;
 
   std::optional<Tokenizer> tokenizer;

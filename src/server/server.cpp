@@ -1,11 +1,14 @@
 #include "server/server.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <ctime>
 #include <map>
 
+#include "base/interruption.h"
 #include "base/json_value.h"
 #include "base/log.h"
+#include "base/work_pool.h"
 #include "server/access.h"
 #include "server/dispatcher.h"
 #include "server/model_routes.h"
@@ -26,12 +29,23 @@ HttpResponse page() {
             "data:; frame-ancestors 'none'"}}};
 }
 
-Setting read_body(HttpRequest& request, const ServedModel& model) {
-  Setting body = Setting::parse(std::exchange(request.body, {}), "the request");
-  if (!body.is_object()) fail("the request must be a JSON object");
-  model.require_name(body["model"]);
-  return body;
-}
+// The most that a body's JSON values and the prompt made from them take, for each of its bytes.
+constexpr uint64_t kMemoryPerBodyByte = 64;
+
+// A body on its way to a worker.
+struct Upload {
+  std::string text;
+  MemoryClaim claim;
+  std::atomic<bool> is_abandoned = false;
+
+  Setting read(const ServedModel& model) {
+    claim.resize(kMemoryPerBodyByte * text.size(), "reading the request");
+    Setting body = Setting::parse(std::exchange(text, {}), "the request");
+    if (!body.is_object()) fail("the request must be a JSON object");
+    model.require_name(body["model"]);
+    return body;
+  }
+};
 
 class Server : public HttpHandler {
  public:
@@ -55,7 +69,7 @@ class Server : public HttpHandler {
     answer("GET", "/metrics", [this, &plan] {
       return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
                           dispatcher_.metrics().text(model_.names.front(), dispatcher_.loop().status().stats,
-                                                     plan.kv_pages, plan.prefix_caching)};
+                                                     plan.kv_pages, plan.prefix_caching, memory()->in_use())};
     });
     for (const char* path : {"/reset_prefix_cache", "/flush_cache"}) {
       answer("POST", path, [this] {
@@ -102,11 +116,14 @@ class Server : public HttpHandler {
     return headers;
   }
 
+  std::shared_ptr<RequestMemory> memory() override { return model_.request_memory; }
+
   void tick() override {
     dispatcher_.tick();
     if (!draining_ && engine_.lost_rank()) draining_.emplace();
     if (!draining_) return;
     const double overtime = draining_->seconds() - drain_seconds_;
+    is_out_of_time_ = overtime > 0;
     if (overtime > 0) dispatcher_.fail_all("the server has shut down");
     if (http_.open_exchanges() == 0 || overtime > 1) http_.stop();
   }
@@ -158,15 +175,24 @@ class Server : public HttpHandler {
   // Has a worker read the body. What that returns runs back on this thread, unless the client has left by then.
   void read_elsewhere(std::shared_ptr<Exchange> exchange,
                       std::function<std::function<void(const std::shared_ptr<Exchange>&)>(const Setting&)> read) {
-    HttpRequest request{.body = std::move(exchange->request().body)};
-    http_.offload([this, exchange = std::move(exchange), request = std::move(request),
-                   read = std::move(read)]() mutable {
+    auto upload = std::make_shared<Upload>();
+    upload->text = std::move(exchange->request().body);
+    upload->claim = exchange->take_body_claim();
+    exchange->on_leave([upload] { upload->is_abandoned = true; });
+    http_.offload([this, exchange = std::move(exchange), upload = std::move(upload), read = std::move(read)]() mutable {
       std::function<void(const std::shared_ptr<Exchange>&)> then;
       try {
-        then = read(read_body(request, model_));
+        const auto stop_if_unwanted = [&] {
+          if (upload->is_abandoned || is_out_of_time_) throw Cancelled();
+        };
+        const Interruption interruption(stop_if_unwanted);
+        stop_if_unwanted();
+        then = read(upload->read(model_));
       } catch (const std::exception&) {
         then = [error = ApiError::current()](const std::shared_ptr<Exchange>& own) { own->respond(error.response()); };
       }
+      upload->text = std::string();
+      upload->claim.release();
       http_.post([exchange = std::move(exchange), then = std::move(then)] {
         if (!exchange->has_left()) guarded(*exchange, [&] { then(exchange); });
       });
@@ -176,7 +202,11 @@ class Server : public HttpHandler {
   void compute(const char* path, Json (*make)(const ServedModel&, const Setting&)) {
     routes_[path] = {"POST", [=, this](const std::shared_ptr<Exchange>& exchange) {
                        read_elsewhere(exchange, [=, this](const Setting& body) {
-                         return [response = json_response(make(model_, body))](const std::shared_ptr<Exchange>& own) {
+                         return [this,
+                                 response = json_response(make(model_, body))](const std::shared_ptr<Exchange>& own) {
+                           MemoryClaim claim(memory());
+                           claim.resize(response.body.size(), "the reply");
+                           own->hold(std::move(claim));
                            own->respond(response);
                          };
                        });
@@ -205,6 +235,7 @@ class Server : public HttpHandler {
   std::map<std::string, Route> routes_;
   std::optional<Stopwatch> draining_;
   double drain_seconds_ = 0;
+  std::atomic<bool> is_out_of_time_ = false;  // workers read it
 };
 
 }  // namespace

@@ -1,46 +1,75 @@
 #include "server/token_texts.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
 #include "base/json_value.h"
 
 namespace nybble::server {
+namespace {
+
+bool needs_no_escape(std::string_view bytes) {
+  return std::ranges::all_of(bytes,
+                             [](char byte) { return byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\'; });
+}
+
+}  // namespace
+
+// As a double, so that a client reads back the float's exact value. JSON has no infinity.
+std::string logprob_text(float logprob) {
+  std::string text = fmt::format("{}", static_cast<double>(std::max(logprob, std::numeric_limits<float>::lowest())));
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return text;
+}
 
 std::string TokenTexts::text(int32_t token) const {
   if (as_ids_) return fmt::format("token_id:{}", token);
+  const std::string_view bytes = tokenizer_.value().token_bytes(token);
+  if (needs_no_escape(bytes)) return std::string(bytes);
   TextStream stream(tokenizer_.value(), {}, false);
   const std::string whole = stream.push(token);
   return whole + stream.finish();
 }
 
-Json TokenTexts::chat_logprobs(std::span<const TokenScores> scores) const {
-  const auto entry = [&](const ScoredToken& scored) {
+std::string TokenTexts::quoted(int32_t token) const {
+  const std::string plain = text(token);
+  return needs_no_escape(plain) ? '"' + plain + '"' : to_text(plain);
+}
+
+std::string TokenTexts::chat_logprobs(const TokenScores& scores) const {
+  std::string json;
+  const auto open_entry = [&](const ScoredToken& scored) {
     const std::string_view bytes = tokenizer_ ? tokenizer_->token_bytes(scored.token) : "";
-    return Json{{"token", text(scored.token)},
-                {"logprob", scored.logprob},
-                {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+    fmt::format_to(std::back_inserter(json), R"({{"token":{},"logprob":{},"bytes":[{}])", quoted(scored.token),
+                   logprob_text(scored.logprob), fmt::join(std::vector<uint8_t>(bytes.begin(), bytes.end()), ","));
   };
-  Json entries = Json::array();
-  for (const TokenScores& own : scores) {
-    Json& top = entries.emplace_back(entry(own.chosen))["top_logprobs"] = Json::array();
-    for (const ScoredToken& scored : likeliest_of(own)) top.push_back(entry(scored));
+  open_entry(scores.chosen);
+  json += R"(,"top_logprobs":[)";
+  for (const ScoredToken& scored : likeliest_of(scores)) {
+    if (json.back() == '}') json += ',';
+    open_entry(scored);
+    json += '}';
   }
-  return entries;
+  return json + "]}";
 }
 
-Json TokenTexts::ranked_logprobs(const TokenScores& scores) const {
-  Json by_id;
-  const auto add = [&](const ScoredToken& scored, int rank) {
-    by_id[std::to_string(scored.token)] = {
-        {"logprob", scored.logprob}, {"rank", rank}, {"decoded_token", text(scored.token)}};
+std::string TokenTexts::ranked_logprobs(const TokenScores& scores, bool are_listed) const {
+  std::string json;
+  const auto add = [&](const ScoredToken& scored, std::optional<int> rank) {
+    fmt::format_to(std::back_inserter(json), R"({}"{}":{{"logprob":{},"rank":{},"decoded_token":{}}})",
+                   json.empty() ? '{' : ',', scored.token, logprob_text(scored.logprob),
+                   rank ? std::to_string(*rank) : "null", quoted(scored.token));
   };
-  add(scores.chosen, scores.rank);
-  for (int place = 0; place < scores.count; ++place) add(scores.likeliest[place], place + 1);
-  return by_id;
-}
-
-Json TokenTexts::prompt_logprobs(const Choice& choice) const {
-  Json positions = Json::array({nullptr});
-  for (const TokenScores& scores : choice.prompt_scores) positions.push_back(ranked_logprobs(scores));
-  return positions;
+  const std::span<const ScoredToken> others = likeliest_of(scores);
+  const auto own = std::ranges::find(others, scores.chosen.token, &ScoredToken::token);
+  const auto rank_of = [&](auto place) { return static_cast<int>(place - others.begin()) + 1; };
+  add(scores.chosen, own == others.end() || are_listed ? scores.rank : rank_of(own));
+  for (auto place = others.begin(); place != others.end(); ++place) {
+    if (place != own) add(*place, are_listed ? std::nullopt : std::optional(rank_of(place)));
+  }
+  return json + '}';
 }
 
 }  // namespace nybble::server

@@ -71,8 +71,8 @@ TEST(ServeFlags, ServerOptions) {
   EXPECT_TRUE(options.tokenizer_info);
   EXPECT_EQ(options.chat_template, "c");
   EXPECT_EQ(options.chat_template_kwargs, R"({"thinking":false})");
-  EXPECT_EQ(options.generation_config, "vllm");
-  EXPECT_EQ(options.generation_overrides, R"({"top_k":5})");
+  EXPECT_EQ(options.generation.source, "vllm");
+  EXPECT_EQ(options.generation.overrides, R"({"top_k":5})");
   EXPECT_EQ(options.seed, 7);
   EXPECT_EQ(options.max_logprobs, 3);
   EXPECT_EQ(options.max_queued, 0);

@@ -153,7 +153,7 @@ TEST_F(ConfigFile, HoldsAnyKindOfValue) {
   EXPECT_EQ(command.server.allowed_origins, Words{"http://a"});
   EXPECT_TRUE(command.model.hub_token.empty());
   EXPECT_EQ(command.model.engine.checkpoint.config_overrides, R"({"a":{"b":1,"c":"1"},"d":[0.5,true,null,"x"]})");
-  EXPECT_EQ(command.server.generation_overrides, R"({"top_k":2,"top_p":1})");
+  EXPECT_EQ(command.server.generation.overrides, R"({"top_k":2,"top_p":1})");
   EXPECT_EQ(outcome("m" + config("")), "ok");
 }
 

@@ -3,6 +3,7 @@
 #include "backends/registry/registry.h"
 #include "base/json.h"
 #include "engine/engine.h"
+#include "engine/generation_config.h"
 #include "fuzz/target.h"
 #include "support/scratch_folder.h"
 
@@ -17,7 +18,7 @@ void nybble::fuzz::run(std::string_view input) {
     fs::create_symlink(fs::absolute(checkpoint / "model.safetensors"), folder.path() / "model.safetensors");
     has_weights = true;
   }
-  recommended_sampling(folder.path());
+  GenerationConfig::load(folder.path());
   const EngineOptions options{.checkpoint = {.dummy = !has_weights}, .longest_sequence = 8};
   Plan plan = make_plan(folder.path(), has_weights ? detect_platform("cpu") : named_platform("h100"), options);
   if (!has_weights) return;

@@ -15,8 +15,8 @@ using namespace server;
 class Sink : public Recipient {
   void respond(HttpResponse /*response*/) override {}
   void begin_stream() override {}
-  void write(std::string_view events) override {
-    require(events.empty() || events.ends_with("\n\n"), "events are whole");
+  void write(const SharedText& events) override {
+    require(events.empty() || events.str().ends_with("\n\n"), "events are whole");
   }
   void end_stream() override {}
   void on_leave(std::function<void()> /*callback*/) override {}
@@ -39,7 +39,8 @@ void answer(Job job, std::minstd_rand random) {
       generation.take(choice, output);
     }
   }
-  generation.streams() ? generation.close_stream() : require(Json::accept(generation.whole().body), "a reply is JSON");
+  generation.streams() ? generation.close_stream()
+                       : require(Json::accept(generation.whole().body.str()), "a reply is JSON");
 }
 
 ServedModel model_with(const std::vector<std::string>& special_tokens) {

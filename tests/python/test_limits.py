@@ -10,7 +10,7 @@ from mock_hub import MODEL, MockHub
 from nybble import LLM, SamplingParams, ops
 from program import CHECKPOINTS, Copy
 from reciters import reciter
-from serving import Server, read_all, wait_for
+from serving import Server, read_all
 
 ROUTE = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -93,6 +93,9 @@ REQUESTS = {
     "stop tokens": (4096, lambda n: {"stop_token_ids": [1] * n}, "4096 tokens"),
     "biases": (4096, lambda n: {"logit_bias": {"0" * (i // 200) + str(i % 200): 1 for i in range(n)}}, "4096 tokens"),
     "logprobs": (20, lambda n: {"logprobs": n}, "from 0 to 20"),
+    "listed tokens": (20, lambda n: {"logprobs": 0, "logprob_token_ids": list(range(n))}, "20 tokens"),
+    "repetition": (4096, lambda n: {"repetition_detection": {"max_pattern_size": n, "min_count": 2}}, "0 to 4096"),
+    "request id": (256, lambda n: {"request_id": "a" * n}, "256 bytes"),
     "answer nesting": (64, lambda n: bound(chain_of_references(n, array_of)), "64 levels"),
     "references": (64, lambda n: bound(chain_of_references(n, dict)), "64"),
     "alternatives": (1024, lambda n: bound({"anyOf": [{"const": i} for i in range(n)]}), "1024 alternatives"),
@@ -294,22 +297,6 @@ def test_a_context_for_kernels(name, edge):
     ops.Context(**{name: edge})
     with pytest.raises(ValueError, match=f"{name} must be from 1 to {edge}"):
         ops.Context(**{name: edge + 1})
-
-
-def test_a_client_that_falls_behind(server):
-    def aborted():
-        return server.metric("request_success_total", finished_reason="abort")
-
-    wait_for(server.is_idle)
-    # The first event of each choice is about 2.7 MB, and the sockets hold a few MB themselves.
-    body = {"prompt": [7] * 2048, "prompt_logprobs": 20, "stream": True, "max_tokens": 2}
-    within = server.begin(ROUTE, body | {"n": 5})
-    within.recv(1)
-    wait_for(server.is_idle)
-    assert 12 << 20 < len(text := read_all(within)) < 16 << 20 and text.endswith("[DONE]\n\n")
-    before, past = aborted(), server.begin(ROUTE, body | {"n": 12, "max_tokens": 100_000, "ignore_eos": True})
-    wait_for(lambda: aborted() == before + 12)
-    past.close()
 
 
 def test_slow_clients(slow_clients):

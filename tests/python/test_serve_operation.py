@@ -81,7 +81,7 @@ def test_a_client_that_leaves_stops_its_work(server, stream):
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 2
 
 
-def test_a_thousand_streams_of_which_half_leave(server, device):
+def test_a_thousand_streams_of_which_half_leave(server):
     def resident_kib():
         return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
@@ -100,8 +100,7 @@ def test_a_thousand_streams_of_which_half_leave(server, device):
         assert all(len(events_of(body_of(read_all(connection)))) == 30 for connection in connections[500:])
         wait_for(server.is_idle)
         sizes.append(resident_kib())
-        if device == "opencl":  # PoCL's KV is the process's own memory, and a GPU's prefix cache may fill all of it
-            server.request("/reset_prefix_cache", {})
+        server.request("/reset_prefix_cache", {})  # which may fill all the memory of the plan
     assert sizes[2] - sizes[1] < 8000, sizes
 
 
@@ -139,7 +138,7 @@ def test_defaults_come_from_the_generation_config_and_the_seed(nybble, tmp_path)
 
     def tokens(*flags):
         with Server(nybble, model, *flags) as server:
-            return [server.json(ROUTE, SHORT | {"max_tokens": 9})["choices"][0]["token_ids"] for _ in range(2)]
+            return [server.json(ROUTE, SHORT | {"max_tokens": None})["choices"][0]["token_ids"] for _ in range(2)]
 
     first, second = tokens()
     assert first == second and len(first) == 3

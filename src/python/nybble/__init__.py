@@ -3,12 +3,13 @@
 from nybble._native import __version__
 from nybble.llm import LLM, TextPrompt, TokensPrompt
 from nybble.outputs import CompletionOutput, Logprob, RequestOutput
-from nybble.sampling_params import SamplingParams, StructuredOutputsParams
+from nybble.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "Logprob",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

@@ -7,7 +7,8 @@ from typing import Any
 @dataclass
 class Logprob:
     logprob: float
-    rank: int
+    rank: int | None
+    """None for a token that is there because `logprob_token_ids` lists it."""
     decoded_token: str
 
 
@@ -19,7 +20,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
-    """One of stop, length and error."""
+    """One of stop, length, repetition and error."""
     stop_reason: int | str | None = None
     """The stop string or token that the request named, or the cause of the error."""
 

@@ -15,6 +15,15 @@ class StructuredOutputsParams:
 
 
 @dataclass(kw_only=True)
+class RepetitionDetectionParams:
+    """Ends a reply whose last tokens are a pattern of one of these sizes, `min_count` times in a row."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     n: int = 1
     presence_penalty: float = 0.0
@@ -33,6 +42,7 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -41,6 +51,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
     truncate_prompt_tokens: int | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

@@ -18,6 +18,7 @@ target_sources(nybble_text PRIVATE
   strict_calls.cpp
   string_formats.cpp
   string_reader.cpp
+  thinking_budget.cpp
   token_index.cpp
   tool_schemas.cpp
   value_matcher.cpp)

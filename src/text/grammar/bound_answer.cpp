@@ -118,6 +118,7 @@ std::shared_ptr<const ReplyGrammar> compile_bound_answer(const ConstraintSpec& s
   answer->reasoning = spec.syntax.reasoning;
   answer->root = builder.root(value);
   answer->root_after_tag = builder.root(value, kFeedsAfterTag);
+  answer->bytes = builder.budget().bytes();
   answer->grammar = std::move(builder.grammar());
   return answer;
 }

@@ -20,8 +20,11 @@ class CompileBudget {
     if ((left_ - steps) / kStepsBetweenChecks != left_ / kStepsBetweenChecks) Interruption::check();
     left_ -= steps;
   }
+  // About as much memory as the grammar that has been built takes.
+  size_t bytes() const { return (kSteps - left_) * kBytesPerStep; }
 
  private:
+  static constexpr size_t kBytesPerStep = 24;
   static constexpr size_t kSteps = 4'000'000;
   static constexpr size_t kStepsBetweenChecks = 4096;
 

@@ -1,12 +1,43 @@
 #include "text/grammar/constraints.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "base/error.h"
 #include "text/grammar/bound_answer.h"
 #include "text/grammar/strict_calls.h"
+#include "text/grammar/thinking_budget.h"
 
 namespace nybble {
+namespace {
+
+class LiftedAtEnd final : public TokenConstraint {
+ public:
+  LiftedAtEnd(std::unique_ptr<TokenConstraint> inner, std::vector<int32_t> end_tokens)
+      : inner_(std::move(inner)), end_tokens_(std::move(end_tokens)) {}
+
+  bool fill_mask(std::span<uint32_t> mask) override { return !has_ended_ && inner_->fill_mask(mask); }
+  void accept(int32_t token) override {
+    has_ended_ = has_ended_ || std::ranges::count(end_tokens_, token) > 0;
+    if (!has_ended_) inner_->accept(token);
+  }
+  void mark() override {
+    had_ended_ = has_ended_;
+    inner_->mark();
+  }
+  void rewind() override {
+    has_ended_ = had_ended_;
+    inner_->rewind();
+  }
+
+ private:
+  std::unique_ptr<TokenConstraint> inner_;
+  std::vector<int32_t> end_tokens_;
+  bool has_ended_ = false;
+  bool had_ended_ = false;  // at the mark
+};
+
+}  // namespace
 
 class ConstraintCompiler::LazyIndex {
  public:
@@ -34,6 +65,17 @@ std::shared_ptr<const ReplyGrammar> ConstraintCompiler::compile(const Constraint
   std::erase_if(end_tokens, [&](int32_t token) { return token < 0 || token >= vocabulary_; });
   if (end_tokens.empty()) fail("structured output needs a token that ends the reply, and the model has none");
   return (is_free ? compile_strict_calls : compile_bound_answer)(spec, index_->get(vocabulary_), std::move(end_tokens));
+}
+
+std::unique_ptr<TokenConstraint> ConstraintCompiler::limit_thinking(ReasoningSyntax syntax,
+                                                                    std::span<const int32_t> prompt, int budget,
+                                                                    std::unique_ptr<TokenConstraint> answer) const {
+  return nybble::limit_thinking(index_->get(vocabulary_), syntax, prompt, budget, std::move(answer));
+}
+
+std::unique_ptr<TokenConstraint> lift_at_end(std::unique_ptr<TokenConstraint> constraint,
+                                             std::vector<int32_t> end_tokens) {
+  return std::make_unique<LiftedAtEnd>(std::move(constraint), std::move(end_tokens));
 }
 
 }  // namespace nybble

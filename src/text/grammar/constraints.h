@@ -38,6 +38,8 @@ class ReplyGrammar {
 
   // The constraint keeps alive all that it needs.
   virtual std::unique_ptr<TokenConstraint> start(std::span<const int32_t> prompt) const = 0;
+
+  size_t bytes = 0;  // that it takes, roughly
 };
 
 // One for each server. Any number of threads may share it.
@@ -48,6 +50,9 @@ class ConstraintCompiler {
 
   // Null if nothing is constrained. A schema that is malformed, unsatisfiable or not enforceable is an error.
   std::shared_ptr<const ReplyGrammar> compile(const ConstraintSpec& spec) const;
+  // Adds a limit on the tokens of reasoning to the constraint of one reply, which may be null.
+  std::unique_ptr<TokenConstraint> limit_thinking(ReasoningSyntax syntax, std::span<const int32_t> prompt, int budget,
+                                                  std::unique_ptr<TokenConstraint> answer) const;
 
  private:
   class LazyIndex;
@@ -55,5 +60,9 @@ class ConstraintCompiler {
   int vocabulary_;
   std::shared_ptr<LazyIndex> index_;
 };
+
+// For ignore_eos: once one of the end tokens has come, anything may follow.
+std::unique_ptr<TokenConstraint> lift_at_end(std::unique_ptr<TokenConstraint> constraint,
+                                             std::vector<int32_t> end_tokens);
 
 }  // namespace nybble

@@ -166,6 +166,7 @@ std::shared_ptr<const ReplyGrammar> compile_strict_calls(const ConstraintSpec& s
   } else {
     calls->whole_call = root_of(compile_call(tools, true, builder));
   }
+  calls->bytes = builder.budget().bytes();
   calls->grammar = std::move(builder.grammar());
   return calls;
 }

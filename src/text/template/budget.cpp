@@ -1,11 +1,13 @@
 #include "text/template/budget.h"
 
 #include "base/error.h"
+#include "base/interruption.h"
 
 namespace nybble::jinja {
 namespace {
 
 constexpr size_t kMaxSteps = 100'000'000;
+constexpr size_t kStepsBetweenChecks = 4096;
 constexpr size_t kMaxBytes = 256'000'000;
 // Fresh memory is mostly filled by copying, which is much faster than the scans that spend_on_bytes pays for.
 constexpr size_t kCopiedBytesPerStep = 128;
@@ -19,6 +21,7 @@ Budget::~Budget() { current = nullptr; }
 
 void Budget::spend(size_t steps) {
   if (current == nullptr) return;
+  if ((current->steps_ + steps) / kStepsBetweenChecks != current->steps_ / kStepsBetweenChecks) Interruption::check();
   current->steps_ += steps;
   if (current->steps_ > kMaxSteps) fail("rendering takes more than {} million steps", kMaxSteps / 1'000'000);
 }

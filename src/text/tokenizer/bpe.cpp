@@ -26,6 +26,7 @@ BpeEncoder::BpeEncoder(const BpeModel& model) : model_(model) {
 }
 
 void BpeEncoder::encode(std::string_view piece, std::vector<int32_t>& ids) {
+  interruption_.step();
   if (const auto whole = model_.ignore_merges ? model_.vocabulary.find(piece) : std::nullopt) {
     ids.push_back(*whole);
     return;
@@ -77,6 +78,7 @@ Merge BpeEncoder::merge_with_next(int32_t left) const {
 }
 
 void BpeEncoder::consider_pair(int32_t left) {
+  interruption_.step();
   Symbol& symbol = symbols_[left];
   symbol.with_next = merge_with_next(left);
   if (symbol.with_next.rank == Merge::kNever) return;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/interruption.h"
 #include "text/tokenizer/vocabulary.h"
 
 namespace nybble {
@@ -77,6 +78,7 @@ class BpeEncoder {
   std::string_view piece_;
   std::vector<Symbol> symbols_;  // a linked list; a merge keeps the left place
   std::vector<uint64_t> queue_;  // a heap of rank and place, which may be out of date
+  CheckEvery interruption_;
 };
 
 }  // namespace nybble

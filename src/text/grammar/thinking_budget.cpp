@@ -1,0 +1,94 @@
+#include "text/grammar/thinking_budget.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "text/reply/calls/syntaxes.h"
+#include "text/reply/spaces.h"
+
+namespace nybble {
+namespace {
+
+class ThinkingBudget final : public TokenConstraint {
+ public:
+  ThinkingBudget(std::shared_ptr<const TokenIndex> index, ReasoningSyntax syntax, std::span<const int32_t> prompt,
+                 int budget, std::unique_ptr<TokenConstraint> answer)
+      : index_(std::move(index)),
+        answer_(std::move(answer)),
+        message_end_(syntax == ReasoningSyntax::kHarmony ? index_->find("<|end|>") : std::nullopt),
+        calls_opener_(index_->find(kKimiSectionBegin)),
+        between_parts_(
+            first_stage(syntax, *index_, message_end_ ? std::vector{*message_end_} : std::vector<int32_t>{})),
+        state_{first_stage(syntax, *index_, prompt), budget} {
+    if (between_parts_.routes.empty())
+      fail("thinking_token_budget needs a model whose reasoning has tokens of its own");
+  }
+
+  bool fill_mask(std::span<uint32_t> mask) override {
+    if (!must_close()) return answer_ && answer_->fill_mask(mask);
+    std::ranges::fill(mask, 0);
+    allow_token(mask, state_.stage.routes.front().tokens.front());
+    return true;
+  }
+
+  void accept(int32_t token) override {
+    if (answer_) answer_->accept(token);
+    ReplyStage& stage = state_.stage;
+    if (must_close()) {
+      state_.is_closing = stage.follow(token) && stage.kind == kMarkup;
+    } else if (token == message_end_) {
+      stage = between_parts_;
+    } else if (!stage.follow(token)) {
+      take_text(token);
+    }
+    // Until the answer has begun, a model may start to reason again.
+    if (stage.after_tag) stage = between_parts_;
+  }
+
+  void mark() override {
+    marked_ = state_;
+    if (answer_) answer_->mark();
+  }
+
+  void rewind() override {
+    state_ = std::move(marked_);
+    if (answer_) answer_->rewind();
+  }
+
+ private:
+  using enum ReplyStage::Kind;
+
+  struct State {
+    ReplyStage stage;
+    int tokens_left = 0;
+    bool is_closing = false;  // by markup of several tokens, some of which have been forced
+  };
+
+  bool must_close() const { return state_.is_closing || (state_.stage.kind == kReasoning && state_.tokens_left == 0); }
+
+  void take_text(int32_t token) {
+    if (state_.stage.kind == kReasoning && token != calls_opener_) {
+      --state_.tokens_left;
+    } else if (state_.stage.kind != kUndecided || !is_blank(index_->tokenizer().token_bytes(token))) {
+      state_.stage = {kAnswer};
+    }
+  }
+
+  std::shared_ptr<const TokenIndex> index_;
+  std::unique_ptr<TokenConstraint> answer_;
+  std::optional<int32_t> message_end_;   // harmony's, after which any kind of message may come
+  std::optional<int32_t> calls_opener_;  // Kimi's, which ends the reasoning too
+  ReplyStage between_parts_;
+  State state_;
+  State marked_;
+};
+
+}  // namespace
+
+std::unique_ptr<TokenConstraint> limit_thinking(std::shared_ptr<const TokenIndex> index, ReasoningSyntax syntax,
+                                                std::span<const int32_t> prompt, int budget,
+                                                std::unique_ptr<TokenConstraint> answer) {
+  return std::make_unique<ThinkingBudget>(std::move(index), syntax, prompt, budget, std::move(answer));
+}
+
+}  // namespace nybble
