@@ -18,3 +18,12 @@ inline void nybble::Json::json_value::destroy(value_t t) {
   if (t == value_t::string) delete string;
   if (t == value_t::binary) delete binary;
 }
+
+namespace nybble {
+
+// The library's own comparison copies the text, in a function that may not throw.
+inline bool operator==(const Json& value, const char* text) {
+  return value.is_string() && value.get_ref<const std::string&>() == text;
+}
+
+}  // namespace nybble

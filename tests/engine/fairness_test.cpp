@@ -127,7 +127,7 @@ TEST(Fairness, OthersRunWhileAMaskIsComputed) {
 }
 
 TEST(Fairness, TheCpusPrefixCacheFillsThePlansMemoryBeforeItEvicts) {
-  Engine engine(plan_for_fairness(4, true));
+  Engine engine(plan_for_fairness(32, true));
   for (int round = 0; round < 2; ++round) {
     for (int32_t token = 0; token < 40; ++token) generate(engine, prompt_of(513, token));
   }
