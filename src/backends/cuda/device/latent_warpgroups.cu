@@ -111,6 +111,7 @@ NYBBLE_DEVICE void attend(const AttentionArgs& args, const Queries& queries, uin
     const uint64_t key_rows = swizzled_rows(ring.data() + kHalf * kOwnKeys * 128);
     float4 scores[kOwnKeys / 8];
     ring.wait_until_filled();
+    fence_for_async_units();  // shows wgmma what cp.async wrote
     open_products();
     multiply_shared_async<Sums::kAnew>(scores, query_rows, key_rows);
 #pragma unroll
