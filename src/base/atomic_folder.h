@@ -1,11 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <string_view>
 
 namespace nybble {
 
-// A folder that appears under its name only once it is complete. Until then it is hidden beside that name, and what a
-// killed process left there is cleared by the next. The name must be free, or an empty folder.
+// A folder whose content appears only once it is complete. Its name must be free, or an empty folder, which is filled
+// and not replaced: it may be a mount point or someone's current directory, and it has a mode and a group. The content
+// waits in a hidden folder beside the name or inside that folder. What a killed process left there is cleared by the
+// next.
 class AtomicFolder {
  public:
   explicit AtomicFolder(const std::filesystem::path& target);
@@ -15,10 +18,12 @@ class AtomicFolder {
 
   // Where to write.
   const std::filesystem::path& path() const { return temporary_; }
-  void commit();
+  // Into a folder that exists, entries move one by one. `last` names the one by which readers know that all are there.
+  void commit(std::string_view last);
 
  private:
   void discard() const;
+  void move_entries(std::string_view last);
 
   std::filesystem::path target_;
   std::filesystem::path temporary_;

@@ -60,43 +60,6 @@ std::string read_text_file(const fs::path& path) {
   return text;
 }
 
-AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
-  std::error_code ignored;
-  if (!fs::is_other(path_, ignored)) temporary_ = fmt::format("{}.{}.partial", path_.string(), ::gettid());
-  descriptor_ =
-      ::open((temporary_.empty() ? path_ : temporary_).c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) fail_on("write", path_);
-}
-
-AtomicFile::~AtomicFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-  if (!temporary_.empty()) ::unlink(temporary_.c_str());
-}
-
-void AtomicFile::write(const void* data, size_t size) {
-  for (size_t done = 0; done < size;) {
-    const ssize_t count = ::write(descriptor_, static_cast<const char*>(data) + done, size - done);
-    if (count > 0) done += count;
-    if (count < 0 && errno != EINTR) fail_on("write", path_);
-  }
-}
-
-void AtomicFile::write_at(uint64_t offset, std::span<const uint8_t> bytes) const {
-  for (size_t done = 0; done < bytes.size();) {
-    const ssize_t count = ::pwrite(descriptor_, &bytes[done], bytes.size() - done, offset + done);
-    if (count > 0) done += count;
-    if (count < 0 && errno != EINTR) fail_on("write", path_);
-  }
-}
-
-void AtomicFile::commit() {
-  // A full disk may show no sooner than this.
-  if (!temporary_.empty() && ::fsync(descriptor_) != 0 && errno != EINVAL) fail_on("write", path_);
-  if (::close(std::exchange(descriptor_, -1)) != 0) fail_on("write", path_);
-  if (!temporary_.empty() && ::rename(temporary_.c_str(), path_.c_str()) != 0) fail_on("write", path_);
-  temporary_.clear();
-}
-
 MappedFile::MappedFile(const fs::path& path) : path_(path) {
   const OpenFile file(path);
   struct stat status{};

@@ -15,7 +15,8 @@ std::string read_file(const std::filesystem::path& path);
 // As Python reads a file in text mode with "utf-8-sig": no byte-order mark, and every line ends in "\n".
 std::string read_text_file(const std::filesystem::path& path);
 
-// A file that appears under its name only once it is complete, so that a failed write loses nothing.
+// A file that appears under its name only once it is complete, so that a failed write loses nothing. Links to it,
+// and the owner, mode and attributes of the file that it replaces, stay as they are.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
@@ -30,8 +31,13 @@ class AtomicFile {
   void commit();
 
  private:
+  void flush() const;
+  bool rename_over_target();
+  void copy_into_target();
+
   std::filesystem::path path_;
-  std::filesystem::path temporary_;  // empty when the target is a device or pipe, which is written directly
+  std::filesystem::path target_;     // where its links lead; empty for a device or pipe, which is written directly
+  std::filesystem::path temporary_;  // empty too if the target's folder takes no new file
   int descriptor_ = -1;
 };
 

@@ -2,6 +2,8 @@
 
 #include <dirent.h>
 #include <ftw.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -25,6 +27,20 @@ std::vector<std::string> names_in(const std::filesystem::path& folder) {
   if (const int error = errno; error != 0)
     fail("cannot list {}: {}", folder.string(), std::generic_category().message(error));
   return names;
+}
+
+std::filesystem::path follow_links(const std::filesystem::path& path) {
+  constexpr int kMaxLinks = 40;  // as in Linux
+  std::filesystem::path end = path;
+  std::error_code ignored;
+  for (int links = 0; std::filesystem::is_symlink(end, ignored); ++links) {
+    if (links == kMaxLinks) fail("{} is a loop of symbolic links", path.string());
+    struct statfs system{};
+    if (::statfs(end.parent_path().c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC) break;
+    end = end.parent_path() / std::filesystem::read_symlink(end);
+    if (!end.has_filename()) end = end.parent_path();
+  }
+  return end;
 }
 
 bool remove_tree(const std::filesystem::path& path) noexcept {

@@ -24,10 +24,10 @@ Files files_in(const ScratchFolder& folder) {
   return files;
 }
 
-class Quantize : public testing::TestWithParam<Fault> {};
-
-TEST_P(Quantize, WritesAllOrNothing) {
+void check_all_or_nothing(Fault fault, bool folder_exists) {
   const ScratchFolder folder;
+  if (folder_exists) fs::create_directory(folder.path() / "out");
+  const Files nothing = files_in(folder);
   const std::vector<std::string> arguments = {
       "quantize", "tests/checkpoints/llama-bf16", folder.path() / "out", "-q", "nvfp4", "--threads", "2"};
   ASSERT_EQ(cli::run_command_line(arguments), 0);
@@ -38,6 +38,7 @@ TEST_P(Quantize, WritesAllOrNothing) {
     {
       const Spared spared;
       fs::remove_all(folder.path() / "out");
+      if (folder_exists) fs::create_directory(folder.path() / "out");
       testing::internal::CaptureStderr();
     }
     status = cli::run_command_line(arguments);
@@ -47,16 +48,22 @@ TEST_P(Quantize, WritesAllOrNothing) {
   const auto check = [&](bool met) {
     const Files files = files_in(folder);
     // Only the last line, which says that it is done, can fail after the folder has its name.
-    EXPECT_TRUE(files == whole || (files.empty() && status == 1)) << files.size() << " files, " << log;
+    EXPECT_TRUE(files == whole || (files == nothing && status == 1)) << files.size() << " files, " << log;
     EXPECT_TRUE(met || status == 0) << log;
-    const char* cause =
-        GetParam() == Fault::kFullDisk ? "No space left" : (GetParam() == Fault::kRead ? "llama-bf16" : "memory");
+    const char* cause = fault == Fault::kFullDisk ? "No space left" : (fault == Fault::kRead ? "llama-bf16" : "memory");
     if (status != 0) {
-      EXPECT_THAT(log, testing::ContainsRegex(fmt::format("^(Quantizing[^\n]*\n)*error: [^\n]*{}[^\n]*\n$", cause)));
+      EXPECT_THAT(log, testing::ContainsRegex(
+                           fmt::format("^((Quantizing|note: not copied)[^\n]*\n)*error: [^\n]*{}[^\n]*\n$", cause)));
     }
   };
-  EXPECT_GT(sweep(GetParam(), 150, trial, check), 20);
+  EXPECT_GT(sweep(fault, 150, trial, check), 20);
 }
+
+class Quantize : public testing::TestWithParam<Fault> {};
+
+TEST_P(Quantize, WritesAllOrNothing) { check_all_or_nothing(GetParam(), false); }
+
+TEST(QuantizeIntoAFolder, WritesAllOrNothingOnAFullDisk) { check_all_or_nothing(Fault::kFullDisk, true); }
 
 constexpr std::array kFaultNames = {"NoMemory", "BadReads", "AFullDisk"};
 INSTANTIATE_TEST_SUITE_P(Under, Quantize, testing::Values(Fault::kAllocation, Fault::kRead, Fault::kFullDisk),

@@ -96,3 +96,38 @@ def test_a_limit_on_the_size_of_files_is_an_error_and_no_signal(nybble, tmp_path
     command = [nybble.path, "quantize", CHECKPOINTS / "llama-bf16", tmp_path / "out", "-q", "int8"]
     done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, []) and "File too large" in done.stderr
+
+
+def test_quantize_fills_a_mount_point_or_leaves_it_empty(disk):
+    (disk.outside / "lost+found").mkdir()
+    quantize = ["quantize", CHECKPOINTS / "llama-bf16", disk.inside, "-q", "int8"]
+    with (disk.outside / "lost+found/filler").open("wb", buffering=0) as file:
+        file.write(bytes(2 * MEGABYTE - 100_000))
+    assert "No space left on device" in disk.error(*quantize)
+    assert [file.name for file in disk.outside.iterdir()] == ["lost+found"]
+    (disk.outside / "lost+found/filler").unlink()
+    disk(*quantize)
+    assert disk.json("explain", disk.inside)["layers"]
+
+
+def test_a_file_with_two_names_is_whole_after_a_full_disk(disk):
+    """Its new content fits once, beside it, but not a second time."""
+    (disk.outside / "logits.npy").write_text("old")
+    (disk.outside / "other.npy").hardlink_to(disk.outside / "logits.npy")
+    disk.fill(but=80_000)
+    score = ["score", CHECKPOINTS / "llama-bf16", "--ids", "/dev/stdin", "--logits", disk.inside / "logits.npy"]
+    assert "No space left on device" in disk.error(*score, stdin=str([5] * 100))
+    assert (disk.outside / "other.npy").read_text() == "old"
+
+
+def test_a_file_that_is_a_mount_point_is_written(disk, nybble, tmp_path_factory):
+    """As in a container that is given one file of its host."""
+    folder = tmp_path_factory.mktemp("bound")
+    for name in ["host.npy", "guest.npy"]:
+        (folder / name).write_text("old")
+    script = 'mount --bind host.npy guest.npy && exec "$@"'
+    score = [nybble.path, "score", CHECKPOINTS / "llama-bf16", "--ids", "/dev/stdin", "--logits", "guest.npy"]
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *score]
+    subprocess.run(command, cwd=folder, input=b"[1, 2]", check=True)
+    assert (folder / "host.npy").read_bytes().startswith(b"\x93NUMPY")
+    assert sorted(file.name for file in folder.iterdir()) == ["guest.npy", "host.npy"]

@@ -113,3 +113,47 @@ def test_a_weight_that_is_not_finite_is_named(nybble, tmp_path):
     done = nybble("quantize", copy.save(), tmp_path / "out", "-q", "mxfp4", status=1)
     assert done.stderr.endswith("error: tensor model.layers.1.mlp.up_proj.weight is not finite\n")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("how", ["name", "link", "current"])
+def test_a_folder_that_exists_is_filled_and_not_replaced(nybble, tmp_path, how):
+    (out := tmp_path / "out").mkdir()
+    out.chmod(0o2750)
+    (tmp_path / "link").symlink_to("out")
+    before = out.stat()
+    target = {"name": out, "link": "../link/", "current": "."}[how]
+    subprocess.run([nybble.path, "quantize", LLAMA, target, "-q", "int8"], cwd=out, check=True)
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert (tmp_path / "link").is_symlink() and not list(out.glob(".*"))
+    assert nybble.json("explain", out)["layers"]
+
+
+def test_a_link_to_a_folder_that_is_yet_to_be_made_stays(nybble, tmp_path):
+    (tmp_path / "link").symlink_to("disk/out/")
+    nybble("quantize", LLAMA, tmp_path / "link", "-q", "int8")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "disk/out/config.json").exists()
+
+
+def test_only_a_models_files_are_copied(nybble, tmp_path):
+    copy = Copy("llama-bf16", tmp_path)
+    copy.config["auto_map"] = {"AutoModel": "modeling_x.Model"}
+    names = (
+        "tokenizer.json vocab.json merges.txt tiktoken.model generation_config.json chat_template.jinja README.md "
+        "LICENSE LICENSE-MODEL License.txt NOTICE USE_POLICY.md preprocessor_config.json tools_x.py layers_x.py "
+        "additional_chat_templates/tools.jinja"
+    )
+    wanted = dict.fromkeys(names.split(), "")
+    wanted["tokenizer_config.json"] = json.dumps({"auto_map": {"AutoTokenizer": ["tokenization_x.Slow", None]}})
+    wanted["tokenization_x.py"] = "import os\nfrom .tools_x import f\n"
+    wanted["modeling_x.py"] = "from . import layers_x, tools_x\n"
+    private = ".env .env.local .netrc .x.jinja id_rsa keys.json train.py train.jsonl licensed_users.txt license.key"
+    source = copy.save()
+    (source / "additional_chat_templates").mkdir()
+    for name, text in (wanted | dict.fromkeys([*private.split(), "additional_chat_templates/.env"], "secret")).items():
+        (source / name).write_text(text)
+    (source / "COPYING").symlink_to(".env")
+
+    done = nybble("quantize", source, out := tmp_path / "out", "-q", "int8")
+    written = {str(file.relative_to(out)) for file in out.rglob("*") if file.is_file()}
+    assert written == {*wanted, "config.json", "model.safetensors"}
+    assert "note: not copied, since they are not known to be a model's files: COPYING, " in done.stderr

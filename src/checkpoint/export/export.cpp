@@ -1,14 +1,15 @@
 #include "checkpoint/export/export.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/atomic_folder.h"
 #include "base/error.h"
-#include "base/folders.h"
 #include "base/json_value.h"
+#include "base/log.h"
 #include "base/progress.h"
+#include "base/strings.h"
 #include "base/thread_pool.h"
+#include "checkpoint/export/companions.h"
 #include "checkpoint/export/safetensors_writer.h"
 
 namespace nybble {
@@ -22,20 +23,13 @@ void write_json(const fs::path& path, const Json& document) {
   file.commit();
 }
 
-// The tokenizer, templates, licence and the like: everything but weights, in whichever format, and the config.
-void copy_companions(const fs::path& source, const fs::path& target) {
-  constexpr std::array kLeftOut = {".safetensors", ".index.json", ".bin",  ".pt", ".pth",
-                                   ".ckpt",        ".gguf",       ".onnx", ".h5", ".msgpack"};
-  for (const fs::path folder : {".", "additional_chat_templates"}) {
-    if (!fs::is_directory(source / folder)) continue;
-    fs::create_directories(target / folder);
-    for (const std::string& name : names_in(source / folder)) {
-      const fs::path path = source / folder / name;
-      const bool left_out = name == "config.json" ||
-                            std::ranges::any_of(kLeftOut, [&](const char* ending) { return name.ends_with(ending); });
-      if (fs::is_regular_file(path) && !left_out) fs::copy_file(path, target / folder / name);
-    }
-  }
+void note_files_left_behind(std::vector<std::string> names) {
+  constexpr size_t kShown = 5;
+  const size_t count = names.size();
+  if (count == 0) return;
+  names.resize(std::min(count, kShown));
+  notice("not copied, since they are not known to be a model's files: {}{}", join(names),
+         count > kShown ? fmt::format(" and {} more", count - kShown) : "");
 }
 
 std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
@@ -145,18 +139,19 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   }
   const std::vector<std::string> left_as_floats = float_modules(shards, modules);
   AtomicFolder folder(target);
+  std::vector<std::string> left_behind = copy_companions(source, folder.path());
   Exporter exporter(modules, threads, source_bytes, interrupted);
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string suffix = shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", i + 1, shards.size());
     exporter.write_shard(shards[i], folder.path() / fmt::format("model{}.safetensors", suffix));
   }
   if (shards.size() > 1) write_json(folder.path() / "model.safetensors.index.json", exporter.index());
-  copy_companions(source, folder.path());
   // Last, so that what a killed run leaves behind is no checkpoint.
   Json changed = config.json();
   changed["quantization_config"] = spell_config(modules, left_as_floats);
   write_json(folder.path() / "config.json", changed);
-  folder.commit();
+  folder.commit("config.json");
+  note_files_left_behind(std::move(left_behind));
   return exporter.written_bytes();
 }
 
