@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/terminal.h"
+
 namespace nybble {
 
 std::string ascii_lower(std::string_view text) {
@@ -38,20 +40,7 @@ std::string join(const std::vector<std::string>& items, std::string_view separat
   return joined;
 }
 
-std::string escape_controls(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (c == '\n') {
-      escaped += "\\n";
-    } else if (byte < 0x20 || byte == 0x7F) {
-      escaped += fmt::format("\\x{:02x}", byte);
-    } else {
-      escaped += c;
-    }
-  }
-  return escaped;
-}
+std::string escape_controls(std::string_view text) { return escape_for_terminal(text, ""); }
 
 std::string format_bytes(uint64_t bytes) {
   constexpr std::array kUnits = {"B", "kB", "MB", "GB", "TB", "PB", "EB"};

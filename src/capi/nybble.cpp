@@ -4,6 +4,7 @@
 
 #include "base/json_value.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "embed/hosted_engine.h"
 #include "flags/usage_error.h"
 
@@ -42,12 +43,21 @@ nybble_status status_of(const std::exception_ptr& failure) {
   }
 }
 
+// A message may quote a checkpoint or a request, and callers print it as it is.
+void keep_error(const char* message) {
+  try {
+    std::snprintf(last_error.data(), last_error.size(), "%s", escape_controls(message).c_str());
+  } catch (const std::bad_alloc&) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", cause_of(std::current_exception()));
+  }
+}
+
 nybble_status guarded(FunctionRef<nybble_status()> work) {
   try {
     return work();
   } catch (const std::exception&) {
     const std::exception_ptr failure = std::current_exception();
-    std::snprintf(last_error.data(), last_error.size(), "%s", cause_of(failure));
+    keep_error(cause_of(failure));
     return status_of(failure);
   }
 }

@@ -13,7 +13,7 @@ namespace nybble::cli {
 
 using flags::ModelOptions;
 
-// Writes to standard output at once, and fails if that cannot be done.
+// Writes to standard output at once, and fails if that cannot be done. A terminal gets control characters as text.
 void print(std::string_view text);
 
 // A follower that the leader has started, with the words INDEX and COUNT.

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/stopwatch.h"
+#include "base/terminal.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
 #include "engine/generation_config.h"
@@ -55,7 +56,8 @@ class ReplyPrinter {
   void show(const ReplyText& text) {
     if (!text.reasoning.empty()) {
       // Each piece restores the terminal, since Ctrl-C may come at any time.
-      fmt::print(stderr, "{}{}{}", dim_ ? "\033[2m" : "", text.reasoning, dim_ ? "\033[0m" : "");
+      fmt::print(stderr, "{}{}{}", dim_ ? "\033[2m" : "",
+                 terminal_ ? escape_for_terminal(text.reasoning) : text.reasoning, dim_ ? "\033[0m" : "");
       inside_line_ = !text.reasoning.ends_with('\n');
     }
     if (text.answer.empty()) return;
@@ -71,7 +73,8 @@ class ReplyPrinter {
   const std::string& answer() const { return answer_; }
 
  private:
-  bool dim_ = ::isatty(STDERR_FILENO) != 0 && environment_variable("NO_COLOR").value_or("").empty();
+  bool terminal_ = ::isatty(STDERR_FILENO) != 0;
+  bool dim_ = terminal_ && environment_variable("NO_COLOR").value_or("").empty();
   bool inside_line_ = false;
   std::string answer_;
 };

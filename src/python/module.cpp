@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "bindings.h"
 #include "flags/usage_error.h"
 #include "ops/device_error.h"
@@ -18,8 +19,10 @@ NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param):
       nb::steal(PyErr_NewException("nybble._native.RequestFailed", PyExc_RuntimeError, nullptr));
   module.attr("RequestFailed") = request_failed;
   const auto translate = [](const std::exception_ptr& failure, void* failed_type) {
-    // A message may quote half a character.
-    const auto raise = [](PyObject* type, const std::exception& error) { PyErr_Format(type, "%s", error.what()); };
+    // A message may quote a checkpoint or a request, and Python prints it as it is.
+    const auto raise = [](PyObject* type, const std::exception& error) {
+      PyErr_SetString(type, nybble::escape_controls(error.what()).c_str());
+    };
     try {
       std::rethrow_exception(failure);
     } catch (const nybble::flags::UsageError& error) {
