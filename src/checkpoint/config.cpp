@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/json_value.h"
 #include "base/strings.h"
+#include "checkpoint/overrides.h"
 
 namespace nybble {
 
@@ -15,9 +16,9 @@ Setting load_config(const std::filesystem::path& folder, const std::string& over
   Json config = parse_json(read_file(path), path);
   if (!config.is_object()) fail("{} must hold a JSON object", path);
   if (!overrides.empty()) {
-    const Json changes = parse_json(overrides, "--hf-overrides");
+    Json changes = parse_json(overrides, "--hf-overrides");
     if (!changes.is_object()) fail("--hf-overrides must be a JSON object");
-    config.merge_patch(changes);
+    apply_overrides(config, std::move(changes));
   }
   return {std::move(config), path};
 }
@@ -42,7 +43,8 @@ bool is_one_of(const Setting& setting, const std::vector<std::string>& these, co
   const std::string keyword = setting.keyword();
   if (std::ranges::count(these, keyword) > 0) return true;
   if (std::ranges::count(others, keyword) > 0) return false;
-  setting.reject(fmt::format("is '{}', not one of {}, {}", keyword, join(these), join(others)));
+  setting.reject(
+      fmt::format("is '{}', not one of {}{}{}", keyword, join(these), others.empty() ? "" : ", ", join(others)));
 }
 
 void require_keyword(const Setting& setting, const std::string& only) {

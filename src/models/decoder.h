@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/checkpoint.h"
+#include "models/config_check.h"
 #include "models/gated_mlp.h"
 #include "models/rope.h"
 
@@ -24,6 +25,7 @@ struct DecoderStyle {
   float norm_offset = 0;  // added to the weights of every norm
   std::string wrapper;    // the module that holds the language model, where towers stand beside it
   bool bare = false;      // its modules have no parent
+  ConfigRules rules;
 };
 
 struct AttentionStyle {
@@ -57,11 +59,17 @@ class Decoder {
  public:
   explicit Decoder(const Blueprint& blueprint, const DecoderStyle& style = {});
 
-  // That of the language model.
+  // That of the language model, over the family's defaults.
   const Setting& config() const { return config_; }
   int layers() const { return layers_; }
   // An entry of a list with one for each layer; absent if the list is.
   Setting of_layer(const Setting& list, int layer) const;
+  // Whether layer_types gives the layer a sliding window; nothing if there is no such list.
+  std::optional<bool> slides(int layer) const;
+  // sliding_window, which a layer that slides cannot do without.
+  int window() const;
+  // For a family that has no windows. `other_types` are the kinds of layer that it does have.
+  void require_full_attention(const std::vector<std::string>& other_types = {}) const;
 
   Gating silu() const;
   Gating clamped_swiglu() const;
@@ -87,6 +95,7 @@ class Decoder {
   Part with_bias(const Module& module, ModuleWeights weights, bool biased);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
   SplitMatrix add_table(const Module& table);
+  int mtp_layers() const;
   void leave_unread_what_is_not_text();
 
   Checkpoint& checkpoint_;
@@ -94,6 +103,7 @@ class Decoder {
   Stack* stack_;
   bool with_mtp_;
   DecoderStyle style_;
+  Setting defaults_;
   Setting config_;
   std::string body_;  // the start of the names of the table, the layers and the final norm
   std::string layers_name_;

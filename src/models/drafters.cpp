@@ -16,8 +16,22 @@ std::vector<int> eagle_taps(const Setting& config, int layers) {
   constexpr const char* kKey = "eagle_aux_hidden_state_layer_ids";
   std::vector<int> taps;
   for (const Setting& layer : (config[kKey] | config["eagle_config"][kKey]).items()) taps.push_back(layer.as<int>());
+  // vLLM also takes these two lists, of which the first counts outputs.
+  if (taps.empty()) {
+    for (const Setting& layer : config["target_layer_ids"].items())
+      taps.push_back(std::min(layer.as<int>(), 1 << 20) + 1);
+  }
+  if (taps.empty()) {
+    for (const Setting& layer : config["eagle_config"]["layer_ids"].items()) taps.push_back(layer.as<int>());
+  }
   if (taps.empty()) taps = {2, layers / 2, layers - 3};
   if (taps.size() > 64) config[kKey].reject("lists more than 64 layers");
+  if (const Setting count = config["num_aux_hidden_states"] | config["num_aux_layers"];
+      count && count.as<int>() != std::ssize(taps))
+    count.reject(fmt::format("must be the {} layers that the drafter reads", taps.size()));
+  if (const Setting reads = config["eagle_config"]["use_aux_hidden_state"]; !reads.value_or(true))
+    reads.reject("is false; only drafters that read hidden states from inside the model are supported");
+  refuse_unknown_model_keys(config["eagle_config"]);
   for (int& tap : taps) {
     if (tap < 0 || tap > layers)
       fail("the drafter reads the input of layer {}, but the model has {} layers", tap, layers);
@@ -58,14 +72,18 @@ bool is_eagle3(const Setting& config) {
 void describe_eagle3(const Blueprint& blueprint) {
   const Setting config = text_config(blueprint.checkpoint.config());
   const bool is_qwen = config["model_type"] && is_one_of(config["model_type"], {"qwen3"}, {"llama"});
-  Decoder decoder(blueprint, {.head_dim = is_qwen ? 128 : 0, .bare = true});
+  const ConfigRules rules = {is_qwen ? R"({"max_position_embeddings": 32768, "sliding_window": 4096})" : "{}",
+                             "attention_bias, mlp_bias", is_qwen ? R"({"qk_norm": [true]})" : "{}"};
+  Decoder decoder(blueprint, {.head_dim = is_qwen ? 128 : 0, .bare = true, .rules = rules});
   const bool bias = config["attention_bias"].value_or(false);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
-    const bool slides = decoder.of_layer(config["layer_types"], layer).keyword() == "sliding_attention";
+    const bool slides = decoder.slides(layer).value_or(is_qwen && config["use_sliding_window"].value_or(false) &&
+                                                       !is_null_in(config, "sliding_window") &&
+                                                       layer >= config["max_window_layers"].value_or(28));
     decoder.add_self_attention(layer, {.qkv_bias = bias,
                                        .output_bias = bias,
                                        .head_norms = is_qwen,
-                                       .window = slides ? read_size(config["sliding_window"]) : 0,
+                                       .window = slides ? decoder.window() : 0,
                                        .reads_joined = layer == 0});
     decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]),
                           {decoder.silu(), config["mlp_bias"].value_or(false)});
@@ -87,7 +105,7 @@ void Decoder::finish_eagle() {
   const auto norm = [&](const std::string& module, int size) { return model_.add_norm(read_norm(module, size)); };
 
   Conditioning& how = stack_->conditioning.emplace(Conditioning{&main});
-  if (outer["norm_before_fc"].value_or(false)) {
+  if ((outer["eagle_config"]["norm_before_fc"] | outer["norm_before_fc"]).value_or(false)) {
     how.feature_norms = {norm("input_norm", main.feature_columns())};
   } else if (outer["fc_norm"].value_or(false)) {
     for (size_t i = 0; i < main.taps.size(); ++i)
@@ -111,7 +129,7 @@ void Decoder::finish_eagle() {
 
 // Its head has a norm of its own, so it cannot be the main stack's kernel even where it has the same weights.
 void Decoder::add_mtp(FunctionRef<void(int)> add_layer) {
-  if (!with_mtp_ || config()["num_nextn_predict_layers"].value_or(0) < 1) return;
+  if (!with_mtp_ || mtp_layers() < 1) return;
   Stack& main = model_.main;
   const int hidden = main.hidden_size;
   const auto name = [&](const char* module) { return name_in(layers(), module); };

@@ -61,6 +61,8 @@ Gating Decoder::silu() const {
 }
 
 Gating Decoder::clamped_swiglu() const {
+  // Their configs call it silu too.
+  if (config()["hidden_act"]) is_one_of(config()["hidden_act"], {"silu", "swish", "swiglu", "swigluoai"}, {});
   return {read_positive(config()["swiglu_alpha"], 1.702F), read_positive(config()["swiglu_limit"], 7), 1};
 }
 

@@ -188,7 +188,9 @@ void Decoder::add_latent_attention(int layer) {
                     .plain = read_width(config()["qk_nope_head_dim"]),
                     .rotary = read_width(config()["qk_rope_head_dim"]),
                     .value = read_width(config()["v_head_dim"]),
-                    .interleaved = config()["rope_interleave"].value_or(true)};
+                    .interleaved = is_not_turned_off(config(), "rope_interleave")};
+  if (2 * std::ssize(rope_.rope.frequencies) != shape.rotary)
+    config()["qk_rope_head_dim"].reject("channels all rotate in latent attention, so partial_rotary_factor must be 1");
   const std::string name = name_in(layer, "self_attn");
   const int hidden = stack_->hidden_size;
   const bool biased = config()["attention_bias"].value_or(false);

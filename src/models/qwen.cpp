@@ -7,20 +7,28 @@
 namespace nybble {
 namespace {
 
+constexpr const char* kDefaults = R"({"max_position_embeddings": 32768, "sliding_window": 4096})";
+constexpr const char* kOmniDefaults =
+    R"({"max_position_embeddings": 32768, "sliding_window": 32768, "rope_theta": 1000000})";
+// Whatever attention_bias says, Qwen2 has biases on q, k and v alone.
+constexpr const char* kQwen2Fixed = R"({"attention_bias": [true, false], "qkv_bias": [true]})";
+constexpr const char* kQwen3Fixed = R"({"qk_norm": [true], "use_qk_norm": [true]})";
+
 // Published configs name a window that they do not use.
-int window_of(const Decoder& decoder, int layer, int first_sliding) {
-  const Setting& config = decoder.config();
-  if (!config["use_sliding_window"].value_or(false) || !config["sliding_window"]) return 0;
-  const Setting type = decoder.of_layer(config["layer_types"], layer);
-  const bool slides = type ? type.keyword() == "sliding_attention" : layer >= first_sliding;
-  return slides ? read_size(config["sliding_window"]) : 0;
+bool has_window(const Setting& config) {
+  return config["use_sliding_window"].value_or(false) && !is_null_in(config, "sliding_window");
 }
 
 void describe_dense(Decoder decoder, AttentionStyle style) {
+  const Setting& config = decoder.config();
   for (int layer = 0; layer < decoder.layers(); ++layer) {
-    style.window = window_of(decoder, layer, decoder.config()["max_window_layers"].value_or(28));
+    const bool slides =
+        decoder.slides(layer).value_or(has_window(config) && layer >= config["max_window_layers"].value_or(28));
+    if (slides && !config["use_sliding_window"].value_or(false))
+      config["layer_types"].reject("has sliding_attention, but use_sliding_window is not true");
+    style.window = slides ? decoder.window() : 0;
     decoder.add_self_attention(layer, style);
-    decoder.add_gated_mlp(layer, read_size(decoder.config()["intermediate_size"]), {decoder.silu()});
+    decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), {decoder.silu()});
   }
   decoder.finish();
 }
@@ -32,19 +40,23 @@ AttentionStyle qwen3_attention(const Setting& config) {
 
 }  // namespace
 
-void describe_qwen2(const Blueprint& blueprint) { describe_dense(Decoder(blueprint), {.qkv_bias = true}); }
+void describe_qwen2(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.rules = {.defaults = kDefaults, .fixed = kQwen2Fixed}}), {.qkv_bias = true});
+}
 
 // For text, its three kinds of position are all the token's index, which is plain RoPE.
 void describe_qwen2_5_omni(const Blueprint& blueprint) {
-  describe_dense(Decoder(blueprint, {.wrapper = "thinker"}), {.qkv_bias = true});
+  describe_dense(Decoder(blueprint, {.wrapper = "thinker", .rules = {.defaults = kOmniDefaults, .fixed = kQwen2Fixed}}),
+                 {.qkv_bias = true});
 }
 
 void describe_qwen3(const Blueprint& blueprint) {
-  describe_dense(Decoder(blueprint, {.head_dim = 128}), qwen3_attention(blueprint.checkpoint.config()));
+  describe_dense(Decoder(blueprint, {.head_dim = 128, .rules = {kDefaults, "attention_bias", kQwen3Fixed}}),
+                 qwen3_attention(blueprint.checkpoint.config()));
 }
 
 void describe_qwen3_moe(const Blueprint& blueprint) {
-  Decoder decoder(blueprint);
+  Decoder decoder(blueprint, {.rules = {kDefaults, "attention_bias, norm_topk_prob", kQwen3Fixed}});
   const Setting& config = decoder.config();
   AttentionStyle attention = qwen3_attention(config);
   MixtureStyle mixture{
@@ -52,7 +64,9 @@ void describe_qwen3_moe(const Blueprint& blueprint) {
   mixture.routing.renormalizes = config["norm_topk_prob"].value_or(false);
   const std::vector<Setting> dense_layers = config["mlp_only_layers"].items();
   for (int layer = 0; layer < decoder.layers(); ++layer) {
-    attention.window = window_of(decoder, layer, 0);
+    if (decoder.slides(layer).value_or(has_window(config)) != has_window(config))
+      config["layer_types"].reject("must follow use_sliding_window, which holds for every layer of this family");
+    attention.window = has_window(config) ? decoder.window() : 0;
     decoder.add_self_attention(layer, attention);
     if (std::ranges::count(dense_layers, layer, &Setting::as<int>) > 0 ||
         (layer + 1) % read_size(config["decoder_sparse_step"], 1) != 0) {

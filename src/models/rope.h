@@ -11,7 +11,7 @@ struct RopeConfig {
   int max_context = 0;     // YaRN may stretch it past max_position_embeddings
 };
 
-// Plain, linear, llama3 or YaRN, as transformers 4 or 5 spells it.
-RopeConfig read_rope(const Setting& config, int head_dim);
+// Plain, linear, llama3 or YaRN, as transformers 4 or 5 spells it. `defaults` are the family's.
+RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim);
 
 }  // namespace nybble

@@ -116,19 +116,22 @@ FAMILIES = {
 
 
 def build(family):
-    """In fp32, with values that bf16 holds and that let every tensor show in the logits."""
     name, settings = FAMILIES[family]
     kind = getattr(tf, name)
+    return from_config(kind, kind.config_class(**copy.deepcopy(settings), tie_word_embeddings=False))
+
+
+def from_config(kind, config, embedding_size=1):
+    """In fp32, with values that bf16 holds and that let every tensor show in the logits."""
     torch.manual_seed(0)
-    config = kind.config_class(**copy.deepcopy(settings), tie_word_embeddings=False)
     model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
         if "norm" in key:
-            tensor.normal_(0 if family == "minimax" else 1, 0.2)
+            tensor.normal_(0 if "MiniMax" in kind.__name__ else 1, 0.2)
         elif tensor.ndim == 1 or key.endswith("bias"):
             tensor.normal_(0, 1 if key.endswith("sinks") else 0.1)
         else:
-            tensor.normal_(0, 1 if "embed" in key else tensor.shape[-1] ** -0.5)
+            tensor.normal_(0, embedding_size if "embed" in key else tensor.shape[-1] ** -0.5)
         tensor.copy_(tensor.bfloat16())
     return model
 

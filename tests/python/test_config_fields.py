@@ -1,0 +1,400 @@
+"""Every field of transformers' config classes is applied, harmless or refused by name.
+
+The fields are listed from the classes themselves, so a new one fails here until it has a verdict.
+"""
+
+import copy
+import dataclasses
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+import tiny_models
+import transformers as tf
+from program import EXACT, LONG_IDS, ROOT, distances
+from tiny_models import COMMON, FAMILIES, HEADS, YARN
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
+
+IDS = LONG_IDS[:40]
+DENSE = COMMON | HEADS | {"intermediate_size": 96}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+LAYERED_WINDOW = WINDOW | {"max_window_layers": 1}
+OMNI = FAMILIES["omni"]
+MODELS = {
+    "llama": ("LlamaForCausalLM", DENSE),
+    "qwen2": ("Qwen2ForCausalLM", DENSE | LAYERED_WINDOW),
+    "qwen3": ("Qwen3ForCausalLM", DENSE | LAYERED_WINDOW),
+    "qwen3-moe": ("Qwen3MoeForCausalLM", tiny_models.QWEN | WINDOW),
+    "omni": (OMNI[0], OMNI[1] | {"text_config": OMNI[1]["text_config"] | LAYERED_WINDOW}),
+    "deepseek": ("DeepseekV3ForCausalLM", tiny_models.LATENT | {"n_routed_experts": 16}),
+    **{family: FAMILIES[family] for family in ["gpt-oss", "kimi", "minimax"]},
+}
+
+# These decide the shapes of tensors, and the small models have other values than the classes' defaults.
+SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+    moe_intermediate_size num_experts num_local_experts n_routed_experts kv_lora_rank q_lora_rank qk_rope_head_dim
+    qk_nope_head_dim v_head_dim dense_intermediate_size shared_intermediate_size index_n_heads index_head_dim"""
+# A value that changes transformers' logits, or a function from the old value to one.
+APPLIED = {
+    "rms_norm_eps": 1e-4,
+    "tie_word_embeddings": True,
+    "attention_bias": lambda old: not old,
+    "mlp_bias": True,
+    "rope_parameters": lambda old: old | {"rope_theta": 777.0},
+    "use_sliding_window": False,
+    "sliding_window": 5,
+    "max_window_layers": 0,
+    "layer_types": lambda old: old[::-1],
+    "mlp_layer_types": lambda old: old[::-1],
+    "decoder_sparse_step": 2,
+    "mlp_only_layers": [0],
+    "first_k_dense_replace": 0,
+    "num_experts_per_tok": 1,
+    "norm_topk_prob": lambda old: not old,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.3,
+    "n_group": lambda old: 2 if old == 1 else 8,
+    "topk_group": 1,
+    "rope_interleave": False,
+    "swiglu_alpha": 1.1,
+    "swiglu_limit": 0.5,
+    "index_block_size": 4,
+    "index_topk_blocks": 2,
+    "index_local_blocks": 2,
+}
+REFUSED = {"hidden_act": "gelu", "is_encoder_decoder": True, "architectures": ["LlamaForSequenceClassification"]}
+# Values that change nothing in transformers' logits for text.
+HARMLESS = {
+    "transformers_version": "9.9",
+    "output_hidden_states": True,
+    "return_dict": True,
+    "dtype": "float16",
+    "chunk_size_feed_forward": 4,
+    "id2label": {"0": "a", "1": "b"},
+    "label2id": {"a": 0, "b": 1},
+    "problem_type": "regression",
+    "initializer_range": 0.5,
+    "use_cache": False,
+    "pretraining_tp": 2,
+    "attention_dropout": 0.5,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+    "router_jitter_noise": 0.5,
+    "rotary_dim": 8,
+    "max_position_embeddings": 512,  # it is the context, and YaRN's default; see below
+    "num_mtp_layers": 0,  # test_speculation.py has the layer that it declares
+    "num_nextn_predict_layers": 0,
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
+}
+# What a config with towers has beside its text_config.
+OF_TOWERS = """text_config thinker_config vision_config audio_config talker_config token2wav_config enable_audio_output
+    projection_hidden_size projection_layer_norm_eps projector_hidden_size position_id_per_seconds seconds_per_chunk
+    image_token_id video_token_id audio_token_id image_token_index video_token_index audio_token_index user_token_id
+    vision_start_token_id vision_end_token_id audio_start_token_id audio_end_token_id"""
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ROPES = [
+    {"rope_type": "default", "mrope_section": [4, 6, 6]},
+    {"rope_type": "linear", "factor": 3.0, "mscale_all_dim": 0.8},
+    LLAMA3,
+    LLAMA3 | {"original_max_position_embeddings": 32, "low_freq_factor": 2.0},
+    YARN,
+    {"rope_type": "yarn", "factor": 4.0},
+    YARN | {"factor": None},
+    YARN | {"attention_factor": 0.8, "mscale": 2.0, "mscale_all_dim": 1.0},
+    YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
+    YARN | {"mscale": 2.0, "truncate": None},
+    YARN | {"mscale_all_dim": 2.0, "attn_factor": 0.9},
+    YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+]
+REFUSED_ROPES = {"dynamic": [], "longrope": ["short_factor", "long_factor"], "proportional": []}
+
+
+def fields_of(kind):
+    return {field.name for field in dataclasses.fields(kind)} | {*kind.attribute_map, *kind.attribute_map.values()}
+
+
+def text_of(config):
+    return config.get("text_config", config)
+
+
+def class_of(family):
+    return getattr(tf, MODELS[family][0])
+
+
+@cache
+def saved_config(family):
+    config = class_of(family).config_class(**copy.deepcopy(MODELS[family][1]), tie_word_embeddings=False)
+    return json.loads(config.to_json_string(use_diff=False)) | {"architectures": [MODELS[family][0]]}
+
+
+def config_with(family, changes=None, without=()):
+    config = copy.deepcopy(saved_config(family))
+    text_of(config).update(changes or {})
+    if "tie_word_embeddings" in (changes or {}):
+        config["tie_word_embeddings"] = changes["tie_word_embeddings"]
+    for key in without:
+        text_of(config).pop(key, None)
+    return config
+
+
+def text_fields(family):
+    return fields_of(type(class_of(family).config_class.from_dict(config_with(family)).get_text_config()))
+
+
+class Oracle:
+    """Has transformers make a model for a config.json, and runs it beside us."""
+
+    def __init__(self, nybble, folder):
+        self.nybble, self.folder = nybble, folder
+
+    def agree(self, family, config, note=None):
+        kind = class_of(family)
+        # Small embeddings let the norms' epsilon show.
+        model = tiny_models.from_config(kind, kind.config_class.from_dict(copy.deepcopy(config)), embedding_size=0.01)
+        tiny_models.save(model, self.folder)
+        expected = tiny_models.logits_of(model, IDS)
+        assert distances(self.logits(config), expected).max() < 1e-4, note
+        return expected
+
+    def logits(self, config, *flags):
+        (self.folder / "config.json").write_text(json.dumps(config))
+        return self.nybble.logits(self.folder, IDS, *EXACT, "--threads", 1, *flags)
+
+    def explain(self, config, *flags, run=None):
+        (self.folder / "config.json").write_text(json.dumps(config))
+        return (run or self.nybble.json)("explain", self.folder, "--load-format", "dummy", "--platform", "h100", *flags)
+
+    def error(self, config, *flags):
+        return self.explain(config, *flags, run=self.nybble.error)
+
+
+@pytest.fixture
+def oracle(nybble, tmp_path):
+    return Oracle(nybble, tmp_path)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_every_field_has_a_verdict(family):
+    judged = {*SIZES.split(), *APPLIED, *REFUSED, *HARMLESS}
+    assert text_fields(family) <= judged
+    assert fields_of(class_of(family).config_class) | fields_of(tf.Qwen2_5OmniConfig) <= judged | {*OF_TOWERS.split()}
+
+
+def test_every_kind_and_parameter_of_rope_has_a_verdict():
+    assert set(ROPE_INIT_FUNCTIONS) <= {*REFUSED_ROPES, *(rope["rope_type"] for rope in ROPES)}
+    tried = {key for keys in [*ROPES, *REFUSED_ROPES.values()] for key in keys}
+    assert set(RopeParameters.__annotations__) <= tried | {"partial_rotary_factor"}  # which MiniMax's model has
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_fields_are_applied_harmless_or_refused(oracle, family):
+    fields = text_fields(family)
+    plain = oracle.agree(family, config_with(family))
+    harmless = {key: value for key, value in HARMLESS.items() if key in fields}
+    assert np.array_equal(oracle.agree(family, config_with(family, harmless)), plain)
+    for key in sorted(fields & {*REFUSED}):
+        assert key in oracle.error(
+            config_with(family) | {key: REFUSED[key]}
+            if key == "architectures"
+            else config_with(family, {key: REFUSED[key]})
+        )
+    # Kimi's language model is DeepSeek's class.
+    for key in sorted(fields & {*APPLIED}) if family != "kimi" else ["tie_word_embeddings", "rms_norm_eps"]:
+        value = APPLIED[key](text_of(saved_config(family))[key]) if callable(APPLIED[key]) else APPLIED[key]
+        derived = ["layer_types"] if key in ("use_sliding_window", "max_window_layers") else []
+        changed = oracle.agree(family, config_with(family, {key: value}, derived), key)
+        assert distances(changed, plain).max() > 1e-3, key
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
+    needed = ["num_experts_per_tok", "first_k_dense_replace", "use_sliding_window", "max_window_layers"]
+    absent = {*APPLIED, *HARMLESS, "hidden_act"} - {*needed, "pad_token_id"}
+    absent -= {"omni": {"rope_parameters"}, "kimi": {"n_group", "topk_group"}}.get(family, set())
+    config = config_with(family, without=absent)
+    text_of(config).get("rope_parameters", {}).pop("rope_theta", None)
+    oracle.agree(family, config)
+
+    expected = class_of(family).config_class.from_dict(copy.deepcopy(config)).get_text_config()
+    plan = oracle.explain(config)
+    assert plan["memory"]["context"] == expected.max_position_embeddings
+    if window := getattr(expected, "sliding_window", None):
+        assert any(row["scheme"].endswith(f"window {window}") for row in plan["attention"])
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek"])
+def test_rope(oracle, family):
+    for rope in ROPES:
+        oracle.agree(family, config_with(family, {"rope_parameters": rope}), rope)
+    outside = {"rope_theta": 3e3, "original_max_position_embeddings": 16}
+    older = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    oracle.agree(family, config_with(family, outside | {"rope_scaling": older}))
+    for kind in REFUSED_ROPES:
+        assert f"rope_type is '{kind}'" in oracle.error(config_with(family, {"rope_parameters": {"rope_type": kind}}))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"sliding_window": None, "layer_types": None}),
+        ("deepseek", {"norm_topk_prob": None, "rope_interleave": None}),
+        ("llama", {"sliding_window": 2048, "rope_interleaved": False, "comment": "x", "rotation_config": None}),
+    ],
+)
+def test_nulls_and_keys_that_change_nothing(oracle, family, changes):
+    oracle.agree(family, config_with(family, changes))
+
+
+def test_the_biases_that_only_vllm_names(oracle):
+    expected = oracle.agree("llama", config_with("llama", {"attention_bias": True}))
+    assert distances(oracle.logits(config_with("llama", {"bias": True})), expected).max() < 1e-4
+
+
+# Keys that are no field of a class. transformers or vLLM reads the first ones; the names of the last say enough.
+FOR_NO_FAMILY = {
+    "is_causal": False,
+    "per_layer_config": {"1": {"rms_norm_eps": 1.0}},
+    "transformers_weights": "other.safetensors",
+    "attention_chunk_size": 8,
+    "logit_scale": 0.5,
+    "index_topk": 8,
+    "use_index_cache": True,
+    "rswa_window": 8,
+    "llama_4_scaling": {"beta": 0.1},
+    "shared_expert_intermediate_size": 32,
+    "dual_chunk_attention_config": {"chunk_size": 32, "local_size": 8},
+    "attention_multiplier": 0.1,
+    "final_logit_softcapping": 30,
+    "head_dtype": "float8",
+    "rotary_pct": 0.5,
+    "no_rope_layers": [0, 1],
+    "expert_dtype": "fp4",
+    "moe_quant_algo": "NVFP4",
+    "Rotation_Config": {"size": 32},
+}
+SLIDING = ["sliding_attention"] * 2
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_keys_that_no_family_can_obey(oracle, family):
+    for key, value in FOR_NO_FAMILY.items():
+        assert key in oracle.error(config_with(family, {key: value}))
+    for key in ["expert_dtype", "is_causal"]:
+        assert key in oracle.error(config_with(family) | {key: FOR_NO_FAMILY[key]})
+    assert "layer_types[0]" in oracle.error(config_with(family, {"layer_types": ["conv", "conv"]}))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("llama", {"sliding_window": 8}, "sliding_window is set, but this family has no windows"),
+        ("llama", {"layer_types": SLIDING, "sliding_window": 8}, "layer_types[0] is 'sliding_attention'"),
+        ("llama", {"partial_rotary_factor": 0.1}, "partial_rotary_factor leaves 3 channels"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved is true"),
+        ("llama", {"rope_scaling": {"rope_dim": 8}}, "rope_scaling.rope_dim"),
+        ("llama", {"rope_scaling": {"use_fope": True}}, "rope_scaling.use_fope"),
+        ("qwen2", {"use_sliding_window": False}, "layer_types has sliding_attention, but use_sliding_window"),
+        ("qwen3", {"qk_norm": False}, "qk_norm is false"),
+        ("qwen3", {"rope_scaling": {"full_attention": {"rope_type": "yarn"}}}, "for one kind of layer"),
+        ("qwen3-moe", {"layer_types": ["full_attention"] * 2}, "layer_types must follow use_sliding_window"),
+        ("qwen3-moe", {"scoring_func": "sigmoid"}, "scoring_func"),
+        ("gpt-oss", {"sliding_window": None}, "sliding_window is null"),
+        ("deepseek", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ("deepseek", {"swiglu_limit": 10}, "swiglu_limit is 10"),
+        ("kimi", {"model_type": "qwen3"}, "text_config.model_type is 'qwen3'"),
+        ("minimax", {"attention_output_gate": True}, "attention_output_gate"),
+        ("minimax", {"qk_norm_type": "per_layer"}, "qk_norm_type"),
+        ("minimax", {"use_routing_bias": False}, "use_routing_bias"),
+        ("minimax", {"rope_parameters": None}, "rotary_dim is not head_dim"),
+        ("minimax", {"sparse_attention_config": {"use_sparse_attention": False}}, "use_sparse_attention"),
+        ("minimax", {"sparse_attention_config": {"sparse_disable_index_value": [0, 0]}}, "sparse_disable_index_value"),
+    ],
+)
+def test_keys_that_one_family_cannot_obey(oracle, family, changes, words):
+    assert words in oracle.error(config_with(family, changes))
+
+
+def test_rope_beside_the_language_models_config_may_only_repeat_it(oracle):
+    assert "rope_theta" in oracle.error(config_with("kimi") | {"rope_theta": 1.0})
+    assert oracle.explain(config_with("kimi") | {"rope_theta": YARN["rope_theta"]})["layers"]
+
+
+def respelled(config):
+    """As transformers 4 saved it."""
+    text = text_of(config := copy.deepcopy(config))
+    rope = text.pop("rope_parameters")
+    text |= {key: rope.pop(key) for key in ["rope_theta", "partial_rotary_factor"] if key in rope}
+    text["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+    return config
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "kimi", "minimax"])
+def test_an_override_of_rope_wins_under_every_spelling(oracle, family):
+    newer = config_with(family)
+    old = text_of(newer)["rope_parameters"]
+    kept = {key: old[key] for key in ["rope_theta", "partial_rotary_factor"] if key in old}
+    linear = {"rope_type": "linear", "factor": 3.0}
+    for result, overrides in [
+        (kept | linear, [{"rope_parameters": linear}, {"rope_scaling": {"type": "linear", "factor": 3}}]),
+        (old | {"rope_theta": 99.0}, [{"rope_theta": 99}, {"rope_parameters": {"rope_theta": 99}}]),
+        (kept | {"rope_type": "default"}, [{"rope_scaling": None}, {"rope_parameters": None}]),
+    ]:
+        expected = oracle.agree(family, config_with(family, {"rope_parameters": result}))
+        for file in [newer, respelled(newer)]:
+            for changes in [*overrides, {"text_config": overrides[0]}]:
+                ours = oracle.logits(file, "--hf-overrides", json.dumps(changes))
+                assert distances(ours, expected).max() < 1e-4, changes
+
+
+@pytest.mark.parametrize(
+    ("family", "in_file", "override", "result"),
+    [
+        ("gpt-oss", {}, {"experts_per_token": 1}, {"num_experts_per_tok": 1}),
+        ("deepseek", {}, {"num_local_experts": 8}, {"n_routed_experts": 8}),
+        ("qwen3", {}, {"max_window_layers": 0}, {"layer_types": SLIDING}),
+        ("qwen3-moe", {}, {"sliding_window": None}, {"use_sliding_window": False}),
+        ("minimax", {}, {"moe_layer_freq": [1, 0]}, {"mlp_layer_types": ["sparse", "dense"]}),
+        ("minimax", {}, {"partial_rotary_factor": 0.25}, {"rope_parameters": {"partial_rotary_factor": 0.25}}),
+        ("minimax", {"sparse_attention_config": {"sparse_block_size": 8}}, {"index_block_size": 4}, None),
+        ("kimi", {}, {"text_config": {"tie_word_embeddings": True}}, {"tie_word_embeddings": True}),
+        ("omni", {}, {"rms_norm_eps": 1e-4}, None),
+    ],
+)
+def test_other_overrides_win_too(oracle, family, in_file, override, result):
+    expected = oracle.agree(family, config_with(family, result or override))
+    ours = oracle.logits(config_with(family, in_file), "--hf-overrides", json.dumps(override))
+    assert distances(ours, expected).max() < 1e-4
+
+
+def test_overrides_of_the_dtype_and_of_the_quantization(oracle):
+    def plan(config, changes):
+        return oracle.explain(config, "--hf-overrides", json.dumps(changes))["layers"]
+
+    floats = config_with("kimi") | {"dtype": "bfloat16"}
+    assert plan(floats, {"torch_dtype": "float32"}) == plan(floats | {"dtype": "float32"}, {}) != plan(floats, {})
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    inside = config_with("kimi", {"quantization_config": awq})
+    other = config_with("kimi", {"quantization_config": awq | {"group_size": 16}})
+    assert plan(inside, {"quantization_config": {"q_group_size": 16}}) == plan(other, {}) != plan(inside, {})
+    assert plan(inside | {"quantization_config": awq}, {"quantization_config": None}) == plan(config_with("kimi"), {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "layer_changes", "words"),
+    [
+        ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
+        ({"num_aux_hidden_states": 5}, {}, "num_aux_hidden_states"),
+        ({"eagle_aux_hidden_state_layer_ids": None, "target_layer_ids": [0, 1, 8]}, {}, "input of layer 9"),
+        ({"logit_scale": 2}, {}, "logit_scale"),
+        ({"fc_dtype": "fp4"}, {}, "fc_dtype"),
+        ({}, {"layer_types": ["linear_attention"]}, "layer_types[0]"),
+        ({}, {"is_causal": False}, "transformer_layer_config.is_causal"),
+    ],
+)
+def test_a_drafters_config(nybble, tmp_path, changes, layer_changes, words):
+    config = json.loads((ROOT / "tests/drafters/eagle3-llama/config.json").read_text()) | changes
+    config["transformer_layer_config"] |= layer_changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert words in nybble.error("explain", ROOT / "tests/drafters/target", "--spec-model", tmp_path)
