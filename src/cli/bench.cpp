@@ -93,13 +93,18 @@ void add_acceptance(const DraftStats& before, const DraftStats& after, Json& rep
 void bench(const ModelOptions& model, const BenchOptions& options) {
   EngineOptions engine_options = model.resolved();
   engine_options.max_num_seqs = options.concurrency;
-  const std::filesystem::path folder = model.fetch(options.prompt ? Fetch::kText : Fetch::kConfig);
+  engine_options.longest_sequence = (options.prompt ? 1 : options.input_len) + options.output_len;  // at the least
+  const Platform platform = model.platform();
+  const auto check_prompt = [&](const std::filesystem::path& text) {
+    if (options.prompt) encode_message(text, *options.prompt);
+  };
+  const std::filesystem::path folder =
+      model.fetch_to_run(options.prompt ? Fetch::kText : Fetch::kConfig, platform, engine_options, check_prompt);
   const std::vector<int32_t> prompt = options.prompt ? encode_message(folder, *options.prompt) : std::vector<int32_t>{};
   if (options.prompt && prompt.empty()) fail("--prompt holds no tokens");
   const int input_len = options.prompt ? static_cast<int>(prompt.size()) : options.input_len;
   engine_options.longest_sequence = input_len + options.output_len;
   const Stopwatch load_clock;
-  const Platform platform = model.platform();
   auto engine = std::make_unique<Engine>(make_plan(folder, platform, engine_options));
   const double load_seconds = load_clock.seconds();
 

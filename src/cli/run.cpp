@@ -182,7 +182,8 @@ void chat(Conversation& conversation, Engine& engine) {
 void run(const ModelOptions& model, const RunOptions& options) {
   const EngineOptions engine_options = model.resolved();
   const Platform platform = model.platform();
-  const std::filesystem::path folder = model.fetch(Fetch::kText);
+  const std::filesystem::path folder =
+      model.fetch_to_run(Fetch::kText, platform, engine_options, [](const auto& text) { Tokenizer::load(text); });
   Plan plan = make_plan(folder, platform, engine_options);
   const GenerationSources sources{.source = options.generation_config,
                                   .config_overrides = engine_options.checkpoint.config_overrides};

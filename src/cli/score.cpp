@@ -39,12 +39,16 @@ void score(const ModelOptions& model, const ScoreOptions& options) {
   std::optional<AtomicFile> logits_file;
   if (!options.logits_file.empty()) logits_file.emplace(options.logits_file);
 
-  const std::filesystem::path folder = model.fetch(has_ids ? Fetch::kConfig : Fetch::kText);
-  if (!has_ids) ids = Tokenizer::load(folder).encode(text, true);
-  if (ids.empty()) fail("{} holds no tokens", has_ids ? options.ids_file : options.text_file);
-  engine_options.longest_sequence = static_cast<int>(ids.size());
   engine_options.scores = true;
   engine_options.speculation = {};
+  const auto count_tokens = [&](const std::filesystem::path& folder) {
+    if (!has_ids) ids = Tokenizer::load(folder).encode(text, true);
+    if (ids.empty()) fail("{} holds no tokens", has_ids ? options.ids_file : options.text_file);
+    engine_options.longest_sequence = static_cast<int>(ids.size());
+  };
+  const std::filesystem::path folder =
+      model.fetch_to_run(has_ids ? Fetch::kConfig : Fetch::kText, platform, engine_options, count_tokens);
+  if (!engine_options.longest_sequence) count_tokens(folder);
   Engine engine(make_plan(folder, platform, engine_options));
 
   if (logits_file) logits_file->write(npy_header(ids.size(), engine.vocabulary()));

@@ -78,7 +78,9 @@ void verify(const ModelOptions& model, const VerifyFlags& flags) {
   const Platform platform = model.platform();
   VerifyOptions options{.tokens = flags.tokens, .continues = flags.text_file.empty()};
   const std::string text = options.continues ? std::string(kOpening) : read_text_file(flags.text_file);
-  const std::filesystem::path folder = model.fetch(Fetch::kText);
+  EngineOptions shortest = engine_options;
+  shortest.longest_sequence = 1;
+  const std::filesystem::path folder = model.fetch_to_run(Fetch::kText, platform, shortest);
   try {
     options.text = Tokenizer::load(folder).encode(text, true);
   } catch (const Error& error) {

@@ -74,6 +74,16 @@ void check_offload(const Model& model, const MemoryPlan& memory, const EngineOpt
     fail("--cpu-offload-gb moves {} of experts to the host, which has {}", format_bytes(needed), format_bytes(there));
 }
 
+Plan checked_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
+  if (platform.device == Device::kCpu && !options.kv_cache_bytes) options.kv_cache_bytes = options.cpu_kv_cache_bytes;
+  if (platform.device == Device::kCpu) options.offload_bytes = 0;
+  options.kernels = resolve_overrides(kernel_table(), options.kernels);
+  Plan plan = draft_plan(folder, platform, options);
+  check_offload(*plan.model, plan.memory, options);
+  if (!plan.fits()) plan.shortage = describe_shortage(plan, folder, options);
+  return plan;
+}
+
 }  // namespace
 
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
@@ -154,15 +164,18 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
 }
 
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
-  if (platform.device == Device::kCpu && !options.kv_cache_bytes) options.kv_cache_bytes = options.cpu_kv_cache_bytes;
-  options.kernels = resolve_overrides(kernel_table(), options.kernels);
-  if (platform.device == Device::kCpu && std::exchange(options.offload_bytes, 0) > 0)
+  if (platform.device == Device::kCpu && options.offload_bytes > 0)
     notice("--cpu-offload-gb has no effect, since the whole model runs on the CPU");
-  Plan plan = draft_plan(folder, platform, options);
-  check_offload(*plan.model, plan.memory, options);
+  Plan plan = checked_plan(folder, platform, std::move(options));
   for (const std::string& text : plan.notices) notice("{}", text);
-  if (!plan.fits()) plan.shortage = describe_shortage(plan, folder, options);
   return plan;
+}
+
+void check_plan_without_weights(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
+  options.weights_to_come = true;
+  options.checkpoint.dummy = true;
+  options.speculation.dummy_weights = true;
+  if (const Plan plan = checked_plan(folder, platform, std::move(options)); plan.shortage) throw Error(*plan.shortage);
 }
 
 }  // namespace nybble

@@ -44,6 +44,7 @@ struct EngineOptions {
   // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
   std::optional<int> longest_sequence;
   bool scores = false;
+  bool weights_to_come = false;  // dummy weights stand in for those of a download
 };
 
 // Everything that is decided before a weight is read. Of several ranks it is the leader's, whose share is the largest.
@@ -82,7 +83,9 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
 
 // Logs the plan's notices, and explains any shortage.
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);
-// Does neither, and takes resolved overrides.
+// Fails if the configs alone show that make_plan() would fail, or would find a shortage. Logs nothing.
+void check_plan_without_weights(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);
+// Neither logs nor explains, and takes resolved overrides.
 Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options);
 
 }  // namespace nybble

@@ -91,7 +91,7 @@ class Remedies {
 
   // Only dummy weights can be cut short.
   std::optional<std::string> fewer_layers() const {
-    if (!options_.checkpoint.dummy) return std::nullopt;
+    if (!options_.checkpoint.dummy || options_.weights_to_come) return std::nullopt;
     EngineOptions options = options_;
     std::string& overrides = options.checkpoint.config_overrides;
     Json changes = overrides.empty() ? Json::object() : parse_json(overrides, "--hf-overrides");

@@ -89,12 +89,6 @@ HubOptions ModelOptions::hub_options() const {
   return hub;
 }
 
-std::filesystem::path ModelOptions::fetch(Fetch without_weights) const {
-  HubOptions hub = hub_options();
-  hub.revision = revision;
-  return resolve_model(model, load_format == "dummy" ? without_weights : Fetch::kEverything, hub);
-}
-
 Plan ModelOptions::plan_from_headers(const Platform& platform) const {
   ModelOptions config_only = *this;
   config_only.load_format = "dummy";

@@ -30,12 +30,18 @@ struct ModelOptions {
   // The device that --device names. All ranks follow one memory plan, so its memory is that of the one with the least.
   Platform platform() const;
 
-  // The engine's options, with what follows from the flags above and from the environment. Downloads any drafter.
+  // The engine's options, with what follows from the flags above and from the environment.
+  // Downloads the config of any drafter.
   EngineOptions resolved() const;
 
   HubOptions hub_options() const;
-  // The model's folder. With dummy weights, no more than `without_weights` is downloaded.
-  std::filesystem::path fetch(Fetch without_weights) const;
+  // The model's folder. With dummy weights, no more than `without_weights` is downloaded. Weights come only once
+  // `check` has passed; the default one is that the config can be read.
+  std::filesystem::path fetch(Fetch without_weights, const DownloadCheck& check = {}) const;
+  // The same for a model that is to run, with its drafter. The check is `first`, and then a plan from the configs.
+  // `first` may complete the object that `options` refers to.
+  std::filesystem::path fetch_to_run(Fetch without_weights, const Platform& platform, const EngineOptions& options,
+                                     const DownloadCheck& first = {}) const;
   // Downloads no weights, and goes by config.json alone if they are not there.
   Plan plan_from_headers(const Platform& platform) const;
 };

@@ -18,10 +18,15 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const server::Options& op
   engine_options.scores = true;
 
   const bool needs_own_text = options.tokenizer.empty() && !options.skip_tokenizer_init;
-  const std::filesystem::path folder = model.fetch(needs_own_text ? Fetch::kText : Fetch::kConfig);
   const bool other_text = !options.tokenizer.empty() && !options.skip_tokenizer_init;
-  const std::filesystem::path text_folder =
-      other_text ? resolve_model(options.tokenizer, Fetch::kText, model.hub_options()) : folder;
+  std::filesystem::path text_folder =
+      other_text ? resolve_model(options.tokenizer, Fetch::kText, model.hub_options()) : "";
+  const auto check_tokenizer = [&](const std::filesystem::path& own) {
+    if (!options.skip_tokenizer_init) Tokenizer::load(other_text ? text_folder : own);
+  };
+  const std::filesystem::path folder =
+      model.fetch_to_run(needs_own_text ? Fetch::kText : Fetch::kConfig, platform, engine_options, check_tokenizer);
+  if (!other_text) text_folder = folder;
   Plan plan = make_plan(folder, platform, engine_options);
   server::ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
   return {std::move(plan), std::move(served)};

@@ -62,8 +62,7 @@ void read_matches(const Setting& config, SpeculationOptions& options) {
 Setting find_drafter(const Setting& config, HubOptions hub, SpeculationOptions& options) {
   if (!config["model"]) config["model"].reject("must name the drafter");
   hub.revision = config["revision"].value_or<std::string>("main");
-  options.folder = resolve_model(config["model"].as<std::string>(),
-                                 options.dummy_weights ? Fetch::kConfig : Fetch::kEverything, hub);
+  options.folder = resolve_model(config["model"].as<std::string>(), Fetch::kConfig, hub);
   options.quantization = config["quantization"].keyword();
   const Setting own = load_config(options.folder, "");
   if (config["method"].keyword() == "eagle3" && !is_eagle3(own))
@@ -84,6 +83,13 @@ SpeculationOptions SpeculationFlags::resolved(FunctionRef<HubOptions()> hub, boo
   if (options.method == kDrafter) count = count | find_drafter(settings, hub(), options);
   options.drafts = read_size(count, options.method == kMtp ? 1 : 0, kMostDrafts);
   return options;
+}
+
+void SpeculationFlags::fetch_weights(const SpeculationOptions& options, HubOptions hub,
+                                     const DownloadCheck& check) const {
+  // A folder of the hub's cache is named after its commit. For any other folder the revision is not read.
+  hub.revision = options.folder.filename();
+  resolve_model(merged(*this)["model"].as<std::string>(), Fetch::kEverything, hub, check);
 }
 
 }  // namespace nybble::flags

@@ -16,8 +16,10 @@ struct SpeculationFlags {
   std::optional<std::string> model;
   std::optional<int> tokens;
 
-  // Downloads any drafter; with dummy weights, only its config.
+  // Downloads the config of any drafter.
   SpeculationOptions resolved(FunctionRef<HubOptions()> hub, bool dummy_weights) const;
+  // Downloads the rest of the drafter that resolved() found.
+  void fetch_weights(const SpeculationOptions& options, HubOptions hub, const DownloadCheck& check) const;
 };
 
 }  // namespace nybble::flags

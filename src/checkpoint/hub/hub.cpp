@@ -115,7 +115,15 @@ void store_all(const std::vector<RemoteFile>& files, const std::string& id, cons
   }
 }
 
-fs::path download(const std::string& id, Fetch fetch, const HubOptions& options) {
+void check_before_weights(const DownloadCheck& check, const fs::path& folder) {
+  try {
+    if (check) check(folder);
+  } catch (const Error& error) {
+    fail("{} (found before the weights were downloaded)", error.what());
+  }
+}
+
+fs::path download(const std::string& id, Fetch fetch, const HubOptions& options, const DownloadCheck& check) {
   hub::Client client(id, options);
   // Every later request names this commit, so that a push in between cannot mix two versions.
   const std::optional<RemoteFile> config = client.find(options.revision, kConfig);
@@ -132,13 +140,18 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options)
     return file.has_value();
   };
   for (const std::string& name : small_files(fetch)) want(name);
-  // A single file goes before an index, as in transformers: some exporters leave their source's index behind.
-  if (fetch == Fetch::kEverything && !want(kWeights)) {
-    if (!want(kIndex)) fail("{} has neither {} nor {}; only safetensors weights can be read", id, kWeights, kIndex);
-    store_all(std::exchange(files, {}), id, snapshot, client);
-    for (const std::string& name : shard_names(snapshot)) {
+  if (fetch == Fetch::kEverything) {
+    std::vector<RemoteFile> small = std::exchange(files, {});
+    // A single file goes before an index, as in transformers: some exporters leave their source's index behind.
+    const bool is_sharded = !want(kWeights);
+    if (is_sharded && !want(kIndex))
+      fail("{} has neither {} nor {}; only safetensors weights can be read", id, kWeights, kIndex);
+    if (is_sharded) std::ranges::move(std::exchange(files, {}), std::back_inserter(small));
+    store_all(small, id, snapshot, client);
+    for (const std::string& name : is_sharded ? shard_names(snapshot) : std::set<std::string>{}) {
       if (!want(name)) fail("{} lacks {}, which its index names", id, name);
     }
+    if (!files.empty()) check_before_weights(check, snapshot.folder());
   }
   store_all(files, id, snapshot, client);
   for (const std::string& name : absent) snapshot.record_absent(name);
@@ -146,7 +159,7 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options)
   return snapshot.folder();
 }
 
-fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& options) {
+fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& options, const DownloadCheck& check) {
   const std::optional<Snapshot> cached = Snapshot::of_revision(options.cache, id, options.revision);
   if (cached && is_complete(*cached, fetch)) return cached->folder();
 
@@ -159,7 +172,7 @@ fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& op
   try {
     HubOptions own = options;
     if (missing.empty()) own.retries = 0;
-    return download(id, fetch, own);
+    return download(id, fetch, own, check);
   } catch (const std::runtime_error& error) {
     if (!missing.empty()) throw;
     warning("using the cached files, which may lack optional ones: {}", error.what());
@@ -169,7 +182,8 @@ fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& op
 
 }  // namespace
 
-fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options) {
+fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options,
+                       const DownloadCheck& check) {
   const std::string& name = directory_or_hub_id;
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
@@ -181,7 +195,7 @@ fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, cons
   }
   if (!is_plain_path(options.revision, 8)) fail("'{}' is not a branch, tag or commit", options.revision);
   try {
-    return resolve_hub_id(name, fetch, options);
+    return resolve_hub_id(name, fetch, options, check);
   } catch (const fs::filesystem_error& problem) {
     fail("cannot write to the cache at {}: {}", problem.path1().string(), problem.code().message());
   }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 namespace nybble {
@@ -30,8 +31,12 @@ enum class Fetch : uint8_t {
   kEverything,
 };
 
+// Gets a folder that holds all of a model but its weights, before those are downloaded. It throws to refuse the model.
+using DownloadCheck = std::function<void(const std::filesystem::path&)>;
+
 // The directory that holds a model. A hub id is downloaded into huggingface_hub's cache, unless it is there already:
 // then no request is made, not even for a newer commit.
-std::filesystem::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options);
+std::filesystem::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options,
+                                    const DownloadCheck& check = {});
 
 }  // namespace nybble
