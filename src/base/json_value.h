@@ -19,11 +19,9 @@ inline void nybble::Json::json_value::destroy(value_t t) {
   if (t == value_t::binary) delete binary;
 }
 
-namespace nybble {
-
 // The library's own comparison copies the text, in a function that may not throw.
-inline bool operator==(const Json& value, const char* text) {
-  return value.is_string() && value.get_ref<const std::string&>() == text;
+template <>
+template <>
+inline bool nybble::Json::operator==(const char* rhs) const noexcept {
+  return is_string() && get_ref<const std::string&>() == rhs;
 }
-
-}  // namespace nybble
