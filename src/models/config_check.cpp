@@ -51,7 +51,7 @@ void check_wrapper(const Setting& wrapper, const Setting& text, const Setting& a
 void refuse_unknown_model_keys(const Setting& object, const std::vector<std::string_view>& known) {
   refuse_unknown_keys(object, known);
   for (const auto& [key, value] : object.entries()) {
-    const std::string name = "_" + ascii_lower(key) + "_";
+    const std::string name = fmt::format("_{}_", ascii_lower(key));
     const bool is_of_rope = name.find("_rope_") != std::string::npos || name.find("rotary") != std::string::npos;
     if (is_of_rope && !is_unset(value) && std::ranges::count(known, key) == 0)
       value.reject("speaks of RoPE, and is not supported here");
