@@ -1,5 +1,6 @@
 add_subdirectory(reference)
 add_subdirectory(cpu)
+add_subdirectory(gpu)
 add_subdirectory(cuda)
 add_subdirectory(opencl)
 add_subdirectory(registry)

@@ -15,21 +15,35 @@ struct LayerGroup {
   std::string name;
   std::string scheme;
   Selection selection;
+  std::vector<std::string> fused;  // the ops that its kernel runs, if they are several
   int count = 0;
   uint64_t bytes = 0;
 };
 
 void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const std::string& scheme,
-               const Selection& selection, uint64_t bytes, int count = 1) {
+               const Selection& selection, uint64_t bytes, int count = 1, const std::vector<std::string>& fused = {}) {
   static const std::regex kIndex(R"(\.[0-9]+(?=\.|$))");
   const std::string name = std::regex_replace(module, kIndex, ".*");
   auto group = std::ranges::find_if(groups, [&](const LayerGroup& other) {
     return other.name == name && other.scheme == scheme && other.selection.kernel == selection.kernel &&
-           other.selection.refused == selection.refused && other.selection.tiles == selection.tiles;
+           other.selection.refused == selection.refused && other.selection.tiles == selection.tiles &&
+           other.fused == fused;
   });
-  if (group == groups.end()) group = groups.insert(group, {name, scheme, selection});
+  if (group == groups.end()) group = groups.insert(group, {name, scheme, selection, fused});
   group->count += count;
   group->bytes += bytes;
+}
+
+std::vector<std::string> fused_ops(const LinearBank& bank) {
+  const LinearProblem& problem = bank.problem();
+  std::vector<std::string> ops;
+  if (bank.norm) ops.emplace_back("RMS norm");
+  if (!problem.scheme.transform.empty())
+    ops.emplace_back(problem.scheme.transform.rotation ? "rotation" : "input transform");
+  if (problem.scheme.activations) ops.emplace_back("rounding");
+  ops.emplace_back(bank.routing ? "grouped GEMM" : "GEMM");
+  if (problem.epilogue != Epilogue::kStore) ops.emplace_back(problem.epilogue == Epilogue::kGated ? "gate" : "add");
+  return ops.size() > 1 ? ops : std::vector<std::string>{};
 }
 
 std::vector<LayerGroup> linear_groups(const Model& model) {
@@ -43,7 +57,8 @@ std::vector<LayerGroup> linear_groups(const Model& model) {
       const bool continues = part > 0 && slot.modules[part] == slot.modules[part - 1];
       const int count = slot.role == LinearSlot::Role::kExperts ? static_cast<int>(present.size()) : 1;
       add_layer(groups, slot.modules[part], slot.origin.empty() ? to_string(first.problem.scheme) : slot.origin,
-                slot.selection, std::llround(share * static_cast<double>(slot.selection.bytes)), continues ? 0 : count);
+                slot.selection, std::llround(share * static_cast<double>(slot.selection.bytes)), continues ? 0 : count,
+                fused_ops(slot.bank));
     }
   }
   return groups;
@@ -62,6 +77,16 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
     if (slot.layer.kv_scales != KvScales{}) scheme += ", stored KV scales";
     add_layer(groups, slot.module, scheme, slot.selection,
               slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);
+  }
+  return groups;
+}
+
+std::vector<LayerGroup> op_groups(const Plan& plan) {
+  std::vector<LayerGroup> groups;
+  for (const OpSlot& slot : plan.model->ops) {
+    const std::string details = slot.problem.op->describe();
+    add_layer(groups, slot.module, fmt::format("{}{}{}", slot.problem.op->name(), details.empty() ? "" : ", ", details),
+              slot.selection, slot.selection.bytes * plan.memory.state_slots);
   }
   return groups;
 }
@@ -86,6 +111,7 @@ Json groups_json(const std::vector<LayerGroup>& groups) {
     rows.push_back({{"name", group.name},
                     {"scheme", group.scheme},
                     {"kernel", group.selection.kernel},
+                    {"fused", group.fused},
                     {"emulated", group.selection.emulated()},
                     {"refused", refused},
                     {"arithmetic", group.selection.description},
@@ -101,6 +127,7 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
   const auto choice_of = [](const LayerGroup& group) {
     std::string text = fmt::format("  scheme   {}\n  kernel   {}: {}\n", group.scheme, group.selection.kernel,
                                    group.selection.description);
+    if (!group.fused.empty()) text += fmt::format("  fused    {}\n", join(group.fused, " + "));
     if (const std::vector<std::string> tiles = stored_tiles(group.selection.tiles); !tiles.empty())
       text += fmt::format("  tiles    {} tokens\n", join(tiles));
     for (const Refusal& refusal : group.selection.refused)
@@ -123,11 +150,14 @@ std::string plan_text(const Plan& plan) {
   std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
   if (const int ranks = plan.options.ranks.count; ranks > 1)
     text += fmt::format("Shapes and sizes are those of the first of {} ranks, whose share is the largest.\n\n", ranks);
-  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan));
-  text += fmt::format(
-      "Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n  total        {}{}\n",
-      format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv), memory.longest_context,
-      format_bytes(memory.total()), memory.available == 0 ? "" : " of " + format_bytes(memory.available));
+  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan)) + groups_text(op_groups(plan));
+  text += fmt::format("Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n",
+                      format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv),
+                      memory.longest_context);
+  if (memory.state_slots > 0)
+    text += fmt::format("  state        {} in {} slots\n", format_bytes(memory.state), memory.state_slots);
+  text += fmt::format("  total        {}{}\n", format_bytes(memory.total()),
+                      memory.available == 0 ? "" : " of " + format_bytes(memory.available));
   if (memory.offloaded > 0) text += fmt::format("  on the host  {} of experts\n", format_bytes(memory.offloaded));
   if (plan.shortage) text += fmt::format("It does not fit: {}\n", *plan.shortage);
   return text;
@@ -142,11 +172,14 @@ std::string plan_json(const Plan& plan) {
                          {"ranks", plan.options.ranks.count},
                          {"layers", groups_json(linear_groups(*plan.model))},
                          {"attention", groups_json(attention_groups(plan))},
+                         {"ops", groups_json(op_groups(plan))},
                          {"memory",
                           {{"weights", memory.weights},
                            {"offloaded", memory.offloaded},
                            {"activations", memory.activations},
                            {"kv", memory.kv},
+                           {"state", memory.state},
+                           {"state_slots", memory.state_slots},
                            {"available", memory.available == 0 ? Json() : Json(memory.available)},
                            {"context", memory.longest_context},
                            {"fits", plan.fits()}}}};

@@ -25,6 +25,7 @@ class Engine {
   const StepLimits& limits() const { return limits_; }
   int pages_in_use() const { return scheduler_.pages_in_use(); }
   SchedulerStats stats() const;
+  const Model& model() const { return runner_.model(); }
   Work work() const { return runner_.backend().work(); }
   // The failure that names a rank that has died, after which no step can run. This alone is safe on any thread.
   std::exception_ptr lost_rank() const { return runner_.lost_rank(); }

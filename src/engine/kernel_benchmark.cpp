@@ -7,7 +7,8 @@
 #include "base/strings.h"
 #include "engine/kernel_loader.h"
 #include "formats/random_weights.h"
-#include "models/mixture.h"
+#include "layers/moe.h"
+#include "ops/rms_norm/rms_norm.h"
 
 namespace nybble {
 
@@ -21,15 +22,13 @@ void fill_at_random(Backend& backend, const Matrix& matrix, int rows) {
   backend.upload(values.values, matrix);
 }
 
-Mixture random_mixture(const MixtureProblem& problem, uint64_t& seed) {
+MoeParts random_moe(const MixtureProblem& problem, uint64_t& seed) {
   const auto part = [&](const char* name, const Scheme& scheme, int outputs, int inputs) {
     return Part{name, scheme, {std::make_shared<RandomWeights>(scheme.weights, outputs, inputs, seed++)}};
   };
   const int hidden = problem.gate_up.inputs;
   const int width = problem.down.inputs;
-  Mixture mixture{RmsNorm{std::vector<float>(hidden, 1), 1e-6F},
-                  part("router", {}, problem.experts, hidden),
-                  {{problem.experts, problem.top_k}}};
+  MoeParts mixture{part("router", {}, problem.experts, hidden), {{problem.experts, problem.top_k}}};
   for (int expert = 0; expert < problem.experts; ++expert) {
     mixture.experts.push_back({part("gate", problem.gate_up.scheme, width, hidden),
                                part("up", problem.gate_up.scheme, width, hidden),
@@ -48,7 +47,7 @@ KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& 
       products_(1) {
   for (uint64_t copy = 0; copy < copies_; ++copy) {
     const auto weights = std::make_shared<RandomWeights>(problem.scheme.weights, problem.outputs, problem.inputs, copy);
-    model_.linears.push_back({{"the layer"}, LinearBank::of({problem, {{weights, {}}}})});
+    model_->linears.push_back({{"the layer"}, LinearBank::of({problem, {{weights, {}}}})});
   }
   load(platform, options, most_rows, 2 * sizeof(float) * most_rows * (problem.inputs + problem.outputs));
   const Element narrow = backend_->activation_type();
@@ -64,21 +63,26 @@ KernelBenchmark::KernelBenchmark(const Platform& platform, const EngineOptions& 
   const uint64_t fitting = platform.memory_bytes / 2 / (problem.experts * problem.expert_bytes());
   copies_ = std::clamp<uint64_t>(std::min(fitting, ceil_div(kRotationBytes, problem.top_k * problem.expert_bytes())), 1,
                                  most_copies);
-  model_.main.hidden_size = problem.gate_up.inputs;
-  for (uint64_t seed = 0; model_.main.blocks.size() < copies_;)
-    model_.main.blocks.push_back(make_mixture_block(model_, random_mixture(problem, seed)));
-  load(platform, options, most_rows, model_.activation_bytes({.rows = most_rows}, Element::kF32));
-  model_.workspace.allocate(*backend_, most_rows);
-  input_ = backend_->allocate(Element::kF32, most_rows, model_.main.hidden_size);
-  fill_at_random(*backend_, input_, most_rows);
+  Program program;
+  const int hidden = problem.gate_up.inputs;
+  const View residual = program.main.logits = program.add_value("residual", ValueType::kFloat32, hidden);
+  for (uint64_t seed = 0, copy = 0; copy < copies_; ++copy) {
+    const View normed = program.add(RmsNormOp({std::vector<float>(hidden, 1), 1e-6F}), {residual},
+                                    program.add_value("normed", ValueType::kActivation, hidden));
+    add_moe(program, "the layer", random_moe(problem, seed), normed, residual);
+  }
+  model_ = std::make_unique<Model>(std::move(program));
+  load(platform, options, most_rows, model_->activation_bytes({.rows = most_rows}, Element::kF32));
+  model_->allocate_activations(*backend_, nullptr, {.rows = most_rows});
+  fill_at_random(*backend_, model_->matrix_of(residual), most_rows);
 }
 
 void KernelBenchmark::load(const Platform& platform, const EngineOptions& options, int most_rows,
                            uint64_t extra_bytes) {
-  select_kernels(model_, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
-  choose_tiles(model_, platform, options);
+  select_kernels(*model_, platform, options.arithmetic, resolve_overrides(kernel_table(), options.kernels));
+  choose_tiles(*model_, platform, options);
   uint64_t needed = extra_bytes;
-  for (const LinearSlot& linear : model_.linears) needed += linear.selection.bytes;
+  for (const LinearSlot& linear : model_->linears) needed += linear.selection.bytes;
   if (needed > platform.memory_bytes) {
     fail("this shape needs {}, but {} has {}", format_bytes(needed), platform.name,
          format_bytes(platform.memory_bytes));
@@ -87,25 +91,23 @@ void KernelBenchmark::load(const Platform& platform, const EngineOptions& option
     products_[product] = TileKey::of(platform.name, slot(0, product).selection.kernel, slot(0, product).bank,
                                      options.arithmetic.batch_invariant);
   backend_ = create_backend(platform, {options.threads, options.arithmetic, {.rows = most_rows}, true});
-  load_kernels(model_, *backend_);
+  load_kernels(*model_, *backend_);
 }
 
 // A copy's products are its last slots.
 const LinearSlot& KernelBenchmark::slot(size_t copy, size_t product) const {
-  return model_.linears[(copy + 1) * (model_.linears.size() / copies_) - products_.size() + product];
+  return model_->linears[(copy + 1) * (model_->linears.size() / copies_) - products_.size() + product];
 }
 
 double KernelBenchmark::microseconds(int rows) {
   // Many rows are bound by arithmetic on a CPU, where a whole rotation would only add minutes.
   const bool on_cpu = !backend_->is_asynchronous();
   const size_t calls = on_cpu ? ceil_div(copies_, ceil_div(rows, 16)) : copies_;
-  const auto call = [&](size_t copy) {
-    model_.main.blocks.empty() ? model_.linears[copy].kernel->apply(input_, output_, rows)
-                               : model_.main.blocks[copy]->apply(*backend_, model_.workspace, input_, rows);
-  };
+  const int model_calls = model_->call_count() / static_cast<int>(copies_) * static_cast<int>(calls);
   std::vector<double> seconds = backend_->time(
       [&] {
-        for (size_t copy = 0; copy < calls; ++copy) call(copy);
+        if (model_calls > 0) return model_->run({0, model_calls}, Pass::kMain, rows, 0);
+        for (size_t copy = 0; copy < calls; ++copy) model_->linears[copy].kernel->apply(input_, output_, rows);
       },
       on_cpu ? 5 : 11);
   std::ranges::sort(seconds);

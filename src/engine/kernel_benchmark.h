@@ -37,7 +37,7 @@ class KernelBenchmark {
   KernelBenchmark(const Platform& platform, const EngineOptions& options, const MixtureProblem& problem, int most_rows,
                   uint64_t most_copies = 64);
 
-  const std::string& kernel() const { return model_.linears.back().selection.kernel; }
+  const std::string& kernel() const { return model_->linears.back().selection.kernel; }
   // The layer, or both banks of the experts.
   const std::vector<TileKey>& products() const { return products_; }
 
@@ -51,7 +51,7 @@ class KernelBenchmark {
   const LinearSlot& slot(size_t copy, size_t product) const;
 
   std::unique_ptr<Backend> backend_;  // outlives the model's kernels
-  Model model_;
+  std::unique_ptr<Model> model_ = std::make_unique<Model>();
   size_t copies_ = 0;
   std::vector<TileKey> products_;
   Matrix input_;

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "models/model.h"
+#include "compile/model.h"
 
 namespace nybble {
 
@@ -17,9 +17,12 @@ class KernelLoader {
   virtual std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const {
     return backend.load_attention(slot.selection.kernel, slot.layer);
   }
+  virtual std::unique_ptr<OpKernel> op(Backend& backend, const OpSlot& slot) const {
+    return backend.load_op(slot.selection.kernel, slot.problem);
+  }
 };
 
-// Loads every slot, and lets go of the files behind it.
-void load_kernels(Model& model, Backend& backend, const KernelLoader& loader = {});
+// Loads every slot, and lets go of the files behind it. `host` takes those that are offloaded.
+void load_kernels(Model& model, Backend& backend, Backend* host = nullptr, const KernelLoader& loader = {});
 
 }  // namespace nybble

@@ -12,14 +12,6 @@
 namespace nybble {
 namespace {
 
-// A named kernel is meant for the blocks. Heads and routers are usually of another format, and would make most names
-// an error. A table that is only looked up needs no kernel, and is kept in the emulation's plain layout.
-KernelOverrides overrides_for(LinearSlot::Role role, KernelOverrides overrides) {
-  if (role != LinearSlot::Role::kBlock && overrides.linear != kEmulation) overrides.linear = "auto";
-  if (role == LinearSlot::Role::kEmbedding) overrides.linear = kEmulation;
-  return overrides;
-}
-
 // Enough to keep the device busy, and few enough that a prompt holds up no reply for long.
 int usual_rows(Device device) {
   if (device == Device::kCpu) return 512;
@@ -50,7 +42,7 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
   return limits;
 }
 
-void describe_drafter(Description& description, const EngineOptions& options) {
+void describe_drafter(Program& program, Description& description, const EngineOptions& options) {
   const SpeculationOptions& speculation = options.speculation;
   try {
     Checkpoint checkpoint(speculation.folder,
@@ -59,7 +51,7 @@ void describe_drafter(Description& description, const EngineOptions& options) {
                            .threads = options.threads,
                            .dummy = speculation.dummy_weights,
                            .fp8_kv = options.checkpoint.fp8_kv});
-    add_drafter(*description.model, checkpoint);
+    add_drafter(program, checkpoint);
     for (const std::string& text : checkpoint.notices()) description.notices.push_back("in the drafter: " + text);
   } catch (const Error& error) {
     fail("the drafter {}: {}", speculation.folder.string(), error.what());
@@ -86,30 +78,6 @@ Plan checked_plan(const std::filesystem::path& folder, const Platform& platform,
 
 }  // namespace
 
-void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
-                    const KernelOverrides& overrides) {
-  const KernelTable& table = kernel_table();
-  const Platform host = model.offloaded_bytes > 0 ? detect_platform("cpu") : platform;
-  std::string module;
-  try {
-    for (LinearSlot& slot : model.linears) {
-      module = slot.modules.front();
-      const auto select = slot.role == LinearSlot::Role::kExperts ? select_experts : select_linear;
-      slot.selection =
-          slot.offloaded
-              ? select(table, host, slot.bank.problem(), arithmetic, {.disabled = overrides.disabled})
-              : select(table, platform, slot.bank.problem(), arithmetic, overrides_for(slot.role, overrides));
-      slot.selection.bytes *= slot.bank.present().size();
-    }
-    for (AttentionSlot& slot : model.attentions) {
-      module = slot.module;
-      slot.selection = select_attention(table, platform, slot.layer.problem, arithmetic, overrides);
-    }
-  } catch (const Error& error) {
-    fail("{}: {}", module, error.what());
-  }
-}
-
 void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options) {
   for (LinearSlot& slot : model.linears)
     slot.selection.tiles = options.tiles.choices(
@@ -128,10 +96,12 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
   using enum SpeculationOptions::Method;
   Checkpoint checkpoint(folder, options.checkpoint);
   const Placement placement = {{rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes};
-  Description description{describe_model(checkpoint, placement, options.speculation.method == kMtp)};
+  Program program = describe_model(checkpoint, options.speculation.method == kMtp);
+  Description description;
   description.notices = checkpoint.notices();
   description.dtype = checkpoint.dtype();
-  if (options.speculation.method == kDrafter) describe_drafter(description, options);
+  if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
+  description.model = std::make_unique<Model>(std::move(program), placement);
   select_kernels(*description.model, platform, options.arithmetic, options.kernels);
   choose_tiles(*description.model, platform, options);
   return description;
@@ -154,9 +124,10 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
                   options.checkpoint.dummy};
   const double share =
       (on_gpu ? options.gpu_memory_utilization : 1) / ceil_div(options.ranks.on_host, platform.devices);
-  plan.memory = plan_memory(*plan.model, plan.backend.limits, platform.activation_type(),
-                            {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes,
-                             options.kv_cache_tokens, !on_gpu && options.prefix_caching, platform.largest_buffer});
+  plan.memory = plan_memory(
+      *plan.model, plan.backend.limits, platform.activation_type(),
+      {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes, options.kv_cache_tokens,
+       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching});
   plan.prefix_caching = options.prefix_caching;
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;

@@ -5,9 +5,10 @@
 #include <optional>
 
 #include "checkpoint/checkpoint.h"
-#include "engine/memory_plan.h"
+#include "compile/memory_plan.h"
+#include "compile/model.h"
+#include "compile/select.h"
 #include "engine/speculation/options.h"
-#include "models/model.h"
 #include "ops/tile_table.h"
 
 namespace nybble {
@@ -64,9 +65,6 @@ struct Plan {
   bool fits() const { return memory.longest_context >= backend.limits.context; }
 };
 
-// `overrides` have been through resolve_overrides().
-void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
-                    const KernelOverrides& overrides);
 void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options);
 
 // "KERNEL: REASON; ..."

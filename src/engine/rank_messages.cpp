@@ -69,7 +69,7 @@ struct Reader {
 void transfer_plan(auto&& visit, auto& plan) {
   auto& [name, device, simd, capability, memory, devices, index, driver, extensions, largest_buffer] = plan.platform;
   visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer);
-  visit(plan.backend, plan.memory.kv_kinds);
+  visit(plan.backend, plan.memory.kv_kinds, plan.memory.state_slots);
   // Bindings, so that a new field is not forgotten.
   auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv] = plan.options.checkpoint;
   visit(quantization, activations, overrides, rotation, threads, dummy, fp8_kv);
@@ -81,8 +81,8 @@ void transfer_plan(auto&& visit, auto& plan) {
 }
 
 void transfer_step(auto&& visit, auto& step) {
-  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks] = step;
-  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks);
+  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, loaded_slots, stored_slots] = step;
+  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, loaded_slots, stored_slots);
 }
 
 }  // namespace

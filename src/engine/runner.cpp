@@ -57,11 +57,13 @@ void Runner::load(Plan& plan, const KernelLoader& loader) {
   options.replays_steps = plan.options.offload_bytes == 0;
   backend_ = create_backend(plan.platform, options);
   model_ = std::move(plan.model);
-  model_->host.backend = host_backend_.get();
-  load_kernels(*model_, *backend_, loader);
+  load_kernels(*model_, *backend_, host_backend_.get(), loader);
   for (const AttentionSlot& slot : model_->attentions)
     slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
-  model_->allocate_activations(*backend_, options.limits);
+  for (const OpSlot& slot : model_->ops) {
+    if (slot.selection.bytes > 0) slot.kernel->allocate_state(plan.memory.state_slots);
+  }
+  model_->allocate_activations(*backend_, host_backend_.get(), options.limits);
   if (ranks_ != nullptr) ranks_->meet();
 }
 
@@ -82,7 +84,7 @@ void Runner::start(const Step& step) {
   if (led_ranks_) write_step(step, message_);
   in_step_with_ranks([&] {
     if (led_ranks_) led_ranks_->broadcast(message_);
-    backend_->start_step(step, [&] { model_->forward(*backend_, step); });
+    backend_->start_step(step, [&] { model_->forward(step); });
   });
 }
 

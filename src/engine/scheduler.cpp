@@ -10,8 +10,9 @@ uint64_t id_of(const std::shared_ptr<Sequence>& sequence) { return sequence->id;
 
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching, MaskMaker& masks)
-    : limits_(limits), pages_(kinds), prefix_caching_(prefix_caching), masks_(masks) {
+Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
+                     MaskMaker& masks)
+    : limits_(limits), pages_(kinds), states_(state_slots), prefix_caching_(prefix_caching), masks_(masks) {
   std::random_device source;
   std::uniform_int_distribution<uint64_t> any;
   cache_secret_ = {any(source), any(source)};
@@ -57,14 +58,25 @@ void Scheduler::queue_held(Group& group) {
 
 // A long prompt counts as short if the cache holds most of it, as with the next turn of a chat.
 void Scheduler::queue(const std::shared_ptr<Sequence>& sequence) {
-  sequence->expected_rows = sequence->length() - pages_.count_cached(reusable_keys(*sequence)) * kPageTokens;
+  sequence->expected_rows = sequence->length() - static_cast<int>(cached_keys(*sequence).size()) * kPageTokens;
   waiting_.add(sequence);
 }
 
-std::span<const PageKey> Scheduler::reusable_keys(Sequence& sequence) const {
+// Those of the longest start that it can go on from: in every kind of KV, and in any recurrent state.
+std::span<const PageKey> Scheduler::cached_keys(Sequence& sequence) const {
   sequence.extend_keys(cache_secret_);
   const size_t pages = std::min(sequence.length() - 1, sequence.first_unscored()) / kPageTokens;
-  return std::span(sequence.keys).first(std::min(pages, sequence.keys.size()));
+  auto keys = std::span<const PageKey>(sequence.keys).first(std::min(pages, sequence.keys.size()));
+  for (;;) {
+    const int with_kv = pages_.count_cached(keys);
+    keys = keys.first(states_.count_cached(keys.first(with_kv)));
+    if (std::ssize(keys) == with_kv) return keys;
+  }
+}
+
+void Scheduler::forget(std::span<const PageKey> keys) {
+  pages_.forget(keys);
+  states_.forget(keys);
 }
 
 void Scheduler::remove(uint64_t id) {
@@ -87,7 +99,7 @@ void Scheduler::remove(uint64_t id) {
   if (group.prefilling == id) group.prefilling.reset();
   queue_held(group);
   if (group.active > 0) return;
-  pages_.forget(group.private_keys);
+  forget(group.private_keys);
   groups_.erase(entry);
 }
 
@@ -100,6 +112,7 @@ void Scheduler::clear() {
   groups_.clear();
   held_ = 0;
   pages_.clear();
+  states_.clear();
 }
 
 SchedulerStats Scheduler::stats() const {
@@ -185,7 +198,9 @@ void Scheduler::admit(uint64_t id, Room room, PlannedStep& planned) {
   short_of_room_ = sequence->awaited > 0;
   if (short_of_room_) return waiting_.add(sequence);
   sequence->prepare_sampling(limits_);
-  sequence->published_pages = pages_.attach(sequence->pages, reusable_keys(*sequence));
+  const std::span<const PageKey> keys = cached_keys(*sequence);
+  sequence->published_pages = pages_.attach(sequence->pages, keys);
+  states_.attach(sequence->state, keys);
   const int cached = sequence->computed = sequence->published_pages * kPageTokens;
   if (masks_.await(*sequence)) {
     const int rows = rows_for(*sequence, room, planned.step);
@@ -237,6 +252,7 @@ int Scheduler::rows_for(const Sequence& sequence, Room room, const Step& step) c
 void Scheduler::release(Sequence& sequence) {
   publish(sequence);
   pages_.roll_back(sequence.pages, 0);
+  states_.release(sequence.state, sequence.computed, sequence.snapshot_keys());
   sequence.computed = sequence.drafter_computed = sequence.published_pages = 0;
   sequence.drafts.clear();
   sequence.is_running = false;
@@ -251,8 +267,13 @@ void Scheduler::publish(Sequence& sequence) {
 }
 
 bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, Room for_drafts, PlannedStep& planned) {
-  if (!pages_.extend(sequence->pages, sequence->computed, sequence->computed + rows)) return false;
   Step& step = planned.step;
+  const Range positions = {sequence->computed, sequence->computed + rows};
+  sequence->extend_keys(cache_secret_);
+  if (!pages_.extend(sequence->pages, positions.begin, positions.end) ||
+      !states_.extend(sequence->state, positions, sequence->snapshot_keys(), step)) {
+    return false;
+  }
   SequenceSpan span{step.rows(), rows, sequence->computed, static_cast<int>(step.pages.size())};
   const Request& request = sequence->request;
   for (int position = span.first_position; position < span.context(); ++position) {
@@ -276,7 +297,9 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
   sequence->computed = span.context();
   sequence->last_step = step_number_;
   publish(*sequence);
-  if (span.first_position < sequence->prompt_length && sequence->computed >= sequence->prompt_length) {
+  // Its other choices can use its pages in this very step, but its snapshots only from the next on.
+  if ((states_.exist() ? span.first_position : sequence->computed) >= sequence->prompt_length &&
+      !std::exchange(sequence->has_shared_prompt, true)) {
     Group& group = group_of(sequence->id)->second;
     if (group.prefilling == sequence->id) group.prefilling.reset();
     queue_held(group);
@@ -305,6 +328,7 @@ int Scheduler::append_drafts(const std::shared_ptr<Sequence>& sequence, int firs
                           step.seen.size() + sequence->seen.size() + count < limits_.seen();
     const bool ends = std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
     if (!has_room || ends || !pages_.extend(sequence->pages, first_position, position + 1)) break;
+    if (!states_.extend_for_draft(sequence->state, position, step)) break;
     step.output_rows.push_back(step.rows());
     step.tokens.push_back(draft);
     planned.owners.push_back({sequence, position, false, count});

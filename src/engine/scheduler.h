@@ -1,6 +1,6 @@
 #pragma once
 
-// Decides which rows of which sequences go into each step, and owns their pages of KV. The engine calls it.
+// Decides which rows of which sequences go into each step, and owns their pages and slots. The engine calls it.
 
 #include <array>
 #include <map>
@@ -54,7 +54,8 @@ struct SchedulerStats {
 // later. Lower ids count as older.
 class Scheduler {
  public:
-  Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, bool prefix_caching, MaskMaker& masks);
+  Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
+            MaskMaker& masks);
 
   // The choices of one client's request, in the order of their ids. Neighbours with the same prompt share its full
   // pages, which the first computes. Together they leave a quarter of the running sequences to other requests.
@@ -62,13 +63,16 @@ class Scheduler {
   // Marks a sequence as finished and frees its pages. Unknown ids are ignored.
   void remove(uint64_t id);
   // Takes pages out of the prefix cache.
-  void forget(const Sequence& sequence) { pages_.forget(sequence.keys); }
-  void forget_all() { pages_.forget_all(); }
+  void forget(const Sequence& sequence) { forget(sequence.keys); }
+  void forget_all() {
+    pages_.forget_all();
+    states_.forget_all();
+  }
   // Drops every sequence and the prefix cache.
   void clear();
 
   bool empty() const { return groups_.empty(); }
-  int pages_in_use() const { return pages_.pages_in_use(); }
+  int pages_in_use() const { return pages_.pages_in_use() + states_.in_use(); }
   SchedulerStats stats() const;
 
   // Whether a step can be planned while one is unfinished.
@@ -102,7 +106,8 @@ class Scheduler {
   Groups::iterator group_of(uint64_t id) { return std::prev(groups_.upper_bound(id)); }
   void queue_held(Group& group);
   void queue(const std::shared_ptr<Sequence>& sequence);
-  std::span<const PageKey> reusable_keys(Sequence& sequence) const;
+  std::span<const PageKey> cached_keys(Sequence& sequence) const;
+  void forget(std::span<const PageKey> keys);
 
   void plan_decodes(PlannedStep& planned);
   void plan_prompts(PlannedStep& planned);
@@ -121,6 +126,7 @@ class Scheduler {
 
   StepLimits limits_;
   KvPages pages_;
+  StateSlots states_;
   bool prefix_caching_;
   PageKey cache_secret_;
   MaskMaker& masks_;

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "engine/kv_pages.h"
+#include "cache/kv_pages.h"
+#include "cache/state_slots.h"
 #include "engine/masks.h"
 #include "engine/request.h"
 #include "engine/speculation/ngram_index.h"
@@ -36,6 +37,7 @@ struct Sequence {
   void accept(int32_t token);
   // Brings `keys` up to the tokens that are known, as far as their pages are shareable.
   void extend_keys(const PageKey& secret);
+  SnapshotKeys snapshot_keys() const { return {keys, shareable_pages, prompt_length}; }
 
   uint64_t id;
   Request request;
@@ -49,13 +51,15 @@ struct Sequence {
   bool repeats_prompt = false;  // of the choice before it
   int expected_rows = 0;        // that the cache did not hold when it was queued
   bool is_running = false;
-  uint64_t last_step = 0;  // that had rows of it
+  bool has_shared_prompt = false;  // with the choices that waited for it
+  uint64_t last_step = 0;          // that had rows of it
 
   int computed = 0;     // tokens that planned steps have written to the cache
   int scored = 0;       // positions of the prompt whose logits planned steps report
   int awaited = 0;      // sampled tokens that are still on the device
   int last_output = 0;  // the output of the latest step that holds one
   PageTables pages;
+  SequenceState state;
   std::vector<PageKey> keys;
   int shareable_pages = 0;
   int published_pages = 0;

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "checkpoint/config.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 #include "models/families.h"
 
 namespace nybble {
@@ -38,13 +38,13 @@ void describe(Decoder decoder) {
   decoder.require_full_attention();
   const int width = read_size(config["moe_intermediate_size"]);
   const int shared = config["n_shared_experts"].value_or(1) == 0 ? 0 : read_size(config["n_shared_experts"], 1, 64);
-  const MixtureStyle mixture{grouped_routing(decoder), width, shared * width, {decoder.silu()}, true};
+  const MoeStyle moe{grouped_routing(decoder), width, shared * width, {decoder.silu()}, true};
   const auto add_layer = [&](int layer) {
-    decoder.add_latent_attention(layer);
+    decoder.add_mla(layer);
     if (layer < config["first_k_dense_replace"].value_or(3) || layer % read_size(config["moe_layer_freq"], 1) != 0) {
-      decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), mixture.mlp);
+      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
     } else {
-      decoder.add_mixture(layer, mixture);
+      decoder.add_moe(layer, moe);
     }
   };
   for (int layer = 0; layer < decoder.layers(); ++layer) add_layer(layer);

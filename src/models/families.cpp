@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "checkpoint/config.h"
+#include "ops/portable_op.h"
 
 namespace nybble {
 namespace {
@@ -58,33 +59,33 @@ const Family& family_of(const Setting& config) {
 
 }  // namespace
 
-std::unique_ptr<Model> describe_model(Checkpoint& checkpoint, const Placement& placement, bool with_mtp) {
+Program describe_model(Checkpoint& checkpoint, bool with_mtp) {
   const Family& family = family_of(checkpoint.config());
-  auto model = std::make_unique<Model>(placement);
-  family.describe({checkpoint, *model, model->main, with_mtp});
-  model->architecture = family.architecture;
-  if (with_mtp && !model->drafter)
+  Program program;
+  family.describe({checkpoint, program, program.main, with_mtp});
+  program.architecture = family.architecture;
+  if (with_mtp && !program.drafter)
     fail("the method mtp needs a DeepSeek-style model with num_nextn_predict_layers above 0");
   checkpoint.finish();
-  return model;
+  return program;
 }
 
-void add_drafter(Model& model, Checkpoint& checkpoint) {
+void add_drafter(Program& program, Checkpoint& checkpoint) {
   // Models of one tokenizer may pad their tables differently.
   constexpr int kMostPadding = 1024;
   const int vocabulary = read_size(text_config(checkpoint.config())["vocab_size"]);
-  if (std::abs(vocabulary - model.main.vocabulary) > kMostPadding)
-    fail("its vocabulary of {} tokens is not the model's of {}", vocabulary, model.main.vocabulary);
-  const size_t linears = model.linears.size();
-  const size_t attentions = model.attentions.size();
-  model.placement.offload_bytes = 0;
-  (is_eagle3(checkpoint.config()) ? describe_eagle3 : family_of(checkpoint.config()).describe)(
-      {checkpoint, model, model.drafter.emplace()});
+  if (std::abs(vocabulary - program.main.vocabulary) > kMostPadding)
+    fail("its vocabulary of {} tokens is not the model's of {}", vocabulary, program.main.vocabulary);
+  program.passes = kDraftPasses;
+  program.drafter.emplace().module_prefix = "draft.";
+  (is_eagle3(checkpoint.config()) ? describe_eagle3
+                                  : family_of(checkpoint.config()).describe)({checkpoint, program, *program.drafter});
   checkpoint.finish();
-  for (size_t i = linears; i < model.linears.size(); ++i) {
-    for (std::string& module : model.linears[i].modules) module.insert(0, "draft.");
+  for (const Node& node : program.nodes) {
+    const auto* op = node.as<PortableOp>();
+    if (node.passes == kDraftPasses && op != nullptr && op->state_floats() > 0)
+      fail("it has recurrent layers, which a drafter cannot have; the methods mtp and ngram need no other model");
   }
-  for (size_t i = attentions; i < model.attentions.size(); ++i) model.attentions[i].module.insert(0, "draft.");
 }
 
 }  // namespace nybble

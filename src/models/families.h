@@ -1,16 +1,16 @@
 #pragma once
 
-#include <memory>
+// The families of models, each of which builds a Program from a checkpoint. The engine's plan calls them.
 
 #include "checkpoint/checkpoint.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 
 namespace nybble {
 
 // The model that a checkpoint's config names, with every tensor accounted for and no matrix read yet.
-std::unique_ptr<Model> describe_model(Checkpoint& checkpoint, const Placement& placement = {}, bool with_mtp = false);
+Program describe_model(Checkpoint& checkpoint, bool with_mtp = false);
 // Gives it a drafter, which is an EAGLE-3 one or a model of any family. The names of its layers start with "draft.".
-void add_drafter(Model& model, Checkpoint& checkpoint);
+void add_drafter(Program& program, Checkpoint& checkpoint);
 
 bool is_eagle3(const Setting& config);
 

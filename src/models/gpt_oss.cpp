@@ -1,5 +1,5 @@
 #include "checkpoint/config.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 #include "models/families.h"
 
 namespace nybble {
@@ -18,15 +18,15 @@ void describe_gpt_oss(const Blueprint& blueprint) {
   Decoder decoder(blueprint, {.head_dim = 64, .rules = kGptOssRules});
   const Setting& config = decoder.config();
   const bool bias = config["attention_bias"].value_or(true);
-  const MixtureStyle mixture{.routing = decoder.read_routing(),
-                             .width = read_size(config["intermediate_size"]),
-                             .mlp = {.gating = decoder.clamped_swiglu(), .biased = true, .interleaved = true},
-                             .router = "router"};
+  const MoeStyle moe{.routing = decoder.read_routing(),
+                     .width = read_size(config["intermediate_size"]),
+                     .mlp = {.gating = decoder.clamped_swiglu(), .biased = true, .interleaved = true},
+                     .router = "router"};
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     const bool slides = decoder.slides(layer).value_or(layer % 2 == 0);
-    decoder.add_self_attention(
+    decoder.add_attention(
         layer, {.qkv_bias = bias, .output_bias = bias, .sinks = true, .window = slides ? decoder.window() : 0});
-    decoder.add_mixture(layer, mixture);
+    decoder.add_moe(layer, moe);
   }
   decoder.finish();
 }

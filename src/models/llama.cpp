@@ -1,5 +1,5 @@
 #include "checkpoint/config.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 #include "models/families.h"
 
 namespace nybble {
@@ -12,9 +12,9 @@ void describe_llama(const Blueprint& blueprint) {
   const bool output_bias = config["attention_bias"].value_or(false) || config["bias"].value_or(false);
   const bool qkv_bias = config["qkv_bias"].value_or(output_bias);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
-    decoder.add_self_attention(layer, {.qkv_bias = qkv_bias, .output_bias = output_bias});
-    decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]),
-                          {decoder.silu(), config["mlp_bias"].value_or(false)});
+    decoder.add_attention(layer, {.qkv_bias = qkv_bias, .output_bias = output_bias});
+    decoder.add_mlp(layer, read_size(config["intermediate_size"]),
+                    {decoder.silu(), config["mlp_bias"].value_or(false)});
   }
   decoder.finish();
 }

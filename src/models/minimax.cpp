@@ -1,7 +1,7 @@
 // Most settings have two keys: the published one, and the one that transformers saves.
 
 #include "checkpoint/config.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 #include "models/families.h"
 
 namespace nybble {
@@ -62,20 +62,20 @@ void describe_minimax_m3(const Blueprint& blueprint) {
   decoder.require_full_attention({"indexed_attention", "minimax_m3_sparse"});
   refuse_unknown_model_keys(config["sparse_attention_config"]);
   check_rotary_dim(config);
-  MixtureStyle mixture{.routing = decoder.read_routing(),
-                       .width = read_size(config["intermediate_size"]),
-                       .shared_width = read_size(config["shared_intermediate_size"], 3072),
-                       .mlp = {decoder.clamped_swiglu()},
-                       .choice_bias = true,
-                       .module = "block_sparse_moe"};
-  mixture.routing.scoring = Scoring::kSigmoid;
-  mixture.routing.factor = read_positive(config["routed_scaling_factor"], 2);
+  MoeStyle moe{.routing = decoder.read_routing(),
+               .width = read_size(config["intermediate_size"]),
+               .shared_width = read_size(config["shared_intermediate_size"], 3072),
+               .mlp = {decoder.clamped_swiglu()},
+               .choice_bias = true,
+               .module = "block_sparse_moe"};
+  moe.routing.scoring = Scoring::kSigmoid;
+  moe.routing.factor = read_positive(config["routed_scaling_factor"], 2);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
-    decoder.add_self_attention(layer, {.head_norms = true, .index = index_of(decoder, layer)});
+    decoder.add_attention(layer, {.head_norms = true, .index = index_of(decoder, layer)});
     if (has_experts(decoder, layer)) {
-      decoder.add_mixture(layer, mixture);
+      decoder.add_moe(layer, moe);
     } else {
-      decoder.add_gated_mlp(layer, read_size(config["dense_intermediate_size"], 12288), mixture.mlp);
+      decoder.add_mlp(layer, read_size(config["dense_intermediate_size"], 12288), moe.mlp);
     }
   }
   decoder.finish();

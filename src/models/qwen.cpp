@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "checkpoint/config.h"
-#include "models/decoder.h"
+#include "layers/decoder.h"
 #include "models/families.h"
 
 namespace nybble {
@@ -27,8 +27,8 @@ void describe_dense(Decoder decoder, AttentionStyle style) {
     if (slides && !config["use_sliding_window"].value_or(false))
       config["layer_types"].reject("has sliding_attention, but use_sliding_window is not true");
     style.window = slides ? decoder.window() : 0;
-    decoder.add_self_attention(layer, style);
-    decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), {decoder.silu()});
+    decoder.add_attention(layer, style);
+    decoder.add_mlp(layer, read_size(config["intermediate_size"]), {decoder.silu()});
   }
   decoder.finish();
 }
@@ -59,20 +59,20 @@ void describe_qwen3_moe(const Blueprint& blueprint) {
   Decoder decoder(blueprint, {.rules = {kDefaults, "attention_bias, norm_topk_prob", kQwen3Fixed}});
   const Setting& config = decoder.config();
   AttentionStyle attention = qwen3_attention(config);
-  MixtureStyle mixture{
+  MoeStyle moe{
       .routing = decoder.read_routing(), .width = read_size(config["moe_intermediate_size"]), .mlp = {decoder.silu()}};
-  mixture.routing.renormalizes = config["norm_topk_prob"].value_or(false);
+  moe.routing.renormalizes = config["norm_topk_prob"].value_or(false);
   const std::vector<Setting> dense_layers = config["mlp_only_layers"].items();
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     if (decoder.slides(layer).value_or(has_window(config)) != has_window(config))
       config["layer_types"].reject("must follow use_sliding_window, which holds for every layer of this family");
     attention.window = has_window(config) ? decoder.window() : 0;
-    decoder.add_self_attention(layer, attention);
+    decoder.add_attention(layer, attention);
     if (std::ranges::count(dense_layers, layer, &Setting::as<int>) > 0 ||
         (layer + 1) % read_size(config["decoder_sparse_step"], 1) != 0) {
-      decoder.add_gated_mlp(layer, read_size(config["intermediate_size"]), mixture.mlp);
+      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
     } else {
-      decoder.add_mixture(layer, mixture);
+      decoder.add_moe(layer, moe);
     }
   }
   decoder.finish();

@@ -1,5 +1,7 @@
 #pragma once
 
+// What the engine needs of a device: memory, the kernels of its table, collectives, and steps.
+
 #include <memory>
 #include <span>
 #include <string_view>
@@ -10,6 +12,7 @@
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/platform.h"
+#include "ops/portable_op.h"
 #include "ops/ranks.h"
 #include "ops/step.h"
 #include "ops/work.h"
@@ -24,12 +27,6 @@ struct BackendOptions {
   bool bf16_queries = false;   // has the host's emulation round queries as a GPU does, to be compared with one
   bool replays_steps = true;   // if not, the host may take part in a step through download() and upload()
   RankGroup* ranks = nullptr;  // outlives the back end
-};
-
-// An RmsNorm whose weights are a row of fp32 on the device. Without them it does nothing.
-struct RowNorm {
-  const float* weight = nullptr;
-  float epsilon = 0;
 };
 
 // A device and its kernels. It outlives the layers and matrices that it made.
@@ -52,6 +49,7 @@ class Backend {
   }
   virtual std::unique_ptr<Router> load_router(const Routing& routing) = 0;
   virtual std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) = 0;
+  virtual std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) = 0;
 
   // Starts `ops`, which call the layers and the ops below. What they call must follow from the step's pass and its
   // counts of rows and outputs: a device may record the calls once and replay them. Two steps may be unfinished at a
@@ -64,17 +62,10 @@ class Backend {
   // Whether start_step returns before the work is done, so that planning a step ahead pays.
   virtual bool is_asynchronous() const = 0;
 
-  // Copies the step's output rows of one fp32 matrix to the first rows of another.
-  virtual void gather_outputs(const Matrix& from, const Matrix& to) = 0;
-  // Epilogue::kGated on its own, for gate and up of different schemes. `gate_up` is of the activation type.
-  virtual void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) = 0;
-  // Each matrix is fp32 or of the activation type, with any alignment. They may be the same one.
-  virtual void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) = 0;
-  // The same holds for this one, which may have no columns.
-  virtual void clear(const Matrix& matrix, int rows) = 0;
-  // Leaves every rank with the same sum of their matrices, which may not be slices. It does nothing on a single rank.
-  // Ranks gather columns by clearing those of the others first.
-  virtual void sum_over_ranks(const Matrix& matrix, int rows) = 0;
+  // Among several ranks, on a matrix that is no slice. This leaves all with the same sum of their fp32 rows.
+  virtual void all_reduce(const Matrix& matrix, int rows) = 0;
+  // The matrix has so many rows for each rank, in their order. Each has written its own, and gets the others'.
+  virtual void all_gather(const Matrix& matrix, int rows) = 0;
   // Draws a token for each output of the step. Biases, penalties and masks are applied to `logits` in place.
   virtual void sample(const Matrix& logits) = 0;
 

@@ -27,15 +27,23 @@ enum class Epilogue {
   kAccumulate,  // output += y, into the fp32 residual stream
 };
 
-// gate * sigmoid(alpha * gate) * (up + offset), with gate at most `limit` and up within it. By default, silu(gate) *
-// up.
+// gate * sigmoid(alpha * (gate + cubic * gate^3)) * (up + offset), with gate at most `limit` and up within it. By
+// default, silu(gate) * up.
 struct Gating {
   float alpha = 1;
   float limit = INFINITY;
   float offset = 0;
+  float cubic = 0;
+
+  // GELU's tanh form, since (1 + tanh(x)) / 2 is sigmoid(2x).
+  static constexpr Gating gelu() { return {.alpha = 1.5957691216F, .cubic = 0.044715F}; }
 
   bool operator==(const Gating&) const = default;
 
+  template <typename T>
+  NYBBLE_SHARED T sigmoid_input(T gate) const {
+    return alpha * (gate + cubic * gate * gate * gate);
+  }
   // Both keep NaN.
   NYBBLE_SHARED float clamp_gate(float gate) const { return gate > limit ? limit : gate; }
   NYBBLE_SHARED float factor_of(float up) const { return (up < -limit ? -limit : clamp_gate(up)) + offset; }

@@ -32,7 +32,7 @@ void RankGroup::broadcast(std::string& message) {
   spread(std::as_writable_bytes(std::span(message)));
 }
 
-void RankGroup::sum(const Matrix& matrix, int rows) {
+void RankGroup::all_reduce(const Matrix& matrix, int rows) {
   constexpr size_t kBoxValues = kBoxBytes / sizeof(float);
   const size_t all = size_t{1} * rows * matrix.stride;
   for (size_t first = 0; first < all; first += kBoxValues) {
@@ -45,6 +45,18 @@ void RankGroup::sum(const Matrix& matrix, int rows) {
       const auto* terms = reinterpret_cast<const float*>(boxes.first + other * boxes.stride);
       for (size_t i = 0; i < count; ++i) sums[i] += terms[i];
     }
+  }
+}
+
+void RankGroup::all_gather(const Matrix& matrix, int rows) {
+  const size_t all = sizeof(float) * rows * matrix.stride;
+  auto* planes = static_cast<std::byte*>(matrix.data);
+  for (size_t first = 0; first < all; first += kBoxBytes) {
+    const size_t bytes = std::min(kBoxBytes, all - first);
+    std::memcpy(outbox(), planes + rank_.index * all + first, bytes);
+    const Boxes boxes = exchange(bytes);
+    for (int other = 0; other < rank_.count; ++other)
+      std::memcpy(planes + other * all + first, boxes.first + other * boxes.stride, bytes);
   }
 }
 

@@ -40,8 +40,9 @@ class RankGroup {
   void meet() { exchange(0); }
   // From the leader to the others.
   void broadcast(std::string& message);
-  // Backend::sum_over_ranks() for fp32 in host memory. It adds in the order of the ranks.
-  void sum(const Matrix& matrix, int rows);
+  // As a Backend's, for fp32 in host memory. The sum is taken in the order of the ranks.
+  void all_reduce(const Matrix& matrix, int rows);
+  void all_gather(const Matrix& matrix, int rows);
 
   // A DeviceError that names the first rank to have died, if one has. Any thread may ask.
   virtual std::exception_ptr loss() const { return nullptr; }

@@ -84,7 +84,9 @@ KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides over
   for (std::string& name : overrides.disabled) {
     const std::string given = std::exchange(name, ascii_lower(name));
     if (name == kEmulation) fail("the emulation is the last resort and cannot be disabled");
-    if (!holds(linear, name) && !holds(attention, name) && !holds(experts, name))
+    if (name == kPortable || name == kReference)
+      fail("the {} kernels are the last resort and cannot be disabled", name);
+    if (!holds(linear, name) && !holds(attention, name) && !holds(experts, name) && !holds(names_of(table.ops), name))
       notice("the disabled kernel {} is none of ours", given);
   }
   return overrides;
@@ -110,6 +112,16 @@ Selection select_attention(const KernelTable& table, const Platform& platform, c
                            const Arithmetic& arithmetic, const KernelOverrides& overrides) {
   return select(table.attention, platform, problem, arithmetic, kAttentionFlag, overrides.attention,
                 overrides.disabled);
+}
+
+Selection select_op(const KernelTable& table, const Platform& platform, const OpProblem& problem,
+                    const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  std::vector<Kernel<OpProblem>> rows = table.ops;
+  std::erase_if(rows, [&](const Kernel<OpProblem>& row) {
+    if (row.name == kPortable) return platform.device == Device::kCpu;
+    return !row.op.empty() && row.op != problem.op->name();
+  });
+  return select(rows, platform, problem, arithmetic, "", kAuto, overrides.disabled);
 }
 
 }  // namespace nybble

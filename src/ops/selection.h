@@ -10,10 +10,14 @@
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/platform.h"
+#include "ops/portable_op.h"
 
 namespace nybble {
 
 inline constexpr std::string_view kEmulation = "emulation";
+// What every portable op has: its own kernel on a GPU, and its definition on a CPU.
+inline constexpr std::string_view kPortable = "portable";
+inline constexpr std::string_view kReference = "reference";
 
 // Why a kernel cannot run something, or nothing if it can.
 using Objection = std::optional<std::string>;
@@ -25,12 +29,13 @@ struct Kernel {
   Objection (*objection)(const Platform&, const Problem&, const Arithmetic&);
   // What it computes with, in a few words.
   std::string (*describe)(const Platform&, const Problem&, const Arithmetic&);
-  // Resident bytes: a linear layer's weights, or one page of an attention layer's cache.
+  // Resident bytes: a linear layer's weights, one page of an attention layer's cache, or one slot of an op's state.
   uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
   // The relative error of a row of its output, beside the host's emulation, that its arithmetic can explain.
   double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
   // Its FP8 products may round MX activations that are under 2^-13 of their token's largest.
   bool folds_activations = false;
+  std::string_view op{};  // the portable op that it is for; empty if it takes any
 };
 
 // The row for banks of experts of a kernel that takes them as it takes single layers.
@@ -51,6 +56,7 @@ struct KernelTable {
   std::vector<Kernel<LinearProblem>> linear;
   std::vector<Kernel<AttentionProblem>> attention;
   std::vector<Kernel<LinearProblem>> experts;  // the problem and the bytes are those of one expert
+  std::vector<Kernel<OpProblem>> ops;          // this one ends in kPortable and kReference
 };
 
 // Each back end flag is "auto", "emulation" or a kernel's name.
@@ -92,5 +98,7 @@ Selection select_experts(const KernelTable& table, const Platform& platform, con
                          const Arithmetic& arithmetic, const KernelOverrides& overrides);
 Selection select_attention(const KernelTable& table, const Platform& platform, const AttentionProblem& problem,
                            const Arithmetic& arithmetic, const KernelOverrides& overrides);
+Selection select_op(const KernelTable& table, const Platform& platform, const OpProblem& problem,
+                    const Arithmetic& arithmetic, const KernelOverrides& overrides);
 
 }  // namespace nybble

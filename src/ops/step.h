@@ -1,35 +1,15 @@
 #pragma once
 
+// What the scheduler hands a back end: the rows of one forward pass, and where their state lies.
+
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
-#include "ops/attention.h"
 #include "ops/sampling.h"
+#include "ops/sequence_span.h"
 
 namespace nybble {
-
-// One sequence's consecutive rows in a step: a prefill chunk, or a decode token and its drafts.
-struct SequenceSpan {
-  int32_t first_row = 0;
-  int32_t rows = 0;
-  int32_t first_position = 0;
-  int32_t first_page = 0;  // in Step::pages, where its page tables stand one kind of KV after another
-
-  NYBBLE_SHARED int context() const { return first_position + rows; }
-  // Entry p of the table is the page of positions from p * kPageTokens. Pages that no query can see are -1.
-  NYBBLE_SHARED int page_table(int kv_kind) const { return first_page + kv_kind * ceil_div(context(), kPageTokens); }
-};
-
-// Stands in Step::tokens for what the step before sampled as its output number `output`, so that a step can be
-// planned before that token has left the device.
-NYBBLE_SHARED constexpr int32_t token_sampled_before(int output) { return -1 - output; }
-
-// The token that an entry of Step::tokens means. A failed sample reads as token 0; its request is ended anyway.
-NYBBLE_SHARED int32_t resolve_token(int32_t entry, const int32_t* sampled_before) {
-  const int32_t token = entry >= 0 ? entry : sampled_before[-1 - entry];
-  return token < 0 ? 0 : token;
-}
 
 // Which layers a step runs through.
 enum class Pass : uint8_t {
@@ -37,8 +17,6 @@ enum class Pass : uint8_t {
   kFollow,    // the drafter's, for the rows of the main pass before it
   kContinue,  // the drafter's, with a row for each output of its last pass
 };
-
-inline constexpr int kMostDrafts = 32;
 
 // A ragged batch over paged KV.
 struct Step {
@@ -50,6 +28,11 @@ struct Step {
   std::vector<SamplingRow> sampling;  // one an output
   std::vector<SeenToken> seen;
   std::vector<uint32_t> masks;  // and the lists of tokens to score
+  // For a model with recurrent layers, and otherwise empty. A sequence starts from the state in its loaded slot, or
+  // from zeros if that is -1. The state after a row goes to that row's stored slot, unless that is -1. A sequence may
+  // store into the slot that it loads, but into none that another one loads.
+  std::vector<int32_t> loaded_slots;  // one a sequence
+  std::vector<int32_t> stored_slots;  // one a row
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
@@ -63,7 +46,8 @@ struct Step {
   }
   // Keeps the memory.
   void clear() {
-    [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks);
+    [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks,
+                                                 loaded_slots, stored_slots);
   }
 };
 

@@ -1,4 +1,5 @@
-nybble_test(engine SOURCES engine_test.cpp fairness_test.cpp kv_pages_test.cpp ranks_test.cpp speculation_test.cpp verify_test.cpp
+nybble_test(engine SOURCES engine_test.cpp fairness_test.cpp ops_test.cpp
+            ranks_test.cpp speculation_test.cpp verify_test.cpp
             USES nybble_engine test_rig)
 add_dependencies(engine_test nybble)  # which the other ranks run
 

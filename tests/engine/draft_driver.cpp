@@ -23,7 +23,6 @@ void drive(const std::vector<std::string>& words) {
   flags::ModelOptions model = flags::parse_serve_command({words.begin() + 2, words.end()}, {}).model;
   model.engine.max_num_seqs = 1;
   Plan plan = make_plan(model.model, detect_platform(model.device), model.resolved());
-  const Stack& drafter = plan.model->drafter.value();
   const int drafts = plan.backend.limits.drafts;
   const int length = std::stoi(words.at(1));
   const BackendFinder backend;
@@ -31,13 +30,14 @@ void drive(const std::vector<std::string>& words) {
   engine.add(
       {parse_json(words.at(0), "the prompt").get<std::vector<int32_t>>(), {.temperature = 0, .max_tokens = length}});
 
+  const Stack& drafter = engine.model().drafter.value();
   std::vector<int32_t> reply;
   Json rounds = Json::object();
   std::vector<float> logits(drafter.vocabulary);
   while (engine.busy()) {
     for (const Output& output : engine.step()) reply.push_back(output.token.value());
     if (reply.empty() || std::ssize(reply) + drafts >= length) continue;
-    backend.found->download(drafter.logits(), logits);
+    backend.found->download(engine.model().matrix_of(drafter.logits), logits);
     rounds[std::to_string(reply.size())] = logits;
   }
   const DraftStats stats = engine.stats().drafts;

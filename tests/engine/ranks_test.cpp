@@ -1,10 +1,10 @@
 #include <gmock/gmock.h>
 #include <rapidcheck.h>
 
+#include "compile/shard_axes.h"
 #include "engine/requests.h"
 #include "formats/random_weights.h"
 #include "kernels/rig.h"
-#include "models/shares.h"
 
 namespace nybble::test {
 namespace {
@@ -23,7 +23,7 @@ std::vector<int> units_of(const Scheme& scheme, int inputs, int ranks) {
   return units;
 }
 
-TEST(Shares, FallOnGroupsBlocksAndRotations) {
+TEST(Shards, FallOnGroupsBlocksAndRotations) {
   const WeightFormat mxfp4 = mx_format(Element::kE2M1);
   EXPECT_THAT(units_of({{Element::kInt4, Element::kF16, 128}}, 29568, 2), ElementsAre(116, 115));
   EXPECT_THAT(units_of({mxfp4}, 2880, 4), ElementsAre(23, 23, 22, 22));
@@ -34,7 +34,7 @@ TEST(Shares, FallOnGroupsBlocksAndRotations) {
   EXPECT_FALSE(cut_unit(layer_of({{Element::kInt8}, activation_rounding_named("int8")}, 256)));
 }
 
-TEST(Shares, GiveEachHeadToOneRankWithItsKvHead) {
+TEST(Shards, GiveEachHeadToOneRankWithItsKvHead) {
   EXPECT_TRUE(rc::check([] {
     const int kv_heads = *rc::gen::inRange(1, 9);
     const int group = *rc::gen::inRange(1, 9);
@@ -42,11 +42,12 @@ TEST(Shares, GiveEachHeadToOneRankWithItsKvHead) {
     const int weight_group = 32 << *rc::gen::inRange(0, 3);
     const int ranks = *rc::gen::inRange(1, 12);
     const Part output = layer_of({{Element::kInt4, Element::kF16, weight_group}}, kv_heads * group * head_dim);
-    const HeadShare leader = share_heads({0, ranks}, kv_heads * group, kv_heads, output);
+    const ShardAxis axis = {ShardAxis::Kind::kHeads, kv_heads * group, kv_heads};
+    const AxisShard leader = shard_axis(axis, GemmOp({output}), {0, ranks}, false);
     int next = 0;
     for (int index = 0; index < ranks; ++index) {
-      const auto [heads, kv] = share_heads({index, ranks}, kv_heads * group, kv_heads, output);
-      RC_ASSERT(heads.size() <= leader.heads.size() && kv.size() <= leader.kv_heads.size());
+      const auto [heads, kv] = shard_axis(axis, GemmOp({output}), {index, ranks}, false);
+      RC_ASSERT(heads.size() <= leader.units.size() && kv.size() <= leader.groups.size());
       if (heads.size() == 0) continue;
       RC_ASSERT(heads.begin == std::exchange(next, heads.end));
       RC_ASSERT(heads.begin * head_dim % weight_group == 0);

@@ -4,6 +4,9 @@
 #include <numeric>
 
 #include "kernels/linear_case.h"
+#include "ops/gate/gate.h"
+#include "ops/gather_rows/gather_rows.h"
+#include "ops/rms_norm/rms_norm.h"
 
 namespace nybble::test {
 namespace {
@@ -127,13 +130,18 @@ TEST_P(SmallRuns, RowsAndSampling) {
     const Matrix rows = rig.poisoned(kF32, 3, 2 * kTokens);
     const Matrix outputs = rig.poisoned(kF32, 2, 2 * kTokens);
     const Matrix logits = rig.poisoned(kF32, 2, kTokens);
-    const RowNorm norm = {rig.matrix(kF32, kTokens, random_values(kTokens, 1)).row<float>(0), 1e-12F};
+    const auto load = [&](auto op, int input_columns, int output_columns) {
+      return rig->load_op(rig->is_asynchronous() ? kPortable : kReference,
+                          {std::make_shared<decltype(op)>(op), {{input_columns}}, {output_columns}});
+    };
+    const auto gather = load(GatherRowsOp(), 2 * kTokens, 2 * kTokens);
+    const auto gate = load(GateOp({}), 2 * kTokens, kTokens);
+    const auto norm = load(RmsNormOp({random_values(kTokens, 1), 1e-12F}), kTokens, kTokens);
     const std::vector<int32_t> tokens = rig.run(step, [&] {
       linear->look_up(rows, 0);
-      rig->gather_outputs(rows, outputs);
-      rig->clear(outputs.slice({3, 9}), 2);
-      rig->gate({}, outputs, logits, 2);
-      rig->copy(logits, logits, 2, norm);
+      gather->apply({{&rows, 1}, outputs, 2});
+      gate->apply({{&outputs, 1}, logits, 2});
+      norm->apply({{&logits, 1}, logits, 2});
       rig->sample(logits);
     });
     return Values{static_cast<float>(tokens[0]) / 100, static_cast<float>(tokens[1]) / 100,

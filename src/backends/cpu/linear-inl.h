@@ -42,7 +42,8 @@ constexpr int kExpandedBytes = 16384;
 HWY_INLINE Floats gated(const Gating& gating, Floats gate, Floats up) {
   const Floats one = hn::Set(kF32, 1);
   const Floats x = at_most(gate, gating.limit);
-  const Floats scaled = hn::Mul(x, hn::Set(kF32, gating.alpha));
+  const Floats cube = hn::Mul(hn::Mul(hn::Mul(hn::Set(kF32, gating.cubic), x), x), x);
+  const Floats scaled = hn::Mul(hn::Add(x, cube), hn::Set(kF32, gating.alpha));
   const Floats small = exp_nonpositive(hn::Neg(hn::Abs(scaled)));
   const Floats opened =
       hn::Div(hn::Mul(x, hn::IfThenElse(hn::Lt(scaled, hn::Zero(kF32)), small, one)), hn::Add(one, small));

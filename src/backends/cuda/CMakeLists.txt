@@ -1,16 +1,23 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
-nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_ops)
+nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_gpu)
 if(NOT NYBBLE_HAS_CUDA)
   target_sources(nybble_cuda PRIVATE not_built.cpp)
   return()
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp repack.cpp router.cpp runtime.cpp
+  attention.cpp backend.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp portable_op.cpp repack.cpp router.cpp runtime.cpp
   step_upload.cpp warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu)
+get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
+foreach(op ${ops})
+  string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")
+  string(APPEND choices "  if (op == \"${op}\") return portable::launch_kernel<portable::${op}_op::Kernel>;\n")
+endforeach()
+configure_file(portable_ops.cu.in portable_ops.cu @ONLY)
+list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/portable_ops.cu)
 # One file for each element and product, so that they compile in parallel.
 foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
   file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[

@@ -113,16 +113,24 @@ class CudaBackend : public Backend {
     return cuda::load_attention(context_, kernel, layer);
   }
 
+  std::unique_ptr<OpKernel> load_op(std::string_view /*kernel*/, const OpProblem& problem) override {
+    graphs_.clear();
+    return load_portable_op(context_, problem);
+  }
+
   void start_step(const Step& step, FunctionRef<void()> ops) override {
-    context_.step = upload_.send(step, context_.queue);
+    upload_.send(step, context_);
     context_.step.sampled = sampled_.as<int32_t>();
     context_.step.scores = scores_.as<TokenScores>();
     if (comes_again(step)) {
       const DeviceStep& sent = context_.step;
-      Graph& graph = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding, sent.penalizes,
-                              sent.filters, sent.reports}];
-      if (!graph) graph = record(stream_.get(), ops);
-      check(cudaGraphLaunch(graph.get(), stream_.get()));
+      CachedGraph& cached = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding,
+                                     sent.penalizes, sent.filters, sent.reports}];
+      cached.last_step = started_;
+      if (!cached.graph) cached.graph = record(stream_.get(), ops);
+      check(cudaGraphLaunch(cached.graph.get(), stream_.get()));
+      if (graphs_.size() > kMaxGraphs)
+        graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& one) { return one.second.last_step; }));
     } else {
       ops();
     }
@@ -150,18 +158,11 @@ class CudaBackend : public Backend {
 
   bool is_asynchronous() const override { return true; }
 
-  void gather_outputs(const Matrix& from, const Matrix& to) override {
-    check(launch_gather_outputs(context_.queue, context_.step, from, to));
+  void all_reduce(const Matrix& matrix, int rows) override {
+    communicator_.value().all_reduce(context_.queue, matrix, rows);
   }
-  void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) override {
-    check(launch_copy(context_.queue, from, to, rows, norm.weight, norm.epsilon));
-  }
-  void clear(const Matrix& matrix, int rows) override { check(launch_clear(context_.queue, matrix, rows)); }
-  void sum_over_ranks(const Matrix& matrix, int rows) override {
-    if (communicator_) communicator_->sum(context_.queue, matrix, rows);
-  }
-  void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override {
-    check(launch_gate(context_.queue, gating, gate_up, output, rows));
+  void all_gather(const Matrix& matrix, int rows) override {
+    communicator_.value().all_gather(context_.queue, matrix, rows);
   }
   void sample(const Matrix& logits) override {
     check(launch_sampling(context_.queue, context_.step, logits, draws_.as<DrawState>()));
@@ -213,6 +214,14 @@ class CudaBackend : public Backend {
     size_t count = 0;
   };
 
+  struct CachedGraph {
+    Graph graph;
+    uint64_t last_step = 0;
+  };
+
+  // Each takes memory on the device that the plan does not count. The one that was used least recently goes.
+  static constexpr size_t kMaxGraphs = 512;
+
   static size_t bytes_of(Element type, size_t count) { return count * bit_width(type) / 8; }
 
   // Whether a step is worth a graph. With drafts the shapes are many, and a large step hides its launches anyway.
@@ -233,7 +242,7 @@ class CudaBackend : public Backend {
   DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
   std::optional<Communicator> communicator_;
-  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool>, Graph> graphs_;
+  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool>, CachedGraph> graphs_;
   std::array<Result, 2> results_;
   uint64_t started_ = 0;
   uint64_t finished_ = 0;

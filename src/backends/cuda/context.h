@@ -6,6 +6,7 @@
 #include "backends/cuda/launches.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/warpgroup_tiles.h"
+#include "backends/gpu/portable_kernel.h"
 #include "base/thread_pool.h"
 #include "ops/backend.h"
 
@@ -41,7 +42,9 @@ struct Context {
   ThreadPool pool;  // for repacking
   Queue queue;
   DeviceStep step;
-  Scratch activations;  // a product's prepared input, or attention's queries
+  gpu::PortableStep portable_step{options.limits};
+  const int32_t* portable_words = nullptr;  // on the device
+  Scratch activations;                      // a product's prepared input, or attention's queries
   NormalizedRows normalized;
   Scratch input_scales;
   Scratch rotated;  // two fp32 copies of a product's input
@@ -63,5 +66,6 @@ struct Context {
 std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
 std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
+std::unique_ptr<OpKernel> load_portable_op(Context& context, const OpProblem& problem);
 
 }  // namespace nybble::cuda

@@ -8,7 +8,8 @@
 
 #include "backends/cuda/weight_layout.h"
 #include "formats/plain_weights.h"
-#include "ops/step.h"
+#include "ops/sampling.h"
+#include "ops/sequence_span.h"
 
 namespace nybble::cuda {
 
@@ -147,14 +148,8 @@ cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uin
 // Fills the strips from `made` on with words drawn at random from those before, and with their scales.
 cudaError_t launch_random_strips(const Queue& queue, uint8_t* weights, const WeightLayout& layout, int made,
                                  int strips);
-cudaError_t launch_gather_outputs(const Queue& queue, const DeviceStep& step, const Matrix& from, const Matrix& to);
-cudaError_t launch_copy(const Queue& queue, const Matrix& from, const Matrix& to, int rows, const float* norm,
-                        float epsilon);
-cudaError_t launch_clear(const Queue& queue, const Matrix& matrix, int rows);
 // `terms` are `count` arrays of `size` floats.
 cudaError_t launch_add_in_order(const Queue& queue, const float* terms, int count, int size, float* sums);
-cudaError_t launch_gate(const Queue& queue, const Gating& gating, const Matrix& gate_up, const Matrix& output,
-                        int rows);
 
 // The emulation's weights, as the checkpoint orders them.
 struct PlainWeights {

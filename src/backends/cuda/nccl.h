@@ -6,7 +6,7 @@
 
 namespace nybble::cuda {
 
-// Sums over the GPUs of a group. NCCL is loaded when the first one is made.
+// Collectives over the GPUs of a group. NCCL is loaded when the first one is made.
 class Communicator {
  public:
   // All ranks make theirs together. `devices` is the number of GPUs in this machine.
@@ -16,7 +16,8 @@ class Communicator {
   // Ends any sum that still waits. No graph may hold one any more.
   ~Communicator();
 
-  void sum(const Queue& queue, const Matrix& matrix, int rows);
+  void all_reduce(const Queue& queue, const Matrix& matrix, int rows);
+  void all_gather(const Queue& queue, const Matrix& matrix, int rows);
   // Fails where the event would never come, since a rank is gone.
   void wait_for(cudaEvent_t event) const;
 

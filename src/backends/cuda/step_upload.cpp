@@ -8,12 +8,13 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 9;
+constexpr size_t kArrays = 10;
 
 size_t step_bytes(const StepLimits& limits) {
   return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
          sizeof(SequenceSpan) * limits.sequences + sizeof(QueryTile) * limits.rows + sizeof(int32_t) * limits.pages() +
-         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.masks() + kArrays * kAlignment;
+         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.masks() +
+         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + kArrays * kAlignment;
 }
 
 }  // namespace
@@ -26,7 +27,8 @@ StepUpload::StepUpload(const StepLimits& limits)
   tiles_.reserve(limits.rows);
 }
 
-DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
+void StepUpload::send(const Step& step, Context& context) {
+  const Queue& queue = context.queue;
   sequence_of_row_.clear();
   tiles_.clear();
   // Drafts are few and see many keys, like single tokens. Only the kernels that split keys freely can take them apart.
@@ -66,8 +68,10 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
                   .tokens = place(step.tokens),
                   .sequence_of_row = place(sequence_of_row_),
                   .tiles = place(tiles_),
-                  .output_rows = place(step.output_rows),
-                  .pages = place(step.pages)};
+                  .output_rows = place(step.output_rows)};
+  context.portable_step.fill(step);
+  context.portable_words = place(context.portable_step.words());
+  sent.pages = place(step.pages);
   sent.masks = device_.as<uint32_t>();
   sent.seen = device_.as<SeenToken>();
   const auto mask_offset = static_cast<int>(place(step.masks) - sent.masks);
@@ -79,7 +83,7 @@ DeviceStep StepUpload::send(const Step& step, const Queue& queue) {
     if (row.listed >= 0) row.listed += mask_offset;
   }
   check(cudaMemcpyAsync(device_.as<void>(), staging, used, cudaMemcpyHostToDevice, queue.stream));
-  return sent;
+  context.step = sent;
 }
 
 }  // namespace nybble::cuda

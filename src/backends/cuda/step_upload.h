@@ -2,8 +2,7 @@
 
 #include <array>
 
-#include "backends/cuda/launches.h"
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/context.h"
 
 namespace nybble::cuda {
 
@@ -13,8 +12,8 @@ class StepUpload {
  public:
   explicit StepUpload(const StepLimits& limits);
 
-  // The step before the last must have finished.
-  DeviceStep send(const Step& step, const Queue& queue);
+  // Makes it the context's running step. The step before the last must have finished.
+  void send(const Step& step, Context& context);
 
  private:
   int drafts_;

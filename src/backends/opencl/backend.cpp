@@ -24,7 +24,7 @@ class OpenClBackend : public Backend {
   Matrix allocate(Element /*type*/, int rows, int columns) override {
     constexpr size_t kStagedFloats = size_t{1} << 20;
     if (context_.options.ranks != nullptr)
-      own_sums_.resize(std::max({own_sums_.size(), kStagedFloats, size_t{1} * columns}));
+      staged_.resize(std::max({staged_.size(), kStagedFloats, size_t{1} * columns}));
     return queue_.allocate_matrix(rows, columns, round_up(columns, kRowAlignment));
   }
   void upload(std::span<const float> values, const Matrix& matrix) override { queue_.write(matrix, values); }
@@ -38,6 +38,9 @@ class OpenClBackend : public Backend {
   }
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
     return opencl::load_attention(context_, kernel, layer);
+  }
+  std::unique_ptr<OpKernel> load_op(std::string_view /*kernel*/, const OpProblem& problem) override {
+    return load_portable_op(context_, problem);
   }
 
   void start_step(const Step& step, FunctionRef<void()> ops) override {
@@ -71,32 +74,28 @@ class OpenClBackend : public Backend {
 
   bool is_asynchronous() const override { return true; }
 
-  void gather_outputs(const Matrix& from, const Matrix& to) override {
-    const DeviceStep& step = context_.step;
-    gather_({step.outputs, gather_.groups_for(from.columns)}, from, to, from.columns, step.words, step.places);
-  }
-  void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override {
-    gate_({rows, gate_.groups_for(output.columns)}, gate_up, output, output.columns, args_of(gating));
-  }
-  void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) override {
-    copy_({rows}, from, to, from.columns, Matrix{const_cast<float*>(norm.weight)}, int{norm.weight != nullptr},
-          norm.epsilon);
-  }
-  void clear(const Matrix& matrix, int rows) override {
-    clear_({rows, clear_.groups_for(matrix.columns)}, matrix, matrix.columns);
-  }
-
-  // Through the host, as many rows at a time as fit there.
-  void sum_over_ranks(const Matrix& matrix, int rows) override {
-    if (context_.options.ranks == nullptr) return;
-    const int batch = static_cast<int>(own_sums_.size()) / matrix.columns;
+  // Both go through the host, as many rows at a time as fit there.
+  void all_reduce(const Matrix& matrix, int rows) override {
+    const int batch = static_cast<int>(staged_.size()) / matrix.columns;
     for (int first = 0; first < rows; first += batch) {
       const int count = std::min(batch, rows - first);
-      const std::span<float> values(own_sums_.data(), size_t{1} * count * matrix.columns);
-      const Matrix part = {matrix.row<float>(first), matrix.type, matrix.columns, matrix.stride};
-      queue_.read(part, values);
-      context_.options.ranks->sum({values.data(), Element::kF32, matrix.columns, matrix.columns}, count);
-      queue_.write(part, values);
+      queue_.read(from_row(matrix, first), staged_plane(matrix, count, 0));
+      context_.options.ranks->all_reduce({staged_.data(), Element::kF32, matrix.columns, matrix.columns}, count);
+      queue_.write(from_row(matrix, first), staged_plane(matrix, count, 0));
+    }
+  }
+
+  void all_gather(const Matrix& matrix, int rows) override {
+    const Rank rank = context_.options.ranks->rank();
+    const int batch = static_cast<int>(staged_.size()) / matrix.columns / rank.count;
+    for (int first = 0; first < rows; first += batch) {
+      const int count = std::min(batch, rows - first);
+      queue_.read(from_row(matrix, rank.index * rows + first), staged_plane(matrix, count, rank.index));
+      context_.options.ranks->all_gather({staged_.data(), Element::kF32, matrix.columns, matrix.columns}, count);
+      for (int other = 0; other < rank.count; ++other) {
+        if (other != rank.index)
+          queue_.write(from_row(matrix, other * rows + first), staged_plane(matrix, count, other));
+      }
     }
   }
 
@@ -121,14 +120,18 @@ class OpenClBackend : public Backend {
     size_t count = 0;
   };
 
+  static Matrix from_row(const Matrix& matrix, int row) {
+    return {matrix.row<float>(row), matrix.type, matrix.columns, matrix.stride};
+  }
+  std::span<float> staged_plane(const Matrix& matrix, int rows, int plane) {
+    const size_t size = size_t{1} * rows * matrix.columns;
+    return std::span(staged_).subspan(plane * size, size);
+  }
+
   Context context_;
   Queue& queue_ = context_.queue;
   Sampler sampler_{context_};
-  Launcher gather_{queue_, "gather_rows", kWideGroup};
-  Launcher gate_{queue_, "gate_rows", kWideGroup};
-  Launcher copy_{queue_, "copy_rows", kWideGroup};
-  Launcher clear_{queue_, "clear_rows", kWideGroup};
-  std::vector<float> own_sums_;
+  std::vector<float> staged_;
   std::array<Result, 2> results_;
   uint64_t started_ = 0;
   uint64_t finished_ = 0;

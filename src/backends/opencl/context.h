@@ -44,10 +44,11 @@ struct Context {
   Buffer kept_blocks;
 };
 
-inline GatingArgs args_of(const Gating& gating) { return {gating.alpha, gating.limit, gating.offset}; }
+inline GatingArgs args_of(const Gating& gating) { return {gating.alpha, gating.limit, gating.offset, gating.cubic}; }
 
 std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
 std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
+std::unique_ptr<OpKernel> load_portable_op(Context& context, const OpProblem& problem);
 
 }  // namespace nybble::opencl

@@ -10,8 +10,9 @@ namespace {
 static_assert(sizeof(SeenToken) == 3 * sizeof(int32_t), "sampling.cl has its twin");
 
 size_t step_bytes(const StepLimits& limits) {
-  return sizeof(RowPlace) * limits.rows + (sizeof(Draw) + sizeof(int32_t)) * limits.outputs +
-         sizeof(int32_t) * limits.pages() + sizeof(SeenToken) * limits.seen() + sizeof(uint32_t) * limits.masks();
+  return sizeof(RowPlace) * limits.rows + sizeof(Draw) * limits.outputs +
+         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + sizeof(int32_t) * limits.pages() +
+         sizeof(SeenToken) * limits.seen() + sizeof(uint32_t) * limits.masks();
 }
 
 Draw draw_of(const SamplingRow& row) {
@@ -62,6 +63,7 @@ class WordWriter {
 
 DeviceStep::DeviceStep(Queue& queue, const StepLimits& limits)
     : words(queue.allocate(step_bytes(limits))),
+      portable(limits),
       queue_(queue),
       staging_{queue.allocate_pinned(words.bytes), queue.allocate_pinned(words.bytes)} {}
 
@@ -74,6 +76,8 @@ void DeviceStep::send(const Step& step) {
   longest_context = 0;
 
   WordWriter writer(staging_[sent_++ % 2]);
+  portable.fill(step);
+  writer.add<int32_t>(portable.words());
   places.rows = writer.place();
   for (const SequenceSpan& span : step.sequences) {
     longest_context = std::max(longest_context, span.context());
@@ -85,7 +89,6 @@ void DeviceStep::send(const Step& step) {
   places.draws = writer.place();
   for (const SamplingRow& row : step.sampling) writer.add_one(draw_of(row));
   places.pages = writer.add<int32_t>(step.pages);
-  places.output_rows = writer.add<int32_t>(step.output_rows);
   places.seen = writer.add<SeenToken>(step.seen);
   places.masks = writer.add<uint32_t>(step.masks);
   queue_.start_write(words, writer.written());

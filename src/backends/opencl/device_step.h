@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backends/gpu/portable_kernel.h"
 #include "backends/opencl/queue.h"
-#include "ops/step.h"
 
 namespace nybble::opencl {
 
@@ -13,7 +13,8 @@ class DeviceStep {
   // In one copy. The step before the last must have finished.
   void send(const Step& step);
 
-  Buffer words;
+  Buffer words;  // which start with those of the portable ops
+  gpu::PortableStep portable;
   StepPlaces places{};
   int rows = 0;
   int outputs = 0;

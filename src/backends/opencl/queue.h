@@ -115,6 +115,7 @@ class Launcher {
   void add_bytes(const void* value, size_t size);
 
   void add(const Buffer& buffer) { add_memory(buffer.memory.get()); }
+  void add(cl_mem memory) { add_memory(memory); }
   void add(const Local& memory) { add_bytes(nullptr, memory.bytes); }
   void add(const Matrix& matrix) { add(queue_.rows_of(matrix)); }
   void add(const Rows& rows) {

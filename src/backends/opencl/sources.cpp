@@ -5,7 +5,7 @@
 
 #include "backends/opencl/strips.h"
 #include "base/error.h"
-#include "ops/step.h"
+#include "ops/portable_op.h"
 
 namespace nybble::opencl {
 namespace {
@@ -55,6 +55,12 @@ constexpr std::string_view kAttention =
 constexpr std::string_view kSampling =
 #include "sampling.inc"
     ;
+constexpr std::string_view kPortableArgs =
+#include "portable_args.inc"
+    ;
+constexpr std::string_view kPortablePrelude =
+#include "portable.inc"
+    ;
 
 std::string constants() {
   std::string text = fmt::format(
@@ -75,7 +81,7 @@ std::string source_of(std::string_view kernel) {
       {{"product_few_rows"}, {kStripReader, kProductIo, kProductFewRows}},
       {{"product_tiles"}, {kStripReader, kProductIo, kProductTiles}},
       {{"prepare"}, {kPrologue}},
-      {{"copy_rows", "clear_rows", "gather_rows", "gate_rows", "look_up"}, {kRows}},
+      {{"look_up"}, {kRows}},
       {{"choose", "choose_all", "sort_pairs", "combine"}, {kRouting}},
       {{"store_heads"}, {kKvCache, kRope}},
       {{"score_blocks", "keep_blocks"}, {kKvCache, kBlockIndex}},
@@ -86,6 +92,10 @@ std::string source_of(std::string_view kernel) {
     std::string text = fmt::format("#define ENTRY_{}\n{}{}{}{}", kernel, constants(), kArguments, kCommon, kCodecs);
     for (const std::string_view file : files) text += file;
     return text;
+  }
+  for (const OpFolder& op : op_folders()) {
+    if (kernel == fmt::format("{}_op", op.name))
+      return fmt::format("{}{}{}{}{}", kArguments, kCommon, kPortableArgs, kPortablePrelude, op.kernel_source);
   }
   fail("there is no OpenCL kernel called {}", kernel);
 }

@@ -10,14 +10,10 @@
 namespace nybble::reference {
 
 double dot(std::span<const float> a, std::span<const float> b);
-void normalize(const RowNorm& norm, std::span<float> values);
-inline void normalize(const RmsNorm& norm, std::span<float> values) {
-  normalize(RowNorm{norm.weight.data(), norm.epsilon}, values);
-}
+void normalize(const RmsNorm& norm, std::span<float> values);
 void transform_inputs(const InputTransform& transform, std::span<float> values);
 void round_activations(const ActivationRounding& rounding, std::span<float> values);
 void rotate(const Rope& rope, int position, std::span<float> head);
-float gated(const Gating& gating, double gate, double up);
 // Scores the `listed` tokens if there are any, and else so many of the likeliest.
 TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest,
                          std::span<const uint32_t> listed);

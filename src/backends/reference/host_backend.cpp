@@ -1,7 +1,6 @@
 #include "backends/reference/host_backend.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "backends/reference/emulation.h"
 #include "base/error.h"
@@ -20,6 +19,19 @@ bool all_finite(std::span<const float> values) {
 void require_emulation(std::string_view kernel) {
   if (kernel != kEmulation) fail("the kernel {} does not run on this device", kernel);
 }
+
+class ReferenceOp : public OpKernel {
+ public:
+  ReferenceOp(HostBackend& backend, std::shared_ptr<const PortableOp> op) : backend_(backend), op_(std::move(op)) {}
+
+  void allocate_state(int slots) override { state_ = HostBuffer(sizeof(float) * slots * op_->state_floats()); }
+  void apply(const OpCall& call) override { op_->reference(call, backend_.op_host(state_.as<float>())); }
+
+ private:
+  HostBackend& backend_;
+  std::shared_ptr<const PortableOp> op_;
+  HostBuffer state_;
+};
 
 }  // namespace
 
@@ -59,6 +71,11 @@ std::unique_ptr<Attention> HostBackend::load_attention(std::string_view kernel, 
   return emulate_attention(*this, layer);
 }
 
+std::unique_ptr<OpKernel> HostBackend::load_op(std::string_view kernel, const OpProblem& problem) {
+  if (kernel != kReference) fail("the kernel {} does not run on this device", kernel);
+  return std::make_unique<ReferenceOp>(*this, problem.op);
+}
+
 void HostBackend::start_step(const Step& step, FunctionRef<void()> ops) {
   step_ = &step;
   sampled_[(started_ + 1) % 2].resize(step.outputs());
@@ -66,41 +83,11 @@ void HostBackend::start_step(const Step& step, FunctionRef<void()> ops) {
   ++started_;
 }
 
-void HostBackend::gather_outputs(const Matrix& from, const Matrix& to) {
-  for (int output = 0; output < step_->outputs(); ++output) {
-    std::copy_n(from.row<float>(step_->output_rows[output]), from.columns, to.row<float>(output));
-  }
-}
-
 void HostBackend::look_up(Range tokens, const Matrix& output, FunctionRef<void(int, float*)> unpack) {
   pool_.run(step_->rows(), [&](int row, int) {
     const int32_t token = resolve_token(step_->tokens[row], sampled_[started_ % 2].data());
     if (token >= tokens.begin && token < tokens.end) return unpack(token - tokens.begin, output.row<float>(row));
     std::fill_n(output.row<float>(row), output.columns, 0.0F);
-  });
-}
-
-void HostBackend::copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) {
-  for (int row = 0; row < rows; ++row) {
-    const std::span<float> values(to.row<float>(row), from.columns);
-    std::memmove(values.data(), from.row<float>(row), values.size_bytes());
-    if (norm.weight != nullptr) normalize(norm, values);
-  }
-}
-
-void HostBackend::clear(const Matrix& matrix, int rows) {
-  for (int row = 0; row < rows; ++row) std::fill_n(matrix.row<float>(row), matrix.columns, 0.0F);
-}
-
-void HostBackend::sum_over_ranks(const Matrix& matrix, int rows) {
-  if (options_.ranks != nullptr) options_.ranks->sum(matrix, rows);
-}
-
-void HostBackend::gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) {
-  pool_.run(rows, [&](int row, int) {
-    const float* input = gate_up.row<float>(row);
-    for (int i = 0; i < output.columns; ++i)
-      output.row<float>(row)[i] = gated(gating, input[i], input[output.columns + i]);
   });
 }
 

@@ -28,6 +28,8 @@ class HostBackend : public Backend {
   Routes& routes() { return routes_; }
   // The running step.
   const Step& step() const { return *step_; }
+  // For an op that works on this state.
+  OpHost op_host(float* state) { return {pool_, step_, state}; }
   // Linear::look_up() for a table of these tokens, of which `unpack(index, values)` writes a row.
   void look_up(Range tokens, const Matrix& output, FunctionRef<void(int, float*)> unpack);
 
@@ -39,17 +41,15 @@ class HostBackend : public Backend {
   std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override;
   std::unique_ptr<Router> load_router(const Routing& routing) override;
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override;
+  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override;
 
   void start_step(const Step& step, FunctionRef<void()> ops) override;
   std::span<const int32_t> finish_step() override { return sampled_[++finished_ % 2]; }
   const TokenScores& scores(int output) const override { return scores_[finished_ % 2][output]; }
   bool is_asynchronous() const override { return false; }
 
-  void gather_outputs(const Matrix& from, const Matrix& to) override;
-  void gate(const Gating& gating, const Matrix& gate_up, const Matrix& output, int rows) override;
-  void copy(const Matrix& from, const Matrix& to, int rows, const RowNorm& norm) override;
-  void clear(const Matrix& matrix, int rows) override;
-  void sum_over_ranks(const Matrix& matrix, int rows) override;
+  void all_reduce(const Matrix& matrix, int rows) override { options_.ranks->all_reduce(matrix, rows); }
+  void all_gather(const Matrix& matrix, int rows) override { options_.ranks->all_gather(matrix, rows); }
   void sample(const Matrix& logits) override;
   void quantize(const Matrix& weights, const PackedMatrix& packed) override;
   void round(const ActivationRounding& rounding, const Matrix& from, const Matrix& to, int rows) override;

@@ -44,7 +44,23 @@ KernelTable kernels() {
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) {
         return platform.device == Device::kCpu ? 1e-9 : kBf16AttentionTolerance;
       }};
-  return {{linear}, {attention}, {linear}};
+  const auto state_bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
+    return sizeof(float) * problem.op->state_floats();
+  };
+  const Kernel<OpProblem> portable = {
+      kPortable, no_objection<OpProblem>,
+      [](const Platform&, const OpProblem&, const Arithmetic&) {
+        return std::string("the op's own GPU kernel, in fp32");
+      },
+      state_bytes,
+      [](const Platform& platform, const OpProblem& problem, const Arithmetic&) {
+        return problem.output.is_fp32 || platform.activation_type() == Element::kF32 ? kFp32Tolerance : 0x1p-8;
+      }};
+  const Kernel<OpProblem> reference = {
+      kReference, no_objection<OpProblem>,
+      [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("the op's definition, in fp64"); },
+      state_bytes, [](const Platform&, const OpProblem&, const Arithmetic&) { return 1e-9; }};
+  return {{linear}, {attention}, {linear}, {portable, reference}};
 }
 
 }  // namespace nybble::reference

@@ -1,5 +1,6 @@
 #include "backends/reference/emulation.h"
 #include "formats/plain_weights.h"
+#include "ops/gate/gate.h"
 
 namespace nybble::reference {
 namespace {

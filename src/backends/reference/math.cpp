@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backends/reference/emulation.h"
+#include "ops/rms_norm/rms_norm.h"
 
 namespace nybble::reference {
 
@@ -11,8 +12,8 @@ double dot(std::span<const float> a, std::span<const float> b) {
   return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(), std::multiplies<double>());
 }
 
-void normalize(const RowNorm& norm, std::span<float> values) {
-  const double inverse = 1 / std::sqrt(dot(values, values) / values.size() + norm.epsilon);
+void normalize(const RmsNorm& norm, std::span<float> values) {
+  const double inverse = inverse_rms(values, norm.epsilon);
   for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * inverse * norm.weight[i];
 }
 
@@ -52,11 +53,6 @@ void rotate(const Rope& rope, int position, std::span<float> head) {
     head[i] = (first * std::cos(angle) - second * std::sin(angle)) * rope.factor;
     head[i + half] = (second * std::cos(angle) + first * std::sin(angle)) * rope.factor;
   }
-}
-
-float gated(const Gating& gating, double gate, double up) {
-  gate = gating.clamp_gate(gate);
-  return gate / (1 + std::exp(-gating.alpha * gate)) * gating.factor_of(up);
 }
 
 }  // namespace nybble::reference

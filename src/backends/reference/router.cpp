@@ -97,7 +97,7 @@ class HostRouter : public Router {
   }
 
   void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) override {
-    backend_.clear(output, tokens);
+    for (int token = 0; token < tokens; ++token) std::fill_n(output.row<float>(token), output.columns, 0.0F);
     combine(pair_outputs, output, tokens);
   }
 

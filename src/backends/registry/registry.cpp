@@ -19,6 +19,7 @@ const KernelTable& kernel_table() {
       table.linear.insert(table.linear.end(), rows.linear.begin(), rows.linear.end());
       table.experts.insert(table.experts.end(), rows.experts.begin(), rows.experts.end());
       table.attention.insert(table.attention.end(), rows.attention.begin(), rows.attention.end());
+      table.ops.insert(table.ops.end(), rows.ops.begin(), rows.ops.end());
     }
     return table;
   }();

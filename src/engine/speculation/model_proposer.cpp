@@ -18,7 +18,7 @@ class ModelProposer : public Proposer {
         scheduler_(scheduler),
         limits_(limits),
         drafter_(runner.model().drafter.value()),
-        lag_(drafter_.conditioning ? 1 : 0) {}
+        lag_(drafter_.reads_hidden_states ? 1 : 0) {}
 
   void propose(const PlannedStep& planned) override {
     step_.clear();

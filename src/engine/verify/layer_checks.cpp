@@ -9,6 +9,7 @@
 
 #include "base/progress.h"
 #include "engine/verify/bench.h"
+#include "engine/verify/op_checks.h"
 #include "formats/derived_weights.h"
 
 namespace nybble {
@@ -203,6 +204,10 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
     progress.update(done += recorded.slot.selection.bytes, total);
   }
   for (const auto& [module, routing] : recording.routers) checks.push_back(check_router(module, routing, device, host));
+  for (const OpSlot& slot : recording.ops) {
+    checks.push_back({fmt::format("{}, {}", slot.module, slot.problem.op->name()), slot.selection.kernel,
+                      op_error(slot, platform, options.arithmetic, loader), slot.selection.tolerance});
+  }
   std::ranges::stable_sort(checks, std::greater<>(),
                            [](const LayerCheck& one) { return one.error == 0 ? 0 : one.error / one.tolerance; });
   return checks;

@@ -74,4 +74,16 @@ std::unique_ptr<Attention> RecordingLoader::attention(Backend& backend, const At
                                              Recorder(backend, rows_, rows_, recording_.attentions.back().rows));
 }
 
+std::unique_ptr<OpKernel> RecordingLoader::op(Backend& backend, const OpSlot& slot) const {
+  const auto is_alike = [&](const OpSlot& other) {
+    const auto& [op, inputs, output] = other.problem;
+    return op->name() == slot.problem.op->name() && op->describe() == slot.problem.op->describe() &&
+           inputs == slot.problem.inputs && output == slot.problem.output;
+  };
+  // The reference is what the others are checked against.
+  if (slot.selection.kernel != kReference && std::ranges::none_of(recording_.ops, is_alike))
+    recording_.ops.push_back({slot.module, slot.problem, slot.selection});
+  return inner_.op(backend, slot);
+}
+
 }  // namespace nybble

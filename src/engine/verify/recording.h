@@ -18,6 +18,7 @@ struct Recording {
   std::deque<Recorded<LinearSlot>> linears;
   std::deque<Recorded<AttentionSlot>> attentions;
   std::vector<std::pair<std::string, Routing>> routers;
+  std::deque<OpSlot> ops;  // one of each kind and shape
 };
 
 // A prime, so that when they are repeated no row keeps to the same place in a tile.
@@ -31,6 +32,7 @@ class RecordingLoader : public KernelLoader {
 
   std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override;
   std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override;
+  std::unique_ptr<OpKernel> op(Backend& backend, const OpSlot& slot) const override;
 
  private:
   const KernelLoader& inner_;

@@ -210,7 +210,7 @@ NYBBLE_DEVICE bool arrives_last(uint32_t* arrivals, uint32_t blocks) {
 
 NYBBLE_DEVICE float gated(const Gating& gating, float gate, float up) {
   gate = gating.clamp_gate(gate);
-  return __fdividef(gate, 1 + __expf(-gating.alpha * gate)) * gating.factor_of(up);
+  return __fdividef(gate, 1 + __expf(-gating.sigmoid_input(gate))) * gating.factor_of(up);
 }
 
 }  // namespace nybble::cuda

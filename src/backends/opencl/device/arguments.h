@@ -51,6 +51,7 @@ struct GatingArgs {
   float alpha;
   float limit;
   float offset;
+  float cubic;
 };
 
 struct ProductArgs {
@@ -111,7 +112,6 @@ struct RoutingArgs {
 struct StepPlaces {
   int rows;
   int pages;
-  int output_rows;
   int draws;
   int seen;
   int masks;

@@ -51,7 +51,7 @@ INLINE float value_of(uint key) { return as_float(key >> 31 == 0 ? ~key : key & 
 INLINE float gated(struct GatingArgs gating, float gate, float up) {
   gate = gate > gating.limit ? gating.limit : gate;
   up = up < -gating.limit ? -gating.limit : (up > gating.limit ? gating.limit : up);
-  return gate / (1 + exp(-gating.alpha * gate)) * (up + gating.offset);
+  return gate / (1 + exp(-gating.alpha * (gate + gating.cubic * gate * gate * gate))) * (up + gating.offset);
 }
 
 INLINE struct RowPlace place_of(global const int* step, struct StepPlaces places, int row) {

@@ -1,0 +1,1 @@
+nybble_layer(gpu SOURCES portable_kernel.cpp USES nybble_ops)

@@ -1,0 +1,44 @@
+#pragma once
+
+// How a device's memory is divided between weights, activations, pages of KV and slots of recurrent state.
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "cache/kv_pages.h"
+#include "compile/model.h"
+
+namespace nybble {
+
+struct MemoryPlan {
+  uint64_t weights = 0;
+  uint64_t offloaded = 0;  // more weights, in the host's memory
+  uint64_t activations = 0;
+  uint64_t kv = 0;
+  uint64_t state = 0;      // of running sequences, their drafts and the prefix cache's snapshots
+  uint64_t available = 0;  // 0 if unknown
+  std::vector<KvKind> kv_kinds;
+  int state_slots = 0;
+  int longest_context = 0;  // that the pages hold: the limit asked for, or less where memory is short
+
+  uint64_t total() const { return weights + activations + kv + state; }
+};
+
+struct MemoryBudget {
+  uint64_t available = 0;  // 0 if unknown
+  std::optional<uint64_t> kv_bytes;
+  std::optional<int> kv_tokens;
+  // Memory that other programs need too, and that is taken as it is touched. Unless KV's size is given, it gets
+  // half of what is left.
+  bool is_shared = false;
+  uint64_t largest_buffer = 0;  // which holds a layer's KV; 0 if there is no such limit
+  bool keeps_snapshots = false;
+};
+
+// For a model whose kernels are selected. State and KV get what the limits can use. If memory is short, state gets half
+// of what one full context leaves, and KV the rest.
+MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element activation_type,
+                       const MemoryBudget& budget);
+
+}  // namespace nybble

@@ -1,0 +1,183 @@
+#include "compile/model.h"
+
+#include "ops/device_ops.h"
+
+namespace nybble {
+
+// What nodes know each other's slots by.
+struct Model::Links {
+  std::map<const Op*, size_t> tables;
+  std::map<int, size_t> routers;  // by their routes
+  std::vector<std::pair<size_t, const EmbeddingOp*>> look_ups;
+};
+
+Model::Model(Program program, const Placement& own)
+    : placement(own),
+      architecture(program.architecture),
+      layers(program.layers),
+      max_context(program.max_context),
+      main(program.main),
+      drafter(program.drafter),
+      kv_windows(program.kv_windows),
+      has_state(std::ranges::any_of(program.nodes, [](const Node& node) {
+        return node.as<PortableOp>() != nullptr && node.as<PortableOp>()->state_floats() > 0;
+      })) {
+  gather_early(program);
+  shard(program, placement);
+  fuse(program);
+  drop_unused(program);
+  offloaded_bytes = offload(program, placement.offload_bytes);
+  layout_ = lay_out_buffers(program);
+  values_ = std::move(program.values);
+
+  Links links;
+  for (const Node& node : program.nodes) {
+    Call& call = calls_.emplace_back(add_slot(node, links));
+    call.inputs = node.inputs;
+    std::erase_if(call.inputs, [&](const View& view) { return values_[view.value].type == ValueType::kRoutes; });
+    call.output = node.output;
+    call.passes = node.passes;
+  }
+  // A tied table is the head's, which comes later.
+  for (const auto& [call, embedding] : links.look_ups) calls_[call].slot = table_of(*embedding, links);
+  // They hold the checkpoint's files open.
+  main.embedding.reset();
+  if (drafter) drafter->embedding.reset();
+}
+
+OperandShape Model::shape_of(const View& view) const {
+  return {view.size(), values_[view.value].type == ValueType::kFloat32};
+}
+
+size_t Model::table_of(const EmbeddingOp& embedding, Links& links) {
+  const auto [found, is_new] = links.tables.emplace(embedding.table, linears.size());
+  if (is_new) {
+    const Part& table = embedding.own.value();
+    const LinearLayer layer{{table.scheme, table.outputs(), table.inputs()}, {table.values}};
+    linears.push_back({{table.module}, LinearBank::of(layer), GemmRole::kEmbedding});
+  }
+  return found->second;
+}
+
+Model::Call Model::add_slot(const Node& node, Links& links) {
+  using enum Call::Kind;
+  const bool on_host = values_[node.output.value].on_host;
+  const std::string prefix = (node.passes & only(Pass::kMain)) == 0 ? drafter.value().module_prefix : "";
+  if (const auto* gemm = node.as<FusedGemmOp>()) {
+    if (gemm->table != nullptr) links.tables.emplace(gemm->table, linears.size());
+    LinearSlot& slot = linears.emplace_back(std::move(*gemm->slot));
+    slot.offloaded = on_host;
+    for (std::string& module : slot.modules) module.insert(0, prefix);
+    return {kGemm, linears.size() - 1};
+  }
+  if (const auto* embedding = node.as<EmbeddingOp>()) {
+    links.look_ups.emplace_back(calls_.size(), embedding);
+    return {kLookUp, 0, embedding->first_token};
+  }
+  if (const auto* attention = node.as<AttentionOp>()) {
+    attentions.push_back({prefix + node.module, attention->layer});
+    return {kAttention, attentions.size() - 1};
+  }
+  if (const auto* route = node.as<RouteOp>()) {
+    routers.push_back({.module = prefix + node.module, .routing = route->routing, .offloaded = on_host});
+    return {kRoute, links.routers[node.output.value] = routers.size() - 1};
+  }
+  if (auto op = std::dynamic_pointer_cast<const PortableOp>(node.op)) {
+    OpSlot& slot = ops.emplace_back();
+    slot = {
+        .module = prefix + node.module, .problem = {std::move(op), {}, shape_of(node.output)}, .offloaded = on_host};
+    for (const View& input : node.inputs) slot.problem.inputs.push_back(shape_of(input));
+    return {kOp, ops.size() - 1};
+  }
+  if (node.as<CombineOp>() != nullptr) return {kCombine, links.routers.at(node.inputs.back().value)};
+  if (node.as<SampleOp>() != nullptr) return {kSample};
+  if (node.as<TransferOp>() != nullptr) return {kTransfer};
+  return {node.as<AllReduceOp>() != nullptr ? kAllReduce : kAllGather};
+}
+
+// A back end's own scratch is taken to hold the widest input once in fp32, and twice more if that is rotated.
+uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_type) const {
+  uint64_t scratch = 0;
+  for (const LinearSlot& slot : linears) {
+    const LinearProblem& problem = slot.bank.problem();
+    scratch = std::max(
+        scratch, uint64_t{problem.scheme.transform.rotation ? 3U : 1U} * slot.bank.pairs_a_token() * problem.inputs);
+  }
+  for (const AttentionSlot& slot : attentions)
+    scratch = std::max<uint64_t>(scratch, slot.layer.problem.input_columns());
+  uint64_t bytes = sizeof(float) * scratch * limits.rows;
+  for (const BufferLayout::Buffer& buffer : layout_.buffers) {
+    const uint64_t size = buffer.type == ValueType::kFloat32 ? sizeof(float) : bit_width(activation_type) / 8;
+    if (!buffer.on_host) bytes += size * buffer.row_size * (buffer.of_outputs ? limits.outputs : limits.rows);
+  }
+  return bytes;
+}
+
+void Model::allocate_activations(Backend& device, Backend* host, const StepLimits& limits) {
+  device_ = &device;
+  host_ = host;
+  for (const BufferLayout::Buffer& buffer : layout_.buffers) {
+    Backend& backend = buffer.on_host ? *host : device;
+    const Element type = buffer.type == ValueType::kFloat32 ? Element::kF32 : backend.activation_type();
+    buffers_.push_back(backend.allocate(type, buffer.of_outputs ? limits.outputs : limits.rows, buffer.row_size));
+  }
+  for (const Call& call : calls_) {
+    if (call.kind != Call::Kind::kTransfer) continue;
+    const Value& value = values_[call.output.value];
+    in_transit_.resize(std::max(in_transit_.size(), size_t{1} * limits.rows * value.rows_each * value.columns));
+  }
+}
+
+Matrix Model::matrix_of(const View& view) const { return matrix_of(view, 0); }
+
+// `count` is that of the step's tokens, or of its outputs.
+Matrix Model::matrix_of(const View& view, int count) const {
+  const int buffer = layout_.buffer_of_value[view.value];
+  if (buffer < 0) return {};
+  Matrix matrix = buffers_[buffer];
+  matrix.stride = stride_of(values_[view.value]) / view.fold;
+  const size_t skipped = size_t{1} * view.plane.value_or(0) * count * matrix.stride;
+  matrix.data = static_cast<char*>(matrix.data) + skipped * bit_width(matrix.type) / 8;
+  return matrix.slice(view.columns);
+}
+
+void Model::run(Range calls, Pass pass, int tokens, int outputs) {
+  for (const Call& call : std::span(calls_).subspan(calls.begin, calls.size())) {
+    const int count = values_[call.output.value].of_outputs ? outputs : tokens;
+    if (count > 0 && (call.passes & only(pass)) != 0) run(call, count);
+  }
+}
+
+void Model::run(const Call& call, int count) {
+  std::array<Matrix, kMaxOpInputs> inputs{};
+  for (size_t i = 0; i < call.inputs.size(); ++i) inputs[i] = matrix_of(call.inputs[i], count);
+  const Matrix output = matrix_of(call.output, count);
+  const int rows = call.output.plane ? count : count * values_[call.output.value].rows_each;
+  switch (call.kind) {
+    using enum Call::Kind;
+    case kGemm:
+      return linears[call.slot].kernel->apply(inputs[0], output, count);
+    case kLookUp:
+      return linears[call.slot].kernel->look_up(output, call.first_token);
+    case kAttention:
+      return attentions[call.slot].kernel->apply(inputs[0], output);
+    case kRoute:
+      return routers[call.slot].kernel->route(inputs[0], count);
+    case kCombine:
+      return routers[call.slot].kernel->combine(inputs[0], output, count);
+    case kOp:
+      return ops[call.slot].kernel->apply({std::span(inputs).first(call.inputs.size()), output, rows});
+    case kSample:
+      return device_->sample(output);
+    case kAllReduce:
+      return device_->all_reduce(output, rows);
+    case kAllGather:
+      return device_->all_gather(output, count);
+    case kTransfer:
+      const std::span<float> values(in_transit_.data(), size_t{1} * rows * output.columns);
+      backend_of(call.inputs[0]).download(inputs[0], values);
+      return backend_of(call.output).upload(values, output);
+  }
+}
+
+}  // namespace nybble

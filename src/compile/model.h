@@ -1,0 +1,83 @@
+#pragma once
+
+// One rank's Program, compiled: a slot for each kernel, and the list of calls that makes a step. The engine selects and
+// loads the kernels, and then runs it.
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compile/passes.h"
+
+namespace nybble {
+
+class Model {
+ public:
+  Model() = default;
+  explicit Model(Program program, const Placement& own = {});
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  Placement placement;
+  std::string architecture;
+  int layers = 0;
+  int max_context = 0;
+  Stack main;
+  std::optional<Stack> drafter;
+  std::vector<int> kv_windows;   // one a kind of KV; 0 keeps every token
+  bool has_state = false;        // on any rank
+  uint64_t offloaded_bytes = 0;  // as stored
+
+  // Deques, so that calls can point into them.
+  std::deque<LinearSlot> linears;
+  std::deque<AttentionSlot> attentions;
+  std::deque<RouterSlot> routers;
+  std::deque<OpSlot> ops;
+
+  bool has_experts() const { return std::ranges::count(linears, LinearSlot::Role::kExperts, &LinearSlot::role) > 0; }
+
+  uint64_t activation_bytes(const StepLimits& limits, Element activation_type) const;
+  // `host` runs what is offloaded. Both outlive the model.
+  void allocate_activations(Backend& device, Backend* host, const StepLimits& limits);
+  // Where a value lies, once they are allocated. Other values use its memory before and after it.
+  Matrix matrix_of(const View& view) const;
+
+  // The calls of one step.
+  void forward(const Step& step) { run({0, call_count()}, step.pass, step.rows(), step.outputs()); }
+  int call_count() const { return static_cast<int>(calls_.size()); }
+  void run(Range calls, Pass pass, int tokens, int outputs);
+
+ private:
+  // A node, with the slot that runs it.
+  struct Call {
+    enum class Kind { kGemm, kLookUp, kAttention, kRoute, kCombine, kOp, kSample, kAllReduce, kAllGather, kTransfer };
+
+    Kind kind = Kind::kOp;
+    size_t slot = 0;
+    int first_token = 0;       // of a look-up
+    std::vector<View> inputs;  // without routes
+    View output;
+    Passes passes = 0;
+  };
+  struct Links;
+
+  Call add_slot(const Node& node, Links& links);
+  size_t table_of(const EmbeddingOp& embedding, Links& links);
+  OperandShape shape_of(const View& view) const;
+  Backend& backend_of(const View& view) const { return values_[view.value].on_host ? *host_ : *device_; }
+  Matrix matrix_of(const View& view, int count) const;
+  void run(const Call& call, int count);
+
+  std::vector<Value> values_;
+  BufferLayout layout_;
+  std::vector<Call> calls_;
+  Backend* device_ = nullptr;
+  Backend* host_ = nullptr;
+  std::vector<Matrix> buffers_;
+  std::vector<float> in_transit_;
+};
+
+}  // namespace nybble

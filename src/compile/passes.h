@@ -1,0 +1,61 @@
+#pragma once
+
+// The passes from a Program to what one rank runs, in their order. Each is a pure function of the program and of a few
+// numbers: none needs a device or reads a weight. Model's constructor calls them.
+
+#include "compile/slots.h"
+#include "ops/program.h"
+#include "ops/ranks.h"
+
+namespace nybble {
+
+// Which part of a model this process holds, and where.
+struct Placement {
+  Rank rank;
+  bool whole_experts = false;  // ranks share out the experts, and not the width of each
+  uint64_t offload_bytes = 0;  // layers give their experts to the host until so much has gone
+};
+
+// Moves each GatherRowsOp up past the ops that treat every row alone, so that the last MLP sees only sampled rows.
+void gather_early(Program& program);
+
+// Cuts the ops and values to one rank's part. A GEMM that sums over a sharded axis leaves a partial sum, which gets its
+// all-reduce when something next reads it. All ranks get the same collectives.
+void shard(Program& program, const Placement& placement);
+
+// Drops the nodes that neither logits nor a collective depend on.
+void drop_unused(Program& program);
+
+// What a row of the table of linear kernels claims: a GEMM of one scheme, any norm before it, and any gate or add
+// after.
+struct FusedGemmOp : Op {
+  std::string_view name() const override { return "fused_gemm"; }
+  bool accumulates() const override { return adds; }
+
+  std::shared_ptr<LinearSlot> slot;
+  bool adds = false;
+  const Op* table = nullptr;  // as in GemmOp
+};
+// Replaces every GemmOp and BatchedGemmOp by those.
+void fuse(Program& program);
+
+// Moves the experts of the first layers to the host, and adds the transfers. Returns their bytes, as stored.
+uint64_t offload(Program& program, uint64_t wanted_bytes);
+
+// Values that are never alive together share a buffer.
+struct BufferLayout {
+  struct Buffer {
+    ValueType type = ValueType::kActivation;
+    bool of_outputs = false;
+    bool on_host = false;
+    int row_size = 0;  // in elements, for each token or output
+  };
+
+  std::vector<Buffer> buffers;
+  std::vector<int> buffer_of_value;  // -1 for one that has no memory
+};
+BufferLayout lay_out_buffers(const Program& program);
+// Between the rows of a value, in elements.
+int stride_of(const Value& value);
+
+}  // namespace nybble

@@ -1,0 +1,210 @@
+#include "layers/decoder.h"
+
+#include <fmt/core.h>
+
+#include "checkpoint/config.h"
+#include "ops/add/add.h"
+#include "ops/device_ops.h"
+#include "ops/gather_rows/gather_rows.h"
+#include "ops/rms_norm/rms_norm.h"
+
+namespace nybble {
+namespace {
+
+// transformers has two ways to save a wrapped model: as it was published, and as it stands in memory.
+std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
+  const std::string& wrapper = style.wrapper;
+  if (wrapper.empty()) return style.bare ? "" : "model.";
+  constexpr std::string_view kNorm = "norm";
+  const std::string norm = checkpoint.first_stored(
+      {wrapper + ".model.norm", wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
+  return norm.substr(0, norm.size() - kNorm.size());
+}
+
+}  // namespace
+
+Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
+    : checkpoint_(blueprint.checkpoint),
+      program_(blueprint.program),
+      stack_(&blueprint.stack),
+      with_mtp_(blueprint.with_mtp),
+      style_(style),
+      defaults_(Setting::parse(style.rules.defaults, "the family's defaults")),
+      config_(text_config(checkpoint_.config()).over(defaults_)),
+      body_(find_body(checkpoint_, style)),
+      layers_name_(checkpoint_.first_stored({body_ + "layers", body_ + "blocks", body_ + "midlayer"})),
+      layers_(read_size(config()["num_hidden_layers"], 0, 4096)),
+      epsilon_(read_positive(config()["rms_norm_eps"], 1e-6F)) {
+  check_config(checkpoint_.config(), style.rules);
+  stack_->hidden_size = read_size(config()["hidden_size"]);
+  stack_->vocabulary = read_size(config()["vocab_size"]);
+  heads_.heads = read_size(config()["num_attention_heads"], 0, 4096);
+  heads_.kv_heads = read_size(config()["num_key_value_heads"], heads_.heads);
+  if (heads_.heads % heads_.kv_heads != 0) config()["num_key_value_heads"].reject("must divide num_attention_heads");
+  heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
+                              style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
+  rope_ = read_rope(text_config(checkpoint_.config()), defaults_, heads_.head_dim);
+  stack_->residual = program_.add_value("residual", ValueType::kFloat32, stack_->hidden_size);
+  if (!style.bare) {
+    embedding_node_ = program_.nodes.size();
+    program_.add(EmbeddingOp(), {}, residual(), body_ + "embed_tokens");
+  }
+  if (stack_ != &program_.main) return;
+  program_.layers = layers_;
+  program_.max_context = rope_.max_context;
+}
+
+Setting Decoder::of_layer(const Setting& list, int layer) const {
+  if (!list) return list;
+  const std::vector<Setting> entries = list.items();
+  if (std::ssize(entries) < layers()) list.reject("lists too few layers");
+  return entries[layer];
+}
+
+std::optional<bool> Decoder::slides(int layer) const {
+  const Setting type = of_layer(config()["layer_types"], layer);
+  if (!type) return std::nullopt;
+  return is_one_of(type, {"sliding_attention"}, {"full_attention", "attention"});
+}
+
+int Decoder::window() const {
+  if (is_null_in(config(), "sliding_window"))
+    text_config(checkpoint_.config())["sliding_window"].reject("is null, but layer_types has sliding_attention");
+  return read_size(config()["sliding_window"]);
+}
+
+// vLLM would apply such a window, and transformers only to its cache, so the config does not say which is right.
+void Decoder::require_full_attention(const std::vector<std::string>& other_types) const {
+  const Setting types = config()["layer_types"];
+  for (const Setting& type : types.items()) is_one_of(type, {"full_attention", "attention"}, other_types);
+  const int window = config()["sliding_window"].value_or(0);
+  if (!types && window > 0 && window < rope_.max_context && config()["use_sliding_window"].value_or(true)) {
+    config()["sliding_window"].reject(
+        "is set, but this family has no windows; to attend to every token, set it to null with --hf-overrides");
+  }
+}
+
+std::string Decoder::name_in(int layer, std::string_view module) const {
+  // EAGLE's own code gives its one layer no number.
+  if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
+  return fmt::format("{}.{}.{}", layers_name_, layer, module);
+}
+
+RmsNorm Decoder::read_norm(const std::string& module, int size) {
+  RmsNorm norm{checkpoint_.vector(module + ".weight", size, 1 - style_.norm_offset), epsilon_};
+  for (float& weight : norm.weight) weight += style_.norm_offset;
+  return norm;
+}
+
+void Decoder::read_kv_format(const std::string& module, AttentionLayer& attention) {
+  const std::optional<KvScales> scales = checkpoint_.kv_scales(module, attention.problem.latent);
+  attention.problem.fp8 = scales.has_value();
+  attention.kv_scales = scales.value_or(KvScales{});
+}
+
+Part Decoder::with_bias(const Module& module, ModuleWeights weights, bool biased) {
+  Part part{module.name, std::move(weights.scheme), {std::move(weights.source)}};
+  if (biased) part.values.bias = checkpoint_.vector(module.name + ".bias", module.outputs, 0);
+  return part;
+}
+
+int Decoder::mtp_layers() const {
+  return (config()["num_nextn_predict_layers"] | config()["num_mtp_layers"]).value_or(0);
+}
+
+void Decoder::leave_unread_what_is_not_text() {
+  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower", "mm_projector",
+                                  "multi_modal_projector", "patch_merge_mlp", "talker",      "token2wav"};
+  constexpr std::array kParents = {"", "model.", "thinker.", "thinker.model."};
+  for (const char* parent : kParents) {
+    for (const char* tower : kTowers) {
+      if (!style_.wrapper.empty())
+        checkpoint_.leave_unread(fmt::format("{}{}", parent, tower), "only text is supported");
+    }
+  }
+  constexpr const char* kDrafts = "nothing is drafted";
+  for (const std::string& parent : {body_, std::string()}) checkpoint_.leave_unread(parent + "mtp", kDrafts);
+  const int drafting = std::min(mtp_layers(), 64);
+  for (int layer = layers() + (with_mtp_ ? 1 : 0); layer < layers() + drafting; ++layer)
+    checkpoint_.leave_unread(fmt::format("{}.{}", layers_name_, layer),
+                             with_mtp_ ? "one layer makes all drafts" : kDrafts);
+}
+
+void Decoder::add_norm(const std::string& module, RmsNorm norm, const View& input, const View& output) {
+  program_.add(RmsNormOp(std::move(norm)), {input}, output, module);
+}
+
+View Decoder::normed(const View& input, const std::string& module) {
+  const View output = program_.add_value(module, ValueType::kActivation, input.size());
+  add_norm(module, read_norm(module, input.size()), input, output);
+  return output;
+}
+
+View Decoder::start_layer(int layer) {
+  stack_->layer_starts.push_back(program_.nodes.size());
+  return normed(residual(), name_in(layer, "input_layernorm"));
+}
+
+void Decoder::add_to_residual(const View& term) {
+  program_.add(AddOp(), {term}, residual(), program_.value_of(term).name);
+}
+
+View Decoder::project(Part part, const View& input) {
+  const std::string module = part.module;
+  const View output = program_.add_value(module, ValueType::kFloat32, part.outputs());
+  return program_.add(GemmOp({std::move(part)}), {input}, output, module);
+}
+
+void Decoder::project_split(Part part, GemmRole role, const View& input, const View& output, const Op* table) {
+  const std::string module = part.module;
+  GemmOp gemm({std::move(part)}, role);
+  gemm.splits_outputs = true;
+  gemm.table = table;
+  program_.add(std::move(gemm), {input}, output, module);
+}
+
+std::shared_ptr<const Op> Decoder::make_embedding(const Module& table, bool has_weights) {
+  auto embedding = std::make_shared<EmbeddingOp>();
+  if (has_weights) embedding->own = with_bias(table, checkpoint_.floats(table), false);
+  embedding->vocabulary = table.outputs;
+  embedding->table = embedding.get();
+  return embedding;
+}
+
+View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table) {
+  const auto of_outputs = [&](const char* name, ValueType type, int columns) {
+    return program_.add_value({name, type, columns, 1, true});
+  };
+  const std::string module = head.module;
+  stack_->layer_starts.push_back(program_.nodes.size());
+  const View sampled = of_outputs("sampled rows", ValueType::kFloat32, stack_->hidden_size);
+  const View input = of_outputs("final norm", ValueType::kActivation, stack_->hidden_size);
+  stack_->logits = of_outputs("logits", ValueType::kFloat32, stack_->vocabulary);
+  program_.add(GatherRowsOp(), {residual()}, sampled, module);
+  add_norm(norm_module, norm, sampled, input);
+  project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
+  program_.add(SampleOp(), {}, stack_->logits, module);
+  return sampled;
+}
+
+void Decoder::finish() {
+  const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
+  const Module head{
+      style_.wrapper.empty() ? "lm_head" : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
+      stack_->vocabulary, stack_->hidden_size};
+  const Setting& outer = checkpoint_.config();
+  // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
+  const bool tied =
+      (outer["tie_word_embeddings"] | outer["thinker_config"]["tie_word_embeddings"] | config()["tie_word_embeddings"])
+          .value_or(false) &&
+      !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
+  program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !tied);
+  head_ = with_bias(
+      head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
+      false);
+  add_head(head_, body_ + "norm", read_norm(body_ + "norm", stack_->hidden_size),
+           tied ? stack_->embedding.get() : nullptr);
+  leave_unread_what_is_not_text();
+}
+
+}  // namespace nybble

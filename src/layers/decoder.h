@@ -1,0 +1,147 @@
+#pragma once
+
+// Builds the Program of a decoder-only model from a checkpoint. A family calls it for each of its layers: most need
+// only the add_ functions, which are whole pre-norm blocks, and the others compose their own from the parts below
+// those.
+
+#include <memory>
+#include <string>
+
+#include "checkpoint/checkpoint.h"
+#include "layers/config_check.h"
+#include "layers/mlp.h"
+#include "layers/rope.h"
+
+namespace nybble {
+
+// What a family describes, and where that goes.
+struct Blueprint {
+  Checkpoint& checkpoint;
+  Program& program;
+  Stack& stack;           // one of the program's
+  bool with_mtp = false;  // the checkpoint's own layer for multi-token prediction becomes the model's drafter
+};
+
+struct DecoderStyle {
+  int head_dim = 0;       // the family's default, if that is not the hidden size over the heads
+  float norm_offset = 0;  // added to the weights of every norm
+  std::string wrapper;    // the module that holds the language model, where towers stand beside it
+  bool bare = false;      // its modules have no parent
+  ConfigRules rules;
+};
+
+struct AttentionStyle {
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool head_norms = false;  // q_norm and k_norm
+  bool sinks = false;
+  int window = 0;
+  BlockIndex index;
+};
+
+struct MlpStyle {
+  Gating gating;
+  bool biased = false;
+  bool interleaved = false;  // as in gpt-oss: gate and up rows alternate, and stacked floats are transposed
+};
+
+struct MoeStyle {
+  RoutingRule routing;
+  int width = 0;
+  int shared_width = 0;
+  MlpStyle mlp;  // its bias goes for the router too
+  bool choice_bias = false;
+  std::string module = "mlp";
+  std::string router = "gate";
+};
+
+// Reads the sizes that all decoders share, and appends nodes to a stack.
+class Decoder {
+ public:
+  explicit Decoder(const Blueprint& blueprint, const DecoderStyle& style = {});
+
+  // That of the language model, over the family's defaults.
+  const Setting& config() const { return config_; }
+  int layers() const { return layers_; }
+  // An entry of a list with one for each layer; absent if the list is.
+  Setting of_layer(const Setting& list, int layer) const;
+  // Whether layer_types gives the layer a sliding window; nothing if there is no such list.
+  std::optional<bool> slides(int layer) const;
+  // sliding_window, which a layer that slides cannot do without.
+  int window() const;
+  // For a family that has no windows. `other_types` are the kinds of layer that it does have.
+  void require_full_attention(const std::vector<std::string>& other_types = {}) const;
+
+  Gating silu() const;
+  Gating clamped_swiglu() const;
+  // The counts of experts and of choices, with the rest at their defaults.
+  RoutingRule read_routing() const;
+
+  // Each norms the residual stream, and adds its result to it. A layer starts with one of the first two.
+  void add_attention(int layer, const AttentionStyle& style) {
+    add_to_residual(attention(layer, style, start_layer(layer)));
+  }
+  void add_mla(int layer);
+  void add_mlp(int layer, int width, const MlpStyle& style);
+  void add_moe(int layer, const MoeStyle& style);
+  // Adds the embedding table, the final norm, the head and the sampler.
+  void finish();
+
+  // The parts of blocks. Their inputs are of the activation type, and what they return is fp32.
+  Program& program() const { return program_; }
+  const View& residual() const { return stack_->residual; }
+  std::string name_in(int layer, std::string_view module) const;
+  // Marks where the layer begins, for drafters, and returns the residual stream under its input_layernorm.
+  View start_layer(int layer);
+  // A new value of the activation type.
+  View normed(const View& input, const std::string& module);
+  View attention(int layer, const AttentionStyle& style, const View& input);
+  View mlp(const std::string& name, int width, const MlpStyle& style, const View& input);
+  void add_to_residual(const View& term);
+  RmsNorm read_norm(const std::string& module, int size);
+  Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
+
+  // After finish(), if the blueprint asks: DeepSeek's layer after the last, whose blocks `add_layer(layer)` adds.
+  void add_mtp(FunctionRef<void(int)> add_layer);
+  // For an EAGLE-3 drafter, before its layers and in place of finish(). The first gives its first layer's input.
+  View start_eagle(const std::vector<int>& tapped_layers);
+  void finish_eagle();
+
+ private:
+  void read_kv_format(const std::string& module, AttentionLayer& attention);
+  Part with_bias(const Module& module, ModuleWeights weights, bool biased);
+  MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
+  // A GEMM of its own module, into a new fp32 value.
+  View project(Part part, const View& input);
+  // The same into `output`, with each rank making some of its columns.
+  void project_split(Part part, GemmRole role, const View& input, const View& output, const Op* table = nullptr);
+  void add_norm(const std::string& module, RmsNorm norm, const View& input, const View& output);
+  // Without weights it is the head's.
+  std::shared_ptr<const Op> make_embedding(const Module& table, bool has_weights);
+  // Ends the stack, and returns the sampled rows of its residual stream.
+  View add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table);
+  View tap_features(const std::vector<int>& layers);
+  View join_with_token(const std::string& token_norm, const std::string& state_norm);
+  void carry_state(const View& sampled, const std::optional<RmsNorm>& norm);
+  int mtp_layers() const;
+  void leave_unread_what_is_not_text();
+
+  Checkpoint& checkpoint_;
+  Program& program_;
+  Stack* stack_;
+  bool with_mtp_;
+  DecoderStyle style_;
+  Setting defaults_;
+  Setting config_;
+  std::string body_;  // the start of the names of the table, the layers and the final norm
+  std::string layers_name_;
+  int layers_;
+  size_t embedding_node_ = 0;  // whose op finish() gives it
+  Part head_;
+  View state_;  // of a drafter that reads hidden states, from one of its passes to the next
+  float epsilon_;
+  AttentionProblem heads_;
+  RopeConfig rope_;
+};
+
+}  // namespace nybble

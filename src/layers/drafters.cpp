@@ -1,0 +1,141 @@
+// Drafters that read the model's hidden states: EAGLE-3, and a checkpoint's own layer for multi-token prediction (MTP).
+//
+// Both start from a token and the hidden state before it. In Pass::kFollow that state comes from the model, and in
+// Pass::kContinue from the drafter's own last pass.
+
+#include <fmt/core.h>
+
+#include "base/error.h"
+#include "checkpoint/config.h"
+#include "layers/decoder.h"
+#include "ops/copy/copy.h"
+
+namespace nybble {
+namespace {
+
+// d2t holds how far each token lies after its logit; t2d says the same the other way round.
+std::vector<int32_t> read_draft_tokens(Checkpoint& checkpoint, int logits, int vocabulary) {
+  checkpoint.integers_if_stored("t2d", vocabulary);
+  const std::vector<float> offsets = checkpoint.integers_if_stored("d2t", logits);
+  if (offsets.empty() && logits != vocabulary && checkpoint.stores("lm_head"))
+    fail("the drafter has {} of the model's {} tokens, but no tensor d2t to say which", logits, vocabulary);
+  std::vector<int32_t> tokens;
+  for (const float offset : offsets) {
+    const double token = static_cast<double>(tokens.size()) + offset;
+    if (token < 0 || token >= vocabulary) fail("tensor d2t names token {}, but the model has {}", token, vocabulary);
+    tokens.push_back(static_cast<int32_t>(token));
+  }
+  return tokens;
+}
+
+}  // namespace
+
+// Has the model keep the inputs of these layers side by side. The number after its last stands for that one's output.
+View Decoder::tap_features(const std::vector<int>& layers) {
+  Stack& main = program_.main;
+  const int hidden = main.hidden_size;
+  const View features =
+      program_.add_value("features", ValueType::kActivation, hidden * static_cast<int>(layers.size()));
+  for (int i = 0; i < std::ssize(layers); ++i) {
+    const size_t place = main.layer_starts[layers[i]];
+    program_.nodes.insert(
+        program_.nodes.begin() + static_cast<std::ptrdiff_t>(place),
+        {std::make_shared<CopyOp>(), {main.residual}, features.slice({i * hidden, (i + 1) * hidden}), "features"});
+    for (size_t& start : main.layer_starts) start += start > place ? 1 : 0;
+  }
+  program_.passes = only(Pass::kFollow);
+  return features;
+}
+
+// Ends what only Pass::kFollow does, which is to put the model's state into the residual stream.
+View Decoder::join_with_token(const std::string& token_norm, const std::string& state_norm) {
+  const int hidden = stack_->hidden_size;
+  stack_->reads_hidden_states = true;
+  state_ = program_.add_value({"state", ValueType::kFloat32, hidden, 1, true});
+  program_.passes = only(Pass::kContinue);
+  program_.add(CopyOp(), {state_}, residual(), "state");
+  program_.passes = kDraftPasses;
+  const View embedded = program_.add_value("embedding", ValueType::kFloat32, hidden);
+  const View joined = program_.add_value("token and state", ValueType::kActivation, 2 * hidden);
+  program_.nodes.push_back({stack_->embedding, {}, embedded, "embed_tokens", kDraftPasses});
+  add_norm(token_norm, read_norm(token_norm, hidden), embedded, joined.slice({0, hidden}));
+  add_norm(state_norm, read_norm(state_norm, hidden), residual(), joined.slice({hidden, 2 * hidden}));
+  return joined;
+}
+
+// Before the head, whose logits must be the last thing that the pass writes.
+void Decoder::carry_state(const View& sampled, const std::optional<RmsNorm>& norm) {
+  const auto gather = static_cast<std::ptrdiff_t>(stack_->layer_starts.back());
+  if (norm) add_norm("state", *norm, sampled, state_);
+  if (!norm) program_.add(CopyOp(), {sampled}, state_, "state");
+  std::rotate(program_.nodes.begin() + gather + 1, program_.nodes.end() - 1, program_.nodes.end());
+}
+
+View Decoder::start_eagle(const std::vector<int>& tapped_layers) {
+  const Setting& outer = checkpoint_.config();
+  const Stack& main = program_.main;
+  const int hidden = stack_->hidden_size;
+  if (outer["target_hidden_size"].value_or(hidden) != main.hidden_size ||
+      (hidden != main.hidden_size && !checkpoint_.stores("embed_tokens")))
+    fail("the drafter was made for a hidden size of {}, and the model's is {}",
+         outer["target_hidden_size"].value_or(hidden), main.hidden_size);
+  stack_->embedding = checkpoint_.stores("embed_tokens")
+                          ? make_embedding({"embed_tokens", stack_->vocabulary, hidden}, true)
+                          : main.embedding;
+  View features = tap_features(tapped_layers);
+  if ((outer["eagle_config"]["norm_before_fc"] | outer["norm_before_fc"]).value_or(false)) {
+    features = normed(features, "input_norm");
+  } else if (outer["fc_norm"].value_or(false)) {
+    for (int i = 0; i < std::ssize(tapped_layers); ++i) {
+      const std::string module = fmt::format("fc_norm.{}", i);
+      const View run = features.slice({i * main.hidden_size, (i + 1) * main.hidden_size});
+      add_norm(module, read_norm(module, run.size()), run, run);
+    }
+  }
+  project_split(read_part({"fc", hidden, features.size()}, false), GemmRole::kBlock, features, residual());
+  const std::string state_norm = name_in(0, "hidden_norm");
+  const View joined = join_with_token(name_in(0, "input_layernorm"), state_norm);
+  if (outer["norm_before_residual"].value_or(false))
+    add_norm(state_norm, read_norm(state_norm, hidden), residual(), residual());
+  return joined;
+}
+
+void Decoder::finish_eagle() {
+  const Setting& outer = checkpoint_.config();
+  const int vocabulary = stack_->vocabulary;
+  const RmsNorm final_norm = read_norm("norm", stack_->hidden_size);
+  stack_->vocabulary = read_size(outer["draft_vocab_size"], vocabulary, vocabulary);
+  stack_->token_of_logit = read_draft_tokens(checkpoint_, stack_->vocabulary, vocabulary);
+  const Module head{"lm_head", stack_->vocabulary, stack_->hidden_size};
+  const View sampled = add_head(with_bias(head, checkpoint_.as_stored(head), false), "norm", final_norm, nullptr);
+  carry_state(sampled, outer["norm_output"].value_or(false) ? std::optional(final_norm) : std::nullopt);
+}
+
+// Its head has a norm of its own, so it cannot be the main stack's kernel even where it has the same weights.
+void Decoder::add_mtp(FunctionRef<void(int)> add_layer) {
+  if (!with_mtp_ || mtp_layers() < 1) return;
+  const Stack& main = program_.main;
+  const int hidden = main.hidden_size;
+  const auto name = [&](const char* module) { return name_in(layers(), module); };
+  if (checkpoint_.stores(layers_name_) && !checkpoint_.stores(name("eh_proj")))
+    fail("the config declares a layer for multi-token prediction, but {} is not stored", name("eh_proj"));
+  stack_ = &program_.drafter.emplace();
+  stack_->hidden_size = hidden;
+  stack_->vocabulary = main.vocabulary;
+  stack_->embedding = main.embedding;
+  stack_->residual = program_.add_value("drafter's residual", ValueType::kFloat32, hidden);
+  checkpoint_.leave_unread(name("embed_tokens"), "the drafter shares the model's table");
+
+  const View features = tap_features({layers()});
+  add_norm(body_ + "norm", read_norm(body_ + "norm", hidden), features, residual());
+  const View joined = join_with_token(name("enorm"), name("hnorm"));
+  const Module merger{name("eh_proj"), hidden, 2 * hidden};
+  project_split(with_bias(merger, checkpoint_.router(merger), false), GemmRole::kHead, joined, residual());
+  add_layer(layers());
+  const Module head{name("shared_head.head"), main.vocabulary, hidden};
+  if (checkpoint_.stores(head.name)) head_ = with_bias(head, checkpoint_.router(head), false);
+  const RmsNorm final_norm = read_norm(name("shared_head.norm"), hidden);
+  carry_state(add_head(head_, name("shared_head.norm"), final_norm, nullptr), final_norm);
+}
+
+}  // namespace nybble

@@ -1,0 +1,79 @@
+#include "layers/moe.h"
+
+#include <fmt/core.h>
+
+#include "checkpoint/config.h"
+#include "layers/decoder.h"
+#include "ops/add/add.h"
+#include "ops/device_ops.h"
+#include "ops/gate/gate.h"
+
+namespace nybble {
+
+void add_moe(Program& program, const std::string& module, const MoeParts& parts, const View& input, const View& sum) {
+  constexpr Run kChannel = {Run::Per::kUnit, 1};
+  const Routing& routing = parts.routing;
+  const int axis = program.add_axis({ShardAxis::Kind::kExperts, parts.experts.front().width(), routing.experts});
+  const auto of_pairs = [&](View view) {
+    program.set_rows_each(view, routing.top_k);
+    return view;
+  };
+  const View logits = program.add_value("router logits", ValueType::kFloat32, routing.experts);
+  const View routes = program.add_value("routes", ValueType::kRoutes, 0);
+  const View both = of_pairs(program.add_sharded("gate and up", axis, {kChannel, kChannel}));
+  const View gated = of_pairs(program.add_sharded("gated", axis, {kChannel}));
+  const View outputs = of_pairs(program.add_value("experts' outputs", ValueType::kActivation, sum.size()));
+  std::vector<std::vector<Part>> gate_up;
+  std::vector<std::vector<Part>> down;
+  for (const MlpParts& expert : parts.experts) {
+    gate_up.push_back({expert.gate, expert.up});
+    down.push_back({expert.down});
+  }
+
+  const auto add = [&](auto op, std::vector<View> inputs, const View& output) {
+    program.add(std::move(op), std::move(inputs), output, module);
+    program.nodes.back().is_of_experts = true;
+  };
+  add(GemmOp({parts.router}, GemmRole::kRouter), {input}, logits);
+  add(RouteOp(routing), {logits}, routes);
+  add(GemmOp(std::move(gate_up), routing), {input, routes}, both);
+  add(GateOp(parts.gating), {both}, gated);
+  add(GemmOp(std::move(down), routing), {gated, routes}, outputs);
+  // Before the sum changes, so that the shared expert's GEMM can take in a norm of it too.
+  if (parts.shared) program.add(AddOp(), {add_mlp(program, module, *parts.shared, parts.gating, input)}, sum, module);
+  add(CombineOp(), {outputs, routes}, sum);
+}
+
+RoutingRule Decoder::read_routing() const {
+  const int experts = read_size(config()["n_routed_experts"] | config()["num_experts"] | config()["num_local_experts"],
+                                0, kMostExperts);
+  return {experts, read_size(config()["num_experts_per_tok"] | config()["experts_per_token"], 0,
+                             std::min(experts, kMostChoices))};
+}
+
+void Decoder::add_moe(int layer, const MoeStyle& style) {
+  const int hidden = stack_->hidden_size;
+  const int experts = style.routing.experts;
+  const std::string name = checkpoint_.first_stored({name_in(layer, style.module), name_in(layer, "mlp")});
+  const Module router{fmt::format("{}.{}", name, style.router), experts, hidden};
+  const View input = normed(residual(), name_in(layer, "post_attention_layernorm"));
+  MoeParts parts{.router = with_bias(router, checkpoint_.router(router), style.mlp.biased),
+                 .routing = {style.routing},
+                 .gating = style.mlp.gating};
+  if (style.choice_bias) {
+    const std::string bias =
+        checkpoint_.first_stored({router.name + ".e_score_correction_bias", name + ".e_score_correction_bias"});
+    parts.routing.choice_bias = checkpoint_.vector(bias, experts, 0);
+  }
+  for (const Module& stacked :
+       {Module{"gate_up_proj", 2 * style.width, hidden}, Module{"down_proj", hidden, style.width}}) {
+    checkpoint_.unstack({name + ".experts", experts, stacked, style.mlp.biased, style.mlp.interleaved});
+  }
+  for (int expert = 0; expert < experts; ++expert) {
+    parts.experts.push_back(read_mlp(fmt::format("{}.experts.{}", name, expert), style.width, style.mlp));
+  }
+  if (style.shared_width > 0) parts.shared = read_mlp(name + ".shared_experts", style.shared_width, style.mlp);
+  nybble::add_moe(program_, name, parts, input, residual());
+}
+
+}  // namespace nybble

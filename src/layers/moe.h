@@ -1,0 +1,21 @@
+#pragma once
+
+// A mixture of experts (MoE) as ops: the router's GEMM, the choice, two grouped GEMMs and the weighted sum. The Decoder
+// reads its parts from a checkpoint, and the kernel benchmark makes random ones.
+
+#include "layers/mlp.h"
+
+namespace nybble {
+
+struct MoeParts {
+  Part router;
+  Routing routing;
+  Gating gating;
+  std::vector<MlpParts> experts;
+  std::optional<MlpParts> shared;  // every token goes through it, with a weight of 1
+};
+
+// Adds its result to the fp32 `sum`.
+void add_moe(Program& program, const std::string& module, const MoeParts& parts, const View& input, const View& sum);
+
+}  // namespace nybble

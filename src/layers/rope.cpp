@@ -1,0 +1,116 @@
+#include "layers/rope.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "checkpoint/config.h"
+#include "layers/config_check.h"
+
+namespace nybble {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr int kLongestContext = 1 << 30;
+
+// The share of a frequency that is divided by the factor, by the turns that it makes over the original context.
+void apply_llama3(const Setting& scaling, double original_context, std::vector<float>& frequencies) {
+  const double factor = read_positive(scaling["factor"]);
+  const double low = read_positive(scaling["low_freq_factor"]);
+  const double high = read_positive(scaling["high_freq_factor"]);
+  for (float& frequency : frequencies) {
+    const double turns = original_context * frequency / kTurn;
+    const double kept = turns >= high ? 1 : std::max(0.0, (turns - low) / std::max(high - low, 1e-9));
+    frequency *= kept + (1 - kept) / factor;
+  }
+}
+
+double yarn_magnitude(double factor, double scale) { return factor <= 1 ? 1 : 0.1 * scale * std::log(factor) + 1; }
+
+void apply_yarn(const Setting& scaling, double theta, double original_context, double factor, Rope& rope) {
+  const auto channels = static_cast<double>(2 * rope.frequencies.size());
+  const auto channel_making = [&](double turns) {
+    return channels * std::log(original_context / (turns * kTurn)) / (2 * std::log(theta));
+  };
+  double low = channel_making(read_positive(scaling["beta_fast"], 32));
+  double high = channel_making(read_positive(scaling["beta_slow"], 1));
+  if (is_not_turned_off(scaling, "truncate")) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, channels - 1);
+  if (low == high) high += 0.001;
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    const double ramp = std::clamp((static_cast<double>(i) - low) / (high - low), 0.0, 1.0);
+    rope.frequencies[i] *= 1 - ramp + ramp / factor;
+  }
+
+  const auto magnitude = [&](double scale) { return yarn_magnitude(factor, scale); };
+  const double own = scaling["mscale"].value_or(0.0);
+  const double all = scaling["mscale_all_dim"].value_or(0.0);
+  rope.factor =
+      scaling["attention_factor"].value_or(own != 0 && all != 0 ? magnitude(own) / magnitude(all) : magnitude(1));
+}
+
+void check_rope_keys(const Setting& scaling) {
+  for (const auto& [key, value] : scaling.entries()) {
+    if (value.is_object() && (value["rope_theta"] || value["rope_type"] || key.ends_with("_attention")))
+      value.reject("sets RoPE for one kind of layer, which is not supported");
+  }
+  const Setting neutral = Setting::parse(R"({"use_fope": [false], "llama_4_scaling_beta": [0]})", "");
+  for (const auto& [key, values] : neutral.entries()) require_among(scaling[key], values);
+  // For text, the three positions of M-RoPE are equal, so mrope_section does not matter.
+  refuse_unknown_model_keys(scaling, {"rope_type", "rope_theta", "partial_rotary_factor"});
+}
+
+}  // namespace
+
+RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim) {
+  const Setting scaling = config["rope_scaling"].entries().empty()
+                              ? config["rope_parameters"] | defaults["rope_parameters"]
+                              : config["rope_scaling"];
+  check_rope_keys(scaling);
+  const auto parameter = [&](const char* key) {
+    return scaling[key] | config[key] | config["rope_parameters"][key] | defaults[key];
+  };
+  const float theta = read_positive(parameter("rope_theta"), 10000);
+  const float share = read_positive(parameter("partial_rotary_factor"), 1);
+  if (share > 1) parameter("partial_rotary_factor").reject("must be at most 1");
+  const int channels = static_cast<int>(head_dim * share);
+  if (share < 1 && (channels == 0 || channels % 2 != 0))
+    parameter("partial_rotary_factor").reject(fmt::format("leaves {} channels, but they rotate in pairs", channels));
+
+  RopeConfig result{.max_context = read_size(config.over(defaults)["max_position_embeddings"], 2048, kLongestContext)};
+  // In fp32, as transformers computes them.
+  for (int i = 0; i + 1 < channels; i += 2) {
+    result.rope.frequencies.push_back(1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(channels)));
+  }
+
+  const Setting type = scaling["rope_type"] | scaling["type"];
+  const std::string kind = type.keyword("default");
+  // Unlike the others, this key wins when it stands outside.
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  const double original = read_size(config[kOriginal] | parameter(kOriginal), result.max_context, kLongestContext);
+  if (kind == "linear") {
+    for (float& frequency : result.rope.frequencies) frequency /= read_positive(scaling["factor"]);
+  } else if (kind == "llama3") {
+    apply_llama3(scaling, original, result.rope.frequencies);
+  } else if (kind == "yarn") {
+    const double factor = read_positive(scaling["factor"], result.max_context / original);
+    apply_yarn(scaling, theta, original, factor, result.rope);
+    result.max_context = static_cast<int>(std::clamp<double>(original * factor, result.max_context, kLongestContext));
+  } else if (kind != "default" && kind != "mrope") {
+    type.reject(fmt::format("is '{}'; default, linear, llama3 and yarn are supported", kind));
+  }
+  if (kind != "default" && kind != "mrope") {
+    const double magnitude = yarn_magnitude(read_positive(scaling["factor"], result.max_context / original),
+                                            scaling["mscale_all_dim"].value_or(0.0));
+    result.score_factor = magnitude * magnitude;
+  }
+  return result;
+}
+
+}  // namespace nybble
