@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "embed/hosted_engine.h"
 #include "flags/usage_error.h"
+#include "server/protocols.h"
 
 using namespace nybble;
 using embed::HostedEngine;
@@ -35,9 +36,9 @@ nybble_status status_of(const std::exception_ptr& failure) {
     return NYBBLE_OUT_OF_MEMORY;
   } catch (const flags::UsageError&) {
     return NYBBLE_INVALID;
-  } catch (const server::ApiError& error) {
+  } catch (const RequestError& error) {
     if (error.what() == kOutOfMemory) return NYBBLE_OUT_OF_MEMORY;
-    return error.status() < 500 ? NYBBLE_INVALID : NYBBLE_FAILED;
+    return error.is_callers_fault() ? NYBBLE_INVALID : NYBBLE_FAILED;
   } catch (const std::exception&) {
     return NYBBLE_FAILED;
   }
@@ -69,13 +70,12 @@ T* given(T* pointer, const char* name) {
 }
 
 nybble_status start(nybble_engine* engine, const char* fields, nybble_reply** reply,
-                    server::Job (*read)(const server::ServedModel&, const Setting&),
-                    FunctionRef<void(Json&)> add_prompt) {
+                    Job (*read)(const ServedModel&, const Setting&), FunctionRef<void(Json&)> add_prompt) {
   return guarded([&] {
     *given(reply, "reply") = nullptr;
     auto own = std::make_unique<nybble_reply>();
     own->hosted = given(engine, "engine")->hosted;
-    server::Job job;
+    Job job;
     try {
       Json body = parse_json(fields != nullptr ? fields : "{}", "fields");
       if (!body.is_object()) fail("fields must be a JSON object");
@@ -83,7 +83,7 @@ nybble_status start(nybble_engine* engine, const char* fields, nybble_reply** re
       add_prompt(body);
       job = read(own->hosted->model(), {std::move(body), "the request"});
     } catch (const Error&) {
-      throw server::ApiError::current();
+      throw RequestError::current();
     }
     own->call = own->hosted->start(std::move(job));
     *reply = own.release();

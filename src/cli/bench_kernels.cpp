@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/json_value.h"
 #include "cli/commands.h"
-#include "engine/kernel_benchmark.h"
 #include "formats/quantizer.h"
+#include "tools/kernel_benchmark.h"
 
 namespace nybble::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include "base/json_value.h"
 #include "cli/commands.h"
 #include "engine/engine.h"
-#include "engine/verify/stored_logits.h"
+#include "tools/verify/stored_logits.h"
 
 namespace nybble::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include "base/json_value.h"
 #include "base/log.h"
 #include "cli/commands.h"
-#include "engine/tuning.h"
+#include "tools/tuning.h"
 
 namespace nybble::cli {
 

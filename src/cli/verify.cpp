@@ -1,4 +1,4 @@
-#include "engine/verify/verify.h"
+#include "tools/verify/verify.h"
 
 #include <algorithm>
 

@@ -11,31 +11,32 @@ namespace nybble::embed {
 struct HostedEngine::Call {
   std::string unread;
   bool has_ended = false;
-  std::optional<server::HttpResponse> response;  // absent at the end if memory was too short for one
+  // Both are absent at the end if memory was too short for either.
+  std::optional<SharedText> json;
+  std::optional<RequestError> error;
   std::function<void()> withdraw;
 
   void require_success() const {
-    if (!response) throw std::bad_alloc();
-    if (response->status == 200) return;
-    throw server::ApiError(response->status,
-                           Setting::parse(response->body.str(), "the error")["error"]["message"].as<std::string>());
+    if (error) throw RequestError(*error);
+    if (!json) throw std::bad_alloc();
   }
 };
 
 namespace {
 
-class CallRecipient : public server::Recipient {
+class CallRecipient : public Recipient {
  public:
   explicit CallRecipient(std::shared_ptr<HostedEngine::Call> call) : call_(std::move(call)) {}
   ~CallRecipient() override { call_->has_ended = true; }
 
-  void respond(server::HttpResponse response) override { call_->response = std::move(response); }
+  void succeed(SharedText json) override { call_->json = std::move(json); }
+  void fail(const RequestError& error) override { call_->error = error; }
   void overhear(std::string_view answer) override { call_->unread += answer; }
   void on_leave(std::function<void()> callback) override { call_->withdraw = std::move(callback); }
 
   // No job streams.
   void begin_stream() override {}
-  void write(const server::SharedText& /*events*/) override {}
+  void write(const SharedText& /*events*/) override {}
   void end_stream() override {}
 
  private:
@@ -60,7 +61,7 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   return {new HostedEngine(flags::ServeSetup::make(command.model, command.server), command.server), close};
 }
 
-HostedEngine::HostedEngine(flags::ServeSetup setup, const server::Options& options)
+HostedEngine::HostedEngine(flags::ServeSetup setup, const ServingOptions& options)
     : model_(std::move(setup.served)),
       engine_(std::move(setup.plan)),
       dispatcher_(engine_, monitor_, model_, options) {}
@@ -71,11 +72,13 @@ void HostedEngine::Monitor::post(std::function<void()> work) {
   changed.notify_all();
 }
 
-std::shared_ptr<HostedEngine::Call> HostedEngine::start(server::Job job) {
-  if (::getpid() != owner_) throw server::ApiError(503, "an engine does not survive fork(); open one in this process");
+std::shared_ptr<HostedEngine::Call> HostedEngine::start(Job job) {
+  if (::getpid() != owner_)
+    throw RequestError(RequestError::Kind::kUnavailable, "an engine does not survive fork(); open one in this process");
   auto call = std::make_shared<Call>();
   const Lock lock(monitor_.mutex);
-  if (const std::optional<std::string> trouble = dispatcher_.trouble()) throw server::ApiError(503, *trouble);
+  if (const std::optional<std::string> trouble = dispatcher_.trouble())
+    throw RequestError(RequestError::Kind::kUnavailable, *trouble);
   dispatcher_.start(std::move(job), std::make_shared<CallRecipient>(call), {});
   return call;
 }
@@ -107,7 +110,7 @@ std::optional<std::string> HostedEngine::read_whole(Call& call, double seconds) 
   Lock lock(monitor_.mutex);
   if (!wait(lock, seconds, [&] { return call.has_ended; })) return std::nullopt;
   call.require_success();
-  return call.response->body.str();
+  return call.json.value().str();
 }
 
 }  // namespace nybble::embed

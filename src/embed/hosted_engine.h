@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "flags/serve_setup.h"
-#include "server/dispatcher.h"
+#include "serving/dispatcher.h"
 
 namespace nybble::embed {
 
@@ -18,17 +18,17 @@ class HostedEngine {
 
   // Takes what follows `nybble serve`.
   static std::shared_ptr<HostedEngine> open(const std::vector<std::string>& arguments);
-  HostedEngine(flags::ServeSetup setup, const server::Options& options);
+  HostedEngine(flags::ServeSetup setup, const ServingOptions& options);
 
-  const server::ServedModel& model() const { return model_; }
+  const ServedModel& model() const { return model_; }
   void reset_prefix_cache() { dispatcher_.loop().reset_prefix_cache(); }
 
   // The job must not stream.
-  std::shared_ptr<Call> start(server::Job job);
+  std::shared_ptr<Call> start(Job job);
   // Does nothing to a call that has ended.
   void cancel(Call& call);
 
-  // Both give nothing if the time runs out, and throw an ApiError if the call has failed.
+  // Both give nothing if the time runs out, and throw a RequestError if the call has failed.
   // What the answer has gained since the last time, which is empty only at its end.
   std::optional<std::string> read_answer(Call& call, double seconds);
   // The JSON of the job's writer.
@@ -36,7 +36,7 @@ class HostedEngine {
 
  private:
   // Work runs on the thread that posts it, under the lock.
-  struct Monitor : server::Executor {
+  struct Monitor : Executor {
     void post(std::function<void()> work) override;
     void offload(std::function<void()> work) override { work(); }
 
@@ -47,11 +47,11 @@ class HostedEngine {
 
   bool wait(Lock& lock, double seconds, FunctionRef<bool()> is_over);
 
-  server::ServedModel model_;
+  ServedModel model_;
   Engine engine_;
   pid_t owner_ = ::getpid();
   Monitor monitor_;
-  server::Dispatcher dispatcher_;
+  Dispatcher dispatcher_;
 };
 
 }  // namespace nybble::embed

@@ -1,13 +1,11 @@
 #include "embed/offline.h"
 
 #include "base/json_value.h"
-#include "server/conversation.h"
-#include "server/token_texts.h"
+#include "serving/conversation.h"
+#include "serving/token_texts.h"
 
 namespace nybble::embed {
 namespace {
-
-using namespace server;
 
 // The fields of vLLM's RequestOutput.
 class OfflineWriter : public ProtocolWriter {

@@ -11,7 +11,7 @@ int default_sequences(const Platform& platform) {
 
 }  // namespace
 
-ServeSetup ServeSetup::make(const ModelOptions& model, const server::Options& options) {
+ServeSetup ServeSetup::make(const ModelOptions& model, const ServingOptions& options) {
   EngineOptions engine_options = model.resolved();
   const Platform platform = model.platform();
   if (engine_options.max_num_seqs == 0) engine_options.max_num_seqs = default_sequences(platform);
@@ -28,7 +28,7 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const server::Options& op
       model.fetch_to_run(needs_own_text ? Fetch::kText : Fetch::kConfig, platform, engine_options, check_tokenizer);
   if (!other_text) text_folder = folder;
   Plan plan = make_plan(folder, platform, engine_options);
-  server::ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
+  ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
   return {std::move(plan), std::move(served)};
 }
 

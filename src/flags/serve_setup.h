@@ -1,17 +1,17 @@
 #pragma once
 
 #include "flags/model_options.h"
-#include "server/served_model.h"
+#include "serving/served_model.h"
 
 namespace nybble::flags {
 
 // All that comes before loading the weights of a model that takes requests, over HTTP or from its own process.
 struct ServeSetup {
   // Downloads what is missing.
-  static ServeSetup make(const ModelOptions& model, const server::Options& options);
+  static ServeSetup make(const ModelOptions& model, const ServingOptions& options);
 
   Plan plan;
-  server::ServedModel served;
+  ServedModel served;
 };
 
 }  // namespace nybble::flags

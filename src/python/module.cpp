@@ -7,7 +7,7 @@
 #include "bindings.h"
 #include "flags/usage_error.h"
 #include "ops/device_error.h"
-#include "server/api_error.h"
+#include "serving/request_error.h"
 
 namespace nb = nanobind;
 
@@ -27,9 +27,10 @@ NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param):
       std::rethrow_exception(failure);
     } catch (const nybble::flags::UsageError& error) {
       raise(PyExc_ValueError, error);
-    } catch (const nybble::server::ApiError& error) {
-      if (error.status() == 500) return raise(static_cast<PyObject*>(failed_type), error);
-      raise(error.status() < 500 ? PyExc_ValueError : PyExc_RuntimeError, error);
+    } catch (const nybble::RequestError& error) {
+      if (error.kind() == nybble::RequestError::Kind::kInternal)
+        return raise(static_cast<PyObject*>(failed_type), error);
+      raise(error.is_callers_fault() ? PyExc_ValueError : PyExc_RuntimeError, error);
     } catch (const nybble::DeviceError& error) {
       raise(PyExc_RuntimeError, error);
     } catch (const nybble::Error& error) {

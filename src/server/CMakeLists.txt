@@ -1,10 +1,7 @@
 nybble_layer(server
-  SOURCES
-    access.cpp api_error.cpp connection.cpp dispatcher.cpp engine_loop.cpp generation.cpp http.cpp json_text.cpp
-    metrics.cpp origin.cpp request_memory.cpp shared_text.cpp server.cpp
-    chat.cpp chat_messages.cpp choices_writer.cpp completions.cpp conversation.cpp generate.cpp job.cpp model_routes.cpp
-    prompt_input.cpp reply.cpp request_fields.cpp response_writer.cpp responses.cpp served_model.cpp token_texts.cpp
-  USES nybble_engine
+  SOURCES access.cpp api_error.cpp connection.cpp http.cpp origin.cpp server.cpp
+          chat.cpp choices_writer.cpp completions.cpp generate.cpp model_routes.cpp response_writer.cpp responses.cpp
+  USES nybble_serving
   PRIVATE_USES Boost::headers)
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 # Otherwise Asio's calls return their error code as well as setting it, and clang-tidy wants both looked at.

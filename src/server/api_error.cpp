@@ -1,8 +1,6 @@
 #include "server/api_error.h"
 
 #include "base/json_value.h"
-#include "base/log.h"
-#include "base/work_pool.h"
 
 namespace nybble::server {
 namespace {
@@ -25,32 +23,41 @@ const char* type_of(int status) {
   }
 }
 
+int status_of(RequestError::Kind kind) {
+  using enum RequestError::Kind;
+  switch (kind) {
+    case kInvalid:
+      return 400;
+    case kUnknownModel:
+      return 404;
+    case kBusy:
+      return 429;
+    case kUnavailable:
+      return 503;
+    case kInternal:
+      break;
+  }
+  return 500;
+}
+
 }  // namespace
 
 HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
 
-ApiError ApiError::current() {
-  try {
-    throw;
-  } catch (const ApiError& error) {
-    return error;
-  } catch (const Error& error) {
-    return {400, error.what()};
-  } catch (const Cancelled&) {
-    return {503, "the server has shut down"};
-  } catch (const std::bad_alloc&) {
-    return {503, std::string(kOutOfMemory)};
-  } catch (const std::exception& error) {
-    warning("a request failed: {}", error.what());
-    return {500, error.what()};
-  }
-}
+SharedText event_of(const SharedText& json) { return std::move(SharedText("data: ").join(json).add("\n\n")); }
+
+ApiError::ApiError(const RequestError& error)
+    : status_(status_of(error.kind())),
+      message_(error.what()),
+      param_(error.kind() == RequestError::Kind::kUnknownModel ? "model" : nullptr) {}
+
+SharedText ApiError::last_events() const { return event_of(to_text(json())).add(kLastEvent); }
 
 Json ApiError::json() const {
   return {{"error",
-           {{"message", what()},
+           {{"message", message_},
             {"type", type_of(status_)},
-            {"param", param_.empty() ? Json() : Json(param_)},
+            {"param", param_ == nullptr ? Json() : Json(param_)},
             {"code", status_}}}};
 }
 

@@ -1,31 +1,35 @@
 #pragma once
 
+// JSON, errors and events as they go over HTTP. Errors have OpenAI's shape.
+
 #include <string>
 
-#include "base/error.h"
-#include "base/json.h"
-#include "server/json_text.h"
-#include "server/recipient.h"
+#include "server/http.h"
+#include "serving/json_text.h"
 
 namespace nybble::server {
 
 HttpResponse json_response(const Json& value);
 
-// An error in OpenAI's shape. Any other Error that a request causes is a 400.
-class ApiError : public Error {
- public:
-  ApiError(int status, const std::string& message, std::string param = "")
-      : Error(message), status_(status), param_(std::move(param)) {}
-  // Of the exception that is being handled.
-  static ApiError current();
+// A server-sent event: "data: ..." and an empty line.
+SharedText event_of(const SharedText& json);
+inline constexpr const char* kLastEvent = "data: [DONE]\n\n";
 
-  int status() const { return status_; }
-  Json json() const;
+class ApiError {
+ public:
+  ApiError(int status, std::string message) : status_(status), message_(std::move(message)) {}
+  explicit ApiError(const RequestError& error);
+
   HttpResponse response() const;
+  // The end of a stream that has failed.
+  SharedText last_events() const;
 
  private:
+  Json json() const;
+
   int status_;
-  std::string param_;
+  std::string message_;
+  const char* param_ = nullptr;
 };
 
 }  // namespace nybble::server

@@ -2,7 +2,8 @@
 
 #include "base/json_value.h"
 #include "server/choices_writer.h"
-#include "server/conversation.h"
+#include "server/protocols.h"
+#include "serving/conversation.h"
 
 namespace nybble::server {
 namespace {

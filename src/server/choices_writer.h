@@ -4,7 +4,8 @@
 
 #include <map>
 
-#include "server/token_texts.h"
+#include "server/api_error.h"
+#include "serving/token_texts.h"
 
 namespace nybble::server {
 
@@ -21,6 +22,7 @@ class ChoicesWriter : public ProtocolWriter {
   void score_prompt(const Choice& choice, const TokenScores& scores) override;
   SharedText progress(const Reply& reply, const Progress& progress) final;
   SharedText closing(const Reply& reply) final;
+  SharedText failure(const Reply& /*reply*/, const RequestError& error) final { return ApiError(error).last_events(); }
   SharedText whole(const Reply& reply) final;
 
  protected:

@@ -4,7 +4,8 @@
 
 #include "base/json_value.h"
 #include "server/choices_writer.h"
-#include "server/job.h"
+#include "server/protocols.h"
+#include "serving/job.h"
 
 namespace nybble::server {
 namespace {

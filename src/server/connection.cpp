@@ -79,6 +79,9 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     answered_ = true;
   }
 
+  void succeed(SharedText json) override { respond({200, "application/json", std::move(json)}); }
+  void fail(const RequestError& error) override { respond(ApiError(error).response()); }
+
   void begin_stream() override {
     keep_alive_ = keep_alive_ && chunked_;
     send(header_text({.content_type = "text/event-stream; charset=utf-8",
@@ -146,11 +149,11 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   void read_body() {
     try {
       body_claim_.resize(parser_->get().body().size(), "the body");
-    } catch (const ApiError& error) {
+    } catch (const RequestError& error) {
       keep_alive_ = false;
       parser_.reset();
       open_exchange();
-      return respond(error.response());
+      return fail(error);
     }
     if (parser_->is_done()) return dispatch();
     if (timer_.expiry() <= asio::steady_timer::clock_type::now()) return refuse(asio::error::operation_aborted);

@@ -2,8 +2,10 @@
 
 #include "base/interruption.h"
 #include "base/json_value.h"
-#include "server/job.h"
-#include "server/token_texts.h"
+#include "server/api_error.h"
+#include "server/protocols.h"
+#include "serving/job.h"
+#include "serving/token_texts.h"
 
 namespace nybble::server {
 namespace {
@@ -42,6 +44,9 @@ class GenerateWriter : public ProtocolWriter {
   }
 
   SharedText closing(const Reply& /*reply*/) override { return kLastEvent; }
+  SharedText failure(const Reply& /*reply*/, const RequestError& error) override {
+    return ApiError(error).last_events();
+  }
 
   SharedText whole(const Reply& reply) override {
     if (!is_batch_) return state_of(reply, 0);

@@ -6,14 +6,25 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "server/executor.h"
-#include "server/recipient.h"
+#include "serving/executor.h"
+#include "serving/recipient.h"
 
 namespace nybble::server {
 
 inline constexpr size_t kMostBodyBytes = 32 << 20;
 inline constexpr size_t kMostHeaderBytes = 64 << 10;
+
+using Headers = std::vector<std::pair<std::string, std::string>>;
+
+struct HttpResponse {
+  int status = 200;
+  std::string content_type;
+  SharedText body;
+  Headers headers;
+};
 
 struct HttpRequest {
   std::string method;
@@ -28,6 +39,7 @@ struct HttpRequest {
 class Exchange : public Recipient {
  public:
   virtual HttpRequest& request() = 0;
+  virtual void respond(HttpResponse response) = 0;
   // For whoever takes the request's body away.
   virtual MemoryClaim take_body_claim() = 0;
   // A client that does not read counts as gone too.

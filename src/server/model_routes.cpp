@@ -1,8 +1,8 @@
 #include "server/model_routes.h"
 
 #include "base/json_value.h"
-#include "server/conversation.h"
-#include "server/token_texts.h"
+#include "serving/conversation.h"
+#include "serving/token_texts.h"
 
 namespace nybble::server {
 

@@ -2,7 +2,7 @@
 
 // The routes that need no engine.
 
-#include "server/served_model.h"
+#include "serving/served_model.h"
 
 namespace nybble::server {
 

@@ -1,38 +1,21 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
+// What the flags of `nybble serve` say about HTTP, beside the rest.
+
 #include <string>
 #include <vector>
 
-#include "engine/generation_config.h"
+#include "serving/options.h"
 
 namespace nybble::server {
 
-struct Options {
+struct Options : ServingOptions {
   std::string host = "127.0.0.1";
   int port = 8000;  // 0 takes a free one
   std::vector<std::string> api_keys;
   std::vector<std::string> allowed_origins;  // besides the server's own; "*", "null" or from canonical_origin()
   std::vector<std::string> allowed_hosts;    // besides loopback's; "*" or an Authority's host
-  std::vector<std::string> served_names;     // the model as it was given, if empty
-
-  std::string tokenizer;  // a directory or a hub id; the model's own if empty
-  bool skip_tokenizer_init = false;
-  bool tokenizer_info = false;
-  std::string chat_template;         // a file, or the template itself
-  std::string chat_template_kwargs;  // a JSON object, or empty
-  std::string reasoning_parser;      // chosen from the model if empty
-  std::string tool_call_parser;
-
-  GenerationSources generation;
-  std::optional<int64_t> seed;  // of the seeds of requests that have none
-  int max_logprobs = 20;
-
-  int max_queued = 4096;                       // sequences that may wait beyond those that run
-  std::optional<uint64_t> max_request_memory;  // a quarter of the machine's if absent
   double header_seconds = 10;
-  double stall_seconds = 120;  // that one step may take
   double drain_seconds = 30;
 };
 

@@ -1,7 +1,8 @@
 #include "server/response_writer.h"
 
 #include "base/json_value.h"
-#include "server/token_texts.h"
+#include "server/api_error.h"
+#include "serving/token_texts.h"
 
 namespace nybble::server {
 namespace {
@@ -41,7 +42,7 @@ class ResponseWriter : public ProtocolWriter {
     return std::exchange(events_, {});
   }
 
-  SharedText failure(const Reply& reply, const ApiError& error) override {
+  SharedText failure(const Reply& reply, const RequestError& error) override {
     close("incomplete");
     const Json cause = {{"code", "server_error"}, {"message", error.what()}};
     emit("failed", {}, {{"response", response(reply, "failed", {{"error", cause}})}});

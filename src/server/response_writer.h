@@ -2,7 +2,7 @@
 
 // The items and events of OpenAI's Responses API, for read_response().
 
-#include "server/reply.h"
+#include "serving/reply.h"
 
 namespace nybble::server {
 

@@ -2,8 +2,9 @@
 
 #include "base/json_value.h"
 #include "checkpoint/config.h"
-#include "server/conversation.h"
+#include "server/protocols.h"
 #include "server/response_writer.h"
+#include "serving/conversation.h"
 
 namespace nybble::server {
 namespace {

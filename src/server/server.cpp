@@ -10,8 +10,9 @@
 #include "base/log.h"
 #include "base/work_pool.h"
 #include "server/access.h"
-#include "server/dispatcher.h"
 #include "server/model_routes.h"
+#include "server/protocols.h"
+#include "serving/dispatcher.h"
 
 namespace nybble::server {
 namespace {
@@ -158,13 +159,14 @@ class Server : public HttpHandler {
     try {
       work();
     } catch (const std::exception&) {
-      exchange.respond(ApiError::current().response());
+      exchange.fail(RequestError::current());
     }
   }
 
   void require_health() {
-    if (const std::optional<std::string> trouble = dispatcher_.trouble()) throw ApiError(503, *trouble);
-    if (draining_) throw ApiError(503, "the server is shutting down");
+    if (const std::optional<std::string> trouble = dispatcher_.trouble())
+      throw RequestError(RequestError::Kind::kUnavailable, *trouble);
+    if (draining_) throw RequestError(RequestError::Kind::kUnavailable, "the server is shutting down");
   }
 
   void answer(const char* method, const char* path, std::function<HttpResponse()> make) {
@@ -189,7 +191,7 @@ class Server : public HttpHandler {
         stop_if_unwanted();
         then = read(upload->read(model_));
       } catch (const std::exception&) {
-        then = [error = ApiError::current()](const std::shared_ptr<Exchange>& own) { own->respond(error.response()); };
+        then = [error = RequestError::current()](const std::shared_ptr<Exchange>& own) { own->fail(error); };
       }
       upload->text = std::string();
       upload->claim.release();

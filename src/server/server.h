@@ -4,7 +4,8 @@
 
 #include "engine/engine.h"
 #include "server/http.h"
-#include "server/served_model.h"
+#include "server/options.h"
+#include "serving/served_model.h"
 
 namespace nybble::server {
 

@@ -1,6 +1,6 @@
-nybble_test(engine SOURCES engine_test.cpp fairness_test.cpp ops_test.cpp
-            ranks_test.cpp speculation_test.cpp verify_test.cpp
-            USES nybble_engine test_rig)
+nybble_test(engine
+  SOURCES engine_test.cpp fairness_test.cpp ops_test.cpp ranks_test.cpp speculation_test.cpp verify_test.cpp
+  USES nybble_tools test_rig)
 add_dependencies(engine_test nybble)  # which the other ranks run
 
 add_executable(draft_driver draft_driver.cpp)

@@ -1,8 +1,8 @@
 // Every portable op, on every back end. It finds the ops by their folders, and their kernels in the table.
 
 #include "backends/registry/registry.h"
-#include "engine/verify/op_checks.h"
 #include "kernels/rig.h"
+#include "tools/verify/op_checks.h"
 
 namespace nybble::test {
 namespace {

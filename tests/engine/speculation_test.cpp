@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "engine/requests.h"
-#include "engine/verify/stored_logits.h"
 #include "kernels/rig.h"
+#include "tools/verify/stored_logits.h"
 
 namespace nybble::test {
 namespace {

@@ -3,8 +3,9 @@
 #include "base/json_value.h"
 #include "embed/offline.h"
 #include "fuzz/target.h"
-#include "server/generation.h"
 #include "server/model_routes.h"
+#include "server/protocols.h"
+#include "serving/generation.h"
 #include "support/chat_model.h"
 
 namespace nybble::fuzz {
@@ -13,7 +14,8 @@ namespace {
 using namespace server;
 
 class Sink : public Recipient {
-  void respond(HttpResponse /*response*/) override {}
+  void succeed(SharedText /*json*/) override {}
+  void fail(const RequestError& /*error*/) override {}
   void begin_stream() override {}
   void write(const SharedText& events) override {
     require(events.empty() || events.str().ends_with("\n\n"), "events are whole");
@@ -39,8 +41,7 @@ void answer(Job job, std::minstd_rand random) {
       generation.take(choice, output);
     }
   }
-  generation.streams() ? generation.close_stream()
-                       : require(Json::accept(generation.whole().body.str()), "a reply is JSON");
+  generation.streams() ? generation.close_stream() : require(Json::accept(generation.whole().str()), "a reply is JSON");
 }
 
 ServedModel model_with(const std::vector<std::string>& special_tokens) {

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <functional>
+
+namespace nybble {
+
+// Both calls are safe from any thread.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Posted work runs in order, one piece at a time.
+  virtual void post(std::function<void()> work) = 0;
+  // For slow work, which may run beside the rest.
+  virtual void offload(std::function<void()> work) = 0;
+};
+
+}  // namespace nybble

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "base/stopwatch.h"
+
+#include "serving/job.h"
+#include "serving/metrics.h"
+#include "serving/recipient.h"
+
+namespace nybble {
+
+// Turns the engine's outputs for one job into its reply, and streams that if it was asked to.
+class Generation {
+ public:
+  // `arrival` has run since the request came.
+  Generation(Job job, std::shared_ptr<Recipient> recipient, const std::string& model, const Stopwatch& arrival,
+             Metrics& metrics);
+
+  const Reply& reply() const { return reply_; }
+  bool finished() const { return unfinished_ == 0; }
+  bool streams() const { return job_.streams; }
+  const std::shared_ptr<Recipient>& recipient() const { return recipient_; }
+
+  // For a choice that has not finished. It may finish before the engine knows, at a stop string.
+  // Throws a RequestError if the client has fallen too far behind.
+  void take(int index, const Output& output);
+  // Each of these ends a stream.
+  void close_stream();
+  void fail(const RequestError& error);
+  // Once it has finished, any thread may ask for this.
+  SharedText whole() { return job_.writer->whole(reply_); }
+
+ private:
+  // Of one choice.
+  struct Track {
+    double first_seconds = 0;
+    double last_seconds = 0;
+    RepetitionDetector repetition;
+    // What the writer has not been shown yet.
+    size_t shown_tokens = 0;
+    ReplyText text;
+    std::vector<TokenScores> scores;
+  };
+
+  void show(int index);
+  ReplyText read_token(int index, const Output& output);
+  void append(Choice& choice, ReplyText& added) const;
+  void count(int index, const Output& output, bool is_first);
+
+  Job job_;
+  std::shared_ptr<Recipient> recipient_;
+  Stopwatch arrival_;
+  Metrics& metrics_;
+  Reply reply_;
+  std::vector<Track> tracks_;
+  size_t unfinished_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,18 @@
+#include "serving/json_text.h"
+
+#include "base/json_value.h"
+
+namespace nybble {
+
+std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+SharedText object_text(const Json& fields, const JsonMembers& members) {
+  std::string opening = fields.empty() ? "{}" : to_text(fields);
+  opening.pop_back();
+  SharedText text(std::move(opening));
+  for (const auto& [name, value] : members) text.add(text.size() > 1 ? ",\"" : "\"").add(name).add("\":").join(value);
+  text.add("}");
+  return text;
+}
+
+}  // namespace nybble

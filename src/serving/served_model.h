@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "engine/request.h"
+#include "serving/options.h"
+#include "serving/request_memory.h"
+#include "text/grammar/constraints.h"
+#include "text/template/chat_template.h"
+#include "text/tokenizer/tokenizer_settings.h"
+
+namespace nybble {
+
+// All that reading a request needs to know. It does not change, so any thread may use it.
+struct ServedModel {
+  // `given` is the model as the user named it, and `text_folder` holds its tokenizer.
+  ServedModel(std::string given, const std::filesystem::path& folder, const std::filesystem::path& text_folder,
+              const ServingOptions& options, const StepLimits& step_limits);
+
+  // These fail with what the server would need.
+  const Tokenizer& require_tokenizer() const;
+  const ChatTemplate& require_template() const;
+  // A served name, or the end of one that is a path.
+  void require_name(const Setting& model) const;
+  // Special tokens included.
+  std::string decode(const std::vector<int32_t>& tokens) const;
+
+  std::string root;
+  std::filesystem::path tokenizer_folder;
+  std::vector<std::string> names;
+  StepLimits limits;
+  int max_logprobs;
+  std::shared_ptr<RequestMemory> request_memory;
+  GenerationConfig generation;
+  std::vector<int32_t> end_tokens;
+
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ConstraintCompiler> constraints;
+  std::optional<ChatTemplate> chat_template;
+  std::string template_source;
+  Setting template_defaults;
+  TokenizerSettings tokenizer_settings;
+  ReplySyntax syntax;
+};
+
+}  // namespace nybble

@@ -1,0 +1,78 @@
+#include "tools/tuning.h"
+
+#include <algorithm>
+#include <variant>
+
+#include "base/log.h"
+
+namespace nybble {
+namespace {
+
+struct Workload {
+  std::variant<LinearProblem, MixtureProblem> problem;
+  int most_tokens = 0;
+
+  bool operator==(const Workload&) const = default;
+};
+
+// What is done to the inputs does not bear on the tile, and would make every layer a workload of its own.
+LinearProblem product_of(const LinearSlot& slot) {
+  LinearProblem problem = slot.bank.problem();
+  problem.scheme.transform = {};
+  return problem;
+}
+
+std::vector<Workload> workloads_of(const Plan& plan) {
+  using enum LinearSlot::Role;
+  constexpr int kMostHeadTokens = 1024;  // a head sees a row for each sequence, not for each token
+  const int rows = plan.backend.limits.rows;
+  std::vector<Workload> workloads;
+  const auto add = [&](const Workload& workload) {
+    if (std::ranges::find(workloads, workload) == workloads.end()) workloads.push_back(workload);
+  };
+  std::optional<LinearProblem> gate_up;
+  for (const LinearSlot& slot : plan.model->linears) {
+    if (slot.offloaded) continue;
+    const LinearProblem problem = product_of(slot);
+    if (!slot.bank.routing) {
+      if (slot.role != kEmbedding) add({problem, slot.role == kHead ? std::min(rows, kMostHeadTokens) : rows});
+    } else if (slot.role == kExperts && problem.epilogue == Epilogue::kGated) {
+      gate_up = problem;
+    } else if (slot.role == kExperts && gate_up && !slot.bank.norm) {
+      add({MixtureProblem{*gate_up, problem, slot.bank.routing->experts, slot.bank.routing->top_k}, rows});
+    }
+  }
+  return workloads;
+}
+
+}  // namespace
+
+std::vector<TunedTile> tune_tiles(const Plan& plan, EngineOptions options) {
+  constexpr uint64_t kMostCopies = 16;
+  options.tiles = {};
+  const std::vector<Workload> workloads = workloads_of(plan);
+  std::vector<TunedTile> tuned;
+  for (const Workload& workload : workloads) {
+    const size_t last_bucket = bucket_of(workload.most_tokens);
+    KernelBenchmark benchmark = std::visit(
+        [&](const auto& problem) {
+          return KernelBenchmark(plan.platform, options, problem, kTokenBuckets[last_bucket], kMostCopies);
+        },
+        workload.problem);
+    notice("timing layer {} of {}", &workload - workloads.data() + 1, workloads.size());
+    for (size_t bucket = 0; bucket <= last_bucket; ++bucket) {
+      for (size_t product = 0; product < benchmark.products().size(); ++product) {
+        const std::vector<TileTiming> timings = benchmark.time_tiles(product, kTokenBuckets[bucket]);
+        if (timings.empty()) continue;
+        const TileTiming best = std::ranges::min(timings, {}, &TileTiming::microseconds);
+        tuned.push_back({{benchmark.products()[product], best.tile},
+                         best.microseconds,
+                         benchmark.microseconds(kTokenBuckets[bucket])});
+        tuned.back().row.key.tokens = kTokenBuckets[bucket];
+      }
+    }
+  }
+  return tuned;
+}
+
+}  // namespace nybble

@@ -1,0 +1,129 @@
+#include "tools/verify/bench.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "backends/registry/registry.h"
+
+namespace nybble {
+namespace {
+
+// Attention reads a prompt in two chunks, and then decodes across the border of a page.
+constexpr std::array kAttentionSteps = {100, 154, 1, 1, 1, 1};
+static_assert(std::accumulate(kAttentionSteps.begin(), kAttentionSteps.end(), 0) == kBenchContext);
+
+// `count` rows of `values`, from row `first` on and round again.
+std::vector<float> cycled(const std::vector<float>& values, size_t columns, int first, int count) {
+  std::vector<float> rows;
+  for (int row = first; row < first + count; ++row) {
+    const float* from = &values[row % (values.size() / columns) * columns];
+    rows.insert(rows.end(), from, from + columns);
+  }
+  return rows;
+}
+
+// From -2 to 2.
+float noise(uint64_t key, uint64_t index) { return static_cast<float>(random_bits(key, index) >> 40) * 0x1p-22F - 2; }
+
+int values_a_token(const Recording& recording) {
+  int widest = recording.routers.empty() ? 0 : std::max(kMostExperts, 64 * kMostChoices);
+  for (const auto& [slot, rows] : recording.linears) {
+    const LinearProblem& problem = slot.bank.problem();
+    widest = std::max(widest,
+                      slot.bank.pairs_a_token() * round_up(std::max(problem.inputs, problem.outputs), kRowAlignment));
+  }
+  for (const auto& [slot, rows] : recording.attentions) widest = std::max(widest, slot.layer.problem.input_columns());
+  return widest;
+}
+
+}  // namespace
+
+Bench::Bench(const Platform& platform, const BackendOptions& options, const Recording& recording)
+    : backend_(create_backend(platform, options)),
+      input_(backend_->allocate(Element::kF32, options.limits.rows, values_a_token(recording))),
+      output_(backend_->allocate(Element::kF32, options.limits.rows, input_.columns)) {}
+
+Matrix Bench::shaped(const Matrix& room, bool wide, int columns) const {
+  return {room.data, wide ? Element::kF32 : backend_->activation_type(), columns, round_up(columns, kRowAlignment)};
+}
+
+// To the bank's own experts, where it has enough.
+std::unique_ptr<Router> Bench::route(const LinearBank& bank, Range tokens) const {
+  if (!bank.routing) return nullptr;
+  const RoutingRule& rule = *bank.routing;
+  std::unique_ptr<Router> router = backend_->load_router(
+      {{rule.experts, rule.top_k, rule.scoring == Scoring::kEveryExpert ? rule.scoring : Scoring::kSoftmax}});
+  std::vector<float> logits;
+  for (int token = tokens.begin; token < tokens.end; ++token) {
+    for (int expert = 0; expert < rule.experts; ++expert) {
+      logits.push_back(noise(token % kRecordedLinearRows, expert) - (bank.members[expert].parts.empty() ? 8.0F : 0.0F));
+    }
+  }
+  const Matrix scores = shaped(output_, true, rule.experts);
+  backend_->upload(logits, scores);
+  router->route(scores, tokens.size());
+  return router;
+}
+
+std::vector<float> Bench::run(Linear& kernel, const LinearBank& bank, const std::vector<float>& rows,
+                              Range tokens) const {
+  const LinearProblem& problem = bank.problem();
+  const std::unique_ptr<Router> router = route(bank, tokens);
+  const bool writes_all =
+      problem.epilogue != Epilogue::kAccumulate && std::ssize(bank.present()) >= bank.pairs_a_token();
+  const Matrix input = shaped(input_, bank.norm.has_value(), problem.inputs);
+  const Matrix output = shaped(output_, true, problem.output_columns());
+  std::vector<float> results(size_t{1} * tokens.size() * bank.pairs_a_token() * output.columns, writes_all ? NAN : 0);
+  const int inputs_a_token = bank.pairs_a_token() / bank.pairs_an_input();
+  backend_->upload(cycled(rows, problem.inputs, tokens.begin * inputs_a_token, tokens.size() * inputs_a_token), input);
+  backend_->upload(results, output);
+  kernel.apply(input, output, tokens.size());
+  backend_->download(output, results);
+  return results;
+}
+
+std::vector<float> Bench::run(Attention& kernel, const AttentionLayer& layer, const std::vector<float>& rows) const {
+  const Matrix qkv = shaped(input_, false, layer.problem.input_columns());
+  const Matrix output = shaped(output_, false, layer.problem.output_columns());
+  std::vector<float> results(size_t{kBenchContext} * output.columns, NAN);
+  kernel.allocate_cache(ceil_div(kBenchContext, kPageTokens));
+  int position = 0;
+  for (const int count : kAttentionSteps) {
+    Step step{.tokens = std::vector<int32_t>(count), .sequences = {{.rows = count, .first_position = position}}};
+    const int pages = ceil_div(position + count, kPageTokens);
+    for (int i = 0; i < (layer.kv_kind + 1) * pages; ++i) step.pages.push_back(i % pages);
+    const std::span<float> own =
+        std::span(results).subspan(size_t{1} * position * output.columns, size_t{1} * count * output.columns);
+    backend_->upload(cycled(rows, qkv.columns, position, count), qkv);
+    backend_->upload(own, output);
+    backend_->start_step(step, [&] { kernel.apply(qkv, output); });
+    backend_->finish_step();
+    backend_->download(output, own);
+    position += count;
+  }
+  return results;
+}
+
+std::vector<float> Bench::mix(const Routing& routing, int tokens, int columns) const {
+  const auto upload_noise = [&](const Matrix& matrix, int rows, bool narrow) {
+    std::vector<float> values(size_t{1} * rows * matrix.columns);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = narrow ? round_to_bf16(noise(1, i)) : noise(2, i);
+    backend_->upload(values, matrix);
+  };
+  const std::unique_ptr<Router> router = backend_->load_router(routing);
+  const Matrix logits = shaped(output_, true, routing.experts);
+  upload_noise(logits, tokens, false);
+  router->route(logits, tokens);
+  const Matrix pairs = shaped(input_, false, columns);
+  const Matrix sums = shaped(output_, true, columns);
+  std::vector<float> results(size_t{1} * tokens * columns);
+  upload_noise(pairs, tokens * routing.top_k, true);
+  backend_->upload(results, sums);
+  router->combine(pairs, sums, tokens);
+  backend_->download(sums, results);
+  return results;
+}
+
+}  // namespace nybble

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "tools/verify/recording.h"
+
+namespace nybble {
+
+inline constexpr int kBenchContext = 258;
+
+// A back end that runs single layers, with room for any that was recorded. Recorded rows repeat as often as needed.
+class Bench {
+ public:
+  Bench(const Platform& platform, const BackendOptions& options, const Recording& recording);
+
+  Backend& backend() const { return *backend_; }
+
+  // Tokens that are kRecordedLinearRows apart have the same inputs and the same experts.
+  std::vector<float> run(Linear& kernel, const LinearBank& bank, const std::vector<float>& rows, Range tokens) const;
+  // One sequence of kBenchContext tokens.
+  std::vector<float> run(Attention& kernel, const AttentionLayer& layer, const std::vector<float>& rows) const;
+  // Routes by random logits, and sums random outputs. Each token's are the same at every call.
+  std::vector<float> mix(const Routing& routing, int tokens, int columns) const;
+
+ private:
+  Matrix shaped(const Matrix& room, bool wide, int columns) const;
+  std::unique_ptr<Router> route(const LinearBank& bank, Range tokens) const;
+
+  std::unique_ptr<Backend> backend_;
+  Matrix input_;
+  Matrix output_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,109 @@
+#include "tools/verify/op_checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backends/registry/registry.h"
+
+namespace nybble {
+namespace {
+
+constexpr int kOpSlots = 8;
+constexpr StepLimits kOpLimits = {.rows = 256, .sequences = 4, .outputs = 256, .context = 512};
+constexpr int kMargin = 8;  // columns on each side of the output, which must stay as they are
+
+struct StateUse {
+  int first_position;
+  int rows;
+  int32_t loaded;
+  std::vector<std::pair<int, int32_t>> stored;  // after which of its rows, and where
+};
+
+Step step_of(const std::vector<StateUse>& sequences) {
+  Step step;
+  for (const auto& [first_position, rows, loaded, stored] : sequences) {
+    const int first_row = step.rows();
+    step.sequences.push_back({first_row, rows, first_position});
+    step.tokens.resize(first_row + rows);
+    step.loaded_slots.push_back(loaded);
+    step.stored_slots.resize(step.rows(), -1);
+    for (const auto& [row, slot] : stored) step.stored_slots[first_row + row] = slot;
+  }
+  for (int row = step.rows(); row-- > 0;) step.output_rows.push_back(row);
+  step.sampling.resize(step.rows());
+  return step;
+}
+
+// Snapshots in the middle of a chunk, drafts, work in place, and two sequences that start from one snapshot.
+std::vector<Step> steps_to_check() {
+  return {
+      step_of({{0, 139, -1, {{63, 5}, {95, 6}, {138, 0}}}, {0, 1, -1, {{0, 3}}}, {0, 2, -1, {{0, 1}, {1, 2}}}}),
+      step_of(
+          {{96, 70, 6, {{69, 4}}}, {1, 3, 1, {{0, 1}, {1, 7}, {2, 2}}}, {96, 1, 6, {{0, 3}}}, {139, 5, 0, {{4, 0}}}}),
+      step_of({{64, 1, 5, {{0, 6}}}, {3, 1, 7, {{0, 7}}}, {166, 1, 4, {{0, 4}}}, {144, 1, 0, {{0, 0}}}})};
+}
+
+// From -2 to 2, and exact in bf16.
+std::vector<float> values_to_check(size_t count, uint64_t key) {
+  std::vector<float> values(count);
+  for (size_t i = 0; i < count; ++i)
+    values[i] = round_to_bf16(static_cast<float>(random_bits(key, i) >> 40) * 0x1p-22F - 2);
+  return values;
+}
+
+// The rows of all steps with their margins, which are NaN.
+std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem& problem) {
+  const auto allocate = [&](const OperandShape& shape, int more) {
+    return backend.allocate(shape.is_fp32 ? Element::kF32 : backend.activation_type(), kOpLimits.rows,
+                            shape.columns + more);
+  };
+  std::vector<Matrix> inputs;
+  inputs.reserve(problem.inputs.size());
+  for (const OperandShape& shape : problem.inputs) inputs.push_back(allocate(shape, 0));
+  const Matrix frame = allocate(problem.output, 2 * kMargin);
+  const Matrix output = frame.slice({kMargin, frame.columns - kMargin});
+  if (problem.op->state_floats() > 0) kernel.allocate_state(kOpSlots);
+
+  std::vector<float> all;
+  uint64_t key = 0;
+  for (const Step& step : steps_to_check()) {
+    const size_t rows = step.rows();
+    for (const Matrix& input : inputs) backend.upload(values_to_check(rows * input.columns, ++key), input);
+    std::vector<float> values(rows * frame.columns, NAN);
+    backend.upload(values, frame);
+    if (problem.op->accumulates()) backend.upload(values_to_check(rows * output.columns, ++key), output);
+    backend.start_step(step, [&] { kernel.apply({inputs, output, step.rows()}); });
+    backend.finish_step();
+    backend.download(frame, values);
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
+}
+
+}  // namespace
+
+double op_error(const OpSlot& slot, const Platform& platform, const Arithmetic& arithmetic,
+                const KernelLoader& loader) {
+  const BackendOptions options{.threads = 2, .arithmetic = arithmetic, .limits = kOpLimits, .replays_steps = false};
+  const std::unique_ptr<Backend> device = create_backend(platform, options);
+  const std::unique_ptr<Backend> host = create_backend({.name = "the host"}, options);
+  const std::vector<float> actual = run_steps(*device, *loader.op(*device, slot), slot.problem);
+  const std::vector<float> expected = run_steps(*host, *host->load_op(kReference, slot.problem), slot.problem);
+
+  const size_t columns = slot.problem.output.columns + 2 * kMargin;
+  double worst = 0;
+  for (size_t first = 0; first < actual.size(); first += columns) {
+    double apart = 0;
+    double length = 0;
+    for (size_t i = first; i < first + columns; ++i) {
+      const bool is_margin = i < first + kMargin || i >= first + columns - kMargin;
+      if (is_margin != std::isnan(actual[i]) || is_margin != std::isnan(expected[i])) return INFINITY;
+      apart += is_margin ? 0 : std::pow(double{actual[i]} - expected[i], 2);
+      length += is_margin ? 0 : std::pow(double{expected[i]}, 2);
+    }
+    if (apart > 0) worst = std::max(worst, std::sqrt(apart / length));
+  }
+  return worst;
+}
+
+}  // namespace nybble
