@@ -82,7 +82,8 @@ TEST_P(Verify, PassesRightKernels) {
   for (const char* folder : {kRotated, kAwq}) {
     const Verification result = verify(folder, {});
     EXPECT_TRUE(result.passed()) << result.layers.front().name << " " << result.layers.front().error;
-    EXPECT_EQ(result.layers.size(), 2 * 5 + 1);
+    // On a CPU, the op that gathers the sampled rows is its own reference.
+    EXPECT_EQ(result.layers.size(), 2 * 5 + (GetParam() == "cpu" ? 1 : 2));
     EXPECT_EQ(result.decode.value().tokens, 200 - 64);
   }
 }
