@@ -69,13 +69,17 @@ bool StateSlots::extend(SequenceState& state, Range positions, const SnapshotKey
 
   const int32_t last = works_in_place ? start->slot : pool_.take();
   step.loaded_slots.push_back(start ? start->slot : -1);
-  for (int position = positions.begin + 1; position < positions.end; ++position) {
+  step.stored_slots.resize(step.stored_slots.size() + positions.size(), -1);
+  auto stored = step.stored_slots.rbegin();
+  *stored = last;
+  state.saved.push_back({positions.end, last});
+  // From the end, since later snapshots are worth more.
+  for (int position = positions.end - 1; position > positions.begin; --position) {
     const bool saves = is_snapshot(position, snapshots) &&
                        (is_far_from_prompts_end(position, snapshots) ? pool_.has_spare() : has_slot());
-    step.stored_slots.push_back(saves ? save(state, position) : -1);
+    *++stored = saves ? save(state, position) : -1;
   }
-  step.stored_slots.push_back(last);
-  state.saved.push_back({positions.end, last});
+  std::ranges::sort(state.saved, {}, &SequenceState::Saved::position);
   return true;
 }
 

@@ -69,7 +69,7 @@ RC_GTEST_PROP(StateSlots, EverySequenceLoadsItsOwnState, ()) {
       }
       reader.computed += rows + accepted;
     }
-    for (const auto& [slot, reader] : loaders) RC_ASSERT(!writers.contains(slot) || writers[slot] == reader);
+    for (const auto& [slot, reader] : loaders) RC_ASSERT((!writers.contains(slot) || writers[slot] == reader));
     contents = next;
   }
   for (Reader& reader : readers) reader.release(slots);
