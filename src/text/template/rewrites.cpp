@@ -11,6 +11,11 @@
 namespace nybble {
 namespace {
 
+bool has_content(const Json& message) {
+  const Json& content = message["content"];
+  return !content.is_string() || !content.get_ref<const std::string&>().empty();
+}
+
 size_t count_calls(const Json& message) {
   return message.contains("tool_calls") && message["tool_calls"].is_array() ? message["tool_calls"].size() : 0;
 }
@@ -62,7 +67,7 @@ bool join_instructions(Json& request) {
   for (Json& message : messages) {
     if (!is_instruction(message)) {
       joined.push_back(std::move(message));
-    } else if (message["content"] != "") {
+    } else if (has_content(message)) {
       texts.push_back(message["content"].get<std::string>());
     }
   }
@@ -89,7 +94,7 @@ bool separate_text_from_calls(Json& request) {
   Json& messages = request["messages"];
   Json separated = Json::array();
   for (Json& message : messages) {
-    if (message["role"] == "assistant" && count_calls(message) > 0 && message["content"] != "") {
+    if (message["role"] == "assistant" && count_calls(message) > 0 && has_content(message)) {
       separated.push_back({{"role", "assistant"}, {"content", std::exchange(message["content"], "")}});
     }
     separated.push_back(std::move(message));
