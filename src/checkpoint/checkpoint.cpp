@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -134,12 +135,13 @@ ModuleWeights Checkpoint::floats(const Module& module) {
   return {{source->format()}, source};
 }
 
-std::vector<float> Checkpoint::vector(const std::string& name, int size, float neutral) {
+std::vector<float> Checkpoint::array(const std::string& name, const Shape& shape, float neutral) {
+  const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
   asked_for_.insert(asked_for_.end(), {name, name.substr(0, name.rfind('.'))});
   vector_values_ += size;
   if (vector_values_ > kMostVectorValues)
     fail("the config calls for more than {} values in norms and biases, by {}", kMostVectorValues, name);
-  std::vector<float> values = tensors_ ? read_numbers(tensors_->take(name, kWideFloats, {size})) : std::vector<float>{};
+  std::vector<float> values = tensors_ ? read_numbers(tensors_->take(name, kWideFloats, shape)) : std::vector<float>{};
   values.resize(size, neutral);
   return values;
 }

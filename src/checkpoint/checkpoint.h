@@ -53,7 +53,9 @@ class Checkpoint {
   // A head whose floats are those of another module.
   ModuleWeights tied(const Module& head, const Module& stored);
   // Dummy weights fill it with `neutral`.
-  std::vector<float> vector(const std::string& name, int size, float neutral);
+  std::vector<float> vector(const std::string& name, int size, float neutral) { return array(name, {size}, neutral); }
+  // The same for a small tensor of any shape, row-major.
+  std::vector<float> array(const std::string& name, const Shape& shape, float neutral);
   // Nothing if it is not stored. Floats hold integers as large as any vocabulary.
   std::vector<float> integers_if_stored(const std::string& name, int size);
   // Those of an attention module, if its cache is to be FP8.

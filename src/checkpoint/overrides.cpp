@@ -17,7 +17,7 @@ constexpr auto kModelSpellings = std::to_array<std::string_view>({
     "num_experts_per_tok, experts_per_token",
     "num_nextn_predict_layers, num_mtp_layers",
     "mlp_layer_types, moe_layer_freq",
-    "layer_types, sparse_attention_config/sparse_attention_freq",
+    "layer_types, sparse_attention_config/sparse_attention_freq, full_attention_interval",
     "index_n_heads, sparse_attention_config/sparse_num_index_heads",
     "index_head_dim, sparse_attention_config/sparse_index_dim",
     "index_block_size, sparse_attention_config/sparse_block_size",

@@ -54,7 +54,7 @@ std::vector<LayerGroup> linear_groups(const Model& model) {
     const LinearLayer& first = slot.bank.members[present.front()];
     for (size_t part = 0; part < slot.modules.size(); ++part) {
       const double share = static_cast<double>(first.parts[part].weights->rows()) / first.problem.outputs;
-      const bool continues = part > 0 && slot.modules[part] == slot.modules[part - 1];
+      const bool continues = std::count(slot.modules.begin(), slot.modules.begin() + part, slot.modules[part]) > 0;
       const int count = slot.role == LinearSlot::Role::kExperts ? static_cast<int>(present.size()) : 1;
       add_layer(groups, slot.modules[part], slot.origin.empty() ? to_string(first.problem.scheme) : slot.origin,
                 slot.selection, std::llround(share * static_cast<double>(slot.selection.bytes)), continues ? 0 : count,

@@ -123,8 +123,9 @@ std::string describe_shortage(const Plan& plan, const std::filesystem::path& fol
                        kPageTokens);
   }
   const std::optional<std::string> flags = Remedies(plan, folder, options).find();
-  return fmt::format("{} needs {} for weights and {} for activations, but {} has {}; {}",
-                     options.ranks.count > 1 ? "a rank" : "the model", format_bytes(memory.weights),
+  const std::string state = memory.state > 0 ? fmt::format(", {} for recurrent state", format_bytes(memory.state)) : "";
+  return fmt::format("{} needs {} for weights{} and {} for activations, but {} has {}; {}",
+                     options.ranks.count > 1 ? "a rank" : "the model", format_bytes(memory.weights), state,
                      format_bytes(memory.activations), plan.platform.name, format_bytes(memory.available),
                      flags ? "it fits with " + *flags : "no setting makes it fit, so use a device with more memory");
 }

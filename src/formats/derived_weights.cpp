@@ -11,12 +11,20 @@ WeightFormat by_rows(WeightFormat format) {
   return format;
 }
 
+// Whole blocks, such as the rows of heads, stay blocks, so that one kernel can take them with their neighbours.
+WeightFormat format_of_selection(const WeightFormat& format, const std::vector<int>& rows) {
+  const int side = format.shared_rows;
+  bool keeps_blocks = side > 1;
+  for (int i = 0; keeps_blocks && i < std::ssize(rows); ++i) keeps_blocks = rows[i] / side == rows[i - i % side] / side;
+  return keeps_blocks ? format : by_rows(format);
+}
+
 }  // namespace
 
 SelectedRows::SelectedRows(std::shared_ptr<const WeightSource> whole, std::vector<int> rows)
-    : SelectedRows(std::move(whole), 0, static_cast<int>(rows.size()), 1) {
-  row_of_ = [rows = std::move(rows)](int row) { return rows[row]; };
-}
+    : WeightSource(format_of_selection(whole->format(), rows), static_cast<int>(rows.size()), whole->columns()),
+      whole_(std::move(whole)),
+      row_of_([rows = std::move(rows)](int row) { return rows[row]; }) {}
 
 SelectedRows::SelectedRows(std::shared_ptr<const WeightSource> whole, int first, int count, int step)
     : WeightSource(by_rows(whole->format()), count, whole->columns()),

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "layers/decoder.h"
 #include "ops/device_ops.h"
+#include "ops/sigmoid_gate/sigmoid_gate.h"
 
 namespace nybble {
 
@@ -17,7 +18,7 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   const int queries = heads_.heads * heads_.head_dim;
   const int keys = heads_.kv_heads * heads_.head_dim;
   const int inputs = input.size();
-  std::vector<Part> parts = {read_part({name + ".q_proj", queries, inputs}, style.qkv_bias),
+  std::vector<Part> parts = {read_part({name + ".q_proj", style.gated ? 2 * queries : queries, inputs}, style.qkv_bias),
                              read_part({name + ".k_proj", keys, inputs}, style.qkv_bias),
                              read_part({name + ".v_proj", keys, inputs}, style.qkv_bias)};
   std::vector<Run> runs = {{kUnit, heads_.head_dim}, {kGroup, heads_.head_dim}, {kGroup, heads_.head_dim}};
@@ -44,10 +45,20 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
     attention.index_key_norm = read_norm(index + "k_norm", dim);
   }
 
+  const Range attended = {0, static_cast<int>(runs.size())};
+  if (style.gated) {
+    const std::vector<Part> halves = parts.front().deinterleave({heads_.head_dim, heads_.head_dim});
+    parts.front() = halves.front();
+    parts.push_back(halves.back());
+    runs.push_back(runs.front());
+  }
+
   const int axis = program_.add_axis({ShardAxis::Kind::kHeads, heads_.heads, heads_.kv_heads});
   const View qkv = program_.add(GemmOp(std::move(parts)), {input}, program_.add_sharded("qkv", axis, runs), name);
-  const View heads = program_.add(AttentionOp(std::move(attention)), {qkv},
+  const View heads = program_.add(AttentionOp(std::move(attention)), {program_.runs_of(qkv, attended)},
                                   program_.add_sharded("heads", axis, {{kUnit, heads_.head_dim}}), name);
+  if (style.gated)
+    program_.add(SigmoidGateOp(), {heads, program_.runs_of(qkv, {attended.end, attended.end + 1})}, heads, name);
   return project(read_part({name + ".o_proj", hidden, queries}, style.output_bias), heads);
 }
 

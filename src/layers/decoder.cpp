@@ -16,8 +16,9 @@ std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
   const std::string& wrapper = style.wrapper;
   if (wrapper.empty()) return style.bare ? "" : "model.";
   constexpr std::string_view kNorm = "norm";
-  const std::string norm = checkpoint.first_stored(
-      {wrapper + ".model.norm", wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
+  const std::string norm =
+      checkpoint.first_stored({style.body.empty() ? wrapper + ".model.norm" : style.body + "norm",
+                               wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
   return norm.substr(0, norm.size() - kNorm.size());
 }
 
@@ -87,6 +88,7 @@ void Decoder::require_full_attention(const std::vector<std::string>& other_types
 std::string Decoder::name_in(int layer, std::string_view module) const {
   // EAGLE's own code gives its one layer no number.
   if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
+  if (!mtp_name_.empty() && layer == layers_) return fmt::format("{}.layers.0.{}", mtp_name_, module);
   return fmt::format("{}.{}.{}", layers_name_, layer, module);
 }
 
@@ -123,7 +125,9 @@ void Decoder::leave_unread_what_is_not_text() {
     }
   }
   constexpr const char* kDrafts = "nothing is drafted";
-  for (const std::string& parent : {body_, std::string()}) checkpoint_.leave_unread(parent + "mtp", kDrafts);
+  for (const std::string& parent : {body_, std::string()}) {
+    if (!with_mtp_) checkpoint_.leave_unread(parent + "mtp", kDrafts);
+  }
   const int drafting = std::min(mtp_layers(), 64);
   for (int layer = layers() + (with_mtp_ ? 1 : 0); layer < layers() + drafting; ++layer)
     checkpoint_.leave_unread(fmt::format("{}.{}", layers_name_, layer),
@@ -189,9 +193,10 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
 
 void Decoder::finish() {
   const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
-  const Module head{
-      style_.wrapper.empty() ? "lm_head" : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
-      stack_->vocabulary, stack_->hidden_size};
+  const Module head{style_.wrapper.empty() || !style_.body.empty()
+                        ? "lm_head"
+                        : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
+                    stack_->vocabulary, stack_->hidden_size};
   const Setting& outer = checkpoint_.config();
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
   const bool tied =

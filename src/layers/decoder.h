@@ -28,6 +28,7 @@ struct DecoderStyle {
   std::string wrapper;    // the module that holds the language model, where towers stand beside it
   bool bare = false;      // its modules have no parent
   ConfigRules rules;
+  std::string body;  // how its published names start, where the wrapper is "model" and the head stands outside it
 };
 
 struct AttentionStyle {
@@ -37,6 +38,13 @@ struct AttentionStyle {
   bool sinks = false;
   int window = 0;
   BlockIndex index;
+  bool gated = false;  // q_proj has each head's query and then a gate, whose sigmoid multiplies the head's output
+};
+
+// How a delta net stores its projections.
+enum class DeltaNetLayout {
+  kApart,      // in_proj_qkv, in_proj_z, in_proj_b and in_proj_a
+  kByKeyHead,  // in_proj_qkvz and in_proj_ba, each with all rows of one key head and then those of the next
 };
 
 struct MlpStyle {
@@ -53,6 +61,7 @@ struct MoeStyle {
   bool choice_bias = false;
   std::string module = "mlp";
   std::string router = "gate";
+  bool gates_shared = false;  // as in Qwen: shared_expert is multiplied by the sigmoid of shared_expert_gate
 };
 
 // Reads the sizes that all decoders share, and appends nodes to a stack.
@@ -96,6 +105,7 @@ class Decoder {
   // A new value of the activation type.
   View normed(const View& input, const std::string& module);
   View attention(int layer, const AttentionStyle& style, const View& input);
+  View delta_net(int layer, DeltaNetLayout layout, const View& input);
   View mlp(const std::string& name, int width, const MlpStyle& style, const View& input);
   void add_to_residual(const View& term);
   RmsNorm read_norm(const std::string& module, int size);
@@ -103,6 +113,8 @@ class Decoder {
 
   // After finish(), if the blueprint asks: DeepSeek's layer after the last, whose blocks `add_layer(layer)` adds.
   void add_mtp(FunctionRef<void(int)> add_layer);
+  // The same for Qwen's, which is the module `mtp`. name_in() takes its layer as the one after the last, too.
+  void add_qwen_mtp(FunctionRef<void(int)> add_layer);
   // For an EAGLE-3 drafter, before its layers and in place of finish(). The first gives its first layer's input.
   View start_eagle(const std::vector<int>& tapped_layers);
   void finish_eagle();
@@ -123,6 +135,8 @@ class Decoder {
   View tap_features(const std::vector<int>& layers);
   View join_with_token(const std::string& token_norm, const std::string& state_norm);
   void carry_state(const View& sampled, const std::optional<RmsNorm>& norm);
+  void start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger);
+  void finish_mtp(const std::string& norm);
   int mtp_layers() const;
   void leave_unread_what_is_not_text();
 
@@ -135,6 +149,7 @@ class Decoder {
   Setting config_;
   std::string body_;  // the start of the names of the table, the layers and the final norm
   std::string layers_name_;
+  std::string mtp_name_;  // of Qwen's module, once it drafts
   int layers_;
   size_t embedding_node_ = 0;  // whose op finish() gives it
   Part head_;

@@ -111,31 +111,54 @@ void Decoder::finish_eagle() {
   carry_state(sampled, outer["norm_output"].value_or(false) ? std::optional(final_norm) : std::nullopt);
 }
 
-// Its head has a norm of its own, so it cannot be the main stack's kernel even where it has the same weights.
-void Decoder::add_mtp(FunctionRef<void(int)> add_layer) {
-  if (!with_mtp_ || mtp_layers() < 1) return;
+// Up to the drafter's layer, whose input is `merger` of the next token's embedding and the model's final state.
+void Decoder::start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger) {
   const Stack& main = program_.main;
   const int hidden = main.hidden_size;
-  const auto name = [&](const char* module) { return name_in(layers(), module); };
-  if (checkpoint_.stores(layers_name_) && !checkpoint_.stores(name("eh_proj")))
-    fail("the config declares a layer for multi-token prediction, but {} is not stored", name("eh_proj"));
+  if (checkpoint_.stores(layers_name_) && !checkpoint_.stores(merger))
+    fail("the method mtp needs the checkpoint's layer for multi-token prediction, but {} is not stored", merger);
   stack_ = &program_.drafter.emplace();
   stack_->hidden_size = hidden;
   stack_->vocabulary = main.vocabulary;
   stack_->embedding = main.embedding;
   stack_->residual = program_.add_value("drafter's residual", ValueType::kFloat32, hidden);
-  checkpoint_.leave_unread(name("embed_tokens"), "the drafter shares the model's table");
 
   const View features = tap_features({layers()});
   add_norm(body_ + "norm", read_norm(body_ + "norm", hidden), features, residual());
-  const View joined = join_with_token(name("enorm"), name("hnorm"));
-  const Module merger{name("eh_proj"), hidden, 2 * hidden};
-  project_split(with_bias(merger, checkpoint_.router(merger), false), GemmRole::kHead, joined, residual());
+  const View joined = join_with_token(token_norm, state_norm);
+  const Module module{merger, hidden, 2 * hidden};
+  project_split(with_bias(module, checkpoint_.router(module), false), GemmRole::kHead, joined, residual());
+}
+
+// Its head has a norm of its own, so it cannot be the main stack's kernel even where it has the same weights.
+void Decoder::finish_mtp(const std::string& norm) {
+  const RmsNorm final_norm = read_norm(norm, stack_->hidden_size);
+  carry_state(add_head(head_, norm, final_norm, nullptr), final_norm);
+}
+
+void Decoder::add_mtp(FunctionRef<void(int)> add_layer) {
+  if (!with_mtp_ || mtp_layers() < 1) return;
+  const auto name = [&](const char* module) { return name_in(layers(), module); };
+  checkpoint_.leave_unread(name("embed_tokens"), "the drafter shares the model's table");
+  start_mtp(name("enorm"), name("hnorm"), name("eh_proj"));
   add_layer(layers());
-  const Module head{name("shared_head.head"), main.vocabulary, hidden};
+  const Module head{name("shared_head.head"), stack_->vocabulary, stack_->hidden_size};
   if (checkpoint_.stores(head.name)) head_ = with_bias(head, checkpoint_.router(head), false);
-  const RmsNorm final_norm = read_norm(name("shared_head.norm"), hidden);
-  carry_state(add_head(head_, name("shared_head.norm"), final_norm, nullptr), final_norm);
+  finish_mtp(name("shared_head.norm"));
+}
+
+// Qwen3-Next's config does not mention its layer.
+void Decoder::add_qwen_mtp(FunctionRef<void(int)> add_layer) {
+  const int declared = config()["mtp_num_hidden_layers"].value_or(1);
+  if (!with_mtp_ || declared < 1) return;
+  if (const Setting own_table = config()["mtp_use_dedicated_embeddings"]; own_table.value_or(false))
+    own_table.reject("is true, which the method mtp does not support");
+  mtp_name_ = checkpoint_.first_stored({"mtp", body_ + "mtp"});
+  for (int layer = 1; layer < std::min(declared, 64); ++layer)
+    checkpoint_.leave_unread(fmt::format("{}.layers.{}", mtp_name_, layer), "one layer makes all drafts");
+  start_mtp(mtp_name_ + ".pre_fc_norm_embedding", mtp_name_ + ".pre_fc_norm_hidden", mtp_name_ + ".fc");
+  add_layer(layers());
+  finish_mtp(mtp_name_ + ".norm");
 }
 
 }  // namespace nybble

@@ -18,7 +18,10 @@ void add_moe(Program& program, const std::string& module, const MoeParts& parts,
     program.set_rows_each(view, routing.top_k);
     return view;
   };
-  const View logits = program.add_value("router logits", ValueType::kFloat32, routing.experts);
+  std::vector<Part> scorers = {parts.router};
+  if (parts.shared_gate) scorers.push_back(*parts.shared_gate);
+  const View logits =
+      program.add_value("router logits", ValueType::kFloat32, routing.experts + (parts.shared_gate ? 1 : 0));
   const View routes = program.add_value("routes", ValueType::kRoutes, 0);
   const View both = of_pairs(program.add_sharded("gate and up", axis, {kChannel, kChannel}));
   const View gated = of_pairs(program.add_sharded("gated", axis, {kChannel}));
@@ -34,13 +37,17 @@ void add_moe(Program& program, const std::string& module, const MoeParts& parts,
     program.add(std::move(op), std::move(inputs), output, module);
     program.nodes.back().is_of_experts = true;
   };
-  add(GemmOp({parts.router}, GemmRole::kRouter), {input}, logits);
-  add(RouteOp(routing), {logits}, routes);
+  add(GemmOp(std::move(scorers), GemmRole::kRouter), {input}, logits);
+  add(RouteOp(routing), {logits.slice({0, routing.experts})}, routes);
   add(GemmOp(std::move(gate_up), routing), {input, routes}, both);
   add(GateOp(parts.gating), {both}, gated);
   add(GemmOp(std::move(down), routing), {gated, routes}, outputs);
   // Before the sum changes, so that the shared expert's GEMM can take in a norm of it too.
-  if (parts.shared) program.add(AddOp(), {add_mlp(program, module, *parts.shared, parts.gating, input)}, sum, module);
+  if (parts.shared) {
+    std::vector<View> term = {add_mlp(program, module, *parts.shared, parts.gating, input)};
+    if (parts.shared_gate) term.push_back(logits.slice({routing.experts, logits.size()}));
+    program.add(AddOp(), std::move(term), sum, module);
+  }
   add(CombineOp(), {outputs, routes}, sum);
 }
 
@@ -72,7 +79,12 @@ void Decoder::add_moe(int layer, const MoeStyle& style) {
   for (int expert = 0; expert < experts; ++expert) {
     parts.experts.push_back(read_mlp(fmt::format("{}.experts.{}", name, expert), style.width, style.mlp));
   }
-  if (style.shared_width > 0) parts.shared = read_mlp(name + ".shared_experts", style.shared_width, style.mlp);
+  if (style.shared_width > 0) {
+    const std::string shared = name + (style.gates_shared ? ".shared_expert" : ".shared_experts");
+    parts.shared = read_mlp(shared, style.shared_width, style.mlp);
+    const Module gate{shared + "_gate", 1, hidden};
+    if (style.gates_shared) parts.shared_gate = with_bias(gate, checkpoint_.router(gate), false);
+  }
   nybble::add_moe(program_, name, parts, input, residual());
 }
 

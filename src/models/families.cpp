@@ -24,6 +24,9 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Qwen2ForCausalLM", "qwen2", describe_qwen2},
     {"Qwen3ForCausalLM", "qwen3", describe_qwen3},
     {"Qwen3MoeForCausalLM", "qwen3_moe", describe_qwen3_moe},
+    {"Qwen3NextForCausalLM", "qwen3_next", describe_qwen3_next},
+    {"Qwen3_5ForConditionalGeneration", "qwen3_5", describe_qwen3_5},
+    {"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", describe_qwen3_5_moe},
     {"Qwen2_5OmniForConditionalGeneration", "qwen2_5_omni", describe_qwen2_5_omni},
     {"GptOssForCausalLM", "gpt_oss", describe_gpt_oss},
     {"DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek_v3},
@@ -33,6 +36,8 @@ constexpr auto kFamilies = std::to_array<Family>({
 
 // The same families, as other classes and releases call them.
 constexpr auto kOtherNames = std::to_array<Family>({
+    {"Qwen3_5ForCausalLM", "qwen3_5_text", describe_qwen3_5},
+    {"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", describe_qwen3_5_moe},
     {"Qwen2_5OmniModel", "qwen2_5_omni", describe_qwen2_5_omni},
     {"Qwen2_5OmniThinkerForConditionalGeneration", "qwen2_5_omni_thinker", describe_qwen2_5_omni},
     {"DeepseekV3ForCausalLM", "kimi_k2", describe_deepseek_v3},
@@ -65,7 +70,7 @@ Program describe_model(Checkpoint& checkpoint, bool with_mtp) {
   family.describe({checkpoint, program, program.main, with_mtp});
   program.architecture = family.architecture;
   if (with_mtp && !program.drafter)
-    fail("the method mtp needs a DeepSeek-style model with num_nextn_predict_layers above 0");
+    fail("the method mtp needs a model with a layer for multi-token prediction, such as DeepSeek-V3 or Qwen3.5");
   checkpoint.finish();
   return program;
 }

@@ -39,6 +39,17 @@ Part Part::with_rows(Range rows) const {
   return part;
 }
 
+std::vector<Part> Part::deinterleave(const std::vector<int>& sizes) const {
+  std::vector<std::vector<int>> rows(sizes.size());
+  for (int row = 0, run = 0; row < outputs(); run = (run + 1) % static_cast<int>(sizes.size())) {
+    for (int i = 0; i < sizes[run]; ++i) rows[run].push_back(row++);
+  }
+  std::vector<Part> parts;
+  parts.reserve(rows.size());
+  for (const std::vector<int>& own : rows) parts.push_back(select(own));
+  return parts;
+}
+
 Part Part::with_columns(Range columns) const {
   if (columns.size() == inputs()) return *this;
   Part part{module, scheme, {std::make_shared<SlicedWeights>(values.weights, Range{0, outputs()}, columns)}};

@@ -23,6 +23,8 @@ struct Part {
   // Only these rows, in this order.
   Part select(const std::vector<int>& rows) const;
   Part with_rows(Range rows) const;
+  // A part for each size, where the rows are a run of each size in turn, again and again.
+  std::vector<Part> deinterleave(const std::vector<int>& sizes) const;
   // A term of the product, cut where cut_unit() allows. The one that starts at 0 keeps the bias.
   Part with_columns(Range columns) const;
 };

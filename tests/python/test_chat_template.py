@@ -24,6 +24,7 @@ SUPPORTED = [
     "Qwen-QwQ-32B",
     "Qwen-Qwen3-0.6B",
     "Qwen3-Coder",
+    "Qwen3.5-4B",
     "HuggingFaceTB-SmolLM3-3B",
     "openai-gpt-oss-120b",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",

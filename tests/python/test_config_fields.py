@@ -29,12 +29,15 @@ MODELS = {
     "omni": (OMNI[0], OMNI[1] | {"text_config": OMNI[1]["text_config"] | LAYERED_WINDOW}),
     "deepseek": ("DeepseekV3ForCausalLM", tiny_models.LATENT | {"n_routed_experts": 16}),
     **{family: FAMILIES[family] for family in ["gpt-oss", "kimi", "minimax"]},
+    **{family: FAMILIES[family] for family in ["qwen3-next", "qwen3.5", "qwen3.5-moe"]},
 }
 
 # These decide the shapes of tensors, and the small models have other values than the classes' defaults.
 SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
     moe_intermediate_size num_experts num_local_experts n_routed_experts kv_lora_rank q_lora_rank qk_rope_head_dim
-    qk_nope_head_dim v_head_dim dense_intermediate_size shared_intermediate_size index_n_heads index_head_dim"""
+    qk_nope_head_dim v_head_dim dense_intermediate_size shared_intermediate_size index_n_heads index_head_dim
+    linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
+    shared_expert_intermediate_size"""
 # A value that changes transformers' logits, or a function from the old value to one.
 APPLIED = {
     "rms_norm_eps": 1e-4,
@@ -45,7 +48,8 @@ APPLIED = {
     "use_sliding_window": False,
     "sliding_window": 5,
     "max_window_layers": 0,
-    "layer_types": lambda old: old[::-1],
+    "layer_types": lambda old: old[1:] + old[:1],
+    "linear_conv_kernel_dim": 3,
     "mlp_layer_types": lambda old: old[::-1],
     "decoder_sparse_step": 2,
     "mlp_only_layers": [0],
@@ -279,8 +283,8 @@ SLIDING = ["sliding_attention"] * 2
 
 @pytest.mark.parametrize("family", MODELS)
 def test_keys_that_no_family_can_obey(oracle, family):
-    for key, value in FOR_NO_FAMILY.items():
-        assert key in oracle.error(config_with(family, {key: value}))
+    for key in FOR_NO_FAMILY.keys() - (text_fields(family) & {*SIZES.split()}):
+        assert key in oracle.error(config_with(family, {key: FOR_NO_FAMILY[key]}))
     for key in ["expert_dtype", "is_causal"]:
         assert key in oracle.error(config_with(family) | {key: FOR_NO_FAMILY[key]})
     assert "layer_types[0]" in oracle.error(config_with(family, {"layer_types": ["conv", "conv"]}))

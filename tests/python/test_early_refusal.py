@@ -64,7 +64,7 @@ def test_every_command(nybble, hub, command):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "unknown quantization method"),
         ({"quantization_config": {"quant_method": "awq", "bits": 3}}, [], "quantization_config.bits"),
         ({}, ["--max-model-len", 4096], "past the model's context"),
-        ({}, ["--spec-method", "mtp"], "needs a DeepSeek-style model"),
+        ({}, ["--spec-method", "mtp"], "needs a model with a layer for multi-token"),
     ],
 )
 def test_every_cause(nybble, hub, changes, flags, words):

@@ -60,10 +60,11 @@ def test_default_arithmetic(nybble, saved, device, family):
         assert np.median(distances(nybble.logits(folder, LONG_IDS, "--device", device, *flags), expected)) < 0.03
     report = nybble.json("verify", folder, "--device", device, "--tokens", 200, "-q", "mxfp4", "--activations", "mxfp4")
     assert report["passed"]
-    assert any(layer["name"].endswith("activation codes") for layer in report["layers"]) == (family != "omni")
+    names = [layer["name"] for layer in report["layers"]]
+    assert any(name.endswith("activation codes") for name in names) == any(".experts." in name for name in names)
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "deepseek", "minimax"])
+@pytest.mark.parametrize("family", ["gpt-oss", "deepseek", "minimax", "qwen3-next"])
 def test_the_same_bits_for_any_threads_and_chunks(nybble, saved, family):
     flags = [saved[family][0], LONG_IDS, "--device", "cpu", "-q", "int4"]
     runs = [
@@ -98,16 +99,20 @@ def test_gpt_oss_as_it_is_published(nybble, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["-q int4", "-q mxfp6 --activations mxfp6 --rotation 16", "-q fp8 --rotation 16"])
-@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "minimax"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek", "minimax", "qwen3.5-moe"])
 def test_quantize_writes_experts_and_leaves_routers_and_towers(nybble, saved, tmp_path, family, recipe):
-    folder, fused, _ = saved[family]
-    nybble("quantize", folder, tmp_path, *recipe.split())
-    assert np.array_equal(
-        nybble.logits(tmp_path, LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, *recipe.split())
-    )
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert any(name.endswith(".gate") for name in config.get("ignore") or config["exclude"])
-    assert "stacks all experts" in nybble.error("quantize", fused, tmp_path / "other", *recipe.split())
+    for index, folder in enumerate(saved[family][:2]):
+        written = tmp_path / str(index)
+        nybble("quantize", folder, written, *recipe.split())
+        assert np.array_equal(
+            nybble.logits(written, LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, *recipe.split())
+        )
+        config = json.loads((written / "config.json").read_text())["quantization_config"]
+        assert any(name.endswith(".gate") for name in config.get("ignore") or config["exclude"])
+
+
+def test_quantize_refuses_the_stacks_of_gpt_oss(nybble, saved, tmp_path):
+    assert "stacks all experts" in nybble.error("quantize", saved["gpt-oss"][0], tmp_path, "-q", "int8")
 
 
 def test_towers_are_skipped_with_a_notice(nybble, saved, tmp_path):

@@ -214,7 +214,7 @@ def test_explain_lists_the_drafter(nybble):
         ({"model": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 4}, "prompt_lookup_min must be from 1 to 4"),
         ({"method": "draft_model", "num_speculative_tokens": 2}, "model must name the drafter"),
         ({"method": "eagle3", "model": str(TARGET)}, "is no EAGLE-3 drafter"),
-        ({"method": "mtp"}, "needs a DeepSeek-style model"),
+        ({"method": "mtp"}, "needs a model with a layer for multi-token"),
     ],
 )
 def test_wrong_configs(nybble, config, message):

@@ -113,14 +113,16 @@ def test_size(real):
     assert real.facts["size"] == real.library.get_vocab_size()
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "llama-bpe", "deepseek-coder"])
+@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "deepseek-coder"])
 def test_published_ids(programs, name):
     with start_driver(programs) as driver:
         pair = Pair(driver, vocabulary_folder(name))
         cases = published_cases(name)
         assert len(cases) > 40
         for text, ids in cases:
-            assert pair.encode(text) == ids, ascii(text)
+            # Qwen3.5's were recorded without its NFC.
+            if name != "qwen35" or unicodedata.is_normalized("NFC", text):
+                assert pair.encode(text) == ids, ascii(text)
 
 
 def test_long_runs(real):

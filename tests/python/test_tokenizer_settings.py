@@ -54,6 +54,7 @@ APPLIED = {
     "tokenizer_class": [
         config(tokenizer_class="Qwen2TokenizerFast", additional_special_tokens=["<a>"]),
         config(tokenizer_class="Qwen2Tokenizer", eos_token="<b>", unk_token=None),
+        config(tokenizer_class="Qwen3_5Tokenizer", additional_special_tokens=["<a>"]),
         config(tokenizer_class="GPT2Tokenizer", eos_token="<s>"),
     ],
     "special_tokens_map_file": [

@@ -40,7 +40,7 @@ def run(program, job):
         ("Qwen-Qwen2.5-7B-Instruct", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
         ("Qwen-Qwen3-0.6B", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
         ("Qwen3-Coder", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
-        ("Qwen3.5-4B", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
+        ("Qwen3.5-4B", "qwen35", "<|im_start|>assistant\n", "<|im_end|>", 2),
         ("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
         ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
         ("moonshotai-Kimi-K2", "gpt-2", "assistant<|im_middle|>", "<|im_end|>", 2),

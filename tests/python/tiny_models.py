@@ -89,11 +89,34 @@ OMNI = {
         "output_dim": 64,
     },
 }
+HYBRID = (
+    COMMON
+    | HEADS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+    }
+)
+HYBRID_MOE = HYBRID | {
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 
 FAMILIES = {
     "gpt-oss": ("GptOssForCausalLM", GPT_OSS),
     "qwen3-moe": ("Qwen3MoeForCausalLM", QWEN | {"norm_topk_prob": True}),
     "qwen3-moe-partly-dense": ("Qwen3MoeForCausalLM", QWEN | {"mlp_only_layers": [1], "moe_intermediate_size": 40}),
+    "qwen3-next": ("Qwen3NextForCausalLM", HYBRID_MOE | {"intermediate_size": 96, "mlp_only_layers": [1]}),
+    "qwen3.5": ("Qwen3_5ForCausalLM", HYBRID | {"intermediate_size": 96}),
+    "qwen3.5-moe": ("Qwen3_5MoeForConditionalGeneration", {"text_config": HYBRID_MOE, "vision_config": QWEN_TOWER}),
     "deepseek": ("DeepseekV3ForCausalLM", LATENT),
     "deepseek-unranked": (
         "DeepseekV3ForCausalLM",
@@ -126,8 +149,11 @@ def from_config(kind, config, embedding_size=1):
     torch.manual_seed(0)
     model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
-        if "norm" in key:
-            tensor.normal_(0 if "MiniMax" in kind.__name__ else 1, 0.2)
+        if key.endswith("A_log"):
+            tensor.copy_(torch.linspace(-5, 2, len(tensor)))  # from heads that keep nearly all to those that forget
+        elif "norm" in key:
+            adds_one = kind.__name__.startswith(("MiniMax", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
+            tensor.normal_(0 if adds_one else 1, 0.2)
         elif tensor.ndim == 1 or key.endswith("bias"):
             tensor.normal_(0, 1 if key.endswith("sinks") else 0.1)
         else:

@@ -21,6 +21,7 @@ BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
 PATTERNS = {
     "llama3": [CONTRACTIONS + "|" + BEFORE_WORD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
     "qwen2": [CONTRACTIONS + "|" + BEFORE_WORD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES],
+    "qwen35": [CONTRACTIONS + "|" + BEFORE_WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES],
     "o200k": [
         f"{BEFORE_WORD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{BEFORE_WORD}{UPPER}+{LOWER}*{CONTRACTIONS}?|"
         r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
@@ -80,6 +81,13 @@ def qwen2() -> Tokenizer:
     return tokenizer
 
 
+def qwen35() -> Tokenizer:
+    tokenizer = from_gguf("qwen35")
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = splitting(PATTERNS["qwen35"])
+    return tokenizer
+
+
 def llama3() -> Tokenizer:
     tokenizer = from_gguf("llama-bpe", ignore_merges=True)
     tokenizer.pre_tokenizer = splitting(PATTERNS["llama3"])
@@ -134,6 +142,7 @@ def o200k() -> Tokenizer:
 BUILDERS: dict[str, Callable[[], Tokenizer]] = {
     "gpt-2": gpt2,
     "qwen2": qwen2,
+    "qwen35": qwen35,
     "llama-bpe": llama3,
     "deepseek-coder": deepseek_coder,
     "o200k": o200k,

@@ -11,6 +11,7 @@
 #include "base/thread_pool.h"
 #include "checkpoint/export/companions.h"
 #include "checkpoint/export/safetensors_writer.h"
+#include "checkpoint/export/stacks.h"
 
 namespace nybble {
 namespace {
@@ -34,15 +35,13 @@ void note_files_left_behind(std::vector<std::string> names) {
 
 std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
 
-// What other engines must be told to leave alone: the head, routers and towers.
+// What other engines must be told to leave alone: the head, routers, towers and any drafter.
 std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& shards,
                                        const QuantizedModules& modules) {
   std::set<std::string> names = {"lm_head"};
   for (const std::vector<Tensor>& shard : shards) {
     for (const Tensor& tensor : shard) {
       const std::string module = module_of(tensor);
-      if (module.ends_with(".experts"))
-        fail("tensor {} stacks all experts, which cannot be written quantized; -q at load can take it", tensor.name);
       if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight") && !modules.contains(module) &&
           !module.ends_with("embed_tokens"))
         names.insert(module);
@@ -136,6 +135,7 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   uint64_t source_bytes = 0;
   for (const fs::path& file : TensorStore::shards_of(source)) {
     for (const Tensor& tensor : shards.emplace_back(read_safetensors(file))) source_bytes += tensor.bytes.size();
+    split_stacks(shards.back(), modules);
   }
   const std::vector<std::string> left_as_floats = float_modules(shards, modules);
   AtomicFolder folder(target);

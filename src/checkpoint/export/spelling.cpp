@@ -25,6 +25,14 @@ bool is_in_words(const Scheme& scheme) {
   return scheme.weights.element == kInt4 || (scheme.weights.element == kInt8 && !scheme.activations);
 }
 
+// Whether no quantized module comes before this one, in the order in which transformers declares them.
+bool is_first_in_transformers(const QuantizedModules& modules, const std::string& name) {
+  if (name.ends_with(".0.linear_attn.out_proj"))
+    return !modules.contains(name.substr(0, name.rfind('.')) + ".in_proj_qkvz");
+  return name.ends_with(".0.self_attn.q_proj") || name.ends_with(".0.self_attn.q_a_proj") ||
+         name.ends_with(".0.linear_attn.in_proj_qkvz");
+}
+
 template <typename T>
 ExportedTensor constant(std::string name, const char* dtype, Shape shape, const std::vector<T>& values) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
@@ -221,7 +229,7 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
     tensors.push_back(constant<float>(name + ".weight_global_scale", "F32", {1}, {1 / source->outer_scale()}));
   if (const std::optional<Rotation>& rotation = scheme.transform.rotation; rotation && is_quark(scheme)) {
     tensors.push_back(signs_of<int8_t>(*rotation, name + ".input_rotation", "I8"));
-  } else if (rotation && (name.ends_with(".0.self_attn.q_proj") || name.ends_with(".0.self_attn.q_a_proj"))) {
+  } else if (rotation && is_first_in_transformers(modules, name)) {
     // A shared matrix is saved once, under the first module that uses it.
     tensors.push_back(signs_of<float>(*rotation, fmt::format("{}.{}_input.weight", name, kTransformName), "F32"));
   }

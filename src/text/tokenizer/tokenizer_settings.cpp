@@ -22,9 +22,10 @@ struct TokenizerClass {
   bool redefines_special_tokens;
 };
 
-constexpr std::array<TokenizerClass, 2> kClasses = {{
+constexpr std::array<TokenizerClass, 3> kClasses = {{
     {"gpt2tokenizer", {"bos_token", "eos_token", "unk_token"}, false},
     {"qwen2tokenizer", {"eos_token", "unk_token", "pad_token"}, true},
+    {"qwen3_5tokenizer", {"eos_token", "unk_token", "pad_token"}, false},
 }};
 
 // These take tokenizer.json as it is. So does Llama's, if that file is byte-level.
