@@ -6,6 +6,7 @@
 #include "base/json_value.h"
 #include "base/strings.h"
 #include "cli/commands.h"
+#include "ops/op_chain.h"
 
 namespace nybble::cli {
 namespace {
@@ -84,9 +85,14 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
 std::vector<LayerGroup> op_groups(const Plan& plan) {
   std::vector<LayerGroup> groups;
   for (const OpSlot& slot : plan.model->ops) {
-    const std::string details = slot.problem.op->describe();
-    add_layer(groups, slot.module, fmt::format("{}{}{}", slot.problem.op->name(), details.empty() ? "" : ", ", details),
-              slot.selection, slot.selection.bytes * plan.memory.state_slots);
+    const PortableOp& op = *slot.problem.op;
+    const std::string details = op.describe();
+    std::vector<std::string> fused;
+    if (const auto* chain = dynamic_cast<const OpChain*>(&op)) {
+      for (const OpProblem& link : chain->links()) fused.emplace_back(link.op->name());
+    }
+    add_layer(groups, slot.module, fmt::format("{}{}{}", op.name(), details.empty() ? "" : ", ", details),
+              slot.selection, slot.selection.bytes * plan.memory.state_slots, 1, fused);
   }
   return groups;
 }

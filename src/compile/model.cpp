@@ -1,6 +1,7 @@
 #include "compile/model.h"
 
 #include "ops/device_ops.h"
+#include "ops/op_chain.h"
 
 namespace nybble {
 
@@ -11,7 +12,7 @@ struct Model::Links {
   std::vector<std::pair<size_t, const EmbeddingOp*>> look_ups;
 };
 
-Model::Model(Program program, const Placement& own)
+Model::Model(Program program, const Placement& own, const ChainTest& is_claimed)
     : placement(own),
       architecture(program.architecture),
       layers(program.layers),
@@ -26,6 +27,7 @@ Model::Model(Program program, const Placement& own)
   shard(program, placement);
   fuse(program);
   drop_unused(program);
+  fuse_chains(program, is_claimed);
   offloaded_bytes = offload(program, placement.offload_bytes);
   layout_ = lay_out_buffers(program);
   values_ = std::move(program.values);
@@ -43,10 +45,6 @@ Model::Model(Program program, const Placement& own)
   // They hold the checkpoint's files open.
   main.embedding.reset();
   if (drafter) drafter->embedding.reset();
-}
-
-OperandShape Model::shape_of(const View& view) const {
-  return {view.size(), values_[view.value].type == ValueType::kFloat32};
 }
 
 size_t Model::table_of(const EmbeddingOp& embedding, Links& links) {
@@ -82,11 +80,8 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
     routers.push_back({.module = prefix + node.module, .routing = route->routing, .offloaded = on_host});
     return {kRoute, links.routers[node.output.value] = routers.size() - 1};
   }
-  if (auto op = std::dynamic_pointer_cast<const PortableOp>(node.op)) {
-    OpSlot& slot = ops.emplace_back();
-    slot = {
-        .module = prefix + node.module, .problem = {std::move(op), {}, shape_of(node.output)}, .offloaded = on_host};
-    for (const View& input : node.inputs) slot.problem.inputs.push_back(shape_of(input));
+  if (node.as<PortableOp>() != nullptr) {
+    ops.push_back({.module = prefix + node.module, .problem = problem_of(node, values_), .offloaded = on_host});
     return {kOp, ops.size() - 1};
   }
   if (node.as<CombineOp>() != nullptr) return {kCombine, links.routers.at(node.inputs.back().value)};
@@ -105,6 +100,11 @@ uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_ty
   }
   for (const AttentionSlot& slot : attentions)
     scratch = std::max<uint64_t>(scratch, slot.layer.problem.input_columns());
+  for (const OpSlot& slot : ops) {
+    const auto* chain = dynamic_cast<const OpChain*>(slot.problem.op.get());
+    if (chain != nullptr)
+      scratch = std::max<uint64_t>(scratch, chain->links().front().output.columns + slot.problem.output.columns);
+  }
   uint64_t bytes = sizeof(float) * scratch * limits.rows;
   for (const BufferLayout::Buffer& buffer : layout_.buffers) {
     const uint64_t size = buffer.type == ValueType::kFloat32 ? sizeof(float) : bit_width(activation_type) / 8;

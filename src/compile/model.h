@@ -17,7 +17,7 @@ namespace nybble {
 class Model {
  public:
   Model() = default;
-  explicit Model(Program program, const Placement& own = {});
+  explicit Model(Program program, const Placement& own = {}, const ChainTest& is_claimed = {});
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -66,7 +66,6 @@ class Model {
 
   Call add_slot(const Node& node, Links& links);
   size_t table_of(const EmbeddingOp& embedding, Links& links);
-  OperandShape shape_of(const View& view) const;
   Backend& backend_of(const View& view) const { return values_[view.value].on_host ? *host_ : *device_; }
   Matrix matrix_of(const View& view, int count) const;
   void run(const Call& call, int count);

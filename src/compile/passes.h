@@ -3,6 +3,8 @@
 // The passes from a Program to what one rank runs, in their order. Each is a pure function of the program and of a few
 // numbers: none needs a device or reads a weight. Model's constructor calls them.
 
+#include <functional>
+
 #include "compile/slots.h"
 #include "ops/program.h"
 #include "ops/ranks.h"
@@ -38,6 +40,13 @@ struct FusedGemmOp : Op {
 };
 // Replaces every GemmOp and BatchedGemmOp by those.
 void fuse(Program& program);
+
+// Whether a tuned kernel takes an OpChain.
+using ChainTest = std::function<bool(const OpProblem&)>;
+// Replaces the runs of portable ops that pass the test by their chains. With no test it does nothing.
+void fuse_chains(Program& program, const ChainTest& is_claimed);
+// Of a node whose op is portable.
+OpProblem problem_of(const Node& node, const std::vector<Value>& values);
 
 // Moves the experts of the first layers to the host, and adds the transfers. Returns their bytes, as stored.
 uint64_t offload(Program& program, uint64_t wanted_bytes);

@@ -2,6 +2,7 @@
 
 #include "backends/registry/registry.h"
 #include "base/error.h"
+#include "ops/op_chain.h"
 
 namespace nybble {
 namespace {
@@ -14,7 +15,29 @@ KernelOverrides overrides_for(LinearSlot::Role role, KernelOverrides overrides) 
   return overrides;
 }
 
+// Why the rows that would have taken an op with those after it did not, for `explain`.
+std::vector<Refusal> refusals_of_chains(const Model& model, size_t first, const Platform& platform,
+                                        const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  std::vector<Refusal> refusals;
+  std::vector<OpProblem> links = {model.ops[first].problem};
+  const std::string start = fmt::format("{}+", links.front().op->name());
+  if (std::ranges::none_of(kernel_table().ops, [&](const auto& row) { return row.op.starts_with(start); })) return {};
+  for (size_t next = first + 1; next < model.ops.size() && model.ops[next].module == model.ops[first].module; ++next) {
+    if (model.ops[next].problem.inputs.empty()) break;
+    links.push_back(model.ops[next].problem);
+    const Selection selection = select_op(kernel_table(), platform, OpChain::of(links), arithmetic, overrides);
+    refusals.insert(refusals.begin(), selection.refused.begin(), selection.refused.end());
+  }
+  return refusals;
+}
+
 }  // namespace
+
+ChainTest claimed_chains(const Platform& platform, const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  return [&](const OpProblem& chain) {
+    return select_op(kernel_table(), platform, chain, arithmetic, overrides).kernel != kReference;
+  };
+}
 
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides) {
@@ -35,9 +58,12 @@ void select_kernels(Model& model, const Platform& platform, const Arithmetic& ar
       module = slot.module;
       slot.selection = select_attention(table, platform, slot.layer.problem, arithmetic, overrides);
     }
-    for (OpSlot& slot : model.ops) {
+    for (size_t index = 0; index < model.ops.size(); ++index) {
+      OpSlot& slot = model.ops[index];
       module = slot.module;
       slot.selection = select_op(table, slot.offloaded ? host : platform, slot.problem, arithmetic, overrides);
+      const std::vector<Refusal> unfused = refusals_of_chains(model, index, platform, arithmetic, overrides);
+      slot.selection.refused.insert(slot.selection.refused.begin(), unfused.begin(), unfused.end());
     }
   } catch (const Error& error) {
     fail("{}: {}", module, error.what());

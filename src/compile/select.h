@@ -6,6 +6,9 @@
 
 namespace nybble {
 
+// For a Model's constructor. The test keeps its arguments by reference.
+ChainTest claimed_chains(const Platform& platform, const Arithmetic& arithmetic, const KernelOverrides& overrides);
+
 // `overrides` have been through resolve_overrides().
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides);

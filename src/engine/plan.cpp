@@ -101,7 +101,8 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
   description.notices = checkpoint.notices();
   description.dtype = checkpoint.dtype();
   if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
-  description.model = std::make_unique<Model>(std::move(program), placement);
+  description.model = std::make_unique<Model>(std::move(program), placement,
+                                              claimed_chains(platform, options.arithmetic, options.kernels));
   select_kernels(*description.model, platform, options.arithmetic, options.kernels);
   choose_tiles(*description.model, platform, options);
   return description;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "ops/op_chain.h"
 
 namespace nybble {
 namespace {
@@ -116,9 +117,10 @@ Selection select_attention(const KernelTable& table, const Platform& platform, c
 
 Selection select_op(const KernelTable& table, const Platform& platform, const OpProblem& problem,
                     const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  const bool is_chain = dynamic_cast<const OpChain*>(problem.op.get()) != nullptr;
   std::vector<Kernel<OpProblem>> rows = table.ops;
   std::erase_if(rows, [&](const Kernel<OpProblem>& row) {
-    if (row.name == kPortable) return platform.device == Device::kCpu;
+    if (row.name == kPortable) return platform.device == Device::kCpu || is_chain;
     return !row.op.empty() && row.op != problem.op->name();
   });
   return select(rows, platform, problem, arithmetic, "", kAuto, overrides.disabled);

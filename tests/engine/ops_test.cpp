@@ -2,6 +2,7 @@
 
 #include "backends/registry/registry.h"
 #include "kernels/rig.h"
+#include "ops/delta_net.h"
 #include "tools/verify/op_checks.h"
 
 namespace nybble::test {
@@ -31,6 +32,25 @@ TEST_P(PortableOps, MatchTheirReference) {
       for (const Platform& platform : platforms_) check_every_kernel(problem, platform, {});
     }
   }
+}
+
+// Batch invariance takes other kernels for long sequences.
+TEST_P(PortableOps, FusedDeltaNetsMatchTheirReference) {
+  int claimed = 0;
+  for (const OpProblem& problem : {delta_net_example({2, 6, 128, 128}, 4), delta_net_example({1, 1, 128, 128}, 4),
+                                   delta_net_example({1, 5, 128, 128}, 4), delta_net_example({2, 4, 21, 45}, 2),
+                                   delta_net_example({1, 1, 8, 3}, 7)}) {
+    for (const Platform& platform : platforms_) {
+      for (const Arithmetic& arithmetic : {Arithmetic{}, Arithmetic{.batch_invariant = true}}) {
+        const OpSlot slot{"", problem, select_op(kernel_table(), platform, problem, arithmetic, {})};
+        if (slot.selection.kernel == kReference) continue;
+        ++claimed;
+        EXPECT_LE(op_error(slot, platform, arithmetic), slot.selection.tolerance)
+            << problem.op->describe() << " by " << slot.selection.kernel << " " << platform.simd;
+      }
+    }
+  }
+  EXPECT_EQ(claimed > 0, GetParam() != "opencl");
 }
 
 NYBBLE_TEST_ON_DEVICES(PortableOps);

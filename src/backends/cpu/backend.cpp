@@ -1,5 +1,6 @@
 #include "backends/cpu/backend.h"
 
+#include "backends/cpu/delta_net.h"
 #include "backends/cpu/kernels.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -27,6 +28,10 @@ class CpuBackend : public reference::HostBackend {
 
   std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
     return kernel == kPagedKernel ? load_paged_attention(context_, layer) : HostBackend::load_attention(kernel, layer);
+  }
+
+  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override {
+    return kernel == kDeltaNetKernel ? load_delta_net(context_, problem) : HostBackend::load_op(kernel, problem);
   }
 
   Work work() const override { return work_; }

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/delta_net.h"
 #include "backends/cpu/packing.h"
 #include "base/error.h"
 
@@ -128,9 +129,24 @@ KernelTable kernels() {
       [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : 0.01;
       }};
+  const Kernel<OpProblem> delta_net = {
+      .name = kDeltaNetKernel,
+      .objection =
+          [](const Platform& platform, const OpProblem& problem, const Arithmetic&) {
+            const Objection objection = platform_objection(platform);
+            return objection ? objection : DeltaNet(problem).mismatch();
+          },
+      .describe = [](const Platform& platform, const OpProblem&,
+                     const Arithmetic&) { return fmt::format("{} fp32, one token at a time", platform.simd); },
+      .bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
+        return sizeof(float) * DeltaLayout(DeltaNet(problem)).slot_floats;
+      },
+      .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
+      .op = DeltaNet::kChain};
   return {{int8, bf16, floats},
           {paged},
-          {renamed(int8, kInt8Experts), renamed(bf16, kBf16Experts), renamed(floats, kFloatExperts)}};
+          {renamed(int8, kInt8Experts), renamed(bf16, kBf16Experts), renamed(floats, kFloatExperts)},
+          {delta_net}};
 }
 
 }  // namespace nybble::cpu

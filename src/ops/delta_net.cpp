@@ -1,0 +1,42 @@
+#include "ops/delta_net.h"
+
+#include <cmath>
+
+#include "ops/op_chain.h"
+
+namespace nybble {
+namespace {
+
+const OpProblem& link_of(const OpProblem& chain, int index) {
+  return dynamic_cast<const OpChain&>(*chain.op).links()[index];
+}
+
+std::vector<float> made_up_weights(int count, float middle) {
+  std::vector<float> weights(count);
+  for (int i = 0; i < count; ++i) weights[i] = middle + std::sin(static_cast<float>(i));
+  return weights;
+}
+
+}  // namespace
+
+DeltaNet::DeltaNet(const OpProblem& problem)
+    : conv(dynamic_cast<const CausalConvOp&>(*link_of(problem, 0).op)),
+      rule(dynamic_cast<const GatedDeltaRuleOp&>(*link_of(problem, 1).op)),
+      norm(dynamic_cast<const RmsNormOp&>(*link_of(problem, 2).op)),
+      is_gated(link_of(problem, 2).inputs.size() > 1) {}
+
+std::optional<std::string> DeltaNet::mismatch() const {
+  if (is_gated && norm.size() == rule.heads.value_dim) return std::nullopt;
+  return "takes only a gated norm of each head";
+}
+
+OpProblem delta_net_example(const DeltaHeads& heads, int taps) {
+  const OperandShape channels = {heads.input_columns()};
+  const OperandShape values = {heads.value_columns()};
+  return OpChain::of(
+      {{std::make_shared<CausalConvOp>(made_up_weights(channels.columns * taps, 0), taps), {channels}, channels},
+       gated_delta_rule_example(heads),
+       {std::make_shared<RmsNormOp>(RmsNorm{made_up_weights(heads.value_dim, 1), 1e-4F}), {values, values}, values}});
+}
+
+}  // namespace nybble
