@@ -18,9 +18,12 @@ struct HybridSetup {
   SpeculationOptions speculation;
   int ranks = 1;
   const char* overrides = "";
+  bool is_invariant = true;
 };
 
 constexpr int kHybridContext = 1024;
+// Which CUDA has tuned kernels for.
+constexpr const char* kPublishedHeads = R"({"linear_key_head_dim": 128, "linear_value_head_dim": 128})";
 
 SpeculationOptions hybrid_ngram() {
   return {.method = SpeculationOptions::Method::kNgram, .drafts = 5, .shortest_match = 1, .longest_match = 3};
@@ -46,7 +49,7 @@ class Hybrid : public DeviceTest {
   Plan plan(const HybridSetup& setup) const {
     Plan made = make_plan("tests/engine/hybrid", platforms_.front(),
                           {.checkpoint = {.config_overrides = setup.overrides, .dummy = true},
-                           .arithmetic = {.batch_invariant = true},
+                           .arithmetic = {.batch_invariant = setup.is_invariant},
                            .max_model_len = kHybridContext,
                            .max_num_batched_tokens = setup.rows,
                            .max_num_seqs = setup.sequences,
@@ -125,6 +128,22 @@ TEST_P(Hybrid, AnyMixOfLimitsChangesNoBit) {
 TEST_P(Hybrid, RanksAnswerTheSameUnderAnyLoad) {
   const auto expected = plain_replies(2);
   EXPECT_GT(expect_replies({6, 100, true, 12, 14, hybrid_mtp(), 2}, expected).prefix_hits, 0);
+}
+
+TEST_P(Hybrid, HeadsOfThePublishedSizeChangeNoBitEither) {
+  const auto expected = plain_replies(1, kPublishedHeads);
+  expect_replies({6, 100, true, 12, 14, hybrid_mtp(), 1, kPublishedHeads}, expected);
+}
+
+// Without batch invariance CUDA takes prompts in chunks, and their snapshots must serve single tokens and drafts.
+TEST_P(Hybrid, GreedyRepliesFollowAFreshPrefill) {
+  for (const SpeculationOptions& speculation : {SpeculationOptions{}, hybrid_ngram()}) {
+    Engine engine(plan({3, 150, true, 0, 0, speculation, 1, kPublishedHeads, false}));
+    const std::array lengths = {70, 257, 5, 66, 290, 258};
+    for (const int length : lengths) engine.add({text_number(0, length), {.temperature = 0, .max_tokens = 20}});
+    for (const auto& [id, reply] : drain(engine)) expect_greedy(engine, text_number(0, lengths[id]), reply);
+    EXPECT_GT(engine.stats().prefix_hits, 0);
+  }
 }
 
 TEST_P(Hybrid, RunsWithNoAttentionAtAll) {

@@ -231,6 +231,22 @@ def test_mtp_beside_pytorch(programs, tmp_path, family, drafts, flags):
     assert distances(ours, expected).max() < 1e-4
 
 
+def test_explain_shows_the_fused_delta_net_or_why_not(nybble, tmp_path):
+    def rows(*flags, env=None):
+        plan = nybble.json("explain", tmp_path, "--load-format", "dummy", *flags, env=env)
+        return [row for row in plan["ops"] if row["name"].endswith("linear_attn")]
+
+    tf.Qwen3_5TextConfig(num_hidden_layers=4).save_pretrained(tmp_path)
+    for flags, kernel in [(["--platform", "h100"], "cuda_delta_net"), (["--device", "cpu"], "cpu_delta_net")]:
+        (row,) = rows(*flags)
+        assert (row["kernel"], row["fused"]) == (kernel, ["causal_conv", "gated_delta_rule", "rms_norm"])
+    apart = rows("--device", "cpu", env={"NYBBLE_DISABLED_KERNELS": "cpu_delta_net"})
+    assert [row["kernel"] for row in apart] == ["reference"] * 3
+    narrow = rows("--platform", "h100", "--hf-overrides", '{"linear_key_head_dim": 64}')
+    assert [row["kernel"] for row in narrow] == ["portable"] * 3
+    assert "takes heads of 128 channels" in narrow[0]["refused"][0]["reason"]
+
+
 def test_quantize_keeps_the_drafter(nybble, tmp_path):
     folder = Predictor("qwen3.5-moe").save(tmp_path / "floats")
     assert "skipping mtp, since nothing is drafted" in nybble("explain", folder).stderr

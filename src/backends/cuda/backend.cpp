@@ -113,9 +113,9 @@ class CudaBackend : public Backend {
     return cuda::load_attention(context_, kernel, layer);
   }
 
-  std::unique_ptr<OpKernel> load_op(std::string_view /*kernel*/, const OpProblem& problem) override {
+  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override {
     graphs_.clear();
-    return load_portable_op(context_, problem);
+    return kernel == kDeltaNetKernel ? load_delta_net(context_, problem) : load_portable_op(context_, problem);
   }
 
   void start_step(const Step& step, FunctionRef<void()> ops) override {

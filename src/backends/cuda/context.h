@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 
+#include "backends/cuda/delta_net_launches.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/warpgroup_tiles.h"
@@ -58,6 +59,9 @@ struct Context {
   Scratch index_queries;
   Scratch block_keys;
   Scratch kept_blocks;
+  DeltaStep delta_step;
+  Scratch delta_mixed;
+  Scratch delta_records;
   DeviceBuffer arrivals;
   PinnedMemory staging;
   size_t staging_bytes = 0;
@@ -66,6 +70,7 @@ struct Context {
 std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
 std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
+std::unique_ptr<OpKernel> load_delta_net(Context& context, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_portable_op(Context& context, const OpProblem& problem);
 
 }  // namespace nybble::cuda

@@ -122,7 +122,12 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArg
 }
 
 std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, ProductArgs& product) const {
-  if (!needed_ || dense_ > 0 || !is_plain(last_) || inputs_ > kMostFusedInputs || inputs_ % kChunk != 0) {
+  // FP8 with a stored scale needs no statistic either. Its own prologue sums a norm's squares in another order.
+  PrologueArgs rest = last_;
+  const ActivationRounding& rounding = rest.rounding;
+  if (rounding.rule == ScaleRule::kStatic && !is_integer(rounding.element) && !context_.queue.batch_invariant)
+    rest.rounds = false;
+  if (!needed_ || dense_ > 0 || !is_plain(rest) || inputs_ > kMostFusedInputs || inputs_ % kChunk != 0) {
     apply(input, 1, Element::kBF16, product);
     return std::nullopt;
   }

@@ -1,8 +1,12 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "backends/cuda/attention_layout.h"
 #include "backends/cuda/backend.h"
+#include "backends/cuda/delta_net_layout.h"
 #include "backends/cuda/weight_layout.h"
+#include "ops/delta_net.h"
 
 namespace nybble::cuda {
 namespace {
@@ -99,10 +103,37 @@ constexpr Kernel<AttentionProblem> kWgmmaPaged = {
     },
     kPaged.describe, kPaged.bytes, kPaged.tolerance};
 
+constexpr Kernel<OpProblem> kDeltaNet = {
+    .name = kDeltaNetKernel,
+    .objection = [](const Platform& platform, const OpProblem& problem, const Arithmetic& arithmetic) -> Objection {
+      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+      const DeltaNet net(problem);
+      if (net.rule.heads.key_dim != kDeltaDim || net.rule.heads.value_dim != kDeltaDim || net.conv.taps != kDeltaTaps)
+        return fmt::format("takes heads of {} channels and a convolution of {} taps", kDeltaDim, kDeltaTaps);
+      if (problem.output.is_fp32 || std::ranges::any_of(problem.inputs, &OperandShape::is_fp32))
+        return "takes bf16 operands";
+      return net.mismatch();
+    },
+    .describe = [](const Platform&, const OpProblem&, const Arithmetic& arithmetic) -> std::string {
+      return arithmetic.batch_invariant ? "fp32, one token at a time"
+                                        : "fp32 state; prompts in chunks on bf16 tensor cores, single tokens in fp32";
+    },
+    .bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
+      return sizeof(float) * kDeltaHeadFloats * DeltaNet(problem).rule.heads.value_heads;
+    },
+    .tolerance =
+        [](const Platform&, const OpProblem&, const Arithmetic& arithmetic) {
+          return arithmetic.batch_invariant ? 0x1p-8 : kBf16AttentionTolerance;
+        },
+    .op = DeltaNet::kChain};
+
 }  // namespace
 
 KernelTable kernels() {
-  return {{kWgmma, kMma}, {kWgmmaPaged, kPaged}, {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")}};
+  return {{kWgmma, kMma},
+          {kWgmmaPaged, kPaged},
+          {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")},
+          {kDeltaNet}};
 }
 
 }  // namespace nybble::cuda

@@ -1,6 +1,7 @@
 #include "backends/cuda/step_upload.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 
@@ -8,13 +9,14 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 10;
+constexpr size_t kArrays = 14;
 
 size_t step_bytes(const StepLimits& limits) {
   return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
          sizeof(SequenceSpan) * limits.sequences + sizeof(QueryTile) * limits.rows + sizeof(int32_t) * limits.pages() +
          sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.masks() +
-         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + kArrays * kAlignment;
+         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + (sizeof(DeltaChunk) + sizeof(int32_t)) * limits.rows +
+         (sizeof(DeltaRun) + sizeof(int32_t)) * limits.sequences + kArrays * kAlignment;
 }
 
 }  // namespace
@@ -25,6 +27,8 @@ StepUpload::StepUpload(const StepLimits& limits)
       staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
   sequence_of_row_.reserve(limits.rows);
   tiles_.reserve(limits.rows);
+  delta_.chunks.reserve(limits.rows);
+  delta_.runs.reserve(limits.sequences);
 }
 
 void StepUpload::send(const Step& step, Context& context) {
@@ -71,6 +75,19 @@ void StepUpload::send(const Step& step, Context& context) {
                   .output_rows = place(step.output_rows)};
   context.portable_step.fill(step);
   context.portable_words = place(context.portable_step.words());
+  // Chunks round otherwise than single tokens do.
+  const int max_stepped_rows =
+      queue.batch_invariant ? std::numeric_limits<int>::max() : std::max(kMaxSteppedRows, 1 + drafts_);
+  delta_.cut(step, max_stepped_rows);
+  context.delta_step = {.sequences = static_cast<int>(step.sequences.size()),
+                        .max_stepped_rows = max_stepped_rows,
+                        .chunk_count = static_cast<int>(delta_.chunks.size()),
+                        .run_count = static_cast<int>(delta_.runs.size()),
+                        .spans = sent.sequences,
+                        .loaded_slots = place(step.loaded_slots),
+                        .stored_slots = place(step.stored_slots),
+                        .chunks = place(delta_.chunks),
+                        .runs = place(delta_.runs)};
   sent.pages = place(step.pages);
   sent.masks = device_.as<uint32_t>();
   sent.seen = device_.as<SeenToken>();

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/delta_chunks.h"
 
 namespace nybble::cuda {
 
@@ -22,6 +23,7 @@ class StepUpload {
   uint64_t sent_ = 0;
   std::vector<int32_t> sequence_of_row_;
   std::vector<QueryTile> tiles_;
+  DeltaChunks delta_;
 };
 
 }  // namespace nybble::cuda

@@ -13,6 +13,12 @@ inline constexpr int kOneRowThreads = kOneRowWarps * kWarp;
 
 NYBBLE_DEVICE uint32_t input_chunk_at(int chunk) { return swizzled<kTokenBytes>(chunk / 8, chunk % 8); }
 
+// The scale itself is applied to the sums.
+NYBBLE_DEVICE void round_by_stored_scale(const Prologue& args, Chunk& chunk) {
+#pragma unroll
+  for (float& value : chunk.values) value = args.element.round(value / args.rounding.stored_scale);
+}
+
 // The whole block takes each step. They are apart so that small loads can go ahead of the weights, behind which they
 // would wait for microseconds.
 class OneRowInput {
@@ -50,7 +56,8 @@ class OneRowInput {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) chunk.values[i] = chunk.values[i] * factor * gains_[turn].values[i];
       if (prologue.sylvester > 1) multiply_by_sylvester(prologue, chunk);
-      if (prologue.rounds) round_to_mx(prologue, chunk);
+      if (prologue.rounds && prologue.rounding.rule != ScaleRule::kStatic) round_to_mx(prologue, chunk);
+      if (prologue.rounds && prologue.rounding.rule == ScaleRule::kStatic) round_by_stored_scale(prologue, chunk);
       if (first / kChunk < args_.chunks)
         *reinterpret_cast<uint4*>(shared_ + input_chunk_at(first / kChunk)) = narrowed(chunk);
     });
