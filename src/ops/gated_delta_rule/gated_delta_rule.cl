@@ -22,8 +22,16 @@ PORTABLE_KERNEL(gated_delta_rule) {
   const int loaded = LOADED_SLOT(BLOCK_X);
   const int end = FIRST_ROW(BLOCK_X) + ROW_COUNT(BLOCK_X);
 
+  // A pointer walks the column, since a compiler would keep all its offsets in registers too.
   float own[kDeltaMaxKeys];
-  EACH (i, kDeltaMaxKeys) own[i] = is_active && loaded >= 0 && i < keys ? STATE(loaded)[place + i * values] : 0;
+  EACH (i, kDeltaMaxKeys) own[i] = 0;
+  if (is_active && loaded >= 0) {
+    GLOBAL const float* from = STATE(loaded) + place;
+    EACH (i, kDeltaMaxKeys) {
+      if (i < keys) own[i] = *from;
+      from += values;
+    }
+  }
 
   for (int first = FIRST_ROW(BLOCK_X); first < end; first += kDeltaTile) {
     const int count = min(end - first, (int)kDeltaTile);
@@ -63,8 +71,10 @@ PORTABLE_KERNEL(gated_delta_rule) {
       store(OUTPUT, row, head * values + column, (sums[0] + sums[1] + (sums[2] + sums[3])) * inverse_lengths[q]);
       const int stored = STORED_SLOT(row);
       if (stored >= 0) {
+        GLOBAL float* to = STATE(stored) + place;
         EACH (i, kDeltaMaxKeys) {
-          if (i < keys) STATE(stored)[place + i * values] = own[i];
+          if (i < keys) *to = own[i];
+          to += values;
         }
       }
     }
