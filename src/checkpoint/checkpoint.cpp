@@ -206,8 +206,13 @@ void Checkpoint::finish() {
     if (is_kv_scale(name)) unread_scales.push_back(name);
     return is_kv_scale(name) || name.ends_with("rotary_emb.inv_freq") || (dialect_ && dialect_->is_leftover(name));
   });
-  for (const auto& [reason, modules] : unread_)
-    notices_.push_back(fmt::format("skipping {}, since {}", join(modules), reason));
+  for (const auto& [reason, modules] : unread_) {
+    constexpr size_t kMaxNamed = 6;
+    const std::string names = modules.size() <= kMaxNamed
+                                  ? join(modules)
+                                  : fmt::format("{} and {} more", modules.front(), modules.size() - 1);
+    notices_.push_back(fmt::format("skipping {}, since {}", names, reason));
+  }
   if (!unread_scales.empty()) {
     notices_.push_back(options_.fp8_kv
                            ? fmt::format("scales such as {} are left unread, since the FP8 cache has no use for them",

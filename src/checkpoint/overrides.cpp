@@ -14,7 +14,8 @@ namespace {
 constexpr auto kModelSpellings = std::to_array<std::string_view>({
     "dtype, torch_dtype",
     "n_routed_experts, num_experts, num_local_experts",
-    "num_experts_per_tok, experts_per_token",
+    "num_experts_per_tok, experts_per_token, top_k_experts",
+    "moe_intermediate_size, expert_intermediate_size",
     "num_nextn_predict_layers, num_mtp_layers",
     "mlp_layer_types, moe_layer_freq",
     "layer_types, sparse_attention_config/sparse_attention_freq, full_attention_interval",
@@ -133,7 +134,64 @@ void unite_quantization(Json& config, Json& changes) {
   }
 }
 
+void apply_to_object(Json& config, Json changes);
+
+bool is_by_layer_type(const Json& object, const char* key) {
+  return object.contains(key) && (object[key].contains("full_attention") || object[key].contains("sliding_attention"));
+}
+
+// Takes out what is said of the RoPE of one of Gemma's layer types, as if it were a model's only one.
+Json take_rope_of(Json& object, const std::string& type) {
+  const bool is_full = type == "full_attention";
+  Json own = Json::object();
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (is_by_layer_type(object, key) && object[key].contains(type)) {
+      own["rope_parameters"] = take(object[key], type);
+      if (object[key].empty()) object.erase(key);
+    } else if (is_full && object.contains(key) && !is_by_layer_type(object, key)) {
+      own[key] = take(object, key);
+    }
+  }
+  const char* theta = is_full ? "rope_theta" : "rope_local_base_freq";
+  if (object.contains(theta)) own["rope_theta"] = take(object, theta);
+  return own;
+}
+
+// Where the file or the changes have a RoPE for each layer type, both types end up inside rope_parameters.
+void apply_to_ropes_by_layer_type(Json& config, Json& changes) {
+  const auto has_types = [](const Json& object) {
+    return is_by_layer_type(object, "rope_parameters") || is_by_layer_type(object, "rope_scaling");
+  };
+  if (!has_types(config) && !has_types(changes)) return;
+  Json by_type = Json::object();
+  for (const char* type : {"sliding_attention", "full_attention"}) {
+    Json own = take_rope_of(config, type);
+    apply_to_object(own, take_rope_of(changes, type));
+    Json rope = Json::object();
+    if (own.contains("rope_theta")) rope["rope_theta"] = own["rope_theta"];
+    for (const char* key : {"rope_parameters", "rope_scaling"}) {
+      if (own.contains(key) && own[key].is_object()) rope.update(own[key]);
+    }
+    if (!rope.empty()) by_type[type] = std::move(rope);
+  }
+  config["rope_parameters"].merge_patch(by_type);
+}
+
+// transformers saves the per_layer_config that it derived from Gemma 4's keys for the heads of full attention.
+void apply_to_global_heads(Json& config, const Json& changes) {
+  Json* per_layer = object_at(config, "per_layer_config");
+  if (per_layer == nullptr) return;
+  for (const auto& [global, own] :
+       {std::pair("global_head_dim", "head_dim"), std::pair("num_global_key_value_heads", "num_key_value_heads")}) {
+    for (Json& layer : *per_layer) {
+      if (changes.contains(global) && layer.is_object()) layer[own] = changes[global];
+    }
+  }
+}
+
 void apply_to_object(Json& config, Json changes) {
+  apply_to_ropes_by_layer_type(config, changes);
+  apply_to_global_heads(config, changes);
   unite_rope(config, changes);
   unite_quantization(config, changes);
   // transformers saves the layer_types that it derived from Qwen's two keys.

@@ -75,6 +75,7 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
       scheme += fmt::format(", the best {} blocks of {} keys", shape.index.kept_blocks, shape.index.block);
     if (!slot.layer.sinks.empty()) scheme += ", sinks";
     if (shape.window > 0) scheme += fmt::format(", window {}", shape.window);
+    if (slot.sharers > 0) scheme += fmt::format(", KV shared by {} layers", 1 + slot.sharers);
     if (slot.layer.kv_scales != KvScales{}) scheme += ", stored KV scales";
     add_layer(groups, slot.module, scheme, slot.selection,
               slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);

@@ -73,6 +73,11 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
     return {kLookUp, 0, embedding->first_token};
   }
   if (const auto* attention = node.as<AttentionOp>()) {
+    if (!attention->shares_with.empty()) {
+      const auto owner = std::ranges::find(attentions, prefix + attention->shares_with, &AttentionSlot::module);
+      ++owner->sharers;
+      return {kAttention, static_cast<size_t>(owner - attentions.begin())};
+    }
     attentions.push_back({prefix + node.module, attention->layer});
     return {kAttention, attentions.size() - 1};
   }

@@ -31,7 +31,10 @@ class Sharder {
   Sharder(Program& own, const Placement& placement)
       : whole_(own), own_(own), placement_(placement), sums_(own.axes.size()), is_partial_(own.values.size()) {
     for (const Node& node : whole_.nodes) {
-      if (sums_over_axis(node)) sums_[axis_of(node.inputs.front())] = node.as<GemmOp>();
+      if (!sums_over_axis(node)) continue;
+      std::optional<GemmOp>& sum = sums_[axis_of(node.inputs.front())];
+      if (sum) sum->members.push_back(node.as<GemmOp>()->members.front());
+      if (!sum) sum = *node.as<GemmOp>();
     }
     for (size_t axis = 0; axis < sums_.size(); ++axis) shards_.push_back(shard_of(static_cast<int>(axis), rank()));
     for (Value& value : own_.values) {
@@ -64,7 +67,7 @@ class Sharder {
     return node.as<GemmOp>() != nullptr && axis_of(node.inputs.front()) >= 0 && axis_of(node.output) < 0;
   }
   AxisShard shard_of(int axis, Rank of) const {
-    return shard_axis(whole_.axes[axis], *sums_[axis], of, placement_.whole_experts);
+    return shard_axis(whole_.axes[axis], sums_[axis].value(), of, placement_.whole_experts);
   }
   View own_view(const View& view) const {
     const auto place = [&](int column) { return total_of(clip(kept_[view.value], {0, column})); };
@@ -169,7 +172,7 @@ class Sharder {
   const Program whole_;
   Program& own_;
   Placement placement_;
-  std::vector<const GemmOp*> sums_;  // by axis
+  std::vector<std::optional<GemmOp>> sums_;  // by axis; layers that share KV share their axis, and each is a member
   std::vector<AxisShard> shards_;
   std::vector<std::vector<Range>> kept_;  // by value
   std::vector<bool> is_partial_;          // each rank holds a term of the value

@@ -9,10 +9,15 @@ namespace {
 constexpr Range scaled(Range range, int factor) { return {range.begin * factor, range.end * factor}; }
 
 // Whole KV heads while there are enough. Otherwise several ranks repeat each, and share out its query heads.
-AxisShard shard_heads(Rank rank, int heads, int kv_heads, const Part& output) {
-  const int head_dim = output.inputs() / heads;
+AxisShard shard_heads(Rank rank, int heads, int kv_heads, const GemmOp& output) {
+  const int inputs = output.members.front().front().inputs();
+  const int head_dim = inputs / heads;
   const int group = heads / kv_heads;
-  const int inputs_together = cut_unit(output).value_or(1);
+  int inputs_together = 1;
+  for (const std::vector<Part>& layer : output.members) {
+    const int64_t unit = std::lcm<int64_t>(inputs_together, cut_unit(layer.front()).value_or(1));
+    inputs_together = static_cast<int>(std::min<int64_t>(unit, inputs));
+  }
   const int together = inputs_together / std::gcd(inputs_together, head_dim);
   if (kv_heads >= rank.count || (kv_heads > 1 && group % together != 0)) {
     const Range own = rank.share(kv_heads, together / std::gcd(together, group));
@@ -44,7 +49,7 @@ AxisShard shard_experts(Rank rank, const ShardAxis& axis, const GemmOp& down, bo
 AxisShard shard_axis(const ShardAxis& axis, const GemmOp& sum, Rank rank, bool whole_experts) {
   const Part& part = sum.members.front().front();
   if (axis.kind == ShardAxis::Kind::kExperts) return shard_experts(rank, axis, sum, whole_experts);
-  if (axis.kind == ShardAxis::Kind::kHeads) return shard_heads(rank, axis.units, axis.groups, part);
+  if (axis.kind == ShardAxis::Kind::kHeads) return shard_heads(rank, axis.units, axis.groups, sum);
   return {rank.share(axis.units, cut_unit(part).value_or(kLeastUnit)), {0, 1}};
 }
 

@@ -30,6 +30,7 @@ struct AttentionSlot {
   AttentionLayer layer;
   Selection selection;
   std::unique_ptr<Attention> kernel;
+  int sharers = 0;  // later layers that run on its kernel and its cache
 };
 
 struct RouterSlot {

@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "layers/decoder.h"
+#include "ops/copy/copy.h"
 #include "ops/device_ops.h"
 #include "ops/sigmoid_gate/sigmoid_gate.h"
 
@@ -15,30 +17,34 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   using enum Run::Per;
   const std::string name = name_in(layer, "self_attn");
   const int hidden = stack_->hidden_size;
-  const int queries = heads_.heads * heads_.head_dim;
-  const int keys = heads_.kv_heads * heads_.head_dim;
+  AttentionProblem shape = heads_;
+  if (style.head_dim > 0) shape.head_dim = style.head_dim;
+  if (style.kv_heads > 0) shape.kv_heads = style.kv_heads;
+  const int queries = shape.heads * shape.head_dim;
+  const int keys = shape.kv_heads * shape.head_dim;
   const int inputs = input.size();
   std::vector<Part> parts = {read_part({name + ".q_proj", style.gated ? 2 * queries : queries, inputs}, style.qkv_bias),
-                             read_part({name + ".k_proj", keys, inputs}, style.qkv_bias),
-                             read_part({name + ".v_proj", keys, inputs}, style.qkv_bias)};
-  std::vector<Run> runs = {{kUnit, heads_.head_dim}, {kGroup, heads_.head_dim}, {kGroup, heads_.head_dim}};
+                             read_part({name + ".k_proj", keys, inputs}, style.qkv_bias)};
+  if (!style.values_of_keys) parts.push_back(read_part({name + ".v_proj", keys, inputs}, style.qkv_bias));
+  std::vector<Run> runs = {{kUnit, shape.head_dim}, {kGroup, shape.head_dim}, {kGroup, shape.head_dim}};
 
-  AttentionLayer attention{heads_, 1 / std::sqrt(static_cast<float>(heads_.head_dim)), rope_.rope};
+  AttentionLayer attention{shape, style.score_scale.value_or(1 / std::sqrt(static_cast<float>(shape.head_dim))),
+                           style.rope.value_or(rope_.rope)};
   attention.problem.window = style.window;
   attention.problem.index = style.index;
   attention.kv_kind = program_.kv_kind(style.window);
   read_kv_format(name, attention);
   if (style.head_norms) {
-    attention.query_norm = read_norm(name + ".q_norm", heads_.head_dim);
-    attention.key_norm = read_norm(name + ".k_norm", heads_.head_dim);
+    attention.query_norm = read_norm(name + ".q_norm", shape.head_dim);
+    attention.key_norm = read_norm(name + ".k_norm", shape.head_dim);
   }
-  if (style.sinks) attention.sinks = checkpoint_.vector(name + ".sinks", heads_.heads, 0);
+  if (style.sinks) attention.sinks = checkpoint_.vector(name + ".sinks", shape.heads, 0);
   if (const int dim = style.index.dim; dim > 0) {
     if (dim < 2 * std::ssize(rope_.rope.frequencies)) {
       fail("{}: index heads of {} channels are narrower than RoPE's {}", name, dim, 2 * rope_.rope.frequencies.size());
     }
     const std::string index = name + (checkpoint_.stores(name + ".indexer") ? ".indexer." : ".index_");
-    parts.push_back(read_part({index + "q_proj", heads_.kv_heads * dim, hidden}, false));
+    parts.push_back(read_part({index + "q_proj", shape.kv_heads * dim, hidden}, false));
     parts.push_back(read_part({index + "k_proj", dim, hidden}, false));
     runs.insert(runs.end(), {{kGroup, dim}, {kOnce, dim}});
     attention.index_query_norm = read_norm(index + "q_norm", dim);
@@ -47,19 +53,58 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
 
   const Range attended = {0, static_cast<int>(runs.size())};
   if (style.gated) {
-    const std::vector<Part> halves = parts.front().deinterleave({heads_.head_dim, heads_.head_dim});
+    const std::vector<Part> halves = parts.front().deinterleave({shape.head_dim, shape.head_dim});
     parts.front() = halves.front();
     parts.push_back(halves.back());
     runs.push_back(runs.front());
   }
 
-  const int axis = program_.add_axis({ShardAxis::Kind::kHeads, heads_.heads, heads_.kv_heads});
-  const View qkv = program_.add(GemmOp(std::move(parts)), {input}, program_.add_sharded("qkv", axis, runs), name);
+  const int axis = program_.add_axis({ShardAxis::Kind::kHeads, shape.heads, shape.kv_heads});
+  const View qkv = program_.add_sharded("qkv", axis, runs);
+  program_.add(GemmOp(std::move(parts)), {input}, style.values_of_keys ? program_.runs_of(qkv, {0, 2}) : qkv, name);
+  if (style.value_norm) {
+    const View values = program_.runs_of(qkv, {2, 3});
+    add_norm(name + ".v_norm", {std::vector<float>(shape.head_dim, 1), epsilon_},
+             style.values_of_keys ? program_.runs_of(qkv, {1, 2}) : values, values);
+  }
+  if (style.lends_to != nullptr) *style.lends_to = lend_kv(name, qkv, attention);
   const View heads = program_.add(AttentionOp(std::move(attention)), {program_.runs_of(qkv, attended)},
-                                  program_.add_sharded("heads", axis, {{kUnit, heads_.head_dim}}), name);
+                                  program_.add_sharded("heads", axis, {{kUnit, shape.head_dim}}), name);
   if (style.gated)
     program_.add(SigmoidGateOp(), {heads, program_.runs_of(qkv, {attended.end, attended.end + 1})}, heads, name);
   return project(read_part({name + ".o_proj", hidden, queries}, style.output_bias), heads);
+}
+
+// Each layer that runs on this one's kernel has a query norm of its own, so that is taken out of the kernel.
+SharedKv Decoder::lend_kv(const std::string& module, const View& qkv, AttentionLayer& attention) {
+  const View queries = program_.runs_of(qkv, {0, 1});
+  if (auto norm = std::exchange(attention.query_norm, std::nullopt))
+    add_norm(module + ".q_norm", std::move(*norm), queries, queries);
+  const Run heads = {Run::Per::kGroup, attention.problem.head_dim};
+  const View kept = program_.add_sharded("shared keys and values", program_.value_of(qkv).axis, {heads, heads});
+  return {module, attention, program_.add(CopyOp(), {program_.runs_of(qkv, {1, 3})}, kept, module)};
+}
+
+// The other layer's kernel runs again, with these queries. It writes the step's keys and values into its cache a second
+// time, which changes nothing there, and so no back end need know that a cache is shared.
+View Decoder::attention_over(const SharedKv& shared, int layer, const AttentionStyle& style, const View& input) {
+  using enum Run::Per;
+  const std::string name = name_in(layer, "self_attn");
+  for (const char* unused : {".k_proj", ".v_proj", ".k_norm"})
+    checkpoint_.leave_unread(name + unused, "their layers share the KV of earlier ones");
+  const int size = shared.attention.problem.head_dim;
+  const int axis = program_.value_of(shared.keys_and_values).axis;
+  const View qkv = program_.add_sharded("qkv", axis, {{kUnit, size}, {kGroup, size}, {kGroup, size}});
+  const View queries = program_.runs_of(qkv, {0, 1});
+  program_.add(GemmOp({read_part({name + ".q_proj", queries.size(), input.size()}, style.qkv_bias)}), {input}, queries,
+               name);
+  if (style.head_norms) add_norm(name + ".q_norm", read_norm(name + ".q_norm", size), queries, queries);
+  program_.add(CopyOp(), {shared.keys_and_values}, program_.runs_of(qkv, {1, 3}), name);
+  AttentionOp attention(shared.attention);
+  attention.shares_with = shared.module;
+  const View heads =
+      program_.add(std::move(attention), {qkv}, program_.add_sharded("heads", axis, {{kUnit, size}}), name);
+  return project(read_part({name + ".o_proj", stack_->hidden_size, queries.size()}, style.output_bias), heads);
 }
 
 }  // namespace nybble

@@ -7,6 +7,7 @@
 #include "ops/device_ops.h"
 #include "ops/gather_rows/gather_rows.h"
 #include "ops/rms_norm/rms_norm.h"
+#include "ops/soft_cap/soft_cap.h"
 
 namespace nybble {
 namespace {
@@ -16,9 +17,10 @@ std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
   const std::string& wrapper = style.wrapper;
   if (wrapper.empty()) return style.bare ? "" : "model.";
   constexpr std::string_view kNorm = "norm";
+  const std::string published = style.body.empty() ? wrapper + ".model." : style.body;
   const std::string norm =
-      checkpoint.first_stored({style.body.empty() ? wrapper + ".model.norm" : style.body + "norm",
-                               wrapper + ".model.language_model.norm", "model.language_model.norm", "model.norm"});
+      checkpoint.first_stored({published + "norm", wrapper + ".model.norm", wrapper + ".model.language_model.norm",
+                               "model.language_model.norm", "model.norm"});
   return norm.substr(0, norm.size() - kNorm.size());
 }
 
@@ -44,7 +46,9 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
   if (heads_.heads % heads_.kv_heads != 0) config()["num_key_value_heads"].reject("must divide num_attention_heads");
   heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
                               style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
-  rope_ = read_rope(text_config(checkpoint_.config()), defaults_, heads_.head_dim);
+  rope_ = style.rope_by_layer_type
+              ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true, heads_.head_dim)
+              : read_rope(text_config(checkpoint_.config()), defaults_, heads_.head_dim);
   stack_->residual = program_.add_value("residual", ValueType::kFloat32, stack_->hidden_size);
   if (!style.bare) {
     embedding_node_ = program_.nodes.size();
@@ -85,6 +89,12 @@ void Decoder::require_full_attention(const std::vector<std::string>& other_types
   }
 }
 
+Rope Decoder::rope_of(bool slides, int head_dim) {
+  RopeConfig own = read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, slides, head_dim);
+  if (stack_ == &program_.main) program_.max_context = std::max(program_.max_context, own.max_context);
+  return std::move(own.rope);
+}
+
 std::string Decoder::name_in(int layer, std::string_view module) const {
   // EAGLE's own code gives its one layer no number.
   if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
@@ -115,8 +125,9 @@ int Decoder::mtp_layers() const {
 }
 
 void Decoder::leave_unread_what_is_not_text() {
-  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower", "mm_projector",
-                                  "multi_modal_projector", "patch_merge_mlp", "talker",      "token2wav"};
+  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower",    "mm_projector",
+                                  "multi_modal_projector", "patch_merge_mlp", "talker",         "token2wav",
+                                  "embed_vision",          "embed_audio",     "vision_embedder"};
   constexpr std::array kParents = {"", "model.", "thinker.", "thinker.model."};
   for (const char* parent : kParents) {
     for (const char* tower : kTowers) {
@@ -175,7 +186,8 @@ std::shared_ptr<const Op> Decoder::make_embedding(const Module& table, bool has_
   return embedding;
 }
 
-View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table) {
+View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
+                       std::optional<float> logit_cap) {
   const auto of_outputs = [&](const char* name, ValueType type, int columns) {
     return program_.add_value({name, type, columns, 1, true});
   };
@@ -187,11 +199,12 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
   program_.add(GatherRowsOp(), {residual()}, sampled, module);
   add_norm(norm_module, norm, sampled, input);
   project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
+  if (logit_cap) program_.add(SoftCapOp(*logit_cap), {stack_->logits}, stack_->logits, module);
   program_.add(SampleOp(), {}, stack_->logits, module);
   return sampled;
 }
 
-void Decoder::finish() {
+void Decoder::finish(std::optional<float> logit_cap) {
   const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
   const Module head{style_.wrapper.empty() || !style_.body.empty()
                         ? "lm_head"
@@ -208,7 +221,7 @@ void Decoder::finish() {
       head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
       false);
   add_head(head_, body_ + "norm", read_norm(body_ + "norm", stack_->hidden_size),
-           tied ? stack_->embedding.get() : nullptr);
+           tied ? stack_->embedding.get() : nullptr, logit_cap);
   leave_unread_what_is_not_text();
 }
 

@@ -29,6 +29,14 @@ struct DecoderStyle {
   bool bare = false;      // its modules have no parent
   ConfigRules rules;
   std::string body;  // how its published names start, where the wrapper is "model" and the head stands outside it
+  bool rope_by_layer_type = false;  // the family gives each layer's in its AttentionStyle
+};
+
+// What a layer without keys and values of its own needs of the layer that has them.
+struct SharedKv {
+  std::string module;
+  AttentionLayer attention;
+  View keys_and_values;  // of the step's rows, before the keys' norm and RoPE
 };
 
 struct AttentionStyle {
@@ -39,6 +47,14 @@ struct AttentionStyle {
   int window = 0;
   BlockIndex index;
   bool gated = false;  // q_proj has each head's query and then a gate, whose sigmoid multiplies the head's output
+  // In place of the config's, where layers differ.
+  int head_dim = 0;
+  int kv_heads = 0;
+  std::optional<Rope> rope;
+  std::optional<float> score_scale;
+  bool value_norm = false;       // by head, with no weights
+  bool values_of_keys = false;   // there is no v_proj, and values are the norm of k_proj's output
+  SharedKv* lends_to = nullptr;  // filled in for later layers, which attend over this one's keys and values
 };
 
 // How a delta net stores its projections.
@@ -93,8 +109,8 @@ class Decoder {
   void add_mla(int layer);
   void add_mlp(int layer, int width, const MlpStyle& style);
   void add_moe(int layer, const MoeStyle& style);
-  // Adds the embedding table, the final norm, the head and the sampler.
-  void finish();
+  // Adds the embedding table, the final norm, the head and the sampler. With a cap, logits are soft-capped at it.
+  void finish(std::optional<float> logit_cap = std::nullopt);
 
   // The parts of blocks. Their inputs are of the activation type, and what they return is fp32.
   Program& program() const { return program_; }
@@ -105,11 +121,25 @@ class Decoder {
   // A new value of the activation type.
   View normed(const View& input, const std::string& module);
   View attention(int layer, const AttentionStyle& style, const View& input);
+  View attention_over(const SharedKv& shared, int layer, const AttentionStyle& style, const View& input);
   View delta_net(int layer, DeltaNetLayout layout, const View& input);
   View mlp(const std::string& name, int width, const MlpStyle& style, const View& input);
   void add_to_residual(const View& term);
   RmsNorm read_norm(const std::string& module, int size);
   Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
+
+  // Gemma's blocks. The first adds the norm of a term to the residual stream, and then multiplies the stream.
+  void add_normed_to_residual(const View& term, const std::string& module, float factor = 1);
+  // Adds the norm of the routed experts' sum to that of `dense`, in place.
+  void add_experts_beside(const View& dense, int layer, const MoeStyle& style);
+  // Before the first layer: `width` more inputs for each layer, side by side, from a table with so many rows.
+  View per_layer_inputs(int width, int table_rows);
+  // A layer's share of those, gated by the residual stream and projected to its size.
+  View per_layer_term(int layer, const View& inputs, const Gating& gating);
+  // A layer's factor for the residual stream.
+  float read_scalar(const std::string& tensor) { return checkpoint_.vector(tensor, 1, 1).front(); }
+  // That of one kind of layer, with DecoderStyle::rope_by_layer_type.
+  Rope rope_of(bool slides, int head_dim);
 
   // After finish(), if the blueprint asks: DeepSeek's layer after the last, whose blocks `add_layer(layer)` adds.
   void add_mtp(FunctionRef<void(int)> add_layer);
@@ -121,8 +151,10 @@ class Decoder {
 
  private:
   void read_kv_format(const std::string& module, AttentionLayer& attention);
+  SharedKv lend_kv(const std::string& module, const View& qkv, AttentionLayer& attention);
   Part with_bias(const Module& module, ModuleWeights weights, bool biased);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
+  std::vector<MlpParts> read_experts(const std::string& name, const MoeStyle& style);
   // A GEMM of its own module, into a new fp32 value.
   View project(Part part, const View& input);
   // The same into `output`, with each rank making some of its columns.
@@ -131,7 +163,8 @@ class Decoder {
   // Without weights it is the head's.
   std::shared_ptr<const Op> make_embedding(const Module& table, bool has_weights);
   // Ends the stack, and returns the sampled rows of its residual stream.
-  View add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table);
+  View add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
+                std::optional<float> logit_cap = std::nullopt);
   View tap_features(const std::vector<int>& layers);
   View join_with_token(const std::string& token_norm, const std::string& state_norm);
   void carry_state(const View& sampled, const std::optional<RmsNorm>& norm);

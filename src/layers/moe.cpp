@@ -37,7 +37,7 @@ void add_moe(Program& program, const std::string& module, const MoeParts& parts,
     program.add(std::move(op), std::move(inputs), output, module);
     program.nodes.back().is_of_experts = true;
   };
-  add(GemmOp(std::move(scorers), GemmRole::kRouter), {input}, logits);
+  add(GemmOp(std::move(scorers), GemmRole::kRouter), {parts.router_input.value_or(input)}, logits);
   add(RouteOp(routing), {logits.slice({0, routing.experts})}, routes);
   add(GemmOp(std::move(gate_up), routing), {input, routes}, both);
   add(GateOp(parts.gating), {both}, gated);
@@ -54,8 +54,23 @@ void add_moe(Program& program, const std::string& module, const MoeParts& parts,
 RoutingRule Decoder::read_routing() const {
   const int experts = read_size(config()["n_routed_experts"] | config()["num_experts"] | config()["num_local_experts"],
                                 0, kMostExperts);
-  return {experts, read_size(config()["num_experts_per_tok"] | config()["experts_per_token"], 0,
-                             std::min(experts, kMostChoices))};
+  return {experts,
+          read_size(config()["num_experts_per_tok"] | config()["experts_per_token"] | config()["top_k_experts"], 0,
+                    std::min(experts, kMostChoices))};
+}
+
+std::vector<MlpParts> Decoder::read_experts(const std::string& name, const MoeStyle& style) {
+  const int hidden = stack_->hidden_size;
+  const int count = style.routing.experts;
+  for (const Module& stacked :
+       {Module{"gate_up_proj", 2 * style.width, hidden}, Module{"down_proj", hidden, style.width}}) {
+    checkpoint_.unstack({name, count, stacked, style.mlp.biased, style.mlp.interleaved});
+  }
+  std::vector<MlpParts> experts;
+  experts.reserve(count);
+  for (int expert = 0; expert < count; ++expert)
+    experts.push_back(read_mlp(fmt::format("{}.{}", name, expert), style.width, style.mlp));
+  return experts;
 }
 
 void Decoder::add_moe(int layer, const MoeStyle& style) {
@@ -72,13 +87,7 @@ void Decoder::add_moe(int layer, const MoeStyle& style) {
         checkpoint_.first_stored({router.name + ".e_score_correction_bias", name + ".e_score_correction_bias"});
     parts.routing.choice_bias = checkpoint_.vector(bias, experts, 0);
   }
-  for (const Module& stacked :
-       {Module{"gate_up_proj", 2 * style.width, hidden}, Module{"down_proj", hidden, style.width}}) {
-    checkpoint_.unstack({name + ".experts", experts, stacked, style.mlp.biased, style.mlp.interleaved});
-  }
-  for (int expert = 0; expert < experts; ++expert) {
-    parts.experts.push_back(read_mlp(fmt::format("{}.experts.{}", name, expert), style.width, style.mlp));
-  }
+  parts.experts = read_experts(name + ".experts", style);
   if (style.shared_width > 0) {
     const std::string shared = name + (style.gates_shared ? ".shared_expert" : ".shared_experts");
     parts.shared = read_mlp(shared, style.shared_width, style.mlp);

@@ -12,8 +12,9 @@ struct MoeParts {
   Routing routing;
   Gating gating;
   std::vector<MlpParts> experts;
-  std::optional<MlpParts> shared;   // every token goes through it
-  std::optional<Part> shared_gate;  // one output, whose sigmoid is the shared expert's weight; without it that is 1
+  std::optional<MlpParts> shared;    // every token goes through it
+  std::optional<Part> shared_gate;   // one output, whose sigmoid is the shared expert's weight; without it that is 1
+  std::optional<View> router_input;  // if that is not the experts'
 };
 
 // Adds its result to the fp32 `sum`.

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/function_ref.h"
 #include "checkpoint/config.h"
 #include "layers/config_check.h"
 
@@ -66,16 +67,9 @@ void check_rope_keys(const Setting& scaling) {
   refuse_unknown_model_keys(scaling, {"rope_type", "rope_theta", "partial_rotary_factor"});
 }
 
-}  // namespace
-
-RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim) {
-  const Setting scaling = config["rope_scaling"].entries().empty()
-                              ? config["rope_parameters"] | defaults["rope_parameters"]
-                              : config["rope_scaling"];
-  check_rope_keys(scaling);
-  const auto parameter = [&](const char* key) {
-    return scaling[key] | config[key] | config["rope_parameters"][key] | defaults[key];
-  };
+// `parameter` finds one that may also stand outside `scaling`.
+RopeConfig make_rope(const Setting& scaling, FunctionRef<Setting(const char*)> parameter, const Setting& config,
+                     const Setting& defaults, int head_dim) {
   const float theta = read_positive(parameter("rope_theta"), 10000);
   const float share = read_positive(parameter("partial_rotary_factor"), 1);
   if (share > 1) parameter("partial_rotary_factor").reject("must be at most 1");
@@ -111,6 +105,67 @@ RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_di
     result.score_factor = magnitude * magnitude;
   }
   return result;
+}
+
+// Pairs are those of the whole head, and so are their frequencies, but only a share of the pairs turns.
+RopeConfig make_proportional_rope(const Setting& scaling, FunctionRef<Setting(const char*)> parameter,
+                                  const Setting& config, const Setting& defaults, int head_dim) {
+  const Setting share = parameter("partial_rotary_factor");
+  if (read_positive(share, 1) > 1) share.reject("must be at most 1");
+  const auto theta_alone = [&](std::string_view key) {
+    return key == "rope_theta" ? parameter("rope_theta") : Setting();
+  };
+  RopeConfig result = make_rope({}, theta_alone, config, defaults, head_dim);
+  const auto turning = static_cast<size_t>(share.value_or(1.0) * head_dim / 2);
+  const float factor = read_positive(scaling["factor"], 1);
+  for (size_t i = 0; i < result.rope.frequencies.size(); ++i)
+    result.rope.frequencies[i] = i < turning ? result.rope.frequencies[i] / factor : 0;
+  return result;
+}
+
+}  // namespace
+
+RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim) {
+  const Setting scaling = config["rope_scaling"].entries().empty()
+                              ? config["rope_parameters"] | defaults["rope_parameters"]
+                              : config["rope_scaling"];
+  check_rope_keys(scaling);
+  const auto parameter = [&](const char* key) {
+    return scaling[key] | config[key] | config["rope_parameters"][key] | defaults[key];
+  };
+  return make_rope(scaling, parameter, config, defaults, head_dim);
+}
+
+RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, int head_dim) {
+  const char* type = slides ? "sliding_attention" : "full_attention";
+  const Setting older = config["rope_scaling"];
+  const bool is_renamed = older["full_attention"] || older["sliding_attention"];
+  const Setting by_type = is_renamed ? older : config["rope_parameters"];
+  for (const auto& [key, value] : by_type.entries()) {
+    if (key != "sliding_attention" && key != "full_attention")
+      value.reject("must stand inside full_attention or sliding_attention, since this family has a RoPE for each");
+  }
+  const Setting usual = defaults["rope_parameters"][type];
+  Setting scaling = by_type[type];
+  check_rope_keys(scaling);
+  // A default theta yields to one that stands outside.
+  const Setting theta =
+      scaling["rope_theta"] | config[slides ? "rope_local_base_freq" : "rope_theta"] | usual["rope_theta"];
+  scaling = scaling | usual;
+  const bool is_scaled = !slides && !is_renamed && !older.entries().empty();
+  if (is_scaled) {
+    check_rope_keys(older);
+    scaling = older["type"] ? older : older.over(scaling);
+  }
+  const auto parameter = [&](const char* key) {
+    return std::string_view(key) == "rope_theta" ? (is_scaled ? older[key] | theta : theta)
+                                                 : scaling[key] | config[key];
+  };
+  if ((scaling["rope_type"] | scaling["type"]).keyword() == "proportional")
+    return make_proportional_rope(scaling, parameter, config, defaults, head_dim);
+  if (parameter("partial_rotary_factor").value_or(1.0) != 1)
+    parameter("partial_rotary_factor").reject("must be 1 in this family, unless rope_type is proportional");
+  return make_rope(scaling, parameter, config, defaults, head_dim);
 }
 
 }  // namespace nybble

@@ -13,5 +13,8 @@ struct RopeConfig {
 
 // Plain, linear, llama3 or YaRN, as transformers 4 or 5 spells it. `defaults` are the family's.
 RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim);
+// Gemma's, whose rope_parameters have an object for each layer type, and may be proportional. In its older spelling,
+// rope_theta and rope_scaling are those of full attention, and rope_local_base_freq is the theta of sliding attention.
+RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, int head_dim);
 
 }  // namespace nybble

@@ -1,3 +1,3 @@
 nybble_layer(models
-  SOURCES deepseek.cpp eagle.cpp families.cpp gpt_oss.cpp llama.cpp minimax.cpp qwen.cpp qwen3_5.cpp
+  SOURCES deepseek.cpp eagle.cpp families.cpp gemma.cpp gpt_oss.cpp llama.cpp minimax.cpp qwen.cpp qwen3_5.cpp
   USES nybble_layers)

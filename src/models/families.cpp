@@ -32,6 +32,9 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek_v3},
     {"KimiK25ForConditionalGeneration", "kimi_k25", describe_kimi_k25},
     {"MiniMaxM3SparseForConditionalGeneration", "minimax_m3_vl", describe_minimax_m3},
+    {"Gemma3ForConditionalGeneration", "gemma3", describe_gemma3},
+    {"Gemma4ForConditionalGeneration", "gemma4", describe_gemma4},
+    {"Gemma4UnifiedForConditionalGeneration", "gemma4_unified", describe_gemma4_unified},
 });
 
 // The same families, as other classes and releases call them.
@@ -44,6 +47,9 @@ constexpr auto kOtherNames = std::to_array<Family>({
     {"Kimi_K25ForConditionalGeneration", "kimi_k25", describe_kimi_k25},
     {"MiniMaxM3SparseForCausalLM", "minimax_m3", describe_minimax_m3},
     {"MiniMaxM3VLForCausalLM", "minimax_m3_vl_text", describe_minimax_m3},
+    {"Gemma3ForCausalLM", "gemma3_text", describe_gemma3},
+    {"Gemma4ForCausalLM", "gemma4_text", describe_gemma4},
+    {"Gemma4UnifiedForCausalLM", "gemma4_unified_text", describe_gemma4_unified},
 });
 
 // The architecture decides where there is one: a classifier shares its model type with the language model.

@@ -3,6 +3,8 @@
 // The ops that each back end implements itself, beside those of gemm.h: attention over paged KV, routing, sampling, and
 // what moves values between ranks or devices. compile/ adds the last three.
 
+#include <string>
+
 #include "ops/attention.h"
 #include "ops/op.h"
 #include "ops/routing.h"
@@ -25,6 +27,8 @@ struct AttentionOp : Op {
   }
 
   AttentionLayer layer;
+  // The module of an earlier node with the same layer and the same keys and values, whose kernel and cache run it too.
+  std::string shares_with;
 };
 
 // From fp32 logits to routes. A back end holds one set of routes, so their readers must come before the next RouteOp.

@@ -22,6 +22,20 @@ std::vector<Part> keep_outputs(const std::vector<Part>& parts, const std::vector
   return kept;
 }
 
+// Every kernel applies a matrix's outer scale to its fp32 sums, whatever the format.
+class ScaledWeights : public WeightSource {
+ public:
+  ScaledWeights(std::shared_ptr<const WeightSource> whole, float factor)
+      : WeightSource(whole->format(), whole->rows(), whole->columns()), whole_(std::move(whole)), factor_(factor) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override { whole_->read(rows, columns, panel); }
+  float outer_scale() const override { return whole_->outer_scale() * factor_; }
+
+ private:
+  std::shared_ptr<const WeightSource> whole_;
+  float factor_;
+};
+
 }  // namespace
 
 Part Part::select(const std::vector<int>& rows) const {
@@ -48,6 +62,10 @@ std::vector<Part> Part::deinterleave(const std::vector<int>& sizes) const {
   parts.reserve(rows.size());
   for (const std::vector<int>& own : rows) parts.push_back(select(own));
   return parts;
+}
+
+Part Part::times(float factor) const {
+  return {module, scheme, {std::make_shared<ScaledWeights>(values.weights, factor)}};
 }
 
 Part Part::with_columns(Range columns) const {

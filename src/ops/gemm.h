@@ -25,6 +25,8 @@ struct Part {
   Part with_rows(Range rows) const;
   // A part for each size, where the rows are a run of each size in turn, again and again.
   std::vector<Part> deinterleave(const std::vector<int>& sizes) const;
+  // With its weights multiplied, exactly. It must have no bias.
+  Part times(float factor) const;
   // A term of the product, cut where cut_unit() allows. The one that starts at 0 keeps the bias.
   Part with_columns(Range columns) const;
 };

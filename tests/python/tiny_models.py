@@ -154,7 +154,7 @@ def from_config(kind, config, embedding_size=1):
         elif "norm" in key:
             adds_one = kind.__name__.startswith(("MiniMax", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
             tensor.normal_(0 if adds_one else 1, 0.2)
-        elif tensor.ndim == 1 or key.endswith("bias"):
+        elif tensor.ndim <= 1 or key.endswith("bias"):
             tensor.normal_(0, 1 if key.endswith("sinks") else 0.1)
         else:
             tensor.normal_(0, embedding_size if "embed" in key else tensor.shape[-1] ** -0.5)

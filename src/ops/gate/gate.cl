@@ -9,7 +9,7 @@ PORTABLE_KERNEL(gate) {
   const int column = BLOCK_Y * THREADS + THREAD;
   if (column < OUTPUT.columns) {
     float x = load(INPUT(0), row, column);
-    float up = load(INPUT(0), row, OUTPUT.columns + column);
+    float up = args.inputs > 1 ? load(INPUT(1), row, column) : load(INPUT(0), row, OUTPUT.columns + column);
     // Both comparisons keep NaN.
     x = x > limit ? limit : x;
     up = up < -limit ? -limit : (up > limit ? limit : up);

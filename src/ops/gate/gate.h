@@ -1,7 +1,7 @@
 #pragma once
 
-// The activation of a gated MLP: output = Gating(gate, up), where the input is gate and up side by side. It is fused
-// into the GEMM before it, unless gate and up are stored in different schemes.
+// The activation of a gated MLP: output = Gating(gate, up), where the input is gate and up side by side, or up is a
+// second input. With one input it is fused into the GEMM before it, unless gate and up are stored in different schemes.
 
 #include "ops/linear.h"
 #include "ops/portable_op.h"

@@ -25,23 +25,24 @@ void RmsNormOp::reference(const OpCall& call, const OpHost& host) const {
       for (int i = 0; i < size(); ++i) {
         double value = from[i] * inverse * norm.weight[i];
         if (gates != nullptr) value *= gates[i] / (1 + std::exp(-double{gates[i]}));
-        to[i] = static_cast<float>(adds ? to[i] + value : value);
+        to[i] = static_cast<float>(adds ? (to[i] + value) * sum_factor : value);
       }
     }
   });
 }
 
 PortableLaunch RmsNormOp::launch(const OpCall& call, int /*sequences*/) const {
-  return {{call.rows, call.output.columns / size(), 1}, {size(), adds ? 1 : 0}, {norm.epsilon}};
+  return {{call.rows, call.output.columns / size(), 1}, {size(), adds ? 1 : 0}, {norm.epsilon, sum_factor}};
 }
 
 std::vector<OpProblem> rms_norm_examples() {
   const auto op = [](int size, bool adds) {
     RmsNorm norm{std::vector<float>(size), 0.1F};
     for (int i = 0; i < size; ++i) norm.weight[i] = 1 + std::sin(static_cast<float>(i));
-    return std::make_shared<RmsNormOp>(std::move(norm), adds);
+    return std::make_shared<RmsNormOp>(std::move(norm), adds, 0.3F);
   };
   return {{op(2301, false), {{2301, true}}, {2301, false}},
+          {op(5376, true), {{5376, true}}, {5376, true}},
           {op(301, true), {{301, false}}, {301, true}},
           {op(21, false), {{63, false}, {63, false}}, {63, false}}};
 }

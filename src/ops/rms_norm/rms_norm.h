@@ -10,8 +10,9 @@
 namespace nybble {
 
 struct RmsNormOp : PortableOp {
-  // With `adds`, the result is added to the output.
-  explicit RmsNormOp(RmsNorm own, bool own_adds = false) : norm(std::move(own)), adds(own_adds) {}
+  // With `adds`, the result is added to the output, and that sum is multiplied by `sum_factor`.
+  explicit RmsNormOp(RmsNorm own, bool own_adds = false, float own_sum_factor = 1)
+      : norm(std::move(own)), adds(own_adds), sum_factor(own_sum_factor) {}
 
   std::string_view name() const override { return "rms_norm"; }
   bool accumulates() const override { return adds; }
@@ -25,6 +26,7 @@ struct RmsNormOp : PortableOp {
 
   RmsNorm norm;
   bool adds;
+  float sum_factor;
 };
 
 // 1 / sqrt(mean(x^2) + epsilon), which the emulated GEMM and attention share.
