@@ -6,11 +6,12 @@
 #include "tokenizer/small_tokenizer.h"
 
 void nybble::fuzz::run(std::string_view input) {
-  static const Tokenizer kTokenizer = test::with_tokens(
-      {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>", "<|return|>",
-       "<|python_tag|>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>",
-       "<|tool_call_argument_begin|>", "<|tool_call_end|>"},
-      {"<think>", "</think>", "<mm:think>", "</mm:think>", "<tool_call>", "</tool_call>", "]<]minimax[>["});
+  static const Tokenizer kTokenizer =
+      test::with_tokens({"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>",
+                         "<|return|>", "<|python_tag|>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>",
+                         "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"},
+                        {"<think>", "</think>", "<mm:think>", "</mm:think>", "<tool_call>", "</tool_call>",
+                         "]<]minimax[>[", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>"});
   static const auto kTools = std::make_shared<const Json>(Json::parse(R"([{"type": "function", "function": {"name": "f",
       "parameters": {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "null"]}, "b": {"type": "boolean"},
                      "l": {"type": "array", "items": {"$ref": "#"}}, "o": {"anyOf": [{"type": "object"}]}}}}}])"));
@@ -18,10 +19,10 @@ void nybble::fuzz::run(std::string_view input) {
   const auto choice = static_cast<uint8_t>(input.front());
   ReplySplitter splitter(
       kTokenizer,
-      ReplyOptions{.syntax = {static_cast<ReasoningSyntax>(choice / 7 % 3), static_cast<ToolSyntax>(choice % 7)},
+      ReplyOptions{.syntax = {static_cast<ReasoningSyntax>(choice / 8 % 4), static_cast<ToolSyntax>(choice % 8)},
                    .stop_strings = {"STOP"},
                    .tools = kTools,
-                   .forced_calls = choice >= 210},
+                   .forced_calls = choice >= 224},
       {});
   int calls = 0;
   const auto check = [&](const ReplyText& text) {

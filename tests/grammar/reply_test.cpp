@@ -46,6 +46,38 @@ TEST(Reply, ThinkTags) {
   check(spec_of(kJsonObject), {"{}", "^<think>"});
 }
 
+TEST(Reply, ThoughtChannel) {
+  const ConstraintSpec spec = spec_of(kJsonObject, {ReasoningSyntax::kGemma});
+  check(spec, {"{}", "<|channel>thought\nx\n<channel|>{}", "^x", "<|channel>^x", "<|channel>thought\n^</s>",
+               "<|channel>thought\n<channel|>^x", "{^<|channel>"});
+  check(spec, {"{}", "^<|channel>"}, "<s><|channel>thought\n<channel|>");
+  check(spec, {"x<channel|>{}", "{}^</s>"}, "<s><|channel>thought\n");
+  check(spec, {"^x"}, "<|channel>thought\n<s>");
+}
+
+TEST(Reply, BudgetOfTheThoughtChannel) {
+  const Tokenizer& tokenizer = marked_tokenizer();
+  // A model that would write these tokens, where it may.
+  const auto reply = [&](std::string_view prompt, int budget, std::string_view wanted) {
+    const auto constraint =
+        ConstraintCompiler(tokenizer, kLogits)
+            .limit_thinking(ReasoningSyntax::kGemma, tokenizer.encode(prompt, false), budget, nullptr);
+    std::string text;
+    for (int32_t token : tokenizer.encode(wanted, false)) {
+      std::vector<uint32_t> mask(kLogits / 32);
+      if (constraint->fill_mask(mask)) {
+        for (token = 0; ((mask[token / 32] >> (token % 32)) & 1) == 0;) ++token;
+      }
+      constraint->accept(token);
+      text += tokenizer.token_bytes(token);
+    }
+    return text;
+  };
+  EXPECT_EQ(reply("<s>", 2, "<|channel>thought\n12345"), "<|channel>thought\n12<channel|>45");
+  EXPECT_EQ(reply("<|channel>thought\n", 1, "123"), "1<channel|>3");
+  EXPECT_EQ(reply("<channel|>", 0, "x<|channel>........12"), "x<|channel>thought\n<channel|>2");
+}
+
 TEST(Reply, Harmony) {
   const ConstraintSpec spec = spec_of(kJsonObject, {ReasoningSyntax::kHarmony});
   const std::string analysis = "<|channel|>analysis<|message|>x";

@@ -17,8 +17,9 @@ inline const Tokenizer& marked_tokenizer() {
   static const Tokenizer kTokenizer = [] {
     nlohmann::json document = small_document();
     auto& added = document["added_tokens"];
-    for (const char* token : {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>",
-                              "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"}) {
+    for (const char* token :
+         {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>", "<|tool_call_begin|>",
+          "<|tool_call_argument_begin|>", "<|tool_call_end|>", "<|channel>", "<channel|>"}) {
       added.push_back({{"content", token}, {"special", true}});
     }
     for (const char* token : {"</think>", "<mm:think>", "</mm:think>", "<tool_call>", "</tool_call>"}) {

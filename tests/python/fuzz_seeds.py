@@ -90,9 +90,10 @@ def replies():
         b"<tool_call><function=f><parameter=n>\n1\n</parameter><parameter=s>a</parameter></function></tool_call>",
         b"\x88\x8afunctions.f:0\x8b{}\x8c\x89",
         b"\x87" + call + b"; [" + call + b"]",
+        b"\x94thought\nHm.\x95\x96call:f{s:\x98a\x98,l:[{n:1}]}\x97",
         mark.join([b"", b"<tool_call>", b'<invoke name="f">', b"<l>", b"<item>1", b"</item>", b"</l>", b"</invoke>"]),
     ]
-    return [bytes([choice]) + text for choice in [*range(21), 210] for text in texts]
+    return [bytes([choice]) + text for choice in [*range(32), 224] for text in texts]
 
 
 def requests():

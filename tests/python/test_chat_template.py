@@ -37,6 +37,7 @@ SUPPORTED = [
     "MiniMax-M1",
     "MiniMax-M2",
     "MiniMax-M3",
+    "google-gemma-4-31B-it",
 ]
 
 

@@ -153,3 +153,30 @@ def test_templates_and_their_variables(nybble, tmp_path):
             prompt_of(server, chat_template_kwargs={"b": 3}, messages=[{"role": "developer", "content": ""}])
             == "1 3 system"
         )
+
+
+def test_gemma_4_needs_no_flag(nybble, tmp_path):
+    thought = ["<|channel>", "thought", "\n", "Hmm.", "Well.", "<channel|>"]
+    call = ["<|tool_call>", "call:get-time{zone:1,city:", '<|"|>', "Bern", '<|"|>', "}", "<tool_call|>"]
+    template = (published_models() / "templates/google-gemma-4-31B-it.jinja").read_text()
+    script = ["model\n", *thought, *call, "<|tool_response>", "Overrun."]
+    special = [token for token in script if "|" in token] + ["<|turn>", "<turn|>", "<tool_response|>"]
+    thinking = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": True}}
+    calls = [("get-time", {"zone": 1, "city": "Bern"})]
+    with Server(nybble, reciter(tmp_path, script, template, special)) as server:
+        assert reply(server, **thinking) == ("Hmm.Well.", "", calls, "tool_calls")
+        assert reply(server, **thinking, thinking_token_budget=1) == ("Hmm.", "", calls, "tool_calls")
+        assert reply(server, tools=TOOLS) == ("", "", calls, "tool_calls")
+        reasoning, answer, *_ = reply(server, **thinking, structured_outputs={"json": {"enum": [{"n": 1}]}})
+        assert (reasoning, json.loads(answer)) == ("Hmm.Well.", {"n": 1})
+
+        made = {"id": "1", "type": "function", "function": {"name": "get-time", "arguments": '{"zone":1}'}}
+        history = [
+            *RECITE["messages"],
+            {"role": "assistant", "content": None, "reasoning": "Ask.", "tool_calls": [made]},
+            {"role": "tool", "tool_call_id": "1", "content": "9"},
+        ]
+        assert prompt_of(server, messages=history, **thinking).endswith(
+            "<|channel>thought\nAsk.\n<channel|><|tool_call>call:get-time{zone:1}<tool_call|>"
+            '<|tool_response>response:get-time{value:<|"|>9<|"|>}<tool_response|>'
+        )

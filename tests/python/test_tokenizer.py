@@ -113,7 +113,7 @@ def test_size(real):
     assert real.facts["size"] == real.library.get_vocab_size()
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "deepseek-coder"])
+@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "qwen35", "llama-bpe", "deepseek-coder", "gemma-4"])
 def test_published_ids(programs, name):
     with start_driver(programs) as driver:
         pair = Pair(driver, vocabulary_folder(name))
@@ -131,6 +131,9 @@ def test_long_runs(real):
 
 def test_decoding_every_token(real):
     ids = list(range(real.facts["size"] + 10))
+    if real.library.model.byte_fallback:
+        # The library replaces a whole run of such bytes if a part is no UTF-8, which no stream can know in time.
+        ids = sorted({*ids} - {real.library.token_to_id(f"<0x{byte:X}>") for byte in range(0x80, 0x100)})
     for skip in (False, True):
         same = real.decode(ids, skip_special_tokens=skip) == real.library.decode(ids, skip_special_tokens=skip)
         assert same

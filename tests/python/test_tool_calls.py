@@ -45,6 +45,7 @@ def run(program, job):
         ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
         ("moonshotai-Kimi-K2", "gpt-2", "assistant<|im_middle|>", "<|im_end|>", 2),
         ("MiniMax-M3", "gpt-2", "]~b]ai\n", "[e~[", 2),
+        ("google-gemma-4-31B-it", "gemma-4", "<|turn>model\n", "<|tool_response>", 2),
     ],
 )
 def test_round_trip(programs, name, vocabulary, start, end, count):

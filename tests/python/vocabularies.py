@@ -103,6 +103,26 @@ def deepseek_coder() -> Tokenizer:
     return tokenizer
 
 
+def with_byte_fallback(tokens: list[str], merges: list[tuple[str, str]]) -> Tokenizer:
+    """As transformers builds Gemma's."""
+    from transformers import GemmaTokenizer
+
+    kind: Any = GemmaTokenizer
+    tokenizer: Tokenizer = kind({token: index for index, token in enumerate(tokens)}, merges).backend_tokenizer
+    return tokenizer
+
+
+def gemma4() -> Tokenizer:
+    fields = GGUFReader(published_models() / "ggml-vocab-gemma-4.gguf").fields
+    tokens, kinds, merges = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges"))
+    tokenizer = with_byte_fallback(tokens, [tuple(merge.split(" ")) for merge in merges])
+    marks = (TokenType.CONTROL, TokenType.USER_DEFINED)
+    added = [token for token, kind in zip(tokens, kinds, strict=True) if kind in marks]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in added])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    return tokenizer
+
+
 def o200k_file() -> Path:
     """OpenAI's vocabulary, alone in a folder and under the name that openai-harmony looks for."""
     target = CACHE / "o200k_base"
@@ -146,6 +166,7 @@ BUILDERS: dict[str, Callable[[], Tokenizer]] = {
     "llama-bpe": llama3,
     "deepseek-coder": deepseek_coder,
     "o200k": o200k,
+    "gemma-4": gemma4,
 }
 # Part of the cached folders' names: raise it when a builder changes.
 EDITION = 2
@@ -164,9 +185,12 @@ def vocabulary_folder(name: str) -> Path:
     return target
 
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
+
 def published_cases(name: str) -> list[tuple[str, list[int]]]:
     """Texts, with the ids that the model's own tokenizer gave them."""
     stem = published_models() / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{stem}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{stem}.out").read_text().splitlines()
     return [(text, [int(word) for word in line.split()]) for text, line in zip(texts, lines, strict=True)]

@@ -25,6 +25,7 @@ const std::map<ToolSyntax, Strings> kTags = {
     {kHermes, {"<tool_call>", "</tool_call>"}},
     {kQwen3Coder, {"<tool_call>", "</tool_call>"}},
     {kKimi, {kSection, kSectionEnd, "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"}},
+    {kGemma, {"<|tool_call>", "<tool_call|>", "<|\"|>", "<|channel>", "<channel|>"}},
     {kLlamaJson, {"<|python_tag|>"}},
     {kMiniMax, {kMarker, "<tool_call>", "</tool_call>"}}};
 
@@ -38,7 +39,8 @@ constexpr std::string_view kTools = R"([7, {"function": {"name": "g", "parameter
                    "loop": {"$ref": "#/$defs/Loop"}}}}}])";
 
 ReplyOptions options_for(ToolSyntax syntax) {
-  return {.syntax = {syntax == kHarmony ? ReasoningSyntax::kHarmony : ReasoningSyntax::kThinkTags, syntax},
+  const ReasoningSyntax reasoning = syntax == kGemma ? ReasoningSyntax::kGemma : ReasoningSyntax::kThinkTags;
+  return {.syntax = {syntax == kHarmony ? ReasoningSyntax::kHarmony : reasoning, syntax},
           .tools = std::make_shared<const Json>(parse_json(kTools, "the tools"))};
 }
 
@@ -233,6 +235,45 @@ TEST(ToolCalls, MiniMax) {
   check_is_answer(kMiniMax, {minimax("@<tool_call>\nno@</tool_call>"), minimax("a@b@@<c>@<"), hermes("{}")});
 }
 
+// With <|"|> in the place of each '@'.
+std::string gemma(const std::string& call) {
+  std::string text = "<|tool_call>";
+  for (const char byte : call) text += byte == '@' ? "<|\"|>" : std::string(1, byte);
+  return text + "<tool_call|>";
+}
+
+TEST(ToolCalls, Gemma) {
+  check(kGemma, "Sure." + gemma("call:f{text:@a,\"}\n<tool_call|>@,n:-3,flag:true}") + "\n" + gemma("call:g{}"),
+        {"Sure.", {R"(f {"text": "a,\"}\n<tool_call|>", "n": -3, "flag": true})", "g {}"}});
+  check(kGemma, gemma("call:f{points:[{item:7,x:1.5}, {@a:b@: []}], maybe:None,level: 2}"),
+        {"", {R"(f {"points": [{"item": "7", "x": 1.5}, {"a:b": []}], "maybe": null, "level": "2"})"}});
+  // What models write that were not trained well.
+  check(kGemma, gemma(R"(:f("text": "a, \"b", n:,other:two words))") + gemma("call:g") + gemma("call:f{points:[1"),
+        {"", {R"(f {"text": "a, \"b", "other": "two words"})", "g {}", R"(f {"points": [1]})"}});
+  check_is_answer(kGemma, {gemma("no call"), gemma("call:two words{}"), "a<tool_call|>"});
+  const Tokenizer tagged = tagged_vocabulary(kGemma);
+  EXPECT_EQ(split(tagged, options_for(kGemma), tagged.encode("<|tool_call>call:f{n:1,flag:tr", false), kCutShort).calls,
+            Strings{R"(f {"n": 1, "flag": )"});
+}
+
+TEST(ToolCalls, GemmasThoughts) {
+  check(kGemma, "<|channel>thought\nHmm.\n<channel|>Yes.", {"Yes.", {}, "Hmm.\n"});
+  check(kGemma, "<|channel>thought<channel|>\nYes.<channel|>", {"Yes."});
+  check(kGemma, "<|channel>though I doubt it" + gemma("call:g{}"), {"", {"g {}"}, "though I doubt it"});
+  check(kGemma, "thought\nis a word.<|channel>thought\nHmm.<channel|>Yes.", {"thought\nis a word.\nYes.", {}, "Hmm."});
+  const Tokenizer tagged = tagged_vocabulary(kGemma);
+  for (const auto& [prompt, reasoning] : {std::pair{"<|channel>", "x"},
+                                          {"<|channel>thought\n", "thought\nx"},
+                                          {"<|channel>thought\n<channel|>", ""},
+                                          {"<|channel>thought\n<s>", ""}}) {
+    ReplySplitter splitter(tagged, options_for(kGemma), tagged.encode(prompt, false));
+    Reply reply;
+    for (const int32_t id : byte_ids("thought\nx")) reply.add(splitter.push(id));
+    EXPECT_EQ(reply.reasoning, reasoning) << prompt;
+    EXPECT_EQ(splitter.reasoning_tokens(), std::ssize(reply.reasoning)) << prompt;
+  }
+}
+
 TEST(ToolCalls, Forced) {
   const std::string call = R"({ "name" : "any", "arguments" : {"a": "]}"} })";
   const std::string parsed = R"(any {"a": "]}"})";
@@ -241,6 +282,7 @@ TEST(ToolCalls, Forced) {
     options.forced_calls = true;
     const std::string thought =
         syntax == kHarmony ? "<|channel|>analysis<|message|>{<|end|><|start|>assistant<|channel|>final<|message|>"
+        : syntax == kGemma ? "<|channel>thought\n{<channel|>"
                            : "<think>{</think>\n";
     check(options, thought + call, {"", {parsed}, "{"});
     check(options, fmt::format("{0} [ {1},\n{1} ] ", thought, call), {"", {parsed, parsed}, "{"});
@@ -275,7 +317,8 @@ TEST(ToolCalls, SpecialTokensThatAreNoMarkup) {
 TEST(ToolCalls, APlainAnswerSurvivesAnyParser) {
   const Tokenizer tokenizer = test::with_tokens({});
   for (const auto& [syntax, tags] : kTags) {
-    for (const auto& [prompt, reasons] : {std::pair{"What is <think>?", false}, {"Go.<think>\n", syntax != kHarmony}}) {
+    const bool has_think_tags = syntax != kHarmony && syntax != kGemma;
+    for (const auto& [prompt, reasons] : {std::pair{"What is <think>?", false}, {"Go.<think>\n", has_think_tags}}) {
       ReplySplitter splitter(tokenizer, options_for(syntax), byte_ids(prompt));
       Reply reply;
       for (const int32_t id : byte_ids(" 1 <")) reply.add(splitter.push(id));
@@ -326,6 +369,7 @@ TEST(ToolCalls, TokenSoup) {
                          "analysis",
                          "final",
                          "functions.f:0",
+                         "<|tool_call>call:f{",
                          "想",
                          "<|tool_call_begin|>f<|tool_call_argument_begin|>",
                          "x<think>",
@@ -356,7 +400,8 @@ TEST(ToolCalls, TokenSoup) {
       const Reply reply = split(plain, options, whole, ending);
       ASSERT_EQ(reply, split(plain, options, byte_ids(text), ending)) << text;
       split(tagged, options, any, ending);
-      if ((syntax != kQwen3Coder && syntax != kMiniMax) || options.forced_calls || ending == kCutShort) continue;
+      const bool writes_json = syntax == kQwen3Coder || syntax == kMiniMax || syntax == kGemma;
+      if (!writes_json || options.forced_calls || ending == kCutShort) continue;
       for (const std::string& call : reply.calls) ASSERT_TRUE(Json::accept(call.substr(call.find(' ')))) << text;
     }
   }

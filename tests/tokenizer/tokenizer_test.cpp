@@ -144,7 +144,7 @@ TEST(TokenizerFile, RefusesByName) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"model": null})", "model is missing"},
       {R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "model.type 'Unigram' is not supported"},
-      {R"({"model": {"byte_fallback": true}})", "model.byte_fallback is not supported"},
+      {R"({"model": {"byte_fallback": true}})", "model.byte_fallback is not supported unless the normalizer"},
       {R"({"model": {"dropout": 0.1}})", "model.dropout is not supported"},
       {R"({"model": {"end_of_word_suffix": "</w>"}})", "model.end_of_word_suffix is not supported"},
       {R"({"model": {"vocab": {"xy": -1}}})", "model.vocab must give \"xy\" an id"},

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "text/reply/thought_channel.h"
+
 namespace nybble {
 namespace {
 
@@ -27,6 +29,28 @@ ReplyStage think_tag_stage(const TokenIndex& index, std::span<const int32_t> pro
     if (start.follow(token) || index.tokenizer().is_special(token)) break;
   }
   return start;
+}
+
+ReplyStage thought_channel_stage(const TokenIndex& index, std::span<const int32_t> prompt) {
+  const std::optional<int32_t> open = index.find(kChannelBegin);
+  const std::optional<int32_t> close = index.find(kChannelEnd);
+  if (!open || !close) return {kUndecided};
+  Tokens opening = index.tokenizer().encode(kChannelName, false);
+  opening.insert(opening.begin(), *open);
+  const ReplyStage answer = {kAnswer, {}, true};
+  const ReplyStage reasoning = {kReasoning, {{{*close}, answer}}};
+  ReplyStage stage = {kUndecided, {{opening, reasoning}}};
+
+  // A tag before the last special token belongs to an earlier turn.
+  const auto last = std::find_if(prompt.rbegin(), prompt.rend(), [&](int32_t token) {
+    return token == open || token == close || index.tokenizer().is_special(token);
+  });
+  if (last != prompt.rend() && *last == close) return answer;
+  if (last == prompt.rend() || *last != open) return stage;
+  for (const int32_t token : std::span(last.base() - 1, prompt.end())) {
+    if (!stage.follow(token)) return reasoning;
+  }
+  return stage;
 }
 
 ReplyStage harmony_stage(const TokenIndex& index, std::span<const int32_t> prompt) {
@@ -69,6 +93,7 @@ bool ReplyStage::follow(int32_t token) {
 
 ReplyStage first_stage(ReasoningSyntax syntax, const TokenIndex& index, std::span<const int32_t> prompt) {
   if (syntax == ReasoningSyntax::kThinkTags) return think_tag_stage(index, prompt);
+  if (syntax == ReasoningSyntax::kGemma) return thought_channel_stage(index, prompt);
   return syntax == ReasoningSyntax::kHarmony ? harmony_stage(index, prompt) : ReplyStage{};
 }
 

@@ -16,12 +16,14 @@ class ThinkingBudget final : public TokenConstraint {
       : index_(std::move(index)),
         answer_(std::move(answer)),
         message_end_(syntax == ReasoningSyntax::kHarmony ? index_->find("<|end|>") : std::nullopt),
-        calls_opener_(index_->find(kKimiSectionBegin)),
+        is_gemma_(syntax == ReasoningSyntax::kGemma),
+        calls_opener_(index_->find(is_gemma_ ? kGemmaCallBegin : kKimiSectionBegin)),
         between_parts_(
             first_stage(syntax, *index_, message_end_ ? std::vector{*message_end_} : std::vector<int32_t>{})),
         state_{first_stage(syntax, *index_, prompt), budget} {
     if (between_parts_.routes.empty())
       fail("thinking_token_budget needs a model whose reasoning has tokens of its own");
+    if (state_.stage.after_tag) state_.stage = between_parts_;
   }
 
   bool fill_mask(std::span<uint32_t> mask) override {
@@ -64,11 +66,17 @@ class ThinkingBudget final : public TokenConstraint {
     bool is_closing = false;  // by markup of several tokens, some of which have been forced
   };
 
-  bool must_close() const { return state_.is_closing || (state_.stage.kind == kReasoning && state_.tokens_left == 0); }
+  // Gemma's channel has one name, so its opening is forced to its end too.
+  bool must_close() const {
+    return state_.is_closing || (is_gemma_ && state_.stage.kind == kMarkup) ||
+           (state_.stage.kind == kReasoning && state_.tokens_left == 0);
+  }
 
   void take_text(int32_t token) {
     if (state_.stage.kind == kReasoning && token != calls_opener_) {
       --state_.tokens_left;
+    } else if (is_gemma_) {
+      state_.stage = between_parts_;
     } else if (state_.stage.kind != kUndecided || !is_blank(index_->tokenizer().token_bytes(token))) {
       state_.stage = {kAnswer};
     }
@@ -77,7 +85,8 @@ class ThinkingBudget final : public TokenConstraint {
   std::shared_ptr<const TokenIndex> index_;
   std::unique_ptr<TokenConstraint> answer_;
   std::optional<int32_t> message_end_;   // harmony's, after which any kind of message may come
-  std::optional<int32_t> calls_opener_;  // Kimi's, which ends the reasoning too
+  bool is_gemma_;                        // which may reason again after its answer has begun
+  std::optional<int32_t> calls_opener_;  // Kimi's or Gemma's, which ends the reasoning too
   ReplyStage between_parts_;
   State state_;
   State marked_;

@@ -9,6 +9,7 @@
 #include "text/reply/calls/syntaxes.h"
 #include "text/reply/harmony.h"
 #include "text/reply/think_tags.h"
+#include "text/reply/thought_channel.h"
 
 namespace nybble {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::pair<std::string_view, ReasoningSyntax> kReasoningParsers[] = {
     {"gpt_oss", ReasoningSyntax::kHarmony},       {"kimi_k2", ReasoningSyntax::kThinkTags},
     {"minimax", ReasoningSyntax::kThinkTags},     {"minimax_m2", ReasoningSyntax::kThinkTags},
     {"minimax_m3", ReasoningSyntax::kThinkTags},  {"openai_gptoss", ReasoningSyntax::kHarmony},
-    {"qwen3", ReasoningSyntax::kThinkTags},
+    {"qwen3", ReasoningSyntax::kThinkTags},       {"gemma4", ReasoningSyntax::kGemma},
 };
 
 constexpr std::pair<std::string_view, ToolSyntax> kToolCallParsers[] = {
@@ -26,14 +27,13 @@ constexpr std::pair<std::string_view, ToolSyntax> kToolCallParsers[] = {
     {"llama3_json", ToolSyntax::kLlamaJson}, {"llama4_json", ToolSyntax::kLlamaJson},
     {"minimax", ToolSyntax::kMiniMax},       {"minimax_m3", ToolSyntax::kMiniMax},
     {"openai", ToolSyntax::kHarmony},        {"qwen3_coder", ToolSyntax::kQwen3Coder},
-    {"qwen3_xml", ToolSyntax::kQwen3Coder},
+    {"qwen3_xml", ToolSyntax::kQwen3Coder},  {"gemma4", ToolSyntax::kGemma},
 };
 
 // Tags that only one family has. Fine-tunes of Llama keep its token while they learn <tool_call>, so it comes last.
 constexpr std::pair<std::string_view, ToolSyntax> kTellingTags[] = {
-    {kMiniMaxMarker, ToolSyntax::kMiniMax},
-    {kKimiSectionBegin, ToolSyntax::kKimi},
-    {kToolCallBegin, ToolSyntax::kHermes},
+    {kGemmaCallBegin, ToolSyntax::kGemma},  {kMiniMaxMarker, ToolSyntax::kMiniMax},
+    {kKimiSectionBegin, ToolSyntax::kKimi}, {kToolCallBegin, ToolSyntax::kHermes},
     {kPythonTag, ToolSyntax::kLlamaJson},
 };
 
@@ -50,8 +50,10 @@ bool mentions(std::string_view source, std::string_view text) { return source.fi
 
 ReasoningSyntax detect_reasoning(const Tokenizer& tokenizer, std::string_view source) {
   if (speaks_harmony(tokenizer)) return ReasoningSyntax::kHarmony;
-  const bool thinks = has_think_tokens(tokenizer) || mentions(source, "</think>") || mentions(source, "</mm:think>");
-  return thinks ? ReasoningSyntax::kThinkTags : ReasoningSyntax::kNone;
+  if (mentions(source, kChannelEnd)) return ReasoningSyntax::kGemma;
+  if (has_think_tokens(tokenizer) || mentions(source, "</think>") || mentions(source, "</mm:think>"))
+    return ReasoningSyntax::kThinkTags;
+  return tokenizer.find(kChannelEnd) ? ReasoningSyntax::kGemma : ReasoningSyntax::kNone;
 }
 
 // The template comes first, since families with one vocabulary differ in their calls.

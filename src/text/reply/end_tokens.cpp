@@ -17,6 +17,8 @@ std::vector<int32_t> end_tokens(const Tokenizer& tokenizer, std::vector<int32_t>
   // Kimi's. Base models of other families have an <|im_end|> that ends nothing.
   if (tokenizer.find("<|im_middle|>")) add(tokenizer.find("<|im_end|>"));
   add(tokenizer.find("[e~["));  // MiniMax's
+  // Gemma 3's and Gemma 4's. After its calls, Gemma 4 opens the response that it waits for.
+  for (const char* token : {"<end_of_turn>", "<turn|>", "<|tool_response>"}) add(tokenizer.find(token));
   return declared;
 }
 

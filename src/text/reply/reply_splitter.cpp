@@ -11,6 +11,7 @@
 #include "text/reply/reply_writer.h"
 #include "text/reply/tag_reader.h"
 #include "text/reply/think_tags.h"
+#include "text/reply/thought_channel.h"
 
 namespace nybble {
 namespace {
@@ -31,6 +32,8 @@ std::unique_ptr<Markup> make_markup(const Tokenizer& tokenizer, const ReplyOptio
     return harmony_markup(tokenizer, prompt, tools == ToolSyntax::kHarmony);
   }
   if (reasoning == ReasoningSyntax::kNone) return std::make_unique<NoMarkup>();
+  if (reasoning == ReasoningSyntax::kGemma)
+    return thought_channel_markup(tokenizer, prompt, tools == ToolSyntax::kGemma && !options.forced_calls);
   const bool kimi_calls = tools == ToolSyntax::kKimi && !options.forced_calls;
   return think_tag_markup(tokenizer, prompt, kimi_calls ? std::optional(kKimiSectionBegin) : std::nullopt);
 }
@@ -50,6 +53,8 @@ std::unique_ptr<CallParser> make_call_parser(const ReplyOptions& options, ReplyW
       return llama_calls(writer, tools);
     case ToolSyntax::kMiniMax:
       return minimax_calls(writer, tools);
+    case ToolSyntax::kGemma:
+      return gemma_calls(writer, tools);
     case ToolSyntax::kHarmony:
     case ToolSyntax::kNone:
       break;

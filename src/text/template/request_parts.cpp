@@ -29,7 +29,7 @@ std::string_view first_text(const Json& value) {
 // Templates cut earlier reasoning out of an assistant's content, which may leave nothing.
 bool is_only_reasoning(std::string_view text) {
   text = text.substr(0, jinja::skip_space_backwards(text, text.size()));
-  return text.ends_with("</think>") || text.ends_with("</mm:think>");
+  return text.ends_with("</think>") || text.ends_with("</mm:think>") || text.ends_with("<channel|>");
 }
 
 // Some templates take a word such as /no_think out of a message, and obey it.

@@ -82,6 +82,8 @@ void AddedTokenMatcher::split(std::string_view text, FindGuard find_guard, Funct
     if (token->single_word && touches_word(text, match)) continue;
     if (token->lstrip) match.begin = skip_space_backward(text, match.begin, visited);
     if (token->rstrip) match.end = space_end = skip_space(text, std::max(match.end, space_end));
+    // A token of spaces that the one before it has taken.
+    if (token->lstrip && match.end <= visited) continue;
     if (visited < match.begin) visit_text({visited, match.begin});
     visit_token(token->id);
     visited = match.end;

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "base/integers.h"
+#include "text/tokenizer/normalizer.h"
 
 namespace nybble {
 
@@ -31,8 +32,38 @@ void BpeEncoder::encode(std::string_view piece, std::vector<int32_t>& ids) {
     ids.push_back(*whole);
     return;
   }
+  if (model_.byte_fallback) return encode_characters(*model_.byte_fallback, piece, ids);
   split_into_bytes(piece);
+  merge_symbols(ids);
+}
+
+void BpeEncoder::encode_characters(const ByteFallback& fallback, std::string_view piece, std::vector<int32_t>& ids) {
+  char last_byte = 0;
+  for (size_t position = 0; position < piece.size();) {
+    interruption_.step();
+    const size_t start = position;
+    next_character(piece, position);
+    std::string_view character = piece.substr(start, position - start);
+    if (character == kSpaceMark) character = " ";
+    if (character == " " && !fallback.joins_space[static_cast<uint8_t>(last_byte)]) merge_symbols(ids);
+    last_byte = character.back();
+    if (const std::optional<int32_t> id = model_.vocabulary.find(character)) {
+      add_symbol(*id);
+    } else {
+      for (const char byte : character) add_symbol(fallback.ids[static_cast<uint8_t>(byte)]);
+    }
+  }
+  merge_symbols(ids);
+}
+
+void BpeEncoder::add_symbol(int32_t id) {
+  const auto place = static_cast<int32_t>(symbols_.size());
+  symbols_.push_back({.id = id, .previous = place - 1, .next = place + 1});
+}
+
+void BpeEncoder::merge_symbols(std::vector<int32_t>& ids) {
   if (symbols_.empty()) return;
+  symbols_.back().next = kNone;
   for (int32_t place = 0; place < std::ssize(symbols_); ++place) consider_pair(place);
   while (!queue_.empty()) {
     std::ranges::pop_heap(queue_, std::greater{});
@@ -50,21 +81,19 @@ void BpeEncoder::encode(std::string_view piece, std::vector<int32_t>& ids) {
     consider_pair(place);
   }
   for (int32_t place = 0; place != kNone; place = symbols_[place].next) ids.push_back(symbols_[place].id);
+  symbols_.clear();
 }
 
 void BpeEncoder::split_into_bytes(std::string_view piece) {
   piece_ = piece;
-  symbols_.clear();
   bool after_unknown = false;
   for (const char byte : piece) {
     std::optional<int32_t> id = byte_ids_[static_cast<uint8_t>(byte)];
     const bool unknown = !id;
     if (unknown && !(after_unknown && model_.fuse_unknown)) id = model_.unknown;
     after_unknown = unknown;
-    const auto place = static_cast<int32_t>(symbols_.size());
-    if (id) symbols_.push_back({.id = *id, .previous = place - 1, .next = place + 1});
+    if (id) add_symbol(*id);
   }
-  if (!symbols_.empty()) symbols_.back().next = kNone;
 }
 
 Merge BpeEncoder::merge_with_next(int32_t left) const {

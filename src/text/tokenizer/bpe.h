@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -39,6 +40,14 @@ class MergeTable {
   std::vector<Slot> slots_;  // open addressing; at most two thirds full
 };
 
+// SentencePiece's kind of BPE, as in Gemma. It starts from characters, and spells one that is no token in its bytes.
+// Its pieces have kSpaceMark where the vocabulary has a space.
+struct ByteFallback {
+  std::array<int32_t, 256> ids{};  // of each byte
+  // The bytes that some merge joins to a space after them. Before any other space, a piece can be cut for speed.
+  std::bitset<256> joins_space;
+};
+
 struct BpeModel {
   Vocabulary vocabulary;
   MergeTable merges;
@@ -49,6 +58,7 @@ struct BpeModel {
   // Stands for a byte that the vocabulary lacks. Without it, such a byte is dropped.
   std::optional<int32_t> unknown;
   bool fuse_unknown = false;
+  std::optional<ByteFallback> byte_fallback;
 };
 
 // Byte-pair encoding of one piece after another, in O(n log n). Holds the working memory of one thread.
@@ -56,7 +66,7 @@ class BpeEncoder {
  public:
   explicit BpeEncoder(const BpeModel& model);
 
-  // `piece` is shorter than 2 GB.
+  // `piece` is shorter than 2 GB. With byte fallback it must be valid UTF-8.
   void encode(std::string_view piece, std::vector<int32_t>& ids);
 
  private:
@@ -70,6 +80,10 @@ class BpeEncoder {
   };
 
   void split_into_bytes(std::string_view piece);
+  void encode_characters(const ByteFallback& fallback, std::string_view piece, std::vector<int32_t>& ids);
+  void add_symbol(int32_t id);
+  // Merges the symbols, and appends their ids.
+  void merge_symbols(std::vector<int32_t>& ids);
   Merge merge_with_next(int32_t left) const;
   void consider_pair(int32_t left);
 

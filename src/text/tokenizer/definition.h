@@ -11,10 +11,11 @@
 
 namespace nybble {
 
-// What a byte-level tokenizer does, whichever file format described it. Each format's reader ends in this.
+// What a tokenizer does, whichever file format described it. Each format's reader ends in this.
 struct TokenizerDefinition {
   std::vector<AddedToken> added_tokens;  // the model's vocabulary has their bytes too
   std::optional<NormalForm> normal_form;
+  bool marks_spaces = false;  // in place of a normal form, as in SentencePiece
   PreTokenizer pre_tokenizer;
   BpeModel model;
   // The ids around a text that is encoded with special tokens.

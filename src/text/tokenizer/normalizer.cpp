@@ -107,4 +107,29 @@ std::string normalize(std::string_view text, NormalForm form, std::span<ByteRang
   return output;
 }
 
+std::string mark_spaces(std::string_view text, std::span<ByteRange> marked) {
+  std::string result;
+  result.reserve(text.size());
+  size_t done = 0;
+  const auto copy_up_to = [&](size_t end) {
+    for (; done < end; ++done) result += text[done] == ' ' ? kSpaceMark : text.substr(done, 1);
+    return result.size();
+  };
+  for (ByteRange& range : marked) {
+    range.begin = copy_up_to(range.begin);
+    range.end = copy_up_to(range.end);
+  }
+  copy_up_to(text.size());
+  return result;
+}
+
+std::string unmark_spaces(std::string_view text) {
+  std::string result;
+  for (size_t mark = text.find(kSpaceMark); mark != std::string_view::npos; mark = text.find(kSpaceMark)) {
+    result.append(text.substr(0, mark)).push_back(' ');
+    text.remove_prefix(mark + kSpaceMark.size());
+  }
+  return result.append(text);
+}
+
 }  // namespace nybble

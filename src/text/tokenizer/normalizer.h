@@ -18,4 +18,12 @@ struct NormalForm {
 // became or changed.
 std::string normalize(std::string_view text, NormalForm form, std::span<ByteRange> marked = {});
 
+// What SentencePiece writes for a space: U+2581.
+inline constexpr std::string_view kSpaceMark = "\xE2\x96\x81";
+
+// Replaces each space by that mark, and moves the `marked` ranges along.
+std::string mark_spaces(std::string_view text, std::span<ByteRange> marked = {});
+// The other way round.
+std::string unmark_spaces(std::string_view text);
+
 }  // namespace nybble

@@ -60,10 +60,12 @@ struct Tokenizer::Tables {
     mergeable.resize(vocabulary.size());
     for (AddedToken token : definition.added_tokens) {
       special[token.id] = token.special;
-      mergeable[token.id] = vocabulary.find(token.content) == token.id && definition.model.unknown != token.id;
+      const std::string bytes = definition.marks_spaces ? unmark_spaces(token.content) : token.content;
+      mergeable[token.id] = vocabulary.find(bytes) == token.id && definition.model.unknown != token.id;
       added_ids[token.content] = token.id;
       added_contents[token.id] = token.content;
       if (token.normalized && definition.normal_form) token.content = normalize(token.content, *definition.normal_form);
+      if (token.normalized && definition.marks_spaces) token.content = mark_spaces(token.content);
       AddedTokenMatcher& matcher = token.normalized ? normalized_tokens : raw_tokens;
       matcher.add(std::move(token));
     }
@@ -123,6 +125,9 @@ class Tokenizer::Encoder {
     if (const auto& form = tables_.definition.normal_form) {
       normalized = normalize(text, *form, quoted.ranges);
       text = normalized;
+    } else if (tables_.definition.marks_spaces) {
+      normalized = mark_spaces(text, quoted.ranges);
+      text = normalized;
     }
     split(tables_.normalized_tokens, text, quoted, [&](ByteRange part) {
       tables_.definition.pre_tokenizer.for_each_piece(part.of(text), [&](std::string_view piece) {
@@ -144,7 +149,12 @@ class Tokenizer::Encoder {
         ids_.push_back(id);
         continue;
       }
-      for (const char& byte : tables_.definition.model.vocabulary.bytes(id)) bpe_.encode({&byte, 1}, ids_);
+      const BpeModel& model = tables_.definition.model;
+      for (std::string_view rest = model.vocabulary.bytes(id); !rest.empty();) {
+        const size_t size = model.byte_fallback ? classify_utf8(rest).size : 1;
+        bpe_.encode(rest.substr(0, size), ids_);
+        rest.remove_prefix(size);
+      }
     }
   }
 

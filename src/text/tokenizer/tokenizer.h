@@ -12,7 +12,8 @@
 
 namespace nybble {
 
-// Byte-level BPE, id for id as in the `tokenizers` library or in tiktoken. Any number of threads may share one.
+// BPE over bytes, or over characters with byte fallback, id for id as in the `tokenizers` library or in tiktoken. Any
+// number of threads may share one.
 class Tokenizer {
  public:
   // From tiktoken.model, or else tokenizer.json, with the settings in the files beside it.

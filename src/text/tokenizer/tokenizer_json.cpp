@@ -63,9 +63,6 @@ std::vector<Setting> steps_of(const Setting& stage, std::string_view list_key) {
 void require_plain_bpe(const Setting& model) {
   if (!model) model.reject("is missing");
   if (model["type"].keyword("bpe") != "bpe") refuse(model["type"], "BPE");
-  if (model["byte_fallback"].value_or(false)) {
-    model["byte_fallback"].reject("is not supported: only byte-level BPE is, not SentencePiece's kind");
-  }
   if (model["dropout"].value_or(0.0) != 0) model["dropout"].reject("is not supported");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model[key].keyword().empty()) model[key].reject("is not supported");
@@ -106,7 +103,39 @@ Split::Behavior read_behavior(const Setting& behavior) {
   refuse(behavior, "Isolated, Removed, MergedWithPrevious, MergedWithNext, Contiguous");
 }
 
-PreTokenizer read_pre_tokenizer(const Setting& stage) {
+bool replaces(const Setting& step, std::string_view from, std::string_view to) {
+  return step["type"].keyword() == "replace" && step["pattern"]["String"].keyword() == from &&
+         step["content"].keyword() == to;
+}
+
+// The stages that Gemma has around its byte fallback. Llama 2 also adds a space at the start, and takes it off again.
+void require_marked_spaces(const Setting& settings) {
+  const std::vector<Setting> normalizers = steps_of(settings["normalizer"], "normalizers");
+  if (normalizers.size() != 1 || !replaces(normalizers.front(), " ", kSpaceMark)) {
+    settings["model"]["byte_fallback"].reject(
+        "is not supported unless the normalizer only replaces each space by U+2581, as Gemma's does");
+  }
+  if (settings["model"]["ignore_merges"].value_or(false))
+    settings["model"]["ignore_merges"].reject("is not supported with byte_fallback");
+  const std::vector<Setting> decoders = steps_of(settings["decoder"], "decoders");
+  for (const Setting& step : decoders) {
+    const std::string type = step["type"].keyword();
+    if (type != "bytefallback" && type != "fuse" && !replaces(step, kSpaceMark, " "))
+      refuse(step["type"], "Replace of U+2581 by a space, ByteFallback, Fuse");
+  }
+}
+
+// The byte that a token such as <0x0A> stands for.
+std::optional<uint8_t> fallback_byte(std::string_view token) {
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  if (token.size() != 6 || !token.starts_with("<0x") || token.back() != '>') return std::nullopt;
+  const size_t high = kDigits.find(token[3]);
+  const size_t low = kDigits.find(token[4]);
+  if (high == std::string_view::npos || low == std::string_view::npos) return std::nullopt;
+  return static_cast<uint8_t>(16 * high + low);
+}
+
+PreTokenizer read_pre_tokenizer(const Setting& stage, bool has_byte_fallback) {
   const std::vector<Setting> steps = steps_of(stage, "pretokenizers");
   if (steps.size() > kMaxSplits) stage.reject(fmt::format("has more than {} steps", kMaxSplits));
   PreTokenizer result;
@@ -121,15 +150,16 @@ PreTokenizer read_pre_tokenizer(const Setting& stage) {
       const bool individual = step["individual_digits"].value_or(false);
       result.splits.push_back(
           {Pattern(kDigitPattern), individual ? Split::Behavior::kIsolated : Split::Behavior::kContiguous});
-    } else if (type == "bytelevel") {
+    } else if (type == "bytelevel" && !has_byte_fallback) {
       byte_level = true;
       result.add_prefix_space = step["add_prefix_space"].value_or(true);
       if (step["use_regex"].value_or(true)) result.splits_after_prefix.push_back({Pattern(kGpt2Pattern)});
     } else {
-      refuse(step["type"], "Split, Digits, ByteLevel");
+      refuse(step["type"], has_byte_fallback ? "Split, Digits" : "Split, Digits, ByteLevel");
     }
   }
-  if (!byte_level) stage.reject("has no ByteLevel step: only byte-level BPE is supported");
+  if (!byte_level && !has_byte_fallback)
+    stage.reject("has no ByteLevel step, which a model without byte_fallback needs");
   return result;
 }
 
@@ -176,7 +206,8 @@ class ModelReader {
       if (decode(token)) {
         model_.vocabulary.add(id, bytes_);
       } else {
-        add_verbatim(id, token);
+        model_.vocabulary.add_for_decoding(id, bytes_);
+        verbatim_ids_[token] = id;
       }
     }
   }
@@ -195,11 +226,19 @@ class ModelReader {
       const std::string_view right = document_.merge_halves[2 * rank + 1];
       const int32_t left_id = id_of(left);
       const int32_t right_id = id_of(right);
+      if (model_.byte_fallback && right.starts_with(kSpaceMark)) {
+        std::bitset<256>& joins_space = model_.byte_fallback->joins_space;
+        joins_space.set(static_cast<uint8_t>(left.empty() ? 0 : model_.vocabulary.bytes(left_id).back()));
+      }
+      // What comes of such a merge no longer says which bytes of the text it ends in.
+      if (model_.byte_fallback && (fallback_byte(left) || fallback_byte(right)))
+        model_.byte_fallback->joins_space.set();
       model_.merges.add(left_id, right_id, {rank, id_of(joined.assign(left).append(right))});
     }
   }
 
   void read_options() {
+    if (model_.byte_fallback) return read_fallback_bytes(*model_.byte_fallback);
     model_.ignore_merges = settings_["ignore_merges"].value_or(false);
     model_.fuse_unknown = settings_["fuse_unk"].value_or(false);
     const Setting unknown = settings_["unk_token"];
@@ -238,6 +277,18 @@ class ModelReader {
   }
 
  private:
+  // With a token for every byte, nothing is unknown.
+  void read_fallback_bytes(ByteFallback& fallback) {
+    if (!find(kSpaceMark)) settings_["vocab"].reject("has no token U+2581, which byte_fallback needs for a space");
+    for (size_t byte = 0; byte < fallback.ids.size(); ++byte) {
+      const std::string token = fmt::format("<0x{:02X}>", byte);
+      std::optional<int32_t> id = find(token);
+      if (!id) id = model_.vocabulary.find(std::string(1, static_cast<char>(byte)));
+      if (!id) settings_["vocab"].reject(fmt::format("has no token {}, which byte_fallback needs", token));
+      fallback.ids[byte] = *id;
+    }
+  }
+
   // Like the library, this numbers new tokens in order from the end of the vocabulary, whatever ids the files state.
   void add_token(AddedToken token, TokenizerDefinition& definition) {
     if (token.content.empty()) return;
@@ -261,20 +312,24 @@ class ModelReader {
       if (!model_.vocabulary.bytes(token.id).empty()) reject("which would take the id of another token");
       const std::optional<NormalForm>& form = definition.normal_form;
       const std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
-      model_.vocabulary.add_for_decoding(token.id, decode(text) ? bytes_ : text);
+      decode(text);
+      model_.vocabulary.add_for_decoding(token.id, bytes_);
     }
     tokens.push_back(std::move(token));
   }
 
+  // Leaves in `bytes_` what the token decodes to. False if no run of bytes or characters spells it, so that merging
+  // never starts from it.
   bool decode(std::string_view token) {
     bytes_.clear();
-    return append_bytes(token, bytes_);
-  }
-
-  // No bytes spell such a token, so merging never reaches it. It decodes to its own text.
-  void add_verbatim(int32_t id, std::string_view token) {
-    model_.vocabulary.add_for_decoding(id, token);
-    verbatim_ids_[token] = id;
+    if (!model_.byte_fallback) {
+      if (append_bytes(token, bytes_)) return true;
+      bytes_ = token;
+      return false;
+    }
+    const std::optional<uint8_t> byte = fallback_byte(token);
+    bytes_ = byte ? std::string(1, static_cast<char>(*byte)) : unmark_spaces(token);
+    return !byte && token.find(' ') == std::string_view::npos;
   }
 
   std::optional<int32_t> find(std::string_view token) {
@@ -299,12 +354,18 @@ TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path, const
   const Setting& settings = document.settings;
   require_plain_bpe(settings["model"]);
   TokenizerDefinition definition;
-  definition.normal_form = read_normal_form(settings["normalizer"]);
-  definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"]);
-  definition.pre_tokenizer.add_prefix_space = beside.adds_prefix_space(definition.pre_tokenizer.add_prefix_space);
-  for (const Setting& step : steps_of(settings["decoder"], "decoders")) {
-    if (step["type"].keyword() != "bytelevel") refuse(step["type"], "ByteLevel");
+  definition.marks_spaces = settings["model"]["byte_fallback"].value_or(false);
+  if (definition.marks_spaces) {
+    require_marked_spaces(settings);
+    definition.model.byte_fallback.emplace();
+  } else {
+    definition.normal_form = read_normal_form(settings["normalizer"]);
+    for (const Setting& step : steps_of(settings["decoder"], "decoders")) {
+      if (step["type"].keyword() != "bytelevel") refuse(step["type"], "ByteLevel");
+    }
   }
+  definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"], definition.marks_spaces);
+  definition.pre_tokenizer.add_prefix_space = beside.adds_prefix_space(definition.pre_tokenizer.add_prefix_space);
   ModelReader reader(document, definition.model);
   reader.read_vocabulary();
   reader.read_merges();

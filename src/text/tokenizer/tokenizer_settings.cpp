@@ -28,8 +28,8 @@ constexpr std::array<TokenizerClass, 3> kClasses = {{
     {"qwen3_5tokenizer", {"eos_token", "unk_token", "pad_token"}, false},
 }};
 
-// These take tokenizer.json as it is. So does Llama's, if that file is byte-level.
-constexpr std::array<std::string_view, 3> kPlainClasses = {"pretrainedtokenizer", "tokenizersbackend",
+// These take tokenizer.json as it is. So does Llama's, if that file is byte-level, and Gemma's builds the same.
+constexpr std::array<std::string_view, 4> kPlainClasses = {"pretrainedtokenizer", "tokenizersbackend", "gemmatokenizer",
                                                            "llamatokenizer"};
 
 std::string class_name(const Setting& config) {

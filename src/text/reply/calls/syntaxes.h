@@ -13,6 +13,7 @@ inline constexpr std::string_view kToolCallEnd = "</tool_call>";
 inline constexpr std::string_view kKimiSectionBegin = "<|tool_calls_section_begin|>";
 inline constexpr std::string_view kPythonTag = "<|python_tag|>";
 inline constexpr std::string_view kMiniMaxMarker = "]<]minimax[>[";
+inline constexpr std::string_view kGemmaCallBegin = "<|tool_call>";
 
 // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
 std::unique_ptr<CallParser> hermes_calls(ReplyWriter& writer);
@@ -28,6 +29,9 @@ std::unique_ptr<CallParser> llama_calls(ReplyWriter& writer, const ToolSchemas& 
 
 // <tool_call><invoke name="NAME"><KEY>VALUE</KEY>...</invoke></tool_call>, with a marker before every tag.
 std::unique_ptr<CallParser> minimax_calls(ReplyWriter& writer, const ToolSchemas& tools);
+
+// <|tool_call>call:NAME{KEY:VALUE,...}<tool_call|>, with values as in JSON, but strings raw between two <|"|>.
+std::unique_ptr<CallParser> gemma_calls(ReplyWriter& writer, const ToolSchemas& tools);
 
 // An answer that is {"name": NAME, "arguments": {...}}, or an array of those.
 std::unique_ptr<CallParser> forced_calls(ReplyWriter& writer);
