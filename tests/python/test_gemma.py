@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tiny_models
@@ -111,6 +112,57 @@ def test_quantize(nybble, saved, tmp_path, family, recipe):
     assert np.array_equal(
         nybble.logits(tmp_path, LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, *recipe.split())
     )
+
+
+@pytest.mark.parametrize("recipe", ["-q int4 --rotation 32", "-q nvfp4"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4-edge"])
+def test_compressed_tensors_reads_what_is_written(nybble, saved, tmp_path, family, recipe):
+    from producers import logits_by_producer
+
+    nybble("quantize", saved[family].published, tmp_path, *recipe.split())
+    assert distances(nybble.logits(tmp_path, LONG_IDS, *EXACT), logits_by_producer(tmp_path, LONG_IDS)).max() < 1e-4
+
+
+def test_experts_as_nvidia_publishes_them(nybble, saved, device, tmp_path):
+    """ModelOpt's NVFP4 for each expert's matrices, and floats for all else. The codes are random."""
+    model = build(published_config("gemma4-experts"))
+    stored = Copy(saved["gemma4-experts"].published, tmp_path)
+    rng = np.random.default_rng(0)
+    for key, stack in model.state_dict().items():
+        parent, _, matrices = key.rpartition(".")
+        if not parent.endswith(".experts"):
+            continue
+        del stored.tensors[key]
+        names = ["down_proj"] if matrices == "down_proj" else ["gate_proj", "up_proj"]
+        for index, expert in enumerate(stack):
+            for name, matrix in zip(names, expert.chunk(len(names)), strict=True):
+                rows, columns = matrix.shape
+                codes = rng.integers(0, 16, (rows, columns), np.uint8)
+                scales = rng.uniform(1, 4, (rows, columns // 16)).astype(ml_dtypes.float8_e4m3fn)
+                outer = np.float32(rng.uniform(0.01, 0.03))
+                values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * scales.astype(np.float32).repeat(
+                    16, 1
+                )
+                matrix.numpy()[:] = values * outer
+                module = f"{parent}.{index}.{name}"
+                stored.tensors |= {
+                    f"{module}.weight": ("U8", [rows, columns // 2], (codes[:, ::2] | codes[:, 1::2] << 4).tobytes()),
+                    f"{module}.weight_scale": ("F8_E4M3", scales.shape, scales.tobytes()),
+                    f"{module}.weight_scale_2": ("F32", [], outer.tobytes()),
+                    f"{module}.input_scale": ("F32", [], np.float32(0.01).tobytes()),
+                }
+    floats = [
+        f"model.language_model.layers.{layer}.{name}*" for layer in (0, 1) for name in ["mlp", "router", "self_attn"]
+    ]
+    stored.config["quantization_config"] = {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "ignore": ["lm_head", "model.embed_vision*", "model.vision_tower*", *floats],
+    }
+    logits = nybble.logits(stored.save(), LONG_IDS, *EXACT, "--activations", "none")
+    assert distances(logits, tiny_models.logits_of(model, LONG_IDS)).max() < 1e-4
+    assert "skip list" not in nybble("explain", stored.folder).stderr
+    assert nybble.json("verify", stored.folder, "--device", device, "--tokens", 100)["passed"]
 
 
 # Beside these, every field of the config classes has a value in tiny_gemmas.py that is not its default.
