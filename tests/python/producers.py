@@ -41,7 +41,8 @@ def by_compressed_tensors(folder, config):
         apply_transform_config(model, transforms)
         stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
         (name,) = (name for name in stored if name.endswith("_input.weight"))
-        assert model.state_dict()[name].equal(stored[name])
+        # Gemma 3's modules are renamed as they are loaded.
+        assert model.state_dict()[name.replace("language_model.model.", "model.language_model.")].equal(stored[name])
     return model
 
 

@@ -105,11 +105,11 @@ def start_driver(programs):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
 
 
-@pytest.fixture(scope="module", params=["smollm", "o200k"])
+@pytest.fixture(scope="module", params=["smollm", "o200k", "gemma-4"])
 def driver(request, programs):
     folder = request.getfixturevalue("smollm") if request.param == "smollm" else vocabulary_folder(request.param)
     with start_driver(programs) as process:
-        yield Driver(process, folder, "<|endoftext|>")
+        yield Driver(process, folder, "<eos>" if request.param == "gemma-4" else "<|endoftext|>")
 
 
 def check_walks(driver, schema, count):
@@ -173,7 +173,8 @@ def test_valid_documents_are_accepted(driver, name):
     jsonschema.validate(document, schema)
     driver.ask(schema=schema)
     for layout in [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}]:
-        ids = [*driver.tokenizer.encode(json.dumps(document, ensure_ascii=False, **layout)).ids, driver.end]
+        text = json.dumps(document, ensure_ascii=False, **layout)
+        ids = [*driver.tokenizer.encode(text, add_special_tokens=False).ids, driver.end]
         accepted = driver.ask(follow=ids)["accepted"]
         assert accepted == len(ids), driver.tokenizer.decode(ids[: accepted + 1])
 

@@ -104,8 +104,21 @@ Json compressed_tensors_group(const Scheme& scheme) {
   return {{"format", name}, {"weights", weights}, {"input_activations", inputs}, {"output_activations", nullptr}};
 }
 
-Json compressed_tensors_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
-  std::map<std::string, Json> targets;  // by the text of their group
+// transformers renames the modules of Gemma 3 as it loads them, and then goes by the new names. So lists have both.
+std::vector<std::string> with_names_in_memory(const std::vector<std::string>& stored) {
+  constexpr std::string_view kBody = "language_model.model.";
+  std::vector<std::string> names = stored;
+  for (const std::string& name : stored) {
+    if (name.starts_with(kBody)) names.push_back("model.language_model." + name.substr(kBody.size()));
+  }
+  if (std::ranges::any_of(stored, [](const std::string& name) { return name.starts_with("vision_tower."); }))
+    names.emplace_back(R"(re:(model\.)?vision_tower\..*)");
+  return names;
+}
+
+Json compressed_tensors_config(const QuantizedModules& modules, const std::vector<std::string>& stored_as_floats) {
+  const std::vector<std::string> left_as_floats = with_names_in_memory(stored_as_floats);
+  std::map<std::string, std::vector<std::string>> targets;  // by the text of their group
   for (const auto& [name, module] : modules) targets[compressed_tensors_group(module.scheme).dump()].push_back(name);
   Json config = {{"quant_method", "compressed-tensors"},
                  {"quantization_status", "compressed"},
@@ -115,7 +128,7 @@ Json compressed_tensors_config(const QuantizedModules& modules, const std::vecto
   for (const auto& [group, names] : targets) {
     const std::string key = fmt::format("group_{}", config["config_groups"].size());
     Json& added = config["config_groups"][key] = Json::parse(group);
-    added["targets"] = targets.size() == 1 ? Json{"Linear"} : names;
+    added["targets"] = targets.size() == 1 ? Json{"Linear"} : Json(with_names_in_memory(names));
   }
   if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
     const auto place = [&](const char* location, bool inverse) {
