@@ -33,9 +33,11 @@ Targets::Targets(const Setting& list) {
 }
 
 Targets::Match Targets::match(const std::string& module) const {
-  if (std::ranges::count(names_, module) > 0) return {0, ""};
+  // The library sees the names in memory, which older releases of transformers kept as they are stored.
+  const std::string renamed = name_in_memory(module);
+  if (std::ranges::count(names_, module) > 0 || std::ranges::count(names_, renamed) > 0) return {0, ""};
   for (const auto& [text, pattern] : patterns_) {
-    if (pattern.matches(module)) return {1, text};
+    if (pattern.matches(module) || (renamed != module && pattern.matches(renamed))) return {1, text};
   }
   return std::ranges::count(names_, "Linear") > 0 ? Match{2, ""} : kNo;
 }

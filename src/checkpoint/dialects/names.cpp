@@ -17,6 +17,12 @@ std::vector<std::string> read_names(const Setting& list) {
   return names;
 }
 
+std::string name_in_memory(const std::string& module) {
+  constexpr std::string_view kBody = "language_model.model.";
+  if (module == "language_model.lm_head") return "lm_head";
+  return module.starts_with(kBody) ? "model.language_model." + module.substr(kBody.size()) : module;
+}
+
 bool matches_glob(const std::string& pattern, const std::string& module) {
   return ::fnmatch(pattern.c_str(), module.c_str(), FNM_NOESCAPE) == 0;
 }

@@ -12,6 +12,9 @@ namespace nybble {
 
 std::vector<std::string> read_names(const Setting& list);
 
+// What transformers calls a module once it has loaded a model that is stored under "language_model.", such as Gemma 3.
+std::string name_in_memory(const std::string& module);
+
 bool matches_glob(const std::string& pattern, const std::string& module);
 bool matches_any_glob(const std::vector<std::string>& patterns, const std::string& module);
 

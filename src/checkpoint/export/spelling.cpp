@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json_value.h"
+#include "checkpoint/dialects/names.h"
 #include "formats/bit_strings.h"
 
 namespace nybble {
@@ -106,10 +107,10 @@ Json compressed_tensors_group(const Scheme& scheme) {
 
 // transformers renames the modules of Gemma 3 as it loads them, and then goes by the new names. So lists have both.
 std::vector<std::string> with_names_in_memory(const std::vector<std::string>& stored) {
-  constexpr std::string_view kBody = "language_model.model.";
   std::vector<std::string> names = stored;
   for (const std::string& name : stored) {
-    if (name.starts_with(kBody)) names.push_back("model.language_model." + name.substr(kBody.size()));
+    if (std::string renamed = name_in_memory(name); renamed != name && renamed != "lm_head")
+      names.push_back(std::move(renamed));
   }
   if (std::ranges::any_of(stored, [](const std::string& name) { return name.starts_with("vision_tower."); }))
     names.emplace_back(R"(re:(model\.)?vision_tower\..*)");
