@@ -47,6 +47,7 @@ const std::vector<AttentionLayer> kLayers = also_in_fp8(
     {make_layer({9, 3, 64}, false, 64), make_layer({7, 1, 128}, true, 128), make_layer({2, 2, 80}, false, 40),
      make_layer({20, 1, 32, 45}, false, 32), make_layer({2, 1, 256}, true, 256), make_layer({4, 2, 16, 7}, true, 16),
      with_sinks(make_layer({8, 1, 64}, false, 64)), with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
+     make_layer({4, 2, 512}, true, 512), with_sinks(make_layer({17, 1, 260, 70}, false, 64)),
      make_layer({3, 1, 576, 0, true}, false, 64), make_layer({18, 1, 88, 0, true}, false, 24),
      make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
      make_layer({6, 2, 128, 0, false, {32, 128, 3, 0}}, false, 32),

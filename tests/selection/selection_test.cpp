@@ -227,7 +227,7 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
       EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged"}}), paged);
     }
     EXPECT_EQ(pick(256, {}), paged);
-    EXPECT_EQ(pick(512, {}), gpu ? "emulation" : paged);
+    EXPECT_EQ(pick(512, {}), paged);
     EXPECT_EQ(pick(1024, {}), cpu ? paged : "emulation");
     EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");
     EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged", "opencl_paged"}}), "emulation");

@@ -11,7 +11,7 @@ target_sources(nybble_cuda PRIVATE
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu
-  device/delta_chunks.cu device/delta_steps.cu)
+  device/delta_chunks.cu device/delta_steps.cu device/wide_attention.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
 foreach(op ${ops})
   string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")

@@ -1,6 +1,7 @@
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/wide_head_launches.h"
 
 namespace nybble::cuda {
 namespace {
@@ -9,6 +10,7 @@ auto* launcher_of(std::string_view kernel, const AttentionProblem& shape) {
   if (kernel == kEmulation) return launch_plain_attention;
   if (kernel.starts_with(kWarpgroupKernel))
     return shape.latent ? launch_latent_warpgroup_attention : launch_warpgroup_attention;
+  if (has_wide_heads(shape)) return launch_wide_attention;
   return shape.latent ? launch_latent_attention : launch_attention;
 }
 
@@ -24,7 +26,7 @@ class PagedAttention : public Attention {
     };
     const StepLimits& limits = context.options.limits;
     args_ = {.shape = layer.problem,
-             .channels = kernel == kEmulation ? emulated_head(layer.problem) : padded_head(layer.problem),
+             .channels = kernel == kEmulation ? emulated_head(layer.problem) : cached_channels(layer.problem),
              .kv_kind = layer.kv_kind,
              .score_scale = layer.score_scale * layer.kv_scales.key,
              .kv_scales = layer.kv_scales,

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "backends/cuda/attention_layout.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/delta_net_layout.h"
 #include "backends/cuda/weight_layout.h"
+#include "backends/cuda/wide_heads.h"
 #include "ops/delta_net.h"
 
 namespace nybble::cuda {
@@ -76,7 +76,7 @@ constexpr Kernel<AttentionProblem> kPaged = {
       if (problem.head_dim % 2 != 0) return fmt::format("heads of {} channels are odd", problem.head_dim);
       if (problem.latent && (problem.kv_heads != 1 || problem.window != 0 || problem.index.dim != 0))
         return "takes a latent cache of one head, all of it seen";
-      const int widest = problem.latent ? kWidestLatent : kWidestHead;
+      const int widest = problem.latent ? kWidestLatent : (problem.index.dim > 0 ? kWidestHead : kWideHead);
       if (problem.head_dim <= widest) return std::nullopt;
       return fmt::format("heads of {} channels are wider than {}", problem.head_dim, widest);
     },
@@ -84,7 +84,7 @@ constexpr Kernel<AttentionProblem> kPaged = {
       return fmt::format("bf16 tensor cores, online softmax in fp32, {} KV", to_string(problem.kv_type(arithmetic)));
     },
     [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
-      return kv_page_bytes(problem, padded_head(problem)) + sizeof(uint16_t) * kPageTokens * padded_index(problem);
+      return kv_page_bytes(problem, cached_channels(problem)) + sizeof(uint16_t) * kPageTokens * padded_index(problem);
     },
     [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
 
