@@ -10,6 +10,7 @@ import pytest
 import tiny_models
 import transformers as tf
 from program import EMULATION, EXACT, LONG_IDS, Copy, distances
+from test_speculation import drive
 from tiny_gemmas import GEMMAS, LAYER_TYPES, build, published_config
 
 
@@ -78,6 +79,15 @@ def test_the_same_bits_for_any_threads_and_chunks(nybble, saved, family):
         for threads, rows in [(1, 512), (3, 7), (2, 1)]
     ]
     assert all(np.array_equal(run, runs[0]) for run in runs)
+
+
+def test_rejected_drafts_leave_shared_kv_as_it_was(programs, saved):
+    folder = saved["gemma4-edge"].published
+    config = {"method": "draft_model", "model": str(folder), "quantization": "mxfp4", "num_speculative_tokens": 3}
+    result, _, _ = drive(programs, folder, LONG_IDS, 40, config, *EXACT, "-tp", 2)
+    logits = tiny_models.logits_of(build(published_config("gemma4-edge")), LONG_IDS + result["reply"][:-1])
+    assert result["reply"] == logits[-40:].argmax(-1).tolist()
+    assert 0 < result["accepted"] < result["drafted"]
 
 
 def test_shared_kv_is_stored_once(nybble, saved):
