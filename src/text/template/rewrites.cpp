@@ -12,8 +12,8 @@ namespace nybble {
 namespace {
 
 bool has_content(const Json& message) {
-  const Json& content = message["content"];
-  return !content.is_string() || !content.get_ref<const std::string&>().empty();
+  const auto content = message.find("content");
+  return content == message.end() || !content->is_string() || !content->get_ref<const std::string&>().empty();
 }
 
 size_t count_calls(const Json& message) {
