@@ -16,6 +16,7 @@ struct Placement {
   Rank rank;
   bool whole_experts = false;  // ranks share out the experts, and not the width of each
   uint64_t offload_bytes = 0;  // layers give their experts to the host until so much has gone
+  bool is_alone = false;       // it is timed without the other ranks, whose terms count as zeros
 };
 
 // Moves each GatherRowsOp up past the ops that treat every row alone, so that the last MLP sees only sampled rows.

@@ -80,7 +80,7 @@ class Sharder {
   }
 
   void reduce(int value) {
-    if (!is_partial_[value]) return;
+    if (!is_partial_[value] || placement_.is_alone) return;
     is_partial_[value] = false;
     own_.nodes.push_back(
         {std::make_shared<AllReduceOp>(), {}, {value, {0, own_.values[value].columns}}, "", origin_->passes});
@@ -140,9 +140,12 @@ class Sharder {
     const View planes = own_.add_value({like.name + ", by rank", like.type, width, rank().count, like.of_outputs});
     const auto plane = [&](int index) { return View{planes.value, {0, columns[index].size()}, 1, index}; };
     if (columns[rank().index].size() > 0) write(plane(rank().index));
-    emit(std::make_shared<AllGatherOp>(), {}, planes);
+    if (!placement_.is_alone) emit(std::make_shared<AllGatherOp>(), {}, planes);
     for (int index = 0; index < rank().count; ++index) {
-      if (columns[index].size() > 0) emit(std::make_shared<CopyOp>(), {plane(index)}, whole.slice(columns[index]));
+      if (columns[index].size() == 0) continue;
+      const View part = whole.slice(columns[index]);
+      placement_.is_alone&& index != rank().index ? emit(std::make_shared<ClearOp>(), {}, part)
+                                                  : emit(std::make_shared<CopyOp>(), {plane(index)}, part);
     }
   }
 

@@ -95,7 +95,8 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
                           int rank) {
   using enum SpeculationOptions::Method;
   Checkpoint checkpoint(folder, options.checkpoint);
-  const Placement placement = {{rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes};
+  const Placement placement = {
+      {rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes, options.ranks.leader_alone};
   Program program = describe_model(checkpoint, options.speculation.method == kMtp);
   Description description;
   description.notices = checkpoint.notices();

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import tiny_models
 from program import CHECKPOINTS, LONG_IDS, ROOT, distances
-from serving import Server, followers_of
 from test_logits import NAMES, known, worst_quarter
+
+from serving import Server, followers_of
 
 AWQ = CHECKPOINTS / "qwen2-awq-gemm"
 EXACT = ["--device", "opencl", "--dtype", "float32"]
@@ -60,10 +61,8 @@ def test_every_kernel_is_clean_under_oclgrind(programs, simulator, tmp_path):
     assert done.returncode == 0 and "SKIPPED" not in done.stdout, done.stdout
     assert re.sub(r"\d+ warnings? generated.\n", "", done.stderr) == ""
     sources = "".join(path.read_text() for path in (ROOT / "src/backends/opencl/device").iterdir())
-    ran = {
-        re.search(rb"#define ENTRY_(\w+)", path.read_bytes())[1].decode() for path in tmp_path.glob("nybble/opencl/*")
-    }
-    assert ran == set(re.findall(r"KERNEL (\w+)\(", sources))
+    compiled = b"".join(path.read_bytes() for path in tmp_path.glob("nybble/opencl/*")).decode("latin-1")
+    assert set(re.findall(r"#define ENTRY_(\w+)", compiled)) == set(re.findall(r"KERNEL (\w+)\(", sources))
 
 
 def test_auto_takes_an_opencl_gpu_that_can_be_used(nybble, simulator):
