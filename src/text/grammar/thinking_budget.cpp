@@ -37,7 +37,7 @@ class ThinkingBudget final : public TokenConstraint {
     if (answer_) answer_->accept(token);
     ReplyStage& stage = state_.stage;
     if (must_close()) {
-      state_.is_closing = stage.follow(token) && stage.kind == kMarkup;
+      state_.is_closing = stage.follow(token) && stage.kind == Kind::kMarkup;
     } else if (token == message_end_) {
       stage = between_parts_;
     } else if (!stage.follow(token)) {
@@ -58,7 +58,7 @@ class ThinkingBudget final : public TokenConstraint {
   }
 
  private:
-  using enum ReplyStage::Kind;
+  using Kind = ReplyStage::Kind;
 
   struct State {
     ReplyStage stage;
@@ -68,17 +68,17 @@ class ThinkingBudget final : public TokenConstraint {
 
   // Gemma's channel has one name, so its opening is forced to its end too.
   bool must_close() const {
-    return state_.is_closing || (is_gemma_ && state_.stage.kind == kMarkup) ||
-           (state_.stage.kind == kReasoning && state_.tokens_left == 0);
+    return state_.is_closing || (is_gemma_ && state_.stage.kind == Kind::kMarkup) ||
+           (state_.stage.kind == Kind::kReasoning && state_.tokens_left == 0);
   }
 
   void take_text(int32_t token) {
-    if (state_.stage.kind == kReasoning && token != calls_opener_) {
+    if (state_.stage.kind == Kind::kReasoning && token != calls_opener_) {
       --state_.tokens_left;
     } else if (is_gemma_) {
       state_.stage = between_parts_;
-    } else if (state_.stage.kind != kUndecided || !is_blank(index_->tokenizer().token_bytes(token))) {
-      state_.stage = {kAnswer};
+    } else if (state_.stage.kind != Kind::kUndecided || !is_blank(index_->tokenizer().token_bytes(token))) {
+      state_.stage = {Kind::kAnswer};
     }
   }
 
