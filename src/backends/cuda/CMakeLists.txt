@@ -7,11 +7,12 @@ endif()
 
 target_sources(nybble_cuda PRIVATE
   attention.cpp backend.cpp delta_net.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp portable_op.cpp repack.cpp
-  router.cpp runtime.cpp step_upload.cpp warpgroup_args.cpp device/attention_warpgroups.cu device/latent_warpgroups.cu)
+  rms_norm.cpp router.cpp runtime.cpp step_upload.cpp warpgroup_args.cpp
+  device/attention_warpgroups.cu device/latent_warpgroups.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu
-  device/delta_chunks.cu device/delta_steps.cu device/wide_attention.cu)
+  device/delta_chunks.cu device/delta_steps.cu device/rms_norm.cu device/wide_attention.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
 foreach(op ${ops})
   string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")

@@ -7,6 +7,7 @@
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/nccl.h"
+#include "backends/cuda/norm_limits.h"
 #include "backends/cuda/quantizer_launches.h"
 #include "backends/cuda/step_upload.h"
 #include "base/error.h"
@@ -115,6 +116,7 @@ class CudaBackend : public Backend {
 
   std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override {
     graphs_.clear();
+    if (kernel == kNormKernel) return load_rms_norm(context_, problem);
     return kernel == kDeltaNetKernel ? load_delta_net(context_, problem) : load_portable_op(context_, problem);
   }
 

@@ -68,6 +68,7 @@ struct Context {
 };
 
 std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
+std::unique_ptr<OpKernel> load_rms_norm(Context& context, const OpProblem& problem);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
 std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
 std::unique_ptr<OpKernel> load_delta_net(Context& context, const OpProblem& problem);

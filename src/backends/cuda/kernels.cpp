@@ -4,9 +4,11 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/delta_net_layout.h"
+#include "backends/cuda/norm_limits.h"
 #include "backends/cuda/weight_layout.h"
 #include "backends/cuda/wide_heads.h"
 #include "ops/delta_net.h"
+#include "ops/rms_norm/rms_norm.h"
 
 namespace nybble::cuda {
 namespace {
@@ -127,13 +129,27 @@ constexpr Kernel<OpProblem> kDeltaNet = {
         },
     .op = DeltaNet::kChain};
 
+constexpr Kernel<OpProblem> kNorm = {
+    .name = kNormKernel,
+    .objection = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> Objection {
+      if (platform.device != Device::kCuda) return "needs an NVIDIA GPU";
+      if (problem.inputs.size() > 1) return "takes no gate";
+      if (dynamic_cast<const RmsNormOp&>(*problem.op).size() <= kMaxNormSize) return std::nullopt;
+      return fmt::format("takes runs of up to {} values", kMaxNormSize);
+    },
+    .describe = [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("one pass, in fp32"); },
+    .bytes = [](const Platform&, const OpProblem&, const Arithmetic&) -> uint64_t { return 0; },
+    .tolerance = [](const Platform&, const OpProblem& problem,
+                    const Arithmetic&) { return problem.output.is_fp32 ? kFp32Tolerance : 0x1p-8; },
+    .op = "rms_norm"};
+
 }  // namespace
 
 KernelTable kernels() {
   return {{kWgmma, kMma},
           {kWgmmaPaged, kPaged},
           {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")},
-          {kDeltaNet}};
+          {kDeltaNet, kNorm}};
 }
 
 }  // namespace nybble::cuda

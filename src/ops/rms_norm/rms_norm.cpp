@@ -43,6 +43,7 @@ std::vector<OpProblem> rms_norm_examples() {
   };
   return {{op(2301, false), {{2301, true}}, {2301, false}},
           {op(5376, true), {{5376, true}}, {5376, true}},
+          {op(260, false), {{780, false}}, {780, false}},
           {op(301, true), {{301, false}}, {301, true}},
           {op(21, false), {{63, false}, {63, false}}, {63, false}}};
 }
