@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 import tiny_models
 from program import CHECKPOINTS, LONG_IDS, ROOT, distances
-from test_logits import NAMES, known, worst_quarter
-
 from serving import Server, followers_of
+from test_logits import NAMES, known, worst_quarter
 
 AWQ = CHECKPOINTS / "qwen2-awq-gemm"
 EXACT = ["--device", "opencl", "--dtype", "float32"]

@@ -37,8 +37,8 @@ ReplyStage thought_channel_stage(const TokenIndex& index, std::span<const int32_
   if (!open || !close) return {kUndecided};
   Tokens opening = index.tokenizer().encode(kChannelName, false);
   opening.insert(opening.begin(), *open);
-  const ReplyStage answer = {kAnswer, {}, true};
-  const ReplyStage reasoning = {kReasoning, {{{*close}, answer}}};
+  ReplyStage answer = {kAnswer, {}, true};
+  ReplyStage reasoning = {kReasoning, {{{*close}, answer}}};
   ReplyStage stage = {kUndecided, {{opening, reasoning}}};
 
   // A tag before the last special token belongs to an earlier turn.
