@@ -16,14 +16,15 @@ PORTABLE_KERNEL(rms_norm) {
   float squares = 0;
   for (int start = THREAD; start < size; start += kNormBatch * THREADS) {
     float values[kNormBatch];
-    EACH (k, kNormBatch) values[k] = load(INPUT(0), row, first + min(start + k * THREADS, size - 1));
+    // Past the end, a thread reads its own first value again, which no other thread writes.
+    EACH (k, kNormBatch)
+      values[k] = load(INPUT(0), row, first + (start + k * THREADS < size ? start + k * THREADS : start));
     EACH (k, kNormBatch) squares = start + k * THREADS < size ? fma(values[k], values[k], squares) : squares;
   }
   const float inverse = 1 / sqrt(group_sum(squares, scratch) / size + epsilon);
   for (int start = THREAD; start < size; start += kNormBatch * THREADS) {
     float values[kNormBatch];
     EACH (k, kNormBatch) {
-      // Past the end, a thread reads its own first value again, which no other thread writes.
       const int i = start + k * THREADS < size ? start + k * THREADS : start;
       values[k] = load(INPUT(0), row, first + i) * inverse * constants[i];
       if (args.inputs > 1) values[k] *= silu(load(INPUT(1), row, first + i));
