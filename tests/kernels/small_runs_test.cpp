@@ -132,7 +132,7 @@ TEST_P(SmallRuns, RowsAndSampling) {
     const Matrix logits = rig.poisoned(kF32, 2, kTokens);
     const auto load = [&](auto op, int input_columns, int output_columns) {
       return rig->load_op(rig->is_asynchronous() ? kPortable : kReference,
-                          {std::make_shared<decltype(op)>(op), {{input_columns}}, {output_columns}});
+                          {std::make_shared<decltype(op)>(std::move(op)), {{input_columns}}, {output_columns}});
     };
     const auto gather = load(GatherRowsOp(), 2 * kTokens, 2 * kTokens);
     const auto gate = load(GateOp({}), 2 * kTokens, kTokens);
