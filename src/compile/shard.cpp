@@ -33,8 +33,11 @@ class Sharder {
     for (const Node& node : whole_.nodes) {
       if (!sums_over_axis(node)) continue;
       std::optional<GemmOp>& sum = sums_[axis_of(node.inputs.front())];
-      if (sum) sum->members.push_back(node.as<GemmOp>()->members.front());
-      if (!sum) sum = *node.as<GemmOp>();
+      if (sum) {
+        sum->members.push_back(node.as<GemmOp>()->members.front());
+      } else {
+        sum = *node.as<GemmOp>();
+      }
     }
     for (size_t axis = 0; axis < sums_.size(); ++axis) shards_.push_back(shard_of(static_cast<int>(axis), rank()));
     for (Value& value : own_.values) {
@@ -144,8 +147,11 @@ class Sharder {
     for (int index = 0; index < rank().count; ++index) {
       if (columns[index].size() == 0) continue;
       const View part = whole.slice(columns[index]);
-      placement_.is_alone&& index != rank().index ? emit(std::make_shared<ClearOp>(), {}, part)
-                                                  : emit(std::make_shared<CopyOp>(), {plane(index)}, part);
+      if (placement_.is_alone && index != rank().index) {
+        emit(std::make_shared<ClearOp>(), {}, part);
+      } else {
+        emit(std::make_shared<CopyOp>(), {plane(index)}, part);
+      }
     }
   }
 

@@ -62,7 +62,7 @@ Json as_chat(const Setting& body) {
     if (body[name] && body[name].json() != false)
       body[name].reject("is not supported, since no response is stored; send the whole input");
   }
-  refuse_fields(body, {"previous_input_messages", "enable_response_messages"});
+  refuse_fields(body, {"enable_response_messages"});
   if (!body["input"].is_string() && (!body["input"].is_array() || body["input"].items().empty()))
     body["input"].reject("must be a text or a list of items");
   Json messages = Json::array();
