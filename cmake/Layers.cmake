@@ -1,13 +1,13 @@
-# Options of everything that we compile. Products are fused only where the code says so: a compiler that fused some
+# Options of everything that we compile. TensorCores are fused only where the code says so: a compiler that fused some
 # tile shapes and not others would make results depend on the batch.
-add_library(nybble_options INTERFACE)
+add_library(nybble_compile_flags INTERFACE)
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-sign-compare -ffp-contract=off)
 # Batches name their files in full, and a checkout's place in __FILE__ would keep ccache from serving another.
 list(APPEND host_flags -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 if(NYBBLE_WERROR)
   list(APPEND host_flags -Werror)
 endif()
-target_compile_options(nybble_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+target_compile_options(nybble_compile_flags INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 
 # nybble_layer(NAME SOURCES ... USES ... PRIVATE_USES ...) makes the library nybble_NAME from the current folder.
 # src/ is on no include path. Each layer exports a link to its own folder alone, so an include of a layer that is
@@ -22,7 +22,7 @@ function(nybble_layer name)
 
   add_library(nybble_${name} STATIC ${layer_SOURCES})
   target_include_directories(nybble_${name} PUBLIC ${root})
-  target_link_libraries(nybble_${name} PUBLIC ${layer_USES} PRIVATE nybble_options ${layer_PRIVATE_USES})
+  target_link_libraries(nybble_${name} PUBLIC ${layer_USES} PRIVATE nybble_compile_flags ${layer_PRIVATE_USES})
   # Kernels parse nothing, and their tests would crawl under the fuzzer's counters.
   if(NYBBLE_FUZZ AND NOT folder MATCHES "^(backends|formats|engine)")
     target_compile_options(nybble_${name} PRIVATE -fsanitize=fuzzer-no-link)

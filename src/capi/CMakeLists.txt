@@ -2,7 +2,7 @@
 add_library(nybble_capi OBJECT nybble.cpp)
 target_include_directories(nybble_capi PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(nybble_capi PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(nybble_capi PUBLIC nybble_embed PRIVATE nybble_options)
+target_link_libraries(nybble_capi PUBLIC nybble_embed PRIVATE nybble_compile_flags)
 
 add_library(nybble_library SHARED)
 target_link_libraries(nybble_library PRIVATE nybble_capi)

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "embed/hosted_engine.h"
-#include "flags/usage_error.h"
+#include "options/usage_error.h"
 #include "server/protocols.h"
 
 using namespace nybble;
@@ -34,7 +34,7 @@ nybble_status status_of(const std::exception_ptr& failure) {
     std::rethrow_exception(failure);
   } catch (const std::bad_alloc&) {
     return NYBBLE_OUT_OF_MEMORY;
-  } catch (const flags::UsageError&) {
+  } catch (const options::UsageError&) {
     return NYBBLE_INVALID;
   } catch (const RequestError& error) {
     if (error.what() == kOutOfMemory) return NYBBLE_OUT_OF_MEMORY;
@@ -65,7 +65,7 @@ nybble_status guarded(FunctionRef<nybble_status()> work) {
 
 template <typename T>
 T* given(T* pointer, const char* name) {
-  if (pointer == nullptr) flags::fail_usage("{} is NULL", name);
+  if (pointer == nullptr) options::fail_usage("{} is NULL", name);
   return pointer;
 }
 

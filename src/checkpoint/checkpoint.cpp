@@ -14,8 +14,8 @@ namespace nybble {
 namespace {
 
 // Describing a model takes memory for these before anything shows that its config is absurd.
-constexpr int64_t kMostLinearLayers = 1 << 20;
-constexpr int64_t kMostVectorValues = 1 << 27;
+constexpr int64_t kMaxLinearLayers = 1 << 20;
+constexpr int64_t kMaxVectorValues = 1 << 27;
 
 Element read_dtype(const Setting& config) {
   const std::string name = (config["dtype"] | config["torch_dtype"] | text_config(config)["dtype"]).keyword();
@@ -58,7 +58,7 @@ void Checkpoint::leave_unread(const std::string& module, const std::string& reas
 }
 
 ModuleWeights Checkpoint::linear(const Module& module) {
-  if (++linear_layers_ > kMostLinearLayers) fail("the config calls for more than {} linear layers", kMostLinearLayers);
+  if (++linear_layers_ > kMaxLinearLayers) fail("the config calls for more than {} linear layers", kMaxLinearLayers);
   ModuleWeights weights = as_stored(module);
   const std::string& named = options_.quantization;
   if (!dialect_ && !named.empty()) weights = quantized(module, weights.source);
@@ -139,8 +139,8 @@ std::vector<float> Checkpoint::array(const std::string& name, const Shape& shape
   const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
   asked_for_.insert(asked_for_.end(), {name, name.substr(0, name.rfind('.'))});
   vector_values_ += size;
-  if (vector_values_ > kMostVectorValues)
-    fail("the config calls for more than {} values in norms and biases, by {}", kMostVectorValues, name);
+  if (vector_values_ > kMaxVectorValues)
+    fail("the config calls for more than {} values in norms and biases, by {}", kMaxVectorValues, name);
   std::vector<float> values = tensors_ ? read_numbers(tensors_->take(name, kWideFloats, shape)) : std::vector<float>{};
   values.resize(size, neutral);
   return values;

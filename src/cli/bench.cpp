@@ -69,10 +69,10 @@ std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, con
 // Memory is timed on a buffer as large as what a step reads, since a cache may hold that.
 void add_ceilings(const Platform& platform, int threads, const Moment& prefill, const Moment& decode, double steps,
                   Json& report) {
-  constexpr double kMostBytes = 1 << 30;
+  constexpr double kMaxBytes = 1 << 30;
   const double step_bytes = steps > 0 ? decode.work.bytes / steps : prefill.work.bytes;
   const Work ceilings =
-      measure_ceilings(platform, threads, static_cast<size_t>(std::min(step_bytes, kMostBytes))).value();
+      measure_ceilings(platform, threads, static_cast<size_t>(std::min(step_bytes, kMaxBytes))).value();
   const double decode_seconds = steps > 0 ? decode.seconds : std::nan("");
   report["read_gb_per_s"] = ceilings.bytes / 1e9;
   report["int8_gmac_per_s"] = ceilings.products / 1e9;

@@ -28,25 +28,24 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
   const Platform platform = detect_platform(device.device);
   const LinearProblem problem =
       problem_of(options.format, engine_options.checkpoint, options.shape.at(0), options.shape.at(1));
-  std::optional<MixtureProblem> mixture;
+  std::optional<MoeProblem> moe;
   if (options.experts > 0) {
     if (problem.outputs % 2 != 0)
       fail("--shape gives {} rows, which are not gate and up in equal parts", problem.outputs);
     if (options.top_k > options.experts) fail("--top-k {} is more than the {} experts", options.top_k, options.experts);
-    mixture = {problem, problem_of(options.format, engine_options.checkpoint, problem.inputs, problem.outputs / 2),
-               options.experts, options.top_k};
+    moe = {problem, problem_of(options.format, engine_options.checkpoint, problem.inputs, problem.outputs / 2),
+           options.experts, options.top_k};
   }
 
-  const int most_rows = std::ranges::max(options.rows);
-  KernelBenchmark benchmark = mixture ? KernelBenchmark(platform, engine_options, *mixture, most_rows)
-                                      : KernelBenchmark(platform, engine_options, problem, most_rows);
+  const int max_rows = std::ranges::max(options.rows);
+  KernelBenchmark benchmark = moe ? KernelBenchmark(platform, engine_options, *moe, max_rows)
+                                  : KernelBenchmark(platform, engine_options, problem, max_rows);
   const std::string& kernel = benchmark.kernel();
 
   Json cells = Json::array();
-  std::string table = fmt::format("{} x {}, {}{}\n{:>6}{:>12}{:>10}{:>10}  kernel\n", problem.outputs, problem.inputs,
-                                  to_string(problem.scheme),
-                                  mixture ? fmt::format(", {} of {} experts", options.top_k, options.experts) : "",
-                                  "rows", "us", "GB/s", "TFLOP/s");
+  std::string table = fmt::format(
+      "{} x {}, {}{}\n{:>6}{:>12}{:>10}{:>10}  kernel\n", problem.outputs, problem.inputs, to_string(problem.scheme),
+      moe ? fmt::format(", {} of {} experts", options.top_k, options.experts) : "", "rows", "us", "GB/s", "TFLOP/s");
   const auto report = [&](int rows, const TileTiming& timing) {
     cells.push_back({{"format", options.format},
                      {"n", problem.outputs},
@@ -58,9 +57,9 @@ void bench_kernels(const ModelOptions& device, const BenchKernelsOptions& option
     if (forced) cells.back()["tile"] = to_string(timing.tile);
     double operations = 2.0 * rows * problem.outputs * problem.inputs;
     auto bytes = static_cast<double>(problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs));
-    if (mixture) {
+    if (moe) {
       const double untouched = std::pow(1 - static_cast<double>(options.top_k) / options.experts, rows);
-      bytes = options.experts * (1 - untouched) * static_cast<double>(mixture->expert_bytes());
+      bytes = options.experts * (1 - untouched) * static_cast<double>(moe->expert_bytes());
       operations *= 1.5 * options.top_k;
     }
     table += fmt::format("{:>6}{:>12.2f}{:>10.1f}{:>10.2f}  {}{}\n", rows, timing.microseconds,

@@ -8,16 +8,16 @@
 
 #include "base/log.h"
 #include "cli/commands.h"
-#include "flags/model_flags.h"
-#include "flags/serve_command.h"
-#include "flags/serve_environment.h"
-#include "flags/serve_flags.h"
-#include "flags/usage_error.h"
+#include "options/model_flags.h"
+#include "options/serve_command.h"
+#include "options/serve_environment.h"
+#include "options/serve_flags.h"
+#include "options/usage_error.h"
 
 namespace nybble::cli {
 namespace {
 
-using namespace flags;
+using namespace options;
 
 constexpr int kFailed = 1;
 constexpr int kWrongUsage = 2;
@@ -147,9 +147,9 @@ void add_bench_kernels(CLI::App& app, ModelOptions& device, BenchKernelsOptions&
   CLI::Option* experts =
       command
           .add_option("--experts", options.experts, "Time a layer of so many experts, whose gate and up rows number N")
-          ->check(CLI::Range(1, kMostExperts));
+          ->check(CLI::Range(1, kMaxExperts));
   command.add_option("--top-k", options.top_k, "Experts a token; default: 4")
-      ->check(CLI::Range(1, kMostChoices))
+      ->check(CLI::Range(1, kMaxChoices))
       ->needs(experts);
   command.add_flag("--all-tiles", options.all_tiles, "Also time every legal tile")->excludes(experts);
   command.add_flag("--json", options.json, "Print JSON");

@@ -6,12 +6,12 @@
 #include <string_view>
 #include <vector>
 
-#include "flags/model_options.h"
+#include "options/model_options.h"
 #include "server/options.h"
 
 namespace nybble::cli {
 
-using flags::ModelOptions;
+using options::ModelOptions;
 
 // Writes to standard output at once, and fails if that cannot be done. A terminal gets control characters as text.
 void print(std::string_view text);

@@ -35,14 +35,14 @@ void add_layer(std::vector<LayerGroup>& groups, const std::string& module, const
   group->bytes += bytes;
 }
 
-std::vector<std::string> fused_ops(const LinearBank& bank) {
-  const LinearProblem& problem = bank.problem();
+std::vector<std::string> fused_ops(const GroupedLinear& grouped) {
+  const LinearProblem& problem = grouped.problem();
   std::vector<std::string> ops;
-  if (bank.norm) ops.emplace_back("RMS norm");
+  if (grouped.norm) ops.emplace_back("RMS norm");
   if (!problem.scheme.transform.empty())
     ops.emplace_back(problem.scheme.transform.rotation ? "rotation" : "input transform");
   if (problem.scheme.activations) ops.emplace_back("rounding");
-  ops.emplace_back(bank.routing ? "grouped GEMM" : "GEMM");
+  ops.emplace_back(grouped.routing ? "grouped GEMM" : "GEMM");
   if (problem.epilogue != Epilogue::kStore) ops.emplace_back(problem.epilogue == Epilogue::kGated ? "gate" : "add");
   return ops.size() > 1 ? ops : std::vector<std::string>{};
 }
@@ -51,15 +51,15 @@ std::vector<LayerGroup> linear_groups(const Model& model) {
   std::vector<LayerGroup> groups;
   for (const LinearSlot& slot : model.linears) {
     if (slot.role == LinearSlot::Role::kEmbedding) continue;
-    const std::vector<int> present = slot.bank.present();
-    const LinearLayer& first = slot.bank.members[present.front()];
+    const std::vector<int> present = slot.grouped.present();
+    const LinearLayer& first = slot.grouped.members[present.front()];
     for (size_t part = 0; part < slot.modules.size(); ++part) {
       const double share = static_cast<double>(first.parts[part].weights->rows()) / first.problem.outputs;
       const bool continues = std::count(slot.modules.begin(), slot.modules.begin() + part, slot.modules[part]) > 0;
       const int count = slot.role == LinearSlot::Role::kExperts ? static_cast<int>(present.size()) : 1;
       add_layer(groups, slot.modules[part], slot.origin.empty() ? to_string(first.problem.scheme) : slot.origin,
                 slot.selection, std::llround(share * static_cast<double>(slot.selection.bytes)), continues ? 0 : count,
-                fused_ops(slot.bank));
+                fused_ops(slot.grouped));
     }
   }
   return groups;
@@ -74,7 +74,7 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
     if (shape.index.dim > 0)
       scheme += fmt::format(", the best {} blocks of {} keys", shape.index.kept_blocks, shape.index.block);
     if (!slot.layer.sinks.empty()) scheme += ", sinks";
-    if (shape.window > 0) scheme += fmt::format(", window {}", shape.window);
+    if (shape.window > 0) scheme += fmt::format(", {} {}", shape.chunked ? "chunks of" : "window", shape.window);
     if (slot.sharers > 0) scheme += fmt::format(", KV shared by {} layers", 1 + slot.sharers);
     if (slot.layer.kv_scales != KvScales{}) scheme += ", stored KV scales";
     add_layer(groups, slot.module, scheme, slot.selection,
@@ -113,7 +113,7 @@ Json groups_json(const std::vector<LayerGroup>& groups) {
   Json rows = Json::array();
   for (const LayerGroup& group : groups) {
     Json refused = Json::array();
-    for (const Refusal& refusal : group.selection.refused)
+    for (const RefusedKernel& refusal : group.selection.refused)
       refused.push_back({{"kernel", refusal.kernel}, {"reason", refusal.reason}});
     rows.push_back({{"name", group.name},
                     {"scheme", group.scheme},
@@ -137,7 +137,7 @@ std::string groups_text(const std::vector<LayerGroup>& groups) {
     if (!group.fused.empty()) text += fmt::format("  fused    {}\n", join(group.fused, " + "));
     if (const std::vector<std::string> tiles = stored_tiles(group.selection.tiles); !tiles.empty())
       text += fmt::format("  tiles    {} tokens\n", join(tiles));
-    for (const Refusal& refusal : group.selection.refused)
+    for (const RefusedKernel& refusal : group.selection.refused)
       text += fmt::format("  refused  {}: {}\n", refusal.kernel, refusal.reason);
     return text + "\n";
   };

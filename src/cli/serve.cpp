@@ -1,12 +1,12 @@
 #include "cli/commands.h"
-#include "flags/serve_setup.h"
+#include "options/serve_setup.h"
 #include "server/server.h"
 
 namespace nybble::cli {
 
 void serve(const ModelOptions& model, const server::Options& options) {
   server::HttpServer http(options.host, options.port, options.header_seconds);
-  auto [plan, served] = flags::ServeSetup::make(model, options);
+  auto [plan, served] = options::ServeSetup::make(model, options);
   const server::PlanFacts facts{plan_json(plan), std::ranges::max(plan.memory.kv_kinds, {}, &KvKind::pages).pages,
                                 plan.prefix_caching};
   Engine engine(std::move(plan));

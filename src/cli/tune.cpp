@@ -32,8 +32,8 @@ void tune(const ModelOptions& model, const TuneOptions& options) {
   if (rows.empty()) {
     notice("the kernels that this model gets on {} have no choice of tiles, so nothing is stored", plan.platform.name);
   } else {
-    store_tiles(flags::tiles_file(), rows);
-    notice("stored {} tiles in {}", rows.size(), flags::tiles_file().string());
+    store_tiles(options::tiles_file(), rows);
+    notice("stored {} tiles in {}", rows.size(), options::tiles_file().string());
   }
   print(options.json ? cells.dump() + "\n" : table);
 }

@@ -126,11 +126,11 @@ class Fuser {
     return true;
   }
 
-  // Experts of one kind of scheme become one bank.
+  // Experts of one kind of scheme become one grouped GEMM.
   void emit(const Node& node, const GemmOp& gemm, const std::vector<Range>& runs, const Fusion& fusion) {
     Range columns = {fusion.output.columns.begin, fusion.output.columns.begin};
     for (const Range run : runs) {
-      std::vector<std::pair<Scheme, LinearSlot*>> banks;
+      std::vector<std::pair<Scheme, LinearSlot*>> groups;
       for (size_t index = 0; index < gemm.members.size(); ++index) {
         if (gemm.members[index].empty()) continue;
         const auto parts = std::span(gemm.members[index]).subspan(run.begin, run.size());
@@ -139,26 +139,26 @@ class Fuser {
           layer.parts.push_back(part.values);
           layer.problem.outputs += part.outputs();
         }
-        auto bank = std::ranges::find_if(
-            banks, [&](const auto& other) { return same_kind(other.first, layer.problem.scheme); });
-        if (bank == banks.end()) {
+        auto grouped = std::ranges::find_if(
+            groups, [&](const auto& other) { return same_kind(other.first, layer.problem.scheme); });
+        if (grouped == groups.end()) {
           columns.end = columns.begin + layer.problem.output_columns();
-          bank = banks.emplace(bank, layer.problem.scheme, &add_bank(node, gemm, parts, fusion, columns));
+          grouped = groups.emplace(grouped, layer.problem.scheme, &add_grouped(node, gemm, parts, fusion, columns));
         }
-        bank->second->bank.members[index] = std::move(layer);
+        grouped->second->grouped.members[index] = std::move(layer);
       }
       columns.begin = columns.end;
     }
   }
 
-  LinearSlot& add_bank(const Node& node, const GemmOp& gemm, std::span<const Part> parts, const Fusion& fusion,
-                       Range columns) {
+  LinearSlot& add_grouped(const Node& node, const GemmOp& gemm, std::span<const Part> parts, const Fusion& fusion,
+                          Range columns) {
     auto op = std::make_shared<FusedGemmOp>();
     op->slot = std::make_shared<LinearSlot>();
     op->adds = fusion.epilogue == Epilogue::kAccumulate;
     op->table = gemm.table;
     LinearSlot& slot = *op->slot;
-    slot.bank = {std::vector<LinearLayer>(gemm.members.size()), fusion.norm, gemm.routing, fusion.reads_tokens};
+    slot.grouped = {std::vector<LinearLayer>(gemm.members.size()), fusion.norm, gemm.routing, fusion.reads_tokens};
     slot.role = gemm.role;
     slot.origin = gemm.origin;
     for (const Part& part : parts) slot.modules.push_back(part.module);

@@ -56,10 +56,10 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
     plan.state_slots = count_state_slots(model, limits, budget, room, slot_bytes);
     plan.state = slot_bytes * plan.state_slots;
   }
-  constexpr int64_t kMostPages = 1 << 24;
+  constexpr int64_t kMaxPages = 1 << 24;
   int fitting = 0;
   int too_many =
-      static_cast<int>(std::min(kMostPages, int64_t{limits.sequences} * ceil_div(limits.context, kPageTokens))) + 1;
+      static_cast<int>(std::min(kMaxPages, int64_t{limits.sequences} * ceil_div(limits.context, kPageTokens))) + 1;
   while (fitting + 1 < too_many) {
     const int pages = (fitting + too_many) / 2;
     (size_pools(pages) ? fitting : too_many) = pages;

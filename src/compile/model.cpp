@@ -30,6 +30,7 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed)
   fuse_chains(program, is_claimed);
   offloaded_bytes = offload(program, placement.offload_bytes);
   layout_ = lay_out_buffers(program);
+  const std::vector<Neighbours> neighbours = find_neighbours(program, layout_);
   values_ = std::move(program.values);
 
   Links links;
@@ -39,6 +40,7 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed)
     std::erase_if(call.inputs, [&](const View& view) { return values_[view.value].type == ValueType::kRoutes; });
     call.output = node.output;
     call.passes = node.passes;
+    call.neighbours = neighbours[calls_.size() - 1];
   }
   // A tied table is the head's, which comes later.
   for (const auto& [call, embedding] : links.look_ups) calls_[call].slot = table_of(*embedding, links);
@@ -52,7 +54,7 @@ size_t Model::table_of(const EmbeddingOp& embedding, Links& links) {
   if (is_new) {
     const Part& table = embedding.own.value();
     const LinearLayer layer{{table.scheme, table.outputs(), table.inputs()}, {table.values}};
-    linears.push_back({{table.module}, LinearBank::of(layer), GemmRole::kEmbedding});
+    linears.push_back({{table.module}, GroupedLinear::of(layer), GemmRole::kEmbedding});
   }
   return found->second;
 }
@@ -99,9 +101,9 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
 uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_type) const {
   uint64_t scratch = 0;
   for (const LinearSlot& slot : linears) {
-    const LinearProblem& problem = slot.bank.problem();
+    const LinearProblem& problem = slot.grouped.problem();
     scratch = std::max(
-        scratch, uint64_t{problem.scheme.transform.rotation ? 3U : 1U} * slot.bank.pairs_a_token() * problem.inputs);
+        scratch, uint64_t{problem.scheme.transform.rotation ? 3U : 1U} * slot.grouped.pairs_a_token() * problem.inputs);
   }
   for (const AttentionSlot& slot : attentions)
     scratch = std::max<uint64_t>(scratch, slot.layer.problem.input_columns());
@@ -161,7 +163,7 @@ void Model::run(const Call& call, int count) {
   switch (call.kind) {
     using enum Call::Kind;
     case kGemm:
-      return linears[call.slot].kernel->apply(inputs[0], output, count);
+      return linears[call.slot].kernel->apply_among(call.neighbours, inputs[0], output, count);
     case kLookUp:
       return linears[call.slot].kernel->look_up(output, call.first_token);
     case kAttention:

@@ -61,6 +61,7 @@ class Model {
     std::vector<View> inputs;  // without routes
     View output;
     Passes passes = 0;
+    Neighbours neighbours;
   };
   struct Links;
 

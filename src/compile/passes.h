@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "compile/slots.h"
+#include "ops/neighbours.h"
 #include "ops/program.h"
 #include "ops/ranks.h"
 
@@ -67,5 +68,8 @@ struct BufferLayout {
 BufferLayout lay_out_buffers(const Program& program);
 // Between the rows of a value, in elements.
 int stride_of(const Value& value);
+
+// One for each node. Only those of GEMMs say anything.
+std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayout& layout);
 
 }  // namespace nybble

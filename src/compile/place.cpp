@@ -81,8 +81,9 @@ uint64_t offload(Program& program, uint64_t wanted_bytes) {
       moves_layer = moved < wanted_bytes && node.passes == only(Pass::kMain);
     const bool on_host = node.is_of_experts && moves_layer;
     if (const auto* gemm = node.as<FusedGemmOp>(); gemm != nullptr && on_host) {
-      const LinearProblem& problem = gemm->slot->bank.problem();
-      moved += gemm->slot->bank.present().size() * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs);
+      const LinearProblem& problem = gemm->slot->grouped.problem();
+      moved +=
+          gemm->slot->grouped.present().size() * problem.scheme.weights.packed_bytes(problem.outputs, problem.inputs);
     }
     placer.add(std::move(node), on_host);
   }

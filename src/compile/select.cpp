@@ -16,9 +16,9 @@ KernelOverrides overrides_for(LinearSlot::Role role, KernelOverrides overrides) 
 }
 
 // Why the rows that would have taken an op with those after it did not, for `explain`.
-std::vector<Refusal> refusals_of_chains(const Model& model, size_t first, const Platform& platform,
-                                        const Arithmetic& arithmetic, const KernelOverrides& overrides) {
-  std::vector<Refusal> refusals;
+std::vector<RefusedKernel> refusals_of_chains(const Model& model, size_t first, const Platform& platform,
+                                              const Arithmetic& arithmetic, const KernelOverrides& overrides) {
+  std::vector<RefusedKernel> refusals;
   std::vector<OpProblem> links = {model.ops[first].problem};
   const std::string start = fmt::format("{}+", links.front().op->name());
   if (std::ranges::none_of(kernel_table().ops, [&](const auto& row) { return row.op.starts_with(start); })) return {};
@@ -50,9 +50,9 @@ void select_kernels(Model& model, const Platform& platform, const Arithmetic& ar
       const auto select = slot.role == LinearSlot::Role::kExperts ? select_experts : select_linear;
       slot.selection =
           slot.offloaded
-              ? select(table, host, slot.bank.problem(), arithmetic, {.disabled = overrides.disabled})
-              : select(table, platform, slot.bank.problem(), arithmetic, overrides_for(slot.role, overrides));
-      slot.selection.bytes *= slot.bank.present().size();
+              ? select(table, host, slot.grouped.problem(), arithmetic, {.disabled = overrides.disabled})
+              : select(table, platform, slot.grouped.problem(), arithmetic, overrides_for(slot.role, overrides));
+      slot.selection.bytes *= slot.grouped.present().size();
     }
     for (AttentionSlot& slot : model.attentions) {
       module = slot.module;
@@ -62,7 +62,7 @@ void select_kernels(Model& model, const Platform& platform, const Arithmetic& ar
       OpSlot& slot = model.ops[index];
       module = slot.module;
       slot.selection = select_op(table, slot.offloaded ? host : platform, slot.problem, arithmetic, overrides);
-      const std::vector<Refusal> unfused = refusals_of_chains(model, index, platform, arithmetic, overrides);
+      const std::vector<RefusedKernel> unfused = refusals_of_chains(model, index, platform, arithmetic, overrides);
       slot.selection.refused.insert(slot.selection.refused.begin(), unfused.begin(), unfused.end());
     }
   } catch (const Error& error) {

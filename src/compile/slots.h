@@ -17,7 +17,7 @@ struct LinearSlot {
   using Role = GemmRole;
 
   std::vector<std::string> modules;  // one for each part of the first member
-  LinearBank bank;
+  GroupedLinear grouped;
   Role role = Role::kBlock;
   std::string origin;  // of a folded layer
   Selection selection;

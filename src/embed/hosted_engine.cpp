@@ -2,9 +2,9 @@
 
 #include "base/json_value.h"
 #include "base/log.h"
-#include "flags/serve_command.h"
-#include "flags/serve_environment.h"
-#include "flags/usage_error.h"
+#include "options/serve_command.h"
+#include "options/serve_environment.h"
+#include "options/usage_error.h"
 
 namespace nybble::embed {
 
@@ -46,10 +46,10 @@ class CallRecipient : public Recipient {
 }  // namespace
 
 std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>& arguments) {
-  flags::Environment environment = flags::read_environment(environ);
+  options::Environment environment = options::read_environment(environ);
   environment.erase("VLLM_API_KEY");  // nothing listens, so an empty one does no harm
-  flags::ServeCommand command = flags::parse_serve_command(arguments, environment);
-  if (command.wants_help) flags::fail_usage("`nybble serve --help` lists the flags");
+  options::ServeCommand command = options::parse_serve_command(arguments, environment);
+  if (command.wants_help) options::fail_usage("`nybble serve --help` lists the flags");
   for (const std::string& line : command.notices) notice("{}", line);
   // The caller holds its own queue in memory anyway.
   command.server.max_queued = std::numeric_limits<int>::max();
@@ -58,10 +58,10 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   const auto close = [](HostedEngine* engine) {
     if (::getpid() == engine->owner_) delete engine;
   };
-  return {new HostedEngine(flags::ServeSetup::make(command.model, command.server), command.server), close};
+  return {new HostedEngine(options::ServeSetup::make(command.model, command.server), command.server), close};
 }
 
-HostedEngine::HostedEngine(flags::ServeSetup setup, const ServingOptions& options)
+HostedEngine::HostedEngine(options::ServeSetup setup, const ServingOptions& options)
     : model_(std::move(setup.served)),
       engine_(std::move(setup.plan)),
       dispatcher_(engine_, monitor_, model_, options) {}

@@ -5,7 +5,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "flags/serve_setup.h"
+#include "options/serve_setup.h"
 #include "serving/dispatcher.h"
 
 namespace nybble::embed {
@@ -18,7 +18,7 @@ class HostedEngine {
 
   // Takes what follows `nybble serve`.
   static std::shared_ptr<HostedEngine> open(const std::vector<std::string>& arguments);
-  HostedEngine(flags::ServeSetup setup, const ServingOptions& options);
+  HostedEngine(options::ServeSetup setup, const ServingOptions& options);
 
   const ServedModel& model() const { return model_; }
   void reset_prefix_cache() { dispatcher_.loop().reset_prefix_cache(); }

@@ -11,11 +11,11 @@ Matrix rows_from(Matrix matrix, int first) {
   return matrix;
 }
 
-KernelSet::KernelSet(const flags::ModelOptions& options, int most_tokens)
-    : options_(options.resolved()), platform_(detect_platform(options.device)), most_tokens_(most_tokens) {
-  constexpr int kMostTokens = 1 << 16;
-  if (most_tokens < 1 || most_tokens > kMostTokens) fail("max_tokens must be from 1 to {}", kMostTokens);
-  backend_ = create_backend(platform_, {options_.threads, options_.arithmetic, {.rows = most_tokens}});
+KernelSet::KernelSet(const options::ModelOptions& options, int max_tokens)
+    : options_(options.resolved()), platform_(detect_platform(options.device)), max_tokens_(max_tokens) {
+  constexpr int kMaxTokens = 1 << 16;
+  if (max_tokens < 1 || max_tokens > kMaxTokens) fail("max_tokens must be from 1 to {}", kMaxTokens);
+  backend_ = create_backend(platform_, {options_.threads, options_.arithmetic, {.rows = max_tokens}});
 }
 
 std::unique_lock<std::mutex> KernelSet::enter(std::optional<void*> stream) {
@@ -27,7 +27,7 @@ std::unique_lock<std::mutex> KernelSet::enter(std::optional<void*> stream) {
 void KernelSet::in_pieces(int rows, void* stream, FunctionRef<void(Range)> run) {
   const auto lock = enter(stream);
   for (int first = 0; first < rows;) {
-    const int count = std::min(most_tokens_, rows - first);
+    const int count = std::min(max_tokens_, rows - first);
     run({first, first + count});
     first += count;
   }
@@ -45,24 +45,25 @@ void KernelSet::round(const ActivationRounding& rounding, const Matrix& from, co
   });
 }
 
-std::unique_ptr<Linear> KernelSet::load(const LinearBank& bank, bool may_approximate, const std::string& kernel,
+std::unique_ptr<Linear> KernelSet::load(const GroupedLinear& grouped, bool may_approximate, const std::string& kernel,
                                         Selection& chosen) {
   KernelOverrides overrides = options_.kernels;
-  (bank.routing ? overrides.moe : overrides.linear) = kernel;
+  (grouped.routing ? overrides.moe : overrides.linear) = kernel;
   Arithmetic arithmetic = options_.arithmetic;
   arithmetic.may_approximate = may_approximate;
-  chosen = (bank.routing ? select_experts : select_linear)(kernel_table(), platform_, bank.problem(), arithmetic,
-                                                           resolve_overrides(kernel_table(), overrides));
+  chosen = (grouped.routing ? select_experts : select_linear)(kernel_table(), platform_, grouped.problem(), arithmetic,
+                                                              resolve_overrides(kernel_table(), overrides));
   if (chosen.emulated() && !chosen.forced)
     warning("a layer runs on the slow emulation ({})", describe_refusals(chosen));
-  std::unique_ptr<Linear> linear = backend_->load_bank(chosen.kernel, bank);
-  linear->tiles = options_.tiles.choices(TileKey::of(platform_.name, chosen.kernel, bank, arithmetic.batch_invariant));
+  std::unique_ptr<Linear> linear = chosen.load(*backend_, grouped);
+  linear->tiles =
+      options_.tiles.choices(TileKey::of(platform_.name, chosen.kernel, grouped, arithmetic.batch_invariant));
   return linear;
 }
 
 Matrix KernelSet::pair_matrix(int use, int top_k, int columns) {
   Matrix& matrix = pair_matrices_[{use, top_k, columns}];
-  if (matrix.data == nullptr) matrix = backend_->allocate(activation_type(), most_tokens_ * top_k, columns);
+  if (matrix.data == nullptr) matrix = backend_->allocate(activation_type(), max_tokens_ * top_k, columns);
   return matrix;
 }
 

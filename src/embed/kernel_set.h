@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "flags/model_options.h"
+#include "options/model_options.h"
 
 namespace nybble::embed {
 
@@ -12,8 +12,8 @@ Matrix rows_from(Matrix matrix, int first);
 // A back end, whose threads and scratch memory the layers of layer_ops.h share.
 class KernelSet {
  public:
-  // Of the options it reads those for the device. Longer calls than `most_tokens` run in pieces.
-  KernelSet(const flags::ModelOptions& options, int most_tokens);
+  // Of the options it reads those for the device. Longer calls than `max_tokens` run in pieces.
+  KernelSet(const options::ModelOptions& options, int max_tokens);
 
   Device device() const { return platform_.device; }
   Element activation_type() const { return backend_->activation_type(); }
@@ -28,14 +28,14 @@ class KernelSet {
   std::unique_lock<std::mutex> enter(std::optional<void*> stream);
   // Calls `run` with each piece of the rows.
   void in_pieces(int rows, void* stream, FunctionRef<void(Range)> run);
-  std::unique_ptr<Linear> load(const LinearBank& bank, bool may_approximate, const std::string& kernel,
+  std::unique_ptr<Linear> load(const GroupedLinear& grouped, bool may_approximate, const std::string& kernel,
                                Selection& chosen);
   // Room for every pair of a call. Layers that ask alike get the same.
   Matrix pair_matrix(int use, int top_k, int columns);
 
   EngineOptions options_;
   Platform platform_;
-  int most_tokens_;
+  int max_tokens_;
   std::unique_ptr<Backend> backend_;
   std::map<std::array<int, 3>, Matrix> pair_matrices_;
   std::mutex mutex_;

@@ -33,13 +33,13 @@ LinearLayer layer_of(const OpWeights& weights, const LayerOptions& options, int 
 }
 
 void check_routing(const Routing& routing) {
-  if (routing.experts < 1 || routing.experts > kMostExperts) fail("there may be 1 to {} experts", kMostExperts);
-  if (routing.groups < 1 || routing.groups > kMostChoices || routing.experts % routing.groups != 0 ||
+  if (routing.experts < 1 || routing.experts > kMaxExperts) fail("there may be 1 to {} experts", kMaxExperts);
+  if (routing.groups < 1 || routing.groups > kMaxChoices || routing.experts % routing.groups != 0 ||
       (routing.groups > 1 && routing.groups == routing.experts))
-    fail("up to {} groups must divide the {} experts into twos or more", kMostChoices, routing.experts);
+    fail("up to {} groups must divide the {} experts into twos or more", kMaxChoices, routing.experts);
   if (routing.kept_groups < 1 || routing.kept_groups > routing.groups)
     fail("1 to {} groups may be kept", routing.groups);
-  const int most = std::min(kMostChoices, routing.experts / routing.groups * routing.kept_groups);
+  const int most = std::min(kMaxChoices, routing.experts / routing.groups * routing.kept_groups);
   if (routing.top_k < 1 || routing.top_k > most) fail("top_k must be from 1 to {}, not {}", most, routing.top_k);
   if (!routing.choice_bias.empty() && std::ssize(routing.choice_bias) != routing.experts)
     fail("the choice bias has {} values for {} experts", routing.choice_bias.size(), routing.experts);
@@ -50,7 +50,7 @@ void check_routing(const Routing& routing) {
 LinearOp::LinearOp(std::shared_ptr<KernelSet> set, const OpWeights& weights, const LayerOptions& options)
     : set_(std::move(set)), inputs_(weights.matrix.columns), outputs_(weights.matrix.rows) {
   const auto lock = set_->enter(std::nullopt);
-  kernel_ = set_->load(LinearBank::of(layer_of(weights, options, 0, 1, 1)), options.activations == "auto",
+  kernel_ = set_->load(GroupedLinear::of(layer_of(weights, options, 0, 1, 1)), options.activations == "auto",
                        options.kernel, selection_);
 }
 
@@ -70,8 +70,8 @@ ExpertsOp::ExpertsOp(std::shared_ptr<KernelSet> set, const OpWeights& gate_up, c
   const int width = down.matrix.columns;
   if (gate_up.matrix.rows != int64_t{2} * experts_ * width || down.matrix.rows != int64_t{experts_} * hidden)
     fail("gate_up must be [{0}, {1}, {2}] and down [{0}, {2}, {3}]", experts_, 2 * width, hidden, width);
-  LinearBank first{.routing = routing, .reads_tokens = true};
-  LinearBank second{.routing = routing};
+  GroupedLinear first{.routing = routing, .reads_tokens = true};
+  GroupedLinear second{.routing = routing};
   for (int expert = 0; expert < experts_; ++expert) {
     LinearProblem& problem = first.members.emplace_back(layer_of(gate_up, options, expert, experts_, 2)).problem;
     problem.epilogue = Epilogue::kGated;

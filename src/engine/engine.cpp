@@ -16,7 +16,7 @@ void warn_of_emulation(const Model& model) {
     if (selection.emulated() && !selection.forced) fallen[kind].emplace_back(module, &selection);
   };
   for (const LinearSlot& slot : model.linears) {
-    note(slot.role == LinearSlot::Role::kExperts ? "banks of experts" : "layers", slot.modules.front(), slot.selection);
+    note(slot.role == LinearSlot::Role::kExperts ? "grouped GEMMs" : "layers", slot.modules.front(), slot.selection);
   }
   for (const AttentionSlot& slot : model.attentions) note("attention layers", slot.module, slot.selection);
   for (const auto& [kind, layers] : fallen) {

@@ -13,7 +13,7 @@ void load_kernels(Model& model, Backend& backend, Backend* host, const KernelLoa
   for (LinearSlot& slot : model.linears) {
     slot.kernel = loader.linear(backend_of(slot), slot);
     slot.kernel->tiles = slot.selection.tiles;
-    slot.bank.members = {};
+    slot.grouped.members = {};
     progress.update(loaded += slot.selection.bytes, model.placement.rank.leads() ? total : 0);
   }
   for (AttentionSlot& slot : model.attentions) slot.kernel = loader.attention(backend, slot);

@@ -12,13 +12,13 @@ class KernelLoader {
   virtual ~KernelLoader() = default;
 
   virtual std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const {
-    return backend.load_bank(slot.selection.kernel, slot.bank);
+    return slot.selection.load(backend, slot.grouped);
   }
   virtual std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const {
-    return backend.load_attention(slot.selection.kernel, slot.layer);
+    return slot.selection.load(backend, slot.layer);
   }
   virtual std::unique_ptr<OpKernel> op(Backend& backend, const OpSlot& slot) const {
-    return backend.load_op(slot.selection.kernel, slot.problem);
+    return slot.selection.load(backend, slot.problem);
   }
 };
 

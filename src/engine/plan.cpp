@@ -22,7 +22,7 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
   // A scored row keeps a whole row of logits, so few are scored at a time.
   constexpr int kScoredRows = 128;
   // So does a draft, and a step with more rows than this is bound by arithmetic, where drafts gain nothing.
-  constexpr int kMostRowsWithDrafts = 1024;
+  constexpr int kMaxRowsWithDrafts = 1024;
   StepLimits limits{.sequences = options.max_num_seqs,
                     .context = options.max_model_len.value_or(model.max_context),
                     .kv_kinds = static_cast<int>(model.kv_windows.size()),
@@ -37,7 +37,7 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
   limits.context = options.longest_sequence.value_or(limits.context);
   const int rows = options.max_num_batched_tokens.value_or(usual_rows(platform.device));
   limits.rows = static_cast<int>(std::min<int64_t>(rows, int64_t{limits.context} * limits.sequences));
-  const int with_drafts = std::min(limits.sequences * (1 + limits.drafts), kMostRowsWithDrafts);
+  const int with_drafts = std::min(limits.sequences * (1 + limits.drafts), kMaxRowsWithDrafts);
   limits.outputs = std::min(limits.rows, std::max({limits.sequences, with_drafts, options.scores ? kScoredRows : 1}));
   return limits;
 }
@@ -81,13 +81,13 @@ Plan checked_plan(const std::filesystem::path& folder, const Platform& platform,
 void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options) {
   for (LinearSlot& slot : model.linears)
     slot.selection.tiles = options.tiles.choices(
-        TileKey::of(platform.name, slot.selection.kernel, slot.bank, options.arithmetic.batch_invariant));
+        TileKey::of(platform.name, slot.selection.kernel, slot.grouped, options.arithmetic.batch_invariant));
 }
 
 std::string describe_refusals(const Selection& selection) {
   std::vector<std::string> reasons;
   reasons.reserve(selection.refused.size());
-  for (const Refusal& refusal : selection.refused) reasons.push_back(refusal.kernel + ": " + refusal.reason);
+  for (const RefusedKernel& refusal : selection.refused) reasons.push_back(refusal.kernel + ": " + refusal.reason);
   return join(reasons, "; ");
 }
 

@@ -24,9 +24,9 @@ void SamplingParams::validate() const {
           "from 0 to max_tokens");
   for (const auto& [token, bias] : logit_bias) require(std::abs(bias) <= 100, "logit_bias", bias, "from -100 to 100");
   for (const int count : {logprobs.value_or(0), prompt_logprobs.value_or(0)}) {
-    require(count >= 0 && count <= kMostLogprobs, "logprobs", count, fmt::format("from 0 to {}", kMostLogprobs));
+    require(count >= 0 && count <= kMaxLogprobs, "logprobs", count, fmt::format("from 0 to {}", kMaxLogprobs));
   }
-  if (logprob_token_ids.size() > kMostLogprobs) fail("logprob_token_ids may name {} tokens", kMostLogprobs);
+  if (logprob_token_ids.size() > kMaxLogprobs) fail("logprob_token_ids may name {} tokens", kMaxLogprobs);
   if (std::set(logprob_token_ids.begin(), logprob_token_ids.end()).size() < logprob_token_ids.size())
     fail("logprob_token_ids names a token twice");
 }

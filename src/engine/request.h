@@ -50,7 +50,7 @@ struct Request {
   // If set, this gets the logits that each token of the reply was drawn from.
   std::function<void(int position, std::span<const float> logits)> watch;
   // Of the prompt in one step. With 1, it goes through the decode kernels.
-  int most_rows = std::numeric_limits<int>::max();
+  int max_rows = std::numeric_limits<int>::max();
   std::shared_ptr<TokenConstraint> constraint;
   uint64_t cache_salt = 0;  // only requests with the same one share pages
 

@@ -244,7 +244,7 @@ int Scheduler::rows_for(const Sequence& sequence, Room room, const Step& step) c
   const int outputs_left = room.outputs - step.outputs();
   const bool ended = !sequence.request.score && sequence.length() >= sequence.max_length;
   if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() > limits_.seen()) return 0;
-  const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.most_rows});
+  const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.max_rows});
   const int rows_without_output = sequence.first_unscored() - sequence.computed;
   return rows <= rows_without_output ? rows : std::min(rows, rows_without_output + outputs_left);
 }

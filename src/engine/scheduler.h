@@ -32,7 +32,7 @@ struct DraftStats {
   int most = 0;         // a check; 0 if nothing is drafted
   uint64_t checks = 0;  // of a sequence's drafts in a step
   uint64_t drafted = 0;
-  std::array<uint64_t, kMostDrafts> accepted_at{};
+  std::array<uint64_t, kMaxDrafts> accepted_at{};
 
   uint64_t accepted() const { return std::accumulate(accepted_at.begin(), accepted_at.end(), uint64_t{0}); }
 };

@@ -16,9 +16,9 @@
 namespace nybble {
 namespace {
 
-struct LatentShape {
+struct MlaShape {
   int heads = 0;
-  int query_rank = 0;  // 0 if queries are made in one product
+  int query_rank = 0;  // 0 if queries are made in one GEMM
   int latent = 0;
   int plain = 0;  // channels of a query that are not rotated
   int rotary = 0;
@@ -46,7 +46,7 @@ Element unpacked_type(const WeightFormat& format) {
 }
 
 // [plain | rotary] query to [rotary | latent] query.
-Part fold_keys(const Part& expansion, const LatentShape& shape, int head) {
+Part fold_keys(const Part& expansion, const MlaShape& shape, int head) {
   const int columns = shape.plain + shape.rotary;
   const auto fill = [=, source = expansion.values.weights](Range rows, float* values) {
     const int first = head * (shape.plain + shape.value);
@@ -64,7 +64,7 @@ Part fold_keys(const Part& expansion, const LatentShape& shape, int head) {
 }
 
 // A weighted sum of latents to that of values.
-Part fold_values(const Part& expansion, const LatentShape& shape, int head) {
+Part fold_values(const Part& expansion, const MlaShape& shape, int head) {
   const auto fill = [=, source = expansion.values.weights](Range rows, float* values) {
     const int first = head * (shape.plain + shape.value) + shape.plain;
     WeightPanel panel;
@@ -78,8 +78,8 @@ Part fold_values(const Part& expansion, const LatentShape& shape, int head) {
   return {expansion.module, {{type}}, {std::make_shared<ComputedWeights>(type, shape.value, shape.latent, fill)}};
 }
 
-BatchedGemmOp by_head(const Part& expansion, const LatentShape& shape,
-                      Part (*fold)(const Part&, const LatentShape&, int), const char* what, int first_input) {
+BatchedGemmOp by_head(const Part& expansion, const MlaShape& shape, Part (*fold)(const Part&, const MlaShape&, int),
+                      const char* what, int first_input) {
   BatchedGemmOp op;
   for (int head = 0; head < shape.heads; ++head) op.heads.push_back(fold(expansion, shape, head));
   op.first_input = first_input;
@@ -99,15 +99,15 @@ GemmOp transform_and_round(const Part& expansion) {
 }  // namespace
 
 void Decoder::add_mla(int layer) {
-  LatentShape shape{.heads = read_size(config()["num_attention_heads"], 0, kMostExperts - 1),
-                    .query_rank = config()["q_lora_rank"] ? read_width(config()["q_lora_rank"]) : 0,
-                    .latent = read_width(config()["kv_lora_rank"]),
-                    .plain = read_width(config()["qk_nope_head_dim"]),
-                    .rotary = read_width(config()["qk_rope_head_dim"]),
-                    .value = read_width(config()["v_head_dim"]),
-                    .interleaved = is_not_turned_off(config(), "rope_interleave")};
+  MlaShape shape{.heads = read_size(config()["num_attention_heads"], 0, kMaxExperts - 1),
+                 .query_rank = config()["q_lora_rank"] ? read_width(config()["q_lora_rank"]) : 0,
+                 .latent = read_width(config()["kv_lora_rank"]),
+                 .plain = read_width(config()["qk_nope_head_dim"]),
+                 .rotary = read_width(config()["qk_rope_head_dim"]),
+                 .value = read_width(config()["v_head_dim"]),
+                 .interleaved = is_not_turned_off(config(), "rope_interleave")};
   if (2 * std::ssize(rope_.rope.frequencies) != shape.rotary)
-    config()["qk_rope_head_dim"].reject("channels all rotate in latent attention, so partial_rotary_factor must be 1");
+    config()["qk_rope_head_dim"].reject("channels all rotate in MLA, so partial_rotary_factor must be 1");
   const std::string name = name_in(layer, "self_attn");
   const int hidden = stack_->hidden_size;
   const bool biased = config()["attention_bias"].value_or(false);

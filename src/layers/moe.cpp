@@ -52,11 +52,11 @@ void add_moe(Program& program, const std::string& module, const MoeParts& parts,
 }
 
 RoutingRule Decoder::read_routing() const {
-  const int experts = read_size(config()["n_routed_experts"] | config()["num_experts"] | config()["num_local_experts"],
-                                0, kMostExperts);
+  const int experts =
+      read_size(config()["n_routed_experts"] | config()["num_experts"] | config()["num_local_experts"], 0, kMaxExperts);
   return {experts,
           read_size(config()["num_experts_per_tok"] | config()["experts_per_token"] | config()["top_k_experts"], 0,
-                    std::min(experts, kMostChoices))};
+                    std::min(experts, kMaxChoices))};
 }
 
 std::vector<MlpParts> Decoder::read_experts(const std::string& name, const MoeStyle& style) {

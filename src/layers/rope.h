@@ -7,7 +7,7 @@ namespace nybble {
 
 struct RopeConfig {
   Rope rope;
-  float score_factor = 1;  // what YaRN adds to latent attention, over all its channels
+  float score_factor = 1;  // what YaRN adds to MLA, over all its channels
   int max_context = 0;     // YaRN may stretch it past max_position_embeddings
 };
 

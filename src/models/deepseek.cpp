@@ -22,7 +22,7 @@ RoutingRule grouped_routing(const Decoder& decoder) {
   rule.scoring = Scoring::kSigmoid;
   rule.renormalizes = is_not_turned_off(config, "norm_topk_prob");
   rule.factor = read_positive(config["routed_scaling_factor"], 2.5F);
-  rule.groups = read_size(config["n_group"], 8, kMostChoices);
+  rule.groups = read_size(config["n_group"], 8, kMaxChoices);
   rule.kept_groups = read_size(config["topk_group"], std::min(4, rule.groups), rule.groups);
   if (rule.kept_groups == rule.groups) return rule;
   if (rule.experts % rule.groups != 0 || rule.experts == rule.groups) {

@@ -83,9 +83,9 @@ Program describe_model(Checkpoint& checkpoint, bool with_mtp) {
 
 void add_drafter(Program& program, Checkpoint& checkpoint) {
   // Models of one tokenizer may pad their tables differently.
-  constexpr int kMostPadding = 1024;
+  constexpr int kMaxPadding = 1024;
   const int vocabulary = read_size(text_config(checkpoint.config())["vocab_size"]);
-  if (std::abs(vocabulary - program.main.vocabulary) > kMostPadding)
+  if (std::abs(vocabulary - program.main.vocabulary) > kMaxPadding)
     fail("its vocabulary of {} tokens is not the model's of {}", vocabulary, program.main.vocabulary);
   program.passes = kDraftPasses;
   program.drafter.emplace().module_prefix = "draft.";

@@ -1,5 +1,7 @@
 #pragma once
 
+// An attention layer as the kernels see it: what selection asks about, what a kernel loads, and the loaded kernel.
+
 #include <optional>
 #include <vector>
 
@@ -35,10 +37,16 @@ struct AttentionProblem {
   int window = 0;       // keys that a query sees, its own included; 0 for all before it
   bool latent = false;  // the keys are the values too, and are cached once
   BlockIndex index;
-  bool fp8 = false;  // keys and values are cached as E4M3; index keys never are
+  bool fp8 = false;      // keys and values are cached as E4M3; index keys never are
+  bool chunked = false;  // the window does not slide: it starts at the last multiple of its size, as in Llama 4
 
   bool operator==(const AttentionProblem&) const = default;
 
+  // The position of the first key that a query sees.
+  NYBBLE_SHARED int first_visible(int position) const {
+    if (window == 0 || position < window) return 0;
+    return chunked ? position / window * window : position + 1 - window;
+  }
   // A row of input is the query heads, key heads and value heads, then any index queries and the index key.
   NYBBLE_SHARED int value_heads() const { return latent ? 0 : kv_heads; }
   NYBBLE_SHARED int index_column() const { return (heads + kv_heads + value_heads()) * head_dim; }

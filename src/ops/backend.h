@@ -4,7 +4,6 @@
 
 #include <memory>
 #include <span>
-#include <string_view>
 
 #include "base/error.h"
 #include "base/function_ref.h"
@@ -42,14 +41,11 @@ class Backend {
   virtual void upload(std::span<const float> values, const Matrix& matrix) = 0;
   virtual void download(const Matrix& matrix, std::span<float> values) = 0;
 
-  // `kernel` is a row of the kernel table that accepted the layer's problem.
-  virtual std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) = 0;
-  std::unique_ptr<Linear> load_linear(std::string_view kernel, const LinearLayer& layer) {
-    return load_bank(kernel, LinearBank::of(layer));
-  }
+  // What every device has, and the last rows of the kernel table load. A tuned kernel is loaded by its own row.
+  virtual std::unique_ptr<Linear> load_emulated(const GroupedLinear& grouped) = 0;
+  virtual std::unique_ptr<Attention> load_emulated(const AttentionLayer& layer) = 0;
+  virtual std::unique_ptr<OpKernel> load_portable(const OpProblem& problem) = 0;
   virtual std::unique_ptr<Router> load_router(const Routing& routing) = 0;
-  virtual std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) = 0;
-  virtual std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) = 0;
 
   // Starts `ops`, which call the layers and the ops below. What they call must follow from the step's pass and its
   // counts of rows and outputs: a device may record the calls once and replay them. Two steps may be unfinished at a
@@ -61,6 +57,8 @@ class Backend {
   virtual const TokenScores& scores(int output) const = 0;
   // Whether start_step returns before the work is done, so that planning a step ahead pays.
   virtual bool is_asynchronous() const = 0;
+  // Whether it records a graph for each shape of a decode step, so that padding steps to a few sizes pays.
+  virtual bool records_steps() const { return false; }
 
   // Among several ranks, on a matrix that is no slice. This leaves all with the same sum of their fp32 rows.
   virtual void all_reduce(const Matrix& matrix, int rows) = 0;

@@ -1,7 +1,7 @@
 #pragma once
 
 // The ops that multiply by a checkpoint's matrices. They have no portable kernel, since their weights are packed: each
-// back end has rows for them in the kernel table, which load a LinearBank.
+// back end has rows for them in the kernel table, which load a GroupedLinear.
 
 #include <optional>
 #include <string>
@@ -27,7 +27,7 @@ struct Part {
   std::vector<Part> deinterleave(const std::vector<int>& sizes) const;
   // With its weights multiplied, exactly. It must have no bias.
   Part times(float factor) const;
-  // A term of the product, cut where cut_unit() allows. The one that starts at 0 keeps the bias.
+  // A term of the GEMM, cut where cut_unit() allows. The one that starts at 0 keeps the bias.
   Part with_columns(Range columns) const;
 };
 

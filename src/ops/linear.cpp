@@ -54,11 +54,11 @@ std::vector<float> LinearLayer::input_gains() const {
   return gains;
 }
 
-LinearBank LinearBank::of(LinearLayer layer) {
+GroupedLinear GroupedLinear::of(LinearLayer layer) {
   return {{{std::move(layer.problem), std::move(layer.parts)}}, std::move(layer.norm)};
 }
 
-std::vector<int> LinearBank::present() const {
+std::vector<int> GroupedLinear::present() const {
   std::vector<int> indices;
   for (int index = 0; index < std::ssize(members); ++index) {
     if (!members[index].parts.empty()) indices.push_back(index);
@@ -66,7 +66,7 @@ std::vector<int> LinearBank::present() const {
   return indices;
 }
 
-bool LinearBank::has_one_scheme() const {
+bool GroupedLinear::has_one_scheme() const {
   const Scheme& first = problem().scheme;
   return std::ranges::all_of(present(), [&](int index) { return members[index].problem.scheme == first; });
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// A linear layer as the kernels see it: what selection asks about, what a kernel loads, and the loaded kernel.
+
 #include <memory>
 #include <optional>
 #include <vector>
@@ -68,9 +70,9 @@ struct LinearPart {
   std::vector<float> bias;  // may be empty
 };
 
-// Matrices of one scheme that read the same input and are stacked into one product, such as q, k and v.
+// Matrices of one scheme that read the same input and are stacked into one GEMM, such as q, k and v.
 // Where blocks of rows share scales, each part starts on a multiple of kBlockedPartRows.
-// The order of work: norm, input transform, activation rounding, product, bias, epilogue.
+// The order of work: norm, input transform, activation rounding, GEMM, bias, epilogue.
 struct LinearLayer {
   LinearProblem problem;
   std::vector<LinearPart> parts;
@@ -89,17 +91,18 @@ struct LinearLayer {
 };
 
 // What a kernel loads: one layer, or with a routing one for each expert. Their problems are the same but for what
-// same_kind() allows. An expert with no parts belongs to another bank, and the outputs of its pairs are left alone.
+// same_kind() allows. An expert with no parts belongs to another grouped GEMM, and the outputs of its pairs are left
+// alone.
 //
-// A routed bank writes a row for each pair. With a norm, or if it says so, it reads a row for each token, and
+// A routed grouped GEMM writes a row for each pair. With a norm, or if it says so, it reads a row for each token, and
 // otherwise for each pair.
-struct LinearBank {
+struct GroupedLinear {
   std::vector<LinearLayer> members;  // without their norm
   std::optional<RmsNorm> norm;
   std::optional<Routing> routing;
   bool reads_tokens = false;
 
-  static LinearBank of(LinearLayer layer);
+  static GroupedLinear of(LinearLayer layer);
 
   std::vector<int> present() const;
   // Whether one prepared input serves all members: their rotations, orders and stored scales may differ.
@@ -110,6 +113,8 @@ struct LinearBank {
   int pairs_an_input() const { return norm || reads_tokens ? pairs_a_token() : 1; }
 };
 
+struct Neighbours;
+
 // A linear layer that a kernel has loaded into its own layout.
 class Linear {
  public:
@@ -117,6 +122,10 @@ class Linear {
 
   // `input` is fp32 if the layer has a norm, and otherwise of the back end's activation type. `output` is either.
   virtual void apply(const Matrix& input, const Matrix& output, int tokens) = 0;
+  // The same, as one of the calls of a step.
+  virtual void apply_among(const Neighbours& /*neighbours*/, const Matrix& input, const Matrix& output, int tokens) {
+    apply(input, output, tokens);
+  }
 
   // Writes the weight row of each token of the running step to the fp32 `output`, so that a tied head is also the
   // embedding table. Row 0 is that of `first_token`, and tokens with no row get zeros. For unquantized layers only.

@@ -11,7 +11,7 @@
 
 namespace nybble {
 
-inline constexpr int kMostRanks = 64;
+inline constexpr int kMaxRanks = 64;
 
 struct Rank {
   int index = 0;

@@ -12,7 +12,7 @@ namespace nybble {
 enum class Scoring : uint8_t {
   kSoftmax,
   kSigmoid,
-  kEveryExpert,  // place e is expert e, and there are no logits: a product for each head of attention
+  kEveryExpert,  // place e is expert e, and there are no logits: a GEMM for each head of attention
 };
 
 // The best top_k are chosen, and of equals the first. Their weights are their scores, without the choice bias.
@@ -31,8 +31,8 @@ struct Routing : RoutingRule {
   std::vector<float> choice_bias;  // may be empty
 };
 
-inline constexpr int kMostExperts = 1024;
-inline constexpr int kMostChoices = 32;
+inline constexpr int kMaxExperts = 1024;
+inline constexpr int kMaxChoices = 32;
 
 // Orders floats as numbers above 0. NaN is highest, so that it is chosen and shows in the weights.
 NYBBLE_SHARED uint32_t choice_key(float score) {
@@ -41,7 +41,7 @@ NYBBLE_SHARED uint32_t choice_key(float score) {
   return bits >> 31 == 0 ? bits | 0x80000000 : ~bits;
 }
 
-// A back end holds one set of routes, which its banks of experts follow until the next are made.
+// A back end holds one set of routes, which its grouped GEMMs follow until the next are made.
 class Router {
  public:
   virtual ~Router() = default;

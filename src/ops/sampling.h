@@ -24,7 +24,7 @@ struct SeenToken {
   float bias = 0;         // kBannedLogit bans it
 };
 
-inline constexpr int kMostLogprobs = 20;
+inline constexpr int kMaxLogprobs = 20;
 
 struct ScoredToken {
   int32_t token = 0;
@@ -38,8 +38,7 @@ struct TokenScores {
   ScoredToken chosen;
   int32_t rank = 0;  // of a target, from 1
   int32_t count = 0;
-  ScoredToken
-      likeliest[kMostLogprobs];  // NOLINT(modernize-avoid-c-arrays): filled on the device. Of equals, the first.
+  ScoredToken likeliest[kMaxLogprobs];  // NOLINT(modernize-avoid-c-arrays): filled on the device. Of equals, the first.
 };
 
 // Applied in vLLM's order: bias, penalties, mask, temperature, min-p, top-k, top-p. Each filter keeps all ties of a

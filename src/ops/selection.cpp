@@ -54,16 +54,16 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
   Selection selection;
   selection.forced = choice != kAuto;
   for (const Kernel<Problem>& kernel : kernels) {
-    Objection objection = kernel.objection(platform, problem, arithmetic);
-    if (!objection && holds(disabled, kernel.name)) objection = "disabled by NYBBLE_DISABLED_KERNELS";
-    if (objection && choice == kernel.name) fail("{} {} cannot run it: {}", flag, choice, *objection);
-    if (!objection && selection.forced && choice != kernel.name)
-      objection = fmt::format("{} asks for {}", flag, choice);
-    if (objection) {
-      selection.refused.push_back({std::string(kernel.name), *objection});
+    Refusal refusal = kernel.supports(platform, problem, arithmetic);
+    if (!refusal && holds(disabled, kernel.name)) refusal = "disabled by NYBBLE_DISABLED_KERNELS";
+    if (refusal && choice == kernel.name) fail("{} {} cannot run it: {}", flag, choice, *refusal);
+    if (!refusal && selection.forced && choice != kernel.name) refusal = fmt::format("{} asks for {}", flag, choice);
+    if (refusal) {
+      selection.refused.push_back({std::string(kernel.name), *refusal});
       continue;
     }
     selection.kernel = kernel.name;
+    selection.loader = kernel.load;
     selection.description = kernel.describe(platform, problem, arithmetic);
     selection.bytes = kernel.bytes(platform, problem, arithmetic);
     selection.tolerance = kernel.tolerance(platform, problem, arithmetic);

@@ -1,16 +1,15 @@
 #pragma once
 
-// Kernel selection: a pure function of the platform, the layer and the user's options.
+// The kernel table, and selection from it: a pure function of the platform, the layer and the user's options. Each back
+// end fills in its rows, compile/ selects one for each slot, and the engine loads the slot through that row.
 
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
-#include "ops/attention.h"
-#include "ops/linear.h"
-#include "ops/platform.h"
-#include "ops/portable_op.h"
+#include "ops/backend.h"
 
 namespace nybble {
 
@@ -20,25 +19,32 @@ inline constexpr std::string_view kPortable = "portable";
 inline constexpr std::string_view kReference = "reference";
 
 // Why a kernel cannot run something, or nothing if it can.
-using Objection = std::optional<std::string>;
+using Refusal = std::optional<std::string>;
+
+// Each makes a kernel for a problem that its row supports, on the back end of the platform that it was asked about.
+using LinearLoader = std::unique_ptr<Linear> (*)(Backend&, const GroupedLinear&);
+using AttentionLoader = std::unique_ptr<Attention> (*)(Backend&, const AttentionLayer&);
+using OpLoader = std::unique_ptr<OpKernel> (*)(Backend&, const OpProblem&);
+using Loader = std::variant<LinearLoader, AttentionLoader, OpLoader>;
 
 // A row of the kernel table. Rows know nothing of each other.
 template <typename Problem>
 struct Kernel {
   std::string_view name;
-  Objection (*objection)(const Platform&, const Problem&, const Arithmetic&);
+  Loader load;  // null in a build without its back end
+  Refusal (*supports)(const Platform&, const Problem&, const Arithmetic&);
   // What it computes with, in a few words.
   std::string (*describe)(const Platform&, const Problem&, const Arithmetic&);
   // Resident bytes: a linear layer's weights, one page of an attention layer's cache, or one slot of an op's state.
   uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
   // The relative error of a row of its output, beside the host's emulation, that its arithmetic can explain.
   double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
-  // Its FP8 products may round MX activations that are under 2^-13 of their token's largest.
+  // Its FP8 GEMMs may round MX activations that are under 2^-13 of their token's largest.
   bool folds_activations = false;
   std::string_view op{};  // the portable op that it is for; empty if it takes any
 };
 
-// The row for banks of experts of a kernel that takes them as it takes single layers.
+// The row for grouped GEMMs of a kernel that takes them as it takes single layers.
 template <typename Problem>
 constexpr Kernel<Problem> renamed(Kernel<Problem> kernel, std::string_view name) {
   kernel.name = name;
@@ -67,24 +73,34 @@ struct KernelOverrides {
   std::vector<std::string> disabled;
 };
 
-struct Refusal {
+struct RefusedKernel {
   std::string kernel;
   std::string reason;
 
-  bool operator==(const Refusal&) const = default;
+  bool operator==(const RefusedKernel&) const = default;
 };
 
 struct Selection {
   std::string kernel;
+  Loader loader;
   std::string description;
   uint64_t bytes = 0;
-  std::vector<Refusal> refused;  // every row above the chosen one
+  std::vector<RefusedKernel> refused;  // every row above the chosen one
   double tolerance = 0;
   bool folds_activations = false;
   bool forced = false;
   TileChoices tiles{};  // of a linear layer, where a table has them
 
   bool emulated() const { return kernel == kEmulation; }
+  std::unique_ptr<Linear> load(Backend& backend, const GroupedLinear& grouped) const {
+    return std::get<LinearLoader>(loader)(backend, grouped);
+  }
+  std::unique_ptr<Attention> load(Backend& backend, const AttentionLayer& layer) const {
+    return std::get<AttentionLoader>(loader)(backend, layer);
+  }
+  std::unique_ptr<OpKernel> load(Backend& backend, const OpProblem& problem) const {
+    return std::get<OpLoader>(loader)(backend, problem);
+  }
 };
 
 // Checks the names against the table, whatever their letter case. The name of one of vLLM's kernels becomes "auto"

@@ -30,6 +30,6 @@ NYBBLE_SHARED int32_t resolve_token(int32_t entry, const int32_t* sampled_before
   return token < 0 ? 0 : token;
 }
 
-inline constexpr int kMostDrafts = 32;
+inline constexpr int kMaxDrafts = 32;
 
 }  // namespace nybble

@@ -65,7 +65,7 @@ struct StepLimits {
   // Entries of Step::pages, and of Step::masks.
   size_t pages() const { return size_t{1} * sequences * kv_kinds * ceil_div(context, kPageTokens); }
   size_t masks() const {
-    return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * (mask_words() + kMostLogprobs);
+    return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * (mask_words() + kMaxLogprobs);
   }
   // Entries of Step::seen. Sequences wait their turn in the rare step that would need more.
   size_t seen() const { return std::min<size_t>(size_t{1} * sequences * vocabulary, std::max(vocabulary, 1 << 21)); }

@@ -72,15 +72,15 @@ bool matches(const TileKey& row, const TileKey& layer) {
 
 }  // namespace
 
-TileKey TileKey::of(const std::string& platform, const std::string& kernel, const LinearBank& bank,
+TileKey TileKey::of(const std::string& platform, const std::string& kernel, const GroupedLinear& grouped,
                     bool batch_invariant) {
-  const LinearProblem& problem = bank.problem();
+  const LinearProblem& problem = grouped.problem();
   return {.platform = platform,
           .kernel = kernel,
           .weights = to_string(problem.scheme.weights),
           .outputs = problem.outputs,
           .inputs = problem.inputs,
-          .experts = bank.routing ? bank.routing->experts : 0,
+          .experts = grouped.routing ? grouped.routing->experts : 0,
           .activations = problem.scheme.activations ? to_string(*problem.scheme.activations) : "none",
           .batch_invariant = batch_invariant};
 }

@@ -25,7 +25,7 @@ struct TileKey {
 
   bool operator==(const TileKey&) const = default;
   // For every count of tokens.
-  static TileKey of(const std::string& platform, const std::string& kernel, const LinearBank& bank,
+  static TileKey of(const std::string& platform, const std::string& kernel, const GroupedLinear& grouped,
                     bool batch_invariant);
 };
 

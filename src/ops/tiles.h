@@ -7,7 +7,7 @@
 
 namespace nybble {
 
-// The share of a product that one block or task computes. Tiles change the speed, never the bits.
+// The share of a GEMM that one block or task computes. Tiles change the speed, never the bits.
 struct Tile {
   int outputs = 0;
   int rows = 0;

@@ -52,10 +52,10 @@ bool Rows::overlaps(const Rows& other) const {
 }
 
 Rows rows_of(const Array& array, const char* name, Device device) {
-  constexpr int kMostColumns = 1 << 24;
+  constexpr int kMaxColumns = 1 << 24;
   require_device(array, name, device);
   const size_t columns = array.ndim() == 0 ? 0 : array.shape(array.ndim() - 1);
-  if (columns < 1 || columns > kMostColumns) fail("the last axis of {} must have 1 to {} values", name, kMostColumns);
+  if (columns < 1 || columns > kMaxColumns) fail("the last axis of {} must have 1 to {} values", name, kMaxColumns);
   const int64_t stride = array.size() == 0 ? 0 : row_stride(array);
   if (stride < 0) fail("the rows of {} are not dense and evenly spaced; make it contiguous", name);
   if (stride > INT_MAX || array.size() / columns > INT_MAX) fail("{} has too many rows, or too long ones", name);

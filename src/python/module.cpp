@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "bindings.h"
-#include "flags/usage_error.h"
 #include "ops/device_error.h"
+#include "options/usage_error.h"
 #include "serving/request_error.h"
 
 namespace nb = nanobind;
@@ -25,7 +25,7 @@ NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param):
     };
     try {
       std::rethrow_exception(failure);
-    } catch (const nybble::flags::UsageError& error) {
+    } catch (const nybble::options::UsageError& error) {
       raise(PyExc_ValueError, error);
     } catch (const nybble::RequestError& error) {
       if (error.kind() == nybble::RequestError::Kind::kInternal)

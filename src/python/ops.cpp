@@ -72,11 +72,11 @@ void bind_context(nb::module_& module, const auto& without_gil) {
   nb::class_<KernelSet>(module, "Context")
       .def(
           "__init__",
-          [](KernelSet* self, const std::string& device, int threads, int most_tokens, bool invariant) {
+          [](KernelSet* self, const std::string& device, int threads, int max_tokens, bool invariant) {
             if (threads < 0 || threads > 1024) fail("threads must be from 1 to 1024, or 0 for all cores");
-            flags::ModelOptions options{.device = device, .threads = threads};
+            options::ModelOptions options{.device = device, .threads = threads};
             options.engine.arithmetic.batch_invariant = invariant;
-            new (self) KernelSet(options, most_tokens);
+            new (self) KernelSet(options, max_tokens);
           },
           without_gil)
       .def(
@@ -103,7 +103,7 @@ template <typename Op>
 nb::class_<Op> bind_layer(nb::module_& module, const char* name) {
   return nb::class_<Op>(module, name).def("selection", [](const Op& op) {
     std::vector<std::pair<std::string, std::string>> refused;
-    for (const Refusal& refusal : op.selection().refused) refused.emplace_back(refusal.kernel, refusal.reason);
+    for (const RefusedKernel& refusal : op.selection().refused) refused.emplace_back(refusal.kernel, refusal.reason);
     return std::tuple(op.selection().kernel, op.selection().description, refused);
   });
 }

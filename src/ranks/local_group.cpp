@@ -23,7 +23,7 @@ namespace nybble::ranks {
 struct LocalGroup::Header {
   pid_t leader;
   bool spins;
-  std::array<std::array<char, 1024>, kMostRanks> reasons;
+  std::array<std::array<char, 1024>, kMaxRanks> reasons;
   alignas(64) std::atomic<uint32_t> arrivals;
   alignas(64) std::atomic<uint32_t> finished_exchanges;
   std::atomic<uint32_t> sleepers;

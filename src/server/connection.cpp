@@ -55,12 +55,12 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   void read_header() {
     request_ = {};
     parser_.emplace();
-    parser_->header_limit(kMostHeaderBytes);
-    parser_->body_limit(kMostBodyBytes);
+    parser_->header_limit(kMaxHeaderBytes);
+    parser_->body_limit(kMaxBodyBytes);
     cancel_after(header_seconds_);
     http::async_read_header(socket_, input_, *parser_, guarded([this](ErrorCode error, size_t bytes) {
                               // The parser's own limit is for each line, or each read.
-                              screen(!error && bytes > kMostHeaderBytes ? http::error::header_limit : error);
+                              screen(!error && bytes > kMaxHeaderBytes ? http::error::header_limit : error);
                             }));
   }
 
@@ -181,10 +181,10 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     open_exchange();
     if (late) return respond(ApiError(408, "the request did not arrive in time").response());
     if (error == http::error::body_limit)
-      return respond(ApiError(413, fmt::format("the body is larger than {} MiB", kMostBodyBytes >> 20)).response());
+      return respond(ApiError(413, fmt::format("the body is larger than {} MiB", kMaxBodyBytes >> 20)).response());
     if (error == http::error::header_limit)
       return respond(
-          ApiError(431, fmt::format("the headers are larger than {} KiB", kMostHeaderBytes >> 10)).response());
+          ApiError(431, fmt::format("the headers are larger than {} KiB", kMaxHeaderBytes >> 10)).response());
     respond(ApiError(400, "the request is not valid HTTP/1.1: " + error.message()).response());
   }
 
@@ -285,7 +285,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   // Closing with a body unread would reset the connection before the client has seen its error.
   void linger() {
     input_.clear();
-    socket_.async_read_some(input_.prepare(kMostHeaderBytes), guarded([this](ErrorCode error, size_t) {
+    socket_.async_read_some(input_.prepare(kMaxHeaderBytes), guarded([this](ErrorCode error, size_t) {
                               error || timer_.expiry() <= asio::steady_timer::clock_type::now() ? close() : linger();
                             }));
   }

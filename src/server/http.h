@@ -14,8 +14,8 @@
 
 namespace nybble::server {
 
-inline constexpr size_t kMostBodyBytes = 32 << 20;
-inline constexpr size_t kMostHeaderBytes = 64 << 10;
+inline constexpr size_t kMaxBodyBytes = 32 << 20;
+inline constexpr size_t kMaxHeaderBytes = 64 << 10;
 
 using Headers = std::vector<std::pair<std::string, std::string>>;
 

@@ -7,7 +7,7 @@ namespace nybble {
 Dispatcher::Dispatcher(Engine& engine, Executor& executor, const ServedModel& model, const ServingOptions& options)
     : executor_(executor),
       model_(model),
-      most_sequences_(size_t{1} * model.limits.sequences + options.max_queued),
+      max_sequences_(size_t{1} * model.limits.sequences + options.max_queued),
       stall_seconds_(options.stall_seconds),
       seeds_(options.seed.value_or(std::random_device()())),
       loop_(engine, [this](std::vector<Output> outputs) {
@@ -24,11 +24,11 @@ std::optional<std::string> Dispatcher::trouble() const {
 }
 
 void Dispatcher::require_room(size_t sequences) const {
-  if (sequences > most_sequences_)
+  if (sequences > max_sequences_)
     throw RequestError(RequestError::Kind::kInvalid,
-                       fmt::format("the request has {} choices, and the queue holds {}", sequences, most_sequences_));
-  if (tickets_.size() + sequences > most_sequences_)
-    throw RequestError(RequestError::Kind::kBusy, fmt::format("the queue of {} sequences is full", most_sequences_));
+                       fmt::format("the request has {} choices, and the queue holds {}", sequences, max_sequences_));
+  if (tickets_.size() + sequences > max_sequences_)
+    throw RequestError(RequestError::Kind::kBusy, fmt::format("the queue of {} sequences is full", max_sequences_));
 }
 
 void Dispatcher::start(Job job, const std::shared_ptr<Recipient>& recipient, const Stopwatch& arrival) {

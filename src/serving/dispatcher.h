@@ -40,7 +40,7 @@ class Dispatcher {
 
   Executor& executor_;
   const ServedModel& model_;
-  size_t most_sequences_;
+  size_t max_sequences_;
   double stall_seconds_;
   std::mt19937_64 seeds_;
   Metrics metrics_;

@@ -103,9 +103,9 @@ uint64_t shared_bytes(const JobSpec& spec, const Constraints& constraints) {
 
 Job make_job(const ServedModel& model, const Setting& body, JobSpec spec) {
   refuse_unsupported(body);
-  const int copies = read_size(body["n"], 1, kMostChoicesOfPrompt);
-  if (copies * spec.prompts.size() > kMostChoicesOfRequest)
-    fail("a request may have {} choices over all its prompts", kMostChoicesOfRequest);
+  const int copies = read_size(body["n"], 1, kMaxChoicesOfPrompt);
+  if (copies * spec.prompts.size() > kMaxChoicesOfRequest)
+    fail("a request may have {} choices over all its prompts", kMaxChoicesOfRequest);
   const bool echoes = body["echo"].value_or(false);
   const auto interval = body["stream_interval"].value_or<int64_t>(1);
   if (interval < 1) body["stream_interval"].reject("must be at least 1");

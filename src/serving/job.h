@@ -10,8 +10,8 @@
 
 namespace nybble {
 
-inline constexpr int kMostChoicesOfPrompt = 128;
-inline constexpr int kMostChoicesOfRequest = 2048;
+inline constexpr int kMaxChoicesOfPrompt = 128;
+inline constexpr int kMaxChoicesOfRequest = 2048;
 
 // A request, ready for the engine: everything has an entry for each choice.
 struct Job {

@@ -55,8 +55,8 @@ std::vector<PromptInput> read_prompts(const ServedModel& model, const Setting& p
   if (prompt.json().empty()) prompt.reject(prompt ? "is empty" : "is missing");
   if (prompt.is_array() && prompt.json().front().is_number())
     return {{.tokens = read_token_ids(prompt), .came_as_ids = true}};
-  if (prompt.json().size() > kMostChoicesOfRequest)
-    prompt.reject(fmt::format("may hold {} prompts", kMostChoicesOfRequest));
+  if (prompt.json().size() > kMaxChoicesOfRequest)
+    prompt.reject(fmt::format("may hold {} prompts", kMaxChoicesOfRequest));
   std::vector<PromptInput> prompts;
   for (const Setting& item : prompt.items()) {
     PromptInput& input = prompts.emplace_back();

@@ -12,7 +12,7 @@ struct TunedTile {
   double estimated_tile_microseconds = 0;  // with the tile that the kernel picks by itself
 };
 
-// Times every legal tile of each distinct product of the plan, at the top of each bucket that a step can reach.
+// Times every legal tile of each distinct GEMM of the plan, at the top of each bucket that a step can reach.
 std::vector<TunedTile> tune_tiles(const Plan& plan, EngineOptions options);
 
 }  // namespace nybble

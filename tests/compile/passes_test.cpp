@@ -31,8 +31,8 @@ std::string listing(const Program& program) {
   for (const Node& node : program.nodes) {
     std::string word(node.op->name());
     if (const auto* gemm = node.as<FusedGemmOp>()) {
-      const Epilogue epilogue = gemm->slot->bank.problem().epilogue;
-      word = gemm->slot->bank.norm ? "norm+gemm" : "gemm";
+      const Epilogue epilogue = gemm->slot->grouped.problem().epilogue;
+      word = gemm->slot->grouped.norm ? "norm+gemm" : "gemm";
       if (epilogue != Epilogue::kStore) word += epilogue == Epilogue::kGated ? "+gate" : "+add";
     }
     words.push_back(program.value_of(node.output).on_host ? word + "@host" : word);

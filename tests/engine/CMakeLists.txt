@@ -4,4 +4,4 @@ nybble_test(engine
 add_dependencies(engine_test nybble)  # which the other ranks run
 
 add_executable(draft_driver draft_driver.cpp)
-target_link_libraries(draft_driver PRIVATE nybble_options nybble_flags)
+target_link_libraries(draft_driver PRIVATE nybble_compile_flags nybble_options)

@@ -5,7 +5,7 @@
 #include "base/json_value.h"
 #include "base/log.h"
 #include "engine/engine.h"
-#include "flags/serve_command.h"
+#include "options/serve_command.h"
 
 namespace nybble {
 namespace {
@@ -20,7 +20,7 @@ struct BackendFinder : KernelLoader {
 };
 
 void drive(const std::vector<std::string>& words) {
-  flags::ModelOptions model = flags::parse_serve_command({words.begin() + 2, words.end()}, {}).model;
+  options::ModelOptions model = options::parse_serve_command({words.begin() + 2, words.end()}, {}).model;
   model.engine.max_num_seqs = 1;
   Plan plan = make_plan(model.model, detect_platform(model.device), model.resolved());
   const int drafts = plan.backend.limits.drafts;

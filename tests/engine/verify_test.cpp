@@ -21,14 +21,14 @@ class Saboteur : public KernelLoader {
   std::function<void(AttentionLayer&)> spoil_attention;
 
   std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override {
-    LinearBank bank = slot.bank;
-    if (slot.modules.front() == module) spoil_linear(bank.members.back());
-    return backend.load_bank(slot.selection.kernel, bank);
+    GroupedLinear grouped = slot.grouped;
+    if (slot.modules.front() == module) spoil_linear(grouped.members.back());
+    return slot.selection.load(backend, grouped);
   }
   std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override {
     AttentionLayer layer = slot.layer;
     if (slot.module == module) spoil_attention(layer);
-    return backend.load_attention(slot.selection.kernel, layer);
+    return slot.selection.load(backend, layer);
   }
 };
 

@@ -51,11 +51,11 @@ int64_t calls_made(Fault fault, int64_t failing, FunctionRef<void()> trial) {
 
 }  // namespace
 
-int sweep(Fault fault, int most_trials, FunctionRef<void()> trial, FunctionRef<void(bool)> check) {
+int sweep(Fault fault, int max_trials, FunctionRef<void()> trial, FunctionRef<void(bool)> check) {
   trial();  // fills what is made on first use
   const int64_t total = calls_made(fault, kNever, trial);
   check(false);
-  const int64_t stride = environment_flag("NYBBLE_WHOLE_SWEEPS") ? 1 : total / most_trials + 1;
+  const int64_t stride = environment_flag("NYBBLE_WHOLE_SWEEPS") ? 1 : total / max_trials + 1;
   int trials = 0;
   for (int64_t failing = 0; !testing::Test::HasFailure(); failing += stride, ++trials) {
     SCOPED_TRACE(testing::Message() << "call " << failing << " of about " << total << " fails");

@@ -11,9 +11,9 @@ enum class Fault {
 };
 
 // Runs `trial` with the first call of this kind failing, then the second and so on, until it makes too few to meet the
-// fault. After each, `check` runs without faults. Past `most_trials` it takes every so many calls, unless
+// fault. After each, `check` runs without faults. Past `max_trials` it takes every so many calls, unless
 // NYBBLE_WHOLE_SWEEPS is set. Returns how many trials met their fault.
-int sweep(Fault fault, int most_trials, FunctionRef<void()> trial, FunctionRef<void(bool met)> check);
+int sweep(Fault fault, int max_trials, FunctionRef<void()> trial, FunctionRef<void(bool met)> check);
 
 // While one lives, its thread meets no faults.
 class Spared {

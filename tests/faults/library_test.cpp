@@ -27,7 +27,7 @@ struct Outcome {
 
 constexpr const char* kFields = R"({"prompt": [1, 2, 3], "max_tokens": 2, "seed": 1, "return_token_ids": true})";
 
-void sweep_whole_use(Fault fault, const std::string& model, std::vector<const char*> flags, int most_trials) {
+void sweep_whole_use(Fault fault, const std::string& model, std::vector<const char*> flags, int max_trials) {
   flags.insert(flags.end(),
                {"--device", "cpu", "--threads", "3", "--max-model-len", "64", "--max-num-seqs", "2", nullptr});
   Outcome outcome;
@@ -46,7 +46,7 @@ void sweep_whole_use(Fault fault, const std::string& model, std::vector<const ch
     EXPECT_TRUE(met && outcome.status < 0) << outcome.status;
     EXPECT_THAT(nybble_last_error(), testing::HasSubstr(fault == Fault::kRead ? model : "out of memory"));
   };
-  EXPECT_GT(sweep(fault, most_trials, trial, check), 5);
+  EXPECT_GT(sweep(fault, max_trials, trial, check), 5);
 }
 
 TEST(Library, AnyAllocationOfALoadMayFail) {

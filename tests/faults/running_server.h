@@ -7,8 +7,8 @@
 #include <mutex>
 #include <thread>
 
-#include "flags/serve_command.h"
-#include "flags/serve_setup.h"
+#include "options/serve_command.h"
+#include "options/serve_setup.h"
 #include "server/server.h"
 #include "support/chat_model.h"
 
@@ -17,15 +17,15 @@ namespace nybble::test {
 // A server on the loopback address, in this process.
 class RunningServer : KernelLoader {
  public:
-  // Is called before the first product of each step, on the engine's thread, and may spoil its output.
+  // Is called before the first GEMM of each step, on the engine's thread, and may spoil its output.
   using Hook = std::function<void(Matrix& output)>;
 
   explicit RunningServer(std::vector<std::string> arguments) {
     arguments.insert(arguments.begin(),
                      {folder_.path(), "--load-format", "dummy", "--threads", "1", "--max-num-seqs", "4",
                       "--max-num-batched-tokens", "16", "--max-model-len", "512", "--batch-invariant"});
-    command_ = flags::parse_serve_command(arguments, {});
-    setup_.emplace(flags::ServeSetup::make(command_.model, command_.server));
+    command_ = options::parse_serve_command(arguments, {});
+    setup_.emplace(options::ServeSetup::make(command_.model, command_.server));
     engine_.emplace(std::move(setup_->plan), static_cast<const KernelLoader&>(*this));
     const std::string url = http_.url();
     address_ = {AF_INET, htons(std::stoi(url.substr(url.rfind(':') + 1))), {htonl(INADDR_LOOPBACK)}};
@@ -109,8 +109,8 @@ class RunningServer : KernelLoader {
   }
 
   ChatModel folder_;
-  flags::ServeCommand command_;
-  std::optional<flags::ServeSetup> setup_;
+  options::ServeCommand command_;
+  std::optional<options::ServeSetup> setup_;
   mutable std::mutex mutex_;
   Hook hook_;
   std::optional<Engine> engine_;

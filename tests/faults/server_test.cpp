@@ -23,7 +23,7 @@ std::string chat_body(bool streams, int tokens = 2) {
                      std::string(32, 'x'), tokens, streams);
 }
 
-void sweep_requests(const std::string& device, Fault fault, const std::string& body, int most_trials) {
+void sweep_requests(const std::string& device, Fault fault, const std::string& body, int max_trials) {
   const RunningServer server({"--device", device});
   const Spared client;
   const std::string expected = server.ask(kChat, body);
@@ -36,7 +36,7 @@ void sweep_requests(const std::string& device, Fault fault, const std::string& b
     EXPECT_TRUE(server.comes_to_rest());
     EXPECT_EQ(server.ask(kChat, body), expected);
   };
-  EXPECT_GT(sweep(fault, most_trials, [&] { response = server.ask(kChat, body); }, check), 0);
+  EXPECT_GT(sweep(fault, max_trials, [&] { response = server.ask(kChat, body); }, check), 0);
 }
 
 class ServerFaults : public testing::TestWithParam<std::string> {

@@ -1,2 +1,2 @@
 add_executable(hub_driver hub_driver.cpp)
-target_link_libraries(hub_driver PRIVATE nybble_options nybble_checkpoint)
+target_link_libraries(hub_driver PRIVATE nybble_compile_flags nybble_checkpoint)

@@ -1,6 +1,6 @@
 add_library(test_rig STATIC rig.cpp)
 target_include_directories(test_rig PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(test_rig PUBLIC nybble_registry GTest::gtest PRIVATE nybble_cpu nybble_options)
+target_link_libraries(test_rig PUBLIC nybble_registry GTest::gtest PRIVATE nybble_cpu nybble_compile_flags)
 
 nybble_test(kernels
   SOURCES attention_test.cpp cpu_test.cpp decoding_test.cpp experts_test.cpp linear_test.cpp opencl_test.cpp

@@ -31,6 +31,11 @@ AttentionLayer with_sinks(AttentionLayer layer) {
   return layer;
 }
 
+AttentionLayer in_chunks(AttentionLayer layer) {
+  layer.problem.chunked = true;
+  return layer;
+}
+
 // These scales make the largest keys saturate and many values subnormal.
 AttentionLayer in_fp8(AttentionLayer layer) {
   layer.problem.fp8 = true;
@@ -47,9 +52,9 @@ const std::vector<AttentionLayer> kLayers = also_in_fp8(
     {make_layer({9, 3, 64}, false, 64), make_layer({7, 1, 128}, true, 128), make_layer({2, 2, 80}, false, 40),
      make_layer({20, 1, 32, 45}, false, 32), make_layer({2, 1, 256}, true, 256), make_layer({4, 2, 16, 7}, true, 16),
      with_sinks(make_layer({8, 1, 64}, false, 64)), with_sinks(make_layer({4, 2, 64, 128}, false, 64)),
-     make_layer({4, 2, 512}, true, 512), with_sinks(make_layer({17, 1, 260, 70}, false, 64)),
-     make_layer({3, 1, 576, 0, true}, false, 64), make_layer({18, 1, 88, 0, true}, false, 24),
-     make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
+     in_chunks(make_layer({5, 1, 128, 200}, false, 128)), make_layer({4, 2, 512}, true, 512),
+     with_sinks(make_layer({17, 1, 260, 70}, false, 64)), make_layer({3, 1, 576, 0, true}, false, 64),
+     make_layer({18, 1, 88, 0, true}, false, 24), make_layer({16, 1, 128, 0, false, {128, 128, 2, 1}}, true, 64),
      make_layer({6, 2, 128, 0, false, {32, 128, 3, 0}}, false, 32),
      make_layer({6, 2, 32, 0, false, {40, 24, 5, 2}}, true, 16),
      make_layer({2, 2, 64, 0, false, {32, 5, 40, 0}}, false, 32)});
@@ -61,7 +66,7 @@ class Player {
          int threads = 2, bool bf16_queries = false, int drafts = 0)
       : rig_(platform, arithmetic, threads, bf16_queries, drafts),
         shape_(layer.problem),
-        attention_(rig_->load_attention(kernel, layer)),
+        attention_(rig_.load(kernel, layer)),
         qkv_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.input_columns())),
         output_(rig_->allocate(rig_->activation_type(), kLimits.rows, shape_.heads * shape_.head_dim)) {
     attention_->allocate_cache(kPages);
@@ -119,7 +124,7 @@ class Player {
     step.tokens.resize(step.rows() + rows);
     step.pages.resize(span.page_table(1), -1);
     for (int index = 0; index * kPageTokens < span.context(); ++index) {
-      const bool unseen = shape_.window > 0 && (index + 1) * kPageTokens <= position + 1 - shape_.window;
+      const bool unseen = (index + 1) * kPageTokens <= shape_.first_visible(position);
       step.pages.push_back(unseen ? -1 : page_of(sequence, index));
     }
   }

@@ -56,14 +56,14 @@ class CpuKernels : public DeviceTest {
   // Every fast kernel must give the emulation's very values, for one row at a time and for all rows at once.
   void expect_exact(const LinearLayer& layer, const std::vector<float>& input, const Arithmetic& arithmetic) {
     const Rig oracle(platforms_.front(), {});
-    const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+    const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
     for (const Platform& platform : platforms_) {
       const Rig rig(platform, arithmetic);
       const auto kernels = accepting(kernel_table().linear, platform, layer.problem, arithmetic);
       EXPECT_FALSE(kernels.empty());
       for (const std::string& kernel : kernels) {
         SCOPED_TRACE(fmt::format("{} {}: {}", kernel, platform.simd, describe(layer)));
-        const auto linear = rig->load_linear(kernel, layer);
+        const auto linear = rig.load(kernel, layer);
         std::vector<float> one_by_one;
         for (auto row = input.begin(); row != input.end(); row += layer.problem.inputs) {
           const std::vector<float> output = apply(rig, *linear, layer, {row, row + layer.problem.inputs});
@@ -156,7 +156,7 @@ TEST_P(CpuKernels, CountTheirWork) {
   const LinearLayer layer = random_layer({mx_format(kE2M1)}, {128}, 96, Epilogue::kStore, false);
   for (const Platform& platform : platforms_) {
     const Rig rig(platform, {});
-    apply(rig, *rig->load_linear("cpu_int8", layer), layer, random_values(5 * 96, 1));
+    apply(rig, *rig.load("cpu_int8", layer), layer, random_values(5 * 96, 1));
     EXPECT_EQ(rig->work().bytes, 128 * 3 * 17);
     EXPECT_EQ(rig->work().products, 5 * 128 * 96);
   }
@@ -169,7 +169,7 @@ TEST_P(CpuKernels, GiveTheSameBitsForLongBatchesAndWideLayers) {
     const std::vector<float> input = random_values(kRows * 130, 2);
     for (const Platform& platform : platforms_) {
       const Rig rig(platform, {});
-      const auto linear = rig->load_linear(accepting(kernel_table().linear, platform, layer.problem, {}).at(0), layer);
+      const auto linear = rig.load(accepting(kernel_table().linear, platform, layer.problem, {}).at(0), layer);
       const std::vector<float> together = apply(rig, *linear, layer, input);
       for (int rows = 1; rows <= 7; ++rows) {
         EXPECT_TRUE(apply(rig, *linear, layer, {input.end() - rows * 130, input.end()}) ==
@@ -231,7 +231,7 @@ TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
 
 TEST(CpuTable, SaysWhyTheIntegerKernelIsRefused) {
   const auto reason = [](const Scheme& scheme, const Arithmetic& arithmetic, const char* platform = "avx2") {
-    return cpu::kernels().linear.front().objection(named_platform(platform), {scheme, 64, 96}, arithmetic).value_or("");
+    return cpu::kernels().linear.front().supports(named_platform(platform), {scheme, 64, 96}, arithmetic).value_or("");
   };
   const WeightFormat mxfp4 = mx_format(kE2M1);
   EXPECT_EQ(reason({mxfp4}, {}), "");

@@ -51,7 +51,7 @@ TEST_P(DecodingKernels, GiveEveryCodeItsExactValue) {
     for (const Platform& platform : platforms_) {
       const Rig rig(platform, exact);
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, exact)) {
-        const auto linear = rig->load_linear(kernel, layer);
+        const auto linear = rig.load(kernel, layer);
         for (const int rows : {1, 2, 8, 16, kRowCodes}) {
           const std::vector<float> actual = apply(rig, *linear, layer, {ones.end() - rows * kRowCodes, ones.end()});
           int wrong = 0;
@@ -91,8 +91,7 @@ TEST_P(DecodingKernels, KeepANonFiniteWeightInItsOwnColumn) {
       for (const Platform& platform : platforms_) {
         const Rig rig(platform, {});
         for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
-          const std::vector<float> output =
-              apply(rig, *rig->load_linear(kernel, layer), layer, random_values(kRowCodes, 1));
+          const std::vector<float> output = apply(rig, *rig.load(kernel, layer), layer, random_values(kRowCodes, 1));
           for (int i = 0; i < 3; ++i)
             EXPECT_EQ(std::isfinite(output[i]), i != 1) << kernel << ", " << to_string(format);
         }

@@ -35,7 +35,7 @@ inline std::vector<Scheme> schemes() {
 }
 
 // fp32 sums are good to 1e-5. bf16 has 8 bits, and rounds the inputs, the weights and the result. A gated result has
-// the errors of two products. Rounding that follows a norm may flip a code.
+// the errors of two GEMMs. Rounding that follows a norm may flip a code.
 inline double tolerance(const Platform& platform, const LinearLayer& layer) {
   const double gating = layer.problem.epilogue == Epilogue::kGated ? 2.5 : 1;
   if (layer.problem.scheme.activations && layer.norm) return 0.01 * gating;
@@ -57,7 +57,7 @@ inline LinearLayer random_layer(const Scheme& scheme, const std::vector<int>& he
   return layer;
 }
 
-// A layer whose outputs are what `layer` makes of its inputs before the product.
+// A layer whose outputs are what `layer` makes of its inputs before the GEMM.
 inline LinearLayer identity_before(LinearLayer layer) {
   layer.parts = {{std::make_shared<IdentityWeights>(layer.problem.inputs, true), {}}};
   layer.problem.scheme.weights = layer.parts.front().weights->format();

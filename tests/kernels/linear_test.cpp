@@ -21,7 +21,7 @@ std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
 std::vector<float> expected_after_own_rounding(const Rig& oracle, const Rig& rig, const std::string& kernel,
                                                LinearLayer layer, const std::vector<float>& input) {
   const LinearLayer identity = identity_before(layer);
-  const std::vector<float> rounded = apply(rig, *rig->load_linear(kernel, identity), identity, input);
+  const std::vector<float> rounded = apply(rig, *rig.load(kernel, identity), identity, input);
   std::vector<float> exact = input;
   const int inputs = layer.problem.inputs;
   int too_far = 0;
@@ -38,7 +38,7 @@ std::vector<float> expected_after_own_rounding(const Rig& oracle, const Rig& rig
   }
   EXPECT_EQ(too_far, 0);
   layer.norm.reset();
-  return apply(oracle, *oracle->load_linear(kEmulation, layer), layer, rounded);
+  return apply(oracle, *oracle.load(kEmulation, layer), layer, rounded);
 }
 
 std::vector<float> rows_of(const std::vector<float>& values, int columns, Range rows) {
@@ -62,20 +62,20 @@ class LinearKernels : public DeviceTest {
 };
 
 TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
-  constexpr int kMostRows = 150;
+  constexpr int kMaxRows = 150;
   const Rig oracle(detect_platform("cpu"), {});
   for (const Scheme& scheme : schemes()) {
     for (const LinearLayer& layer : odd_layers(scheme)) {
       const int columns = layer.problem.output_columns();
-      const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 3);
-      const std::vector<float> exact = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+      const std::vector<float> input = random_values(kMaxRows * layer.problem.inputs, 3);
+      const std::vector<float> exact = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
       for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
         const Rig rig(platform, {});
         const std::vector<float> expected = (kernel == "cpu_int8" || kernel == "cpu_bf16") && !scheme.activations
                                                 ? expected_after_own_rounding(oracle, rig, kernel, layer, input)
                                                 : exact;
-        const auto linear = rig->load_linear(kernel, layer);
-        for (const int rows : {1, 3, 9, 17, 65, kMostRows}) {
+        const auto linear = rig.load(kernel, layer);
+        for (const int rows : {1, 3, 9, 17, 65, kMaxRows}) {
           const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
           EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
               << rows << " rows";
@@ -85,11 +85,11 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
   }
 }
 
-// A GPU's warps share out a single token's product in runs that cross from one strip into the next. These layers go
+// A GPU's warps share out a single token's GEMM in runs that cross from one strip into the next. These layers go
 // round the rings, take the prologue in two turns or alone, have groups of several lengths, and need more blocks than
 // fit. For a few more tokens, clusters of two and of four blocks split their K.
 TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
-  constexpr int kMostRows = 13;
+  constexpr int kMaxRows = 13;
   const Rig oracle(detect_platform("cpu"), {});
   const Arithmetic exact{.may_approximate = false};
   const Scheme odd_groups{{kInt4, kBF16, 192, true}};
@@ -104,13 +104,13 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
     layers.push_back(random_layer(scheme, {19}, 19008, Epilogue::kAccumulate, false));
   }
   for (const LinearLayer& layer : layers) {
-    const std::vector<float> input = random_values(kMostRows * layer.problem.inputs, 8);
+    const std::vector<float> input = random_values(kMaxRows * layer.problem.inputs, 8);
     const int columns = layer.problem.output_columns();
-    const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+    const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
     for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, exact);
-      const auto linear = rig->load_linear(kernel, layer);
-      for (const int rows : {1, 2, 5, kMostRows}) {
+      const auto linear = rig.load(kernel, layer);
+      for (const int rows : {1, 2, 5, kMaxRows}) {
         const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));
         EXPECT_LT(worst_row_error(actual, rows_of(expected, columns, {0, rows}), columns), tolerance(platform, layer))
             << rows << " rows";
@@ -128,8 +128,8 @@ TEST_P(LinearKernels, GiveTheSameBitsForAnyBatchAndThreads) {
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
         const Rig one(platform, arithmetic, 1);
         const Rig three(platform, arithmetic, 3);
-        const std::vector<float> together = apply(one, *one->load_linear(kernel, layer), layer, input);
-        const auto linear = three->load_linear(kernel, layer);
+        const std::vector<float> together = apply(one, *one.load(kernel, layer), layer, input);
+        const auto linear = three.load(kernel, layer);
         for (const Range rows : {Range{0, 1}, Range{140, 141}, Range{5, 7}, Range{9, 22}, Range{50, 91}}) {
           EXPECT_EQ(apply(three, *linear, layer, rows_of(input, layer.problem.inputs, rows)),
                     rows_of(together, layer.problem.output_columns(), rows));
@@ -150,13 +150,13 @@ TEST_P(LinearKernels, GiveTheSameBitsWithEveryTile) {
   for (const LinearLayer& layer : layers) {
     const int inputs = layer.problem.inputs;
     const int columns = layer.problem.output_columns();
-    const int most_rows = inputs < 200 ? 601 : 203;
-    const std::vector<float> input = random_values(most_rows * inputs, 6);
-    const auto emulation = oracle->load_linear(kEmulation, layer);
+    const int max_rows = inputs < 200 ? 601 : 203;
+    const std::vector<float> input = random_values(max_rows * inputs, 6);
+    const auto emulation = oracle.load(kEmulation, layer);
     for_each_kernel(layer, exact, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, exact);
-      const auto linear = rig->load_linear(kernel, layer);
-      for (const int rows : {2, 23, 101, most_rows}) {
+      const auto linear = rig.load(kernel, layer);
+      for (const int rows : {2, 23, 101, max_rows}) {
         if (linear->legal_tiles(rows).empty()) continue;
         linear->tiles = {};
         const std::vector<float> usual = apply(rig, *linear, layer, rows_of(input, inputs, {0, rows}));
@@ -190,7 +190,7 @@ TEST_P(LinearKernels, GiveOneTokenTheBitsOfEveryTileOnLongLayers) {
     const std::vector<float> input = random_values(kRows * layer.problem.inputs, 9);
     for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, arithmetic);
-      const auto linear = rig->load_linear(kernel, layer);
+      const auto linear = rig.load(kernel, layer);
       const std::vector<float> alone = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, 1}));
       for (const Tile tile : linear->legal_tiles(kRows)) {
         linear->tiles = everywhere(tile);
@@ -215,10 +215,10 @@ TEST_P(LinearKernels, GiveARowTheSameBitsAmongHundreds) {
           Scheme{mx_format(kE4M3), activation_rounding_named("mxfp8")}}) {
       const LinearLayer layer = random_layer(scheme, {19}, inputs, Epilogue::kStore, inputs < 10000);
       const std::vector<float> last = rows_of(input, inputs, kLast);
-      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, last);
+      const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, last);
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
         const Rig rig(platform, arithmetic);
-        const auto linear = rig->load_linear(kernel, layer);
+        const auto linear = rig.load(kernel, layer);
         const std::vector<float> actual = rows_of(apply(rig, *linear, layer, input), 19, kLast);
         EXPECT_LT(worst_row_error(actual, expected, 19), tolerance(platform, layer));
         EXPECT_EQ(apply(rig, *linear, layer, last), actual);
@@ -249,10 +249,10 @@ TEST_P(LinearKernels, KeepEveryBlockWhateverTheSpreadOfItsRowsScales) {
   for (const int exponent : {-12, -25, -26, -27, -60}) {
     const LinearLayer layer{{{mx_format(kE2M1), activation_rounding_named("mxfp4")}, 40, 96},
                             {{std::make_shared<FaintBlock>(power_of_two(exponent)), {}}}};
-    const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+    const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, {});
-      EXPECT_LT(worst_row_error(apply(rig, *rig->load_linear(kernel, layer), layer, input), expected, 40),
+      EXPECT_LT(worst_row_error(apply(rig, *rig.load(kernel, layer), layer, input), expected, 40),
                 tolerance(platform, layer))
           << exponent;
     });
@@ -266,7 +266,7 @@ TEST_P(LinearKernels, KeepANonFiniteInputInItsOwnRow) {
     input[96 + 50] = std::nanf("");
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, {});
-      const auto linear = rig->load_linear(kernel, layer);
+      const auto linear = rig.load(kernel, layer);
       for (const int rows : {3, 20}) {
         const std::vector<float> output = apply(rig, *linear, layer, rows_of(input, 96, {0, rows}));
         for (int i = 0; i < rows * 40; ++i) ASSERT_EQ(std::isfinite(output[i]), i / 40 != 1) << i;
@@ -284,7 +284,7 @@ TEST_P(LinearKernels, LookUpTheRowsOfATiedHead) {
     layer.read_rows({0, 91}, table);
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
       const Rig rig(platform, {});
-      const auto linear = rig->load_linear(kernel, layer);
+      const auto linear = rig.load(kernel, layer);
       const Matrix output = rig.poisoned(kF32, 5, 104);
       rig.run(step, [&] { linear->look_up(output, 10); });
       const std::vector<float> rows = rig.read(output, 5);

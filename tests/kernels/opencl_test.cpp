@@ -27,7 +27,7 @@ TEST_P(OtherDevices, SplitALayerOverBuffers) {
   for (const char* kernel : {kKernel, "emulation"}) {
     const auto results = [&](const Platform& platform) {
       const Rig rig(platform, {});
-      const auto linear = rig->load_linear(kernel, layer);
+      const auto linear = rig.load(kernel, layer);
       const Matrix rows = rig.poisoned(kF32, step.rows(), kInputs);
       rig.run(step, [&] { linear->look_up(rows, 0); });
       std::vector<std::vector<float>> all = {rig.read(rows, step.rows())};
@@ -42,13 +42,13 @@ TEST_P(OtherDevices, SplitExpertsOverBuffers) {
   constexpr int kExperts = 5;
   constexpr int kInputs = 1024;
   constexpr int kOutputs = 2400;
-  LinearBank bank{.routing = {{{kExperts, 2}}}, .reads_tokens = true};
+  GroupedLinear grouped{.routing = {{{kExperts, 2}}}, .reads_tokens = true};
   for (int expert = 0; expert < kExperts; ++expert)
-    bank.members.push_back(random_layer({{kF32}}, {kOutputs}, kInputs, Epilogue::kStore, false, expert));
+    grouped.members.push_back(random_layer({{kF32}}, {kOutputs}, kInputs, Epilogue::kStore, false, expert));
   const auto results = [&](const Platform& platform) {
     const Rig rig(platform, {});
-    const auto router = rig->load_router(bank.routing.value());
-    const auto linear = rig->load_bank("opencl_fused_moe", bank);
+    const auto router = rig->load_router(grouped.routing.value());
+    const auto linear = rig.load("opencl_fused_moe", grouped);
     std::vector<std::vector<float>> all;
     for (const int tokens : {2, 9, 40}) {
       const Matrix output = rig.poisoned(kF32, 2 * tokens, kOutputs);
@@ -79,11 +79,11 @@ TEST_P(OtherDevices, MultiplyIntegersAsTheEmulationDoes) {
       const LinearLayer layer = random_layer({format, rounding}, {45, 45}, 1100, Epilogue::kGated, false);
       EXPECT_THAT(select_linear(kernel_table(), platform, layer.problem, {}, {}).description,
                   testing::HasSubstr("integer"));
-      const auto linear = rig->load_linear(kKernel, layer);
+      const auto linear = rig.load(kKernel, layer);
       for (const int rows : {1, 7}) {
         const std::vector<float> input = random_values(rows * 1100, 3);
         EXPECT_LT(worst_row_error(apply(rig, *linear, layer, input),
-                                  apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input), 45),
+                                  apply(oracle, *oracle.load(kEmulation, layer), layer, input), 45),
                   tolerance(platform, layer))
             << describe(layer);
       }

@@ -8,6 +8,16 @@
 #include "base/error.h"
 
 namespace nybble::test {
+namespace {
+
+template <typename Wanted, typename Problem>
+Wanted loader_of(const std::vector<Kernel<Problem>>& rows, std::string_view name) {
+  const auto row = std::ranges::find(rows, name, &Kernel<Problem>::name);
+  if (row == rows.end()) fail("the kernel table has no row {}", name);
+  return std::get<Wanted>(row->load);
+}
+
+}  // namespace
 
 Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads, bool bf16_queries, int drafts) {
   StepLimits limits = kLimits;
@@ -21,6 +31,15 @@ Matrix Rig::poisoned(Element type, int rows, int columns) const {
   padded.columns = padded.stride;
   backend_->upload(std::vector<float>(static_cast<size_t>(rows) * padded.columns, std::nanf("")), padded);
   return matrix;
+}
+
+std::unique_ptr<Linear> Rig::load(std::string_view kernel, const GroupedLinear& grouped) const {
+  return loader_of<LinearLoader>(grouped.routing ? kernel_table().experts : kernel_table().linear, kernel)(*backend_,
+                                                                                                           grouped);
+}
+
+std::unique_ptr<Attention> Rig::load(std::string_view kernel, const AttentionLayer& layer) const {
+  return loader_of<AttentionLoader>(kernel_table().attention, kernel)(*backend_, layer);
 }
 
 Matrix Rig::matrix(Element type, int columns, const std::vector<float>& values) const {

@@ -22,6 +22,13 @@ class Rig {
 
   Backend* operator->() const { return backend_.get(); }
 
+  // Through the row of the kernel table that has this name.
+  std::unique_ptr<Linear> load(std::string_view kernel, const GroupedLinear& grouped) const;
+  std::unique_ptr<Linear> load(std::string_view kernel, const LinearLayer& layer) const {
+    return load(kernel, GroupedLinear::of(layer));
+  }
+  std::unique_ptr<Attention> load(std::string_view kernel, const AttentionLayer& layer) const;
+
   // Both fill the padding of each row with NaN.
   Matrix matrix(Element type, int columns, const std::vector<float>& values) const;
   Matrix poisoned(Element type, int rows, int columns) const;
@@ -58,7 +65,7 @@ std::vector<std::string> accepting(const std::vector<Kernel<Problem>>& kernels, 
   std::vector<std::string> names;
   for (const Kernel<Problem>& kernel : kernels) {
     const bool oracle = kernel.name == kEmulation && platform.device == Device::kCpu;
-    if (!oracle && !kernel.objection(platform, problem, arithmetic)) names.emplace_back(kernel.name);
+    if (!oracle && !kernel.supports(platform, problem, arithmetic)) names.emplace_back(kernel.name);
   }
   return names;
 }

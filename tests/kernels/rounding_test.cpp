@@ -154,7 +154,7 @@ TEST_P(ActivationRoundingKernels, GiveTheEmulationsValuesBitForBit) {
       };
       for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
         const Rig rig(platform, {});
-        const auto linear = rig->load_linear(kernel, layer);
+        const auto linear = rig.load(kernel, layer);
         for (const int batch : {rows, 1}) {
           std::vector<float> actual = in_batches(rig, *linear, input, batch);
           if (kernel == "cuda_wgmma" && batch > 1 && is_power_of_two_rule(rounding.rule))

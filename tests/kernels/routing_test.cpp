@@ -17,17 +17,17 @@ std::vector<float> weights_of(const Platform& platform, const Routing& routing, 
   constexpr int kInputs = 32;
   const int experts = routing.experts;
   const int tokens = static_cast<int>(logits.size()) / experts;
-  LinearBank bank{.routing = routing};
+  GroupedLinear grouped{.routing = routing};
   for (int expert = 0; expert < experts; ++expert) {
     std::vector<float> unit(experts);
     unit[expert] = 1;
-    bank.members.push_back(
+    grouped.members.push_back(
         {{{}, experts, kInputs},
          {{std::make_shared<ComputedWeights>(kBF16, experts, kInputs, [](Range, float*) {}), unit}}});
   }
   const Rig rig(platform, {});
   const auto router = rig->load_router(routing);
-  const auto linear = rig->load_bank(select_experts(kernel_table(), platform, bank.problem(), {}, {}).kernel, bank);
+  const auto linear = rig.load(select_experts(kernel_table(), platform, grouped.problem(), {}, {}).kernel, grouped);
   const Matrix outputs = rig.poisoned(rig->activation_type(), tokens * routing.top_k, experts);
   const Matrix sums = rig.matrix(kF32, experts, std::vector<float>(logits.size()));
   router->route(rig.matrix(kF32, experts, logits), tokens);

@@ -135,13 +135,13 @@ TEST_P(Sampling, FindsTheLikeliestOfALargeVocabularyWithTies) {
   const std::vector<float> logits = random_values(kLimits.vocabulary, 9, 2.5F);
   const Rig rig(platforms_.front(), {});
   const Matrix matrix = rig.matrix(Element::kF32, kLimits.vocabulary, logits);
-  rig.run(step_of({{.logprobs = kMostLogprobs}}), [&] { rig->sample(matrix); });
+  rig.run(step_of({{.logprobs = kMaxLogprobs}}), [&] { rig->sample(matrix); });
   std::vector<int32_t> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater<>(), [&](int32_t token) { return logits[token]; });
   double total = 0;
   for (const double logit : logits) total += std::exp(logit);
-  for (int place = 0; place < kMostLogprobs; ++place) {
+  for (int place = 0; place < kMaxLogprobs; ++place) {
     EXPECT_EQ(rig->scores(0).likeliest[place].token, order[place]);
     EXPECT_NEAR(rig->scores(0).likeliest[place].logprob, logits[order[place]] - std::log(total), 1e-5);
   }

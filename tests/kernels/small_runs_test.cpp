@@ -32,10 +32,10 @@ class SmallRuns : public DeviceTest {
         << kernel;
   }
 
-  void expect_product(const LinearLayer& layer, int rows, Tile tile = {}, const char* kernel = "opencl_fused") const {
+  void expect_gemm(const LinearLayer& layer, int rows, Tile tile = {}, const char* kernel = "opencl_fused") const {
     SCOPED_TRACE(fmt::format("{}, {} rows", describe(layer), rows));
     const auto run = [&](const Rig& rig, std::string_view name) {
-      const auto linear = rig->load_linear(name, layer);
+      const auto linear = rig.load(name, layer);
       linear->tiles = everywhere(tile);
       return apply(rig, *linear, layer, random_values(rows * layer.problem.inputs, 1));
     };
@@ -43,17 +43,17 @@ class SmallRuns : public DeviceTest {
   }
 };
 
-TEST_P(SmallRuns, Products) {
+TEST_P(SmallRuns, TensorCores) {
   std::vector<WeightFormat> formats = packed_formats();
   formats.insert(formats.end(), {{kBF16}, {kF16}, {kF32}});
   for (const WeightFormat& format : formats) {
     const LinearLayer layer = random_layer({format}, {19}, kSmallInputs, Epilogue::kAccumulate, false);
-    expect_product(layer, 1);
-    expect_product(layer, 2, {}, "emulation");
+    expect_gemm(layer, 1);
+    expect_gemm(layer, 2, {}, "emulation");
   }
   const LinearLayer gated = random_layer({{kInt4, kF16, 32, true}}, {21, 21}, 64, Epilogue::kGated, false);
-  expect_product(gated, 5);
-  for (const Tile tile : {Tile{64, 32}, {128, 64}, {128, 128}}) expect_product(gated, 33, tile);
+  expect_gemm(gated, 5);
+  for (const Tile tile : {Tile{64, 32}, {128, 64}, {128, 128}}) expect_gemm(gated, 33, tile);
 }
 
 TEST_P(SmallRuns, Prologues) {
@@ -63,7 +63,7 @@ TEST_P(SmallRuns, Prologues) {
        {Scheme{{kBF16}, std::nullopt, {random_values(kSmallInputs, 1), Rotation::hadamard(8), order}},
         Scheme{{kBF16}, activation_rounding_named("mxfp4")}, Scheme{{kInt8, kF32}, activation_rounding_named("int8")},
         Scheme{{kInt4, kF16, 32, true}, ActivationRounding{kInt8, ScaleRule::kAbsMax, 32}}})
-    expect_product(random_layer(scheme, {5}, kSmallInputs, Epilogue::kStore, !scheme.activations), 1);
+    expect_gemm(random_layer(scheme, {5}, kSmallInputs, Epilogue::kStore, !scheme.activations), 1);
 }
 
 TEST_P(SmallRuns, Experts) {
@@ -71,12 +71,12 @@ TEST_P(SmallRuns, Experts) {
   for (const auto& one : {std::pair{grouped, 1}, {grouped, 5}, {{{4, 2}}, 25}, {{{4, 4, Scoring::kEveryExpert}}, 2}}) {
     const Routing& routing = one.first;
     const int tokens = one.second;
-    LinearBank bank{.routing = routing, .reads_tokens = true};
+    GroupedLinear grouped{.routing = routing, .reads_tokens = true};
     for (int expert = 0; expert < routing.experts; ++expert)
-      bank.members.push_back(random_layer({{kInt4, kF16, 32, true}}, {9}, 32, Epilogue::kStore, false, expert));
+      grouped.members.push_back(random_layer({{kInt4, kF16, 32, true}}, {9}, 32, Epilogue::kStore, false, expert));
     expect_same("opencl_fused_moe", [&](const Rig& rig, std::string_view kernel) {
       const auto router = rig->load_router(routing);
-      const auto linear = rig->load_bank(kernel, bank);
+      const auto linear = rig.load(kernel, grouped);
       const Matrix pairs = rig.poisoned(kF32, tokens * routing.top_k, 9);
       router->route(rig.matrix(kF32, 4, random_values(4 * tokens, 2)), tokens);
       linear->apply(rig.matrix(kF32, 32, random_values(32 * tokens, 3)), pairs, tokens);
@@ -101,7 +101,7 @@ TEST_P(SmallRuns, Attention) {
   for (const AttentionLayer& layer : layers) {
     for (const char* kernel : {"opencl_paged", "emulation"}) {
       expect_same(kernel, [&](const Rig& rig, std::string_view name) {
-        const auto attention = rig->load_attention(name, layer);
+        const auto attention = rig.load(name, layer);
         attention->allocate_cache(2);
         const int columns = layer.problem.input_columns();
         const Matrix output = rig.poisoned(kF32, kPageTokens, layer.problem.output_columns());
@@ -126,13 +126,12 @@ TEST_P(SmallRuns, RowsAndSampling) {
                   .seen = {{1, 2, 3}, {4, -1, kBannedLogit}},
                   .masks = std::vector<uint32_t>(ceil_div(kTokens, 32), 0xFFFF00FF)};
   expect_same("opencl_fused", [&](const Rig& rig, std::string_view kernel) {
-    const auto linear = rig->load_linear(kernel, table);
+    const auto linear = rig.load(kernel, table);
     const Matrix rows = rig.poisoned(kF32, 3, 2 * kTokens);
     const Matrix outputs = rig.poisoned(kF32, 2, 2 * kTokens);
     const Matrix logits = rig.poisoned(kF32, 2, kTokens);
     const auto load = [&](auto op, int input_columns, int output_columns) {
-      return rig->load_op(rig->is_asynchronous() ? kPortable : kReference,
-                          {std::make_shared<decltype(op)>(std::move(op)), {{input_columns}}, {output_columns}});
+      return rig->load_portable({std::make_shared<decltype(op)>(std::move(op)), {{input_columns}}, {output_columns}});
     };
     const auto gather = load(GatherRowsOp(), 2 * kTokens, 2 * kTokens);
     const auto gate = load(GateOp({}), 2 * kTokens, kTokens);

@@ -57,19 +57,19 @@ TEST_P(TransformKernels, MatchTheEmulation) {
           random_layer({{Element::kBF16}, std::nullopt, transform}, {150}, inputs, Epilogue::kStore, normed);
       const std::vector<float> input = random_values(kRows * inputs, 3);
       const Rig oracle(detect_platform("cpu"), {});
-      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+      const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
       for (const Platform& platform : platforms_) {
         const Rig rig(platform, exact);
         for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, exact)) {
           SCOPED_TRACE(fmt::format("{} {}: {}", kernel, platform.simd, describe(layer)));
-          const auto linear = rig->load_linear(kernel, layer);
+          const auto linear = rig.load(kernel, layer);
           const std::vector<float> together = apply(rig, *linear, layer, input);
           EXPECT_LT(worst_row_error(together, expected, 150), platform.device == Device::kCuda ? 0.006 : 1e-5);
           EXPECT_EQ(apply(rig, *linear, layer, {input.end() - inputs, input.end()}),
                     std::vector<float>(together.end() - 150, together.end()));
           const Rig fastest(platform, {.may_approximate = false});
           const std::vector<float> alone =
-              apply(fastest, *fastest->load_linear(kernel, layer), layer, {input.end() - inputs, input.end()});
+              apply(fastest, *fastest.load(kernel, layer), layer, {input.end() - inputs, input.end()});
           EXPECT_LT(worst_row_error(alone, {expected.end() - 150, expected.end()}, 150), tolerance(platform, layer));
         }
       }
@@ -88,12 +88,12 @@ TEST_P(TransformKernels, RotateBeforeTheyRound) {
           ActivationRounding{Element::kInt8, ScaleRule::kStatic, 0, 0.5F, 3}}) {
       const LinearLayer layer = identity_before({{{{}, rounding, {.rotation = Rotation::hadamard(size)}}, 0, kInputs}});
       const Rig oracle(detect_platform("cpu"), {});
-      const std::vector<float> expected = apply(oracle, *oracle->load_linear(kEmulation, layer), layer, input);
+      const std::vector<float> expected = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
       for (const Platform& platform : platforms_) {
         const Rig rig(platform, {});
         for (const std::string& kernel : accepting(kernel_table().linear, platform, layer.problem, {})) {
           SCOPED_TRACE(kernel + ": " + describe(layer));
-          const auto linear = rig->load_linear(kernel, layer);
+          const auto linear = rig.load(kernel, layer);
           EXPECT_TRUE(apply(rig, *linear, layer, input) == expected);
           EXPECT_EQ(apply(rig, *linear, layer, {input.end() - kInputs, input.end()}),
                     std::vector<float>(expected.end() - kInputs, expected.end()));

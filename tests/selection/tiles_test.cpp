@@ -120,8 +120,7 @@ TEST(Tiles, AFileThatIsNotUnderstoodIsNamedAndLeftAlone) {
 TEST(WarpgroupTiles, TheChoiceIsLegalAndBatchInvarianceKeepsItsSegments) {
   for (const auto& [outputs, inputs] : {std::pair{32, 2880}, {1536, 6144}, {6144, 768}, {151936, 3584}, {67, 100}}) {
     for (const bool invariant : {false, true}) {
-      cuda::ProductShape shape{132, invariant, cuda::layout_for(mx_format(Element::kE2M1), inputs).value(), outputs,
-                               17};
+      cuda::GemmShape shape{132, invariant, cuda::layout_for(mx_format(Element::kE2M1), inputs).value(), outputs, 17};
       const cuda::Segments first_segments = cuda::segments_of(shape);
       for (shape.rows = 1; shape.rows < 9000; shape.rows += 1 + shape.rows / 20) {
         const std::vector<Tile> legal = cuda::legal_tiles(shape);
@@ -130,7 +129,7 @@ TEST(WarpgroupTiles, TheChoiceIsLegalAndBatchInvarianceKeepsItsSegments) {
         if (legal.empty()) continue;
         const auto [tile, segments, in_clusters] = cuda::choose_cut(shape, {7, 7});
         EXPECT_THAT(legal, testing::Contains(tile));
-        ASSERT_TRUE(segments.count >= 1 && segments.count <= cuda::kMostSegments);
+        ASSERT_TRUE(segments.count >= 1 && segments.count <= cuda::kMaxSegments);
         for (int i = 0; i < segments.count; ++i) EXPECT_LT(segments.starts[i], segments.starts[i + 1]);
         EXPECT_EQ(segments.starts[segments.count], shape.layout.tiles);
         EXPECT_TRUE(invariant || in_clusters == (segments.count > 1));
@@ -145,11 +144,11 @@ TEST(WarpgroupTiles, ExpertsGetRowsThatTheirKernelHas) {
   for (const RoutingRule rule : {RoutingRule{32, 4}, RoutingRule{384, 8}, RoutingRule{6, 3}}) {
     for (int tokens = 1; tokens < 9000; tokens += 1 + tokens / 20) {
       for (const bool invariant : {false, true}) {
-        EXPECT_THAT(cuda::expert_tile_rows(rule, tokens, invariant, cuda::Products::kMma),
+        EXPECT_THAT(cuda::expert_tile_rows(rule, tokens, invariant, cuda::TensorCores::kMma),
                     testing::AnyOf(2, 8, 16, 64, 128));
-        EXPECT_LE(cuda::expert_tile_rows(rule, tokens, invariant, cuda::Products::kByteWarpgroups),
-                  cuda::kMostByteRows);
-        const int rows = cuda::expert_tile_rows(rule, tokens, invariant, cuda::Products::kWarpgroups);
+        EXPECT_LE(cuda::expert_tile_rows(rule, tokens, invariant, cuda::TensorCores::kByteWarpgroups),
+                  cuda::kMaxByteRows);
+        const int rows = cuda::expert_tile_rows(rule, tokens, invariant, cuda::TensorCores::kWarpgroups);
         EXPECT_EQ(cuda::legal_tiles({.expert_rows = rows}).empty(), tokens <= 8 && !invariant);
       }
     }

@@ -1,4 +1,4 @@
 nybble_test(chat_template SOURCES chat_prompt_test.cpp chat_template_test.cpp USES nybble_text)
 
 add_executable(render_template render_template.cpp)
-target_link_libraries(render_template PRIVATE nybble_options nybble_text)
+target_link_libraries(render_template PRIVATE nybble_compile_flags nybble_text)

@@ -133,7 +133,7 @@ TEST(Marking, TrustsSpecialTokensUnlessTheRequestReplacesThem) {
   EXPECT_EQ(show(own.render(request_with(R"({"eos_token": "<e>"})"))), "<s>«<e>»");
 }
 
-TEST(Refusal, NamesTheConstructAndItsLine) {
+TEST(RefusedKernel, NamesTheConstructAndItsLine) {
   EXPECT_ERROR(compile("a\r\n{# \n #}{% include 'b' %}"), "line 3: the tag 'include' is not supported");
   EXPECT_ERROR(compile("{{ 'a\n'\n | wordwrap }}"), "line 3: the filter 'wordwrap' is not supported");
   EXPECT_ERROR(compile("\n{{ 1 is escaped }}"), "line 2: the test 'escaped' is not supported");
@@ -155,12 +155,12 @@ TEST(Refusal, NamesTheConstructAndItsLine) {
   EXPECT_ERROR(render("{% set g = [1] | select %}{{ g | first }}{{ g | first }}"), "reading a generator twice");
 }
 
-TEST(Refusal, KeepsTheTemplatesOwnMessageToOneShortLine) {
+TEST(RefusedKernel, KeepsTheTemplatesOwnMessageToOneShortLine) {
   EXPECT_ERROR(render("\n{{ raise_exception('Roles must\\nalternate') }}"), "line 2: Roles must\\");
   EXPECT_ERROR(render("{{ raise_exception('a' + 'é' * 9999) }}"), "éé...");
 }
 
-TEST(Refusal, NamesWhatIsWrongWithTheRequest) {
+TEST(RefusedKernel, NamesWhatIsWrongWithTheRequest) {
   for (const char* messages : {"null", "[]", "[1]", R"("Hi")"}) {
     EXPECT_ERROR(render("a", fmt::format(R"({{"messages": {}}})", messages)), "'messages' must be a list");
   }

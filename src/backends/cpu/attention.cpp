@@ -92,13 +92,13 @@ class PagedAttention final : public Attention {
     ThreadPool& pool = context_.backend.pool();
     std::vector<QueryTile>& tiles = context_.workspace.query_tiles();
     tiles.clear();
-    int most_segments = 0;
-    int most_queries = 0;
+    int max_segments = 0;
+    int max_queries = 0;
     for (const SequenceSpan& span : context_.backend.step().sequences) {
       for (int i = 0; i < span.rows; i += tile_rows_) {
         tiles.push_back({&span, span.first_row + i, span.first_position + i, std::min(tile_rows_, span.rows - i)});
-        most_segments = std::max(most_segments, segments(tiles.back()).size());
-        most_queries = std::max(most_queries, tiles.back().rows * group_);
+        max_segments = std::max(max_segments, segments(tiles.back()).size());
+        max_queries = std::max(max_queries, tiles.back().rows * group_);
       }
     }
     for (const QueryTile& tile : tiles) count_work(tile);
@@ -108,17 +108,16 @@ class PagedAttention final : public Attention {
     // A job is a tile and a KV head. Later tiles see more keys, so they start first.
     const int jobs = tile_count * shape_.kv_heads;
     const auto job = [&](int index) { return Job{tiles[tile_count - 1 - index % tile_count], index / tile_count}; };
-    const size_t partial_floats = most_queries * stride_;
-    const bool split = !sparse() && pool.size() > 1 && jobs < 4 * pool.size() && most_segments > 1 &&
-                       partial_floats * jobs * most_segments <= kSharedFloats;
+    const size_t partial_floats = max_queries * stride_;
+    const bool split = !sparse() && pool.size() > 1 && jobs < 4 * pool.size() && max_segments > 1 &&
+                       partial_floats * jobs * max_segments <= kSharedFloats;
     const auto shared_partial = [&](int index, int nth) {
-      return Rows{context_.workspace.template shared<float>() + (index * most_segments + nth) * partial_floats,
-                  stride_};
+      return Rows{context_.workspace.template shared<float>() + (index * max_segments + nth) * partial_floats, stride_};
     };
     if (split) {
-      pool.run(jobs * most_segments, [&](int task, int worker) HWY_ATTR {
-        const int index = task / most_segments;
-        const int nth = task % most_segments;
+      pool.run(jobs * max_segments, [&](int task, int worker) HWY_ATTR {
+        const int index = task / max_segments;
+        const int nth = task % max_segments;
         const Range all = segments(job(index).tile);
         if (nth >= all.size()) return;
         gather_queries(job(index), qkv, worker);
@@ -176,8 +175,9 @@ class PagedAttention final : public Attention {
             data + 3 * size + tile_rows_ * group_ * kScoreStride};
   }
 
-  int first_key(int position) const { return shape_.window == 0 ? 0 : std::max(0, position + 1 - shape_.window); }
-  Range keys(const QueryTile& tile) const { return {first_key(tile.first_position), tile.first_position + tile.rows}; }
+  Range keys(const QueryTile& tile) const {
+    return {shape_.first_visible(tile.first_position), tile.first_position + tile.rows};
+  }
   Range segments(const QueryTile& tile) const {
     return {keys(tile).begin / kSegment, ceil_div(keys(tile).end, kSegment)};
   }
@@ -315,7 +315,7 @@ class PagedAttention final : public Attention {
     clear(partial, queries(job));
     for (int q = 0; q < queries(job); ++q) {
       const int position = tile.first_position + q / group_;
-      const Range seen = {std::max(first_key(position) - origin, used.begin),
+      const Range seen = {std::max(shape_.first_visible(position) - origin, used.begin),
                           std::min(position + 1 - origin, used.end)};
       softmax_of(partial[q]) = weigh(own.scores[q], banded, seen);
     }
@@ -359,7 +359,7 @@ class PagedAttention final : public Attention {
   Context context_;
   AttentionLayer layer_;
   AttentionProblem shape_;
-  int group_;  // query heads that share a KV head
+  int group_;  // heads of one GQA group
   int tile_rows_;
   int channels_;   // of a head, padded to whole bands
   size_t stride_;  // of a query or a partial result

@@ -1,6 +1,5 @@
 #include "backends/cpu/backend.h"
 
-#include "backends/cpu/delta_net.h"
 #include "backends/cpu/kernels.h"
 #include "base/error.h"
 #include "base/machine.h"
@@ -19,21 +18,7 @@ class CpuBackend : public reference::HostBackend {
     for (std::vector<float>& scratch : draw_scratch_) scratch.reserve(options.limits.vocabulary);
   }
 
-  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
-    if (kernel == kInt8Kernel || kernel == kInt8Experts) return load_int8_linear(context_, bank);
-    if (kernel == kBf16Kernel || kernel == kBf16Experts) return load_bf16_linear(context_, bank);
-    if (kernel == kFloatKernel || kernel == kFloatExperts) return load_float_linear(context_, bank);
-    return HostBackend::load_bank(kernel, bank);
-  }
-
-  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
-    return kernel == kPagedKernel ? load_paged_attention(context_, layer) : HostBackend::load_attention(kernel, layer);
-  }
-
-  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override {
-    return kernel == kDeltaNetKernel ? load_delta_net(context_, problem) : HostBackend::load_op(kernel, problem);
-  }
-
+  const Context& context() const { return context_; }
   Work work() const override { return work_; }
 
  private:
@@ -57,6 +42,8 @@ const Simd& require_simd(std::string_view setting, std::string_view name) {
 }
 
 }  // namespace
+
+const Context& context_of(Backend& backend) { return dynamic_cast<CpuBackend&>(backend).context(); }
 
 std::vector<std::string> runnable_simd() {
   std::vector<std::string> names;

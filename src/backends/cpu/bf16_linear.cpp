@@ -88,8 +88,8 @@ class PairWeights {
 };
 
 template <Element kElement>
-struct Bf16Product : BlockProduct<PairWeights<kElement>, PairDot, kBlockInputs, kElement != Element::kBF16> {
-  using Tiles = typename Bf16Product::Tiles;
+struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, PairDot, kBlockInputs, kElement != Element::kBF16> {
+  using Tiles = typename Bf16MicroKernel::Tiles;
 
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
@@ -104,11 +104,11 @@ struct Bf16Product : BlockProduct<PairWeights<kElement>, PairDot, kBlockInputs, 
 };
 
 template <Element kElement, Element... kOthers>
-std::unique_ptr<Linear> load_one_of(const Context& context, const LinearBank& bank) {
-  const Element element = bank.problem().scheme.weights.element;
-  if (element == kElement) return std::make_unique<PanelLinear<Bf16Product<kElement>>>(context, bank);
-  if constexpr (sizeof...(kOthers) > 0) return load_one_of<kOthers...>(context, bank);
-  fail("{} does not take {} weights", kBf16Kernel, to_string(element));
+std::unique_ptr<Linear> load_one_of(const Context& context, const GroupedLinear& grouped) {
+  const Element element = grouped.problem().scheme.weights.element;
+  if (element == kElement) return std::make_unique<PanelLinear<Bf16MicroKernel<kElement>>>(context, grouped);
+  if constexpr (sizeof...(kOthers) > 0) return load_one_of<kOthers...>(context, grouped);
+  fail("cpu_bf16 does not take {} weights", to_string(element));
 }
 
 }  // namespace
@@ -119,12 +119,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-std::unique_ptr<Linear> load_bf16_linear(const Context& context, [[maybe_unused]] const LinearBank& bank) {
+std::unique_ptr<Linear> load_bf16_linear(const Context& context, [[maybe_unused]] const GroupedLinear& grouped) {
 #if HWY_TARGETS & HWY_AVX3
   using enum Element;
-  if (context.simd.bf16_dot) return N_AVX3::load_one_of<kBF16, kE4M3, kE5M2, kE3M2, kE2M3, kE2M1, kInt4>(context, bank);
+  if (context.simd.bf16_dot)
+    return N_AVX3::load_one_of<kBF16, kE4M3, kE5M2, kE3M2, kE2M3, kE2M1, kInt4>(context, grouped);
 #endif
-  fail("{} does not run on {}", kBf16Kernel, context.simd.name);
+  fail("cpu_bf16 does not run on {}", context.simd.name);
 }
 
 }  // namespace nybble::cpu

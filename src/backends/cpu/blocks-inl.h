@@ -1,4 +1,5 @@
-// A Product (see linear-inl.h) whose dot products run over blocks of inputs, and are then scaled and summed in fp32.
+// A MicroKernel (see linear-inl.h) whose dot products run over blocks of inputs, and are then scaled and summed in
+// fp32.
 //
 // A lane holds consecutive weights of one output, and is multiplied by the same activations broadcast to every lane.
 // Weights decode one vector of rows of a block: after start(), load(step) gives what each lane takes in that step.
@@ -30,7 +31,7 @@ struct BlockTiles {
   static constexpr int kSteps = kInputs * sizeof(Code) / kUnitBytes;
   static constexpr int kChunkBlocks = kExpandedBytes / (kSteps * kUnitStride);
   static constexpr int kChunkInputs = kChunkBlocks * kInputs;
-  static constexpr int kMostSums = kRegisters / 2 / Dot::kSumRegisters;
+  static constexpr int kMaxSums = kRegisters / 2 / Dot::kSumRegisters;
   static constexpr int kDirectRows = 4;
   static constexpr int kTileRows = 4;
 
@@ -109,7 +110,7 @@ struct BlockTiles {
   template <int kRows>
   static HWY_NOINLINE void multiply(const Expanded& expanded, int inputs, const Chunk* chunks, float* sums,
                                     Lookahead ahead) {
-    constexpr int kVectors = kRows * kPanelVectors <= kMostSums ? kPanelVectors : 2;
+    constexpr int kVectors = kRows * kPanelVectors <= kMaxSums ? kPanelVectors : 2;
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       for (int block = 0; block < inputs / kInputs; ++block) {
         ahead.step<kChunkBlocks * kPanelVectors / kVectors>();
@@ -122,7 +123,7 @@ struct BlockTiles {
 
 // All but store_row().
 template <typename Weights, typename Dot, int kInputs, bool kScaled = true>
-struct BlockProduct : BlockTiles<Dot, kInputs, kScaled> {
+struct BlockMicroKernel : BlockTiles<Dot, kInputs, kScaled> {
   using Tiles = BlockTiles<Dot, kInputs, kScaled>;
 
   template <int kRows>

@@ -7,8 +7,6 @@
 
 namespace nybble::cpu {
 
-inline constexpr std::string_view kDeltaNetKernel = "cpu_delta_net";
-
 // The state of one value head: its matrix in strips of columns, each [key_dim, kStrip], and then the window of the
 // convolution, each row of which is a token's [q | k | v]. All three are padded with zeros to whole strips.
 struct DeltaLayout {

@@ -176,7 +176,7 @@ struct FloatTiles {
 };
 
 template <typename Weights>
-struct FloatProduct : FloatTiles {
+struct FloatMicroKernel : FloatTiles {
   static constexpr Element kElement = Weights::kElement;
   static constexpr int kUnitBytes = Weights::kUnitBytes;
   static constexpr int kBits = bit_width(kElement);
@@ -233,18 +233,18 @@ struct FloatProduct : FloatTiles {
 };
 
 template <typename Weights, typename... Others>
-std::unique_ptr<Linear> load_one_of(const Context& context, const LinearBank& bank) {
-  const Element element = bank.problem().scheme.weights.element;
-  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatProduct<Weights>>>(context, bank);
-  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, bank);
-  fail("{} does not take {} weights", kFloatKernel, to_string(element));
+std::unique_ptr<Linear> load_one_of(const Context& context, const GroupedLinear& grouped) {
+  const Element element = grouped.problem().scheme.weights.element;
+  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatMicroKernel<Weights>>>(context, grouped);
+  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, grouped);
+  fail("cpu_float does not take {} weights", to_string(element));
 }
 
-std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
+std::unique_ptr<Linear> load(const Context& context, const GroupedLinear& grouped) {
   using enum Element;
   return load_one_of<F32Weights, F16Weights, Bf16Weights, SmallFloatWeights<kE4M3>, SmallFloatWeights<kE5M2>,
-                     SmallFloatWeights<kE2M3>, SmallFloatWeights<kE3M2>, E2m1Weights, Int4Weights, Int8Weights>(context,
-                                                                                                                bank);
+                     SmallFloatWeights<kE2M3>, SmallFloatWeights<kE3M2>, E2m1Weights, Int4Weights, Int8Weights>(
+      context, grouped);
 }
 
 }  // namespace
@@ -255,9 +255,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearBank& bank) {
+std::unique_ptr<Linear> load_float_linear(const Context& context, const GroupedLinear& grouped) {
   decltype(&load_float_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
-  return kernel(context, bank);
+  return kernel(context, grouped);
 }
 
 }  // namespace nybble::cpu

@@ -133,7 +133,7 @@ class E3m2Weights {
     alignas(16) static constexpr int8_t kPowers[16] = {1, 1, 2, 4, 8, 16, 32, 64, -1, -1, -2, -4, -8, -16, -32, -64};
     const Bytes upper = hn::And(hn::BitCast(kU8, hn::ShiftRight<2>(hn::BitCast(kU16, codes))), hn::Set(kU8, 15));
     const Bytes significands = hn::OrAnd(hn::TableLookupBytes(byte_table(kLeading), upper), codes, hn::Set(kU8, 3));
-    return byte_products(significands, hn::TableLookupBytes(byte_table(kPowers), upper), step % 2);
+    return fp8_gemm(significands, hn::TableLookupBytes(byte_table(kPowers), upper), step % 2);
 #endif
   }
 
@@ -169,8 +169,8 @@ HWY_INLINE float best_factor(const float* values) {
 }
 
 template <typename Weights, typename Dot, int kInputs = kBlockInputs>
-struct Int8Product : BlockProduct<Weights, Dot, kInputs> {
-  using Tiles = typename Int8Product::Tiles;
+struct Int8MicroKernel : BlockMicroKernel<Weights, Dot, kInputs> {
+  using Tiles = typename Int8MicroKernel::Tiles;
   using Block = typename Tiles::Block;
   using Code = typename Dot::Code;
 
@@ -211,43 +211,43 @@ struct Int8Product : BlockProduct<Weights, Dot, kInputs> {
 };
 
 template <typename Weights, typename Dot, int kInputs = kBlockInputs>
-std::unique_ptr<Linear> load_as(const Context& context, const LinearBank& bank) {
-  return std::make_unique<PanelLinear<Int8Product<Weights, Dot, kInputs>>>(context, bank);
+std::unique_ptr<Linear> load_as(const Context& context, const GroupedLinear& grouped) {
+  return std::make_unique<PanelLinear<Int8MicroKernel<Weights, Dot, kInputs>>>(context, grouped);
 }
 
 template <typename Weights, typename Dot>
-std::unique_ptr<Linear> load_nibbles(const Context& context, const LinearBank& bank) {
-  const Scheme& scheme = bank.problem().scheme;
+std::unique_ptr<Linear> load_nibbles(const Context& context, const GroupedLinear& grouped) {
+  const Scheme& scheme = grouped.problem().scheme;
   const bool whole_blocks = scheme.weights.group % kBlockInputs == 0 &&
                             (!scheme.activations || scheme.activations->group % kBlockInputs == 0);
-  return whole_blocks ? load_as<Weights, Dot>(context, bank) : load_as<Weights, Dot, kNvBlock>(context, bank);
+  return whole_blocks ? load_as<Weights, Dot>(context, grouped) : load_as<Weights, Dot, kNvBlock>(context, grouped);
 }
 
 template <typename Dot4, typename Dot7, typename Dot8, typename Dot16>
-std::unique_ptr<Linear> load_with(const Context& context, const LinearBank& bank) {
-  const WeightFormat& format = bank.problem().scheme.weights;
+std::unique_ptr<Linear> load_with(const Context& context, const GroupedLinear& grouped) {
+  const WeightFormat& format = grouped.problem().scheme.weights;
   switch (format.element) {
     case Element::kE2M1:
-      return load_nibbles<E2m1Weights, Dot4>(context, bank);
+      return load_nibbles<E2m1Weights, Dot4>(context, grouped);
     case Element::kInt4:
-      return load_nibbles<Int4Weights, Dot4>(context, bank);
+      return load_nibbles<Int4Weights, Dot4>(context, grouped);
     case Element::kInt8:
-      if (format.zero_points) return load_as<ShiftedInt8Weights, Dot16>(context, bank);
-      return load_as<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>(context, bank);
+      if (format.zero_points) return load_as<ShiftedInt8Weights, Dot16>(context, grouped);
+      return load_as<ByteWeights<Int8Bytes, typename Dot8::Code>, Dot8>(context, grouped);
     case Element::kE2M3:
-      return load_as<ByteWeights<E2m3Bytes, typename Dot7::Code>, Dot7>(context, bank);
+      return load_as<ByteWeights<E2m3Bytes, typename Dot7::Code>, Dot7>(context, grouped);
     case Element::kE3M2:
-      return load_as<E3m2Weights, Dot16>(context, bank);
+      return load_as<E3m2Weights, Dot16>(context, grouped);
     default:
-      fail("{} does not take {} weights", kInt8Kernel, to_string(format.element));
+      fail("cpu_int8 does not take {} weights", to_string(format.element));
   }
 }
 
-std::unique_ptr<Linear> load(const Context& context, const LinearBank& bank) {
+std::unique_ptr<Linear> load(const Context& context, const GroupedLinear& grouped) {
 #if HWY_TARGET != HWY_SSE4
-  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot, QuadDot, FusedWideDot>(context, bank);
+  if (context.simd.byte_dot) return load_with<QuadDot, QuadDot, QuadDot, FusedWideDot>(context, grouped);
 #endif
-  return load_with<NarrowDot, PairDot, WideDot, WideDot>(context, bank);
+  return load_with<NarrowDot, PairDot, WideDot, WideDot>(context, grouped);
 }
 
 }  // namespace
@@ -258,9 +258,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearBank& bank) {
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const GroupedLinear& grouped) {
   decltype(&load_int8_linear) const kernel = NYBBLE_FOR_TARGET(context.simd.target, load);
-  return kernel(context, bank);
+  return kernel(context, grouped);
 }
 
 }  // namespace nybble::cpu

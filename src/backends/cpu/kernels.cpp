@@ -17,17 +17,17 @@ bool is_among(Element element, std::initializer_list<Element> elements) {
   return std::ranges::find(elements, element) != elements.end();
 }
 
-Objection platform_objection(const Platform& platform) {
+Refusal supports_platform(const Platform& platform) {
   if (platform.device != Device::kCpu) return fmt::format("runs on a CPU, not on {}", platform.name);
   if (find_simd(platform.simd) == nullptr) return fmt::format("needs SSE4 or NEON, which {} lacks", platform.name);
   return std::nullopt;
 }
 
 // What all linear kernels need. `step` is the number of inputs that the kernel takes under one scale.
-Objection panel_objection(const Platform& platform, const Scheme& scheme, std::initializer_list<Element> elements,
-                          int step) {
+Refusal supports_panels(const Platform& platform, const Scheme& scheme, std::initializer_list<Element> elements,
+                        int step) {
   const WeightFormat& weights = scheme.weights;
-  if (Objection objection = platform_objection(platform)) return objection;
+  if (Refusal refusal = supports_platform(platform)) return refusal;
   if (!is_among(weights.element, elements)) return fmt::format("does not take {} weights", to_string(weights.element));
   if (weights.group % step != 0) {
     return fmt::format("weight groups of {} are not a multiple of {}", weights.group, step);
@@ -39,17 +39,16 @@ Objection panel_objection(const Platform& platform, const Scheme& scheme, std::i
 }
 
 // To a rounding of activations that the scheme does not declare.
-Objection rounding_objection(const Arithmetic& arithmetic, std::string_view type) {
+Refusal supports_rounding(const Arithmetic& arithmetic, std::string_view type) {
   if (!arithmetic.float32 && arithmetic.may_approximate) return std::nullopt;
   return fmt::format("rounds activations to {}, which {} forbids", type,
                      arithmetic.float32 ? "--dtype float32" : "--activations none");
 }
 
-Objection int8_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+Refusal int8_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
   const Scheme& scheme = problem.scheme;
   const int step = bit_width(scheme.weights.element) == 4 ? kNvBlock : kBlockInputs;
-  if (Objection objection = panel_objection(platform, scheme, {kE2M1, kE2M3, kE3M2, kInt4, kInt8}, step))
-    return objection;
+  if (Refusal refusal = supports_panels(platform, scheme, {kE2M1, kE2M3, kE3M2, kInt4, kInt8}, step)) return refusal;
   if (scheme.activations) {
     if (scheme.activations->element == kInt8 && scheme.activations->has_zero_point()) {
       return "int8 activations less their zero point do not fit int8";
@@ -59,22 +58,22 @@ Objection int8_objection(const Platform& platform, const LinearProblem& problem,
     if (element == kE3M2 ? scheme.weights.element == kE3M2 : integer_factor(element) != 0) return std::nullopt;
     return fmt::format("{} activations are not exact in int8", to_string(element));
   }
-  return rounding_objection(arithmetic, "int8");
+  return supports_rounding(arithmetic, "int8");
 }
 
-Objection bf16_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+Refusal bf16_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
   const Scheme& scheme = problem.scheme;
-  if (Objection objection =
-          panel_objection(platform, scheme, {kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4}, kBlockInputs))
-    return objection;
+  if (Refusal refusal =
+          supports_panels(platform, scheme, {kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4}, kBlockInputs))
+    return refusal;
   if (!find_simd(platform.simd)->bf16_dot) return fmt::format("needs avx512_bf16, not {}", platform.simd);
-  if (!scheme.activations) return rounding_objection(arithmetic, "bf16");
+  if (!scheme.activations) return supports_rounding(arithmetic, "bf16");
   if (!scheme.weights.has_scales()) return "does not take bf16 weights with scaled activations";
   return std::nullopt;
 }
 
-Objection float_objection(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
-  return panel_objection(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4, kInt8},
+Refusal float_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return supports_panels(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4, kInt8},
                          16);
 }
 
@@ -82,10 +81,15 @@ uint64_t panel_bytes(const Platform& platform, const LinearProblem& problem, con
   return PanelLayout(problem, find_simd(platform.simd)->lanes).bytes();
 }
 
+template <auto kLoad, typename Layer>
+auto load_with(Backend& backend, const Layer& layer) {
+  return kLoad(context_of(backend), layer);
+}
+
 }  // namespace
 
 KernelTable kernels() {
-  const Kernel<LinearProblem> int8 = {kInt8Kernel, int8_objection,
+  const Kernel<LinearProblem> int8 = {"cpu_int8", &load_with<load_int8_linear, GroupedLinear>, int8_supports,
                                       [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
                                         const std::optional<ActivationRounding>& declared = problem.scheme.activations;
                                         const char* exact =
@@ -98,7 +102,9 @@ KernelTable kernels() {
                                       [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
                                         return problem.scheme.activations ? kFp32Tolerance : 0.04;
                                       }};
-  const Kernel<LinearProblem> bf16 = {kBf16Kernel, bf16_objection,
+  const Kernel<LinearProblem> bf16 = {"cpu_bf16",
+                                      &load_with<load_bf16_linear, GroupedLinear>,
+                                      bf16_supports,
                                       [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
                                         return fmt::format("{} dot products, activations {} bf16", platform.simd,
                                                            problem.scheme.activations ? "exact in" : "rounded to");
@@ -108,14 +114,17 @@ KernelTable kernels() {
                                         return problem.scheme.activations ? kFp32Tolerance : kBf16LinearTolerance;
                                       }};
   const Kernel<LinearProblem> floats = {
-      kFloatKernel, float_objection,
+      "cpu_float",
+      &load_with<load_float_linear, GroupedLinear>,
+      float_supports,
       [](const Platform& platform, const LinearProblem&, const Arithmetic&) {
         return fmt::format("{} fp32 products and sums", platform.simd);
       },
-      panel_bytes, [](const Platform&, const LinearProblem&, const Arithmetic&) { return kFp32Tolerance; }};
+      panel_bytes,
+      [](const Platform&, const LinearProblem&, const Arithmetic&) { return kFp32Tolerance; }};
   const Kernel<AttentionProblem> paged = {
-      kPagedKernel,
-      [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return platform_objection(platform); },
+      "cpu_paged", &load_with<load_paged_attention, AttentionLayer>,
+      [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return supports_platform(platform); },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         return fmt::format("{} fp32 tiles, {} KV", platform.simd, to_string(problem.kv_type(arithmetic)));
       },
@@ -130,11 +139,12 @@ KernelTable kernels() {
         return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : 0.01;
       }};
   const Kernel<OpProblem> delta_net = {
-      .name = kDeltaNetKernel,
-      .objection =
+      .name = "cpu_delta_net",
+      .load = &load_with<load_delta_net, OpProblem>,
+      .supports =
           [](const Platform& platform, const OpProblem& problem, const Arithmetic&) {
-            const Objection objection = platform_objection(platform);
-            return objection ? objection : DeltaNet(problem).mismatch();
+            const Refusal refusal = supports_platform(platform);
+            return refusal ? refusal : DeltaNet(problem).mismatch();
           },
       .describe = [](const Platform& platform, const OpProblem&,
                      const Arithmetic&) { return fmt::format("{} fp32, one token at a time", platform.simd); },
@@ -145,7 +155,7 @@ KernelTable kernels() {
       .op = DeltaNet::kChain};
   return {{int8, bf16, floats},
           {paged},
-          {renamed(int8, kInt8Experts), renamed(bf16, kBf16Experts), renamed(floats, kFloatExperts)},
+          {renamed(int8, "cpu_int8_moe"), renamed(bf16, "cpu_bf16_moe"), renamed(floats, "cpu_float_moe")},
           {delta_net}};
 }
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 #include <span>
-#include <string_view>
+
 #include <vector>
 
 #include "backends/cpu/simd.h"
@@ -14,14 +14,6 @@
 
 namespace nybble::cpu {
 
-inline constexpr std::string_view kInt8Kernel = "cpu_int8";
-inline constexpr std::string_view kBf16Kernel = "cpu_bf16";
-inline constexpr std::string_view kFloatKernel = "cpu_float";
-inline constexpr std::string_view kInt8Experts = "cpu_int8_moe";
-inline constexpr std::string_view kBf16Experts = "cpu_bf16_moe";
-inline constexpr std::string_view kFloatExperts = "cpu_float_moe";
-inline constexpr std::string_view kPagedKernel = "cpu_paged";
-
 // What a kernel borrows from its back end.
 struct Context {
   const Simd& simd;
@@ -29,6 +21,7 @@ struct Context {
   Workspace& workspace;
   Work& work;
 };
+const Context& context_of(Backend& backend);
 
 // How many places in memory a thread may read side by side.
 inline constexpr std::array kStreamCounts = {1, 2, 4, 8};
@@ -49,9 +42,9 @@ constexpr int page_values(const AttentionProblem& shape, int lanes) {
   return key_values(shape) + kPageTokens * round_up(shape.head_dim, 2 * lanes);
 }
 
-std::unique_ptr<Linear> load_int8_linear(const Context& context, const LinearBank& bank);
-std::unique_ptr<Linear> load_bf16_linear(const Context& context, const LinearBank& bank);
-std::unique_ptr<Linear> load_float_linear(const Context& context, const LinearBank& bank);
+std::unique_ptr<Linear> load_int8_linear(const Context& context, const GroupedLinear& grouped);
+std::unique_ptr<Linear> load_bf16_linear(const Context& context, const GroupedLinear& grouped);
+std::unique_ptr<Linear> load_float_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Attention> load_paged_attention(const Context& context, const AttentionLayer& layer);
 
 // What the emulation draws from finite logits. `scratch` does not grow if it has room for them.

@@ -1,13 +1,13 @@
-// All of a linear layer but the products themselves: prologue, blocking, threads and epilogue.
+// All of a linear layer but the GEMMs themselves: prologue, blocking, threads and epilogue.
 //
 // K is cut into chunks. The prologue leaves the activations as [chunk][row], so that a pass over the rows is one
 // stream. A few rows are multiplied straight from the packed weights. For more, a chunk of a panel is expanded once
 // into the L1 cache, and all rows pass over it. Each output is one lane that adds its terms in the order of K, so
 // neither the path, the tile nor the thread can change its bits.
 //
-// A bank of experts runs the same way: each expert's pairs are a batch, and all batches share each parallel phase.
+// A grouped GEMM runs the same way: each expert's pairs are a batch, and all batches share each parallel phase.
 //
-// A Product provides:
+// A MicroKernel provides:
 //   kUnitBytes, kChunkInputs, kStepInputs, kDirectRows, kTileRows
 //   Chunk                  one row's activations for a chunk
 //   Expanded               one panel's weights for a chunk
@@ -36,7 +36,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
-// The size of a Product's Expanded, which leaves half of a small L1 cache to what streams past it.
+// The size of a MicroKernel's Expanded, which leaves half of a small L1 cache to what streams past it.
 constexpr int kExpandedBytes = 16384;
 
 HWY_INLINE Floats gated(const Gating& gating, Floats gate, Floats up) {
@@ -69,23 +69,23 @@ HWY_INLINE void finish_row(const LinearProblem& problem, float* sums, int column
   for (; i < columns; ++i) output[i] = adds ? output[i] + sums[i] : sums[i];
 }
 
-template <typename Product>
+template <typename MicroKernel>
 class PanelLinear final : public Linear {
  public:
-  PanelLinear(const Context& context, const LinearBank& bank)
+  PanelLinear(const Context& context, const GroupedLinear& grouped)
       : context_(context),
         pool_(context.backend.pool()),
-        problem_(bank.problem()),
+        problem_(grouped.problem()),
         layout_(problem_, kLanes),
-        routed_(bank.routing.has_value()),
-        pairs_an_input_(bank.pairs_an_input()),
-        members_(bank.members.size()) {
-    for (const int index : bank.present()) {
-      const LinearLayer layer = bank.member(index);
+        routed_(grouped.routing.has_value()),
+        pairs_an_input_(grouped.pairs_an_input()),
+        members_(grouped.members.size()) {
+    for (const int index : grouped.present()) {
+      const LinearLayer layer = grouped.member(index);
       Member& member = members_[index].emplace(Member{{context.simd, layer},
                                                       layer.problem.scheme.activations,
                                                       context.workspace.allocate_weights(layout_.bytes())});
-      member.terms = pack_weights(layer, layout_, Product::kUnitBytes, pool_, member.weights.get());
+      member.terms = pack_weights(layer, layout_, MicroKernel::kUnitBytes, pool_, member.weights.get());
       context.workspace.reserve(
           sizeof(Chunk) * kSlabRows * chunks_a_row(),
           sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kSlabRows * kPanelRows));
@@ -111,7 +111,7 @@ class PanelLinear final : public Linear {
 
   void look_up(const Matrix& output, int first_token) override {
     context_.backend.look_up({first_token, first_token + problem_.outputs}, output, [&](int row, float* values) {
-      unpack_row(layout_, Product::kUnitBytes, members_[0]->weights.get(), row, problem_.inputs, values);
+      unpack_row(layout_, MicroKernel::kUnitBytes, members_[0]->weights.get(), row, problem_.inputs, values);
     });
   }
 
@@ -119,7 +119,7 @@ class PanelLinear final : public Linear {
   std::vector<Tile> legal_tiles(int tokens) const override {
     std::vector<Tile> legal;
     for (const int streams : kStreamCounts) {
-      if (tokens <= Product::kDirectRows) legal.push_back({streams * kPanelRows, Product::kDirectRows});
+      if (tokens <= MicroKernel::kDirectRows) legal.push_back({streams * kPanelRows, MicroKernel::kDirectRows});
     }
     for (const int rows : kTaskRowCounts) {
       if (tokens > kTaskRowCounts.front() && rows < 2 * tokens) legal.push_back({kPanelRows, rows});
@@ -128,7 +128,7 @@ class PanelLinear final : public Linear {
   }
 
  private:
-  using Chunk = typename Product::Chunk;
+  using Chunk = typename MicroKernel::Chunk;
 
   static constexpr int kSlabRows = 512;  // prepared at once, which bounds the scratch
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
@@ -154,7 +154,8 @@ class PanelLinear final : public Linear {
 
   void use(Tile tile) {
     const auto* legal = std::ranges::find(kStreamCounts, tile.outputs, [](int count) { return count * kPanelRows; });
-    const int streams = legal != kStreamCounts.end() && tile.rows == Product::kDirectRows ? *legal : usual_streams();
+    const int streams =
+        legal != kStreamCounts.end() && tile.rows == MicroKernel::kDirectRows ? *legal : usual_streams();
     if (streams != streams_) cut_runs(streams);
     const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
     task_rows_ = tall ? tile.rows : kUsualTaskRows;
@@ -170,7 +171,7 @@ class PanelLinear final : public Linear {
     }
   }
 
-  int chunks_a_row() const { return ceil_div(layout_.inputs, Product::kChunkInputs); }
+  int chunks_a_row() const { return ceil_div(layout_.inputs, MicroKernel::kChunkInputs); }
   Chunk* chunks_of(const Batch& batch) const {
     return context_.workspace.template shared<Chunk>() + batch.first_in_slab * chunks_a_row();
   }
@@ -182,7 +183,7 @@ class PanelLinear final : public Linear {
     // A narrow layer is cut by rows as well, until every thread has a few tasks.
     const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), rows / kFewRows);
     const int cuts = std::max(wanted, ceil_div(rows, task_rows_));
-    const int height = std::min(task_rows_, round_up(ceil_div(rows, cuts), Product::kTileRows));
+    const int height = std::min(task_rows_, round_up(ceil_div(rows, cuts), MicroKernel::kTileRows));
     const int tasks = rows <= kFewRows ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * layout_.panels;
     context_.work.bytes += static_cast<double>(layout_.bytes());
     context_.work.products += 1.0 * rows * problem_.outputs * problem_.inputs;
@@ -198,7 +199,7 @@ class PanelLinear final : public Linear {
         const int row = in_slab - batch.first_in_slab;
         float* values = batch.member->input_stage.apply(input.row<float>(output_row(batch, row) / pairs_an_input_),
                                                         context_.workspace.of_worker(worker));
-        Product::store_row(batch.member->rounding, values, layout_.inputs, chunks_of(batch) + row, batch.rows);
+        MicroKernel::store_row(batch.member->rounding, values, layout_.inputs, chunks_of(batch) + row, batch.rows);
       }
     });
     pool_.run(batches_.empty() ? 0 : batches_.back().end_task, [&](int task, int worker) HWY_ATTR {
@@ -209,7 +210,7 @@ class PanelLinear final : public Linear {
   }
 
   void multiply(const Batch& batch, int task, const Matrix& output, int worker) const {
-    if (batch.rows <= Product::kDirectRows) return multiply_run(batch, runs_[task], output, worker);
+    if (batch.rows <= MicroKernel::kDirectRows) return multiply_run(batch, runs_[task], output, worker);
     if (batch.rows > kFewRows) {
       const int first = task / layout_.panels * batch.height;
       return multiply_panel(batch, task % layout_.panels, {first, std::min(batch.rows, first + batch.height)}, output,
@@ -249,7 +250,7 @@ class PanelLinear final : public Linear {
       std::array<PanelCursor, kStreamCounts.back()> cursors;
       for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
       std::fill_n(sums, streams * panel_sums, 0.0F);
-      with_constant<Product::kDirectRows>(batch.rows, [&](auto count) HWY_ATTR {
+      with_constant<MicroKernel::kDirectRows>(batch.rows, [&](auto count) HWY_ATTR {
         multiply_streams<count()>({cursors.data(), size_t{1} * streams}, chunks_of(batch), sums);
       });
       for (int i = 0; i < streams; ++i)
@@ -260,15 +261,15 @@ class PanelLinear final : public Linear {
   template <int kRows>
   HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
                                                  float* sums) const {
-    const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * Product::kStepInputs, layout_.inputs);
-    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += kRows) {
-      const int inputs = std::min(Product::kChunkInputs, layout_.inputs - first);
-      for (int input = 0; input < inputs; input += Product::kStepInputs) {
+    const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * MicroKernel::kStepInputs, layout_.inputs);
+    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
+      const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
+      for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
         float* panel_sums = sums;
         for (PanelCursor& cursor : cursors) {
           for (int line = 0; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
-          Product::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
-          cursor.advance(Product::kStepInputs);
+          MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
+          cursor.advance(MicroKernel::kStepInputs);
           panel_sums += kRows * kPanelRows;
         }
       }
@@ -280,22 +281,22 @@ class PanelLinear final : public Linear {
     std::fill_n(sums, rows.size() * kPanelRows, 0.0F);
     PanelCursor cursor = cursor_at(batch, panel);
     const Chunk* chunks = chunks_of(batch) + rows.begin;
-    for (int first = 0; first < layout_.inputs; first += Product::kChunkInputs, chunks += batch.rows) {
-      multiply_expanded(cursor, std::min(Product::kChunkInputs, layout_.inputs - first), chunks, rows.size(), sums);
+    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += batch.rows) {
+      multiply_expanded(cursor, std::min(MicroKernel::kChunkInputs, layout_.inputs - first), chunks, rows.size(), sums);
     }
     finish_sums(batch, panel, rows, sums, output);
   }
 
   static void multiply_expanded(PanelCursor& cursor, int inputs, const Chunk* chunks, int rows, float* sums) {
-    typename Product::Expanded expanded;
+    typename MicroKernel::Expanded expanded;
     const uint8_t* start = cursor.codes();
-    Product::expand(cursor, inputs, expanded);
-    // The wait for the next chunk of weights hides behind the products.
-    const int tile_bytes = ceil_div(static_cast<int>(cursor.codes() - start), ceil_div(rows, Product::kTileRows));
-    for (int row = 0; row < rows; row += Product::kTileRows) {
-      const Lookahead ahead(cursor.codes(), row / Product::kTileRows * tile_bytes, tile_bytes);
-      with_constant<Product::kTileRows>(rows - row, [&](auto count) HWY_ATTR {
-        Product::template multiply<count()>(expanded, inputs, chunks + row, sums + row * kPanelRows, ahead);
+    MicroKernel::expand(cursor, inputs, expanded);
+    // The wait for the next chunk of weights hides behind the GEMMs.
+    const int tile_bytes = ceil_div(static_cast<int>(cursor.codes() - start), ceil_div(rows, MicroKernel::kTileRows));
+    for (int row = 0; row < rows; row += MicroKernel::kTileRows) {
+      const Lookahead ahead(cursor.codes(), row / MicroKernel::kTileRows * tile_bytes, tile_bytes);
+      with_constant<MicroKernel::kTileRows>(rows - row, [&](auto count) HWY_ATTR {
+        MicroKernel::template multiply<count()>(expanded, inputs, chunks + row, sums + row * kPanelRows, ahead);
       });
     }
   }

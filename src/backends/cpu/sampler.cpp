@@ -99,15 +99,15 @@ class Draw {
   // The first token with the highest score, of those whose logit is at least `lowest`.
   int32_t best_from(float lowest) const {
     // The noise is below -ln u, and n leading zeros of the bits make u at least 2^-(n + 1). 0.7 exceeds ln 2.
-    std::array<float, 33> most_noise{};
-    for (int zeros = 0; zeros <= 32; ++zeros) most_noise[zeros] = row_.temperature * (0.7F * (zeros + 1));
+    std::array<float, 33> max_noise{};
+    for (int zeros = 0; zeros <= 32; ++zeros) max_noise[zeros] = row_.temperature * (0.7F * (zeros + 1));
     int32_t best = likeliest_;
     float best_score = row_.score(highest_, best);
     // Below this bar no noise can help. The step down covers the rounding of the score.
-    const float hopeless = std::nextafter(std::nextafter(best_score, -kInfinity) - most_noise[32], -kInfinity);
+    const float hopeless = std::nextafter(std::nextafter(best_score, -kInfinity) - max_noise[32], -kInfinity);
     const float bar = hopeless > lowest ? hopeless : lowest;
     for (size_t token = 0; (token = find_at_least(logits_, token, bar)) < logits_.size(); ++token) {
-      if (logits_[token] + most_noise[std::countl_zero(row_.noise_bits(token))] < best_score) continue;
+      if (logits_[token] + max_noise[std::countl_zero(row_.noise_bits(token))] < best_score) continue;
       const float score = row_.score(logits_[token], token);
       if (score > best_score || (score == best_score && token < best)) {
         best = token;

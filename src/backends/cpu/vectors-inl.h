@@ -80,13 +80,13 @@ HWY_INLINE void normalize(float* values, int count, const float* weight, float e
   }
 }
 
-// Calls `body` with `count`, which is 1 .. kMost, as a compile-time constant.
-template <int kMost, typename Body>
+// Calls `body` with `count`, which is 1 .. kMax, as a compile-time constant.
+template <int kMax, typename Body>
 HWY_INLINE void with_constant(int count, const Body& body) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
   }
-  body(std::integral_constant<int, kMost>());
+  body(std::integral_constant<int, kMax>());
 }
 
 // Asks for the memory at an offset from `base`. It may lie past the end of any array.

@@ -1,5 +1,6 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
 nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_gpu)
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_IS_BUILT=$<IF:$<BOOL:${NYBBLE_HAS_CUDA}>,true,false>)
 if(NOT NYBBLE_HAS_CUDA)
   target_sources(nybble_cuda PRIVATE not_built.cpp)
   return()
@@ -8,9 +9,9 @@ endif()
 target_sources(nybble_cuda PRIVATE
   attention.cpp backend.cpp delta_net.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp portable_op.cpp repack.cpp
   rms_norm.cpp router.cpp runtime.cpp step_upload.cpp warpgroup_args.cpp
-  device/attention_warpgroups.cu device/latent_warpgroups.cu)
+  device/attention_warpgroups.cu device/mla_warpgroups.cu)
 set(portable_kernels
-  device/attention.cu device/block_index.cu device/emulation.cu device/latent_attention.cu device/prologue.cu
+  device/attention.cu device/block_index.cu device/emulation.cu device/mla_decode.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu
   device/delta_chunks.cu device/delta_steps.cu device/rms_norm.cu device/wide_attention.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
@@ -20,24 +21,24 @@ foreach(op ${ops})
 endforeach()
 configure_file(portable_ops.cu.in portable_ops.cu @ONLY)
 list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/portable_ops.cu)
-# One file for each element and product, so that they compile in parallel.
+# One file for each element and GEMM, so that they compile in parallel.
 foreach(element BF16 E2M1 E2M3 E3M2 E4M3 E5M2 Int4 Int8)
-  file(CONFIGURE OUTPUT product_${element}.cu @ONLY CONTENT [[
-#include "backends/cuda/device/product.cuh"
-template cudaError_t nybble::cuda::launch_product_of<nybble::Element::k@element@>(const Queue&, const ProductArgs&);
+  file(CONFIGURE OUTPUT gemm_${element}.cu @ONLY CONTENT [[
+#include "backends/cuda/device/gemm.cuh"
+template cudaError_t nybble::cuda::launch_gemm_of<nybble::Element::k@element@>(const Queue&, const GemmArgs&);
 ]])
   file(CONFIGURE OUTPUT warpgroups_${element}.cu @ONLY CONTENT [[
-#include "backends/cuda/device/product_warpgroups.cuh"
+#include "backends/cuda/device/gemm_warpgroups.cuh"
 template cudaError_t nybble::cuda::launch_warpgroups_of<nybble::Element::k@element@>(const Queue&, const WarpgroupArgs&);
 ]])
-  file(CONFIGURE OUTPUT one_row_${element}.cu @ONLY CONTENT [[
-#include "backends/cuda/device/product_one_row.cuh"
-template cudaError_t nybble::cuda::launch_one_row_of<nybble::Element::k@element@>(
-    const Queue&, const ProductArgs&, const std::optional<PrologueArgs>&, const Segments&);
+  file(CONFIGURE OUTPUT gemv_${element}.cu @ONLY CONTENT [[
+#include "backends/cuda/device/gemv.cuh"
+template cudaError_t nybble::cuda::launch_gemv_of<nybble::Element::k@element@>(
+    const Queue&, const GemmArgs&, const std::optional<PrologueArgs>&, const Segments&);
 ]])
-  list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/product_${element}.cu)
+  list(APPEND portable_kernels ${CMAKE_CURRENT_BINARY_DIR}/gemm_${element}.cu)
   target_sources(nybble_cuda PRIVATE
-    ${CMAKE_CURRENT_BINARY_DIR}/one_row_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
+    ${CMAKE_CURRENT_BINARY_DIR}/gemv_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
 set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes would join the files of kernels too

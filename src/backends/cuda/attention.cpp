@@ -1,23 +1,18 @@
 #include "backends/cuda/attention_launches.h"
-#include "backends/cuda/backend.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/loaders.h"
 #include "backends/cuda/wide_head_launches.h"
 
 namespace nybble::cuda {
 namespace {
 
-auto* launcher_of(std::string_view kernel, const AttentionProblem& shape) {
-  if (kernel == kEmulation) return launch_plain_attention;
-  if (kernel.starts_with(kWarpgroupKernel))
-    return shape.latent ? launch_latent_warpgroup_attention : launch_warpgroup_attention;
-  if (has_wide_heads(shape)) return launch_wide_attention;
-  return shape.latent ? launch_latent_attention : launch_attention;
-}
+using AttentionLaunch = decltype(&launch_attention);
 
 class PagedAttention : public Attention {
  public:
-  PagedAttention(Context& context, std::string_view kernel, const AttentionLayer& layer)
-      : context_(context), launch_(launcher_of(kernel, layer.problem)) {
+  // `channels` is the width of a head in the cache.
+  PagedAttention(Context& context, const AttentionLayer& layer, AttentionLaunch launch, int channels)
+      : context_(context), launch_(launch) {
     const auto keep = [&](const std::vector<float>& values) {
       return constants_.emplace_back(copy_to_device(values, context.queue.stream)).as<float>();
     };
@@ -26,7 +21,7 @@ class PagedAttention : public Attention {
     };
     const StepLimits& limits = context.options.limits;
     args_ = {.shape = layer.problem,
-             .channels = kernel == kEmulation ? emulated_head(layer.problem) : cached_channels(layer.problem),
+             .channels = channels,
              .kv_kind = layer.kv_kind,
              .score_scale = layer.score_scale * layer.kv_scales.key,
              .kv_scales = layer.kv_scales,
@@ -38,21 +33,21 @@ class PagedAttention : public Attention {
              .sinks = keep(layer.sinks),
              .index = {padded_index(layer.problem), ceil_div(limits.context, layer.problem.index.block),
                        norm_of(layer.index_query_norm), norm_of(layer.index_key_norm)},
-             .most_segments = segment_of(limits.context - 1) + 1,
+             .max_segments = segment_of(limits.context - 1) + 1,
              .arrivals = context.arrivals.as<uint32_t>()};
     context.activations.reserve(sizeof(uint16_t) * limits.rows * args_.shape.heads * args_.channels);
     context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile *
                              partial_floats(args_.channels));
     if (launch_ == launch_warpgroup_attention && context.queue.batch_invariant) {
       const int heads = std::min(kHeadsInTile, args_.shape.heads / args_.shape.kv_heads);
-      context.partials.reserve(sizeof(float) * context.queue.multiprocessors * args_.most_segments * heads *
+      context.partials.reserve(sizeof(float) * context.queue.multiprocessors * args_.max_segments * heads *
                                partial_floats(args_.channels));
     }
     if (!sparse()) return;
     const size_t heads = args_.shape.kv_heads;
     context.index_queries.reserve(sizeof(uint16_t) * limits.rows * heads * args_.index.channels);
     context.block_keys.reserve(sizeof(uint32_t) * std::min(limits.rows, kIndexSlabRows) * heads *
-                               args_.index.most_blocks);
+                               args_.index.max_blocks);
     context.kept_blocks.reserve(sizeof(int32_t) * limits.rows * heads * args_.shape.index.kept_blocks);
   }
 
@@ -90,8 +85,23 @@ class PagedAttention : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer) {
-  return std::make_unique<PagedAttention>(context, kernel, layer);
+std::unique_ptr<Attention> emulate_attention(Context& context, const AttentionLayer& layer) {
+  return std::make_unique<PagedAttention>(context, layer, launch_plain_attention, emulated_head(layer.problem));
+}
+
+std::unique_ptr<Attention> load_mma_attention(Backend& backend, const AttentionLayer& layer) {
+  const AttentionProblem& shape = layer.problem;
+  const AttentionLaunch narrow = shape.latent ? launch_mla : launch_attention;
+  return std::make_unique<PagedAttention>(context_for_loading(backend), layer,
+                                          has_wide_heads(shape) ? launch_wide_attention : narrow,
+                                          cached_channels(shape));
+}
+
+std::unique_ptr<Attention> load_wgmma_attention(Backend& backend, const AttentionLayer& layer) {
+  const AttentionProblem& shape = layer.problem;
+  return std::make_unique<PagedAttention>(context_for_loading(backend), layer,
+                                          shape.latent ? launch_mla_warpgroups : launch_warpgroup_attention,
+                                          cached_channels(shape));
 }
 
 }  // namespace nybble::cuda

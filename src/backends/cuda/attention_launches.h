@@ -9,7 +9,7 @@
 
 namespace nybble::cuda {
 
-inline constexpr int kMostSplits = 32;
+inline constexpr int kMaxSplits = 32;
 inline constexpr int kHeadsInTile = 16;
 
 // Rows whose blocks are scored at a time, which bounds the scratch.
@@ -22,7 +22,7 @@ struct HeadNorm {
 
 struct IndexArgs {
   int channels = 0;
-  int most_blocks = 0;
+  int max_blocks = 0;
   HeadNorm query_norm;
   HeadNorm key_norm;
   uint16_t* queries = nullptr;     // [row][KV head][channel]
@@ -50,7 +50,7 @@ struct AttentionArgs {
   void* cache = nullptr;
   // For each of partial_blocks(), [kHeadsInTile][partial_floats()]. For segments, [row][KV head][segment][head][...].
   float* partials = nullptr;
-  int most_segments = 0;
+  int max_segments = 0;
   uint32_t* arrivals = nullptr;  // zero between launches
   Matrix output;
 };
@@ -58,17 +58,17 @@ constexpr int partial_floats(int channels) { return channels + 4; }
 // Decoding is split by keys only while that takes no more blocks than this.
 constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
 constexpr int key_splits(const Queue& queue, int blocks) {
-  return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMostSplits});
+  return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMaxSplits});
 }
 cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_latent_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_mla(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
 // These two take only the rows that attend alone.
 cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_latent_decode_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_mla_decode(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
-cudaError_t launch_latent_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
+cudaError_t launch_mla_warpgroups(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);
 
 }  // namespace nybble::cuda

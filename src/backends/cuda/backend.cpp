@@ -7,7 +7,6 @@
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/nccl.h"
-#include "backends/cuda/norm_limits.h"
 #include "backends/cuda/quantizer_launches.h"
 #include "backends/cuda/step_upload.h"
 #include "base/error.h"
@@ -77,7 +76,6 @@ class CudaBackend : public Backend {
   }
 
   void upload(std::span<const float> values, const Matrix& matrix) override {
-    context_.normalized = {};
     std::vector<uint16_t> narrow(matrix.type == Element::kBF16 ? values.size() : 0);
     for (size_t i = 0; i < narrow.size(); ++i) narrow[i] = encode_bf16(values[i]);
     const size_t width = bytes_of(matrix.type, matrix.columns);
@@ -97,27 +95,21 @@ class CudaBackend : public Backend {
     std::ranges::transform(narrow, values.begin(), decode_bf16);
   }
 
-  // Loading may move the scratch memory that graphs point into.
-  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
+  Context& context_for_loading() {
     graphs_.clear();
-    context_.normalized = {};
-    return cuda::load_bank(context_, kernel, bank);
+    return context_;
   }
-
+  std::unique_ptr<Linear> load_emulated(const GroupedLinear& grouped) override {
+    return emulate_linear(context_for_loading(), grouped);
+  }
+  std::unique_ptr<Attention> load_emulated(const AttentionLayer& layer) override {
+    return emulate_attention(context_for_loading(), layer);
+  }
+  std::unique_ptr<OpKernel> load_portable(const OpProblem& problem) override {
+    return load_portable_op(context_for_loading(), problem);
+  }
   std::unique_ptr<Router> load_router(const Routing& routing) override {
-    graphs_.clear();
-    return cuda::load_router(context_, routing);
-  }
-
-  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
-    graphs_.clear();
-    return cuda::load_attention(context_, kernel, layer);
-  }
-
-  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override {
-    graphs_.clear();
-    if (kernel == kNormKernel) return load_rms_norm(context_, problem);
-    return kernel == kDeltaNetKernel ? load_delta_net(context_, problem) : load_portable_op(context_, problem);
+    return cuda::load_router(context_for_loading(), routing);
   }
 
   void start_step(const Step& step, FunctionRef<void()> ops) override {
@@ -159,6 +151,7 @@ class CudaBackend : public Backend {
   }
 
   bool is_asynchronous() const override { return true; }
+  bool records_steps() const override { return context_.options.replays_steps; }
 
   void all_reduce(const Matrix& matrix, int rows) override {
     communicator_.value().all_reduce(context_.queue, matrix, rows);
@@ -251,6 +244,8 @@ class CudaBackend : public Backend {
 };
 
 }  // namespace
+
+Context& context_for_loading(Backend& backend) { return dynamic_cast<CudaBackend&>(backend).context_for_loading(); }
 
 bool has_device() {
   int driver = 0;

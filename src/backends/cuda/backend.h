@@ -7,9 +7,6 @@
 
 namespace nybble::cuda {
 
-// Its rows for experts and attention have the same start.
-inline constexpr std::string_view kWarpgroupKernel = "cuda_wgmma";
-
 // This back end's rows of the kernel table.
 KernelTable kernels();
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// What all kernels of one CUDA back end share: its stream, the running step and scratch memory.
+
 #include <array>
 #include <memory>
 
@@ -30,13 +32,6 @@ class Scratch {
   DeviceBuffer buffer_;
 };
 
-// What the last prologue left in Context::activations, if all that it did was a norm.
-struct NormalizedRows {
-  std::shared_ptr<const RmsNorm> norm;
-  const void* input = nullptr;
-  int rows = 0;
-};
-
 // What the layers of one back end share.
 struct Context {
   BackendOptions options;
@@ -45,17 +40,16 @@ struct Context {
   DeviceStep step;
   gpu::PortableStep portable_step{options.limits};
   const int32_t* portable_words = nullptr;  // on the device
-  Scratch activations;                      // a product's prepared input, or attention's queries
-  NormalizedRows normalized;
+  Scratch activations;                      // a GEMM's prepared input, or attention's queries
   Scratch input_scales;
-  Scratch rotated;  // two fp32 copies of a product's input
+  Scratch rotated;  // two fp32 copies of a GEMM's input
   Scratch dequantized;
-  Scratch partials;  // of attention, or of a product's segments
+  Scratch partials;  // of attention, or of a GEMM's segments
   Scratch route_pairs;
   Scratch route_tiles;
   DeviceRoutes routes;
-  bool routes_are_old = false;
-  Products expert_products = Products::kWarpgroups;  // the least of any bank, which limits the router's tiles
+  // The least of any grouped GEMM, which limits the router's tiles.
+  TensorCores expert_cores = TensorCores::kWarpgroups;
   Scratch index_queries;
   Scratch block_keys;
   Scratch kept_blocks;
@@ -67,11 +61,12 @@ struct Context {
   size_t staging_bytes = 0;
 };
 
-std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
-std::unique_ptr<OpKernel> load_rms_norm(Context& context, const OpProblem& problem);
+// Loading may move the scratch memory, so this drops the graphs that point into it.
+Context& context_for_loading(Backend& backend);
+
+std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped);
+std::unique_ptr<Attention> emulate_attention(Context& context, const AttentionLayer& layer);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
-std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
-std::unique_ptr<OpKernel> load_delta_net(Context& context, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_portable_op(Context& context, const OpProblem& problem);
 
 }  // namespace nybble::cuda

@@ -1,6 +1,7 @@
 #include "ops/delta_net.h"
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/loaders.h"
 
 namespace nybble::cuda {
 namespace {
@@ -56,8 +57,8 @@ class DeltaNetKernel : public OpKernel {
 
 }  // namespace
 
-std::unique_ptr<OpKernel> load_delta_net(Context& context, const OpProblem& problem) {
-  return std::make_unique<DeltaNetKernel>(context, DeltaNet(problem));
+std::unique_ptr<OpKernel> load_delta_net(Backend& backend, const OpProblem& problem) {
+  return std::make_unique<DeltaNetKernel>(context_for_loading(backend), DeltaNet(problem));
 }
 
 }  // namespace nybble::cuda

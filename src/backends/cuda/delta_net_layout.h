@@ -4,11 +4,8 @@
 // kernel table, the host's side and the kernels all read it.
 
 #include <cstdint>
-#include <string_view>
 
 namespace nybble::cuda {
-
-inline constexpr std::string_view kDeltaNetKernel = "cuda_delta_net";
 
 inline constexpr int kDeltaDim = 128;  // of keys and of values
 inline constexpr int kDeltaTaps = 4;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/one_row.h"
+#include "backends/cuda/gemv.h"
 
 namespace nybble::cuda {
 
@@ -11,32 +11,31 @@ const T* InputStage::keep(const std::vector<T>& values) {
   return constants_.emplace_back(copy_to_device(values, context_.queue.stream)).template as<T>();
 }
 
-InputStage::InputStage(Context& context, const LinearBank& bank)
+InputStage::InputStage(Context& context, const GroupedLinear& grouped)
     : context_(context),
-      inputs_(bank.problem().inputs),
+      inputs_(grouped.problem().inputs),
       stride_(round_up(inputs_, kTileInputs)),
-      pairs_an_input_(bank.pairs_an_input()) {
-  const Scheme& scheme = bank.problem().scheme;
-  needed_ = bank.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
+      pairs_an_input_(grouped.pairs_an_input()) {
+  const Scheme& scheme = grouped.problem().scheme;
+  needed_ = grouped.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
   if (!needed_) return;
-  if (bank.norm && !scheme.activations && scheme.transform.empty()) only_norm_ = std::make_shared<RmsNorm>(*bank.norm);
-  const std::vector<int> present = bank.present();
-  const bool shared = bank.has_one_scheme();
-  rows_a_token_ = bank.pairs_a_token() / (shared ? pairs_an_input_ : 1);
+  const std::vector<int> present = grouped.present();
+  const bool shared = grouped.has_one_scheme();
+  rows_a_token_ = grouped.pairs_a_token() / (shared ? pairs_an_input_ : 1);
 
   std::vector<InputConstants> first;
   std::vector<InputConstants> last;
   for (const int index : shared ? std::vector{present.front()} : present) {
-    // Pairs of other banks' experts get the constants of a neighbour, and are not used.
-    add_member(bank.member(index), first, last);
+    // Pairs of other grouped GEMMs' experts get the constants of a neighbour, and are not used.
+    add_member(grouped.member(index), first, last);
     first.resize(index + 1, first.back());
     last.resize(index + 1, last.back());
   }
-  first.resize(bank.members.size(), first.back());
-  last.resize(bank.members.size(), last.back());
+  first.resize(grouped.members.size(), first.back());
+  last.resize(grouped.members.size(), last.back());
   first_.constants = first.front();
-  first_.normalizes = bank.norm.has_value();
-  first_.epsilon = bank.norm ? bank.norm->epsilon : 0;
+  first_.normalizes = grouped.norm.has_value();
+  first_.epsilon = grouped.norm ? grouped.norm->epsilon : 0;
   if (!shared) {
     first_.of_experts = keep(first);
     first_.rows_an_input = std::exchange(pairs_an_input_, 1);
@@ -50,7 +49,7 @@ InputStage::InputStage(Context& context, const LinearBank& bank)
   const size_t rows = size_t{1} * context.options.limits.rows * rows_a_token_;
   context.activations.reserve(sizeof(uint16_t) * rows * stride_);
   const int groups = has_step_scales(last_.rounding) ? ceil_div(inputs_, kByteStepInputs) : 1;
-  context.input_scales.reserve(sizeof(float) * round_up(rows, size_t{kMostByteRows}) * groups);
+  context.input_scales.reserve(sizeof(float) * round_up(rows, size_t{kMaxByteRows}) * groups);
   if (dense_ > 0) context.rotated.reserve(2 * sizeof(float) * rows * stride_);
 }
 
@@ -84,14 +83,9 @@ void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants
   last.push_back(own);
 }
 
-bool InputStage::repeats_last_norm(const Matrix& input, int rows) const {
-  const NormalizedRows last = std::exchange(context_.normalized, {only_norm_, input.data, rows});
-  return only_norm_ && last.norm && last.input == input.data && last.rows == rows && *last.norm == *only_norm_;
-}
-
-void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const {
-  product.input = input;
-  product.pairs_an_input = pairs_an_input_;
+void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, bool repeats_norm) const {
+  gemm.input = input;
+  gemm.pairs_an_input = pairs_an_input_;
   if (!needed_) return;
   const int rows = tokens * rows_a_token_;
   PrologueArgs last = last_;
@@ -109,32 +103,31 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, ProductArg
   const ActivationRounding& rounding = last.rounding;
   const bool bytes = type != Element::kBF16;
   if (bytes && has_step_scales(rounding)) {
-    product.group_scales = last.group_scales = context_.input_scales.as<float>();
-    product.group_scales_stride = last.group_scales_stride = round_up(rows, kMostByteRows);
+    gemm.group_scales = last.group_scales = context_.input_scales.as<float>();
+    gemm.group_scales_stride = last.group_scales_stride = round_up(rows, kMaxByteRows);
   } else if (bytes || (rounding.group == 0 && rounding.rule != ScaleRule::kStatic)) {
-    product.token_scales = last.token_scales = context_.input_scales.as<float>();
+    gemm.token_scales = last.token_scales = context_.input_scales.as<float>();
   }
-  product.input = last.output = {context_.activations.as<void>(), type, inputs_,
-                                 bytes ? round_up(inputs_, kByteStepInputs) : stride_};
-  // Experts follow their router, which has just normalised the same rows.
-  if (repeats_last_norm(input, rows) && product.routes.tiles != nullptr) return;
+  gemm.input = last.output = {context_.activations.as<void>(), type, inputs_,
+                              bytes ? round_up(inputs_, kByteStepInputs) : stride_};
+  // With a single token, the GEMM before may have been a GEMV, which keeps its normed input to itself.
+  if (repeats_norm && tokens > 1) return;
   check(launch_prologue(context_.queue, last, rows));
 }
 
-std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, ProductArgs& product) const {
+std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, GemmArgs& gemm) const {
   // FP8 with a stored scale needs no statistic either. Its own prologue sums a norm's squares in another order.
   PrologueArgs rest = last_;
   const ActivationRounding& rounding = rest.rounding;
   if (rounding.rule == ScaleRule::kStatic && !is_integer(rounding.element) && !context_.queue.batch_invariant)
     rest.rounds = false;
-  if (!needed_ || dense_ > 0 || !is_plain(rest) || inputs_ > kMostFusedInputs || inputs_ % kChunk != 0) {
-    apply(input, 1, Element::kBF16, product);
+  if (!needed_ || dense_ > 0 || !is_plain(rest) || inputs_ > kMaxFusedInputs || inputs_ % kChunk != 0) {
+    apply(input, 1, Element::kBF16, gemm, false);
     return std::nullopt;
   }
-  context_.normalized = {};
   PrologueArgs prologue = last_;
-  product.input = prologue.input = input;
-  product.pairs_an_input = pairs_an_input_;
+  gemm.input = prologue.input = input;
+  gemm.pairs_an_input = pairs_an_input_;
   return prologue;
 }
 

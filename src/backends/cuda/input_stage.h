@@ -4,24 +4,23 @@
 
 namespace nybble::cuda {
 
-// All that a linear layer does before its product: the norm, the input transform and the activation rounding.
+// All that a linear layer does before its GEMM: the norm, the input transform and the activation rounding.
 // That is one kernel, or three for a rotation that a warp cannot do in its registers. Experts that agree share the work
 // for a token; where they differ in a scale, a matrix or an order, it is done for each pair.
 class InputStage {
  public:
-  InputStage(Context& context, const LinearBank& bank);
+  InputStage(Context& context, const GroupedLinear& grouped);
 
-  // Fills in the product's input, and the scales of its rows. The input is of `type`: bf16, or for the 8-bit tensor
-  // cores E4M3 or int8.
-  void apply(const Matrix& input, int tokens, Element type, ProductArgs& product) const;
+  // Fills in the GEMM's input, and the scales of its rows. The input is of `type`: bf16, or for the 8-bit tensor
+  // cores E4M3 or int8. `repeats_norm` is that of Neighbours.
+  void apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, bool repeats_norm) const;
 
-  // The same for the product of one row, which does a plain prologue itself: that is returned, and not launched.
-  std::optional<PrologueArgs> hand_over(const Matrix& input, ProductArgs& product) const;
+  // The same for the GEMV, which does a plain prologue itself: that is returned, and not launched.
+  std::optional<PrologueArgs> hand_over(const Matrix& input, GemmArgs& gemm) const;
 
  private:
   // Adds the constants of one member to each kernel's.
   void add_member(const LinearLayer& layer, std::vector<InputConstants>& first, std::vector<InputConstants>& last);
-  bool repeats_last_norm(const Matrix& input, int rows) const;
   template <typename T>
   const T* keep(const std::vector<T>& values);
 
@@ -31,7 +30,6 @@ class InputStage {
   int pairs_an_input_;
   int rows_a_token_ = 1;  // that it prepares
   bool needed_;
-  std::shared_ptr<const RmsNorm> only_norm_;  // set if there is nothing else to do
   int dense_ = 0;  // the size of the matrix between the first and the last kernel; 0 if they are one
   PrologueArgs first_;
   PrologueArgs last_;

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/delta_net_layout.h"
+#include "backends/cuda/loaders.h"
 #include "backends/cuda/norm_limits.h"
 #include "backends/cuda/weight_layout.h"
 #include "backends/cuda/wide_heads.h"
@@ -13,7 +14,9 @@
 namespace nybble::cuda {
 namespace {
 
-Objection needs_tensor_cores(const Platform& platform, const Arithmetic& arithmetic) {
+constexpr bool kIsBuilt = NYBBLE_IS_BUILT;
+
+Refusal needs_tensor_cores(const Platform& platform, const Arithmetic& arithmetic) {
   if (platform.device != Device::kCuda) return "needs an NVIDIA GPU";
   if (platform.compute_capability < 80)
     return fmt::format("needs sm_80 or later, not sm_{}", platform.compute_capability);
@@ -21,13 +24,13 @@ Objection needs_tensor_cores(const Platform& platform, const Arithmetic& arithme
   return std::nullopt;
 }
 
-Objection needs_hopper(const Platform& platform) {
+Refusal needs_hopper(const Platform& platform) {
   if (platform.device != Device::kCuda || platform.compute_capability == 90) return std::nullopt;
   return fmt::format("needs sm_90, not sm_{}", platform.compute_capability);
 }
 
-Objection needs_decoder(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
-  if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+Refusal needs_decoder(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+  if (Refusal refusal = needs_tensor_cores(platform, arithmetic)) return refusal;
   if (layout_for(problem.scheme.weights, problem.inputs)) return std::nullopt;
   return fmt::format("has no decoder for {}", to_string(problem.scheme.weights));
 }
@@ -41,28 +44,32 @@ std::string describe_storage(const LinearProblem& problem) {
   return fmt::format("{} {} rounded to bf16, ", to_string(stored), format.has_scales() ? "scales" : "weights");
 }
 
-std::string describe_product(const Platform& /*platform*/, const LinearProblem& problem,
-                             const Arithmetic& /*arithmetic*/) {
+std::string describe_gemm(const Platform& /*platform*/, const LinearProblem& problem,
+                          const Arithmetic& /*arithmetic*/) {
   return fmt::format("{}{}{}bf16 tensor cores, fp32 sums", describe_storage(problem),
                      problem.scheme.weights.has_scales() ? "weights decoded in registers, " : "",
                      problem.scheme.activations ? "activations rounded as declared, " : "");
 }
 
 constexpr Kernel<LinearProblem> kMma = {
-    "cuda_mma", needs_decoder, describe_product,
+    "cuda_mma",
+    kIsBuilt ? load_mma_linear : nullptr,
+    needs_decoder,
+    describe_gemm,
     [](const Platform&, const LinearProblem& problem, const Arithmetic&) -> uint64_t {
       return layout_for(problem.scheme.weights, problem.inputs).value().bytes(problem.outputs);
     },
     [](const Platform&, const LinearProblem&, const Arithmetic&) { return kBf16LinearTolerance; }};
 
 constexpr Kernel<LinearProblem> kWgmma = {
-    kWarpgroupKernel,
-    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Objection {
-      if (Objection objection = needs_hopper(platform)) return objection;
+    "cuda_wgmma",
+    kIsBuilt ? load_wgmma_linear : nullptr,
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = needs_hopper(platform)) return refusal;
       return needs_decoder(platform, problem, arithmetic);
     },
     [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
-      if (!fits_byte_products(problem.scheme, problem.inputs)) return describe_product(platform, problem, arithmetic);
+      if (!fits_fp8_gemm(problem.scheme, problem.inputs)) return describe_gemm(platform, problem, arithmetic);
       return fmt::format("{}activations rounded as declared, {} tensor cores{}, bf16 ones for a few rows, fp32 sums",
                          describe_storage(problem), is_integer(problem.scheme.weights.element) ? "int8" : "FP8",
                          problem.scheme.weights.is_mx() ? " if the weights' scales fold exactly" : "");
@@ -73,8 +80,9 @@ constexpr Kernel<LinearProblem> kWgmma = {
 
 constexpr Kernel<AttentionProblem> kPaged = {
     "cuda_paged",
-    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
-      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+    kIsBuilt ? load_mma_attention : nullptr,
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = needs_tensor_cores(platform, arithmetic)) return refusal;
       if (problem.head_dim % 2 != 0) return fmt::format("heads of {} channels are odd", problem.head_dim);
       if (problem.latent && (problem.kv_heads != 1 || problem.window != 0 || problem.index.dim != 0))
         return "takes a latent cache of one head, all of it seen";
@@ -92,9 +100,10 @@ constexpr Kernel<AttentionProblem> kPaged = {
 
 constexpr Kernel<AttentionProblem> kWgmmaPaged = {
     "cuda_wgmma_paged",
-    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Objection {
-      if (Objection objection = needs_hopper(platform)) return objection;
-      if (Objection objection = kPaged.objection(platform, problem, arithmetic)) return objection;
+    kIsBuilt ? load_wgmma_attention : nullptr,
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = needs_hopper(platform)) return refusal;
+      if (Refusal refusal = kPaged.supports(platform, problem, arithmetic)) return refusal;
       if (problem.fp8) return "takes a bf16 cache";
       if (problem.index.dim > 0 && (problem.index.block != kRunKeys || padded_head(problem) != 128))
         return "takes an index only for blocks of 128 keys and heads of 128 channels";
@@ -103,12 +112,15 @@ constexpr Kernel<AttentionProblem> kWgmmaPaged = {
       if (problem.head_dim <= 128) return std::nullopt;
       return fmt::format("heads of {} channels are wider than 128", problem.head_dim);
     },
-    kPaged.describe, kPaged.bytes, kPaged.tolerance};
+    kPaged.describe,
+    kPaged.bytes,
+    kPaged.tolerance};
 
 constexpr Kernel<OpProblem> kDeltaNet = {
-    .name = kDeltaNetKernel,
-    .objection = [](const Platform& platform, const OpProblem& problem, const Arithmetic& arithmetic) -> Objection {
-      if (Objection objection = needs_tensor_cores(platform, arithmetic)) return objection;
+    .name = "cuda_delta_net",
+    .load = kIsBuilt ? load_delta_net : nullptr,
+    .supports = [](const Platform& platform, const OpProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = needs_tensor_cores(platform, arithmetic)) return refusal;
       const DeltaNet net(problem);
       if (net.rule.heads.key_dim != kDeltaDim || net.rule.heads.value_dim != kDeltaDim || net.conv.taps != kDeltaTaps)
         return fmt::format("takes heads of {} channels and a convolution of {} taps", kDeltaDim, kDeltaTaps);
@@ -130,8 +142,9 @@ constexpr Kernel<OpProblem> kDeltaNet = {
     .op = DeltaNet::kChain};
 
 constexpr Kernel<OpProblem> kNorm = {
-    .name = kNormKernel,
-    .objection = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> Objection {
+    .name = "cuda_rms_norm",
+    .load = kIsBuilt ? load_rms_norm : nullptr,
+    .supports = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> Refusal {
       if (platform.device != Device::kCuda) return "needs an NVIDIA GPU";
       if (problem.inputs.size() > 1) return "takes no gate";
       if (dynamic_cast<const RmsNormOp&>(*problem.op).size() <= kMaxNormSize) return std::nullopt;

@@ -19,7 +19,7 @@ struct Queue {
   // A kernel may start before the last one ends, and loads what is constant until it must wait for it.
   bool overlaps = false;
   bool batch_invariant = false;
-  mutable bool ends_in_one_row = false;  // the last launch was a product for a single token
+  mutable bool ends_in_gemv = false;  // the last launch was a GEMV
 };
 
 inline constexpr int kQueryTileRows = 64;
@@ -65,7 +65,7 @@ struct DeviceRoutes {
   float* weights = nullptr;    // by pair
   RowTile* tiles = nullptr;
   int tile_rows = 0;  // the most in a tile
-  int most_tiles = 0;
+  int max_tiles = 0;
 };
 
 struct RouteArgs {
@@ -83,7 +83,7 @@ cudaError_t launch_combine(const Queue& queue, const DeviceRoutes& routes, int t
 
 inline constexpr int kWidestSylvester = 256;
 
-// What may differ between the experts of a bank.
+// What may differ between the experts of a grouped GEMM.
 struct InputConstants {
   const int32_t* order = nullptr;
   const float* gains = nullptr;
@@ -119,7 +119,7 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
 // inputs.
 cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows);
 
-struct ProductArgs {
+struct GemmArgs {
   const uint8_t* weights = nullptr;
   WeightLayout layout;
   int outputs = 0;
@@ -131,17 +131,17 @@ struct ProductArgs {
   int group_scales_stride = 0;
   Matrix output;
   int rows = 0;  // of the output
-  // For a bank of experts, whose rows are pairs.
+  // For a grouped GEMM, whose rows are pairs.
   DeviceRoutes routes;
-  const int32_t* member_of_expert = nullptr;  // -1 for other banks' experts; null if there are none
+  const int32_t* member_of_expert = nullptr;  // -1 for other grouped GEMMs' experts; null if there are none
   size_t member_bytes = 0;
   int pairs_an_input = 1;
-  bool routes_are_old = false;  // made before the last product, and so safe to read while that still runs
+  bool routes_are_old = false;  // made before the last GEMM, and so safe to read while that still runs
 
   constexpr bool has_byte_input() const { return input.type != Element::kBF16; }
 };
 template <Element kElement>
-cudaError_t launch_product_of(const Queue& queue, const ProductArgs& args);
+cudaError_t launch_gemm_of(const Queue& queue, const GemmArgs& args);
 
 cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uint8_t* bf16_strips, int strip_bytes,
                            Range tokens, const Matrix& output);
@@ -161,11 +161,11 @@ struct PlainWeights {
   int inputs;
   bool gated;
 };
-// Writes rows `range` of the product's order as bf16 strips.
+// Writes rows `range` of the GEMM's order as bf16 strips.
 cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, Range range, const WeightLayout& layout,
                               uint8_t* strips);
-// A bank of experts, whose members follow each other in all three arrays.
-cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args);
+// A grouped GEMM, whose members follow each other in all three arrays.
+cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const GemmArgs& args);
 cudaError_t launch_plain_look_up(const Queue& queue, const DeviceStep& step, const PlainWeights& weights,
                                  int first_token, const Matrix& output);
 

@@ -1,12 +1,13 @@
 #include <algorithm>
 #include <atomic>
 
-#include "backends/cuda/backend.h"
+#include "backends/cuda/gemv.h"
 #include "backends/cuda/input_stage.h"
-#include "backends/cuda/one_row.h"
+#include "backends/cuda/loaders.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/warpgroup_args.h"
 #include "base/log.h"
+#include "ops/neighbours.h"
 
 namespace nybble::cuda {
 namespace {
@@ -53,8 +54,8 @@ void with_element(Element element, const auto& launch) {
   }
 }
 
-void launch_product(const Queue& queue, const ProductArgs& args) {
-  with_element(args.layout.element, [&]<Element kElement>() { return launch_product_of<kElement>(queue, args); });
+void launch_gemm(const Queue& queue, const GemmArgs& args) {
+  with_element(args.layout.element, [&]<Element kElement>() { return launch_gemm_of<kElement>(queue, args); });
 }
 
 // A stored scale of the inputs is applied to the sums, with that of the weights.
@@ -64,18 +65,18 @@ std::vector<float> row_scales(const LinearLayer& layer) {
   return scales;
 }
 
-// What the fused and the emulated product share.
+// What the fused and the emulated GEMM share.
 class PreparedLinear : public Linear {
  public:
-  PreparedLinear(Context& context, const LinearBank& bank)
+  PreparedLinear(Context& context, const GroupedLinear& grouped)
       : context_(context),
-        pairs_a_token_(bank.pairs_a_token()),
-        routed_(bank.routing.has_value()),
-        input_stage_(context, bank) {
-    const LinearProblem& problem = bank.problem();
-    const std::vector<int> present = bank.present();
-    if (present.size() < bank.members.size()) {
-      std::vector<int32_t> members(bank.members.size(), -1);
+        pairs_a_token_(grouped.pairs_a_token()),
+        routed_(grouped.routing.has_value()),
+        input_stage_(context, grouped) {
+    const LinearProblem& problem = grouped.problem();
+    const std::vector<int> present = grouped.present();
+    if (present.size() < grouped.members.size()) {
+      std::vector<int32_t> members(grouped.members.size(), -1);
       for (int member = 0; member < std::ssize(present); ++member) members[present[member]] = member;
       member_of_expert_ = copy_to_device(members, context.queue.stream);
     }
@@ -86,16 +87,20 @@ class PreparedLinear : public Linear {
   }
 
   void apply(const Matrix& input, const Matrix& output, int tokens) final {
-    ProductArgs product = constant_;
-    product.output = output;
-    product.rows = tokens * pairs_a_token_;
-    if (routed_) product.routes = context_.routes;
-    product.routes_are_old = std::exchange(context_.routes_are_old, true);
-    multiply(input, product, tokens);
+    apply_among({.follows_router = routed_}, input, output, tokens);
+  }
+
+  void apply_among(const Neighbours& neighbours, const Matrix& input, const Matrix& output, int tokens) final {
+    GemmArgs gemm = constant_;
+    gemm.output = output;
+    gemm.rows = tokens * pairs_a_token_;
+    if (routed_) gemm.routes = context_.routes;
+    gemm.routes_are_old = !neighbours.follows_router;
+    multiply(input, gemm, tokens, neighbours);
   }
 
  protected:
-  virtual void multiply(const Matrix& input, ProductArgs product, int tokens) = 0;
+  virtual void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) = 0;
 
   const InputStage& input_stage() const { return input_stage_; }
   Context& context() const { return context_; }
@@ -107,33 +112,33 @@ class PreparedLinear : public Linear {
   bool routed_;
   InputStage input_stage_;
   DeviceBuffer member_of_expert_;
-  ProductArgs constant_;
+  GemmArgs constant_;
 };
 
-bool fits_byte_products(const LinearBank& bank) {
-  return std::ranges::all_of(bank.present(), [&](int index) {
-    return cuda::fits_byte_products(bank.members[index].problem.scheme, bank.problem().inputs);
+bool fits_fp8_gemm(const GroupedLinear& grouped) {
+  return std::ranges::all_of(grouped.present(), [&](int index) {
+    return cuda::fits_fp8_gemm(grouped.members[index].problem.scheme, grouped.problem().inputs);
   });
 }
 
 class FusedLinear : public PreparedLinear {
  public:
-  FusedLinear(Context& context, const LinearBank& bank, bool warpgroups)
-      : PreparedLinear(context, bank),
-        products_(!warpgroups ? Products::kMma
-                              : (fits_byte_products(bank) ? Products::kByteWarpgroups : Products::kWarpgroups)),
-        outputs_(bank.problem().outputs),
-        routing_(bank.routing),
-        layout_(layout_for(bank.problem().scheme.weights, bank.problem().inputs).value()),
-        weights_(layout_.bytes(bank.problem().outputs) * bank.present().size()) {
-    if (products_ == Products::kByteWarpgroups && layout_.scaling == Scaling::kMx) layout_.scaling = Scaling::kFolded;
+  FusedLinear(Context& context, const GroupedLinear& grouped, bool warpgroups)
+      : PreparedLinear(context, grouped),
+        cores_(!warpgroups ? TensorCores::kMma
+                           : (fits_fp8_gemm(grouped) ? TensorCores::kByteWarpgroups : TensorCores::kWarpgroups)),
+        outputs_(grouped.problem().outputs),
+        routing_(grouped.routing),
+        layout_(layout_for(grouped.problem().scheme.weights, grouped.problem().inputs).value()),
+        weights_(layout_.bytes(grouped.problem().outputs) * grouped.present().size()) {
+    if (cores_ == TensorCores::kByteWarpgroups && layout_.scaling == Scaling::kMx) layout_.scaling = Scaling::kFolded;
     const bool dummy = context.options.dummy_weights && outputs_ > 2 * kStripRows;
     const int rows = dummy ? 2 * kStripRows : outputs_;
-    std::vector<int> members = bank.present();
+    std::vector<int> members = grouped.present();
     if (dummy) members.resize(1);
     std::vector<std::vector<RowTerms>> terms;
     for (const int index : members) {
-      const LinearLayer& layer = bank.members[index];
+      const LinearLayer& layer = grouped.members[index];
       std::ranges::transform(row_scales(layer), layer.bias(), std::back_inserter(terms.emplace_back()),
                              [](float scale, float bias) { return RowTerms{scale, bias}; });
     }
@@ -142,17 +147,17 @@ class FusedLinear : public PreparedLinear {
     upload_panels(
         context, weights_.as<uint8_t>(), members.size(), rows, [&](int count) { return layout_.bytes(count); },
         [&](int member, Range range, int worker, uint8_t* strips) {
-          pack(bank.members[members[member]], terms[member], range, panels[worker], strips);
+          pack(grouped.members[members[member]], terms[member], range, panels[worker], strips);
           for (int first = 0; layout_.scaling == Scaling::kFolded && first < range.size(); first += kStripRows) {
             if (!folds_exactly(layout_, strips + layout_.bytes(first))) folds = false;
           }
         });
     if (!folds) {
-      products_ = Products::kWarpgroups;
+      cores_ = TensorCores::kWarpgroups;
       notice("a {} x {} layer stays on the bf16 tensor cores, since the scales of one row span too much for FP8",
-             outputs_, bank.problem().inputs);
+             outputs_, grouped.problem().inputs);
     }
-    if (routing_) context.expert_products = std::min(context.expert_products, products_);
+    if (routing_) context.expert_cores = std::min(context.expert_cores, cores_);
     if (warpgroups && context.queue.batch_invariant) context.partials.reserve(parked_bytes(context.queue));
     if (!dummy) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
@@ -166,25 +171,25 @@ class FusedLinear : public PreparedLinear {
   }
 
   std::vector<Tile> legal_tiles(int tokens) const override {
-    return products_ == Products::kMma ? std::vector<Tile>{} : cuda::legal_tiles(shape_of(tokens));
+    return cores_ == TensorCores::kMma ? std::vector<Tile>{} : cuda::legal_tiles(shape_of(tokens));
   }
 
  private:
-  ProductShape shape_of(int tokens) const {
+  GemmShape shape_of(int tokens) const {
     const Queue& queue = context().queue;
-    ProductShape shape{queue.multiprocessors, queue.batch_invariant, layout_, outputs_, tokens};
-    shape.bytes = products_ == Products::kByteWarpgroups;
+    GemmShape shape{queue.multiprocessors, queue.batch_invariant, layout_, outputs_, tokens};
+    shape.bytes = cores_ == TensorCores::kByteWarpgroups;
     if (!routing_) return shape;
-    shape.expert_rows = expert_tile_rows(*routing_, tokens, queue.batch_invariant, context().expert_products);
+    shape.expert_rows = expert_tile_rows(*routing_, tokens, queue.batch_invariant, context().expert_cores);
     return shape;
   }
 
-  ProductCut cut_for(int tokens) const {
-    return products_ == Products::kMma ? ProductCut{} : choose_cut(shape_of(tokens), tiles[bucket_of(tokens)]);
+  GemmCut cut_for(int tokens) const {
+    return cores_ == TensorCores::kMma ? GemmCut{} : choose_cut(shape_of(tokens), tiles[bucket_of(tokens)]);
   }
 
-  Element input_type(const ProductCut& cut) const {
-    if (products_ != Products::kByteWarpgroups || cut.tile == Tile{}) return Element::kBF16;
+  Element input_type(const GemmCut& cut) const {
+    if (cores_ != TensorCores::kByteWarpgroups || cut.tile == Tile{}) return Element::kBF16;
     return layout_.element == Element::kInt8 ? Element::kInt8 : Element::kE4M3;
   }
 
@@ -204,69 +209,70 @@ class FusedLinear : public PreparedLinear {
     }
   }
 
-  void multiply(const Matrix& input, ProductArgs product, int tokens) override {
-    product.weights = weights_.as<uint8_t>();
-    product.layout = layout_;
-    product.member_bytes = layout_.bytes(outputs_);
-    const ProductCut cut = cut_for(tokens);
-    if (products_ != Products::kMma && takes_one_row_kernel(shape_of(tokens))) {
-      const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, product);
+  void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) override {
+    gemm.weights = weights_.as<uint8_t>();
+    gemm.layout = layout_;
+    gemm.member_bytes = layout_.bytes(outputs_);
+    const GemmCut cut = cut_for(tokens);
+    if (cores_ != TensorCores::kMma && takes_gemv(shape_of(tokens))) {
+      const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, gemm);
       with_element(layout_.element, [&]<Element kElement>() {
-        return launch_one_row_of<kElement>(context().queue, product, prologue, cut.segments);
+        return launch_gemv_of<kElement>(context().queue, gemm, prologue, cut.segments);
       });
       return;
     }
-    input_stage().apply(input, tokens, input_type(cut), product);
+    input_stage().apply(input, tokens, input_type(cut), gemm, neighbours.repeats_norm);
     if (cut.tile == Tile{}) {
-      launch_product(context().queue, product);
+      launch_gemm(context().queue, gemm);
       return;
     }
-    WarpgroupArgs args = warpgroup_args(product, weights_.size() / product.member_bytes, cut);
+    WarpgroupArgs args = warpgroup_args(gemm, weights_.size() / gemm.member_bytes, cut);
     args.parked_sums = context().partials.as<float4>();
     with_element(layout_.element,
                  [&]<Element kElement>() { return launch_warpgroups_of<kElement>(context().queue, args); });
   }
 
-  Products products_;
+  TensorCores cores_;
   int outputs_;
   std::optional<RoutingRule> routing_;
   WeightLayout layout_;
   DeviceBuffer weights_;
 };
 
-std::vector<float> of_each_member(const LinearBank& bank,
+std::vector<float> of_each_member(const GroupedLinear& grouped,
                                   FunctionRef<std::vector<float>(const LinearLayer&)> values_of) {
   std::vector<float> values;
-  for (const int index : bank.present()) std::ranges::copy(values_of(bank.members[index]), std::back_inserter(values));
+  for (const int index : grouped.present())
+    std::ranges::copy(values_of(grouped.members[index]), std::back_inserter(values));
   return values;
 }
 
-// Dequantizes a slice of the rows at a time, and runs the bf16 product on it. Experts are multiplied as they are read.
+// Dequantizes a slice of the rows at a time, and runs the bf16 GEMM on it. Experts are multiplied as they are read.
 class EmulatedLinear : public PreparedLinear {
  public:
-  EmulatedLinear(Context& context, const LinearBank& bank)
-      : PreparedLinear(context, bank),
-        slice_layout_(layout_for({Element::kBF16}, bank.problem().inputs).value()),
-        bias_(copy_to_device(of_each_member(bank, [](const LinearLayer& layer) { return layer.bias(); }),
+  EmulatedLinear(Context& context, const GroupedLinear& grouped)
+      : PreparedLinear(context, grouped),
+        slice_layout_(layout_for({Element::kBF16}, grouped.problem().inputs).value()),
+        bias_(copy_to_device(of_each_member(grouped, [](const LinearLayer& layer) { return layer.bias(); }),
                              context.queue.stream)),
-        outer_scales_(copy_to_device(of_each_member(bank, [](const LinearLayer& layer) { return row_scales(layer); }),
-                                     context.queue.stream)),
+        outer_scales_(copy_to_device(
+            of_each_member(grouped, [](const LinearLayer& layer) { return row_scales(layer); }), context.queue.stream)),
         plain_{nullptr,
-               PlainLayout(bank.problem().scheme.weights, bank.problem().inputs),
+               PlainLayout(grouped.problem().scheme.weights, grouped.problem().inputs),
                bias_.as<float>(),
                outer_scales_.as<float>(),
-               bank.problem().outputs,
-               bank.problem().inputs,
+               grouped.problem().outputs,
+               grouped.problem().inputs,
                gated()},
-        rows_(plain_.layout.row_bytes() * plain_.outputs * bank.present().size()) {
+        rows_(plain_.layout.row_bytes() * plain_.outputs * grouped.present().size()) {
     plain_.rows = rows_.as<uint8_t>();
     context.dequantized.reserve(slice_layout_.bytes(std::min(kSliceRows, plain_.outputs)));
     const auto bytes_of = [&](int count) { return plain_.layout.row_bytes() * count; };
-    const std::vector<int> members = bank.present();
+    const std::vector<int> members = grouped.present();
     std::vector<WeightPanel> panels(context.pool.size());
     upload_panels(context, rows_.as<uint8_t>(), members.size(), plain_.outputs, bytes_of,
                   [&](int member, Range range, int worker, uint8_t* packed) {
-                    bank.members[members[member]].read_rows(range, panels[worker]);
+                    grouped.members[members[member]].read_rows(range, panels[worker]);
                     for (int row = 0; row < range.size(); ++row)
                       plain_.layout.pack(panels[worker], row, packed + bytes_of(row));
                   });
@@ -279,22 +285,22 @@ class EmulatedLinear : public PreparedLinear {
  private:
   static constexpr int kSliceRows = 4096;
 
-  void multiply(const Matrix& input, ProductArgs product, int tokens) override {
-    input_stage().apply(input, tokens, Element::kBF16, product);
-    // A product loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
+  void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) override {
+    input_stage().apply(input, tokens, Element::kBF16, gemm, neighbours.repeats_norm);
+    // A GEMM loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;
-    if (product.routes.tiles != nullptr) return check(launch_plain_experts(queue, plain_, product));
-    const Matrix output = product.output;
+    if (gemm.routes.tiles != nullptr) return check(launch_plain_experts(queue, plain_, gemm));
+    const Matrix output = gemm.output;
     const int rows_a_column = gated() ? 2 : 1;
-    product.weights = context().dequantized.as<uint8_t>();
-    product.layout = slice_layout_;
+    gemm.weights = context().dequantized.as<uint8_t>();
+    gemm.layout = slice_layout_;
     for (int first = 0; first < plain_.outputs; first += kSliceRows) {
       const Range slice = {first, std::min(plain_.outputs, first + kSliceRows)};
       check(launch_dequantize(queue, plain_, slice, slice_layout_, context().dequantized.as<uint8_t>()));
-      product.outputs = slice.size();
-      product.output = output.slice({slice.begin / rows_a_column, slice.end / rows_a_column});
-      launch_product(queue, product);
+      gemm.outputs = slice.size();
+      gemm.output = output.slice({slice.begin / rows_a_column, slice.end / rows_a_column});
+      launch_gemm(queue, gemm);
     }
   }
 
@@ -307,9 +313,16 @@ class EmulatedLinear : public PreparedLinear {
 
 }  // namespace
 
-std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank) {
-  if (kernel == kEmulation) return std::make_unique<EmulatedLinear>(context, bank);
-  return std::make_unique<FusedLinear>(context, bank, kernel.starts_with(kWarpgroupKernel));
+std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped) {
+  return std::make_unique<EmulatedLinear>(context, grouped);
+}
+
+std::unique_ptr<Linear> load_mma_linear(Backend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<FusedLinear>(context_for_loading(backend), grouped, false);
+}
+
+std::unique_ptr<Linear> load_wgmma_linear(Backend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<FusedLinear>(context_for_loading(backend), grouped, true);
 }
 
 }  // namespace nybble::cuda

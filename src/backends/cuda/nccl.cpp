@@ -65,7 +65,7 @@ void Communicator::all_gather(const Queue& queue, const Matrix& matrix, int rows
   const size_t count = size_t{1} * rows * matrix.stride;
   const auto* own = static_cast<const char*>(matrix.data) + ranks_.rank().index * count * bit_width(matrix.type) / 8;
   const int type = matrix.type == Element::kF32 ? Nccl::kFloat32 : Nccl::kBfloat16;
-  queue.ends_in_one_row = false;
+  queue.ends_in_gemv = false;
   nccl().check(nccl().all_gather(own, matrix.data, count, type, handle_, queue.stream));
 }
 
@@ -73,7 +73,7 @@ void Communicator::all_reduce(const Queue& queue, const Matrix& matrix, int rows
   const Nccl& api = nccl();
   const size_t all = size_t{1} * rows * matrix.stride;
   const int type = Nccl::kFloat32;
-  queue.ends_in_one_row = false;
+  queue.ends_in_gemv = false;
   if (terms_.size() == 0)
     return api.check(api.all_reduce(matrix.data, matrix.data, all, type, Nccl::kSum, handle_, queue.stream));
   for (size_t first = 0; first < all; first += kOrderedValues) {

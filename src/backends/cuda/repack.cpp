@@ -140,7 +140,7 @@ float pack_group_scales(const WeightLayout& layout, const StripRow& row, int ind
   const bool integer = is_integer(layout.element);
   const bool whole_row = panel.groups == 1;
   float row_scale = integer && !whole_row ? 1 : std::max(largest_scale(row), 0x1p-126F);
-  // With its sign, since the 8-bit products read no records.
+  // With its sign, since the 8-bit GEMMs read no records.
   if (whole_row && !std::isnan(row_scale)) row_scale = panel.scales[panel.group_index(row.row, 0)];
   const float missing = integer ? 1 : power_of_two(missing_exponent(layout.element));
   const int groups = groups_in_record(layout.scaling);

@@ -1,6 +1,7 @@
 #include "ops/rms_norm/rms_norm.h"
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/loaders.h"
 #include "backends/cuda/norm_launches.h"
 
 namespace nybble::cuda {
@@ -28,8 +29,8 @@ class NormKernel : public OpKernel {
 
 }  // namespace
 
-std::unique_ptr<OpKernel> load_rms_norm(Context& context, const OpProblem& problem) {
-  return std::make_unique<NormKernel>(context, dynamic_cast<const RmsNormOp&>(*problem.op));
+std::unique_ptr<OpKernel> load_rms_norm(Backend& backend, const OpProblem& problem) {
+  return std::make_unique<NormKernel>(context_for_loading(backend), dynamic_cast<const RmsNormOp&>(*problem.op));
 }
 
 }  // namespace nybble::cuda

@@ -14,14 +14,13 @@ class DeviceRouter : public Router {
 
   void route(const Matrix& logits, int tokens) override {
     const size_t pairs = size_t{1} * tokens * rule_.top_k;
-    const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_products);
+    const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_cores);
     context_.routes = {.choices = context_.route_pairs.as<int32_t>(),
                        .pairs = context_.route_pairs.as<int32_t>() + pairs,
                        .weights = context_.route_pairs.as<float>() + 2 * pairs,
                        .tiles = context_.route_tiles.as<RowTile>(),
                        .tile_rows = rows,
-                       .most_tiles = most_expert_tiles(rule_, tokens, rows)};
-    context_.routes_are_old = false;
+                       .max_tiles = max_expert_tiles(rule_, tokens, rows)};
     check(launch_route(context_.queue, {rule_, choice_bias_.as<float>(), logits, tokens, context_.routes,
                                         context_.arrivals.as<uint32_t>()}));
   }

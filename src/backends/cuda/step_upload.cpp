@@ -36,18 +36,18 @@ void StepUpload::send(const Step& step, Context& context) {
   sequence_of_row_.clear();
   tiles_.clear();
   // Drafts are few and see many keys, like single tokens. Only the kernels that split keys freely can take them apart.
-  const int most_alone = queue.batch_invariant ? 1 : 1 + drafts_;
+  const int max_alone = queue.batch_invariant ? 1 : 1 + drafts_;
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const int rows = step.sequences[index].rows;
     sequence_of_row_.insert(sequence_of_row_.end(), rows, index);
-    if (rows <= most_alone) continue;
+    if (rows <= max_alone) continue;
     // The last rows see the most keys, so they start first.
     for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
   }
   const int query_tiles = std::ssize(tiles_);
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const int rows = step.sequences[index].rows;
-    for (int row = 0; row < rows && rows <= most_alone; ++row) tiles_.push_back({index, row});
+    for (int row = 0; row < rows && rows <= max_alone; ++row) tiles_.push_back({index, row});
   }
 
   auto* staging = static_cast<uint8_t*>(staging_[sent_++ % 2].get());

@@ -15,8 +15,8 @@ struct WarpgroupArgs {
   CUtensorMap codes;
   CUtensorMap records;
   CUtensorMap tokens;  // unused for experts
-  ProductArgs product;
-  ProductCut cut;
+  GemmArgs gemm;
+  GemmCut cut;
   float4* parked_sums = nullptr;     // parked_bytes() of them, where a block takes several segments
   int record_bytes = 0;              // of a strip in a step
   uint32_t records_a_half_step = 0;  // over 2^32, since division is slow
@@ -29,7 +29,7 @@ constexpr size_t parked_bytes(const Queue& queue) {
   return sizeof(float) * queue.multiprocessors * kWarpgroupTiles.back().outputs * kWarpgroupTiles.back().rows;
 }
 
-WarpgroupArgs warpgroup_args(const ProductArgs& product, int members, const ProductCut& cut);
+WarpgroupArgs warpgroup_args(const GemmArgs& gemm, int members, const GemmCut& cut);
 
 template <Element kElement>
 cudaError_t launch_warpgroups_of(const Queue& queue, const WarpgroupArgs& args);

@@ -8,7 +8,7 @@ namespace nybble::cuda {
 namespace {
 
 // In nanoseconds, fitted to an H100's times for every tile and split of eight layer shapes, in INT4, MXFP8 and W4A4.
-double estimated_time(const ProductShape& shape, Tile tile, int segments, bool in_clusters) {
+double estimated_time(const GemmShape& shape, Tile tile, int segments, bool in_clusters) {
   const int splits = in_clusters ? segments : 1;
   // A cluster stays within a group of multiprocessors, so larger ones reach only 112 of the 132.
   const int multiprocessors = std::max(1, splits <= 2 ? shape.multiprocessors : shape.multiprocessors * 112 / 132);
@@ -28,29 +28,29 @@ double estimated_time(const ProductShape& shape, Tile tile, int segments, bool i
 }
 
 // How many of the router's tiles are in use is not known here, so this goes by times of gpt-oss and MiniMax-M3.
-Tile usual_expert_tile(const ProductShape& shape) {
+Tile usual_expert_tile(const GemmShape& shape) {
   const bool wide = shape.expert_rows > 32 || (shape.expert_rows == 32 && shape.outputs >= 4096);
   return {wide ? 256 : 128, shape.expert_rows};
 }
 
-bool fits_clusters(Tile tile) { return tile.rows <= kMostClusterRows; }
+bool fits_clusters(Tile tile) { return tile.rows <= kMaxClusterRows; }
 
-bool is_legal(const ProductShape& shape, Tile tile, int segments) {
-  if (takes_one_row_kernel(shape)) return false;
+bool is_legal(const GemmShape& shape, Tile tile, int segments) {
+  if (takes_gemv(shape)) return false;
   if (shape.expert_rows > 0) return tile.rows == shape.expert_rows;
-  if (shape.bytes && tile.rows > kMostByteRows) return false;
-  return shape.batch_invariant || (shape.rows > kMostFewRows && (segments == 1 || fits_clusters(tile)));
+  if (shape.bytes && tile.rows > kMaxByteRows) return false;
+  return shape.batch_invariant || (shape.rows > kMaxFewRows && (segments == 1 || fits_clusters(tile)));
 }
 
 // Only batch invariance asks for segments where the tiles alone would fill the GPU.
-bool runs_in_clusters(const ProductShape& shape, Tile tile, int segments) {
+bool runs_in_clusters(const GemmShape& shape, Tile tile, int segments) {
   if (segments == 1 || !fits_clusters(tile)) return false;
   return !shape.batch_invariant ||
          estimated_time(shape, tile, segments, true) < estimated_time(shape, tile, segments, false);
 }
 
 // With its time. Empty if none is legal.
-std::pair<Tile, double> fastest_tile(const ProductShape& shape, int segments) {
+std::pair<Tile, double> fastest_tile(const GemmShape& shape, int segments) {
   std::pair<Tile, double> best = {{}, INFINITY};
   for (const Tile tile : kWarpgroupTiles) {
     if (!is_legal(shape, tile, segments)) continue;
@@ -60,13 +60,13 @@ std::pair<Tile, double> fastest_tile(const ProductShape& shape, int segments) {
   return best;
 }
 
-int count_segments(ProductShape shape) {
+int count_segments(GemmShape shape) {
   constexpr int kTypicalRows = 32;
   if (shape.expert_rows > 0) return 1;
   if (shape.batch_invariant) shape.rows = kTypicalRows;
   // Segments cost a long prompt more than they gain where the outputs alone fill the GPU.
   if (shape.batch_invariant && shape.outputs > 128 * shape.multiprocessors) return 1;
-  const int most = std::clamp(shape.layout.tiles / kLeastSegmentTiles, 1, kMostSegments);
+  const int most = std::clamp(shape.layout.tiles / kLeastSegmentTiles, 1, kMaxSegments);
   std::pair best = {fastest_tile(shape, 1).second, 1};
   for (int count = 2; count <= most; ++count) best = std::min(best, {fastest_tile(shape, count).second, count});
   return best.second;
@@ -74,7 +74,7 @@ int count_segments(ProductShape shape) {
 
 }  // namespace
 
-Segments segments_of(ProductShape shape) {
+Segments segments_of(GemmShape shape) {
   const int steps = ceil_div(shape.layout.tiles, shape.bytes ? 2 : 1);
   // The kernel for one row must find the same segments among its runs of tiles.
   const int unit = shape.batch_invariant && !shape.bytes ? kLeastSegmentTiles : 1;
@@ -85,13 +85,13 @@ Segments segments_of(ProductShape shape) {
 }
 
 // Its input stays in shared memory, and a shift finds a tile's record. It cannot match the sums of FP8 tensor cores.
-bool takes_one_row_kernel(const ProductShape& shape) {
+bool takes_gemv(const GemmShape& shape) {
   const WeightLayout& layout = shape.layout;
   return shape.rows == 1 && !(shape.bytes && shape.batch_invariant) && layout.tiles <= 1024 &&
          (layout.tiles_per_record == layout.tiles || std::has_single_bit<unsigned>(layout.tiles_per_record));
 }
 
-std::vector<Tile> legal_tiles(const ProductShape& shape) {
+std::vector<Tile> legal_tiles(const GemmShape& shape) {
   const int segments = count_segments(shape);
   std::vector<Tile> tiles;
   std::ranges::copy_if(kWarpgroupTiles, std::back_inserter(tiles),
@@ -99,7 +99,7 @@ std::vector<Tile> legal_tiles(const ProductShape& shape) {
   return tiles;
 }
 
-ProductCut choose_cut(const ProductShape& shape, Tile wanted) {
+GemmCut choose_cut(const GemmShape& shape, Tile wanted) {
   const Segments segments = segments_of(shape);
   const auto fits = [&](Tile tile) {
     return std::ranges::find(kWarpgroupTiles, tile) != kWarpgroupTiles.end() && is_legal(shape, tile, segments.count);
@@ -114,8 +114,8 @@ ProductCut choose_cut(const ProductShape& shape, Tile wanted) {
   return {{}, segments};
 }
 
-int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, Products products) {
-  const bool warpgroups = products != Products::kMma;
+int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, TensorCores cores) {
+  const bool warpgroups = cores != TensorCores::kMma;
   const double mean = 1.0 * tokens * rule.top_k / rule.experts;
   if (!warpgroups) {
     if (mean > 96) return 128;
@@ -127,14 +127,14 @@ int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, 
   // two deviations above the mean.
   const int most = std::min(tokens, static_cast<int>(mean + 2 * std::sqrt(mean)) + 1);
   const auto cost = [&](Tile tile) {
-    return std::pair(products == Products::kByteWarpgroups && tile.rows > kMostByteRows,
+    return std::pair(cores == TensorCores::kByteWarpgroups && tile.rows > kMaxByteRows,
                      ceil_div(most, tile.rows) * (tile.rows + 64));
   };
   return std::ranges::min(kWarpgroupTiles, {}, cost).rows;
 }
 
 // Each expert may end in a tile of one row.
-int most_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows) {
+int max_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows) {
   if (rule.scoring == Scoring::kEveryExpert) return rule.experts * ceil_div(tokens, tile_rows);
   const int pairs = tokens * rule.top_k;
   const int used = std::min(pairs, rule.experts);

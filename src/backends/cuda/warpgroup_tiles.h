@@ -1,6 +1,6 @@
 #pragma once
 
-// How the wgmma product is cut up: its tiles, its segments of K, and the rows that an expert's tile takes.
+// How the wgmma GEMM is cut up: its tiles, its segments of K, and the rows that an expert's tile takes.
 
 #include <array>
 #include <vector>
@@ -14,10 +14,10 @@ namespace nybble::cuda {
 inline constexpr auto kWarpgroupTiles = std::to_array<Tile>(
     {{128, 16}, {256, 16}, {128, 32}, {256, 32}, {128, 64}, {256, 64}, {128, 128}, {256, 128}, {256, 160}, {256, 192}});
 
-inline constexpr int kMostFewRows = 16;
-inline constexpr int kMostClusterRows = 128;
-inline constexpr int kMostByteRows = 128;  // FP8 needs registers for two sets of sums
-inline constexpr int kMostSegments = 8;    // the largest cluster that every Hopper card has
+inline constexpr int kMaxFewRows = 16;
+inline constexpr int kMaxClusterRows = 128;
+inline constexpr int kMaxByteRows = 128;  // FP8 needs registers for two sets of sums
+inline constexpr int kMaxSegments = 8;    // the largest cluster that every Hopper card has
 inline constexpr int kLeastSegmentTiles = 4;
 
 // Small tiles leave registers and shared memory for a second block, or for the next kernel.
@@ -26,10 +26,10 @@ constexpr int blocks_a_multiprocessor(Tile tile, bool bytes) {
 }
 
 // From the fewest sizes of tile to the most.
-enum class Products { kMma, kByteWarpgroups, kWarpgroups };
+enum class TensorCores { kMma, kByteWarpgroups, kWarpgroups };
 
-// One call of a product, as far as cutting it up goes.
-struct ProductShape {
+// One call of a GEMM, as far as cutting it up goes.
+struct GemmShape {
   int multiprocessors = 0;
   bool batch_invariant = false;
   WeightLayout layout;
@@ -42,26 +42,26 @@ struct ProductShape {
 // Each segment of K is summed by the tensor cores from zero, and then the segments are added in order.
 struct Segments {
   int count = 1;
-  int starts[kMostSegments + 1] = {};  // and the end; in steps of one tile, or of two for bytes
+  int starts[kMaxSegments + 1] = {};  // and the end; in steps of one tile, or of two for bytes
 
   bool operator==(const Segments&) const = default;
 };
 
-struct ProductCut {
+struct GemmCut {
   Tile tile;  // empty where mma.sync runs instead
   Segments segments;
   bool in_clusters = false;  // a block for each segment; if not, a block takes them in turn
 };
 
 // This decides the order of the sums. So it never follows a stored tile, nor the rows under batch invariance.
-Segments segments_of(ProductShape shape);
-bool takes_one_row_kernel(const ProductShape& shape);
-std::vector<Tile> legal_tiles(const ProductShape& shape);
+Segments segments_of(GemmShape shape);
+bool takes_gemv(const GemmShape& shape);
+std::vector<Tile> legal_tiles(const GemmShape& shape);
 // With `wanted` if that is legal, or else the tile that should be fastest.
-ProductCut choose_cut(const ProductShape& shape, Tile wanted);
+GemmCut choose_cut(const GemmShape& shape, Tile wanted);
 
-// The rows of the router's tiles, which pick the regime of the experts' products.
-int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, Products products);
-int most_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows);
+// The rows of the router's tiles, which pick the regime of the experts' GEMMs.
+int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, TensorCores cores);
+int max_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows);
 
 }  // namespace nybble::cuda

@@ -33,7 +33,7 @@ std::optional<WeightLayout> layout_for(const WeightFormat& format, int inputs) {
   return layout;
 }
 
-bool fits_byte_products(const Scheme& scheme, int inputs) {
+bool fits_fp8_gemm(const Scheme& scheme, int inputs) {
   if (!scheme.activations) return false;
   const WeightFormat& weights = scheme.weights;
   const ActivationRounding& rounding = *scheme.activations;

@@ -22,7 +22,7 @@ inline constexpr int kStripRows = 16;
 inline constexpr int kTileInputs = 64;
 inline constexpr int kByteStepInputs = 2 * kTileInputs;
 
-// What multiplies a decoded element in registers, before the product.
+// What multiplies a decoded element in registers, before the GEMM.
 enum class Scaling {
   kNone,     // nothing: the row's scale follows the sum
   kMx,       // a bf16 exponent byte for each row and 32 inputs: [row][half of the tile]
@@ -42,7 +42,7 @@ struct Decoder {
   Scaling scaling;
 };
 
-// The products that are built. A format gets the first that can hold it.
+// The GEMMs that are built. A format gets the first that can hold it.
 inline constexpr auto kDecoders = std::to_array<Decoder>({
     {Element::kBF16, Scaling::kNone},
     {Element::kE2M1, Scaling::kMx},
@@ -112,12 +112,12 @@ constexpr bool is_mx(const ActivationRounding& rounding) {
   return is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock;
 }
 
-// Whether FP8 activations have a float scale for each step of the 8-bit products.
+// Whether FP8 activations have a float scale for each step of the 8-bit GEMMs.
 constexpr bool has_step_scales(const ActivationRounding& rounding) {
   return rounding.element == Element::kE4M3 && rounding.rule == ScaleRule::kAbsMax && rounding.group == kByteStepInputs;
 }
 
-// Whether both sides of a product fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.
-bool fits_byte_products(const Scheme& scheme, int inputs);
+// Whether both sides of a GEMM fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.
+bool fits_fp8_gemm(const Scheme& scheme, int inputs);
 
 }  // namespace nybble::cuda

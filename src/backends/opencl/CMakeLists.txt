@@ -1,5 +1,6 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
 nybble_layer(opencl SOURCES kernels.cpp strips.cpp USES nybble_gpu)
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_IS_BUILT=$<IF:$<BOOL:${NYBBLE_HAS_OPENCL}>,true,false>)
 if(NOT NYBBLE_HAS_OPENCL)
   target_sources(nybble_opencl PRIVATE not_built.cpp)
   return()
@@ -9,8 +10,8 @@ target_sources(nybble_opencl PRIVATE
   api.cpp attention.cpp backend.cpp compiler.cpp device_step.cpp devices.cpp input_stage.cpp linear.cpp
   portable_op.cpp queue.cpp router.cpp sampler.cpp sources.cpp)
 target_include_directories(nybble_opencl SYSTEM PRIVATE ${OPENCL_HEADERS})
-foreach(file arguments.h attention.cl block_index.cl codecs.cl common.cl kv_cache.cl portable.cl product_few_rows.cl
-             product_io.cl product_tiles.cl prologue.cl rope.cl routing.cl rows.cl sampling.cl strip_reader.cl)
+foreach(file arguments.h attention.cl block_index.cl codecs.cl common.cl kv_cache.cl portable.cl gemm_few_rows.cl
+             gemm_io.cl gemm_tiles.cl prologue.cl rope.cl routing.cl rows.cl sampling.cl strip_reader.cl)
   nybble_embed_file(nybble_opencl device/${file})
 endforeach()
 nybble_embed_file(nybble_opencl ../gpu/portable_args.h)

@@ -2,14 +2,14 @@
 #include <bit>
 
 #include "backends/opencl/context.h"
+#include "backends/opencl/loaders.h"
 #include "backends/opencl/strips.h"
-#include "ops/selection.h"
 
 namespace nybble::opencl {
 namespace {
 
-constexpr int kMostQueries = 8;  // of a work-group
-constexpr int kMostSplits = 64;
+constexpr int kMaxQueries = 8;  // of a work-group
+constexpr int kMaxSplits = 64;
 constexpr size_t kBlockKeyBytes = size_t{32} << 20;
 
 // `constants` gets what the arguments point into.
@@ -34,6 +34,7 @@ AttentionArgs attention_args(const AttentionLayer& layer, const BackendOptions& 
           .head_dim = shape.head_dim,
           .octets = octets,
           .window = shape.window,
+          .chunked = shape.chunked ? 1 : 0,
           .kv_kind = layer.kv_kind,
           .page_bytes = static_cast<unsigned>(shape.page_bytes(options.arithmetic, kOctet)),
           .query_floats = (shape.heads * octets + shape.kv_heads * index_octets) * kOctet,
@@ -53,7 +54,7 @@ AttentionArgs attention_args(const AttentionLayer& layer, const BackendOptions& 
           .block = shape.index.block,
           .kept_blocks = shape.index.kept_blocks,
           .local_blocks = shape.index.local_blocks,
-          .most_blocks = ceil_div(options.limits.context, shape.index.block)};
+          .max_blocks = ceil_div(options.limits.context, shape.index.block)};
 }
 
 class DeviceAttention : public Attention {
@@ -61,7 +62,7 @@ class DeviceAttention : public Attention {
   DeviceAttention(Context& context, const AttentionLayer& layer, bool emulates)
       : context_(context),
         emulates_(emulates),
-        queries_(std::min<int>(kMostQueries, std::bit_ceil<unsigned>(layer.problem.heads / layer.problem.kv_heads))),
+        queries_(std::min<int>(kMaxQueries, std::bit_ceil<unsigned>(layer.problem.heads / layer.problem.kv_heads))),
         types_(fmt::format("-DKV={} -DINDEX={}", macro_of(layer.problem.kv_type(context.options.arithmetic)),
                            macro_of(AttentionProblem::index_type(context.options.arithmetic)))),
         store_(context.queue, "store_heads", kNarrowGroup, types_),
@@ -81,7 +82,7 @@ class DeviceAttention : public Attention {
     const size_t parts = emulates ? rows * args_.heads : size_t{1} * wanted_groups() * queries_;
     queue.reserve(context.spare, sizeof(float) * parts * (args_.octets + 1) * kOctet);
     if (args_.index_dim == 0) return;
-    const size_t row_bytes = sizeof(uint32_t) * args_.kv_heads * args_.most_blocks;
+    const size_t row_bytes = sizeof(uint32_t) * args_.kv_heads * args_.max_blocks;
     indexed_rows_ = static_cast<int>(std::clamp<size_t>(kBlockKeyBytes / row_bytes, 1, rows));
     queue.reserve(context.block_keys, row_bytes * indexed_rows_);
     queue.reserve(context.kept_blocks, sizeof(int32_t) * rows * args_.kv_heads * args_.kept_blocks);
@@ -97,7 +98,7 @@ class DeviceAttention : public Attention {
     if (args_.index_dim > 0) choose_blocks(rows);
 
     // While the device has room, a work-group for each head ends soonest. The bits are the same.
-    const int tiles = ceil_div(most_keys(), kKeyTile);
+    const int tiles = ceil_div(max_keys(), kKeyTile);
     const bool spreads = !emulates_ && int64_t{rows} * args_.heads * tiles <= wanted_groups();
     const int groups = emulates_ ? attend_.groups_for(args_.heads)
                                  : args_.kv_heads * ceil_div(args_.heads / args_.kv_heads, spreads ? 1 : queries_);
@@ -130,7 +131,7 @@ class DeviceAttention : public Attention {
     }
   }
 
-  int most_keys() const {
+  int max_keys() const {
     int64_t keys = context_.step.longest_context;
     if (args_.window > 0) keys = std::min<int64_t>(keys, args_.window);
     if (args_.index_dim > 0) keys = std::min(keys, int64_t{args_.kept_blocks} * args_.block);
@@ -140,7 +141,7 @@ class DeviceAttention : public Attention {
   // Few queries cannot fill a device, but a merge takes as long as a tile, and where keys are cut shows in the bits.
   int splits_for(int64_t groups, int tiles) const {
     if (emulates_ || tiles <= 2 || context_.options.arithmetic.batch_invariant) return 1;
-    return static_cast<int>(std::clamp<int64_t>(wanted_groups() / groups, 1, std::min(kMostSplits, tiles)));
+    return static_cast<int>(std::clamp<int64_t>(wanted_groups() / groups, 1, std::min(kMaxSplits, tiles)));
   }
 
   Context& context_;
@@ -161,8 +162,12 @@ class DeviceAttention : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer) {
-  return std::make_unique<DeviceAttention>(context, layer, kernel == kEmulation);
+std::unique_ptr<Attention> emulate_attention(Context& context, const AttentionLayer& layer) {
+  return std::make_unique<DeviceAttention>(context, layer, true);
+}
+
+std::unique_ptr<Attention> load_paged_attention(Backend& backend, const AttentionLayer& layer) {
+  return std::make_unique<DeviceAttention>(context_of(backend), layer, false);
 }
 
 }  // namespace nybble::opencl

@@ -19,6 +19,7 @@ class OpenClBackend : public Backend {
     }
   }
 
+  Context& context() { return context_; }
   Element activation_type() const override { return Element::kF32; }
 
   Matrix allocate(Element /*type*/, int rows, int columns) override {
@@ -30,16 +31,16 @@ class OpenClBackend : public Backend {
   void upload(std::span<const float> values, const Matrix& matrix) override { queue_.write(matrix, values); }
   void download(const Matrix& matrix, std::span<float> values) override { queue_.read(matrix, values); }
 
-  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override {
-    return opencl::load_bank(context_, kernel, bank);
+  std::unique_ptr<Linear> load_emulated(const GroupedLinear& grouped) override {
+    return emulate_linear(context_, grouped);
   }
   std::unique_ptr<Router> load_router(const Routing& routing) override {
     return opencl::load_router(context_, routing);
   }
-  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override {
-    return opencl::load_attention(context_, kernel, layer);
+  std::unique_ptr<Attention> load_emulated(const AttentionLayer& layer) override {
+    return emulate_attention(context_, layer);
   }
-  std::unique_ptr<OpKernel> load_op(std::string_view /*kernel*/, const OpProblem& problem) override {
+  std::unique_ptr<OpKernel> load_portable(const OpProblem& problem) override {
     return load_portable_op(context_, problem);
   }
 
@@ -138,6 +139,8 @@ class OpenClBackend : public Backend {
 };
 
 }  // namespace
+
+Context& context_of(Backend& backend) { return dynamic_cast<OpenClBackend&>(backend).context(); }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
   return std::make_unique<OpenClBackend>(platform, options);

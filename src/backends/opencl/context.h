@@ -36,7 +36,7 @@ struct Context {
   DeviceStep step{queue, options.limits};
   Routes routes{queue};
   Buffer sampled = queue.allocate(sizeof(int32_t) * options.limits.outputs);
-  Buffer prepared;  // a product's input, or attention's queries
+  Buffer prepared;  // a GEMM's input, or attention's queries
   Buffer spare;     // that input on its way, or the parts of attention
   Buffer input_scales;
   Buffer input_codes;
@@ -46,9 +46,11 @@ struct Context {
 
 inline GatingArgs args_of(const Gating& gating) { return {gating.alpha, gating.limit, gating.offset, gating.cubic}; }
 
-std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank);
+Context& context_of(Backend& backend);
+
+std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Router> load_router(Context& context, const Routing& routing);
-std::unique_ptr<Attention> load_attention(Context& context, std::string_view kernel, const AttentionLayer& layer);
+std::unique_ptr<Attention> emulate_attention(Context& context, const AttentionLayer& layer);
 std::unique_ptr<OpKernel> load_portable_op(Context& context, const OpProblem& problem);
 
 }  // namespace nybble::opencl

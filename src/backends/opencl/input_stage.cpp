@@ -52,34 +52,35 @@ void add_constants(const LinearLayer& layer, std::vector<float>& constants) {
 
 }  // namespace
 
-InputStage::InputStage(Context& context, const LinearBank& bank, bool keeps_codes)
-    : context_(context), keeps_codes_(keeps_codes), pairs_an_input_(bank.pairs_an_input()) {
-  const Scheme& scheme = bank.problem().scheme;
+InputStage::InputStage(Context& context, const GroupedLinear& grouped, bool keeps_codes)
+    : context_(context), keeps_codes_(keeps_codes), pairs_an_input_(grouped.pairs_an_input()) {
+  const Scheme& scheme = grouped.problem().scheme;
   const auto& [prescale, rotation, order] = scheme.transform;
-  const int inputs = bank.problem().inputs;
+  const int inputs = grouped.problem().inputs;
   const int padded = round_up(inputs, int{kChunk});
-  if (!bank.norm && !scheme.activations && scheme.transform.empty() && padded == inputs) return;
+  if (!grouped.norm && !scheme.activations && scheme.transform.empty() && padded == inputs) return;
   args_ = {.inputs = inputs,
            .padded = padded,
            .rows_an_input = 1,
-           .normalizes = bank.norm.has_value(),
-           .epsilon = bank.norm ? bank.norm->epsilon : 0,
+           .normalizes = grouped.norm.has_value(),
+           .epsilon = grouped.norm ? grouped.norm->epsilon : 0,
            .sylvester = rotation ? rotation->sylvester() : 1,
            .dense = rotation ? rotation->dense() : 1,
            .reorders = !order.empty(),
            .rounding = rounding_args(scheme.activations.value_or(ActivationRounding{}), padded)};
 
-  // Where experts differ, each pair gets a row. Those of other banks' experts borrow constants, and are not used.
-  const std::vector<int> present = bank.present();
-  const bool shared = bank.has_one_scheme();
+  // Where experts differ, each pair gets a row. Those of other grouped GEMMs' experts borrow constants, and are not
+  // used.
+  const std::vector<int> present = grouped.present();
+  const bool shared = grouped.has_one_scheme();
   std::vector<float> constants;
-  for (int index = 0; index < (shared ? 1 : std::ssize(bank.members)); ++index)
-    add_constants(bank.member(bank.members[index].parts.empty() ? present.front() : index), constants);
+  for (int index = 0; index < (shared ? 1 : std::ssize(grouped.members)); ++index)
+    add_constants(grouped.member(grouped.members[index].parts.empty() ? present.front() : index), constants);
   if (!shared) {
-    args_.constants_an_expert = static_cast<int>(constants.size() / bank.members.size());
+    args_.constants_an_expert = static_cast<int>(constants.size() / grouped.members.size());
     args_.rows_an_input = std::exchange(pairs_an_input_, 1);
   }
-  rows_a_token_ = bank.pairs_a_token() / pairs_an_input_;
+  rows_a_token_ = grouped.pairs_a_token() / pairs_an_input_;
 
   Queue& queue = context.queue;
   const bool transforms = rotation || args_.reorders;

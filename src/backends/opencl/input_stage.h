@@ -4,13 +4,14 @@
 
 namespace nybble::opencl {
 
-// What a bank does to its input before the product: the norm, the transform, the rounding, and padding to whole chunks.
+// What a grouped GEMM does to its input before the GEMM: the norm, the transform, the rounding, and padding to whole
+// chunks.
 class InputStage {
  public:
   // With `keeps_codes`, Context::input_codes and input_scales get the rounded input as integers too.
-  InputStage(Context& context, const LinearBank& bank, bool keeps_codes);
+  InputStage(Context& context, const GroupedLinear& grouped, bool keeps_codes);
 
-  // Returns what the product is to read.
+  // Returns what the GEMM is to read.
   Rows apply(const Matrix& input, int tokens);
 
   // Of those rows.

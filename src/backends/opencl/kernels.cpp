@@ -2,20 +2,24 @@
 
 #include "backends/opencl/backend.h"
 #include "backends/opencl/limits.h"
+#include "backends/opencl/loaders.h"
 #include "backends/opencl/strips.h"
 
 namespace nybble::opencl {
 namespace {
 
-Objection needs_opencl(const Platform& platform) {
+constexpr bool kIsBuilt = NYBBLE_IS_BUILT;
+
+Refusal needs_opencl(const Platform& platform) {
   if (platform.device == Device::kOpenCl) return std::nullopt;
   return "needs an OpenCL device";
 }
 
 constexpr Kernel<LinearProblem> kFused = {
     "opencl_fused",
-    [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) -> Objection {
-      if (Objection objection = needs_opencl(platform)) return objection;
+    kIsBuilt ? load_fused_linear : nullptr,
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) -> Refusal {
+      if (Refusal refusal = needs_opencl(platform)) return refusal;
       const int group = problem.scheme.weights.group;
       if (group % kShortestRun == 0) return std::nullopt;
       return fmt::format("takes groups of a multiple of {} inputs, not of {}", kShortestRun, group);
@@ -32,9 +36,9 @@ constexpr Kernel<LinearProblem> kFused = {
     [](const Platform&, const LinearProblem&, const Arithmetic&) { return kFp32Tolerance; }};
 
 constexpr Kernel<AttentionProblem> kPaged = {
-    "opencl_paged",
-    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> Objection {
-      if (Objection objection = needs_opencl(platform)) return objection;
+    "opencl_paged", kIsBuilt ? load_paged_attention : nullptr,
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> Refusal {
+      if (Refusal refusal = needs_opencl(platform)) return refusal;
       if (problem.head_dim <= kWidestHead) return std::nullopt;
       return fmt::format("heads of {} channels are wider than {}", problem.head_dim, kWidestHead);
     },

@@ -2,8 +2,8 @@
 
 #include "backends/opencl/context.h"
 #include "backends/opencl/input_stage.h"
+#include "backends/opencl/loaders.h"
 #include "backends/opencl/strips.h"
-#include "ops/selection.h"
 
 namespace nybble::opencl {
 namespace {
@@ -34,9 +34,9 @@ std::vector<Piece> cut_into_buffers(const StripLayout& layout, int slots, uint64
   return pieces;
 }
 
-std::vector<StoredPiece> store_weights(Context& context, const LinearBank& bank, const StripLayout& layout) {
+std::vector<StoredPiece> store_weights(Context& context, const GroupedLinear& grouped, const StripLayout& layout) {
   constexpr size_t kStagingBytes = size_t{32} << 20;
-  const std::vector<int> present = bank.present();
+  const std::vector<int> present = grouped.present();
   const size_t strip_bytes = layout.strips().bytes;
   const auto batch = static_cast<int>(std::clamp<size_t>(kStagingBytes / strip_bytes, 1, layout.count()));
   std::vector<uint8_t> staging(batch * strip_bytes);
@@ -50,7 +50,7 @@ std::vector<StoredPiece> store_weights(Context& context, const LinearBank& bank,
         const int first = piece.first_strip + done;
         const int count = std::min(batch, piece.strips - done);
         if (!std::exchange(is_staged, true) || !context.options.dummy_weights)
-          layout.pack(context.pool, bank.members[present[piece.first_slot + slot]], {first, first + count},
+          layout.pack(context.pool, grouped.members[present[piece.first_slot + slot]], {first, first + count},
                       staging.data());
         context.queue.write(weights, strip_bytes * (size_t{1} * slot * piece.strips + done),
                             std::as_bytes(std::span(staging).first(strip_bytes * count)));
@@ -62,36 +62,36 @@ std::vector<StoredPiece> store_weights(Context& context, const LinearBank& bank,
 }
 
 // Where each expert stands among those that are present, or -1.
-std::vector<int32_t> slots_of(const LinearBank& bank) {
-  std::vector<int32_t> slots(bank.routing ? bank.members.size() : 0, -1);
+std::vector<int32_t> slots_of(const GroupedLinear& grouped) {
+  std::vector<int32_t> slots(grouped.routing ? grouped.members.size() : 0, -1);
   for (int index = 0, next = 0; index < std::ssize(slots); ++index) {
-    if (!bank.members[index].parts.empty()) slots[index] = next++;
+    if (!grouped.members[index].parts.empty()) slots[index] = next++;
   }
   return slots;
 }
 
 class DeviceLinear : public Linear {
  public:
-  DeviceLinear(Context& context, const LinearBank& bank, bool emulates)
+  DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates)
       : context_(context),
-        layout_(bank.problem(), emulates),
-        takes_dots_(!emulates && takes_integer_dots(context.queue.platform(), bank.problem().scheme)),
-        input_(context, bank, takes_dots_),
-        pairs_a_token_(bank.pairs_a_token()),
+        layout_(grouped.problem(), emulates),
+        takes_dots_(!emulates && takes_integer_dots(context.queue.platform(), grouped.problem().scheme)),
+        input_(context, grouped, takes_dots_),
+        pairs_a_token_(grouped.pairs_a_token()),
         args_{.strips = layout_.strips(),
-              .experts = bank.routing ? bank.routing->experts : 0,
+              .experts = grouped.routing ? grouped.routing->experts : 0,
               .pairs_an_input = input_.pairs_an_input(),
               .rounding_group = input_.rounding_group(),
-              .gates = bank.problem().epilogue == Epilogue::kGated,
-              .accumulates = bank.problem().epilogue == Epilogue::kAccumulate,
-              .gating = args_of(bank.problem().gating)},
-        pieces_(store_weights(context, bank, layout_)),
-        slots_(context.queue.constants(slots_of(bank))),
-        one_row_(few_rows_product(1, group_for_one_row())),
-        few_rows_(few_rows_product(kFewRows, kWideGroup)),
+              .gates = grouped.problem().epilogue == Epilogue::kGated,
+              .accumulates = grouped.problem().epilogue == Epilogue::kAccumulate,
+              .gating = args_of(grouped.problem().gating)},
+        pieces_(store_weights(context, grouped, layout_)),
+        slots_(context.queue.constants(slots_of(grouped))),
+        one_row_(few_rows_gemm(1, group_for_one_row())),
+        few_rows_(few_rows_gemm(kFewRows, kWideGroup)),
         look_up_(context.queue, "look_up", kWideGroup) {
     for (const Tile tile : kTiles) {
-      tiled_.emplace_back(context.queue, "product_tiles", kWideGroup,
+      tiled_.emplace_back(context.queue, "gemm_tiles", kWideGroup,
                           fmt::format("{} -DOUTPUTS={} -DROWS={}", layout_.defines(), tile.outputs, tile.rows));
     }
   }
@@ -125,8 +125,8 @@ class DeviceLinear : public Linear {
   }
 
  private:
-  Launcher few_rows_product(int rows, int group) const {
-    return {context_.queue, "product_few_rows", group,
+  Launcher few_rows_gemm(int rows, int group) const {
+    return {context_.queue, "gemm_few_rows", group,
             fmt::format("{} -DINTEGER_DOTS={:d} -DROWS={}", layout_.defines(), takes_dots_, rows)};
   }
 
@@ -142,7 +142,7 @@ class DeviceLinear : public Linear {
     return is_free() && is_narrow && is_long && device.largest_group >= kLarger ? kLarger : kWideGroup;
   }
 
-  void multiply(Launcher& product, Tile tile, const Rows& input, const Matrix& output, const auto&... more) {
+  void multiply(Launcher& gemm, Tile tile, const Rows& input, const Matrix& output, const auto&... more) {
     Routes& routes = context_.routes;
     const bool sorts = args_.experts > 0 && tile.rows > 1;
     if (sorts) routes.sort(args_.rows, args_.experts);
@@ -150,8 +150,7 @@ class DeviceLinear : public Linear {
       args_.piece = piece;
       const Grid grid = {sorts ? args_.rows / tile.rows + args_.experts : ceil_div(args_.rows, tile.rows),
                          ceil_div(piece.strips, tile.outputs / kStripRows)};
-      product(grid, args_, weights, input, output, sorts ? routes.sorted : routes.choices, routes.starts, slots_,
-              more...);
+      gemm(grid, args_, weights, input, output, sorts ? routes.sorted : routes.choices, routes.starts, slots_, more...);
     }
   }
 
@@ -178,7 +177,7 @@ class DeviceLinear : public Linear {
   bool takes_dots_;
   InputStage input_;
   int pairs_a_token_;
-  ProductArgs args_;
+  GemmArgs args_;
   std::vector<StoredPiece> pieces_;
   Buffer slots_;
   Launcher one_row_;
@@ -189,8 +188,12 @@ class DeviceLinear : public Linear {
 
 }  // namespace
 
-std::unique_ptr<Linear> load_bank(Context& context, std::string_view kernel, const LinearBank& bank) {
-  return std::make_unique<DeviceLinear>(context, bank, kernel == kEmulation);
+std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped) {
+  return std::make_unique<DeviceLinear>(context, grouped, true);
+}
+
+std::unique_ptr<Linear> load_fused_linear(Backend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<DeviceLinear>(context_of(backend), grouped, false);
 }
 
 }  // namespace nybble::opencl

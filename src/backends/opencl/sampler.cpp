@@ -4,7 +4,7 @@
 
 namespace nybble::opencl {
 
-static_assert(sizeof(TokenScores) == sizeof(int32_t) * (4 + 2 * kMostLogprobs), "sampling.cl has its twin");
+static_assert(sizeof(TokenScores) == sizeof(int32_t) * (4 + 2 * kMaxLogprobs), "sampling.cl has its twin");
 
 Sampler::Sampler(Context& context)
     : context_(context),

@@ -22,14 +22,14 @@ constexpr std::string_view kCodecs =
 constexpr std::string_view kStripReader =
 #include "strip_reader.inc"
     ;
-constexpr std::string_view kProductIo =
-#include "product_io.inc"
+constexpr std::string_view kGemmIo =
+#include "gemm_io.inc"
     ;
-constexpr std::string_view kProductFewRows =
-#include "product_few_rows.inc"
+constexpr std::string_view kGemmFewRows =
+#include "gemm_few_rows.inc"
     ;
-constexpr std::string_view kProductTiles =
-#include "product_tiles.inc"
+constexpr std::string_view kGemmTiles =
+#include "gemm_tiles.inc"
     ;
 constexpr std::string_view kPrologue =
 #include "prologue.inc"
@@ -66,7 +66,7 @@ std::string constants() {
   std::string text = fmt::format(
       "#define PAGE_TOKENS {}\n#define MOST_EXPERTS {}\n#define MOST_CHOICES {}\n#define MOST_LOGPROBS {}\n"
       "#define NON_FINITE_LOGITS ({})\n#define BANNED_LOGIT ({:a}f)\n#define MASKED_LOGIT ({:a}f)\n",
-      kPageTokens, kMostExperts, kMostChoices, kMostLogprobs, kNonFiniteLogits, kBannedLogit, kMaskedLogit);
+      kPageTokens, kMaxExperts, kMaxChoices, kMaxLogprobs, kNonFiniteLogits, kBannedLogit, kMaskedLogit);
   for (int element = 0; element <= static_cast<int>(Element::kE8M0); ++element)
     text += fmt::format("#define {} {}\n", macro_of(static_cast<Element>(element)), element);
   return text;
@@ -78,8 +78,8 @@ std::string constants() {
 std::string source_of(std::string_view kernel) {
   using Names = std::vector<std::string_view>;
   const std::vector<std::pair<Names, Names>> programs = {
-      {{"product_few_rows"}, {kStripReader, kProductIo, kProductFewRows}},
-      {{"product_tiles"}, {kStripReader, kProductIo, kProductTiles}},
+      {{"gemm_few_rows"}, {kStripReader, kGemmIo, kGemmFewRows}},
+      {{"gemm_tiles"}, {kStripReader, kGemmIo, kGemmTiles}},
       {{"prepare"}, {kPrologue}},
       {{"look_up"}, {kRows}},
       {{"choose", "choose_all", "sort_pairs", "combine"}, {kRouting}},

@@ -68,7 +68,7 @@ class EmulatedAttention : public Attention {
   }
 
   std::vector<int> visible_keys(const SequenceSpan& span, int position, std::span<const float> index_query) const {
-    const int first = shape_.window == 0 ? 0 : std::max(0, position + 1 - shape_.window);
+    const int first = shape_.first_visible(position);
     std::vector<int> keys(position + 1 - first);
     std::iota(keys.begin(), keys.end(), first);
     if (index_.dim == 0) return keys;

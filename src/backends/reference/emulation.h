@@ -19,7 +19,7 @@ TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int like
                          std::span<const uint32_t> listed);
 int32_t draw_token(std::span<const float> logits, const SamplingRow& row);
 
-std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearBank& bank);
+std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const GroupedLinear& grouped);
 std::unique_ptr<Router> make_router(HostBackend& backend, const Routing& routing);
 std::unique_ptr<Attention> emulate_attention(HostBackend& backend, const AttentionLayer& layer);
 

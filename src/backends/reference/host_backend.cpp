@@ -5,7 +5,6 @@
 #include "backends/reference/emulation.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
-#include "ops/selection.h"
 
 namespace nybble::reference {
 namespace {
@@ -14,10 +13,6 @@ bool all_finite(std::span<const float> values) {
   float largest = 0;
   for (const float value : values) largest = larger_magnitude(largest, value);
   return std::isfinite(largest);
-}
-
-void require_emulation(std::string_view kernel) {
-  if (kernel != kEmulation) fail("the kernel {} does not run on this device", kernel);
 }
 
 class ReferenceOp : public OpKernel {
@@ -59,20 +54,17 @@ void HostBackend::download(const Matrix& matrix, std::span<float> values) {
   }
 }
 
-std::unique_ptr<Linear> HostBackend::load_bank(std::string_view kernel, const LinearBank& bank) {
-  require_emulation(kernel);
-  return emulate_linear(*this, bank);
+std::unique_ptr<Linear> HostBackend::load_emulated(const GroupedLinear& grouped) {
+  return emulate_linear(*this, grouped);
 }
 
 std::unique_ptr<Router> HostBackend::load_router(const Routing& routing) { return make_router(*this, routing); }
 
-std::unique_ptr<Attention> HostBackend::load_attention(std::string_view kernel, const AttentionLayer& layer) {
-  require_emulation(kernel);
+std::unique_ptr<Attention> HostBackend::load_emulated(const AttentionLayer& layer) {
   return emulate_attention(*this, layer);
 }
 
-std::unique_ptr<OpKernel> HostBackend::load_op(std::string_view kernel, const OpProblem& problem) {
-  if (kernel != kReference) fail("the kernel {} does not run on this device", kernel);
+std::unique_ptr<OpKernel> HostBackend::load_portable(const OpProblem& problem) {
   return std::make_unique<ReferenceOp>(*this, problem.op);
 }
 

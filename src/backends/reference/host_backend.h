@@ -38,10 +38,10 @@ class HostBackend : public Backend {
   void upload(std::span<const float> values, const Matrix& matrix) override;
   void download(const Matrix& matrix, std::span<float> values) override;
 
-  std::unique_ptr<Linear> load_bank(std::string_view kernel, const LinearBank& bank) override;
+  std::unique_ptr<Linear> load_emulated(const GroupedLinear& grouped) override;
+  std::unique_ptr<Attention> load_emulated(const AttentionLayer& layer) override;
+  std::unique_ptr<OpKernel> load_portable(const OpProblem& problem) override;
   std::unique_ptr<Router> load_router(const Routing& routing) override;
-  std::unique_ptr<Attention> load_attention(std::string_view kernel, const AttentionLayer& layer) override;
-  std::unique_ptr<OpKernel> load_op(std::string_view kernel, const OpProblem& problem) override;
 
   void start_step(const Step& step, FunctionRef<void()> ops) override;
   std::span<const int32_t> finish_step() override { return sampled_[++finished_ % 2]; }

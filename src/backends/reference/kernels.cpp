@@ -8,7 +8,7 @@ namespace nybble::reference {
 namespace {
 
 template <typename Problem>
-Objection no_objection(const Platform& /*platform*/, const Problem& /*problem*/, const Arithmetic& /*arithmetic*/) {
+Refusal supports_all(const Platform& /*platform*/, const Problem& /*problem*/, const Arithmetic& /*arithmetic*/) {
   return std::nullopt;
 }
 
@@ -16,7 +16,9 @@ Objection no_objection(const Platform& /*platform*/, const Problem& /*problem*/,
 
 KernelTable kernels() {
   const Kernel<LinearProblem> linear = {
-      kEmulation, no_objection<LinearProblem>,
+      kEmulation,
+      +[](Backend& backend, const GroupedLinear& grouped) { return backend.load_emulated(grouped); },
+      supports_all<LinearProblem>,
       [](const Platform& platform, const LinearProblem&, const Arithmetic&) -> std::string {
         return fmt::format("dequantized {}at every call, fp{} sums", platform.device == Device::kCuda ? "to bf16 " : "",
                            platform.device == Device::kCpu ? 64 : 32);
@@ -29,7 +31,9 @@ KernelTable kernels() {
         return platform.device == Device::kCpu ? 1e-9 : kBf16LinearTolerance;
       }};
   const Kernel<AttentionProblem> attention = {
-      kEmulation, no_objection<AttentionProblem>,
+      kEmulation,
+      +[](Backend& backend, const AttentionLayer& layer) { return backend.load_emulated(layer); },
+      supports_all<AttentionProblem>,
       [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         return fmt::format("one key at a time, {} KV", to_string(problem.kv_type(arithmetic)));
       },
@@ -47,8 +51,11 @@ KernelTable kernels() {
   const auto state_bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
     return sizeof(float) * problem.op->state_floats();
   };
+  const OpLoader load_op = [](Backend& backend, const OpProblem& problem) { return backend.load_portable(problem); };
   const Kernel<OpProblem> portable = {
-      kPortable, no_objection<OpProblem>,
+      kPortable,
+      load_op,
+      supports_all<OpProblem>,
       [](const Platform&, const OpProblem&, const Arithmetic&) {
         return std::string("the op's own GPU kernel, in fp32");
       },
@@ -57,9 +64,12 @@ KernelTable kernels() {
         return problem.output.is_fp32 || platform.activation_type() == Element::kF32 ? kFp32Tolerance : 0x1p-8;
       }};
   const Kernel<OpProblem> reference = {
-      kReference, no_objection<OpProblem>,
+      kReference,
+      load_op,
+      supports_all<OpProblem>,
       [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("the op's definition, in fp64"); },
-      state_bytes, [](const Platform&, const OpProblem&, const Arithmetic&) { return 1e-9; }};
+      state_bytes,
+      [](const Platform&, const OpProblem&, const Arithmetic&) { return 1e-9; }};
   return {{linear}, {attention}, {linear}, {portable, reference}};
 }
 

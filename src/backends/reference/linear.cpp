@@ -72,12 +72,12 @@ class EmulatedMatrix {
 
 class EmulatedLinear : public Linear {
  public:
-  EmulatedLinear(HostBackend& backend, const LinearBank& bank)
+  EmulatedLinear(HostBackend& backend, const GroupedLinear& grouped)
       : backend_(backend),
-        routed_(bank.routing.has_value()),
-        pairs_an_input_(bank.pairs_an_input()),
-        members_(bank.members.size()) {
-    for (const int index : bank.present()) members_[index].emplace(backend.pool(), bank.member(index));
+        routed_(grouped.routing.has_value()),
+        pairs_an_input_(grouped.pairs_an_input()),
+        members_(grouped.members.size()) {
+    for (const int index : grouped.present()) members_[index].emplace(backend.pool(), grouped.member(index));
   }
 
   void apply(const Matrix& input, const Matrix& output, int tokens) override {
@@ -109,8 +109,8 @@ class EmulatedLinear : public Linear {
 
 }  // namespace
 
-std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const LinearBank& bank) {
-  return std::make_unique<EmulatedLinear>(backend, bank);
+std::unique_ptr<Linear> emulate_linear(HostBackend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<EmulatedLinear>(backend, grouped);
 }
 
 }  // namespace nybble::reference

@@ -17,8 +17,8 @@ int take_best(std::span<uint32_t> keys) {
 
 void drop_worse_groups(const Routing& routing, std::span<const float> biased, std::span<uint32_t> keys) {
   const int size = routing.experts / routing.groups;
-  std::array<uint32_t, kMostExperts> own{};
-  std::array<uint32_t, kMostChoices> group_keys{};
+  std::array<uint32_t, kMaxExperts> own{};
+  std::array<uint32_t, kMaxChoices> group_keys{};
   std::ranges::copy(keys, own.begin());
   for (int group = 0; group < routing.groups; ++group) {
     const std::span<uint32_t> members(&own[group * size], size);
@@ -37,8 +37,8 @@ void choose(const Routing& routing, std::span<const float> logits, int32_t* choi
   const auto score = [&](float logit) {
     return softmax ? std::exp(double{logit} - highest) : 1 / (1 + std::exp(-double{logit}));
   };
-  std::array<float, kMostExperts> biased;
-  std::array<uint32_t, kMostExperts> all_keys;
+  std::array<float, kMaxExperts> biased;
+  std::array<uint32_t, kMaxExperts> all_keys;
   const std::span<uint32_t> keys(all_keys.data(), logits.size());
   double total = softmax ? 0 : 1;
   for (int expert = 0; expert < routing.experts; ++expert) {

@@ -41,7 +41,7 @@ TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int like
     return ScoredToken{token, static_cast<float>(logits[token] - highest - std::log(total))};
   };
   TokenScores scores{scored(chosen), 1, std::min<int>(likeliest, logits.size())};
-  std::array<int32_t, kMostLogprobs + 1> best{};
+  std::array<int32_t, kMaxLogprobs + 1> best{};
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     scores.rank += logits[token] > logits[chosen] ? 1 : 0;
     int place = std::min(token, scores.count);

@@ -65,10 +65,10 @@ std::vector<FoundDevice> find_devices() {
 Platform named_platform(std::string_view name) {
   constexpr uint64_t kGiB = uint64_t{1} << 30;
   const auto gpu = [](const char* model, int capability, uint64_t gib) {
-    return Platform{model, Device::kCuda, "", capability, gib * kGiB, kMostRanks};
+    return Platform{model, Device::kCuda, "", capability, gib * kGiB, kMaxRanks};
   };
   const auto opencl = [](const char* model, uint64_t gib, uint64_t buffer_gib, Extensions extensions) {
-    return Platform{model, Device::kOpenCl, "", 0, gib * kGiB, kMostRanks, 0, "", extensions, buffer_gib * kGiB};
+    return Platform{model, Device::kOpenCl, "", 0, gib * kGiB, kMaxRanks, 0, "", extensions, buffer_gib * kGiB};
   };
   const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
   const std::vector<Platform> known = {gpu("h100", 90, 79),

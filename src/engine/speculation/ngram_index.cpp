@@ -8,7 +8,7 @@
 namespace nybble {
 
 std::optional<int> NgramIndex::find(std::span<const int32_t> tokens, int shortest, int longest) {
-  constexpr int kMostCandidates = 256;
+  constexpr int kMaxCandidates = 256;
   const int length = static_cast<int>(tokens.size());
   if (length <= shortest) return std::nullopt;
   if (latest_.size() < tokens.size()) {
@@ -25,7 +25,7 @@ std::optional<int> NgramIndex::find(std::span<const int32_t> tokens, int shortes
   std::optional<int> best;
   int best_length = shortest - 1;
   int end = earlier_[length];
-  for (int tried = 0; end > 0 && tried < kMostCandidates && best_length < longest; ++tried, end = earlier_[end]) {
+  for (int tried = 0; end > 0 && tried < kMaxCandidates && best_length < longest; ++tried, end = earlier_[end]) {
     int matched = 0;
     while (matched < std::min(longest, end) && tokens[end - 1 - matched] == tokens[length - 1 - matched]) ++matched;
     if (matched <= best_length) continue;

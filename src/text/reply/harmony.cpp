@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 7> kTags = {kStartTag, kChannelTag, kCons
                                                    kEndTag,   "<|call|>",  "<|return|>"};
 
 // No header is this long, so the model has left out <|message|>.
-constexpr size_t kMaxHeaderBytes = 256;
+constexpr size_t kMaxChannelHeaderBytes = 256;
 
 void skip_spaces(std::string_view& text) { text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size())); }
 
@@ -86,7 +86,7 @@ class Harmony final : public Markup {
 
   ReplyPiece read_text(std::string_view bytes) override {
     if (!in_header_) return {part_, std::string(bytes)};
-    const size_t taken = std::min(bytes.size(), kMaxHeaderBytes - header_.size());
+    const size_t taken = std::min(bytes.size(), kMaxChannelHeaderBytes - header_.size());
     header_ += bytes.substr(0, taken);
     if (taken == bytes.size()) return {part_};
     ReplyPiece piece = start_body(true);

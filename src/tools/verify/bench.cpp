@@ -28,11 +28,11 @@ std::vector<float> cycled(const std::vector<float>& values, size_t columns, int 
 float noise(uint64_t key, uint64_t index) { return static_cast<float>(random_bits(key, index) >> 40) * 0x1p-22F - 2; }
 
 int values_a_token(const Recording& recording) {
-  int widest = recording.routers.empty() ? 0 : std::max(kMostExperts, 64 * kMostChoices);
+  int widest = recording.routers.empty() ? 0 : std::max(kMaxExperts, 64 * kMaxChoices);
   for (const auto& [slot, rows] : recording.linears) {
-    const LinearProblem& problem = slot.bank.problem();
-    widest = std::max(widest,
-                      slot.bank.pairs_a_token() * round_up(std::max(problem.inputs, problem.outputs), kRowAlignment));
+    const LinearProblem& problem = slot.grouped.problem();
+    widest = std::max(
+        widest, slot.grouped.pairs_a_token() * round_up(std::max(problem.inputs, problem.outputs), kRowAlignment));
   }
   for (const auto& [slot, rows] : recording.attentions) widest = std::max(widest, slot.layer.problem.input_columns());
   return widest;
@@ -49,16 +49,17 @@ Matrix Bench::shaped(const Matrix& room, bool wide, int columns) const {
   return {room.data, wide ? Element::kF32 : backend_->activation_type(), columns, round_up(columns, kRowAlignment)};
 }
 
-// To the bank's own experts, where it has enough.
-std::unique_ptr<Router> Bench::route(const LinearBank& bank, Range tokens) const {
-  if (!bank.routing) return nullptr;
-  const RoutingRule& rule = *bank.routing;
+// To the grouped GEMM's own experts, where it has enough.
+std::unique_ptr<Router> Bench::route(const GroupedLinear& grouped, Range tokens) const {
+  if (!grouped.routing) return nullptr;
+  const RoutingRule& rule = *grouped.routing;
   std::unique_ptr<Router> router = backend_->load_router(
       {{rule.experts, rule.top_k, rule.scoring == Scoring::kEveryExpert ? rule.scoring : Scoring::kSoftmax}});
   std::vector<float> logits;
   for (int token = tokens.begin; token < tokens.end; ++token) {
     for (int expert = 0; expert < rule.experts; ++expert) {
-      logits.push_back(noise(token % kRecordedLinearRows, expert) - (bank.members[expert].parts.empty() ? 8.0F : 0.0F));
+      logits.push_back(noise(token % kRecordedLinearRows, expert) -
+                       (grouped.members[expert].parts.empty() ? 8.0F : 0.0F));
     }
   }
   const Matrix scores = shaped(output_, true, rule.experts);
@@ -67,16 +68,17 @@ std::unique_ptr<Router> Bench::route(const LinearBank& bank, Range tokens) const
   return router;
 }
 
-std::vector<float> Bench::run(Linear& kernel, const LinearBank& bank, const std::vector<float>& rows,
+std::vector<float> Bench::run(Linear& kernel, const GroupedLinear& grouped, const std::vector<float>& rows,
                               Range tokens) const {
-  const LinearProblem& problem = bank.problem();
-  const std::unique_ptr<Router> router = route(bank, tokens);
+  const LinearProblem& problem = grouped.problem();
+  const std::unique_ptr<Router> router = route(grouped, tokens);
   const bool writes_all =
-      problem.epilogue != Epilogue::kAccumulate && std::ssize(bank.present()) >= bank.pairs_a_token();
-  const Matrix input = shaped(input_, bank.norm.has_value(), problem.inputs);
+      problem.epilogue != Epilogue::kAccumulate && std::ssize(grouped.present()) >= grouped.pairs_a_token();
+  const Matrix input = shaped(input_, grouped.norm.has_value(), problem.inputs);
   const Matrix output = shaped(output_, true, problem.output_columns());
-  std::vector<float> results(size_t{1} * tokens.size() * bank.pairs_a_token() * output.columns, writes_all ? NAN : 0);
-  const int inputs_a_token = bank.pairs_a_token() / bank.pairs_an_input();
+  std::vector<float> results(size_t{1} * tokens.size() * grouped.pairs_a_token() * output.columns,
+                             writes_all ? NAN : 0);
+  const int inputs_a_token = grouped.pairs_a_token() / grouped.pairs_an_input();
   backend_->upload(cycled(rows, problem.inputs, tokens.begin * inputs_a_token, tokens.size() * inputs_a_token), input);
   backend_->upload(results, output);
   kernel.apply(input, output, tokens.size());

@@ -17,7 +17,8 @@ class Bench {
   Backend& backend() const { return *backend_; }
 
   // Tokens that are kRecordedLinearRows apart have the same inputs and the same experts.
-  std::vector<float> run(Linear& kernel, const LinearBank& bank, const std::vector<float>& rows, Range tokens) const;
+  std::vector<float> run(Linear& kernel, const GroupedLinear& grouped, const std::vector<float>& rows,
+                         Range tokens) const;
   // One sequence of kBenchContext tokens.
   std::vector<float> run(Attention& kernel, const AttentionLayer& layer, const std::vector<float>& rows) const;
   // Routes by random logits, and sums random outputs. Each token's are the same at every call.
@@ -25,7 +26,7 @@ class Bench {
 
  private:
   Matrix shaped(const Matrix& room, bool wide, int columns) const;
-  std::unique_ptr<Router> route(const LinearBank& bank, Range tokens) const;
+  std::unique_ptr<Router> route(const GroupedLinear& grouped, Range tokens) const;
 
   std::unique_ptr<Backend> backend_;
   Matrix input_;

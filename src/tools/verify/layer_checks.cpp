@@ -63,33 +63,33 @@ std::string name_of(const LinearSlot& slot) {
     if (slot.modules[i] != slot.modules[i - 1])
       name.append("+").append(slot.modules[i], slot.modules[i].rfind('.') + 1);
   }
-  if (const size_t experts = slot.bank.present().size(); slot.role == LinearSlot::Role::kExperts)
+  if (const size_t experts = slot.grouped.present().size(); slot.role == LinearSlot::Role::kExperts)
     name += fmt::format(" ({} experts)", experts);
   return name;
 }
 
 // The emulation is too slow for hundreds of experts, so tokens are sent to a few, from the first to the last.
-LinearBank with_few_experts(LinearBank bank) {
-  const std::vector<int> present = bank.present();
-  const size_t count = std::max(8, bank.pairs_a_token());
-  if (present.size() <= count) return bank;
-  std::vector<LinearLayer> members(bank.members.size());
+GroupedLinear with_few_experts(GroupedLinear grouped) {
+  const std::vector<int> present = grouped.present();
+  const size_t count = std::max(8, grouped.pairs_a_token());
+  if (present.size() <= count) return grouped;
+  std::vector<LinearLayer> members(grouped.members.size());
   for (size_t i = 0; i < count; ++i) {
     const int index = present[i * (present.size() - 1) / (count - 1)];
-    members[index] = std::move(bank.members[index]);
+    members[index] = std::move(grouped.members[index]);
   }
-  bank.members = std::move(members);
-  return bank;
+  grouped.members = std::move(members);
+  return grouped;
 }
 
 LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host,
                  const KernelLoader& loader) {
   const auto& [slot, rows] = recorded;
-  const LinearBank bank = with_few_experts(slot.bank);
-  const LinearProblem& problem = bank.problem();
+  const GroupedLinear grouped = with_few_experts(slot.grouped);
+  const LinearProblem& problem = grouped.problem();
   const size_t columns = problem.output_columns();
-  const size_t pairs = bank.pairs_a_token();
-  const Expected expected(host.run(*host.backend().load_bank(kEmulation, bank), bank, rows, {0, kRecordedLinearRows}),
+  const size_t pairs = grouped.pairs_a_token();
+  const Expected expected(host.run(*host.backend().load_emulated(grouped), grouped, rows, {0, kRecordedLinearRows}),
                           columns);
   const std::unique_ptr<Linear> kernel = loader.linear(device.backend(), slot);
   std::vector<int> sizes(kBatchSizes.begin(), kBatchSizes.end());
@@ -98,7 +98,7 @@ LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, cons
   std::vector<double> errors(kRecordedLinearRows * pairs);
   for (const int size : sizes) {
     for (int first = 0; first < kRecordedLinearRows; first += size) {
-      const std::vector<float> actual = device.run(*kernel, bank, rows, {first, first + size});
+      const std::vector<float> actual = device.run(*kernel, grouped, rows, {first, first + size});
       for (size_t row = 0; row < size * pairs; ++row) {
         const size_t source = (first * pairs + row) % errors.size();
         errors[source] = std::max(errors[source], expected.error(source, &actual[row * columns]));
@@ -108,7 +108,7 @@ LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, cons
   // The last bit of a norm or a rotation can flip a code, and dynamic integers have a tie in every row.
   const std::optional<ActivationRounding>& rounding = problem.scheme.activations;
   double tolerance = slot.selection.tolerance;
-  if (rounding && (bank.norm || !problem.scheme.transform.empty())) {
+  if (rounding && (grouped.norm || !problem.scheme.transform.empty())) {
     const bool ties = is_integer(rounding->element) && rounding->rule == ScaleRule::kAbsMax;
     tolerance += ties ? 2.0 / middle_code(rounding->element) : 0.004;
   }
@@ -120,7 +120,7 @@ LayerCheck check(const Recorded<AttentionSlot>& recorded, const Bench& device, c
                  const KernelLoader& loader) {
   const auto& [slot, rows] = recorded;
   const int columns = slot.layer.problem.output_columns();
-  const Expected expected(host.run(*host.backend().load_attention(kEmulation, slot.layer), slot.layer, rows), columns);
+  const Expected expected(host.run(*host.backend().load_emulated(slot.layer), slot.layer, rows), columns);
   const std::vector<float> actual = device.run(*loader.attention(device.backend(), slot), slot.layer, rows);
   std::vector<double> errors(kBenchContext);
   for (size_t row = 0; row < kBenchContext; ++row) errors[row] = expected.error(row, &actual[row * columns]);
@@ -129,15 +129,16 @@ LayerCheck check(const Recorded<AttentionSlot>& recorded, const Bench& device, c
 
 // Experts that are identity matrices hand their rounded inputs back. The error is the share of codes that differ.
 LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host) {
-  constexpr int kMostInputs = 1024;
+  constexpr int kMaxInputs = 1024;
   const auto& [slot, rows] = recorded;
-  const size_t inputs = slot.bank.problem().inputs;
-  const int size = std::min<int>(inputs, kMostInputs);
-  const auto identity = std::make_shared<IdentityWeights>(size, slot.bank.problem().scheme.weights.has_scales());
-  LinearBank bank{.members = std::vector<LinearLayer>(slot.bank.members.size()), .routing = slot.bank.routing};
-  for (const int index : with_few_experts(slot.bank).present()) {
-    bank.members[index] = {{{identity->format(), slot.bank.members[index].problem.scheme.activations}, size, size},
-                           {{identity, {}}}};
+  const size_t inputs = slot.grouped.problem().inputs;
+  const int size = std::min<int>(inputs, kMaxInputs);
+  const auto identity = std::make_shared<IdentityWeights>(size, slot.grouped.problem().scheme.weights.has_scales());
+  GroupedLinear grouped{.members = std::vector<LinearLayer>(slot.grouped.members.size()),
+                        .routing = slot.grouped.routing};
+  for (const int index : with_few_experts(slot.grouped).present()) {
+    grouped.members[index] = {
+        {{identity->format(), slot.grouped.members[index].problem.scheme.activations}, size, size}, {{identity, {}}}};
   }
   // Both sides get the same bits, since the last bit of a norm could flip a code.
   std::vector<float> values;
@@ -145,16 +146,16 @@ LayerCheck check_codes(const Recorded<LinearSlot>& recorded, const Bench& device
     const std::span<const float> row(&rows[first], inputs);
     const double length = std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 1e-12) / inputs);
     for (int i = 0; i < size; ++i)
-      values.push_back(round_to_bf16(slot.bank.norm ? row[i] * slot.bank.norm->weight[i] / length : row[i]));
+      values.push_back(round_to_bf16(slot.grouped.norm ? row[i] * slot.grouped.norm->weight[i] / length : row[i]));
   }
   const Range tokens = {0, kRecordedLinearRows};
-  const std::vector<float> expected = host.run(*host.backend().load_bank(kEmulation, bank), bank, values, tokens);
+  const std::vector<float> expected = host.run(*host.backend().load_emulated(grouped), grouped, values, tokens);
   const std::vector<float> actual =
-      device.run(*device.backend().load_bank(slot.selection.kernel, bank), bank, values, tokens);
+      device.run(*slot.selection.load(device.backend(), grouped), grouped, values, tokens);
   // A GPU may hold a code times its scale in bf16, which is still nearer than any other code.
   // Folding moves a faint value by less than any larger one's step.
   const bool folds =
-      slot.selection.folds_activations && is_power_of_two_rule(slot.bank.problem().scheme.activations.value().rule);
+      slot.selection.folds_activations && is_power_of_two_rule(slot.grouped.problem().scheme.activations.value().rule);
   double wrong = 0;
   for (size_t row = 0; row < actual.size(); row += size) {
     const float faint =
@@ -199,7 +200,7 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
     checks.push_back(check(recorded, device, host, loader));
   for (const Recorded<LinearSlot>& recorded : recording.linears) {
     checks.push_back(check(recorded, device, host, loader));
-    if (recorded.slot.role == LinearSlot::Role::kExperts && recorded.slot.bank.problem().scheme.activations)
+    if (recorded.slot.role == LinearSlot::Role::kExperts && recorded.slot.grouped.problem().scheme.activations)
       checks.push_back(check_codes(recorded, device, host));
     progress.update(done += recorded.slot.selection.bytes, total);
   }

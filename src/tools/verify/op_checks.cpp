@@ -88,7 +88,7 @@ double op_error(const OpSlot& slot, const Platform& platform, const Arithmetic& 
   const std::unique_ptr<Backend> device = create_backend(platform, options);
   const std::unique_ptr<Backend> host = create_backend({.name = "the host"}, options);
   const std::vector<float> actual = run_steps(*device, *loader.op(*device, slot), slot.problem);
-  const std::vector<float> expected = run_steps(*host, *host->load_op(kReference, slot.problem), slot.problem);
+  const std::vector<float> expected = run_steps(*host, *host->load_portable(slot.problem), slot.problem);
 
   const size_t columns = slot.problem.output.columns + 2 * kMargin;
   double worst = 0;

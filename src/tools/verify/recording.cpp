@@ -63,7 +63,7 @@ class RecordedAttention : public Attention {
 std::unique_ptr<Linear> RecordingLoader::linear(Backend& backend, const LinearSlot& slot) const {
   std::unique_ptr<Linear> kernel = inner_.linear(backend, slot);
   if (slot.role == LinearSlot::Role::kEmbedding) return kernel;
-  recording_.linears.push_back({{slot.modules, slot.bank, slot.role, slot.origin, slot.selection}});
+  recording_.linears.push_back({{slot.modules, slot.grouped, slot.role, slot.origin, slot.selection}});
   return std::make_unique<RecordedLinear>(
       std::move(kernel), Recorder(backend, rows_, kRecordedLinearRows, recording_.linears.back().rows));
 }

@@ -33,7 +33,7 @@ std::vector<int32_t> run(Engine& engine, Request request) {
 
 // Also keeps the prefill's logits in `kept`, if that is given.
 Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& tokens, StoredLogits& stored,
-                                StoredLogits* kept = nullptr, int most_rows = std::numeric_limits<int>::max()) {
+                                StoredLogits* kept = nullptr, int max_rows = std::numeric_limits<int>::max()) {
   run(reference, {.prompt = tokens,
                   .score =
                       [&](int position, std::span<const float> logits) {
@@ -42,13 +42,13 @@ Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& t
                             position + 1 < std::ssize(tokens) ? std::optional(tokens[position + 1]) : std::nullopt);
                         if (kept != nullptr) kept->add(position, logits);
                       },
-                  .most_rows = most_rows});
+                  .max_rows = max_rows});
   return stored.take_divergence();
 }
 
 bool rounds_activations(const Model& model) {
-  return std::ranges::any_of(model.linears,
-                             [](const LinearSlot& slot) { return slot.bank.problem().scheme.activations.has_value(); });
+  return std::ranges::any_of(
+      model.linears, [](const LinearSlot& slot) { return slot.grouped.problem().scheme.activations.has_value(); });
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
     run(engine, {.prompt = {tokens.begin(), tokens.begin() + opening}, .score = [](int, std::span<const float>) {}});
     const auto store = [&](int position, std::span<const float> logits) { decoded.add(position, logits); };
     tokens = options.continues ? run(engine, {.prompt = tokens, .sampling = {.seed = 1}, .watch = store})
-                               : run(engine, {.prompt = tokens, .score = store, .most_rows = 1});
+                               : run(engine, {.prompt = tokens, .score = store, .max_rows = 1});
     result.decode = compare_with_prefill(engine, tokens, decoded, prefilled ? &*prefilled : nullptr);
     if (prefilled && !rounds) {
       // The noise of bf16 flips close choices of experts, and one flip leads to more. A prefill in chunks shows how far

@@ -8,7 +8,7 @@ namespace {
 constexpr int kPrefillStages = 3;
 
 NYBBLE_DEVICE Range visible_in_page(const AttentionArgs& args, int position, int page) {
-  return {first_visible(args, position) - page * kPageTokens, position + 1 - page * kPageTokens};
+  return {args.shape.first_visible(position) - page * kPageTokens, position + 1 - page * kPageTokens};
 }
 
 // A block takes 64 rows of one head, 16 a warp, and streams their pages through shared memory. Pages are taken in
@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
   const SequenceSpan span = args.step.sequences[tile.sequence];
   const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
   const int end = span.first_position + min(span.rows, tile.first + kQueryTileRows);
-  const Range pages = {first_visible(args, span.first_position + tile.first) / kPageTokens, ceil_div(end, kPageTokens)};
+  const Range pages = {args.shape.first_visible(span.first_position + tile.first) / kPageTokens,
+                       ceil_div(end, kPageTokens)};
   const int warp_first = tile.first + threadIdx.x / kWarp * 16;
   // Rows past the end repeat the last one, and are not written.
   const int rows[2] = {min(warp_first + lane / 4, span.rows - 1), min(warp_first + lane / 4 + 8, span.rows - 1)};
@@ -64,7 +65,7 @@ template <bool kSparse>
 class Pieces {
  public:
   NYBBLE_DEVICE Pieces(const AttentionArgs& args, int row, int position, int kv_head)
-      : position_(position), first_key_(first_visible(args, position)) {
+      : position_(position), first_key_(args.shape.first_visible(position)) {
     count = position / kPageTokens + 1 - first_key_ / kPageTokens;
     if constexpr (kSparse) {
       block_ = args.shape.index.block;
@@ -104,7 +105,7 @@ constexpr int kDecodeWarps = kChannels <= 128 ? 4 : 2;
 template <int kChannels>
 constexpr int kDecodeWarpBytes = SharedPage<uint16_t, kChannels>::kBytes;
 
-// For decoding, and for every row under a block index. The 16 queries of a warp are heads that share a KV head, so that
+// For decoding, and for every row under a block index. The 16 queries of a warp are heads of one GQA group, so that
 // it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory; the last
 // block to finish merges the blocks.
 template <typename Stored, int kChannels, bool kSparse>

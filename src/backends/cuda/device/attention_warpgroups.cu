@@ -40,7 +40,7 @@ struct KvRing {
 
 // How the bundles of a launch are numbered: [share][query tile][bundle][KV head].
 struct Bundles {
-  int group;  // heads that share a KV head
+  int group;  // heads of one GQA group
   int first_tile;
   int of_a_tile;
   int of_a_share;
@@ -67,7 +67,7 @@ struct Bundle {
     const bool in_tile = queries.begin < (tile.first + kQueryTileRows) * bundles.group;
     queries.end = in_tile ? min(queries.begin + kBundleQueries, span.rows * bundles.group) : 0;
     rows = {span.first_row + queries.begin / bundles.group, span.first_row + ceil_div(queries.end, bundles.group)};
-    keys = {first_visible(args, position_of(span, rows.begin)), position_of(span, rows.end)};
+    keys = {args.shape.first_visible(position_of(span, rows.begin)), position_of(span, rows.end)};
     if (bundles.in_segments) segments = {segment_of(keys.begin), segment_of(keys.end - 1) + 1};
     first_segment = segments.begin + index / bundles.of_a_share;
   }
@@ -190,18 +190,18 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, 
     float4 scores[kRunKeys / 8];
     ring.wait_until_filled();
     pin(state.queries);
-    open_products();
+    wgmma_fence();
     multiply_add_async<Element::kBF16, Sums::kAnew>(scores, state.queries[0], swizzled_rows(ring.data()));
 #pragma unroll
     for (int i = 1; i < kChannels / 16; ++i)
       multiply_add_async(scores, state.queries[i], swizzled_rows(ring.data()) + (i / 4 * kPanelBytes / 16 + i % 4 * 2));
-    commit_products();
-    wait_for_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     pin(scores);
     if (lane == 0) arrive(ring.emptied());
     ring.advance();
 
-    if (__any_sync(kAllLanes, first + kRunKeys > positions[0] + 1 || first < first_visible(args, positions[1])))
+    if (__any_sync(kAllLanes, first + kRunKeys > positions[0] + 1 || first < args.shape.first_visible(positions[1])))
       hide_keys(args, scores, positions, first + lane % 4 * 2);
     const float scale = args.score_scale * kLog2E;
     uint4 weights[kRunKeys / 16];
@@ -210,14 +210,14 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, 
     ring.wait_until_filled();
     pin(weights);
     pin(state.sums);
-    open_products();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kRunKeys / 16; ++i) {
       multiply_add_async<Element::kBF16, Sums::kKept, /*kTransposed=*/true>(
           state.sums, weights[i], swizzled_rows(ring.data(), kPanelBytes) + i * 128);
     }
-    commit_products();
-    wait_for_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     pin(state.sums);
     if (lane == 0) arrive(ring.emptied());
     ring.advance();
@@ -297,7 +297,7 @@ NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundl
   const int blocks = Shape::kOneToken ? min(bundles.shares, bundle.segments.size()) : 1;
   const int unit = blocks > 1 ? blockIdx.x % bundles.of_a_share : 0;
   const int segment_floats = group * partial_floats(kChannels);
-  float* partials = args.partials + unit * args.most_segments * segment_floats;
+  float* partials = args.partials + unit * args.max_segments * segment_floats;
   ParkedResult<Shape> earlier(shared, thread);
 #pragma unroll 1
   for (int segment = bundle.first_segment; segment < bundle.segments.end; segment += blocks) {
@@ -373,13 +373,13 @@ cudaError_t launch_bundles(const Queue& queue, const AttentionArgs& args, Range 
   const int group = args.shape.heads / args.shape.kv_heads;
   const int of_a_tile = ceil_div(rows * group, kBundleQueries);
   const int count = tiles.size() * of_a_tile * args.shape.kv_heads;
-  const int most_blocks = kOneToken ? partial_blocks(queue) : queue.multiprocessors;
+  const int max_blocks = kOneToken ? partial_blocks(queue) : queue.multiprocessors;
   // A short window has too few keys to share out.
   const bool short_window = args.shape.window > 0 && args.shape.window <= 2 * kRunKeys;
-  const int shares = kOneToken && !short_window ? std::clamp(most_blocks / count, 1, args.most_segments) : 1;
+  const int shares = kOneToken && !short_window ? std::clamp(max_blocks / count, 1, args.max_segments) : 1;
   const Bundles bundles{group, tiles.begin, of_a_tile, count, shares, queue.batch_invariant};
   const auto launch_shape = [&]<typename Shape>(Shape) {
-    return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, most_blocks),
+    return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, max_blocks),
                   kWarpgroup + Shape::kWarps * kWarp, Shape::kBarriersAt + 16 * Shape::kStages, args, bundles);
   };
   if (args.shape.index.dim > 0) return launch_shape(KvRing<128, kOneToken, true>{});

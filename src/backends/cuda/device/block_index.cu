@@ -11,7 +11,7 @@ constexpr int kWarps = 4;
 
 // Index queries are numbered [row][KV head].
 NYBBLE_DEVICE uint32_t* keys_of(const AttentionArgs& args, int query_in_slab) {
-  return args.index.block_keys + static_cast<size_t>(query_in_slab) * args.index.most_blocks;
+  return args.index.block_keys + static_cast<size_t>(query_in_slab) * args.index.max_blocks;
 }
 
 // A warp takes a block, 16 keys at a time, against up to 8 * kEights queries of one sequence. A lane loads eight
@@ -113,7 +113,7 @@ cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args) {
     const Range slab = {first * args.shape.kv_heads, (first + rows) * args.shape.kv_heads};
     const bool prompts = args.step.query_tiles > 0;
     const int groups = ceil_div(slab.size(), prompts ? 32 : 8);
-    const int splits = std::min(ceil_div(8 * queue.multiprocessors, groups), ceil_div(args.index.most_blocks, kWarps));
+    const int splits = std::min(ceil_div(8 * queue.multiprocessors, groups), ceil_div(args.index.max_blocks, kWarps));
     status =
         launch(queue, prompts ? score_blocks<4> : score_blocks<1>, dim3(groups, splits), kWarps * kWarp, 0, args, slab);
     if (status == cudaSuccess)

@@ -37,7 +37,7 @@ __global__ void look_up(const DeviceStep step, const PlainWeights weights, int f
 }
 
 // A warp for each output of a pair.
-__global__ void multiply_pair(const PlainWeights weights, const ProductArgs args) {
+__global__ void multiply_pair(const PlainWeights weights, const GemmArgs args) {
   wait_for_last_kernel();
   const int pair = blockIdx.x;
   const int expert = args.routes.choices[pair];
@@ -88,7 +88,7 @@ __global__ void attend(const AttentionArgs args) {
   for (int i = threadIdx.x; i < args.channels; i += kWarp) sums[i] = 0;
   float highest = args.sinks == nullptr ? -INFINITY : args.sinks[head];
   float total = args.sinks == nullptr ? 0 : 1;
-  for (int at = first_visible(args, position); at <= position; ++at) {
+  for (int at = args.shape.first_visible(position); at <= position; ++at) {
     const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
     if (!is_kept(args, row, kv_head, position, at)) continue;
     const Stored* key = page_at<Stored>(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;
@@ -113,7 +113,7 @@ cudaError_t launch_dequantize(const Queue& queue, const PlainWeights& weights, R
   return launch(queue, dequantize, round_up(range.size(), kStripRows), kThreads, 0, weights, range, layout, strips);
 }
 
-cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const ProductArgs& args) {
+cudaError_t launch_plain_experts(const Queue& queue, const PlainWeights& weights, const GemmArgs& args) {
   return launch(queue, multiply_pair, dim3(args.rows, std::min(args.output.columns, 1024)), kWarp, 0, weights, args);
 }
 

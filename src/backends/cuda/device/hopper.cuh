@@ -34,7 +34,7 @@ NYBBLE_DEVICE void send(uint32_t to, const float4& value, uint32_t barrier) {
                : "memory");
 }
 
-// The phase also waits for tensor copies of so many bytes.
+// The phase also waits for TMA copies of so many bytes.
 NYBBLE_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -107,7 +107,7 @@ NYBBLE_DEVICE float4 add_flushing(const float4& a, const float4& b) {
   return {add_flushing(a.x, b.x), add_flushing(a.y, b.y), add_flushing(a.z, b.z), add_flushing(a.w, b.w)};
 }
 
-// True in one lane. Behind it the compiler keeps a tensor copy's operands in uniform registers.
+// True in one lane. Behind it the compiler keeps a TMA copy's operands in uniform registers.
 NYBBLE_DEVICE bool is_elected() {
   uint32_t elected;
   asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));

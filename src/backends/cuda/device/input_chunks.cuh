@@ -1,10 +1,10 @@
 #pragma once
 
-// The steps that prepare a product's input. A thread takes eight consecutive inputs, so a rounding group or a Hadamard
+// The steps that prepare a GEMM's input. A thread takes eight consecutive inputs, so a rounding group or a Hadamard
 // block is a run of lanes.
 
 #include "backends/cuda/device/primitives.cuh"
-#include "backends/cuda/one_row.h"
+#include "backends/cuda/gemv.h"
 
 namespace nybble::cuda {
 

@@ -55,8 +55,4 @@ NYBBLE_DEVICE int first_fresh_key(const SequenceSpan& span) {
   return span.first_position % kPageTokens == 0 ? 0 : span.first_position;
 }
 
-NYBBLE_DEVICE int first_visible(const AttentionArgs& args, int position) {
-  return args.shape.window == 0 ? 0 : max(0, position + 1 - args.shape.window);
-}
-
 }  // namespace nybble::cuda

@@ -14,7 +14,7 @@ namespace nybble::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 // The least that any supported GPU gives a block.
-inline constexpr int kMostSharedBytes = 99 * 1024;
+inline constexpr int kMaxSharedBytes = 99 * 1024;
 // Over half of a Hopper multiprocessor's shared memory, so that no two blocks that ask for it share one.
 inline constexpr int kLoneBlockBytes = 114 * 1024;
 
@@ -24,11 +24,11 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
                                int shared_bytes, const Args&... args) {
   if (shared_bytes > 40 * 1024) {
     const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                    std::max(shared_bytes, kMostSharedBytes - 1024));
+                                                    std::max(shared_bytes, kMaxSharedBytes - 1024));
     if (status != cudaSuccess) return status;
   }
   // A multiprocessor cannot divide its L1 cache anew while it has blocks. If a small kernel set it to little shared
-  // memory, the product that overlaps it would crowd onto the others, and take twice as long.
+  // memory, the GEMM that overlaps it would crowd onto the others, and take twice as long.
   if (queue.overlaps)
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
   cudaLaunchAttribute attributes[2] = {};
@@ -41,7 +41,7 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
   }
-  queue.ends_in_one_row = false;
+  queue.ends_in_gemv = false;
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 

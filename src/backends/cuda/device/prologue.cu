@@ -1,4 +1,4 @@
-// What comes before a product. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks
+// What comes before a GEMM. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks
 // split it.
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr int kSplitThreads = 128;
 
 // Zeros past the end of the row.
@@ -132,7 +132,7 @@ NYBBLE_DEVICE float sum_of_squares(const Chunk (&chunks)[kHeld]) {
 
 // For a plain prologue of whole chunks. A thread reads kHeld of them at once, and they stay in its registers.
 template <int kHeld, bool kBytes>
-__global__ void __launch_bounds__(kMostThreads) plain_prologue(const __grid_constant__ Prologue args) {
+__global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_constant__ Prologue args) {
   const int row = blockIdx.x;
   const float* gains = args.constants.gains;
   const auto for_own_chunks = [&](const auto& action) {
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kMostThreads) plain_prologue(const __grid_cons
 }
 
 template <bool kWholeRows, bool kBytes = false>
-__global__ void __launch_bounds__(kWholeRows ? kMostThreads : kSplitThreads) any_prologue(Prologue args) {
+__global__ void __launch_bounds__(kWholeRows ? kMaxThreads : kSplitThreads) any_prologue(Prologue args) {
   const int row = blockIdx.x;
   const int input_row = row / args.rows_an_input;
   const int own = (blockIdx.y * blockDim.x + threadIdx.x) * kChunk;
@@ -293,23 +293,23 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap.
   const bool many = rows > 2 * queue.multiprocessors;
-  const auto launch_blocks = [&](auto* kernel, int held, int most_threads) {
-    const int threads = std::min(whole_rows ? most_threads : kSplitThreads, round_up(ceil_div(chunks, held), kWarp));
+  const auto launch_blocks = [&](auto* kernel, int held, int max_threads) {
+    const int threads = std::min(whole_rows ? max_threads : kSplitThreads, round_up(ceil_div(chunks, held), kWarp));
     return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, held * threads)), threads, 0,
                   Prologue(args));
   };
-  constexpr int kMostHeld = 4;
-  const bool fits = !whole_rows || chunks <= kMostThreads * (args.normalizes ? 1 : kMostHeld);
+  constexpr int kMaxHeld = 4;
+  const bool fits = !whole_rows || chunks <= kMaxThreads * (args.normalizes ? 1 : kMaxHeld);
   if (is_plain(args) && args.input.columns % kChunk == 0 && fits) {
-    if (many || (whole_rows && chunks > kMostThreads))
-      return launch_blocks(bytes ? plain_prologue<kMostHeld, true> : plain_prologue<kMostHeld, false>, kMostHeld,
-                           kMostThreads);
-    return launch_blocks(bytes ? plain_prologue<1, true> : plain_prologue<1, false>, 1, kMostThreads);
+    if (many || (whole_rows && chunks > kMaxThreads))
+      return launch_blocks(bytes ? plain_prologue<kMaxHeld, true> : plain_prologue<kMaxHeld, false>, kMaxHeld,
+                           kMaxThreads);
+    return launch_blocks(bytes ? plain_prologue<1, true> : plain_prologue<1, false>, 1, kMaxThreads);
   }
   // Here a block's size sets the order of a norm's sum.
-  const int most_threads = many && !(args.normalizes && queue.batch_invariant) ? 256 : kMostThreads;
+  const int max_threads = many && !(args.normalizes && queue.batch_invariant) ? 256 : kMaxThreads;
   return launch_blocks(bytes ? any_prologue<true, true> : (whole_rows ? any_prologue<true> : any_prologue<false>), 1,
-                       most_threads);
+                       max_threads);
 }
 
 cudaError_t launch_mix(const Queue& queue, const PrologueArgs& before, const Matrix& to, int dense, int rows) {

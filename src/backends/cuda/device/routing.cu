@@ -1,5 +1,5 @@
 // Routing: a warp chooses for each token, and the last block to finish sorts the pairs by expert and cuts them into
-// tiles. The order within an expert depends on timing, but no row of a product depends on its place.
+// tiles. The order within an expert depends on timing, but no row of a GEMM depends on its place.
 
 #include "backends/cuda/device/primitives.cuh"
 
@@ -100,7 +100,7 @@ NYBBLE_DEVICE void sort_pairs(const RouteArgs& args, int* counts) {
       routes.tiles[tile] = {expert, places[expert] + done, min(routes.tile_rows, counts[expert] - done)};
     }
   }
-  for (int tile = used_tiles + threadIdx.x; tile < routes.most_tiles; tile += kThreads) routes.tiles[tile] = {};
+  for (int tile = used_tiles + threadIdx.x; tile < routes.max_tiles; tile += kThreads) routes.tiles[tile] = {};
   __syncthreads();
 #pragma unroll 8
   for (int pair = threadIdx.x; pair < pairs; pair += kThreads)

@@ -1,14 +1,14 @@
 #pragma once
 
-// The end of the wgmma product. A lane writes its sums straight from the registers: two neighbouring outputs of a
+// The end of the wgmma GEMM. A lane writes its sums straight from the registers: two neighbouring outputs of a
 // token, so that eight lanes fill a sector. Only eight warps run this, with nothing to hide a wait behind. So it has no
-// branches, and loads nothing but a table in shared memory that the warp asked for before the product.
+// branches, and loads nothing but a table in shared memory that the warp asked for before the GEMM.
 //
 // Where K is split over a cluster, the blocks take turns at owning eight tokens. The others send their sums into the
 // owner's ring, as [its eight tokens][sender][strip][thread], and it adds them in the order of K.
 
+#include "backends/cuda/device/gemm_io.cuh"
 #include "backends/cuda/device/hopper.cuh"
-#include "backends/cuda/device/product_io.cuh"
 #include "backends/cuda/warpgroup_tiles.h"
 
 namespace nybble::cuda {
@@ -56,7 +56,7 @@ struct alignas(16) OutputTable {
 template <typename Shape>
 class WarpOutputs {
  public:
-  NYBBLE_DEVICE WarpOutputs(const ProductArgs& product, const BlockWork& work, uint8_t* shared, int warp, int lane)
+  NYBBLE_DEVICE WarpOutputs(const GemmArgs& gemm, const BlockWork& work, uint8_t* shared, int warp, int lane)
       : table_(reinterpret_cast<Table*>(shared + Shape::kRingBytes)[warp]),
         first_((work.weight_block * Shape::kBlockStrips + warp * kStrips) * kStripRows),
         tokens_(work.rows),
@@ -64,27 +64,27 @@ class WarpOutputs {
     __syncwarp();
     if (lane < 8 * kStrips) {
       copy_async(shared_address(&table_.terms[lane / 8][lane % 8]),
-                 work.strip_at(product, first_ / kStripRows + lane / 8) + product.layout.terms_at + lane % 8 * 16);
+                 work.strip_at(gemm, first_ / kStripRows + lane / 8) + gemm.layout.terms_at + lane % 8 * 16);
     }
     int rows[ceil_div(Shape::kTokens, kWarp)];
 #pragma unroll
-    for (int i = 0; i * kWarp < Shape::kTokens; ++i) rows[i] = work.output_row(product, i * kWarp + lane);
+    for (int i = 0; i * kWarp < Shape::kTokens; ++i) rows[i] = work.output_row(gemm, i * kWarp + lane);
 #pragma unroll
     for (int i = 0; i * kWarp < Shape::kTokens; ++i) {
       if (i * kWarp + lane >= Shape::kTokens) break;
       auto& token = table_.tokens[i * kWarp + lane];
       token.row = rows[i];
-      if (product.token_scales == nullptr || rows[i] == product.rows) {
+      if (gemm.token_scales == nullptr || rows[i] == gemm.rows) {
         token.scale = 1;
       } else {
-        copy_word_async(shared_address(&token.scale), product.token_scales + BlockWork::input_row(product, rows[i]));
+        copy_word_async(shared_address(&token.scale), gemm.token_scales + BlockWork::input_row(gemm, rows[i]));
       }
     }
     commit_copies();
   }
 
-  NYBBLE_DEVICE void write(const ProductArgs& product, const typename Shape::AllSums& sums) const {
-    write_each(product, [&](const auto& write_eight) {
+  NYBBLE_DEVICE void write(const GemmArgs& gemm, const typename Shape::AllSums& sums) const {
+    write_each(gemm, [&](const auto& write_eight) {
 #pragma unroll
       for (int eight = 0; eight < Shape::kTokens / 8; ++eight) {
         if (eight > 0 && eight % 4 == 0 && 8 * eight >= tokens_) break;
@@ -100,7 +100,7 @@ class WarpOutputs {
     show_barriers_to_cluster();
   }
 
-  NYBBLE_DEVICE void add_splits_and_write(const ProductArgs& product, const typename Shape::AllSums& sums,
+  NYBBLE_DEVICE void add_splits_and_write(const GemmArgs& gemm, const typename Shape::AllSums& sums,
                                           const uint8_t* shared, int thread) const {
     constexpr int kThreads = Shape::kWarps * kWarp;
     constexpr int kPartBytes = kStrips * kThreads * sizeof(float4);
@@ -122,13 +122,13 @@ class WarpOutputs {
       owner = 0;
       place += splits * kPartBytes;
     }
-    write_each(product, [&](const auto& write_eight) {
+    write_each(gemm, [&](const auto& write_eight) {
       wait_for_phase(barrier, 0);
 #pragma unroll 1
       for (int own = 0; own < own_eights; ++own) {
         float4 totals[kStrips] = {};
 #pragma unroll
-        for (int i = 0; i < kMostSegments * kStrips; ++i) {
+        for (int i = 0; i < kMaxSegments * kStrips; ++i) {
           if (i / kStrips >= splits) continue;
           totals[i % kStrips] = add_flushing(totals[i % kStrips], parts[(own * splits * kStrips + i) * kThreads]);
         }
@@ -142,11 +142,11 @@ class WarpOutputs {
   using Table = OutputTable<kStrips, Shape::kTokens>;
 
   // `each_eight` hands the lane's sums for every eight tokens to its argument.
-  NYBBLE_DEVICE void write_each(const ProductArgs& product, const auto& each_eight) const {
+  NYBBLE_DEVICE void write_each(const GemmArgs& gemm, const auto& each_eight) const {
     wait_for_copies<0>();
     __syncwarp();
-    const bool wide = product.output.type == Element::kF32;
-    const bool adds = product.epilogue == Epilogue::kAccumulate;
+    const bool wide = gemm.output.type == Element::kF32;
+    const bool adds = gemm.epilogue == Epilogue::kAccumulate;
     const int bytes = wide ? 4 : 2;
 
     // A lane takes part in a strip if `holds` the count of outputs that are left from its own on.
@@ -157,9 +157,8 @@ class WarpOutputs {
       for (int i = 0; i < kStrips; ++i) {
         const int own = first_ + i * kStripRows + lane_ / 4 * 2;
         terms[i] = table_.terms[i][lane_ / 4];
-        places[i] = {static_cast<uint8_t*>(product.output.data) + own / outputs_a_column * bytes,
-                     static_cast<uint32_t>(product.output.stride * bytes), 0,
-                     holds(product.outputs - own) ? product.rows : 0};
+        places[i] = {static_cast<uint8_t*>(gemm.output.data) + own / outputs_a_column * bytes,
+                     static_cast<uint32_t>(gemm.output.stride * bytes), 0, holds(gemm.outputs - own) ? gemm.rows : 0};
       }
       each_eight([&](int eight, const auto& sums_of) {
         // An ordinary load would be hoisted above the choice of epilogue, and all that follows from it spilled.
@@ -179,16 +178,16 @@ class WarpOutputs {
     };
     const auto a_pair = [](int left) { return left >= 2; };
     const auto only_one = [](int left) { return left == 1; };
-    if (product.outputs % 2 != 0 && product.outputs < first_ + kStrips * kStripRows) {
+    if (gemm.outputs % 2 != 0 && gemm.outputs < first_ + kStrips * kStripRows) {
       write_all(1, only_one, [&](const OutputPlace& place, float2 pair) {
         place.only_if(!wide).store(to_bf16(pair.x));
         place.only_if(wide && !adds).store(__float_as_uint(pair.x));
         place.only_if(adds).add(pair.x);
       });
     }
-    if (product.epilogue == Epilogue::kGated) {
+    if (gemm.epilogue == Epilogue::kGated) {
       write_all(2, a_pair, [&](const OutputPlace& place, float2 pair) {
-        const float value = gated(product.gating, pair.x, pair.y);
+        const float value = gated(gemm.gating, pair.x, pair.y);
         place.only_if(!wide).store(to_bf16(value));
         place.only_if(wide).store(__float_as_uint(value));
       });

@@ -11,7 +11,7 @@ template <int kEights>
 NYBBLE_DEVICE void hide_keys(const AttentionArgs& args, float4 (&scores)[kEights], const int (&positions)[2],
                              int first_key) {
   const auto hide = [&](float& score, int key, int position) {
-    if (key < first_visible(args, position) - first_key || key > position - first_key) score = -INFINITY;
+    if (key < args.shape.first_visible(position) - first_key || key > position - first_key) score = -INFINITY;
   };
 #pragma unroll
   for (int i = 0; i < kEights; ++i) {

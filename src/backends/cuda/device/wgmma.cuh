@@ -7,11 +7,11 @@
 namespace nybble::cuda {
 
 // Between writing the registers of a wgmma and issuing it.
-NYBBLE_DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-NYBBLE_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+NYBBLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-NYBBLE_DEVICE void wait_for_products() {
+NYBBLE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 

@@ -70,8 +70,8 @@ class Team {
         float4 products[kProducts] = {};
 #pragma unroll
         for (int i = 0; i < kSlices * kProducts; ++i) products[i % kProducts] += shares[i * kWarp];
-        const Range visible[2] = {{first_visible(args, positions[0]) - first_key, positions[0] + 1 - first_key},
-                                  {first_visible(args, positions[1]) - first_key, positions[1] + 1 - first_key}};
+        const Range visible[2] = {{args.shape.first_visible(positions[0]) - first_key, positions[0] + 1 - first_key},
+                                  {args.shape.first_visible(positions[1]) - first_key, positions[1] + 1 - first_key}};
         state.weigh(own_keys + kHalfPageBytes<Stored>, products, args.score_scale, visible, lane);
       }
       __syncthreads();
@@ -112,10 +112,11 @@ __global__ void __launch_bounds__(kThreads) attend_wide_prefill(const AttentionA
   const QueryTile tile = args.step.tiles[blockIdx.x / args.shape.heads];
   const SequenceSpan span = args.step.sequences[tile.sequence];
   const int end = span.first_position + min(span.rows, tile.first + kQueryTileRows);
-  const Keys keys = {span,
-                     head / (args.shape.heads / args.shape.kv_heads),
-                     {first_visible(args, span.first_position + tile.first) / kPageTokens, ceil_div(end, kPageTokens)},
-                     end};
+  const Keys keys = {
+      span,
+      head / (args.shape.heads / args.shape.kv_heads),
+      {args.shape.first_visible(span.first_position + tile.first) / kPageTokens, ceil_div(end, kPageTokens)},
+      end};
   const int first = tile.first + 16 * Own::index();
   const int channel = Own::slice() * Own::kSlice;
   // Rows past the end repeat the last one, and are not written.
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_wide_rows(const AttentionA
   const int heads_before = blockIdx.y / args.shape.kv_heads * kHeadsInTile;
   const int first_head = kv_head * group + heads_before;
   const int heads = min(kHeadsInTile, group - heads_before);
-  const Range all = {first_visible(args, position) / kPageTokens, position / kPageTokens + 1};
+  const Range all = {args.shape.first_visible(position) / kPageTokens, position / kPageTokens + 1};
   const int pages_a_split = max(2, ceil_div(all.size(), static_cast<int>(gridDim.z)));
   const int splits = ceil_div(all.size(), pages_a_split);
   const int first_page = all.begin + blockIdx.z * pages_a_split;

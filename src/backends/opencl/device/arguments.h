@@ -10,7 +10,7 @@ enum {
   kOctet = 8,       // values that are decoded together
   kChunk = 32,      // inputs that a work-item takes at a time
   kStripRows = 32,  // of the weights
-  kStripLanes = 8,  // work-items that share a chunk of a strip, in the product for few rows
+  kStripLanes = 8,  // work-items that share a chunk of a strip, in the GEMM for few rows
   kDrawParts = 64,  // work-groups that share the draw of one token
 };
 
@@ -54,7 +54,7 @@ struct GatingArgs {
   float cubic;
 };
 
-struct ProductArgs {
+struct GemmArgs {
   struct Strips strips;
   struct Piece piece;
   int rows;     // tokens, or their pairs
@@ -137,6 +137,7 @@ struct AttentionArgs {
   int head_dim;
   int octets;
   int window;
+  int chunked;
   int kv_kind;
   unsigned page_bytes;
   int query_floats;  // of a token
@@ -156,7 +157,7 @@ struct AttentionArgs {
   int block;
   int kept_blocks;
   int local_blocks;
-  int most_blocks;
+  int max_blocks;
   int splits;
 };
 

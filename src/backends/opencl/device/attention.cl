@@ -16,6 +16,7 @@ INLINE struct Keys keys_of(struct AttentionArgs args, global const int* step, gl
   struct Keys keys;
   keys.place = place_of(step, args.step, row);
   keys.first = args.window == 0 ? 0 : max(0, keys.place.position + 1 - args.window);
+  if (args.chunked) keys.first = keys.place.position / args.window * args.window;
   keys.count = keys.place.position + 1 - keys.first;
   keys.blocks = kept;
   if (args.index_dim > 0) {
@@ -49,7 +50,7 @@ INLINE float finish(struct AttentionArgs args, global const float* constants, in
 // Loads that are on their way together, as registers allow.
 #define BATCH (QUERIES == 1 ? 16 : 4)
 
-// A work-group takes QUERIES heads that share a KV head, and tiles of GROUP keys. Each item scores one key for all
+// A work-group takes QUERIES heads of one GQA group, and tiles of GROUP keys. Each item scores one key for all
 // those heads. Then the items regroup by octets of the values, whose keys `lanes` of them share.
 // `own_queries` is [octet][head].
 KERNEL attend(ATTEND_PARAMETERS, local float8* own_queries) {

@@ -1,5 +1,5 @@
 // Chooses the blocks that each KV head of each token sees. Dimension 0 counts those, from `first_row` on, and `keys`
-// holds a row of most_blocks for each.
+// holds a row of max_blocks for each.
 
 #if defined(ENTRY_score_blocks)
 // The work-groups of dimension 1 take turns at the blocks.
@@ -22,7 +22,7 @@ KERNEL score_blocks(ATTENTION_PARAMETERS, int first_row, global uint* keys) {
       best = max(best, key_of(last_block - block < args.local_blocks ? INFINITY : score));
     }
     best = group_max(best, scratch);
-    if (get_local_id(0) == 0) keys[get_group_id(0) * args.most_blocks + block] = best;
+    if (get_local_id(0) == 0) keys[get_group_id(0) * args.max_blocks + block] = best;
   }
 }
 #endif
@@ -32,7 +32,7 @@ KERNEL score_blocks(ATTENTION_PARAMETERS, int first_row, global uint* keys) {
 KERNEL keep_blocks(ATTENTION_PARAMETERS, int first_row, global uint* keys, global int* kept) {
   REDUCTION_SCRATCH(scratch);
   const int blocks = place_of(step, args.step, first_row + get_group_id(0) / args.kv_heads).position / args.block + 1;
-  keys += get_group_id(0) * args.most_blocks;
+  keys += get_group_id(0) * args.max_blocks;
   kept += (first_row * args.kv_heads + get_group_id(0)) * args.kept_blocks;
   for (int place = 0; place < min(args.kept_blocks, blocks); ++place) {
     struct Best own = {0, 0};

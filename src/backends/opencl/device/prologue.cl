@@ -1,4 +1,4 @@
-// What is done to a product's input: the norm and gains, then if TRANSFORMS the rotation and the order, then if ROUNDS
+// What is done to a GEMM's input: the norm and gains, then if TRANSFORMS the rotation and the order, then if ROUNDS
 // the rounding of formats/rounding.h. A work-group takes a row, and leaves it in `prepared`, padded with zeros.
 
 INLINE float or_one(float step) { return step == 0 ? 1 : step; }

@@ -1,0 +1,102 @@
+#pragma once
+
+// Brings a single token to shared memory, through the prologue if there is one, as a swizzled row of bf16 for each
+// tile.
+
+#include "backends/cuda/device/gemm_io.cuh"
+#include "backends/cuda/device/input_chunks.cuh"
+
+namespace nybble::cuda {
+
+inline constexpr int kOneRowWarps = 16;
+inline constexpr int kOneRowThreads = kOneRowWarps * kWarp;
+
+NYBBLE_DEVICE uint32_t input_chunk_at(int chunk) { return swizzled<kTokenBytes>(chunk / 8, chunk % 8); }
+
+// The scale itself is applied to the sums.
+NYBBLE_DEVICE void round_by_stored_scale(const Prologue& args, Chunk& chunk) {
+#pragma unroll
+  for (float& value : chunk.values) value = args.element.round(value / args.rounding.stored_scale);
+}
+
+// The whole block takes each step. They are apart so that small loads can go ahead of the weights, behind which they
+// would wait for microseconds.
+class GemvInput {
+ public:
+  struct Args {
+    Prologue prologue;  // whose input is set in any case
+    bool prepares;
+    int chunks;  // up to the end of the last tile
+  };
+
+  NYBBLE_DEVICE GemvInput(const Args& args, uint8_t* shared, int warp) : args_(args), shared_(shared), warp_(warp) {
+    const float* gains = args.prologue.constants.gains;
+    for_own_chunks([&](int turn, int first) {
+      if (gains != nullptr && first < args.prologue.input.columns) gains_[turn] = load_floats(gains + first);
+    });
+  }
+
+  // Once the last kernel has ended.
+  NYBBLE_DEVICE void load(int row) {
+    const Matrix& input = args_.prologue.input;
+#pragma unroll 1
+    for (int chunk = threadIdx.x; !args_.prepares && chunk < args_.chunks; chunk += kOneRowThreads)
+      copy_async(shared_address(shared_) + input_chunk_at(chunk), input.row<uint16_t>(row) + chunk * kChunk);
+    commit_copies();
+    for_own_chunks([&](int turn, int first) {
+      values_[turn] = first < input.columns ? load_whole_chunk(input, row, first) : Chunk{};
+    });
+  }
+
+  NYBBLE_DEVICE void finish() {
+    const Prologue& prologue = args_.prologue;
+    const float factor = prologue.normalizes ? inverse_norm() : 1;
+    for_own_chunks([&](int turn, int first) {
+      Chunk& chunk = values_[turn];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) chunk.values[i] = chunk.values[i] * factor * gains_[turn].values[i];
+      if (prologue.sylvester > 1) multiply_by_sylvester(prologue, chunk);
+      if (prologue.rounds && prologue.rounding.rule != ScaleRule::kStatic) round_to_mx(prologue, chunk);
+      if (prologue.rounds && prologue.rounding.rule == ScaleRule::kStatic) round_by_stored_scale(prologue, chunk);
+      if (first / kChunk < args_.chunks)
+        *reinterpret_cast<uint4*>(shared_ + input_chunk_at(first / kChunk)) = narrowed(chunk);
+    });
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kTurns = kMaxFusedInputs / (kOneRowThreads * kChunk);
+
+  // Whole warps take part, since they shuffle.
+  NYBBLE_DEVICE void for_own_chunks(const auto& action) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (!args_.prepares || turn * kOneRowThreads + warp_ * kWarp >= args_.chunks) return;
+      action(turn, (turn * kOneRowThreads + static_cast<int>(threadIdx.x)) * kChunk);
+    }
+  }
+
+  // Adds in the order of the prologue kernel, whose warps are these warps' turns.
+  NYBBLE_DEVICE float inverse_norm() const {
+    __shared__ float4 of_turns[kTurns * kOneRowWarps / 4];
+    float squares[kTurns] = {};
+    for_own_chunks([&](int turn, int) { squares[turn] = reduce_lanes(add_squares(values_[turn], 0), kWarp, Add()); });
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (threadIdx.x % kWarp == 0) reinterpret_cast<float*>(of_turns)[turn * kOneRowWarps + warp_] = squares[turn];
+    }
+    __syncthreads();
+    const float4 four = of_turns[threadIdx.x % std::size(of_turns)];
+    return inverse_root_mean(args_.prologue,
+                             reduce_lanes((four.x + four.y) + (four.z + four.w), std::size(of_turns), Add()));
+  }
+
+  const Args& args_;
+  uint8_t* shared_;
+  int warp_;
+  Chunk gains_[kTurns] = {{{1, 1, 1, 1, 1, 1, 1, 1}}, {{1, 1, 1, 1, 1, 1, 1, 1}}};
+  Chunk values_[kTurns];
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,40 @@
+#include "options/access_flags.h"
+
+#include "base/json_value.h"
+#include "options/usage_error.h"
+#include "options/values.h"
+#include "server/origin.h"
+
+namespace nybble::options {
+
+std::vector<std::string> read_keys(std::vector<std::string> keys) {
+  for (std::string& key : keys) key = std::string(trim(key));
+  return keys;
+}
+
+std::vector<std::string> read_origins(const std::string& list) {
+  std::vector<std::string> origins;
+  for (const Json& entry : parse_json(list, "--allowed-origins")) {
+    if (!entry.is_string()) fail_usage("--allowed-origins must be a JSON list of strings");
+    const std::string text(trim(entry.get_ref<const std::string&>()));
+    const std::optional<std::string> origin = text == "*" || text == "null" ? text : server::canonical_origin(text);
+    if (!origin)
+      fail_usage(R"(--allowed-origins takes "*" or origins such as "http://localhost:3000", not "{}")", text);
+    origins.push_back(*origin);
+  }
+  return origins;
+}
+
+std::vector<std::string> read_hosts(std::vector<std::string> names) {
+  for (std::string& name : names) {
+    if (name == "*") continue;
+    const std::optional<server::Authority> authority = server::Authority::parse(trim(name));
+    // The value is not shown: a list takes every word up to the next flag, which could be a key.
+    if (!authority || !authority->port.empty())
+      fail_usage("--allowed-hosts takes * or names such as chat.example.com, one a word, with no scheme or port");
+    name = authority->host;
+  }
+  return names;
+}
+
+}  // namespace nybble::options

@@ -1,0 +1,133 @@
+#include "options/model_flags.h"
+
+#include "base/strings.h"
+#include "options/usage_error.h"
+#include "options/values.h"
+
+namespace nybble::options {
+namespace {
+
+CLI::Validator one_of(const std::vector<std::string>& names) { return CLI::IsMember(names, CLI::ignore_case); }
+
+std::string read_device(std::string& name) {
+  name = ascii_lower(name);
+  const std::string kind = name.starts_with("opencl:") ? "opencl" : name;
+  if (kind == "auto" || kind == "cpu" || kind == "cuda" || kind == "opencl") return "";
+  return name + " not in {auto,cpu,cuda,opencl}";
+}
+
+void add_placement_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("Models larger than one device");
+  command
+      .add_option("--tensor-parallel-size", options.tensor_parallel_size,
+                  "Also -tp. Processes that share the model, one for each GPU")
+      ->check(CLI::Range(1, kMaxRanks).description(""));
+  command.add_flag("--enable-expert-parallel", options.engine.ranks.whole_experts,
+                   "Also -ep. Each of them gets whole experts");
+  const auto gibibytes = [](const std::string& text) {
+    const double value = parse_number(text).value_or(-1);
+    return value >= 0 && value <= 1e6 ? "" : "takes 0 to 1000000 GiB";
+  };
+  command.add_option("--cpu-offload-gb", options.cpu_offload_gb, "GiB of each GPU's experts to run on the CPU instead")
+      ->check(CLI::Validator(gibibytes, ""));
+}
+
+void add_speculation_options(CLI::App& command, SpeculationFlags& flags) {
+  command.option_defaults()->group("Speculative decoding");
+  command.add_option("--speculative-config", flags.config,
+                     R"(Also -sc. JSON, such as {"method": "ngram", "num_speculative_tokens": 4})");
+  command.add_option("--spec-method", flags.method, "Its method: ngram, draft_model, eagle3 or mtp");
+  command.add_option("--spec-model", flags.model, "Its model: the drafter's directory or Hugging Face id");
+  command.add_option("--spec-tokens", flags.tokens, "Its num_speculative_tokens: drafts a step");
+}
+
+}  // namespace
+
+const CLI::Validator& count() {
+  static const CLI::Validator kCount = CLI::Range(1, 1 << 24).description("");
+  return kCount;
+}
+
+void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words) {
+  // CLI11 would give --flag= the next word.
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    if (word->starts_with("--") && word->find_first_of("= ") == word->size() - 1 && word->ends_with('='))
+      fail_usage("{} {}", word->substr(0, word->size() - 1), kEmptyValue);
+  }
+  const CLI::Validator has_value([](const std::string& text) { return trim(text).empty() ? kEmptyValue : ""; }, "");
+  for (CLI::Option* option : app.get_options()) {
+    const bool takes_any_text = option->check_lname("system") || option->check_lname("stop");
+    if (option->nonpositional() && !takes_any_text) option->transform(has_value);
+  }
+  for (CLI::App* command : app.get_subcommands({})) refuse_empty_values(*command, {});
+}
+
+std::string lower(const std::string& text) { return ascii_lower(text); }
+
+void add_threads_and_rounding(CLI::App& command, ModelOptions& options) {
+  command
+      .add_option("--threads", options.threads,
+                  "CPU threads, of all ranks on a machine; default: the physical cores within the CPU quota")
+      ->check(CLI::Range(1, 1024).description(""));
+  command
+      .add_option("--activations", options.engine.checkpoint.activations,
+                  "Activation rounding; auto does what the checkpoint declares")
+      ->transform(one_of({"auto", "none", "mxfp4", "mxfp6", "mxfp8", "fp8", "int8"}));
+  command
+      .add_option("--rotation", options.engine.checkpoint.rotation,
+                  "When quantizing, a block Hadamard of this size, a power of two")
+      ->check(CLI::Range(2, 1 << 14).description(""));
+}
+
+CLI::Option* add_source_options(CLI::App& command, ModelOptions& options) {
+  command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
+  command.add_option("--hf-overrides", options.engine.checkpoint.config_overrides,
+                     "A JSON object of changes to config.json");
+  return command
+      .add_option("-q,--quantization", options.engine.checkpoint.quantization,
+                  "Quantize a float checkpoint: " + quantizer_names())
+      ->transform(lower);
+}
+
+void add_device_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("Device and kernels");
+  command.add_option("--device", options.device, "Where it runs; `nybble devices` lists the numbers")
+      ->transform(CLI::Validator(read_device, "{auto,cpu,cuda,opencl,opencl:N}"));
+  add_threads_and_rounding(command, options);
+  command.add_option("--dtype", options.dtype, "float32 keeps activations and KV in fp32")
+      ->transform(one_of({"auto", "bfloat16", "half", "float16", "float", "float32"}));
+  KernelOverrides& kernels = options.engine.kernels;
+  command.add_option("--linear-backend", kernels.linear, "auto, emulation or a kernel's name");
+  command.add_option("--moe-backend", kernels.moe, "The same, for experts");
+  command.add_option("--attention-backend", kernels.attention, "The same, for attention");
+  command.add_flag("--batch-invariant", options.engine.arithmetic.batch_invariant,
+                   "The same bits in any batch on a GPU; always so on the CPU");
+}
+
+void add_model_options(CLI::App& command, ModelOptions& options) {
+  EngineOptions& engine = options.engine;
+  command.option_defaults()->group("Model");
+  add_source_options(command, options);
+  command.add_option("--load-format", options.load_format, "dummy makes random weights from config.json")
+      ->transform(one_of({"auto", "safetensors", "dummy"}));
+  const std::map<std::string, int> units = {{"k", 1000}, {"K", 1024}, {"m", 1000000}, {"M", 1 << 20}};
+  command
+      .add_option("--max-model-len", engine.max_model_len,
+                  "Tokens of context, such as 8192 or 8K; default: the model's")
+      ->transform(CLI::AsNumberWithUnit(units, CLI::AsNumberWithUnit::CASE_SENSITIVE).description(""))
+      ->check(count());
+  command
+      .add_option("--max-num-batched-tokens", engine.max_num_batched_tokens,
+                  "Tokens a step; default: 512 on a CPU, 8192 with CUDA, 2048 with OpenCL")
+      ->check(count());
+  command
+      .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
+                  "The most of the GPU's free memory to use; default: 0.9")
+      ->check(CLI::Range(0.01, 1.0).description(""));
+  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or fp8")->transform(lower);
+  add_placement_options(command, options);
+  add_speculation_options(command, options.speculation);
+  add_device_options(command, options);
+}
+
+}  // namespace nybble::options

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <string>
+#include <vector>
+
+#include "options/model_options.h"
+
+namespace nybble::options {
+
+// A positive number of tokens or rows.
+const CLI::Validator& count();
+std::string lower(const std::string& text);
+
+// Makes an empty value an error for every flag that `app` and its commands have. Call it just before parsing `words`.
+void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words);
+
+// The flags of every command that loads a model.
+void add_model_options(CLI::App& command, ModelOptions& options);
+
+// Parts of those, for commands that need less.
+CLI::Option* add_source_options(CLI::App& command, ModelOptions& options);  // returns --quantization
+void add_device_options(CLI::App& command, ModelOptions& options);
+void add_threads_and_rounding(CLI::App& command, ModelOptions& options);
+
+}  // namespace nybble::options

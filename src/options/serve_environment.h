@@ -1,0 +1,13 @@
+#pragma once
+
+#include "options/serve_command.h"
+
+namespace nybble::options {
+
+// Takes NAME=VALUE strings up to a null pointer, as in `environ`.
+Environment read_environment(const char* const* entries);
+
+// Fills in from VLLM_* variables what the flags left open, and names those that have no effect.
+void apply_environment(const Environment& environment, ServeCommand& command);
+
+}  // namespace nybble::options

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "options/flag.h"
+#include "options/serve_command.h"
+
+namespace nybble::options {
+
+inline constexpr const char* kServePurpose = "Serve OpenAI's API; takes the flags of vllm serve";
+
+// The flags that `serve` honours, among them those of every command that loads a model.
+std::vector<Flag> declared_serve_flags();
+
+std::string serve_help();
+
+// Checks the values of honoured flags, each given once, and stores them.
+void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& command);
+
+}  // namespace nybble::options

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "options/model_options.h"
+#include "serving/served_model.h"
+
+namespace nybble::options {
+
+// All that comes before loading the weights of a model that takes requests, over HTTP or from its own process.
+struct ServeSetup {
+  // Downloads what is missing.
+  static ServeSetup make(const ModelOptions& model, const ServingOptions& options);
+
+  Plan plan;
+  ServedModel served;
+};
+
+}  // namespace nybble::options

@@ -1,1 +1,0 @@
-nybble_test(flags SOURCES serve_flags_test.cpp serve_syntax_test.cpp site_filter_test.cpp USES nybble_flags)
