@@ -5,6 +5,7 @@
 #include "ops/clear/clear.h"
 #include "ops/copy/copy.h"
 #include "ops/device_ops.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 
 namespace nybble {
 namespace {
@@ -116,15 +117,50 @@ class Sharder {
       if (shard.empty() || (gemm->routing && shard.groups.size() < gemm->routing->experts))
         emit(std::make_shared<ClearOp>(), {}, node.output);
     }
+    if (const auto* norm = node.as<GroupedRmsNormOp>(); norm != nullptr && is_cut(*norm, node, axis))
+      return norm_across_ranks(*norm, node, shard);
     if (shard.empty()) return;
-    OpShard part{shard.units, shard.groups, {}, clip(kept_[node.output.value], node.output.columns)};
     std::vector<View> inputs;
-    for (const View& input : node.inputs) {
-      part.inputs.push_back(clip(kept_[input.value], input.columns));
-      inputs.push_back(own_view(input));
-    }
-    const std::shared_ptr<const Op> op = node.op->shard(part);
+    inputs.reserve(node.inputs.size());
+    for (const View& input : node.inputs) inputs.push_back(own_view(input));
+    const std::shared_ptr<const Op> op = node.op->shard(part_of(node, shard));
     emit(op ? op : node.op, std::move(inputs), own_view(node.output));
+  }
+
+  // What a rank with this shard of the node's axis keeps of it.
+  OpShard part_of(const Node& node, const AxisShard& shard) const {
+    const auto kept_of = [&](const View& view) {
+      const Value& value = whole_.value_of(view);
+      return clip(value.axis < 0 ? kept_[view.value] : kept_columns(whole_, value, shard), view.columns);
+    };
+    OpShard part{shard.units, shard.groups, {}, kept_of(node.output)};
+    for (const View& input : node.inputs) part.inputs.push_back(kept_of(input));
+    return part;
+  }
+
+  // All ranks must agree on it, since all take part in the all-reduce.
+  bool is_cut(const GroupedRmsNormOp& norm, const Node& node, int axis) const {
+    for (int index = 0; index < rank().count; ++index) {
+      const AxisShard shard = shard_of(axis, {index, rank().count});
+      if (!shard.empty() && norm.is_cut_by(part_of(node, shard))) return true;
+    }
+    return false;
+  }
+
+  void norm_across_ranks(const GroupedRmsNormOp& norm, const Node& node, const AxisShard& shard) {
+    using enum GroupedRmsNormOp::Stage;
+    const View input = own_view(node.inputs.front());
+    const int groups = static_cast<int>(norm.groups.size());
+    const View means =
+        own_.add_value({"mean squares", ValueType::kFloat32, groups, 1, whole_.value_of(node.output).of_outputs});
+    const OpShard part = part_of(node, shard);
+    if (shard.empty()) {
+      emit(std::make_shared<ClearOp>(), {}, means);
+    } else {
+      emit(norm.at_stage(kMeasure)->shard(part), {input}, means);
+    }
+    if (!placement_.is_alone) emit(std::make_shared<AllReduceOp>(), {}, means);
+    if (!shard.empty()) emit(norm.at_stage(kScale)->shard(part), {input, means}, own_view(node.output));
   }
 
   void shard_embedding(EmbeddingOp embedding, const View& output) {
