@@ -49,7 +49,16 @@ std::string Checkpoint::first_stored(const std::vector<std::string>& names) cons
 }
 
 void Checkpoint::unstack(const StackedExperts& stack) {
-  if (tensors_) unstack_experts(*tensors_, stack);
+  if (!tensors_) return;
+  for (const std::string& name : unstack_experts(*tensors_, stack)) {
+    if (!name.ends_with(".experts.gate_up_proj") && !name.ends_with(".experts.down_proj")) unwritable_stack_ = name;
+  }
+}
+
+std::map<std::string, ModuleWeights> Checkpoint::take_quantized() {
+  if (!unwritable_stack_.empty())
+    fail("tensor {} stacks all experts, which cannot be written quantized; -q at load can take it", unwritable_stack_);
+  return std::move(quantized_);
 }
 
 void Checkpoint::leave_unread(const std::string& module, const std::string& reason) {
@@ -105,6 +114,7 @@ ModuleWeights Checkpoint::as_stored(const Module& module) {
   asked_for_.push_back(module.name);
   ModuleWeights weights =
       tensors_ ? dialect_->read(*tensors_, module) : random(module, dialect_->declared_scheme(module));
+  if (weight != nullptr && weight->transposed) weights = read_down_columns(*tensors_, module, std::move(weights));
   if (options_.activations == "none") weights.scheme.activations.reset();
   return with_rotation(module, std::move(weights));
 }

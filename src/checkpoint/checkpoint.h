@@ -66,8 +66,8 @@ class Checkpoint {
   // What the user should know of it, once finished.
   const std::vector<std::string>& notices() const { return notices_; }
 
-  // The layers that --quantization acted on. Call at most once.
-  std::map<std::string, ModuleWeights> take_quantized() { return std::move(quantized_); }
+  // The layers that --quantization acted on, for the export. Call at most once.
+  std::map<std::string, ModuleWeights> take_quantized();
 
  private:
   ModuleWeights quantized(const Module& module, std::shared_ptr<const WeightSource> floats);
@@ -85,6 +85,7 @@ class Checkpoint {
   int64_t linear_layers_ = 0;
   int64_t vector_values_ = 0;
   bool stores_named_format_ = false;
+  std::string unwritable_stack_;  // a stack of experts that the export cannot split
   std::vector<std::string> against_skip_list_;
   std::vector<std::string> asked_for_;                      // modules and tensors, for skip lists to match
   std::vector<std::string> not_run_;                        // modules whose insides a config alone does not name

@@ -51,7 +51,7 @@ void describe_drafter(Program& program, Description& description, const EngineOp
                            .threads = options.threads,
                            .dummy = speculation.dummy_weights,
                            .fp8_kv = options.checkpoint.fp8_kv});
-    add_drafter(program, checkpoint);
+    add_drafter(program, checkpoint, options.max_model_len);
     for (const std::string& text : checkpoint.notices()) description.notices.push_back("in the drafter: " + text);
   } catch (const Error& error) {
     fail("the drafter {}: {}", speculation.folder.string(), error.what());
@@ -97,7 +97,7 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
   Checkpoint checkpoint(folder, options.checkpoint);
   const Placement placement = {
       {rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes, options.ranks.leader_alone};
-  Program program = describe_model(checkpoint, options.speculation.method == kMtp);
+  Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len);
   Description description;
   description.notices = checkpoint.notices();
   description.dtype = checkpoint.dtype();

@@ -9,9 +9,42 @@
 #include "layers/decoder.h"
 #include "ops/copy/copy.h"
 #include "ops/device_ops.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/sigmoid_gate/sigmoid_gate.h"
 
 namespace nybble {
+
+// The rows of q, k and v, and then those of the output gate, if there is one.
+std::vector<Part> Decoder::read_qkv(const std::string& name, const AttentionProblem& shape, const AttentionStyle& style,
+                                    int inputs) {
+  const int queries = shape.heads * shape.head_dim;
+  const int keys = shape.kv_heads * shape.head_dim;
+  const auto read = [&](const char* module, int outputs) {
+    return read_part({name + module, outputs, inputs}, style.qkv_bias);
+  };
+  if (style.fused_qkv) return {read(".qkv_proj", queries + 2 * keys)};
+  std::vector<Part> parts = {read(".q_proj", style.gate == OutputGate::kAfterQueries ? 2 * queries : queries),
+                             read(".k_proj", keys)};
+  if (!style.values_of_keys) parts.push_back(read(".v_proj", keys));
+  if (style.gate == OutputGate::kAfterQueries) {
+    const std::vector<Part> halves = parts.front().deinterleave({shape.head_dim, shape.head_dim});
+    parts.front() = halves.front();
+    parts.push_back(halves.back());
+  } else if (style.gate == OutputGate::kApart) {
+    parts.push_back(read_part({name + ".gate_proj", queries, inputs}, false));
+  }
+  return parts;
+}
+
+void Decoder::add_joint_norms(const std::string& name, const AttentionProblem& shape, const View& queries_and_keys) {
+  const int queries = shape.heads * shape.head_dim;
+  const int keys = shape.kv_heads * shape.head_dim;
+  std::vector<float> weights = read_norm(name + ".q_norm", queries).weight;
+  const std::vector<float> of_keys = read_norm(name + ".k_norm", keys).weight;
+  weights.insert(weights.end(), of_keys.begin(), of_keys.end());
+  program_.add(GroupedRmsNormOp({{queries}, {keys, shape.heads / shape.kv_heads}}, std::move(weights), epsilon_),
+               {queries_and_keys}, queries_and_keys, name);
+}
 
 View Decoder::attention(int layer, const AttentionStyle& style, const View& input) {
   using enum Run::Per;
@@ -20,12 +53,8 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   AttentionProblem shape = heads_;
   if (style.head_dim > 0) shape.head_dim = style.head_dim;
   if (style.kv_heads > 0) shape.kv_heads = style.kv_heads;
-  const int queries = shape.heads * shape.head_dim;
-  const int keys = shape.kv_heads * shape.head_dim;
-  const int inputs = input.size();
-  std::vector<Part> parts = {read_part({name + ".q_proj", style.gated ? 2 * queries : queries, inputs}, style.qkv_bias),
-                             read_part({name + ".k_proj", keys, inputs}, style.qkv_bias)};
-  if (!style.values_of_keys) parts.push_back(read_part({name + ".v_proj", keys, inputs}, style.qkv_bias));
+  const bool is_gated = style.gate != OutputGate::kNone;
+  std::vector<Part> parts = read_qkv(name, shape, style, input.size());
   std::vector<Run> runs = {{kUnit, shape.head_dim}, {kGroup, shape.head_dim}, {kGroup, shape.head_dim}};
 
   AttentionLayer attention{shape, style.score_scale.value_or(1 / std::sqrt(static_cast<float>(shape.head_dim))),
@@ -37,6 +66,8 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   if (style.head_norms) {
     attention.query_norm = read_norm(name + ".q_norm", shape.head_dim);
     attention.key_norm = read_norm(name + ".k_norm", shape.head_dim);
+  } else if (style.weightless_norms) {
+    attention.query_norm = attention.key_norm = {std::vector<float>(shape.head_dim, 1), epsilon_};
   }
   if (style.sinks) attention.sinks = checkpoint_.vector(name + ".sinks", shape.heads, 0);
   if (const int dim = style.index.dim; dim > 0) {
@@ -44,24 +75,20 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
       fail("{}: index heads of {} channels are narrower than RoPE's {}", name, dim, 2 * rope_.rope.frequencies.size());
     }
     const std::string index = name + (checkpoint_.stores(name + ".indexer") ? ".indexer." : ".index_");
-    parts.push_back(read_part({index + "q_proj", shape.kv_heads * dim, hidden}, false));
-    parts.push_back(read_part({index + "k_proj", dim, hidden}, false));
+    parts.insert(parts.end() - (is_gated ? 1 : 0), {read_part({index + "q_proj", shape.kv_heads * dim, hidden}, false),
+                                                    read_part({index + "k_proj", dim, hidden}, false)});
     runs.insert(runs.end(), {{kGroup, dim}, {kOnce, dim}});
     attention.index_query_norm = read_norm(index + "q_norm", dim);
     attention.index_key_norm = read_norm(index + "k_norm", dim);
   }
 
   const Range attended = {0, static_cast<int>(runs.size())};
-  if (style.gated) {
-    const std::vector<Part> halves = parts.front().deinterleave({shape.head_dim, shape.head_dim});
-    parts.front() = halves.front();
-    parts.push_back(halves.back());
-    runs.push_back(runs.front());
-  }
+  if (is_gated) runs.push_back(runs.front());
 
   const int axis = program_.add_axis({ShardAxis::Kind::kHeads, shape.heads, shape.kv_heads});
   const View qkv = program_.add_sharded("qkv", axis, runs);
   program_.add(GemmOp(std::move(parts)), {input}, style.values_of_keys ? program_.runs_of(qkv, {0, 2}) : qkv, name);
+  if (style.joint_norms) add_joint_norms(name, shape, program_.runs_of(qkv, {0, 2}));
   if (style.value_norm) {
     const View values = program_.runs_of(qkv, {2, 3});
     add_norm(name + ".v_norm", {std::vector<float>(shape.head_dim, 1), epsilon_},
@@ -70,9 +97,9 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   if (style.lends_to != nullptr) *style.lends_to = lend_kv(name, qkv, attention);
   const View heads = program_.add(AttentionOp(std::move(attention)), {program_.runs_of(qkv, attended)},
                                   program_.add_sharded("heads", axis, {{kUnit, shape.head_dim}}), name);
-  if (style.gated)
+  if (is_gated)
     program_.add(SigmoidGateOp(), {heads, program_.runs_of(qkv, {attended.end, attended.end + 1})}, heads, name);
-  return project(read_part({name + ".o_proj", hidden, queries}, style.output_bias), heads);
+  return project(read_output({name + ".o_proj", hidden, heads.size()}, style.output_bias), heads);
 }
 
 // Each layer that runs on this one's kernel has a query norm of its own, so that is taken out of the kernel.
@@ -104,7 +131,7 @@ View Decoder::attention_over(const SharedKv& shared, int layer, const AttentionS
   attention.shares_with = shared.module;
   const View heads =
       program_.add(std::move(attention), {qkv}, program_.add_sharded("heads", axis, {{kUnit, size}}), name);
-  return project(read_part({name + ".o_proj", stack_->hidden_size, queries.size()}, style.output_bias), heads);
+  return project(read_output({name + ".o_proj", stack_->hidden_size, queries.size()}, style.output_bias), heads);
 }
 
 }  // namespace nybble

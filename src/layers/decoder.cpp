@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "checkpoint/config.h"
 #include "ops/add/add.h"
+#include "ops/copy/copy.h"
 #include "ops/device_ops.h"
 #include "ops/gather_rows/gather_rows.h"
 #include "ops/rms_norm/rms_norm.h"
@@ -31,6 +34,7 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
       program_(blueprint.program),
       stack_(&blueprint.stack),
       with_mtp_(blueprint.with_mtp),
+      max_model_len_(blueprint.max_model_len),
       style_(style),
       defaults_(Setting::parse(style.rules.defaults, "the family's defaults")),
       config_(text_config(checkpoint_.config()).over(defaults_)),
@@ -47,8 +51,9 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
   heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
                               style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
   rope_ = style.rope_by_layer_type
-              ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true, heads_.head_dim)
-              : read_rope(text_config(checkpoint_.config()), defaults_, heads_.head_dim);
+              ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true,
+                                        {heads_.head_dim, max_model_len_})
+              : read_rope(text_config(checkpoint_.config()), defaults_, {heads_.head_dim, max_model_len_});
   stack_->residual = program_.add_value("residual", ValueType::kFloat32, stack_->hidden_size);
   if (!style.bare) {
     embedding_node_ = program_.nodes.size();
@@ -90,7 +95,8 @@ void Decoder::require_full_attention(const std::vector<std::string>& other_types
 }
 
 Rope Decoder::rope_of(bool slides, int head_dim) {
-  RopeConfig own = read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, slides, head_dim);
+  RopeConfig own =
+      read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, slides, {head_dim, max_model_len_});
   if (stack_ == &program_.main) program_.max_context = std::max(program_.max_context, own.max_context);
   return std::move(own.rope);
 }
@@ -120,14 +126,25 @@ Part Decoder::with_bias(const Module& module, ModuleWeights weights, bool biased
   return part;
 }
 
+Part Decoder::read_output(const Module& module, bool biased) {
+  Part part = read_part(module, biased);
+  if (block_factor_ == 1) return part;
+  std::vector<float> bias = std::exchange(part.values.bias, {});
+  for (float& value : bias) value *= block_factor_;
+  part = part.times(block_factor_);
+  part.values.bias = std::move(bias);
+  return part;
+}
+
 int Decoder::mtp_layers() const {
   return (config()["num_nextn_predict_layers"] | config()["num_mtp_layers"]).value_or(0);
 }
 
 void Decoder::leave_unread_what_is_not_text() {
-  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower",    "mm_projector",
-                                  "multi_modal_projector", "patch_merge_mlp", "talker",         "token2wav",
-                                  "embed_vision",          "embed_audio",     "vision_embedder"};
+  constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower",     "mm_projector",
+                                  "multi_modal_projector", "patch_merge_mlp", "talker",          "token2wav",
+                                  "embed_vision",          "embed_audio",     "vision_embedder", "vision_adapter",
+                                  "vision_projection",     "vision_model"};
   constexpr std::array kParents = {"", "model.", "thinker.", "thinker.model."};
   for (const char* parent : kParents) {
     for (const char* tower : kTowers) {
@@ -153,6 +170,14 @@ View Decoder::normed(const View& input, const std::string& module) {
   const View output = program_.add_value(module, ValueType::kActivation, input.size());
   add_norm(module, read_norm(module, input.size()), input, output);
   return output;
+}
+
+void Decoder::scale_embedding(float factor) {
+  if (factor != 1) program_.add(CopyOp(factor), {residual()}, residual(), "embed_tokens");
+}
+
+void Decoder::norm_embedding() {
+  add_norm("embed_tokens", {std::vector<float>(stack_->hidden_size, 1), epsilon_}, residual(), residual());
 }
 
 View Decoder::start_layer(int layer) {
@@ -187,7 +212,7 @@ std::shared_ptr<const Op> Decoder::make_embedding(const Module& table, bool has_
 }
 
 View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
-                       std::optional<float> logit_cap) {
+                       const HeadStyle& style) {
   const auto of_outputs = [&](const char* name, ValueType type, int columns) {
     return program_.add_value({name, type, columns, 1, true});
   };
@@ -199,29 +224,35 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
   program_.add(GatherRowsOp(), {residual()}, sampled, module);
   add_norm(norm_module, norm, sampled, input);
   project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
-  if (logit_cap) program_.add(SoftCapOp(*logit_cap), {stack_->logits}, stack_->logits, module);
+  if (style.factor != 1) program_.add(CopyOp(style.factor), {stack_->logits}, stack_->logits, module);
+  if (style.cap) program_.add(SoftCapOp(*style.cap), {stack_->logits}, stack_->logits, module);
   program_.add(SampleOp(), {}, stack_->logits, module);
   return sampled;
 }
 
-void Decoder::finish(std::optional<float> logit_cap) {
+void Decoder::finish(const HeadStyle& style) {
   const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
   const Module head{style_.wrapper.empty() || !style_.body.empty()
                         ? "lm_head"
                         : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
                     stack_->vocabulary, stack_->hidden_size};
   const Setting& outer = checkpoint_.config();
+  constexpr const char* kTie = "tie_word_embeddings";
+  // The wrapper's word holds, unless only the language model's explains why no head is stored.
+  const bool lacks_head = checkpoint_.stores(table.name) && !checkpoint_.stores(head.name);
+  const bool says_tied = (outer[kTie] | outer["thinker_config"][kTie] | config()[kTie]).value_or(false) ||
+                         (lacks_head && text_config(outer)[kTie].value_or(false));
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
-  const bool tied =
-      (outer["tie_word_embeddings"] | outer["thinker_config"]["tie_word_embeddings"] | config()["tie_word_embeddings"])
-          .value_or(false) &&
-      !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
+  const bool tied = says_tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
   program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !tied);
   head_ = with_bias(
       head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
       false);
-  add_head(head_, body_ + "norm", read_norm(body_ + "norm", stack_->hidden_size),
-           tied ? stack_->embedding.get() : nullptr, logit_cap);
+  const std::string norm = body_ + "norm";
+  add_head(head_, norm,
+           style.plain_norm ? RmsNorm{checkpoint_.vector(norm + ".weight", stack_->hidden_size, 1), epsilon_}
+                            : read_norm(norm, stack_->hidden_size),
+           tied ? stack_->embedding.get() : nullptr, style);
   leave_unread_what_is_not_text();
 }
 

@@ -20,6 +20,10 @@ struct Blueprint {
   Program& program;
   Stack& stack;           // one of the program's
   bool with_mtp = false;  // the checkpoint's own layer for multi-token prediction becomes the model's drafter
+  std::optional<int> max_model_len;
+
+  // Whether the language model's config stands inside another.
+  bool has_towers() const { return static_cast<bool>(checkpoint.config()["text_config"]); }
 };
 
 struct DecoderStyle {
@@ -27,8 +31,8 @@ struct DecoderStyle {
   float norm_offset = 0;  // added to the weights of every norm
   std::string wrapper;    // the module that holds the language model, where towers stand beside it
   bool bare = false;      // its modules have no parent
-  ConfigRules rules;
-  std::string body;  // how its published names start, where the wrapper is "model" and the head stands outside it
+  ConfigRules rules;      // the Decoder is done with its texts once it is made
+  std::string body;       // how its published names start, where the wrapper is "model" and the head stands outside it
   bool rope_by_layer_type = false;  // the family gives each layer's in its AttentionStyle
 };
 
@@ -39,14 +43,24 @@ struct SharedKv {
   View keys_and_values;  // of the step's rows, before the keys' norm and RoPE
 };
 
+// The gate whose sigmoid multiplies each head's output.
+enum class OutputGate {
+  kNone,
+  kAfterQueries,  // q_proj has each head's query and then its gate
+  kApart,         // gate_proj
+};
+
 struct AttentionStyle {
   bool qkv_bias = false;
   bool output_bias = false;
-  bool head_norms = false;  // q_norm and k_norm
+  bool head_norms = false;        // q_norm and k_norm, over each head
+  bool weightless_norms = false;  // the same with no weights
+  bool joint_norms = false;       // q_norm and k_norm, each over all its heads at once
   bool sinks = false;
   int window = 0;
   BlockIndex index;
-  bool gated = false;  // q_proj has each head's query and then a gate, whose sigmoid multiplies the head's output
+  OutputGate gate = OutputGate::kNone;
+  bool fused_qkv = false;  // stored as qkv_proj
   // In place of the config's, where layers differ.
   int head_dim = 0;
   int kv_heads = 0;
@@ -63,10 +77,18 @@ enum class DeltaNetLayout {
   kByKeyHead,  // in_proj_qkvz and in_proj_ba, each with all rows of one key head and then those of the next
 };
 
+// The names under which a family publishes an MLP. kApart also takes a stored gate_up_proj, or w1 to w3.
+enum class MlpLayout {
+  kApart,           // gate_proj, up_proj and down_proj
+  kFused,           // gate_up_proj and down_proj
+  kInterleaved,     // the same in gpt-oss: gate and up rows alternate, and stacked floats are transposed
+  kInputAndOutput,  // the same as kFused, under Granite's names input_linear and output_linear
+};
+
 struct MlpStyle {
   Gating gating;
   bool biased = false;
-  bool interleaved = false;  // as in gpt-oss: gate and up rows alternate, and stacked floats are transposed
+  MlpLayout layout = MlpLayout::kApart;
 };
 
 struct MoeStyle {
@@ -78,6 +100,14 @@ struct MoeStyle {
   std::string module = "mlp";
   std::string router = "gate";
   bool gates_shared = false;  // as in Qwen: shared_expert is multiplied by the sigmoid of shared_expert_gate
+  std::string shared;         // the shared expert's name in the layer, if it is not the usual one in `module`
+};
+
+// What becomes of the head's output, in this order.
+struct HeadStyle {
+  float factor = 1;
+  std::optional<float> cap;  // a soft one
+  bool plain_norm = false;   // the final norm has no offset, whatever the others have
 };
 
 // Reads the sizes that all decoders share, and appends nodes to a stack.
@@ -101,16 +131,24 @@ class Decoder {
   Gating clamped_swiglu() const;
   // The counts of experts and of choices, with the rest at their defaults.
   RoutingRule read_routing() const;
+  // DeepSeek-V3's experts: a choice within the best groups, and shared experts. Sigmoid scores have a choice bias.
+  MoeStyle deepseek_moe(Scoring scoring) const;
+
+  // Before the first layer. The embeddings are multiplied, or get a norm with no weights.
+  void scale_embedding(float factor);
+  void norm_embedding();
+  // The output of every later block is multiplied, exactly and at no cost.
+  void scale_blocks(float factor) { block_factor_ = factor; }
 
   // Each norms the residual stream, and adds its result to it. A layer starts with one of the first two.
   void add_attention(int layer, const AttentionStyle& style) {
     add_to_residual(attention(layer, style, start_layer(layer)));
   }
   void add_mla(int layer);
-  void add_mlp(int layer, int width, const MlpStyle& style);
+  void add_mlp(int layer, int width, const MlpStyle& style, std::string_view module = "mlp");
   void add_moe(int layer, const MoeStyle& style);
-  // Adds the embedding table, the final norm, the head and the sampler. With a cap, logits are soft-capped at it.
-  void finish(std::optional<float> logit_cap = std::nullopt);
+  // Adds the embedding table, the final norm, the head and the sampler.
+  void finish(const HeadStyle& style = {});
 
   // The parts of blocks. Their inputs are of the activation type, and what they return is fp32.
   Program& program() const { return program_; }
@@ -129,7 +167,8 @@ class Decoder {
   Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
 
   // Gemma's blocks. The first adds the norm of a term to the residual stream, and then multiplies the stream.
-  void add_normed_to_residual(const View& term, const std::string& module, float factor = 1);
+  void add_normed_to_residual(const View& term, const std::string& module, float factor = 1,
+                              std::optional<float> epsilon = std::nullopt);
   // Adds the norm of the routed experts' sum to that of `dense`, in place.
   void add_experts_beside(const View& dense, int layer, const MoeStyle& style);
   // Before the first layer: `width` more inputs for each layer, side by side, from a table with so many rows.
@@ -153,6 +192,11 @@ class Decoder {
   void read_kv_format(const std::string& module, AttentionLayer& attention);
   SharedKv lend_kv(const std::string& module, const View& qkv, AttentionLayer& attention);
   Part with_bias(const Module& module, ModuleWeights weights, bool biased);
+  // The last layer of a block.
+  Part read_output(const Module& module, bool biased);
+  std::vector<Part> read_qkv(const std::string& name, const AttentionProblem& shape, const AttentionStyle& style,
+                             int inputs);
+  void add_joint_norms(const std::string& name, const AttentionProblem& shape, const View& queries_and_keys);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
   std::vector<MlpParts> read_experts(const std::string& name, const MoeStyle& style);
   // A GEMM of its own module, into a new fp32 value.
@@ -164,7 +208,7 @@ class Decoder {
   std::shared_ptr<const Op> make_embedding(const Module& table, bool has_weights);
   // Ends the stack, and returns the sampled rows of its residual stream.
   View add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
-                std::optional<float> logit_cap = std::nullopt);
+                const HeadStyle& style = {});
   View tap_features(const std::vector<int>& layers);
   View join_with_token(const std::string& token_norm, const std::string& state_norm);
   void carry_state(const View& sampled, const std::optional<RmsNorm>& norm);
@@ -177,6 +221,7 @@ class Decoder {
   Program& program_;
   Stack* stack_;
   bool with_mtp_;
+  std::optional<int> max_model_len_;
   DecoderStyle style_;
   Setting defaults_;
   Setting config_;
@@ -188,6 +233,7 @@ class Decoder {
   Part head_;
   View state_;  // of a drafter that reads hidden states, from one of its passes to the next
   float epsilon_;
+  float block_factor_ = 1;
   AttentionProblem heads_;
   RopeConfig rope_;
 };

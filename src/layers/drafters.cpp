@@ -66,8 +66,11 @@ View Decoder::join_with_token(const std::string& token_norm, const std::string& 
 // Before the head, whose logits must be the last thing that the pass writes.
 void Decoder::carry_state(const View& sampled, const std::optional<RmsNorm>& norm) {
   const auto gather = static_cast<std::ptrdiff_t>(stack_->layer_starts.back());
-  if (norm) add_norm("state", *norm, sampled, state_);
-  if (!norm) program_.add(CopyOp(), {sampled}, state_, "state");
+  if (norm) {
+    add_norm("state", *norm, sampled, state_);
+  } else {
+    program_.add(CopyOp(), {sampled}, state_, "state");
+  }
   std::rotate(program_.nodes.begin() + gather + 1, program_.nodes.end() - 1, program_.nodes.end());
 }
 

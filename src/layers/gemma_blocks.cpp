@@ -1,9 +1,11 @@
-// The parts of Gemma's layers that no other family has: a norm after each block, experts beside the dense MLP, and
+// The parts of Gemma's layers that few other families have: a norm after each block, experts beside the dense MLP, and
 // per-layer inputs.
+
+#include "layers/gemma_blocks.h"
 
 #include <cmath>
 
-#include "layers/decoder.h"
+#include "checkpoint/config.h"
 #include "layers/moe.h"
 #include "ops/clear/clear.h"
 #include "ops/copy/copy.h"
@@ -12,8 +14,36 @@
 
 namespace nybble {
 
-void Decoder::add_normed_to_residual(const View& term, const std::string& module, float factor) {
-  program_.add(RmsNormOp(read_norm(module, term.size()), true, factor), {term}, residual(), module);
+Gating read_gelu(const Setting& config) {
+  const Setting activation = config["hidden_activation"];
+  if (activation) is_one_of(activation, {"gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast"}, {});
+  return Gating::gelu();
+}
+
+std::optional<float> read_logit_cap(const Setting& config) {
+  const Setting cap = config["final_logit_softcapping"];
+  return cap.value_or(0.0) == 0 ? std::nullopt : std::optional(read_positive(cap));
+}
+
+AttentionStyle gemma_attention(Decoder& decoder, bool slides, int head_dim) {
+  const bool bias = decoder.config()["attention_bias"].value_or(false);
+  return {.qkv_bias = bias,
+          .output_bias = bias,
+          .head_norms = true,
+          .window = slides ? decoder.window() : 0,
+          .head_dim = head_dim,
+          .rope = decoder.rope_of(slides, head_dim)};
+}
+
+View gemma_mlp(Decoder& decoder, int layer, int width, const Gating& gating) {
+  const View input = decoder.normed(decoder.residual(), decoder.name_in(layer, "pre_feedforward_layernorm"));
+  return decoder.mlp(decoder.name_in(layer, "mlp"), width, {gating}, input);
+}
+
+void Decoder::add_normed_to_residual(const View& term, const std::string& module, float factor,
+                                     std::optional<float> epsilon) {
+  program_.add(RmsNormOp({read_norm(module, term.size()).weight, epsilon.value_or(epsilon_)}, true, factor), {term},
+               residual(), module);
 }
 
 void Decoder::add_experts_beside(const View& dense, int layer, const MoeStyle& style) {

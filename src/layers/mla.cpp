@@ -167,7 +167,8 @@ void Decoder::add_mla(int layer) {
   program_.add(by_head(expansion, shape, fold_keys, "keys", 0), {plain_queries}, absorbed, name);
   program_.add(AttentionOp(std::move(attention)), {absorbed}, heads_of(attended), name);
   program_.add(by_head(expansion, shape, fold_values, "values", shape.rotary), {attended}, values, name);
-  add_to_residual(project(read_part({name + ".o_proj", hidden, shape.heads * shape.value}, biased), heads_of(values)));
+  add_to_residual(
+      project(read_output({name + ".o_proj", hidden, shape.heads * shape.value}, biased), heads_of(values)));
 }
 
 }  // namespace nybble

@@ -46,19 +46,22 @@ Gating Decoder::clamped_swiglu() const {
 MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& style) {
   const int hidden = stack_->hidden_size;
   const bool numbered = checkpoint_.stores(name + ".w2");
-  const auto read = [&](const char* module, int outputs, int inputs) {
-    return read_part({name + module, outputs, inputs}, style.biased);
+  const bool interleaved = style.layout == MlpLayout::kInterleaved;
+  const bool of_granite = style.layout == MlpLayout::kInputAndOutput;
+  const auto read = [&](const char* module, int outputs) {
+    return read_part({name + module, outputs, hidden}, style.biased);
   };
   MlpParts parts;
-  if (style.interleaved || checkpoint_.stores(name + ".gate_up_proj")) {
-    const Part both = read(".gate_up_proj", 2 * width, hidden);
-    parts.gate = both.select(rows_from(0, width, style.interleaved ? 2 : 1));
-    parts.up = both.select(style.interleaved ? rows_from(1, width, 2) : rows_from(width, width, 1));
+  if (style.layout != MlpLayout::kApart || checkpoint_.stores(name + ".gate_up_proj")) {
+    const Part both = read(of_granite ? ".input_linear" : ".gate_up_proj", 2 * width);
+    parts.gate = both.select(rows_from(0, width, interleaved ? 2 : 1));
+    parts.up = both.select(interleaved ? rows_from(1, width, 2) : rows_from(width, width, 1));
   } else {
-    parts.gate = read(numbered ? ".w1" : ".gate_proj", width, hidden);
-    parts.up = read(numbered ? ".w3" : ".up_proj", width, hidden);
+    parts.gate = read(numbered ? ".w1" : ".gate_proj", width);
+    parts.up = read(numbered ? ".w3" : ".up_proj", width);
   }
-  parts.down = read(numbered ? ".w2" : ".down_proj", hidden, width);
+  const char* down = of_granite ? ".output_linear" : ".down_proj";
+  parts.down = read_output({name + (numbered ? ".w2" : down), hidden, width}, style.biased);
   return parts;
 }
 
@@ -66,10 +69,10 @@ View Decoder::mlp(const std::string& name, int width, const MlpStyle& style, con
   return nybble::add_mlp(program_, name, read_mlp(name, width, style), style.gating, input);
 }
 
-void Decoder::add_mlp(int layer, int width, const MlpStyle& style) {
+void Decoder::add_mlp(int layer, int width, const MlpStyle& style, std::string_view module) {
   const View input = normed(residual(), name_in(layer, "post_attention_layernorm"));
   // One release of transformers saves MiniMax-M3's dense layers under the name of its others.
-  const std::string name = checkpoint_.first_stored({name_in(layer, "mlp"), name_in(layer, "block_sparse_moe")});
+  const std::string name = checkpoint_.first_stored({name_in(layer, module), name_in(layer, "block_sparse_moe")});
   add_to_residual(mlp(name, width, style, input));
 }
 

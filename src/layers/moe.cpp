@@ -59,17 +59,48 @@ RoutingRule Decoder::read_routing() const {
                     std::min(experts, kMaxChoices))};
 }
 
+MoeStyle Decoder::deepseek_moe(Scoring scoring) const {
+  const bool is_sigmoid = scoring == Scoring::kSigmoid;
+  require_keyword(config()["scoring_func"], is_sigmoid ? "sigmoid" : "softmax");
+  require_keyword(config()["topk_method"], is_sigmoid ? "noaux_tc" : "greedy");
+  RoutingRule rule = read_routing();
+  rule.scoring = scoring;
+  rule.renormalizes = is_not_turned_off(config(), "norm_topk_prob");
+  rule.factor = read_positive(config()["routed_scaling_factor"], 1);
+  rule.groups = read_size(config()["n_group"], 1, kMaxChoices);
+  rule.kept_groups = read_size(config()["topk_group"], std::min(4, rule.groups), rule.groups);
+  if (rule.kept_groups != rule.groups) {
+    if (rule.experts % rule.groups != 0 || rule.experts == rule.groups)
+      config()["n_group"].reject(fmt::format("must divide the {} experts into groups of two or more", rule.experts));
+    if (rule.experts / rule.groups * rule.kept_groups < rule.top_k)
+      config()["topk_group"].reject("leaves fewer experts than a token chooses");
+  }
+  const int width = read_size(config()["moe_intermediate_size"]);
+  const Setting shared = config()["n_shared_experts"];
+  return {rule, width, shared.value_or(1) == 0 ? 0 : read_size(shared, 1, 64) * width, {silu()}, is_sigmoid};
+}
+
 std::vector<MlpParts> Decoder::read_experts(const std::string& name, const MoeStyle& style) {
   const int hidden = stack_->hidden_size;
   const int count = style.routing.experts;
-  for (const Module& stacked :
-       {Module{"gate_up_proj", 2 * style.width, hidden}, Module{"down_proj", hidden, style.width}}) {
-    checkpoint_.unstack({name, count, stacked, style.mlp.biased, style.mlp.interleaved});
+  StackedExperts stack{.parent = name,
+                       .count = count,
+                       .layers = {{{"gate_up_proj", 2 * style.width, hidden}}, {{"down_proj", hidden, style.width}}},
+                       .biased = style.mlp.biased,
+                       .transposed = style.mlp.layout == MlpLayout::kInterleaved};
+  MlpStyle each = style.mlp;
+  // Granite gives its own names to the stacks alone, which stand beside the router.
+  if (each.layout == MlpLayout::kInputAndOutput) {
+    const std::string parent = name.substr(0, name.rfind('.'));
+    stack.layers[0].other_name = parent + ".input_linear";
+    stack.layers[1].other_name = parent + ".output_linear";
+    each.layout = MlpLayout::kApart;
   }
+  checkpoint_.unstack(stack);
   std::vector<MlpParts> experts;
   experts.reserve(count);
   for (int expert = 0; expert < count; ++expert)
-    experts.push_back(read_mlp(fmt::format("{}.{}", name, expert), style.width, style.mlp));
+    experts.push_back(read_mlp(fmt::format("{}.{}", name, expert), style.width, each));
   return experts;
 }
 
@@ -77,7 +108,7 @@ void Decoder::add_moe(int layer, const MoeStyle& style) {
   const int hidden = stack_->hidden_size;
   const int experts = style.routing.experts;
   const std::string name = checkpoint_.first_stored({name_in(layer, style.module), name_in(layer, "mlp")});
-  const Module router{fmt::format("{}.{}", name, style.router), experts, hidden};
+  const Module router{checkpoint_.first_stored({name + "." + style.router, name + ".router"}), experts, hidden};
   const View input = normed(residual(), name_in(layer, "post_attention_layernorm"));
   MoeParts parts{.router = with_bias(router, checkpoint_.router(router), style.mlp.biased),
                  .routing = {style.routing},
@@ -89,7 +120,8 @@ void Decoder::add_moe(int layer, const MoeStyle& style) {
   }
   parts.experts = read_experts(name + ".experts", style);
   if (style.shared_width > 0) {
-    const std::string shared = name + (style.gates_shared ? ".shared_expert" : ".shared_experts");
+    const std::string usual = name + (style.gates_shared ? ".shared_expert" : ".shared_experts");
+    const std::string shared = style.shared.empty() ? usual : name_in(layer, style.shared);
     parts.shared = read_mlp(shared, style.shared_width, style.mlp);
     const Module gate{shared + "_gate", 1, hidden};
     if (style.gates_shared) parts.shared_gate = with_bias(gate, checkpoint_.router(gate), false);

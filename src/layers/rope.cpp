@@ -56,6 +56,19 @@ void apply_yarn(const Setting& scaling, double theta, double original_context, d
       scaling["attention_factor"].value_or(own != 0 && all != 0 ? magnitude(own) / magnitude(all) : magnitude(1));
 }
 
+// transformers changes to the long factors once a sequence passes the original context, which leaves its cached keys
+// wrong and makes the answer depend on the chunks. As in vLLM, the longest sequence that is allowed decides instead.
+void apply_longrope(const Setting& scaling, double original_context, int context, double factor, Rope& rope) {
+  for (const char* key : {"short_mscale", "long_mscale"}) require_among(scaling[key], Setting::parse("[]", ""));
+  const Setting list = scaling[context > original_context ? "long_factor" : "short_factor"];
+  const std::vector<Setting> factors = list.items();
+  if (factors.size() != rope.frequencies.size())
+    list.reject(fmt::format("must list {} factors, one for each pair of rotated channels", rope.frequencies.size()));
+  for (size_t i = 0; i < factors.size(); ++i) rope.frequencies[i] /= read_positive(factors[i]);
+  const double usual = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(std::max(original_context, 2.0)));
+  rope.factor = scaling["attention_factor"].value_or(usual);
+}
+
 void check_rope_keys(const Setting& scaling) {
   for (const auto& [key, value] : scaling.entries()) {
     if (value.is_object() && (value["rope_theta"] || value["rope_type"] || key.ends_with("_attention")))
@@ -69,11 +82,11 @@ void check_rope_keys(const Setting& scaling) {
 
 // `parameter` finds one that may also stand outside `scaling`.
 RopeConfig make_rope(const Setting& scaling, FunctionRef<Setting(const char*)> parameter, const Setting& config,
-                     const Setting& defaults, int head_dim) {
+                     const Setting& defaults, const RopeUse& use) {
   const float theta = read_positive(parameter("rope_theta"), 10000);
   const float share = read_positive(parameter("partial_rotary_factor"), 1);
   if (share > 1) parameter("partial_rotary_factor").reject("must be at most 1");
-  const int channels = static_cast<int>(head_dim * share);
+  const int channels = static_cast<int>(use.head_dim * share);
   if (share < 1 && (channels == 0 || channels % 2 != 0))
     parameter("partial_rotary_factor").reject(fmt::format("leaves {} channels, but they rotate in pairs", channels));
 
@@ -92,12 +105,16 @@ RopeConfig make_rope(const Setting& scaling, FunctionRef<Setting(const char*)> p
     for (float& frequency : result.rope.frequencies) frequency /= read_positive(scaling["factor"]);
   } else if (kind == "llama3") {
     apply_llama3(scaling, original, result.rope.frequencies);
+  } else if (kind == "longrope" || kind == "su" || (kind == "yarn" && scaling["long_factor"])) {
+    // The last two are its names in the first releases of Phi-3.
+    apply_longrope(scaling, original, use.max_model_len.value_or(result.max_context),
+                   read_positive(scaling["factor"], result.max_context / original), result.rope);
   } else if (kind == "yarn") {
     const double factor = read_positive(scaling["factor"], result.max_context / original);
     apply_yarn(scaling, theta, original, factor, result.rope);
     result.max_context = static_cast<int>(std::clamp<double>(original * factor, result.max_context, kLongestContext));
   } else if (kind != "default" && kind != "mrope") {
-    type.reject(fmt::format("is '{}'; default, linear, llama3 and yarn are supported", kind));
+    type.reject(fmt::format("is '{}'; default, linear, llama3, yarn and longrope are supported", kind));
   }
   if (kind != "default" && kind != "mrope") {
     const double magnitude = yarn_magnitude(read_positive(scaling["factor"], result.max_context / original),
@@ -109,14 +126,14 @@ RopeConfig make_rope(const Setting& scaling, FunctionRef<Setting(const char*)> p
 
 // Pairs are those of the whole head, and so are their frequencies, but only a share of the pairs turns.
 RopeConfig make_proportional_rope(const Setting& scaling, FunctionRef<Setting(const char*)> parameter,
-                                  const Setting& config, const Setting& defaults, int head_dim) {
+                                  const Setting& config, const Setting& defaults, const RopeUse& use) {
   const Setting share = parameter("partial_rotary_factor");
   if (read_positive(share, 1) > 1) share.reject("must be at most 1");
   const auto theta_alone = [&](std::string_view key) {
     return key == "rope_theta" ? parameter("rope_theta") : Setting();
   };
-  RopeConfig result = make_rope({}, theta_alone, config, defaults, head_dim);
-  const auto turning = static_cast<size_t>(share.value_or(1.0) * head_dim / 2);
+  RopeConfig result = make_rope({}, theta_alone, config, defaults, use);
+  const auto turning = static_cast<size_t>(share.value_or(1.0) * use.head_dim / 2);
   const float factor = read_positive(scaling["factor"], 1);
   for (size_t i = 0; i < result.rope.frequencies.size(); ++i)
     result.rope.frequencies[i] = i < turning ? result.rope.frequencies[i] / factor : 0;
@@ -125,7 +142,7 @@ RopeConfig make_proportional_rope(const Setting& scaling, FunctionRef<Setting(co
 
 }  // namespace
 
-RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim) {
+RopeConfig read_rope(const Setting& config, const Setting& defaults, const RopeUse& use) {
   const Setting scaling = config["rope_scaling"].entries().empty()
                               ? config["rope_parameters"] | defaults["rope_parameters"]
                               : config["rope_scaling"];
@@ -133,10 +150,10 @@ RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_di
   const auto parameter = [&](const char* key) {
     return scaling[key] | config[key] | config["rope_parameters"][key] | defaults[key];
   };
-  return make_rope(scaling, parameter, config, defaults, head_dim);
+  return make_rope(scaling, parameter, config, defaults, use);
 }
 
-RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, int head_dim) {
+RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, const RopeUse& use) {
   const char* type = slides ? "sliding_attention" : "full_attention";
   const Setting older = config["rope_scaling"];
   const bool is_renamed = older["full_attention"] || older["sliding_attention"];
@@ -162,10 +179,10 @@ RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& default
                                                  : scaling[key] | config[key];
   };
   if ((scaling["rope_type"] | scaling["type"]).keyword() == "proportional")
-    return make_proportional_rope(scaling, parameter, config, defaults, head_dim);
+    return make_proportional_rope(scaling, parameter, config, defaults, use);
   if (parameter("partial_rotary_factor").value_or(1.0) != 1)
     parameter("partial_rotary_factor").reject("must be 1 in this family, unless rope_type is proportional");
-  return make_rope(scaling, parameter, config, defaults, head_dim);
+  return make_rope(scaling, parameter, config, defaults, use);
 }
 
 }  // namespace nybble

@@ -1,5 +1,9 @@
 #pragma once
 
+// Reads the rotary position embedding (RoPE) that a config describes, for the Decoder.
+
+#include <optional>
+
 #include "base/json.h"
 #include "ops/attention.h"
 
@@ -11,10 +15,15 @@ struct RopeConfig {
   int max_context = 0;     // YaRN may stretch it past max_position_embeddings
 };
 
-// Plain, linear, llama3 or YaRN, as transformers 4 or 5 spells it. `defaults` are the family's.
-RopeConfig read_rope(const Setting& config, const Setting& defaults, int head_dim);
+struct RopeUse {
+  int head_dim = 0;
+  std::optional<int> max_model_len;  // which chooses LongRoPE's factors
+};
+
+// Plain, linear, llama3, YaRN or LongRoPE, as transformers 4 or 5 spells it. `defaults` are the family's.
+RopeConfig read_rope(const Setting& config, const Setting& defaults, const RopeUse& use);
 // Gemma's, whose rope_parameters have an object for each layer type, and may be proportional. In its older spelling,
 // rope_theta and rope_scaling are those of full attention, and rope_local_base_freq is the theta of sliding attention.
-RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, int head_dim);
+RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, const RopeUse& use);
 
 }  // namespace nybble

@@ -1,5 +1,3 @@
-#include <fmt/core.h>
-
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
@@ -8,37 +6,16 @@ namespace nybble {
 namespace {
 
 constexpr ConfigRules kDeepseekRules = {
-    .defaults = R"({"max_position_embeddings": 4096})",
+    .defaults = R"({"max_position_embeddings": 4096, "routed_scaling_factor": 2.5, "n_group": 8})",
     .reads =
         "attention_bias, qk_rope_head_dim, rope_interleave, scoring_func, topk_method, routed_scaling_factor, "
         "norm_topk_prob, n_group, n_shared_experts",
     .fixed = R"({"rope_interleaved": [true]})"};
 
-RoutingRule grouped_routing(const Decoder& decoder) {
-  const Setting& config = decoder.config();
-  require_keyword(config["scoring_func"], "sigmoid");
-  require_keyword(config["topk_method"], "noaux_tc");
-  RoutingRule rule = decoder.read_routing();
-  rule.scoring = Scoring::kSigmoid;
-  rule.renormalizes = is_not_turned_off(config, "norm_topk_prob");
-  rule.factor = read_positive(config["routed_scaling_factor"], 2.5F);
-  rule.groups = read_size(config["n_group"], 8, kMaxChoices);
-  rule.kept_groups = read_size(config["topk_group"], std::min(4, rule.groups), rule.groups);
-  if (rule.kept_groups == rule.groups) return rule;
-  if (rule.experts % rule.groups != 0 || rule.experts == rule.groups) {
-    config["n_group"].reject(fmt::format("must divide the {} experts into groups of two or more", rule.experts));
-  }
-  if (rule.experts / rule.groups * rule.kept_groups < rule.top_k)
-    config["topk_group"].reject("leaves fewer experts than a token chooses");
-  return rule;
-}
-
 void describe(Decoder decoder) {
   const Setting& config = decoder.config();
   decoder.require_full_attention();
-  const int width = read_size(config["moe_intermediate_size"]);
-  const int shared = config["n_shared_experts"].value_or(1) == 0 ? 0 : read_size(config["n_shared_experts"], 1, 64);
-  const MoeStyle moe{grouped_routing(decoder), width, shared * width, {decoder.silu()}, true};
+  const MoeStyle moe = decoder.deepseek_moe(Scoring::kSigmoid);
   const auto add_layer = [&](int layer) {
     decoder.add_mla(layer);
     if (layer < config["first_k_dense_replace"].value_or(3) || layer % read_size(config["moe_layer_freq"], 1) != 0) {

@@ -35,6 +35,19 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Gemma3ForConditionalGeneration", "gemma3", describe_gemma3},
     {"Gemma4ForConditionalGeneration", "gemma4", describe_gemma4},
     {"Gemma4UnifiedForConditionalGeneration", "gemma4_unified", describe_gemma4_unified},
+    {"Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", describe_qwen2_5_vl},
+    {"Qwen3VLForConditionalGeneration", "qwen3_vl", describe_qwen3_vl},
+    {"Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", describe_qwen3_vl_moe},
+    {"MistralForCausalLM", "mistral", describe_mistral},
+    {"Mistral3ForConditionalGeneration", "mistral3", describe_mistral3},
+    {"MiniMaxM2ForCausalLM", "minimax_m2", describe_minimax_m2},
+    {"Glm4MoeForCausalLM", "glm4_moe", describe_glm4_moe},
+    {"Glm4MoeLiteForCausalLM", "glm4_moe_lite", describe_glm4_moe_lite},
+    {"GraniteForCausalLM", "granite", describe_granite},
+    {"GraniteMoeForCausalLM", "granitemoe", describe_granite_moe},
+    {"GraniteMoeHybridForCausalLM", "granitemoehybrid", describe_granite_hybrid},
+    {"Phi3ForCausalLM", "phi3", describe_phi3},
+    {"MuseGlimmerForConditionalGeneration", "muse_glimmer", describe_muse_glimmer},
 });
 
 // The same families, as other classes and releases call them.
@@ -50,6 +63,7 @@ constexpr auto kOtherNames = std::to_array<Family>({
     {"Gemma3ForCausalLM", "gemma3_text", describe_gemma3},
     {"Gemma4ForCausalLM", "gemma4_text", describe_gemma4},
     {"Gemma4UnifiedForCausalLM", "gemma4_unified_text", describe_gemma4_unified},
+    {"MinistralForCausalLM", "ministral", describe_mistral},
 });
 
 // The architecture decides where there is one: a classifier shares its model type with the language model.
@@ -70,10 +84,10 @@ const Family& family_of(const Setting& config) {
 
 }  // namespace
 
-Program describe_model(Checkpoint& checkpoint, bool with_mtp) {
+Program describe_model(Checkpoint& checkpoint, bool with_mtp, std::optional<int> max_model_len) {
   const Family& family = family_of(checkpoint.config());
   Program program;
-  family.describe({checkpoint, program, program.main, with_mtp});
+  family.describe({checkpoint, program, program.main, with_mtp, max_model_len});
   program.architecture = family.architecture;
   if (with_mtp && !program.drafter)
     fail("the method mtp needs a model with a layer for multi-token prediction, such as DeepSeek-V3 or Qwen3.5");
@@ -81,7 +95,7 @@ Program describe_model(Checkpoint& checkpoint, bool with_mtp) {
   return program;
 }
 
-void add_drafter(Program& program, Checkpoint& checkpoint) {
+void add_drafter(Program& program, Checkpoint& checkpoint, std::optional<int> max_model_len) {
   // Models of one tokenizer may pad their tables differently.
   constexpr int kMaxPadding = 1024;
   const int vocabulary = read_size(text_config(checkpoint.config())["vocab_size"]);
@@ -89,8 +103,8 @@ void add_drafter(Program& program, Checkpoint& checkpoint) {
     fail("its vocabulary of {} tokens is not the model's of {}", vocabulary, program.main.vocabulary);
   program.passes = kDraftPasses;
   program.drafter.emplace().module_prefix = "draft.";
-  (is_eagle3(checkpoint.config()) ? describe_eagle3
-                                  : family_of(checkpoint.config()).describe)({checkpoint, program, *program.drafter});
+  (is_eagle3(checkpoint.config()) ? describe_eagle3 : family_of(checkpoint.config()).describe)(
+      {checkpoint, program, *program.drafter, false, max_model_len});
   checkpoint.finish();
   for (const Node& node : program.nodes) {
     const auto* op = node.as<PortableOp>();

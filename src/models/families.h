@@ -8,9 +8,9 @@
 namespace nybble {
 
 // The model that a checkpoint's config names, with every tensor accounted for and no matrix read yet.
-Program describe_model(Checkpoint& checkpoint, bool with_mtp = false);
+Program describe_model(Checkpoint& checkpoint, bool with_mtp = false, std::optional<int> max_model_len = std::nullopt);
 // Gives it a drafter, which is an EAGLE-3 one or a model of any family. The names of its layers start with "draft.".
-void add_drafter(Program& program, Checkpoint& checkpoint);
+void add_drafter(Program& program, Checkpoint& checkpoint, std::optional<int> max_model_len = std::nullopt);
 
 bool is_eagle3(const Setting& config);
 
@@ -30,5 +30,18 @@ void describe_gpt_oss(const Blueprint& blueprint);
 void describe_deepseek_v3(const Blueprint& blueprint);
 void describe_kimi_k25(const Blueprint& blueprint);
 void describe_minimax_m3(const Blueprint& blueprint);
+void describe_qwen2_5_vl(const Blueprint& blueprint);
+void describe_qwen3_vl(const Blueprint& blueprint);
+void describe_qwen3_vl_moe(const Blueprint& blueprint);
+void describe_mistral(const Blueprint& blueprint);
+void describe_mistral3(const Blueprint& blueprint);
+void describe_minimax_m2(const Blueprint& blueprint);
+void describe_glm4_moe(const Blueprint& blueprint);
+void describe_glm4_moe_lite(const Blueprint& blueprint);
+void describe_granite(const Blueprint& blueprint);
+void describe_granite_moe(const Blueprint& blueprint);
+void describe_granite_hybrid(const Blueprint& blueprint);
+void describe_phi3(const Blueprint& blueprint);
+void describe_muse_glimmer(const Blueprint& blueprint);
 
 }  // namespace nybble

@@ -20,7 +20,7 @@ void describe_gpt_oss(const Blueprint& blueprint) {
   const bool bias = config["attention_bias"].value_or(true);
   const MoeStyle moe{.routing = decoder.read_routing(),
                      .width = read_size(config["intermediate_size"]),
-                     .mlp = {.gating = decoder.clamped_swiglu(), .biased = true, .interleaved = true},
+                     .mlp = {.gating = decoder.clamped_swiglu(), .biased = true, .layout = MlpLayout::kInterleaved},
                      .router = "router"};
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     const bool slides = decoder.slides(layer).value_or(layer % 2 == 0);

@@ -1,3 +1,6 @@
+// Qwen2 and Qwen3, dense and MoE, and the text path of those with towers. For text, the three positions of M-RoPE are
+// all the token's index, which is plain RoPE.
+
 #include <algorithm>
 
 #include "checkpoint/config.h"
@@ -10,9 +13,13 @@ namespace {
 constexpr const char* kDefaults = R"({"max_position_embeddings": 32768, "sliding_window": 4096})";
 constexpr const char* kOmniDefaults =
     R"({"max_position_embeddings": 32768, "sliding_window": 32768, "rope_theta": 1000000})";
+constexpr const char* kQwen2VlDefaults = R"({"max_position_embeddings": 32768, "sliding_window": 4096,
+  "max_window_layers": 80, "rope_theta": 1000000, "rms_norm_eps": 1e-5})";
+constexpr const char* kQwen3VlDefaults = R"({"max_position_embeddings": 128000, "rope_theta": 500000})";
 // Whatever attention_bias says, Qwen2 has biases on q, k and v alone.
 constexpr const char* kQwen2Fixed = R"({"attention_bias": [true, false], "qkv_bias": [true]})";
 constexpr const char* kQwen3Fixed = R"({"qk_norm": [true], "use_qk_norm": [true]})";
+constexpr const char* kQwen3VlFixed = R"({"qk_norm": [true], "use_qk_norm": [true], "use_sliding_window": [false]})";
 
 // Published configs name a window that they do not use.
 bool has_window(const Setting& config) {
@@ -38,30 +45,12 @@ AttentionStyle qwen3_attention(const Setting& config) {
   return {.qkv_bias = bias, .output_bias = bias, .head_norms = true};
 }
 
-}  // namespace
-
-void describe_qwen2(const Blueprint& blueprint) {
-  describe_dense(Decoder(blueprint, {.rules = {.defaults = kDefaults, .fixed = kQwen2Fixed}}), {.qkv_bias = true});
-}
-
-// For text, its three kinds of position are all the token's index, which is plain RoPE.
-void describe_qwen2_5_omni(const Blueprint& blueprint) {
-  describe_dense(Decoder(blueprint, {.wrapper = "thinker", .rules = {.defaults = kOmniDefaults, .fixed = kQwen2Fixed}}),
-                 {.qkv_bias = true});
-}
-
-void describe_qwen3(const Blueprint& blueprint) {
-  describe_dense(Decoder(blueprint, {.head_dim = 128, .rules = {kDefaults, "attention_bias", kQwen3Fixed}}),
-                 qwen3_attention(blueprint.checkpoint.config()));
-}
-
-void describe_qwen3_moe(const Blueprint& blueprint) {
-  Decoder decoder(blueprint, {.rules = {kDefaults, "attention_bias, norm_topk_prob", kQwen3Fixed}});
+void describe_moe(Decoder decoder, bool usually_renormalizes) {
   const Setting& config = decoder.config();
   AttentionStyle attention = qwen3_attention(config);
   MoeStyle moe{
       .routing = decoder.read_routing(), .width = read_size(config["moe_intermediate_size"]), .mlp = {decoder.silu()}};
-  moe.routing.renormalizes = config["norm_topk_prob"].value_or(false);
+  moe.routing.renormalizes = config["norm_topk_prob"].value_or(usually_renormalizes);
   const std::vector<Setting> dense_layers = config["mlp_only_layers"].items();
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     if (decoder.slides(layer).value_or(has_window(config)) != has_window(config))
@@ -77,5 +66,43 @@ void describe_qwen3_moe(const Blueprint& blueprint) {
   }
   decoder.finish();
 }
+
+DecoderStyle qwen3_vl_style(int head_dim) {
+  return {.head_dim = head_dim,
+          .wrapper = "model",
+          .rules = {kQwen3VlDefaults, "attention_bias", kQwen3VlFixed},
+          .body = "model.language_model."};
+}
+
+}  // namespace
+
+void describe_qwen2(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.rules = {.defaults = kDefaults, .fixed = kQwen2Fixed}}), {.qkv_bias = true});
+}
+
+void describe_qwen2_5_omni(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.wrapper = "thinker", .rules = {.defaults = kOmniDefaults, .fixed = kQwen2Fixed}}),
+                 {.qkv_bias = true});
+}
+
+void describe_qwen3(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, {.head_dim = 128, .rules = {kDefaults, "attention_bias", kQwen3Fixed}}),
+                 qwen3_attention(blueprint.checkpoint.config()));
+}
+
+void describe_qwen3_moe(const Blueprint& blueprint) {
+  describe_moe(Decoder(blueprint, {.rules = {kDefaults, "attention_bias, norm_topk_prob", kQwen3Fixed}}), false);
+}
+
+void describe_qwen2_5_vl(const Blueprint& blueprint) {
+  const ConfigRules rules = {.defaults = kQwen2VlDefaults, .fixed = kQwen2Fixed};
+  describe_dense(Decoder(blueprint, {.wrapper = "model", .rules = rules, .body = "model."}), {.qkv_bias = true});
+}
+
+void describe_qwen3_vl(const Blueprint& blueprint) {
+  describe_dense(Decoder(blueprint, qwen3_vl_style(128)), qwen3_attention(text_config(blueprint.checkpoint.config())));
+}
+
+void describe_qwen3_vl_moe(const Blueprint& blueprint) { describe_moe(Decoder(blueprint, qwen3_vl_style(0)), true); }
 
 }  // namespace nybble

@@ -45,7 +45,8 @@ void describe_hybrid(Decoder& decoder, DeltaNetLayout layout, FunctionRef<void(i
     if (is_recurrent) {
       decoder.add_to_residual(decoder.delta_net(layer, layout, decoder.start_layer(layer)));
     } else {
-      decoder.add_attention(layer, {.qkv_bias = bias, .output_bias = bias, .head_norms = true, .gated = true});
+      decoder.add_attention(
+          layer, {.qkv_bias = bias, .output_bias = bias, .head_norms = true, .gate = OutputGate::kAfterQueries});
     }
     add_feed_forward(layer);
   };

@@ -13,14 +13,14 @@ import pytest
 import tiny_models
 import transformers as tf
 from program import EXACT, LONG_IDS, ROOT, distances
-from tiny_models import COMMON, FAMILIES, HEADS, YARN
+from tiny_models import DENSE, FAMILIES, YARN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 IDS = LONG_IDS[:40]
-DENSE = COMMON | HEADS | {"intermediate_size": 96}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 LAYERED_WINDOW = WINDOW | {"max_window_layers": 1}
 OMNI = FAMILIES["omni"]
+QWEN2_VL = tiny_models.RELATIVES["qwen2.5-vl"]
 MODELS = {
     "llama": ("LlamaForCausalLM", DENSE),
     "qwen2": ("Qwen2ForCausalLM", DENSE | LAYERED_WINDOW),
@@ -30,6 +30,9 @@ MODELS = {
     "deepseek": ("DeepseekV3ForCausalLM", tiny_models.LATENT | {"n_routed_experts": 16}),
     **{family: FAMILIES[family] for family in ["gpt-oss", "kimi", "minimax"]},
     **{family: FAMILIES[family] for family in ["qwen3-next", "qwen3.5", "qwen3.5-moe"]},
+    **{family: FAMILIES[family] for family in ["minimax-m2", "granite-4-moe", "muse-glimmer"]},
+    **{family: model for family, model in tiny_models.RELATIVES.items() if family != "granite-4"},
+    "qwen2.5-vl": (QWEN2_VL[0], QWEN2_VL[1] | {"text_config": QWEN2_VL[1]["text_config"] | LAYERED_WINDOW}),
 }
 
 # These decide the shapes of tensors, and the small models have other values than the classes' defaults.
@@ -66,8 +69,29 @@ APPLIED = {
     "index_block_size": 4,
     "index_topk_blocks": 2,
     "index_local_blocks": 2,
+    "use_qk_norm": lambda old: not old,
+    "embedding_multiplier": 9.0,
+    "attention_multiplier": 0.5,
+    "residual_multiplier": 0.01,
+    "logits_scaling": 0.5,
+    "position_embedding_type": "nope",
+    "original_max_position_embeddings": 16,
+    "final_logit_softcapping": 1.0,
+    "qk_scale_factor": 1.5,
+    "output_multiplier": 0.3,
+    "post_norm_eps": 0.1,
+    "layer_rope_theta": lambda old: old[::-1],
 }
-REFUSED = {"hidden_act": "gelu", "is_encoder_decoder": True, "architectures": ["LlamaForSequenceClassification"]}
+# Where a family's verdict is another. None means harmless.
+APPLIED_IN = {"phi": {"max_position_embeddings": 512}, "granite-4-moe": {"layer_types": None}}
+OF_MAMBA = """layers_block_type mamba_n_heads mamba_n_groups mamba_d_state mamba_d_head mamba_d_conv mamba_expand
+    mamba_chunk_size mamba_conv_bias mamba_proj_bias time_step_limit"""
+REFUSED = {
+    "hidden_act": "gelu",
+    "hidden_activation": "gelu",
+    "is_encoder_decoder": True,
+    "architectures": ["LlamaForSequenceClassification"],
+}
 # Values that change nothing in transformers' logits for text.
 HARMLESS = {
     "transformers_version": "9.9",
@@ -82,6 +106,8 @@ HARMLESS = {
     "use_cache": False,
     "pretraining_tp": 2,
     "attention_dropout": 0.5,
+    "resid_pdrop": 0.5,
+    "embd_pdrop": 0.5,
     "output_router_logits": True,
     "router_aux_loss_coef": 0.5,
     "router_jitter_noise": 0.5,
@@ -95,9 +121,12 @@ HARMLESS = {
 OF_TOWERS = """text_config thinker_config vision_config audio_config talker_config token2wav_config enable_audio_output
     projection_hidden_size projection_layer_norm_eps projector_hidden_size position_id_per_seconds seconds_per_chunk
     image_token_id video_token_id audio_token_id image_token_index video_token_index audio_token_index user_token_id
-    vision_start_token_id vision_end_token_id audio_start_token_id audio_end_token_id"""
+    vision_start_token_id vision_end_token_id audio_start_token_id audio_end_token_id out_hidden_size
+    projector_hidden_act vision_feature_layer multimodal_projector_bias spatial_merge_size"""
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# The test gives it lists of the model's length.
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 32, "short_factor": [], "long_factor": []}
 ROPES = [
     {"rope_type": "default", "mrope_section": [4, 6, 6]},
     {"rope_type": "linear", "factor": 3.0, "mscale_all_dim": 0.8},
@@ -111,8 +140,11 @@ ROPES = [
     YARN | {"mscale": 2.0, "truncate": None},
     YARN | {"mscale_all_dim": 2.0, "attn_factor": 0.9},
     YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    LONGROPE,
+    LONGROPE | {"factor": 3.0, "mscale_all_dim": 0.5},
+    LONGROPE | {"attention_factor": 0.8},
 ]
-REFUSED_ROPES = {"dynamic": [], "longrope": ["short_factor", "long_factor"], "proportional": []}
+REFUSED_ROPES = ["dynamic", "proportional"]
 
 
 def fields_of(kind):
@@ -181,14 +213,14 @@ def oracle(nybble, tmp_path):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_every_field_has_a_verdict(family):
-    judged = {*SIZES.split(), *APPLIED, *REFUSED, *HARMLESS}
+    judged = {*SIZES.split(), *APPLIED, *REFUSED, *HARMLESS, *OF_MAMBA.split()}
     assert text_fields(family) <= judged
     assert fields_of(class_of(family).config_class) | fields_of(tf.Qwen2_5OmniConfig) <= judged | {*OF_TOWERS.split()}
 
 
 def test_every_kind_and_parameter_of_rope_has_a_verdict():
     assert set(ROPE_INIT_FUNCTIONS) <= {*REFUSED_ROPES, *(rope["rope_type"] for rope in ROPES)}
-    tried = {key for keys in [*ROPES, *REFUSED_ROPES.values()] for key in keys}
+    tried = {key for keys in ROPES for key in keys}
     assert set(RopeParameters.__annotations__) <= tried | {"partial_rotary_factor"}  # which MiniMax's model has
 
 
@@ -196,7 +228,8 @@ def test_every_kind_and_parameter_of_rope_has_a_verdict():
 def test_fields_are_applied_harmless_or_refused(oracle, family):
     fields = text_fields(family)
     plain = oracle.agree(family, config_with(family))
-    harmless = {key: value for key, value in HARMLESS.items() if key in fields}
+    applied = {key: value for key, value in (APPLIED | APPLIED_IN.get(family, {})).items() if value is not None}
+    harmless = {key: value for key, value in HARMLESS.items() if key in fields and key not in applied}
     assert np.array_equal(oracle.agree(family, config_with(family, harmless)), plain)
     for key in sorted(fields & {*REFUSED}):
         assert key in oracle.error(
@@ -205,9 +238,13 @@ def test_fields_are_applied_harmless_or_refused(oracle, family):
             else config_with(family, {key: REFUSED[key]})
         )
     # Kimi's language model is DeepSeek's class.
-    for key in sorted(fields & {*APPLIED}) if family != "kimi" else ["tie_word_embeddings", "rms_norm_eps"]:
-        value = APPLIED[key](text_of(saved_config(family))[key]) if callable(APPLIED[key]) else APPLIED[key]
-        derived = ["layer_types"] if key in ("use_sliding_window", "max_window_layers") else []
+    for key in sorted(fields & {*applied}) if family != "kimi" else ["tie_word_embeddings", "rms_norm_eps"]:
+        value = applied[key](text_of(saved_config(family))[key]) if callable(applied[key]) else applied[key]
+        derived = (
+            ["layer_types"]
+            if key in ("use_sliding_window", "max_window_layers")
+            else ["layer_rope_theta"] * (key == "rope_parameters")
+        )
         changed = oracle.agree(family, config_with(family, {key: value}, derived), key)
         assert distances(changed, plain).max() > 1e-3, key
 
@@ -216,7 +253,11 @@ def test_fields_are_applied_harmless_or_refused(oracle, family):
 def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
     needed = ["num_experts_per_tok", "first_k_dense_replace", "use_sliding_window", "max_window_layers"]
     absent = {*APPLIED, *HARMLESS, "hidden_act"} - {*needed, "pad_token_id"}
-    absent -= {"omni": {"rope_parameters"}, "kimi": {"n_group", "topk_group"}}.get(family, set())
+    absent -= {
+        **{family: {"rope_parameters"} for family in ["omni", "qwen2.5-vl"]},
+        "kimi": {"n_group", "topk_group"},
+        "granite-4-moe": {"layer_types"},
+    }.get(family, set())
     config = config_with(family, without=absent)
     text_of(config).get("rope_parameters", {}).pop("rope_theta", None)
     oracle.agree(family, config)
@@ -230,7 +271,9 @@ def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
 def test_rope(oracle, family):
+    pairs = saved_config(family)["head_dim"] // 2
     for rope in ROPES:
+        rope = rope | {key: [1 + len(key) * i / 9 for i in range(pairs)] for key in rope if rope[key] == []}
         oracle.agree(family, config_with(family, {"rope_parameters": rope}), rope)
     outside = {"rope_theta": 3e3, "original_max_position_embeddings": 16}
     older = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -283,7 +326,7 @@ SLIDING = ["sliding_attention"] * 2
 
 @pytest.mark.parametrize("family", MODELS)
 def test_keys_that_no_family_can_obey(oracle, family):
-    for key in FOR_NO_FAMILY.keys() - (text_fields(family) & {*SIZES.split()}):
+    for key in FOR_NO_FAMILY.keys() - text_fields(family):
         assert key in oracle.error(config_with(family, {key: FOR_NO_FAMILY[key]}))
     for key in ["expert_dtype", "is_causal"]:
         assert key in oracle.error(config_with(family) | {key: FOR_NO_FAMILY[key]})
@@ -304,6 +347,21 @@ def test_keys_that_no_family_can_obey(oracle, family):
         ("qwen3", {"rope_scaling": {"full_attention": {"rope_type": "yarn"}}}, "for one kind of layer"),
         ("qwen3-moe", {"layer_types": ["full_attention"] * 2}, "layer_types must follow use_sliding_window"),
         ("qwen3-moe", {"scoring_func": "sigmoid"}, "scoring_func"),
+        ("qwen3-vl", {"use_sliding_window": True}, "use_sliding_window is true"),
+        ("qwen3-vl-moe", {"norm_topk_prob": False}, "norm_topk_prob is false"),
+        ("mistral3", {"model_type": "qwen3"}, "text_config.model_type is 'qwen3'"),
+        ("minimax-m2", {"attn_type_list": [1, 0]}, "attn_type_list[1] must be 1"),
+        ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax-m2", {"shared_intermediate_size": 32}, "shared_intermediate_size is 32"),
+        ("granite-4-moe", {"position_embedding_type": "alibi"}, "position_embedding_type is 'alibi'"),
+        ("granite-4-moe", {"normalization_function": "layernorm"}, "normalization_function"),
+        (
+            "phi",
+            {"partial_rotary_factor": 1, "rope_parameters": tiny_models.LONGROPE | {"partial_rotary_factor": 1}},
+            "long_factor must list 8 factors",
+        ),
+        ("phi", {"rope_parameters": tiny_models.LONGROPE | {"long_mscale": 1.2}}, "long_mscale is 1.2"),
+        ("muse-glimmer", {"layer_rope_theta": [5.0, 0]}, "layer_rope_theta[0] must be 0 or rope_theta"),
         ("gpt-oss", {"sliding_window": None}, "sliding_window is null"),
         ("deepseek", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
         ("deepseek", {"swiglu_limit": 10}, "swiglu_limit is 10"),

@@ -32,25 +32,36 @@ HUGE_LLAMA = {
 }
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
+class Saved(dict):
     """Each family's folder as it is published, its folder as it stands in memory, and its logits."""
-    made = {}
-    for family in tiny_models.FAMILIES:
+
+    def __init__(self, make_folder):
+        self.make_folder = make_folder
+
+    def __missing__(self, family):
         model = tiny_models.build(family)
         folders = [
-            tiny_models.save(model, tmp_path_factory.mktemp(family), save_original_format=original)
+            tiny_models.save(model, self.make_folder(family), save_original_format=original)
             for original in (True, False)
         ]
-        made[family] = (*folders, tiny_models.logits_of(model, LONG_IDS))
-    return made
+        return self.setdefault(family, (*folders, tiny_models.logits_of(model, LONG_IDS)))
 
 
-@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return Saved(tmp_path_factory.mktemp)
+
+
+@pytest.mark.parametrize("family", tiny_models.EVERY_FAMILY)
 def test_float32(nybble, saved, family):
     published, fused, expected = saved[family]
-    for folder, flags in [(published, []), (published, EMULATION), (fused, ["--max-num-batched-tokens", 1])]:
-        assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4
+    for folder, flags in [
+        (published, []),
+        (published, EMULATION),
+        (published, ["--max-num-batched-tokens", 7, "-tp", 2]),
+        (fused, ["--max-num-batched-tokens", 1]),
+    ]:
+        assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4, flags
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
-import transformers as tf
 from program import EXACT, LONG_IDS, ROOT, Copy, distances
 from safetensors.torch import load_file, save_file
 from serving import Server
@@ -78,8 +77,8 @@ class Predictor(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         config = copy.deepcopy(model.config)
-        config.num_hidden_layers, config.first_k_dense_replace = 1, 0
-        self.model, self.inner = model, tf.DeepseekV3ForCausalLM._from_config(config, attn_implementation="eager")
+        config.num_hidden_layers, config.first_k_dense_replace, config.mlp_layer_types = 1, 0, ["sparse"]
+        self.model, self.inner = model, type(model)._from_config(config, attn_implementation="eager")
         self.enorm, self.hnorm = (torch.nn.RMSNorm(64, config.rms_norm_eps) for _ in range(2))
         self.eh_proj = torch.nn.Linear(128, 64, bias=False)
         for key, tensor in self.state_dict().items():
@@ -138,6 +137,13 @@ def mtp_errors(programs, deepseek, drafts, *flags):
 @pytest.mark.parametrize(("drafts", "flags"), [(1, []), (3, ["--max-num-batched-tokens", 6]), (2, ["-tp", 3])])
 def test_mtp_beside_pytorch(programs, deepseek, drafts, flags):
     assert mtp_errors(programs, deepseek, drafts, *EXACT, *flags).max() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["glm4-moe", "glm4-moe-lite"])
+def test_the_mtp_layer_of_glm(programs, tmp_path, family):
+    predictor = Predictor(tiny_models.build(family)).eval()
+    predictor.save(tmp_path)
+    assert mtp_errors(programs, (predictor, tmp_path), 2, *EXACT, "-tp", 2).max() < 1e-4
 
 
 def test_mtp_in_default_arithmetic(programs, deepseek, device):

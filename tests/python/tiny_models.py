@@ -109,7 +109,56 @@ HYBRID_MOE = HYBRID | {
     "num_experts_per_tok": 2,
 }
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+DENSE = COMMON | HEADS | {"intermediate_size": 96}
+# These classes take the size of a head from the hidden size.
+SMALL_HEADS = {key: value for key, value in DENSE.items() if key != "head_dim"}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}}
+QWEN3_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4}
+PIXTRAL = TOWER | {"model_type": "pixtral", "head_dim": 12, "patch_size": 2, "image_size": 8}
+GLM = DENSE | {
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "attention_bias": True,
+    "use_qk_norm": True,
+}
+GRANITE = SMALL_HEADS | {
+    "embedding_multiplier": 1.5,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 3.0,
+}
+GRANITE_MOE = GRANITE | {"intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
+GRANITE_4 = GRANITE_MOE | {
+    "shared_intermediate_size": 96,
+    "layer_types": ["full_attention"] * 2,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,
+    "time_step_limit": [0.0, 50.0],
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+PHI = SMALL_HEADS | {
+    "rope_parameters": LONGROPE,
+    "original_max_position_embeddings": 32,
+    "max_position_embeddings": 2048,
+    "sliding_window": 21,
+}
+MUSE = {
+    "text_config": DENSE | {"sliding_window": 21, "final_logit_softcapping": 2.0, "output_multiplier": 0.7},
+    "vision_config": TOWER | {"hidden_size": 16, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+    "out_hidden_size": 64,
+    "projector_hidden_size": 16,
+}
 
+# Between them these have every kind of layer, and the tests run them in every way.
 FAMILIES = {
     "gpt-oss": ("GptOssForCausalLM", GPT_OSS),
     "qwen3-moe": ("Qwen3MoeForCausalLM", QWEN | {"norm_topk_prob": True}),
@@ -135,11 +184,45 @@ FAMILIES = {
         {"text_config": MINIMAX, "vision_config": TOWER, "projector_hidden_size": 16},
     ),
     "omni": ("Qwen2_5OmniThinkerForConditionalGeneration", OMNI),
+    "minimax-m2": (
+        "MiniMaxM2ForCausalLM",
+        DENSE | {"intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2, "rotary_dim": 16},
+    ),
+    "granite-4-moe": ("GraniteMoeHybridForCausalLM", GRANITE_4),
+    "muse-glimmer": ("MuseGlimmerForConditionalGeneration", MUSE),
 }
+# The same layers under other names and configs, which only test_families.py and test_config_fields.py run.
+RELATIVES = {
+    "mistral": ("MistralForCausalLM", DENSE | {"sliding_window": 21}),
+    "ministral": (
+        "MinistralForCausalLM",
+        DENSE | {"sliding_window": 21, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        {"text_config": DENSE | {"model_type": "mistral", "sliding_window": 21}, "vision_config": PIXTRAL},
+    ),
+    "qwen2.5-vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        {"text_config": OMNI["text_config"], "vision_config": QWEN_TOWER},
+    ),
+    "qwen3-vl": ("Qwen3VLForConditionalGeneration", {"text_config": DENSE | MROPE, "vision_config": QWEN3_TOWER}),
+    "qwen3-vl-moe": ("Qwen3VLMoeForConditionalGeneration", {"text_config": QWEN | MROPE, "vision_config": QWEN3_TOWER}),
+    "glm4-moe": ("Glm4MoeForCausalLM", GLM),
+    "glm4-moe-lite": (
+        "Glm4MoeLiteForCausalLM",
+        {key: value for key, value in LATENT.items() if key != "first_k_dense_replace"} | {"n_routed_experts": 16},
+    ),
+    "granite": ("GraniteForCausalLM", GRANITE | {"attention_bias": True}),
+    "granite-moe": ("GraniteMoeForCausalLM", GRANITE_MOE),
+    "granite-4": ("GraniteMoeHybridForCausalLM", GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": None}),
+    "phi": ("Phi3ForCausalLM", PHI),
+}
+EVERY_FAMILY = FAMILIES | RELATIVES
 
 
 def build(family):
-    name, settings = FAMILIES[family]
+    name, settings = EVERY_FAMILY[family]
     kind = getattr(tf, name)
     return from_config(kind, kind.config_class(**copy.deepcopy(settings), tie_word_embeddings=False))
 
@@ -152,7 +235,7 @@ def from_config(kind, config, embedding_size=1):
         if key.endswith("A_log"):
             tensor.copy_(torch.linspace(-5, 2, len(tensor)))  # from heads that keep nearly all to those that forget
         elif "norm" in key:
-            adds_one = kind.__name__.startswith(("MiniMax", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
+            adds_one = kind.__name__.startswith(("MiniMaxM3", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
             tensor.normal_(0 if adds_one else 1, 0.2)
         elif tensor.ndim <= 1 or key.endswith("bias"):
             tensor.normal_(0, 1 if key.endswith("sinks") else 0.1)
