@@ -44,7 +44,8 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
   std::erase_if(generation.defaults.banned_tokens, [&](int32_t id) { return id < 0 || id >= limits.vocabulary; });
   require_template_variables(template_defaults);
   if (options.skip_tokenizer_init) return;
-  if (options.tokenizer.empty() && !fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tiktoken.model")) {
+  const auto has = [&](const char* name) { return fs::exists(folder / name); };
+  if (options.tokenizer.empty() && !has("tokenizer.json") && !has("tiktoken.model") && !has("tekken.json")) {
     notice("the model has no tokenizer.json, so prompts must be token ids; --tokenizer names another's");
     return;
   }
@@ -88,7 +89,8 @@ std::string ServedModel::decode(const std::vector<int32_t>& tokens) const {
     interruption.step();
     text += stream.push(token);
   }
-  return text + stream.finish();
+  text += stream.finish();
+  return tokenizer->strips_first_space() && text.starts_with(' ') ? text.substr(1) : text;
 }
 
 }  // namespace nybble

@@ -1,12 +1,14 @@
-"""Gemma's kind of BPE against the `tokenizers` library. test_tokenizer.py has its published vocabulary."""
+"""SentencePiece's kind of BPE against the `tokenizers` library. test_tokenizer.py has Gemma's vocabulary."""
 
 import json
 import random
 
 import pytest
+from gguf import GGUFReader, TokenType
+from llama_cpp_sources import published_models
 from test_tokenizer import EVERY_CHARACTER, Pair, batches, random_texts, start_driver
-from tokenizers import AddedToken
-from vocabularies import vocabulary_folder, with_byte_fallback
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from vocabularies import published_cases, vocabulary_folder, with_byte_fallback
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 CHARACTERS = ["▁", "a", "b", "é", ">", "<"]
@@ -71,6 +73,59 @@ def test_added_tokens_with_spaces(made, seed):
     pair.library.encode_special_tokens = True
     for text in random_texts(100, fragments=fragments):
         assert pair.ask(spans=[[text, True]])["ids"] == pair.expected(text), ascii(text)
+
+
+PREFIXES = [
+    {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])},
+    *(
+        {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)}
+        for scheme in ("first", "always", "never")
+        for split in (False, True)
+    ),
+]
+
+
+def with_prefix(tokens, merges, stages):
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges, byte_fallback=True))
+    for name, stage in stages.items():
+        setattr(tokenizer, name, stage)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+@pytest.mark.parametrize("seed", range(3 * len(PREFIXES)))
+def test_a_leading_space(made, tmp_path, seed):
+    driver, rng = made().driver, random.Random(seed)
+    merges = [("▁", "▁"), ("▁", "a"), ("b", "▁"), ("▁a", "b")]
+    tokenizer = with_prefix([*BYTES, *CHARACTERS, *map("".join, merges)], merges, PREFIXES[seed % len(PREFIXES)])
+    contents = ["<s>", "<e>", "x y", "y\n"]
+    options = ["lstrip", "rstrip", "normalized", "special"]
+    tokenizer.add_tokens([AddedToken(text, **{option: rng.random() < 0.4 for option in options}) for text in contents])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    pair = Pair(driver, tmp_path)
+    assert pair.facts["strips"]
+    for text in random_texts(200, fragments=[*contents, *"  \n▁ab字"]):
+        ids = pair.expected(text)
+        assert pair.encode(text) == ids, ascii(text)
+        assert pair.decode(ids).removeprefix(" ") == pair.library.decode(ids, skip_special_tokens=False), ascii(text)
+
+
+def test_phi_3(programs, tmp_path):
+    from transformers.tokenization_utils_base import generate_merges
+
+    fields = GGUFReader(published_models() / "ggml-vocab-phi-3.gguf").fields
+    tokens, scores, kinds = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "scores", "token_type"))
+    merges = generate_merges({token: i for i, token in enumerate(tokens)}, dict(zip(tokens, scores, strict=True)))
+    tokenizer = with_prefix(tokens, merges, PREFIXES[0])
+    marks = [token for token, kind in zip(tokens, kinds, strict=True) if kind == TokenType.CONTROL]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False, rstrip=True) for token in marks])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with start_driver(programs) as driver:
+        pair = Pair(driver, tmp_path)
+        pair.check(random_texts(1000, pair.added))
+        for text, ids in published_cases("phi-3"):
+            assert pair.encode(text) == ids, ascii(text)
 
 
 def test_no_merge_makes_markup_of_a_users_text(made):

@@ -1,5 +1,5 @@
 // Lets the Python tests drive the tokenizer: one JSON request a line in, one JSON answer a line out.
-//   {"load": FOLDER}                                           -> {"size", "eos"}
+//   {"load": FOLDER}                                           -> {"size", "strips", "eos"}
 //   {"text": TEXT, "add_special_tokens": BOOL}                 -> {"ids"}
 //   {"spans": [[TEXT, IS_USERS], ...]}                         -> {"ids"}
 //   {"ids": [...], "stop": [...], "skip_special_tokens": BOOL} -> {"texts", "stopped"}
@@ -31,7 +31,9 @@ json decode(const Tokenizer& tokenizer, const json& request) {
 json answer(std::optional<Tokenizer>& tokenizer, const json& request) {
   if (request.contains("load")) {
     tokenizer = Tokenizer::load(request.at("load").get<std::string>());
-    return {{"size", tokenizer->size()}, {"eos", tokenizer->eos() ? json(*tokenizer->eos()) : json()}};
+    return {{"size", tokenizer->size()},
+            {"strips", tokenizer->strips_first_space()},
+            {"eos", tokenizer->eos() ? json(*tokenizer->eos()) : json()}};
   }
   if (!tokenizer) fail("no tokenizer is loaded");
   if (request.contains("ids")) return decode(*tokenizer, request);

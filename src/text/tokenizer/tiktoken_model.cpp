@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_value.h"
+#include "base/strings.h"
 
 namespace nybble {
 namespace {
@@ -73,6 +75,14 @@ std::vector<Line> filled_lines(std::string_view text) {
   return lines;
 }
 
+void require_all_bytes(const Vocabulary& vocabulary, const std::filesystem::path& path) {
+  for (int byte = 0; byte < 256; ++byte) {
+    if (!vocabulary.find(std::string(1, static_cast<char>(byte)))) {
+      fail("{} has no token for the byte 0x{:02X}", path.string(), byte);
+    }
+  }
+}
+
 Vocabulary read_ranks(const std::filesystem::path& path) {
   const std::string text = read_text_file(path);
   const std::vector<Line> lines = filled_lines(text);
@@ -89,11 +99,7 @@ Vocabulary read_ranks(const std::filesystem::path& path) {
     if (const auto other = vocabulary.find(*bytes)) reject(fmt::format("the token already has rank {}", *other));
     vocabulary.add(*rank, *bytes);
   }
-  for (int byte = 0; byte < 256; ++byte) {
-    if (!vocabulary.find(std::string(1, static_cast<char>(byte)))) {
-      fail("{} has no token for the byte 0x{:02X}", path.string(), byte);
-    }
-  }
+  require_all_bytes(vocabulary, path);
   return vocabulary;
 }
 
@@ -115,7 +121,87 @@ std::vector<AddedToken> read_reserved_tokens(const Setting& names, int32_t first
   return tokens;
 }
 
+// Files of version 3 list none, and have these.
+constexpr std::string_view kOldTekkenTokens[] = {"<unk>",
+                                                 "<s>",
+                                                 "</s>",
+                                                 "[INST]",
+                                                 "[/INST]",
+                                                 "[AVAILABLE_TOOLS]",
+                                                 "[/AVAILABLE_TOOLS]",
+                                                 "[TOOL_RESULTS]",
+                                                 "[/TOOL_RESULTS]",
+                                                 "[TOOL_CALLS]",
+                                                 "[IMG]",
+                                                 "<pad>",
+                                                 "[IMG_BREAK]",
+                                                 "[IMG_END]",
+                                                 "[PREFIX]",
+                                                 "[MIDDLE]",
+                                                 "[SUFFIX]",
+                                                 "[SYSTEM_PROMPT]",
+                                                 "[/SYSTEM_PROMPT]",
+                                                 "[TOOL_CONTENT]"};
+
+std::vector<AddedToken> read_tekken_tokens(const Setting& listed, int32_t count) {
+  std::vector<AddedToken> tokens;
+  for (int32_t id = 0; id < count; ++id) {
+    const bool is_old = !listed && id < std::ssize(kOldTekkenTokens);
+    tokens.push_back({.id = id,
+                      .content = is_old ? std::string(kOldTekkenTokens[id]) : fmt::format("<SPECIAL_{}>", id),
+                      .special = true});
+  }
+  for (const Setting& entry : listed.items()) {
+    const int rank = entry["rank"].as<int>();
+    if (rank < 0 || rank >= count) entry["rank"].reject(fmt::format("is not among the {} special tokens", count));
+    tokens[rank].content = entry["token_str"].as<std::string>();
+    if (tokens[rank].content.empty()) entry["token_str"].reject("is empty");
+  }
+  return tokens;
+}
+
 }  // namespace
+
+TokenizerDefinition read_tekken(const std::filesystem::path& path) {
+  constexpr int kMaxSpecialTokens = 1 << 16;
+  const Setting file = Setting::load(path);
+  const Setting config = file["config"];
+  const std::vector<Setting> ranks = file["vocab"].items();
+  const int specials = config["default_num_special_tokens"].as<int>();
+  const int size = config["default_vocab_size"].as<int>();
+  if (specials < 3 || specials > kMaxSpecialTokens)
+    config["default_num_special_tokens"].reject(fmt::format("must be from 3 to {}", kMaxSpecialTokens));
+  if (size < specials || size > Vocabulary::kMaxSize || size - specials > std::ssize(ranks))
+    config["default_vocab_size"].reject(
+        fmt::format("does not fit {} special tokens and {} ranks", specials, ranks.size()));
+
+  TokenizerDefinition definition;
+  BpeModel& model = definition.model;
+  model.vocabulary = Vocabulary(size);
+  model.ignore_merges = true;
+  model.ids_are_ranks = true;
+  // The file has more ranks than the model was trained with.
+  for (int32_t rank = 0; rank < size - specials; ++rank) {
+    const Setting& entry = ranks[rank];
+    if (entry["rank"].as<int>() != rank) entry["rank"].reject("is out of order");
+    const std::optional<std::string> bytes = decode_base64(entry["token_bytes"].as<std::string>());
+    if (!bytes || model.vocabulary.find(*bytes)) entry["token_bytes"].reject("must be a new token in base64");
+    model.vocabulary.add(specials + rank, *bytes);
+  }
+  require_all_bytes(model.vocabulary, path);
+  definition.added_tokens = read_tekken_tokens(file["special_tokens"], specials);
+  for (const AddedToken& token : definition.added_tokens) {
+    model.vocabulary.add_for_decoding(token.id, token.content);
+    if (token.content == "<s>") definition.prefix = {token.id};
+  }
+  const auto pattern = config["pattern"].as<std::string>();
+  try {
+    definition.pre_tokenizer.splits.push_back({Pattern(pattern)});
+  } catch (const Error& error) {
+    config["pattern"].reject(fmt::format("cannot be used: {}", escape_controls(error.what())));
+  }
+  return definition;
+}
 
 TokenizerDefinition read_tiktoken_model(const std::filesystem::path& path, const Setting& tokenizer_config) {
   TokenizerDefinition definition;

@@ -41,12 +41,23 @@ struct Quotations {
   }
 };
 
+// As the normalizer of a SentencePiece model leaves the text.
+std::string with_normalizers_marks(const TokenizerDefinition& definition, std::string_view text,
+                                   std::span<ByteRange> marked) {
+  if (!definition.marks_spaces || definition.marks_spaces_late) return std::string(text);
+  std::string result = mark_spaces(text, marked);
+  if (definition.space_prefix != SpacePrefix::kNormalizer) return result;
+  for (ByteRange& range : marked) range = {range.begin + kSpaceMark.size(), range.end + kSpaceMark.size()};
+  return result.insert(0, kSpaceMark);
+}
+
 // A tokenizer.json beside Kimi's own file is someone's conversion, and those split text differently.
 TokenizerDefinition read_definition(const TokenizerSettings& settings) {
   const std::filesystem::path ranks = settings.folder / "tiktoken.model";
   std::error_code ignored;
   const bool is_tiktoken = std::filesystem::exists(ranks, ignored);
   settings.require_supported(is_tiktoken);
+  if (settings.is_tekken) return read_tekken(settings.folder / "tekken.json");
   if (!is_tiktoken) return read_tokenizer_json(settings.folder / "tokenizer.json", settings);
   return read_tiktoken_model(ranks, Setting::load(settings.folder / "tokenizer_config.json"));
 }
@@ -65,7 +76,7 @@ struct Tokenizer::Tables {
       added_ids[token.content] = token.id;
       added_contents[token.id] = token.content;
       if (token.normalized && definition.normal_form) token.content = normalize(token.content, *definition.normal_form);
-      if (token.normalized && definition.marks_spaces) token.content = mark_spaces(token.content);
+      if (token.normalized) token.content = with_normalizers_marks(definition, token.content, {});
       AddedTokenMatcher& matcher = token.normalized ? normalized_tokens : raw_tokens;
       matcher.add(std::move(token));
     }
@@ -92,7 +103,7 @@ class Tokenizer::Encoder {
     const TokenizerDefinition& definition = tables_.definition;
     if (add_special_tokens) ids_ = definition.prefix;
     split(tables_.raw_tokens, text, quoted,
-          [&](ByteRange part) { encode_between_raw_tokens(part.of(text), quoted.clip(part)); });
+          [&](ByteRange part) { encode_between_raw_tokens(part.of(text), quoted.clip(part), part.begin == 0); });
     if (add_special_tokens) ids_.insert(ids_.end(), definition.suffix.begin(), definition.suffix.end());
     return std::move(ids_);
   }
@@ -120,17 +131,24 @@ class Tokenizer::Encoder {
     return answer->second;
   }
 
-  void encode_between_raw_tokens(std::string_view text, Quotations quoted) {
+  void encode_between_raw_tokens(std::string_view text, Quotations quoted, bool is_first) {
     std::string normalized;
     if (const auto& form = tables_.definition.normal_form) {
       normalized = normalize(text, *form, quoted.ranges);
       text = normalized;
     } else if (tables_.definition.marks_spaces) {
-      normalized = mark_spaces(text, quoted.ranges);
+      normalized = with_normalizers_marks(tables_.definition, text, quoted.ranges);
       text = normalized;
     }
     split(tables_.normalized_tokens, text, quoted, [&](ByteRange part) {
-      tables_.definition.pre_tokenizer.for_each_piece(part.of(text), [&](std::string_view piece) {
+      const SpacePrefix prefix = tables_.definition.space_prefix;
+      std::string_view stretch = part.of(text);
+      std::string prefixed;
+      if ((prefix == SpacePrefix::kAlways || (prefix == SpacePrefix::kFirst && is_first && part.begin == 0)) &&
+          !stretch.starts_with(' ') && !stretch.starts_with(kSpaceMark)) {
+        stretch = prefixed.append(" ").append(stretch);
+      }
+      tables_.definition.pre_tokenizer.for_each_piece(stretch, [&](std::string_view piece) {
         const size_t first = ids_.size();
         bpe_.encode(piece, ids_);
         if (!quoted.ranges.empty()) spell_out_markup(first);
@@ -211,6 +229,8 @@ std::optional<int32_t> Tokenizer::find(std::string_view token) const {
   if (added != tables_->added_ids.end()) return added->second;
   return tables_->definition.model.vocabulary.find(token);
 }
+
+bool Tokenizer::strips_first_space() const { return tables_->definition.strips_first_space; }
 
 int Tokenizer::size() const { return tables_->definition.model.vocabulary.size(); }
 

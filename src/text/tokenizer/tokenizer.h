@@ -16,7 +16,7 @@ namespace nybble {
 // number of threads may share one.
 class Tokenizer {
  public:
-  // From tiktoken.model, or else tokenizer.json, with the settings in the files beside it.
+  // From tiktoken.model, or else tokenizer.json, or else tekken.json, with the settings in the files beside it.
   static Tokenizer load(const std::filesystem::path& model_folder);
 
   // Special tokens in the text are recognised. `add_special_tokens` asks for those that the tokenizer puts around a
@@ -36,6 +36,8 @@ class Tokenizer {
   std::optional<int32_t> find(std::string_view token) const;
   // As tokenizer_config.json or special_tokens_map.json names it.
   std::optional<int32_t> eos() const { return eos_; }
+  // Whether the space that starts the text of a whole sequence is one that encoding put there.
+  bool strips_first_space() const;
   // One more than the highest id. A model's embedding may have more rows.
   int size() const;
 

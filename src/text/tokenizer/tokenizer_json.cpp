@@ -108,20 +108,47 @@ bool replaces(const Setting& step, std::string_view from, std::string_view to) {
          step["content"].keyword() == to;
 }
 
-// The stages that Gemma has around its byte fallback. Llama 2 also adds a space at the start, and takes it off again.
-void require_marked_spaces(const Setting& settings) {
-  const std::vector<Setting> normalizers = steps_of(settings["normalizer"], "normalizers");
-  if (normalizers.size() != 1 || !replaces(normalizers.front(), " ", kSpaceMark)) {
-    settings["model"]["byte_fallback"].reject(
-        "is not supported unless the normalizer only replaces each space by U+2581, as Gemma's does");
+void read_metaspace(const Setting& step, TokenizerDefinition& definition) {
+  if (step["replacement"].keyword() != kSpaceMark) step["replacement"].reject("must be U+2581");
+  const std::string scheme =
+      step["add_prefix_space"].value_or(true) ? step["prepend_scheme"].keyword("always") : "never";
+  if (scheme != "always" && scheme != "first" && scheme != "never")
+    refuse(step["prepend_scheme"], "always, first, never");
+  definition.marks_spaces_late = true;
+  if (scheme != "never") definition.space_prefix = scheme == "first" ? SpacePrefix::kFirst : SpacePrefix::kAlways;
+  if (step["split"].value_or(true)) {
+    definition.pre_tokenizer.splits.push_back(
+        {Pattern(fmt::format("[ {}]", kSpaceMark)), Split::Behavior::kMergedWithNext});
   }
+}
+
+// The stages around a byte fallback. Gemma's normalizer marks spaces. Llama 2's and Phi-3's also puts one at the start,
+// which the decoder takes off again; Mistral 7B has Metaspace for both.
+void read_space_marks(const Setting& settings, TokenizerDefinition& definition) {
+  const std::vector<Setting> normalizers = steps_of(settings["normalizer"], "normalizers");
+  const std::vector<Setting> splitters = steps_of(settings["pre_tokenizer"], "pretokenizers");
+  const bool prepends = normalizers.size() == 2 && normalizers.front()["type"].keyword() == "prepend" &&
+                        normalizers.front()["prepend"].keyword() == kSpaceMark;
+  if (normalizers.empty() && splitters.size() == 1 && splitters.front()["type"].keyword() == "metaspace") {
+    read_metaspace(splitters.front(), definition);
+  } else if ((normalizers.size() != 1 && !prepends) || !replaces(normalizers.back(), " ", kSpaceMark)) {
+    settings["model"]["byte_fallback"].reject(
+        "is not supported unless the normalizer only replaces each space by U+2581 and may prepend one, or Metaspace "
+        "alone does that");
+  }
+  if (prepends) definition.space_prefix = SpacePrefix::kNormalizer;
   if (settings["model"]["ignore_merges"].value_or(false))
     settings["model"]["ignore_merges"].reject("is not supported with byte_fallback");
-  const std::vector<Setting> decoders = steps_of(settings["decoder"], "decoders");
-  for (const Setting& step : decoders) {
+  bool is_fused = false;
+  for (const Setting& step : steps_of(settings["decoder"], "decoders")) {
     const std::string type = step["type"].keyword();
-    if (type != "bytefallback" && type != "fuse" && !replaces(step, kSpaceMark, " "))
-      refuse(step["type"], "Replace of U+2581 by a space, ByteFallback, Fuse");
+    is_fused = is_fused || type == "fuse";
+    if (type == "strip" && is_fused && step["content"].keyword() == " " && step["start"].value_or(0) == 1 &&
+        step["stop"].value_or(0) == 0) {
+      definition.strips_first_space = true;
+    } else if (type != "bytefallback" && type != "fuse" && !replaces(step, kSpaceMark, " ")) {
+      refuse(step["type"], "Replace of U+2581 by a space, ByteFallback, Fuse, and then Strip of one leading space");
+    }
   }
 }
 
@@ -311,7 +338,8 @@ class ModelReader {
       if (token.id >= Vocabulary::kMaxSize) reject("which is one token too many");
       if (!model_.vocabulary.bytes(token.id).empty()) reject("which would take the id of another token");
       const std::optional<NormalForm>& form = definition.normal_form;
-      const std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
+      std::string text = token.normalized && form ? normalize(token.content, *form) : token.content;
+      if (token.normalized && definition.space_prefix == SpacePrefix::kNormalizer) text.insert(0, kSpaceMark);
       decode(text);
       model_.vocabulary.add_for_decoding(token.id, bytes_);
     }
@@ -356,7 +384,7 @@ TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path, const
   TokenizerDefinition definition;
   definition.marks_spaces = settings["model"]["byte_fallback"].value_or(false);
   if (definition.marks_spaces) {
-    require_marked_spaces(settings);
+    read_space_marks(settings, definition);
     definition.model.byte_fallback.emplace();
   } else {
     definition.normal_form = read_normal_form(settings["normalizer"]);
@@ -364,8 +392,10 @@ TokenizerDefinition read_tokenizer_json(const std::filesystem::path& path, const
       if (step["type"].keyword() != "bytelevel") refuse(step["type"], "ByteLevel");
     }
   }
-  definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"], definition.marks_spaces);
-  definition.pre_tokenizer.add_prefix_space = beside.adds_prefix_space(definition.pre_tokenizer.add_prefix_space);
+  if (!definition.marks_spaces_late)
+    definition.pre_tokenizer = read_pre_tokenizer(settings["pre_tokenizer"], definition.marks_spaces);
+  if (definition.space_prefix == SpacePrefix::kNone)
+    definition.pre_tokenizer.add_prefix_space = beside.adds_prefix_space(definition.pre_tokenizer.add_prefix_space);
   ModelReader reader(document, definition.model);
   reader.read_vocabulary();
   reader.read_merges();

@@ -138,6 +138,10 @@ TokenizerSettings TokenizerSettings::load(const std::filesystem::path& folder) {
       if (!config.json().contains(name)) names.set(std::string(name), Setting("<|endoftext|>", ""));
     }
   }
+  std::error_code ignored;
+  settings.is_tekken = std::filesystem::exists(folder / "tekken.json", ignored) &&
+                       !std::filesystem::exists(folder / "tokenizer.json", ignored);
+  if (settings.is_tekken) names.read(Setting(Json{{"bos_token", "<s>"}, {"eos_token", "</s>"}}, ""));
   names.read(config);
   names.read(map);
   settings.named_tokens = names.take();

@@ -26,6 +26,7 @@ struct TokenizerSettings {
 
   std::filesystem::path folder;
   Setting config;
+  bool is_tekken = false;  // the folder has Mistral's own file, and no tokenizer.json
   // Tokens with stated ids, ascending. They change tokenizer.json's own, unless they are from added_tokens.json.
   std::vector<AddedToken> numbered;
   bool numbered_yield = false;
