@@ -188,9 +188,11 @@ Expression ExpressionParser::test(Expression subject) {
 
 void ExpressionParser::arguments(Expression& call) {
   while (!tokens_.at(")")) {
-    if (tokens_.at("*") || tokens_.at("**"))
-      fail("unpacking arguments with '{}' is not supported", tokens_.take().text);
-    if (tokens_.at("=", 1)) {
+    if (tokens_.at("*")) fail("unpacking arguments with '*' is not supported");
+    if (!call.keywords.empty() && !call.keywords.back().is_string()) tokens_.reject("')'");
+    if (tokens_.skip("**")) {
+      call.keywords.emplace_back();
+    } else if (tokens_.at("=", 1)) {
       call.keywords.push_back(name());
       tokens_.take();
     } else if (!call.keywords.empty()) {

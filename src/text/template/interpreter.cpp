@@ -253,11 +253,29 @@ class Interpreter {
     return chain.form == kComparison ? true : left;
   }
 
+  static void unpack_last(Arguments::Named& named) {
+    const Value dict = named.back().second;
+    named.pop_back();
+    if (!dict.is(Kind::kDict)) dict.reject("a dict");
+    const size_t given = named.size();
+    const Value entries = dict.dict().entries();
+    for (const Value& entry : entries.items()) {
+      const Value& name = entry.items()[0];
+      if (!name.is_string()) name.reject("a string");
+      Budget::spend(1 + given);
+      for (size_t i = 0; i < given; ++i) {
+        if (named[i].first.view() == name.view()) fail("the argument '{}' is given twice", name.view());
+      }
+      named.emplace_back(name, entry.items()[1]);
+    }
+  }
+
   Arguments evaluate_arguments(const Expression& call, std::string_view callee, const Scope& scope) {
     Items values = evaluate_operands(call, 1, scope);
     const size_t positional = values.size() - call.keywords.size();
     Arguments::Named named;
     for (size_t i = 0; i < call.keywords.size(); ++i) named.emplace_back(call.keywords[i], values[positional + i]);
+    if (!named.empty() && !named.back().first.is_string()) unpack_last(named);
     values.resize(positional);
     return {callee, std::move(values), std::move(named)};
   }

@@ -37,7 +37,7 @@ struct Expression {
   Value value;
   std::vector<Expression> operands;
   std::vector<Operator> operators;
-  std::vector<Value> keywords;  // the names of the last arguments
+  std::vector<Value> keywords;  // the names of the last arguments; undefined for a dict after **
   int height = 0;
 };
 
