@@ -48,6 +48,7 @@ class Constraints {
     binds_answer_ = spec.constraint.kind != ConstraintSpec::Kind::kFree;
     if (binds_answer_) spec.reply.syntax.tools = ToolSyntax::kNone;
     spec.constraint.syntax = spec.reply.syntax;
+    syntax_ = {model.syntax.reasoning, spec.reply.syntax.tools};
     spec.constraint.end_tokens = model.end_tokens;
     if (!binds_answer_ && !spec.constraint.tools) return;
     model.require_tokenizer();
@@ -62,13 +63,13 @@ class Constraints {
     if (binds_answer_ && ignores_end_) constraint = lift_at_end(std::move(constraint), model_.end_tokens);
     if (!thinking_budget_) return constraint;
     // A completion's markup is the client's own.
-    return model_.constraints.value().limit_thinking(model_.syntax.reasoning,
-                                                     prompt.is_chat ? prompt.reply_opening : prompt.tokens,
+    return model_.constraints.value().limit_thinking(syntax_, prompt.is_chat ? prompt.reply_opening : prompt.tokens,
                                                      *thinking_budget_, std::move(constraint));
   }
 
  private:
   const ServedModel& model_;
+  ReplySyntax syntax_;
   std::optional<int> thinking_budget_;
   bool ignores_end_;
   bool binds_answer_ = false;

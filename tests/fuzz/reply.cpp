@@ -1,4 +1,4 @@
-// A byte that chooses the syntax, and then a reply, in which a byte from 0x80 to 0x9F is an added token.
+// Two bytes that choose the syntax, and then a reply, in which a byte from 0x80 to 0x9F is an added token.
 
 #include "base/json_value.h"
 #include "fuzz/target.h"
@@ -15,15 +15,16 @@ void nybble::fuzz::run(std::string_view input) {
   static const auto kTools = std::make_shared<const Json>(Json::parse(R"([{"type": "function", "function": {"name": "f",
       "parameters": {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "null"]}, "b": {"type": "boolean"},
                      "l": {"type": "array", "items": {"$ref": "#"}}, "o": {"anyOf": [{"type": "object"}]}}}}}])"));
-  if (input.empty()) return;
+  if (input.size() < 2) return;
   const auto choice = static_cast<uint8_t>(input.front());
-  ReplySplitter splitter(
-      kTokenizer,
-      ReplyOptions{.syntax = {static_cast<ReasoningSyntax>(choice / 8 % 4), static_cast<ToolSyntax>(choice % 8)},
-                   .stop_strings = {"STOP"},
-                   .tools = kTools,
-                   .forced_calls = choice >= 224},
-      {});
+  const auto tools =
+      static_cast<ToolSyntax>(static_cast<uint8_t>(input[1]) % (static_cast<int>(ToolSyntax::kMuse) + 1));
+  ReplySplitter splitter(kTokenizer,
+                         ReplyOptions{.syntax = {static_cast<ReasoningSyntax>(choice / 2 % 6), tools},
+                                      .stop_strings = {"STOP"},
+                                      .tools = kTools,
+                                      .forced_calls = choice >= 224},
+                         {});
   int calls = 0;
   const auto check = [&](const ReplyText& text) {
     Json all = {text.reasoning, text.answer};
@@ -35,7 +36,7 @@ void nybble::fuzz::run(std::string_view input) {
     }
     all.dump();  // throws unless it is UTF-8
   };
-  for (const uint8_t byte : input.substr(1)) {
+  for (const uint8_t byte : input.substr(2)) {
     if (!splitter.stopped()) check(splitter.push(byte / 32 == 4 ? test::kStart + byte % 32 : byte));
   }
   check(splitter.finish(choice % 2 == 0 ? ReplySplitter::Ending::kEndOfTurn : ReplySplitter::Ending::kCutShort));

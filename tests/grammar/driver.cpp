@@ -1,6 +1,8 @@
 // Lets the Python tests drive structured output: one JSON request a line in, one JSON answer a line out.
 //   {"load": FOLDER, "vocabulary": N, "end": ID} -> {}
 //   {"schema": SCHEMA}                           -> {}
+//   {"tools": TOOLS, "template": SOURCE, "parser": NAME, "forced": BOOL} -> {}
+//   {"call": SEED, "start": IDS, "phrases": [IDS, ...]} -> {"bytes", "calls"} of a random reply that goes on from there
 //   {"walk": SEED}                               -> {"bytes", "mask_seconds"} of a random reply
 //   {"follow": IDS}                              -> {"accepted", "mask_seconds", "mask"}: how many, and what may follow
 // Every answer has "seconds". A failure answers {"error"}.
@@ -14,6 +16,8 @@
 #include "base/json_value.h"
 #include "base/stopwatch.h"
 #include "text/grammar/constraints.h"
+#include "text/reply/choose_syntax.h"
+#include "text/reply/reply_splitter.h"
 
 namespace nybble {
 namespace {
@@ -26,7 +30,10 @@ class Driver {
     mask_seconds_.clear();
     if (request.contains("walk")) return walk(request["walk"]);
     if (request.contains("follow")) return follow(request["follow"]);
-    if (request.contains("load")) {
+    if (request.contains("call")) return call(request["call"], request["start"], request["phrases"]);
+    if (request.contains("tools")) {
+      set_tools(request);
+    } else if (request.contains("load")) {
       load(request["load"], request["vocabulary"], request["end"]);
     } else {
       const auto schema = std::make_shared<Json>(request.at("schema"));
@@ -50,21 +57,72 @@ class Driver {
     }
   }
 
+  void set_tools(const Json& request) {
+    const auto text = [&](const char* key) { return request.at(key).get<std::string>(); };
+    reply_ = {.syntax = choose_syntax(*tokenizer_, text("template"), "", text("parser")),
+              .tools = std::make_shared<Json>(request["tools"]),
+              .forced_calls = request["forced"]};
+    reply_.syntax.reasoning = ReasoningSyntax::kNone;
+    grammar_ =
+        compiler_->compile({.kind = reply_.forced_calls ? ConstraintSpec::Kind::kCalls : ConstraintSpec::Kind::kFree,
+                            .tools = reply_.tools,
+                            .several_calls = true,
+                            .syntax = reply_.syntax,
+                            .end_tokens = {end_}});
+  }
+
+  // Mixes random tokens with phrases of markup, as far as the masks allow those. It ends as soon as it may.
+  Json call(unsigned seed, const std::vector<int32_t>& start, const std::vector<std::vector<int32_t>>& phrases) {
+    std::mt19937 random(seed);
+    const auto constraint = grammar_->start({});
+    ReplySplitter splitter(*tokenizer_, reply_, {});
+    std::vector<uint8_t> text;
+    Json calls = Json::array();
+    const auto add = [&](const ReplyText& piece) {
+      for (const ToolCallDelta& delta : piece.calls) {
+        if (!delta.name.empty()) calls.push_back({{"name", delta.name}, {"arguments", ""}});
+        calls.at(delta.index).at("arguments").get_ref<std::string&>() += delta.arguments;
+      }
+    };
+    std::span<const int32_t> phrase = start;
+    for (size_t count = 0; count < kMaxWalkTokens; ++count) {
+      fill_mask(*constraint);
+      if (count >= start.size() && allows(end_)) {
+        add(splitter.finish(ReplySplitter::Ending::kEndOfTurn));
+        return {{"bytes", text}, {"calls", calls}};
+      }
+      if (phrase.empty() || !allows(phrase.front())) {
+        if (count < start.size()) fail("token {} of the start is refused", count);
+        phrase = phrases[random() % phrases.size()];
+        if (!allows(phrase.front()) || (count < 200 && random() % 4 == 0)) phrase = {};
+      }
+      const int32_t token = phrase.empty() ? draw(random, count) : phrase.front();
+      if (!phrase.empty()) phrase = phrase.subspan(1);
+      std::ranges::copy(tokenizer_->token_bytes(token), back_inserter(text));
+      constraint->accept(token);
+      add(splitter.push(token));
+    }
+    fail("the walk does not end");
+  }
+
   // Draws from the whole vocabulary would seldom leave a string.
+  int32_t draw(std::mt19937& random, size_t count) const {
+    std::vector<int32_t> options;
+    if (const unsigned kind = random() % 8; kind > 0) {
+      const bool closing = kind == 1 || count > 200;
+      std::ranges::copy_if(closing ? closers_ : marks_, back_inserter(options), [&](int32_t id) { return allows(id); });
+    }
+    if (options.empty()) options = allowed();
+    return options[random() % options.size()];
+  }
+
   Json walk(unsigned seed) {
     std::mt19937 random(seed);
     const auto constraint = grammar_->start({});
     std::vector<uint8_t> text;
     for (size_t count = 0; count < kMaxWalkTokens; ++count) {
       fill_mask(*constraint);
-      std::vector<int32_t> options;
-      if (const unsigned kind = random() % 8; kind > 0) {
-        const bool closing = kind == 1 || count > 200;
-        std::ranges::copy_if(closing ? closers_ : marks_, back_inserter(options),
-                             [&](int32_t id) { return allows(id); });
-      }
-      if (options.empty()) options = allowed();
-      const int32_t token = options[random() % options.size()];
+      const int32_t token = draw(random, count);
       if (token == end_) return {{"bytes", text}, {"mask_seconds", mask_seconds_}};
       const std::string_view bytes = tokenizer_->token_bytes(token);
       if (bytes.empty() || tokenizer_->is_special(token)) fail("token {} is not text", token);
@@ -105,6 +163,7 @@ class Driver {
   std::optional<Tokenizer> tokenizer_;
   std::optional<ConstraintCompiler> compiler_;
   std::shared_ptr<const ReplyGrammar> grammar_;
+  ReplyOptions reply_;
   int32_t end_ = 0;
   std::vector<int32_t> marks_;
   std::vector<int32_t> closers_;

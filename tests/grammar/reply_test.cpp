@@ -61,7 +61,7 @@ TEST(Reply, BudgetOfTheThoughtChannel) {
   const auto reply = [&](std::string_view prompt, int budget, std::string_view wanted) {
     const auto constraint =
         ConstraintCompiler(tokenizer, kLogits)
-            .limit_thinking(ReasoningSyntax::kGemma, tokenizer.encode(prompt, false), budget, nullptr);
+            .limit_thinking({ReasoningSyntax::kGemma}, tokenizer.encode(prompt, false), budget, nullptr);
     std::string text;
     for (int32_t token : tokenizer.encode(wanted, false)) {
       std::vector<uint32_t> mask(kLogits / 32);
@@ -90,8 +90,7 @@ TEST(Reply, Harmony) {
   check(spec, {"y<|end|><|start|>assistant" + answer}, "<|start|>assistant" + analysis);
 }
 
-TEST(Reply, IsFreeWithoutAStrictToolInAKnownSyntax) {
-  EXPECT_EQ(compile(spec_of(kFree, {.tools = ToolSyntax::kLlamaJson})), nullptr);
+TEST(Reply, IsFreeWithoutAStrictTool) {
   ConstraintSpec spec = spec_of(kFree, {.tools = ToolSyntax::kHermes});
   spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"not": {}}}}])");
   EXPECT_EQ(compile(spec), nullptr);
@@ -101,7 +100,16 @@ TEST(Reply, StrictCalls) {
   check(spec_of(kFree, {ReasoningSyntax::kThinkTags, ToolSyntax::kHermes}),
         {"x<tool_call>\n{\"name\": \"set\", \"arguments\": {\"n\": 1}}\n</tool_call>y<tool_call>^z",
          R"(<tool_call>{"name":"stop","arguments":{"any":1}}</tool_call>)",
-         R"(<tool_call>{"name":"set","arguments":{^})", "<think><tool_call>x</think><tool_call>^x"});
+         R"(<tool_call>{"name":"set","arguments":{^})", "<think>x<tool_call>^x"});
+  check(spec_of(kFree, {ReasoningSyntax::kThinkTags, ToolSyntax::kQwen3Coder}),
+        {"<think><function=x</think><function=^x", "<think><tool_call>\n<function=set>\n<parameter=n>\n^x",
+         "<function=stop>\n<parameter=any>\nthing\n</parameter>\n</function>x<function=set>\n<^/"});
+  check(spec_of(kFree, {.tools = ToolSyntax::kLlamaJson}),
+        {R"({"name": "Bob", "n": "x"})", R"(Say {"name": "set", "parameters": {}})", R"( {"name": "set"^})",
+         R"({"type": "function", "name": "set", "arguments": {"n": ^")", R"({"parameters": {}, "name": "s^e)",
+         R"([{"name":"stop","parameters":{}}; {"name":"set","parameters":{^})"});
+  check(spec_of(kFree, {.tools = ToolSyntax::kPythonic}),
+        {"[1, 2]", "Say [set()]", " [ set(^)", "[stop(a=None), set(n=1)]", "[stop(), set(n=^T"});
   check(spec_of(kFree, {.tools = ToolSyntax::kKimi}),
         {R"(<|tool_call_begin|>functions.set:0<|tool_call_argument_begin|>{"n":1}<|tool_call_end|>)",
          "<|tool_call_begin|> functions.set:1 <|tool_call_argument_begin|>{^}",

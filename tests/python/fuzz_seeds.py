@@ -92,8 +92,11 @@ def replies():
         b"\x87" + call + b"; [" + call + b"]",
         b"\x94thought\nHm.\x95\x96call:f{s:\x98a\x98,l:[{n:1}]}\x97",
         mark.join([b"", b"<tool_call>", b'<invoke name="f">', b"<l>", b"<item>1", b"</item>", b"</l>", b"</invoke>"]),
+        b'[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS][' + call + b"]",
+        b"<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
+        b"[f(s='a', l=[{'n': None}])]",
     ]
-    return [bytes([choice]) + text for choice in [*range(32), 224] for text in texts]
+    return [bytes([choice, tools]) + text for tools in range(23) for choice in [tools % 12, 224] for text in texts]
 
 
 def requests():

@@ -1,12 +1,19 @@
-"""What the published chat templates render for a tool call is parsed back into that call."""
+"""What the published chat templates render for a tool call is parsed back into that call, and is what the grammars of
+strict and forced calls allow."""
 
+import contextlib
+import functools
 import json
+import re
 import subprocess
 
+import jsonschema
 import pytest
 from chat_requests import message
-from llama_cpp_sources import published_models
+from test_grammar import Driver, start_driver
+from tokenizers import Tokenizer
 from vocabularies import vocabulary_folder
+from wheel_sources import published_template
 
 STOP = {"type": "object", "properties": {"zip": {"type": "string"}, "hours": {"type": "number"}}}
 PROPERTIES = {
@@ -32,35 +39,149 @@ def run(program, job):
     return json.loads(subprocess.run([program], input=json.dumps(job).encode(), capture_output=True, check=True).stdout)
 
 
-# Kimi and MiniMax borrow a vocabulary, so their tags come spelled out.
-@pytest.mark.parametrize(
-    ("name", "vocabulary", "start", "end", "count"),
-    [
-        ("openai-gpt-oss-120b", "o200k", "<|start|>assistant", "<|call|>", 1),
-        ("Qwen-Qwen2.5-7B-Instruct", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
-        ("Qwen-Qwen3-0.6B", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
-        ("Qwen3-Coder", "qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
-        ("Qwen3.5-4B", "qwen35", "<|im_start|>assistant\n", "<|im_end|>", 2),
-        ("meta-llama-Llama-3.1-8B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
-        ("meta-llama-Llama-3.2-3B-Instruct", "llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
-        ("moonshotai-Kimi-K2", "gpt-2", "assistant<|im_middle|>", "<|im_end|>", 2),
-        ("MiniMax-M3", "gpt-2", "]~b]ai\n", "[e~[", 2),
-        ("google-gemma-4-31B-it", "gemma-4", "<|turn>model\n", "<|tool_response>", 2),
-    ],
-)
-def test_round_trip(programs, name, vocabulary, start, end, count):
-    job = {
-        "model": str(vocabulary_folder(vocabulary)),
-        "template": (published_models() / f"templates/{name}.jinja").read_text(),
-    }
+# Each template with a vocabulary, the texts around the reply, and the count of calls that it can show.
+FAMILIES = {
+    "openai-gpt-oss-120b": ("o200k", "<|start|>assistant", "<|call|>", 1),
+    "Qwen-Qwen2.5-7B-Instruct": ("qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
+    "Qwen-Qwen3-0.6B": ("qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
+    "Qwen3-Coder": ("qwen2", "<|im_start|>assistant\n", "<|im_end|>", 2),
+    "Qwen3.5-4B": ("qwen35", "<|im_start|>assistant\n", "<|im_end|>", 2),
+    "meta-llama-Llama-3.1-8B-Instruct": ("llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
+    "meta-llama-Llama-3.2-3B-Instruct": ("llama-bpe", "assistant<|end_header_id|>\n\n", "<|eot_id|>", 1),
+    "moonshotai-Kimi-K2": ("spelled", "assistant<|im_middle|>", "<|im_end|>", 2),
+    "MiniMax-M2": ("spelled", "]~b]ai\n", "[e~[", 2),
+    "MiniMax-M3": ("tagged", "]~b]ai\n", "[e~[", 2),
+    "google-gemma-4-31B-it": ("gemma-4", "<|turn>model\n", "<|tool_response>", 2),
+    "GLM-4.6": ("tagged", "<|assistant|>", "<|observation|>", 2),
+    "GLM-4.7-Flash": ("tagged", "<|assistant|>", "<|observation|>", 2),
+    "mistralai-Mistral-Nemo-Instruct-2407": ("tagged", "[/INST]", "</s>", 2),
+    "Mistral-Small-3.2-24B-Instruct-2506": ("tagged", "[/INST]", "</s>", 2),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("tagged", "[/INST]", "</s>", 2),
+    "trl/deepseekv3": ("tagged", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", 2),
+    "deepseek-ai-DeepSeek-V3.1": ("tagged", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", 2),
+    "deepseek-ai-DeepSeek-V3.2": ("tagged", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", 2),
+    "deepseek-ai-DeepSeek-V4": ("tagged", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", 2),
+    "trl/deepseekv4_1_flash": ("tagged", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", 2),
+    "trl/glm5_3_flash": ("tagged", "<|assistant|>", "<|observation|>", 2),
+    "ibm-granite-granite-4.0": ("spelled", "assistant<|end_of_role|>", "<|end_of_text|>", 2),
+    "NVIDIA-Nemotron-Nano-v2": ("spelled", "<SPECIAL_11>Assistant\n", "<SPECIAL_12>", 2),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("spelled", "<|im_start|>assistant\n", "<|im_end|>", 2),
+    "muse-glimmer": ("spelled", "<|start|>assistant", "<|eot|>", 1),
+}
+
+
+TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "]<]minimax[>["]
+TAGS += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "｜DSML｜", "<｜tool▁sep｜>", "<|tool_call|>"]
+TAGS += [f"<｜tool▁{what}▁{edge}｜>" for what in ("call", "calls") for edge in ("begin", "end")]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    """Finds a vocabulary. `spelled` is the start of GPT-2's, and `tagged` has many families' tags besides."""
+    document = json.loads((vocabulary_folder("gpt-2") / "tokenizer.json").read_bytes())
+    model = document["model"]
+    model["vocab"] = {token: index for token, index in model["vocab"].items() if index < 2256}
+    model["merges"] = model["merges"][:2000]
+    folders = {}
+    for name, tags in {"spelled": [], "tagged": TAGS}.items():
+        tokenizer = Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
+        tokenizer.add_special_tokens(["<|endoftext|>", *tags])
+        folders[name] = tmp_path_factory.mktemp(name)
+        tokenizer.save(str(folders[name] / "tokenizer.json"))
+    return lambda name: folders.get(name) or vocabulary_folder(name)
+
+
+def render_calls(programs, folder_of, name):
+    """The job of both programs, the prompt, the reply, and the calls in it."""
+    vocabulary, start, end, count = FAMILIES[name]
+    job = {"model": str(folder_of(vocabulary)), "template": published_template(name)}
     calls = [{"name": "plan-trip", "arguments": ARGUMENTS}] * count
-    turn = message("assistant", "", tool_calls=[{"id": "1", "type": "function", "function": call} for call in calls])
-    request = {"messages": [message("user", "Go."), turn], "tools": TOOLS, "add_generation_prompt": False}
+    shown = [call | {"arguments": json.dumps(ARGUMENTS)} for call in calls] if name == "trl/deepseekv3" else calls
+    tool_calls = [{"id": "123456789", "type": "function", "function": call} for call in shown]
+    messages = [message("user", "Go."), message("assistant", "", tool_calls=tool_calls)]
+    request = {"messages": messages, "tools": TOOLS, "add_generation_prompt": False, "bos_token": "", "eos_token": end}
     (rendered,) = run(programs / "render_template", job | {"requests": [request]})
     assert "error" not in rendered, rendered["error"]
     prompt, _, reply = "".join(text for text, _ in rendered["spans"]).rpartition(start)
-    parsed = run(
-        programs / "split_reply", job | {"tools": TOOLS, "prompt": prompt + start, "reply": reply.split(end)[0]}
-    )
-    assert [call | {"arguments": json.loads(call["arguments"])} for call in parsed["calls"]] == calls
+    return job, prompt + start, reply.split(end)[0], calls
+
+
+def parsed_calls(reply):
+    return [call | {"arguments": json.loads(call["arguments"])} for call in reply["calls"]]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_round_trip(programs, folder_of, name):
+    job, prompt, reply, calls = render_calls(programs, folder_of, name)
+    parsed = run(programs / "split_reply", job | {"tools": TOOLS, "prompt": prompt, "reply": reply})
+    assert parsed_calls(parsed) == calls
     assert parsed["answer"] == parsed["reasoning"] == ""
+
+
+STRICT = {
+    "type": "object",
+    "properties": {
+        "note": {"type": "string"},
+        "days": {"type": "integer", "minimum": -5, "maximum": 9},
+        "return": {"type": "boolean"},
+        "stops": {"type": "array", "items": STOP | {"required": ["zip"]}, "maxItems": 2},
+        "tags": {"type": "array", "items": {"enum": ["1", "a b"]}, "maxItems": 2},
+        "code": {"type": ["string", "null"], "pattern": r"^\d{2}$"},
+        "size": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 100}]},
+        "pair": {"type": "array", "prefixItems": [{"const": "1"}, {"const": 2}], "items": False},
+        "counts": {"type": "object", "additionalProperties": {"type": "integer"}},
+    },
+    "required": ["note", "days"],
+    "additionalProperties": False,
+}
+STRICT_TOOLS = [{"type": "function", "function": FUNCTION | {"parameters": STRICT, "strict": True}}]
+# Harmony and Kimi need their own tokens, and tests/grammar has them. The others here are repeats.
+SPELLED = [name for name in FAMILIES if not re.search("gpt-oss|Kimi|Qwen2.5|Qwen3-Coder|Llama-3.2", name)]
+# For the syntaxes in which no template here shows a call.
+JSON_CALLS = json.dumps([{"name": "plan-trip", "arguments": ARGUMENTS}] * 2)
+REPLIES = {
+    "granite": "<|tool_call|>" + JSON_CALLS,
+    "phi4_mini_json": "functools" + JSON_CALLS,
+    "pythonic": "[plan-trip(" + ", ".join(f"{key}={json.dumps(value)}" for key, value in ARGUMENTS.items()) + ")]",
+}
+
+
+@pytest.fixture(scope="module")
+def drivers(programs, folder_of):
+    ends = {"gemma-4": "<eos>", "llama-bpe": "<|eot_id|>"}
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda name: Driver(
+                stack.enter_context(start_driver(programs)), folder_of(name), ends.get(name, "<|endoftext|>")
+            )
+        )
+
+
+@pytest.mark.parametrize("name", [*SPELLED, *REPLIES])
+def test_strict_and_forced_calls_fit_the_schema(programs, folder_of, drivers, name):
+    if name in REPLIES:
+        driver, syntax, reply = drivers("tagged"), {"template": "", "parser": name}, REPLIES[name]
+    else:
+        driver, syntax = drivers(FAMILIES[name][0]), {"template": published_template(name), "parser": ""}
+        reply = render_calls(programs, folder_of, name)[2]
+
+    def encode(text):
+        return driver.tokenizer.encode(text, add_special_tokens=False).ids
+
+    ids = encode(reply)
+    phrases = [ids[i : i + 24] for i in range(len(ids))]
+    driver.ask(tools=STRICT_TOOLS, forced=False, **syntax)
+    # These two templates show a call with an id, which the model need not write.
+    if name not in ("mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"):
+        accepted = driver.ask(follow=[*ids, driver.end])["accepted"]
+        assert accepted == len(ids) + 1, driver.tokenizer.decode(ids[: accepted + 1], skip_special_tokens=False)
+    # No syntax is free once the function has been named.
+    start = encode(re.match(r".*?(?<!to=)plan-trip[\"(]?", reply, re.DOTALL).group())
+    for forced in (False, True):
+        driver.ask(tools=STRICT_TOOLS, forced=forced, **syntax)
+        for seed in range(12):
+            walk = driver.ask(call=seed, start=[] if forced else start, phrases=phrases)
+            assert walk["calls"], bytes(walk["bytes"])
+            for call in parsed_calls(walk):
+                assert call["name"] == "plan-trip"
+                assert jsonschema.Draft202012Validator(STRICT).is_valid(call["arguments"]), bytes(walk["bytes"])

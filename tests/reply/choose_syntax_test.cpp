@@ -43,7 +43,8 @@ TEST(ChooseSyntax, ByName) {
   EXPECT_EQ(choose_syntax(tokenizer, "", "qwen3", "").tools, ToolSyntax::kHermes);
   EXPECT_ERROR(choose_syntax(tokenizer, "", "x", ""),
                "--reasoning-parser 'x' is unknown; the known ones are deepseek_r1");
-  EXPECT_ERROR(choose_syntax(tokenizer, "", "", "x"), "--tool-call-parser 'x' is unknown; the known ones are hermes");
+  EXPECT_ERROR(choose_syntax(tokenizer, "", "", "x"),
+               "--tool-call-parser 'x' is unknown; the known ones are deepseek_v3");
 }
 
 }  // namespace

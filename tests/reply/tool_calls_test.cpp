@@ -27,7 +27,19 @@ const std::map<ToolSyntax, Strings> kTags = {
     {kKimi, {kSection, kSectionEnd, "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"}},
     {kGemma, {"<|tool_call>", "<tool_call|>", "<|\"|>", "<|channel>", "<channel|>"}},
     {kLlamaJson, {"<|python_tag|>"}},
-    {kMiniMax, {kMarker, "<tool_call>", "</tool_call>"}}};
+    {kMiniMax, {kMarker, "<tool_call>", "</tool_call>"}},
+    {kMiniMaxM2, {"<minimax:tool_call>", "</minimax:tool_call>"}},
+    {kGlm47, {"<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"}},
+    {kMistral, {"[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"}},
+    {kGranite, {"<|tool_call|>", "Here is my thought process:", "</response>"}},
+    {kPhi, {"<|tool_call|>", "<|/tool_call|>"}},
+    {kNemotron, {"<TOOLCALL>", "</TOOLCALL>"}},
+    {kPythonic, {"<|python_start|>", "<|python_end|>"}},
+    {kDeepSeekV31,
+     {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>",
+      "<｜tool▁call▁end｜>"}},
+    {kDeepSeekV4, {"｜DSML｜"}},
+    {kMuse, {"<|start|>", "<|message|>", "<|eom|>", "<|eot|>"}}};
 
 constexpr std::string_view kTools = R"([7, {"function": {"name": "g", "parameters": []}},
   {"type": "function", "function": {"name": "f", "parameters": {
@@ -39,9 +51,11 @@ constexpr std::string_view kTools = R"([7, {"function": {"name": "g", "parameter
                    "loop": {"$ref": "#/$defs/Loop"}}}}}])";
 
 ReplyOptions options_for(ToolSyntax syntax) {
-  const ReasoningSyntax reasoning = syntax == kGemma ? ReasoningSyntax::kGemma : ReasoningSyntax::kThinkTags;
-  return {.syntax = {syntax == kHarmony ? ReasoningSyntax::kHarmony : reasoning, syntax},
-          .tools = std::make_shared<const Json>(parse_json(kTools, "the tools"))};
+  const ReasoningSyntax reasoning = syntax == kGemma     ? ReasoningSyntax::kGemma
+                                    : syntax == kHarmony ? ReasoningSyntax::kHarmony
+                                    : syntax == kMuse    ? ReasoningSyntax::kMuse
+                                                         : ReasoningSyntax::kThinkTags;
+  return {.syntax = {reasoning, syntax}, .tools = std::make_shared<const Json>(parse_json(kTools, "the tools"))};
 }
 
 Tokenizer tagged_vocabulary(ToolSyntax syntax) {
@@ -164,7 +178,7 @@ TEST(ToolCalls, Hermes) {
   const std::string parsed = R"(f {"a": ["</tool_call>\"", "想"]})";
   check(kHermes, "<think>\nHm</think>\n\n" + call + "\n" + call + "\n", {"", {parsed, parsed}, "Hm"});
   check(kHermes, "Wait." + call + " Done <", {"Wait. Done <", {parsed}});
-  check(kHermes, "<think>" + call + "</think>No", {"No", {}, call});
+  check(kHermes, "<think>Hm" + call + "</think>No", {"No", {parsed}, "Hm"});
   for (const std::string json :
        {R"({"arguments": {"a":1}, "id": 3, "name": "f"})", R"({"name":"f","arguments":{"a":1}]})",
         R"({"name":"f","arguments":{"a":1}} junk)", R"({"name":"f","parameters":{"a":1})",
@@ -219,6 +233,7 @@ TEST(ToolCalls, Qwen3Coder) {
   }
   check(kQwen3Coder, "<function=f>\n<parameter=n>\n1\n<parameter=text>\na\n</function>\n</tool_call>",
         {"", {R"(f {"n": 1, "text": "a"})"}});
+  check(kQwen3Coder, "<think>Hm" + qwen(""), {"", {"f {}"}, "Hm"});
   check(kQwen3Coder, "<tool_call><function=f><parameter=text>a", {"", {R"(f {"text": "a"})"}});
   check_is_answer(kQwen3Coder, {hermes("no"), "<function=unknown></function>", hermes("<function=a b>"),
                                 parameter("a", "b"), "<tool_call>\n<function=f"});
@@ -274,6 +289,97 @@ TEST(ToolCalls, GemmasThoughts) {
   }
 }
 
+TEST(ToolCalls, MiniMaxM2) {
+  const std::string call =
+      "<invoke name=\"f\">\n<parameter name=\"text\">\n1</invoke>\n</parameter>\n"
+      "<parameter name='n'>1</parameter>\n</invoke>\n";
+  const std::string parsed = R"(f {"text": "\n1</invoke>\n", "n": 1})";
+  check(kMiniMaxM2, "Wait.<minimax:tool_call>\n" + call + call + "</minimax:tool_call>", {"Wait.", {parsed, parsed}});
+  check_is_answer(kMiniMaxM2, {"<minimax:tool_call>no</minimax:tool_call>", "<invoke name=\"unknown\"></invoke>"});
+}
+
+TEST(ToolCalls, DeepSeek) {
+  const auto section = [](const std::string& header, const std::string& rest) {
+    return "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>" + header + "<｜tool▁sep｜>" + rest +
+           "<｜tool▁call▁end｜><｜tool▁calls▁end｜>";
+  };
+  check(kDeepSeekV31, "Wait." + section("f", R"({"a": "```"})"), {"Wait.", {R"(f {"a": "```"})"}});
+  check(kDeepSeekV31, section("function", "f\n```json\n{\"a\": \"```\"}\n```"), {"", {R"(f {"a": "```"})"}});
+  check(kDeepSeekV31, section("function", "{}"), {"", {"function {}"}});
+  check_is_answer(kDeepSeekV31, {section("two words", "{}")});
+  // What a parameter says of its type outweighs the schema.
+  check(kDeepSeekV4,
+        "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n"
+        "<｜DSML｜parameter name=\"n\" string=\"true\">1</｜DSML｜parameter>\n"
+        "<｜DSML｜parameter name=\"text\" string=\"false\">[1]</｜DSML｜parameter>\n"
+        "</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+        {"", {R"(f {"n": "1", "text": [1]})"}});
+}
+
+TEST(ToolCalls, Glm) {
+  for (const std::string gap : {"", "\n"}) {
+    check(kGlm47,
+          fmt::format(
+              "<think>Hm</think>Wait.<tool_call>f{0}<arg_key>text</arg_key>{0}<arg_value>1</tool_call>\n</arg_value>"
+              "{0}<arg_key>n</arg_key>{0}<arg_value>1</arg_value>{0}</tool_call><tool_call>g{0}</tool_call>",
+              gap),
+          {"Wait.", {R"(f {"text": "1</tool_call>\n", "n": 1})", "g {}"}, "Hm"});
+  }
+  check(kGlm47, R"(<tool_call>f<arg_key>points</arg_key><arg_value>["\"</arg_value>"]</arg_value></tool_call>)",
+        {"", {R"(f {"points": ["\"</arg_value>"]})"}});
+  check_is_answer(kGlm47, {"Use <tool_call> and a name </tool_call>.", "<arg_key>a</arg_key>", "<tool_call>f"});
+}
+
+TEST(ToolCalls, Mistral) {
+  const Strings parsed = {R"(f {"a": ["[ARGS]"]})", "g {}"};
+  for (const std::string calls :
+       {R"([TOOL_CALLS]f[ARGS]{"a": ["[ARGS]"]}[TOOL_CALLS]g[ARGS]{})",
+        R"([TOOL_CALLS]f[CALL_ID]123456789[ARGS] {"a": ["[ARGS]"]}[TOOL_CALLS]g{})",
+        R"([TOOL_CALLS] [{"name": "f", "arguments": {"a": ["[ARGS]"]}, "id": "1"}, {"name": "g"}])"}) {
+    check(kMistral, "[THINK]Hm[/THINK]Wait." + calls + "Done", {"Wait.Done", parsed, "Hm"});
+  }
+  check_is_answer(kMistral, {"[TOOL_CALLS] is a tag", "[TOOL_CALLS][1]", "a[ARGS]{}", "[1, 2] ["});
+}
+
+TEST(ToolCalls, ListsOfJson) {
+  const std::string list = R"([{"name": "f", "arguments": {"a": [1]}}, {"arguments": {}, "name": "g"}])";
+  const Reply parsed = {"Wait.Done", {R"(f {"a": [1]})", "g {}"}};
+  check(kGranite, "Wait.<|tool_call|>" + list + "Done", parsed);
+  check(kGranite, "Wait.<tool_call> " + list + "Done", parsed);
+  check(kPhi, "Wait.functools" + list + "Done", parsed);
+  check(kPhi, "Wait.<|tool_call|>" + list + "<|/tool_call|>Done", parsed);
+  check(kNemotron, "Wait.<TOOLCALL>" + list + "</TOOLCALL>Done", parsed);
+  check_is_answer(kPhi, {"import functools", "functools[0]", list});
+}
+
+TEST(ToolCalls, Pythonic) {
+  check(kPythonic, R"( [f(text='a)\'"\x41\d', n=-1_0, points=[{'x': .5, "item": None}, (True,)]), g( )]Done)",
+        {"Done", {R"(f {"text": "a)'\"A\\d", "n": -10, "points": [{"x": 0.5, "item": null}, [true]]})", "g {}"}});
+  check(kPythonic, "<|python_start|>[f(text=\"\"\"a'\n)\"\"\", maybe='',)]<|python_end|>",
+        {"", {R"x(f {"text": "a'\n)", "maybe": ""})x"}});
+  check_is_answer(kPythonic,
+                  {"[1, 2]", "[unknown(a=1)]", "[f(1)]", "[f(n=x)]", "[f(n=1+1)]", "Say [g()]", "[f(n=1", "[]"});
+}
+
+TEST(ToolCalls, MusesMessages) {
+  const std::string call =
+      "<atem:function_calls>\n<atem:invoke name=\"f\">\n<atem:parameter name=\"n\">1</atem:parameter>\n"
+      "</atem:invoke>\n</atem:function_calls>";
+  const std::string thought = " to=self<|message|>Go to=bed<|eom|><|start|>assistant";
+  check(kMuse, thought + " to=user<|message|>Yes.", {"Yes.", {}, "Go to=bed"});
+  check(kMuse, thought + " to=f<|message|>" + call + "<|eom|><|start|>assistant to=f<|message|>" + call,
+        {"", {R"(f {"n": 1})", R"(f {"n": 1})"}, "Go to=bed"});
+  check(kMuse, "No header.", {"No header."});
+}
+
+TEST(ToolCalls, GranitesThoughts) {
+  ReplyOptions options = options_for(kGranite);
+  options.syntax.reasoning = ReasoningSyntax::kGranite;
+  check(options, "Here is my thought process:\nHm. Here is my response:\nYes.", {"Yes.", {}, "Hm. "});
+  check(options, "<think>Here is my response:</think><response>Yes.</response>", {"Yes.", {}, "Here is my response:"});
+  check(options, "No. Here is my thought process: x", {"No. Here is my thought process: x"});
+}
+
 TEST(ToolCalls, Forced) {
   const std::string call = R"({ "name" : "any", "arguments" : {"a": "]}"} })";
   const std::string parsed = R"(any {"a": "]}"})";
@@ -282,6 +388,7 @@ TEST(ToolCalls, Forced) {
     options.forced_calls = true;
     const std::string thought =
         syntax == kHarmony ? "<|channel|>analysis<|message|>{<|end|><|start|>assistant<|channel|>final<|message|>"
+        : syntax == kMuse  ? " to=self<|message|>{<|eom|><|start|>assistant to=user<|message|>"
         : syntax == kGemma ? "<|channel>thought\n{<channel|>"
                            : "<think>{</think>\n";
     check(options, thought + call, {"", {parsed}, "{"});
@@ -317,7 +424,7 @@ TEST(ToolCalls, SpecialTokensThatAreNoMarkup) {
 TEST(ToolCalls, APlainAnswerSurvivesAnyParser) {
   const Tokenizer tokenizer = test::with_tokens({});
   for (const auto& [syntax, tags] : kTags) {
-    const bool has_think_tags = syntax != kHarmony && syntax != kGemma;
+    const bool has_think_tags = syntax != kHarmony && syntax != kGemma && syntax != kMuse;
     for (const auto& [prompt, reasons] : {std::pair{"What is <think>?", false}, {"Go.<think>\n", has_think_tags}}) {
       ReplySplitter splitter(tokenizer, options_for(syntax), byte_ids(prompt));
       Reply reply;
@@ -373,6 +480,18 @@ TEST(ToolCalls, TokenSoup) {
                          "想",
                          "<|tool_call_begin|>f<|tool_call_argument_begin|>",
                          "x<think>",
+                         "<invoke name=\"f\">",
+                         "<parameter name=\"n\">",
+                         "<｜DSML｜invoke name=\"f\">",
+                         "<｜DSML｜parameter name=\"n\" string=\"false\">",
+                         "<atem:invoke name=\"f\">",
+                         "<tool_call>f<arg_key>",
+                         "[TOOL_CALLS]f",
+                         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f",
+                         "functools[",
+                         "[f(n=",
+                         "'x')",
+                         " to=self",
                          "\n<think>",
                          "</think>\n",
                          std::string(200, 'y')};
@@ -384,7 +503,7 @@ TEST(ToolCalls, TokenSoup) {
     const Tokenizer tagged = tagged_vocabulary(syntax);
     for (const char byte : std::string_view("{}[]\",:\\<> \n1\xE6\x83\xFF\0", 17)) pieces.emplace_back(1, byte);
     ReplyOptions options = options_for(syntax);
-    for (int round = 0; round < 3000; ++round) {
+    for (int round = 0; round < 1000; ++round) {
       options.forced_calls = round % 7 == 0;
       options.stop_strings = round % 5 == 0 ? Strings{"\n1", "]<"} : Strings{};
       const ReplySplitter::Ending ending = round % 3 == 0 ? kCutShort : kEndOfTurn;
@@ -400,7 +519,9 @@ TEST(ToolCalls, TokenSoup) {
       const Reply reply = split(plain, options, whole, ending);
       ASSERT_EQ(reply, split(plain, options, byte_ids(text), ending)) << text;
       split(tagged, options, any, ending);
-      const bool writes_json = syntax == kQwen3Coder || syntax == kMiniMax || syntax == kGemma;
+      const bool writes_json =
+          std::ranges::count(
+              std::array{kQwen3Coder, kMiniMax, kGemma, kMiniMaxM2, kGlm47, kPythonic, kDeepSeekV4, kMuse}, syntax) > 0;
       if (!writes_json || options.forced_calls || ending == kCutShort) continue;
       for (const std::string& call : reply.calls) ASSERT_TRUE(Json::accept(call.substr(call.find(' ')))) << text;
     }

@@ -2,6 +2,8 @@ target_sources(nybble_text PRIVATE
   automaton.cpp
   bound_answer.cpp
   byte_machine.cpp
+  call_speller.cpp
+  call_styles.cpp
   constraints.cpp
   grammar.cpp
   grammar_builder.cpp
@@ -15,6 +17,7 @@ target_sources(nybble_text PRIVATE
   schema_compiler.cpp
   schema_document.cpp
   schema_facts.cpp
+  spelled_calls.cpp
   strict_calls.cpp
   string_formats.cpp
   string_reader.cpp

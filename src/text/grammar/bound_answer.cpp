@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "text/grammar/call_speller.h"
 #include "text/grammar/reasoning_routes.h"
 #include "text/grammar/schema_compiler.h"
 #include "text/grammar/tool_schemas.h"
@@ -23,7 +24,7 @@ ValueId compile_choice(const std::vector<std::string>& choices, GrammarBuilder& 
   return builder.grammar().add_value({builder.words(choices)});
 }
 
-ValueId compile_answer(const ConstraintSpec& spec, GrammarBuilder& builder) {
+ValueId compile_answer(const ConstraintSpec& spec, const CallStyle* style, GrammarBuilder& builder) {
   using enum ConstraintSpec::Kind;
   if (spec.kind == kChoice) return compile_choice(spec.choices, builder);
   if (spec.kind == kJsonSchema) {
@@ -32,7 +33,9 @@ ValueId compile_answer(const ConstraintSpec& spec, GrammarBuilder& builder) {
   }
   if (spec.kind == kCalls) {
     if (!spec.tools) fail("a call is required, but there are no tools");
-    const ValueId call = compile_call(read_tool_schemas(*spec.tools), false, builder);
+    const std::vector<ToolSchema> tools = read_tool_schemas(*spec.tools);
+    if (style != nullptr) return spell_forced_calls(*style, tools, spec.several_calls, builder);
+    const ValueId call = compile_call(tools, false, builder);
     return spec.several_calls ? builder.value_of(ArrayNode{.other_items = call, .min_items = 1}) : call;
   }
   return compile_any_object(builder);
@@ -43,6 +46,7 @@ struct AnswerGrammar final : ReplyGrammar, std::enable_shared_from_this<AnswerGr
 
   std::shared_ptr<const TokenIndex> index;
   std::vector<int32_t> end_tokens;
+  std::vector<int32_t> markup;
   ReasoningSyntax reasoning = ReasoningSyntax::kNone;
   Grammar grammar;
   NodeId root = 0;
@@ -54,7 +58,7 @@ class AnswerConstraint final : public TokenConstraint {
   AnswerConstraint(std::shared_ptr<const AnswerGrammar> answer, std::span<const int32_t> prompt)
       : answer_(std::move(answer)),
         stage_(first_stage(answer_->reasoning, *answer_->index, prompt)),
-        matcher_(answer_->grammar, *answer_->index, answer_->end_tokens) {
+        matcher_(answer_->grammar, *answer_->index, answer_->end_tokens, answer_->markup) {
     restart_answer();
   }
 
@@ -111,8 +115,10 @@ std::shared_ptr<const ReplyGrammar> compile_bound_answer(const ConstraintSpec& s
                                                          std::shared_ptr<const TokenIndex> index,
                                                          std::vector<int32_t> end_tokens) {
   GrammarBuilder builder;
-  const ValueId value = compile_answer(spec, builder);
+  const CallStyle* style = spec.kind == ConstraintSpec::Kind::kCalls ? find_call_style(spec.syntax.forced) : nullptr;
+  const ValueId value = compile_answer(spec, style, builder);
   auto answer = std::make_shared<AnswerGrammar>();
+  if (style != nullptr) answer->markup = special_tokens_of(*style, *index);
   answer->index = std::move(index);
   answer->end_tokens = std::move(end_tokens);
   answer->reasoning = spec.syntax.reasoning;

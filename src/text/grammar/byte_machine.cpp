@@ -18,9 +18,8 @@ void sort_unique(std::vector<Cursor>& cursors) {
 }  // namespace
 
 bool ByteMachine::is_complete(StateId state) {
-  if (states_[state].depth == 1) state = after_end(state);
-  if (state == kRefused || states_[state].depth != 0) return false;
-  return states_[state].level->cursors.front().phase == Cursor::Phase::kDone;
+  while (state != kRefused && states_[state].depth > 0) state = after_end(state);
+  return state != kRefused && states_[state].level->cursors.front().phase == Cursor::Phase::kDone;
 }
 
 std::optional<int32_t> ByteMachine::free_characters(StateId state, int32_t enough) const {

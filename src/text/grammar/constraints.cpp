@@ -67,8 +67,8 @@ std::shared_ptr<const ReplyGrammar> ConstraintCompiler::compile(const Constraint
   return (is_free ? compile_strict_calls : compile_bound_answer)(spec, index_->get(vocabulary_), std::move(end_tokens));
 }
 
-std::unique_ptr<TokenConstraint> ConstraintCompiler::limit_thinking(ReasoningSyntax syntax,
-                                                                    std::span<const int32_t> prompt, int budget,
+std::unique_ptr<TokenConstraint> ConstraintCompiler::limit_thinking(ReplySyntax syntax, std::span<const int32_t> prompt,
+                                                                    int budget,
                                                                     std::unique_ptr<TokenConstraint> answer) const {
   return nybble::limit_thinking(index_->get(vocabulary_), syntax, prompt, budget, std::move(answer));
 }

@@ -20,13 +20,13 @@ struct ConstraintSpec {
     kJsonObject,
     kJsonSchema,
     kChoice,
-    kCalls,  // {"name": ..., "arguments": ...}
+    kCalls,  // in `syntax.forced`
   };
   Kind kind = Kind::kFree;
   std::shared_ptr<const Json> schema;  // kJsonSchema
   std::vector<std::string> choices;    // kChoice: exactly one of these texts
   std::shared_ptr<const Json> tools;   // kCalls and kFree: OpenAI's chat `tools` array, or null
-  bool several_calls = false;          // kCalls: an array of one or more
+  bool several_calls = false;          // kCalls: one or more
   ReplySyntax syntax;
   std::vector<int32_t> end_tokens;  // not empty
 };
@@ -51,7 +51,7 @@ class ConstraintCompiler {
   // Null if nothing is constrained. A schema that is malformed, unsatisfiable or not enforceable is an error.
   std::shared_ptr<const ReplyGrammar> compile(const ConstraintSpec& spec) const;
   // Adds a limit on the tokens of reasoning to the constraint of one reply, which may be null.
-  std::unique_ptr<TokenConstraint> limit_thinking(ReasoningSyntax syntax, std::span<const int32_t> prompt, int budget,
+  std::unique_ptr<TokenConstraint> limit_thinking(ReplySyntax syntax, std::span<const int32_t> prompt, int budget,
                                                   std::unique_ptr<TokenConstraint> answer) const;
 
  private:

@@ -18,6 +18,7 @@ struct Cursor {
     kHexDigits,     // of a character that is not known yet
     kContinuation,  // the same, in UTF-8
     kTail,          // the rest of a character, where all ways to spell it lead to the same state
+    kStop,          // in raw text, `missing` bytes into what may be the stop whose index is `code`
     // In an array, an object or the root.
     kOpened,
     kAfterComma,
@@ -31,8 +32,8 @@ struct Cursor {
   Phase phase = Phase::kStart;
   int32_t place = 0;    // a state of the node's automaton, or the index of an item or a member
   int32_t length = 0;   // characters of a string, or white space in a container
-  int32_t code = 0;     // the leading bits of a character
-  int32_t missing = 0;  // its digits or bytes that are still to come
+  int32_t code = 0;     // the leading bits of a character, or the bytes of an opener that have come
+  int32_t missing = 0;  // its digits or bytes that are still to come, or those of a word's closer that have
 
   auto operator<=>(const Cursor&) const = default;
 };

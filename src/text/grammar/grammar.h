@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -17,18 +20,38 @@ using NodeId = int32_t;
 // A set of nodes, any of which may stand in some place.
 using ValueId = int32_t;
 
+// Markup on both sides of something. It points to constants.
+struct Frame {
+  std::string_view open;
+  std::string_view close;
+};
+
+// In the place of JSON's brackets and commas. The opener is not empty, and each key brings its own colon. The other two
+// are values, since they may start like an item or a key.
+struct Punctuation {
+  std::string opener;
+  std::optional<ValueId> separator;
+  std::optional<ValueId> closer;
+};
+
 // Bytes as they are: a number, true, false, null, or one of some texts.
 struct WordNode {
   std::shared_ptr<const Automaton> bytes;
+  Frame frame;
 };
 
-// A JSON string. Lengths count characters.
+// A JSON string, or raw text. Lengths count characters.
 struct StringNode {
   // What the content leaves open.
   enum class Freedom {
     kNone,
     kAnyStart,  // it refuses some texts, but no start of a text
     kAnyText,
+  };
+  // Text with no escapes. The first of the stops closes it, and it holds none of them.
+  struct Raw {
+    std::string_view open;
+    std::array<std::string_view, 4> stops;
   };
 
   std::shared_ptr<const Automaton> content;
@@ -37,6 +60,7 @@ struct StringNode {
   int32_t max_length = kUnbounded;
   // At [n - 1][state], the length of the shortest way to an accepting state that has at least n characters.
   std::vector<std::vector<int32_t>> long_distances;
+  std::optional<Raw> raw;
 
   // Whether the string can be completed within its bounds.
   bool can_finish(int32_t state, int32_t length) const;
@@ -47,6 +71,7 @@ struct ArrayNode {
   ValueId other_items = 0;
   int32_t min_items = 0;
   int32_t max_items = kUnbounded;
+  std::optional<Punctuation> punctuation;
 
   ValueId item(int32_t index) const { return index < first_items.size() ? first_items[index] : other_items; }
 };
@@ -60,6 +85,7 @@ struct ObjectNode {
 
   std::vector<Member> members;   // in the order of the output
   std::optional<Member> others;  // any number of these follow
+  std::optional<Punctuation> punctuation;
 };
 
 // The outermost node: a value with up to so many line feeds around it.

@@ -34,6 +34,7 @@ NodeId GrammarBuilder::number(const NumberRange& range, bool integers_only) {
 ValueId GrammarBuilder::key(std::string_view name) {
   const auto [entry, is_new] = keys_.try_emplace(std::string(name));
   if (is_new) entry->second = value_of(StringNode{shared(Automaton::of_words({characters_of(name)}, budget_))});
+  key_names_.try_emplace(entry->second, entry->first);
   return entry->second;
 }
 

@@ -30,6 +30,7 @@ class GrammarBuilder {
   NodeId words(std::span<const std::string> texts);
   NodeId number(const NumberRange& range, bool integers_only);
   ValueId key(std::string_view name);
+  std::string_view name_of(ValueId key) const { return key_names_.at(key); }
   ValueId key_other_than(std::span<const std::string_view> names);
   // The nodes for exactly these values.
   std::vector<NodeId> constants(std::span<const Json* const> values);
@@ -42,6 +43,7 @@ class GrammarBuilder {
   std::shared_ptr<const Automaton> any_text_;
   std::map<std::pair<NumberRange, bool>, NodeId> numbers_;
   std::map<std::string, ValueId, std::less<>> keys_;
+  std::map<ValueId, std::string_view> key_names_;
 };
 
 }  // namespace nybble

@@ -13,9 +13,31 @@ constexpr int32_t kIndentPerLevel = 4;
 
 Cursor in_phase(const Cursor& cursor, Cursor::Phase phase) { return {cursor.node, phase, cursor.place}; }
 
-std::optional<Cursor> read_word(const WordNode& word, const Cursor& cursor, uint8_t byte) {
+std::optional<Cursor> read_word(const WordNode& word, Cursor cursor, uint8_t byte) {
+  const auto spells = [&](std::string_view text, int32_t& count) {
+    return count < text.size() && static_cast<uint8_t>(text[count++]) == byte;
+  };
+  if (cursor.code < word.frame.open.size())
+    return spells(word.frame.open, cursor.code) ? std::optional(cursor) : std::nullopt;
   const std::span<const Automaton::Edge> edges = word.bytes->edges(cursor.place, byte, byte);
-  return edges.empty() ? std::nullopt : std::optional(Cursor{cursor.node, kStart, edges[0].target});
+  if (cursor.missing == 0 && !edges.empty()) {
+    cursor.place = edges[0].target;
+    return cursor;
+  }
+  const bool closes = word.bytes->states()[cursor.place].accepting && spells(word.frame.close, cursor.missing);
+  return closes ? std::optional(cursor) : std::nullopt;
+}
+
+const std::optional<Punctuation>& punctuation_of(const Node& node) {
+  static const std::optional<Punctuation> kNone;
+  if (const auto* array = std::get_if<ArrayNode>(&node)) return array->punctuation;
+  const auto* object = std::get_if<ObjectNode>(&node);
+  return object != nullptr ? object->punctuation : kNone;
+}
+
+std::optional<Cursor> read_opener(std::string_view opener, Cursor cursor, uint8_t byte) {
+  if (cursor.phase != kStart || static_cast<uint8_t>(opener[cursor.code++]) != byte) return std::nullopt;
+  return cursor.code == opener.size() ? in_phase(cursor, kOpened) : cursor;
 }
 
 std::optional<Cursor> read_root(const RootNode& root, Cursor cursor, uint8_t byte) {
@@ -36,6 +58,7 @@ std::optional<Cursor> NodeReader::read(const Cursor& cursor, uint8_t byte) const
   if (const auto* string = std::get_if<StringNode>(&node)) return read_string_byte(*string, cursor, byte);
   if (const auto* word = std::get_if<WordNode>(&node)) return read_word(*word, cursor, byte);
   if (const auto* root = std::get_if<RootNode>(&node)) return read_root(*root, cursor, byte);
+  if (const auto& marks = punctuation_of(node)) return read_opener(marks->opener, cursor, byte);
   return std::holds_alternative<ArrayNode>(node) ? read_container(cursor, byte, '[', ']')
                                                  : read_container(cursor, byte, '{', '}');
 }
@@ -51,10 +74,21 @@ std::optional<Cursor> NodeReader::read_container(const Cursor& cursor, uint8_t b
     return Cursor{cursor.node, kDone};
   }
   if (byte != ',' || phase != kAfterValue) return std::nullopt;
-  const Cursor next = in_phase(cursor, kAfterComma);
+  return may_go_on(cursor) ? std::optional(in_phase(cursor, kAfterComma)) : std::nullopt;
+}
+
+bool NodeReader::may_go_on(const Cursor& cursor) const {
   bool has_more = false;
-  for_each_child(next, [&](ValueId, const Cursor&) { has_more = true; });
-  return has_more ? std::optional(next) : std::nullopt;
+  for_each_child(in_phase(cursor, kAfterComma), [&](ValueId, const Cursor&) { has_more = true; });
+  return has_more;
+}
+
+void NodeReader::for_each_mark(const Punctuation& marks, const Cursor& cursor, ChildVisitor visit) const {
+  if (cursor.phase != kOpened && cursor.phase != kAfterValue) return;
+  if (marks.closer && may_close(cursor)) visit(*marks.closer, {cursor.node, kDone});
+  if (cursor.phase != kAfterValue) return;
+  if (!marks.separator) return for_each_child(in_phase(cursor, kAfterComma), visit);
+  if (may_go_on(cursor)) visit(*marks.separator, in_phase(cursor, kAfterComma));
 }
 
 // A gap is one space, or one line feed and an indent. None comes before a comma or a colon, so a model that wants to
@@ -73,6 +107,7 @@ std::optional<Cursor> NodeReader::read_space(Cursor cursor, uint8_t byte) const 
 
 void NodeReader::for_each_child(const Cursor& cursor, ChildVisitor visit) const {
   const Node& node = grammar_.node(cursor.node);
+  if (const auto& marks = punctuation_of(node)) for_each_mark(*marks, cursor, visit);
   const bool at_entry = cursor.phase == kOpened || cursor.phase == kAfterComma;
   if (const auto* root = std::get_if<RootNode>(&node)) {
     if (cursor.phase == kStart) visit(root->value, {cursor.node, kDone});
@@ -89,13 +124,14 @@ void NodeReader::for_each_child(const Cursor& cursor, ChildVisitor visit) const 
 }
 
 void NodeReader::for_each_key(const ObjectNode& object, const Cursor& cursor, ChildVisitor visit) const {
+  const Cursor::Phase after_key = object.punctuation ? kAfterColon : kAfterKey;
   int32_t index = cursor.place;
   for (; index < object.members.size(); ++index) {
     const ObjectNode::Member& member = object.members[index];
-    if (fits(member.value)) visit(member.key, {cursor.node, kAfterKey, index});
+    if (fits(member.value)) visit(member.key, {cursor.node, after_key, index});
     if (member.required) return;
   }
-  if (object.others && fits(object.others->value)) visit(object.others->key, {cursor.node, kAfterKey, index});
+  if (object.others && fits(object.others->value)) visit(object.others->key, {cursor.node, after_key, index});
 }
 
 bool NodeReader::may_close(const Cursor& cursor) const {
@@ -106,8 +142,12 @@ bool NodeReader::may_close(const Cursor& cursor) const {
 }
 
 bool NodeReader::is_complete(const Cursor& cursor) const {
-  const auto* word = std::get_if<WordNode>(&grammar_.node(cursor.node));
-  return word != nullptr ? word->bytes->states()[cursor.place].accepting : cursor.phase == kDone;
+  const Node& node = grammar_.node(cursor.node);
+  if (const auto* word = std::get_if<WordNode>(&node)) {
+    return word->bytes->states()[cursor.place].accepting && cursor.missing == word->frame.close.size();
+  }
+  const std::optional<Punctuation>& marks = punctuation_of(node);
+  return marks && !marks->closer ? cursor.phase == kAfterValue && may_close(cursor) : cursor.phase == kDone;
 }
 
 }  // namespace nybble

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <ranges>
 
+#include "text/reply/muse_messages.h"
+#include "text/reply/tag_reader.h"
+#include "text/reply/think_tags.h"
 #include "text/reply/thought_channel.h"
 
 namespace nybble {
@@ -16,9 +19,14 @@ using Tokens = std::vector<int32_t>;
 ReplyStage think_tag_stage(const TokenIndex& index, std::span<const int32_t> prompt) {
   const ReplyStage answer = {kAnswer, {}, true};
   ReplyStage start = {kUndecided};
-  for (const char* name : {"think", "mm:think"}) {
-    const std::optional<int32_t> open = index.find(fmt::format("<{}>", name));
-    const std::optional<int32_t> close = index.find(fmt::format("</{}>", name));
+  const Tokenizer& tokenizer = index.tokenizer();
+  for (const TagPair& pair : kThinkTagPairs) {
+    // The end of reasoning whose tags are no tokens could not be followed, so it comes at once.
+    if (!has_think_tokens(tokenizer) && prompt_ends_with(tokenizer, prompt, pair.open)) {
+      return {kMarkup, {{tokenizer.encode(pair.close, false), answer}}};
+    }
+    const std::optional<int32_t> open = index.find(pair.open);
+    const std::optional<int32_t> close = index.find(pair.close);
     if (!open || !close) continue;
     start.routes.push_back({{*open}, {kReasoning, {{{*close}, answer}}}});
     // MiniMax's way to skip the reasoning.
@@ -26,7 +34,7 @@ ReplyStage think_tag_stage(const TokenIndex& index, std::span<const int32_t> pro
   }
   // A tag before the last special token belongs to an earlier turn.
   for (const int32_t token : std::views::reverse(prompt)) {
-    if (start.follow(token) || index.tokenizer().is_special(token)) break;
+    if (start.follow(token) || tokenizer.is_special(token)) break;
   }
   return start;
 }
@@ -53,19 +61,23 @@ ReplyStage thought_channel_stage(const TokenIndex& index, std::span<const int32_
   return stage;
 }
 
-ReplyStage harmony_stage(const TokenIndex& index, std::span<const int32_t> prompt) {
-  for (const char* mark : {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"}) {
-    if (!index.find(mark)) return {};
-  }
-  const auto header = [&](std::string_view channel, std::string_view before = "") {
-    return index.tokenizer().encode(fmt::format("{}<|start|>assistant<|channel|>{}<|message|>", before, channel),
-                                    false);
+// Of a reply that is a row of messages, each opened by <|start|>assistant, some fields and <|message|>.
+struct MessageMarks {
+  std::string_view reasoning_fields;
+  std::string_view answer_fields;
+  std::string_view end;
+};
+
+ReplyStage message_stage(const MessageMarks& marks, const TokenIndex& index, std::span<const int32_t> prompt) {
+  if (!index.find("<|start|>") || !index.find("<|message|>") || !index.find(marks.end)) return {};
+  const auto header = [&](std::string_view fields, std::string_view before = "") {
+    return index.tokenizer().encode(fmt::format("{}<|start|>assistant{}<|message|>", before, fields), false);
   };
-  const ReplyStage reasoning = {kReasoning, {{header("final", "<|end|>"), {kAnswer}}}};
-  ReplyStage stage = {kMarkup, {{header("analysis"), reasoning}, {header("final"), {kAnswer}}}};
+  const ReplyStage reasoning = {kReasoning, {{header(marks.answer_fields, marks.end), {kAnswer}}}};
+  ReplyStage stage = {kMarkup, {{header(marks.reasoning_fields), reasoning}, {header(marks.answer_fields), {kAnswer}}}};
 
   const auto last_start = std::find(prompt.rbegin(), prompt.rend(), *index.find("<|start|>"));
-  if (!prompt.empty() && prompt.back() == index.find("<|end|>")) return stage;
+  if (!prompt.empty() && prompt.back() == index.find(marks.end)) return stage;
   if (last_start == prompt.rend()) return {};
   for (const int32_t token : std::span(last_start.base() - 1, prompt.end())) {
     // In a message of some other kind there is no header left to write.
@@ -94,7 +106,9 @@ bool ReplyStage::follow(int32_t token) {
 ReplyStage first_stage(ReasoningSyntax syntax, const TokenIndex& index, std::span<const int32_t> prompt) {
   if (syntax == ReasoningSyntax::kThinkTags) return think_tag_stage(index, prompt);
   if (syntax == ReasoningSyntax::kGemma) return thought_channel_stage(index, prompt);
-  return syntax == ReasoningSyntax::kHarmony ? harmony_stage(index, prompt) : ReplyStage{};
+  if (syntax == ReasoningSyntax::kMuse) return message_stage({" to=self", " to=user", kMuseMessageEnd}, index, prompt);
+  if (syntax != ReasoningSyntax::kHarmony || !index.find("<|channel|>")) return {};
+  return message_stage({"<|channel|>analysis", "<|channel|>final", "<|end|>"}, index, prompt);
 }
 
 }  // namespace nybble

@@ -4,7 +4,7 @@
 #include <array>
 #include <tuple>
 
-#include "text/grammar/reasoning_routes.h"
+#include "text/grammar/spelled_calls.h"
 #include "text/grammar/tool_schemas.h"
 #include "text/grammar/value_matcher.h"
 
@@ -63,11 +63,8 @@ struct CallGrammar final : ReplyGrammar, std::enable_shared_from_this<CallGramma
 
 class CallConstraint final : public TokenConstraint {
  public:
-  CallConstraint(std::shared_ptr<const CallGrammar> calls, std::span<const int32_t> prompt)
+  explicit CallConstraint(std::shared_ptr<const CallGrammar> calls)
       : calls_(std::move(calls)), matcher_(calls_->grammar, *calls_->index, calls_->end_tokens) {
-    if (calls_->syntax.reasoning == ReasoningSyntax::kThinkTags) {
-      stage_ = first_stage(ReasoningSyntax::kThinkTags, *calls_->index, prompt);
-    }
     // The prompt holds the start of harmony's first header.
     if (calls_->syntax.tools == ToolSyntax::kHarmony) header_ = "";
   }
@@ -88,26 +85,23 @@ class CallConstraint final : public TokenConstraint {
       header_ = "";
     } else if (header_) {
       *header_ += tokenizer.is_special(token) ? " " : tokenizer.token_bytes(token);
-    } else {
-      stage_.follow(token);
     }
   }
 
   void mark() override {
-    marked_ = std::tie(stage_, header_, in_call_);
+    marked_ = std::tie(header_, in_call_);
     matcher_.mark();
   }
 
   void rewind() override {
-    std::tie(stage_, header_, in_call_) = std::move(marked_);
+    std::tie(header_, in_call_) = std::move(marked_);
     matcher_.rewind();
   }
 
  private:
   void open_call() {
     if (!calls_->header) {
-      // A model may draft a call as it reasons.
-      if (stage_.kind != ReplyStage::Kind::kReasoning) begin(calls_->whole_call);
+      begin(calls_->whole_call);
     } else if (const std::optional<std::string> header = std::exchange(header_, std::nullopt)) {
       const auto found = calls_->arguments.find(tool_named_in(*header, calls_->syntax.tools));
       if (found != calls_->arguments.end()) begin(found->second);
@@ -121,45 +115,45 @@ class CallConstraint final : public TokenConstraint {
 
   std::shared_ptr<const CallGrammar> calls_;
   ValueMatcher matcher_;
-  ReplyStage stage_;
   std::optional<std::string> header_;  // with a space for each special token
   bool in_call_ = false;
-  std::tuple<ReplyStage, std::optional<std::string>, bool> marked_;
+  std::tuple<std::optional<std::string>, bool> marked_;
 };
 
-std::unique_ptr<TokenConstraint> CallGrammar::start(std::span<const int32_t> prompt) const {
-  return std::make_unique<CallConstraint>(shared_from_this(), prompt);
+std::unique_ptr<TokenConstraint> CallGrammar::start(std::span<const int32_t> /*prompt*/) const {
+  return std::make_unique<CallConstraint>(shared_from_this());
 }
 
 }  // namespace
 
 bool wants_strict_calls(const ConstraintSpec& spec) {
-  return spec.tools && marks_of(spec.syntax.tools) != nullptr && has_strict_tool(*spec.tools);
+  return spec.tools && spec.syntax.tools != ToolSyntax::kNone && has_strict_tool(*spec.tools);
 }
 
 std::shared_ptr<const ReplyGrammar> compile_strict_calls(const ConstraintSpec& spec,
                                                          std::shared_ptr<const TokenIndex> index,
                                                          std::vector<int32_t> end_tokens) {
-  const CallMarks& marks = *marks_of(spec.syntax.tools);
-  const bool has_header = !marks.header.empty();
-  const std::optional<int32_t> header = has_header ? index->find(marks.header) : std::nullopt;
-  const std::optional<int32_t> opener = index->find(marks.opener);
-  const std::optional<int32_t> closer = index->find(marks.closer);
-  if (!opener || !closer || (has_header && !header)) return nullptr;
+  const CallMarks* marks = marks_of(spec.syntax.tools);
+  const auto is_token = [&](std::string_view mark) { return mark.empty() || index->find(mark); };
+  if (marks == nullptr || !is_token(marks->header) || !is_token(marks->opener) || !is_token(marks->closer)) {
+    const CallStyle* style = find_call_style(spec.syntax.tools);
+    if (style == nullptr) fail("a strict tool needs the tokens of the tool-call parser, and the model lacks them");
+    return compile_spelled_calls(spec, *style, std::move(index), std::move(end_tokens));
+  }
 
   auto calls = std::make_shared<CallGrammar>();
+  calls->syntax = spec.syntax;
+  if (!marks->header.empty()) calls->header = index->find(marks->header);
+  calls->opener = *index->find(marks->opener);
+  calls->closer = *index->find(marks->closer);
   calls->index = std::move(index);
   calls->end_tokens = std::move(end_tokens);
-  calls->end_tokens.push_back(*closer);
-  calls->syntax = spec.syntax;
-  calls->header = header;
-  calls->opener = *opener;
-  calls->closer = *closer;
+  calls->end_tokens.push_back(calls->closer);
 
   GrammarBuilder builder;
-  const auto root_of = [&](ValueId value) { return builder.root(value, marks.feeds, marks.feeds); };
+  const auto root_of = [&](ValueId value) { return builder.root(value, marks->feeds, marks->feeds); };
   const std::vector<ToolSchema> tools = read_tool_schemas(*spec.tools);
-  if (has_header) {
+  if (calls->header) {
     for (const ToolSchema& tool : tools) {
       if (tool.strict) calls->arguments[tool.name] = root_of(compile_arguments(tool, builder));
     }

@@ -5,10 +5,10 @@
 
 namespace nybble {
 
-// Whether some tool is strict, and the model writes its calls in a syntax that can be followed.
+// Whether some tool is strict, and calls are looked for in the reply.
 bool wants_strict_calls(const ConstraintSpec& spec);
 
-// Replies that are free until the model starts a call in its own syntax. Null if the vocabulary lacks the marks.
+// Replies that are free until the model starts a call in its own syntax.
 std::shared_ptr<const ReplyGrammar> compile_strict_calls(const ConstraintSpec& spec,
                                                          std::shared_ptr<const TokenIndex> index,
                                                          std::vector<int32_t> end_tokens);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <string>
 #include <string_view>
 
 namespace nybble {
@@ -48,17 +49,20 @@ class StringReader {
     }
   }
 
+  bool may_end() const { return string_.content->states()[at_.place].accepting && at_.length >= string_.min_length; }
+
  private:
   std::optional<Cursor> read_text(uint8_t byte) const {
-    if (byte == '"') {
-      const bool complete = string_.content->states()[at_.place].accepting && at_.length >= string_.min_length;
-      return complete ? std::optional(Cursor{at_.node, kDone}) : std::nullopt;
-    }
+    if (string_.raw) return read_character(byte);
+    if (byte == '"') return may_end() ? std::optional(Cursor{at_.node, kDone}) : std::nullopt;
     if (byte == '\\') {
       const bool needed = allows(0, kLastControl) || allows('"', '"') || allows('\\', '\\');
       return needed ? std::optional(in_phase(kEscape)) : std::nullopt;
     }
-    if (byte <= kLastControl) return std::nullopt;
+    return byte <= kLastControl ? std::nullopt : read_character(byte);
+  }
+
+  std::optional<Cursor> read_character(uint8_t byte) const {
     if (byte < 0x80) return take(byte, byte);
     const int size = std::countl_one(byte);
     if (size < 2 || size > 4) return std::nullopt;
@@ -137,10 +141,41 @@ class StringReader {
   Cursor at_;
 };
 
+bool fits_as_text(const StringNode& string, std::optional<Cursor> cursor, std::string_view bytes) {
+  for (const char byte : bytes) {
+    if (cursor) cursor = StringReader(string, *cursor).read(byte);
+  }
+  return cursor.has_value();
+}
+
+// Bytes that may be the start of a stop are not read as text until they prove to be none.
+std::optional<Cursor> read_raw(const StringNode& string, Cursor cursor, uint8_t byte) {
+  const auto& [open, stops] = *string.raw;
+  if (cursor.phase == kStart && !open.empty()) {
+    if (static_cast<uint8_t>(open[cursor.code++]) != byte) return std::nullopt;
+    return cursor.code == open.size() ? Cursor{cursor.node, kText} : cursor;
+  }
+  if (cursor.phase != kStart && cursor.phase != kText && cursor.phase != kStop)
+    return StringReader(string, cursor).read(byte);
+
+  const Cursor text = {cursor.node, kText, cursor.place, cursor.length};
+  const std::string held = std::string(stops[cursor.code].substr(0, cursor.missing)) + static_cast<char>(byte);
+  for (int32_t index = 0; index < stops.size(); ++index) {
+    if (!stops[index].starts_with(held)) continue;
+    const bool closes = index == 0 && StringReader(string, text).may_end();
+    if (held == stops[index]) return closes ? std::optional(Cursor{cursor.node, kDone}) : std::nullopt;
+    if (!closes && !fits_as_text(string, text, held)) return std::nullopt;
+    return Cursor{cursor.node, kStop, cursor.place, cursor.length, index, static_cast<int32_t>(held.size())};
+  }
+  std::optional<Cursor> next = StringReader(string, text).read(held.front());
+  for (size_t i = 1; i < held.size() && next; ++i) next = read_raw(string, *next, held[i]);
+  return next;
+}
+
 }  // namespace
 
 std::optional<Cursor> read_string_byte(const StringNode& string, Cursor cursor, uint8_t byte) {
-  return StringReader(string, cursor).read(byte);
+  return string.raw ? read_raw(string, cursor, byte) : StringReader(string, cursor).read(byte);
 }
 
 }  // namespace nybble

@@ -7,7 +7,8 @@
 
 namespace nybble {
 
-// Takes one byte of a JSON string, quotes included. Where the content is restricted, \u spells only control characters.
+// Takes one byte of a JSON string or of raw text, with what encloses it.
+// Where the content is restricted, \u spells only control characters.
 std::optional<Cursor> read_string_byte(const StringNode& string, Cursor cursor, uint8_t byte);
 
 }  // namespace nybble

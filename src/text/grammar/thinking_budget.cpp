@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "text/reply/calls/syntaxes.h"
+#include "text/reply/muse_messages.h"
 #include "text/reply/spaces.h"
 
 namespace nybble {
@@ -11,16 +12,18 @@ namespace {
 
 class ThinkingBudget final : public TokenConstraint {
  public:
-  ThinkingBudget(std::shared_ptr<const TokenIndex> index, ReasoningSyntax syntax, std::span<const int32_t> prompt,
+  ThinkingBudget(std::shared_ptr<const TokenIndex> index, ReplySyntax syntax, std::span<const int32_t> prompt,
                  int budget, std::unique_ptr<TokenConstraint> answer)
       : index_(std::move(index)),
         answer_(std::move(answer)),
-        message_end_(syntax == ReasoningSyntax::kHarmony ? index_->find("<|end|>") : std::nullopt),
-        is_gemma_(syntax == ReasoningSyntax::kGemma),
-        calls_opener_(index_->find(is_gemma_ ? kGemmaCallBegin : kKimiSectionBegin)),
+        message_end_(syntax.reasoning == ReasoningSyntax::kHarmony ? index_->find("<|end|>")
+                     : syntax.reasoning == ReasoningSyntax::kMuse  ? index_->find(kMuseMessageEnd)
+                                                                   : std::nullopt),
+        is_gemma_(syntax.reasoning == ReasoningSyntax::kGemma),
+        calls_opener_(index_->find(tag_that_ends_reasoning(syntax.tools))),
         between_parts_(
-            first_stage(syntax, *index_, message_end_ ? std::vector{*message_end_} : std::vector<int32_t>{})),
-        state_{first_stage(syntax, *index_, prompt), budget} {
+            first_stage(syntax.reasoning, *index_, message_end_ ? std::vector{*message_end_} : std::vector<int32_t>{})),
+        state_{first_stage(syntax.reasoning, *index_, prompt), budget} {
     if (between_parts_.routes.empty())
       fail("thinking_token_budget needs a model whose reasoning has tokens of its own");
     if (state_.stage.after_tag) state_.stage = between_parts_;
@@ -84,9 +87,9 @@ class ThinkingBudget final : public TokenConstraint {
 
   std::shared_ptr<const TokenIndex> index_;
   std::unique_ptr<TokenConstraint> answer_;
-  std::optional<int32_t> message_end_;   // harmony's, after which any kind of message may come
+  std::optional<int32_t> message_end_;   // harmony's or Muse's, after which any kind of message may come
   bool is_gemma_;                        // which may reason again after its answer has begun
-  std::optional<int32_t> calls_opener_;  // Kimi's or Gemma's, which ends the reasoning too
+  std::optional<int32_t> calls_opener_;  // which ends the reasoning too
   ReplyStage between_parts_;
   State state_;
   State marked_;
@@ -94,7 +97,7 @@ class ThinkingBudget final : public TokenConstraint {
 
 }  // namespace
 
-std::unique_ptr<TokenConstraint> limit_thinking(std::shared_ptr<const TokenIndex> index, ReasoningSyntax syntax,
+std::unique_ptr<TokenConstraint> limit_thinking(std::shared_ptr<const TokenIndex> index, ReplySyntax syntax,
                                                 std::span<const int32_t> prompt, int budget,
                                                 std::unique_ptr<TokenConstraint> answer) {
   return std::make_unique<ThinkingBudget>(std::move(index), syntax, prompt, budget, std::move(answer));

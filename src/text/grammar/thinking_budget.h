@@ -10,7 +10,7 @@
 namespace nybble {
 
 // Fails if the vocabulary has no tokens that close reasoning. `answer` constrains the rest, and may be null.
-std::unique_ptr<TokenConstraint> limit_thinking(std::shared_ptr<const TokenIndex> index, ReasoningSyntax syntax,
+std::unique_ptr<TokenConstraint> limit_thinking(std::shared_ptr<const TokenIndex> index, ReplySyntax syntax,
                                                 std::span<const int32_t> prompt, int budget,
                                                 std::unique_ptr<TokenConstraint> answer);
 

@@ -14,7 +14,8 @@ std::optional<int32_t> plain_length(std::string_view bytes) {
   for (; !bytes.empty(); ++length) {
     const Utf8Start start = classify_utf8(bytes);
     const bool needs_escape = static_cast<uint8_t>(bytes[0]) < ' ' || bytes[0] == '"' || bytes[0] == '\\';
-    if (start.kind != Utf8Start::Kind::kCharacter || needs_escape) return std::nullopt;
+    // Raw text ends at a tag.
+    if (start.kind != Utf8Start::Kind::kCharacter || needs_escape || bytes[0] == '<') return std::nullopt;
     bytes.remove_prefix(start.size);
   }
   return length <= TokenIndex::kMaxPlainLength ? std::optional(length) : std::nullopt;
@@ -53,11 +54,13 @@ TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
     : tokenizer_(std::move(tokenizer)),
       vocabulary_(vocabulary),
       text_mask_((vocabulary + 31) / 32),
+      known_mask_(text_mask_),
       plain_masks_(kMaxPlainLength + 1, text_mask_) {
   std::vector<Token> all;
   std::vector<Token> not_plain;
   for (int32_t id = 0; id < std::min(vocabulary, tokenizer_.size()); ++id) {
     const std::string_view bytes = tokenizer_.token_bytes(id);
+    if (!bytes.empty()) allow_token(known_mask_, id);
     if (bytes.empty() || tokenizer_.is_special(id)) continue;
     allow_token(text_mask_, id);
     if (bytes.size() > kMaxTokenBytes) continue;
@@ -76,6 +79,26 @@ std::optional<int32_t> TokenIndex::find(std::string_view token) const {
   const std::optional<int32_t> id = tokenizer_.find(token);
   return id && *id < vocabulary_ ? id : std::nullopt;
 }
+
+std::vector<int32_t> TokenIndex::tokens_extending(std::string_view bytes) const {
+  size_t begin = 0;
+  size_t end = all_tokens_.size();
+  for (const char byte : bytes) {
+    while (begin < end && all_tokens_[begin].byte != static_cast<uint8_t>(byte)) begin = all_tokens_[begin].end;
+    if (begin == end) return {};
+    // Of two tokens with the same bytes, the second has the longer ones below it.
+    while (all_tokens_[begin].end < end && all_tokens_[all_tokens_[begin].end].byte == all_tokens_[begin].byte)
+      begin = all_tokens_[begin].end;
+    end = all_tokens_[begin++].end;
+  }
+  std::vector<int32_t> tokens;
+  for (; begin < end; ++begin) {
+    if (all_tokens_[begin].token >= 0) tokens.push_back(all_tokens_[begin].token);
+  }
+  return tokens;
+}
+
+void TokenIndex::fill_with_any_token(std::span<uint32_t> mask) const { fill_from(known_mask_, mask); }
 
 void TokenIndex::fill_with_text_tokens(std::span<uint32_t> mask) const { fill_from(text_mask_, mask); }
 

@@ -18,7 +18,7 @@ class TokenIndex {
  public:
   // Longer tokens never appear in a grammar's output.
   static constexpr size_t kMaxTokenBytes = 255;
-  // A plain token has up to this many whole characters, which may all stand in a JSON string as they are. Nearly all
+  // A plain token has up to this many whole characters, which may all stand in any string as they are. Nearly all
   // tokens are plain, so inside a string only a few have to be tried.
   static constexpr int32_t kMaxPlainLength = 32;
 
@@ -39,7 +39,11 @@ class TokenIndex {
   const Trie& all_tokens() const { return all_tokens_; }
   const Trie& tokens_not_plain() const { return tokens_not_plain_; }
 
-  // These two write the whole mask.
+  // Those of all_tokens() that are longer than these bytes, and start with them.
+  std::vector<int32_t> tokens_extending(std::string_view bytes) const;
+
+  // These write the whole mask.
+  void fill_with_any_token(std::span<uint32_t> mask) const;
   void fill_with_text_tokens(std::span<uint32_t> mask) const;
   void fill_with_plain_tokens(std::span<uint32_t> mask, int32_t max_length) const;
 
@@ -49,6 +53,7 @@ class TokenIndex {
   Trie all_tokens_;
   Trie tokens_not_plain_;
   std::vector<uint32_t> text_mask_;
+  std::vector<uint32_t> known_mask_;                // with the special tokens
   std::vector<std::vector<uint32_t>> plain_masks_;  // by greatest length
 };
 

@@ -24,6 +24,9 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
     std::ranges::fill(mask, 0);
   } else {
     find_text_tokens(mask);
+    for (const int32_t token : markup_) {
+      if (takes(token)) allow_token(mask, token);
+    }
   }
   for (const int32_t token : end_tokens_) forbid_token(mask, token);
   // The vocabulary may lack a byte that the value needs, or have it only as an end token. Then the value is cut short.
@@ -32,9 +35,20 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
   for (const int32_t token : closers) allow_token(mask, token);
 }
 
-void ValueMatcher::accept(int32_t token) {
-  machine_.begin_token();
+bool ValueMatcher::takes(int32_t token) {
+  std::array<StateId, 2> ends = {state_, state_};
   for (const char byte : index_.tokenizer().token_bytes(token)) {
+    if (ends[1] == ByteMachine::kRefused) break;
+    make_room(ends);
+    ends[1] = machine_.next(ends[1], byte);
+  }
+  state_ = ends[0];
+  return ends[1] != ByteMachine::kRefused;
+}
+
+void ValueMatcher::accept(std::string_view bytes) {
+  machine_.begin_token();
+  for (const char byte : bytes) {
     if (state_ == ByteMachine::kRefused) return;
     make_room({&state_, 1});
     state_ = machine_.next(state_, byte);

@@ -14,14 +14,21 @@ namespace nybble {
 // Follows a grammar's output token by token. Its arguments must outlive it.
 class ValueMatcher {
  public:
-  // No token of `end_tokens` is part of a value, since it would end the reply.
-  ValueMatcher(const Grammar& grammar, const TokenIndex& index, std::span<const int32_t> end_tokens)
-      : index_(index), end_tokens_(end_tokens), machine_(grammar) {}
+  // No token of `end_tokens` is part of a value, since it would end the reply. Nor is any special token but those of
+  // `markup`, which count as their text.
+  ValueMatcher(const Grammar& grammar, const TokenIndex& index, std::span<const int32_t> end_tokens,
+               std::span<const int32_t> markup = {})
+      : index_(index), end_tokens_(end_tokens), markup_(markup), machine_(grammar) {}
 
   void start(NodeId root);
   // Allows the tokens that go on with the value, and `closers` if it is complete.
   void fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers);
-  void accept(int32_t token);
+  void accept(int32_t token) { accept(index_.tokenizer().token_bytes(token)); }
+  void accept(std::string_view bytes);
+  // Whether the value may go on with this token.
+  bool takes(int32_t token);
+  // Whether it is complete, or has been given bytes that it refuses.
+  bool is_over() { return state_ == ByteMachine::kRefused || machine_.is_complete(state_); }
   void mark() { marked_ = state_; }
   void rewind() { state_ = std::exchange(marked_, ByteMachine::kRefused); }
 
@@ -34,6 +41,7 @@ class ValueMatcher {
 
   const TokenIndex& index_;
   std::span<const int32_t> end_tokens_;
+  std::span<const int32_t> markup_;
   ByteMachine machine_;
   StateId state_ = ByteMachine::kRefused;
   StateId marked_ = ByteMachine::kRefused;

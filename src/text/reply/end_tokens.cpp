@@ -1,6 +1,7 @@
 #include "text/reply/end_tokens.h"
 
 #include "text/reply/harmony.h"
+#include "text/reply/muse_messages.h"
 
 namespace nybble {
 
@@ -13,6 +14,10 @@ std::vector<int32_t> end_tokens(const Tokenizer& tokenizer, std::vector<int32_t>
     for (const char* token : {"<|return|>", "<|call|>", "<|endoftext|>"}) add(tokenizer.find(token));
     // It stands between the reasoning and the answer.
     std::erase(declared, *tokenizer.find("<|end|>"));
+  }
+  if (speaks_muse(tokenizer)) {
+    add(tokenizer.find("<|eot|>"));
+    std::erase(declared, *tokenizer.find(kMuseMessageEnd));
   }
   // Kimi's. Base models of other families have an <|im_end|> that ends nothing.
   if (tokenizer.find("<|im_middle|>")) add(tokenizer.find("<|im_end|>"));

@@ -26,6 +26,8 @@ class Markup {
   virtual ReplyPiece read_text(std::string_view bytes) = 0;
   // What was held back, once the model has ended its turn.
   virtual ReplyPiece end_turn() = 0;
+  // The same where the reply was cut short. Half a header cannot be told from a body that lacks one, and is dropped.
+  virtual ReplyPiece cut_short() { return {}; }
 
   virtual bool in_reasoning() const = 0;
 };

@@ -7,7 +7,9 @@
 #include "text/reply/calls/json_call.h"
 #include "text/reply/calls/syntaxes.h"
 #include "text/reply/choose_syntax.h"
+#include "text/reply/granite_thoughts.h"
 #include "text/reply/harmony.h"
+#include "text/reply/muse_messages.h"
 #include "text/reply/reply_writer.h"
 #include "text/reply/tag_reader.h"
 #include "text/reply/think_tags.h"
@@ -25,24 +27,30 @@ class NoMarkup final : public Markup {
   bool in_reasoning() const override { return false; }
 };
 
+ToolSyntax syntax_of_calls(const ReplyOptions& options) {
+  return options.forced_calls ? options.syntax.forced : options.syntax.tools;
+}
+
 std::unique_ptr<Markup> make_markup(const Tokenizer& tokenizer, const ReplyOptions& options,
                                     std::span<const int32_t> prompt) {
-  const auto [reasoning, tools] = options.syntax;
+  const ReasoningSyntax reasoning = options.syntax.reasoning;
+  const ToolSyntax tools = syntax_of_calls(options);
   if (reasoning == ReasoningSyntax::kHarmony || tools == ToolSyntax::kHarmony) {
     return harmony_markup(tokenizer, prompt, tools == ToolSyntax::kHarmony);
   }
+  if (reasoning == ReasoningSyntax::kMuse || tools == ToolSyntax::kMuse) return muse_markup(tokenizer, prompt);
+  if (reasoning == ReasoningSyntax::kGranite) return granite_markup();
   if (reasoning == ReasoningSyntax::kNone) return std::make_unique<NoMarkup>();
-  if (reasoning == ReasoningSyntax::kGemma)
-    return thought_channel_markup(tokenizer, prompt, tools == ToolSyntax::kGemma && !options.forced_calls);
-  const bool kimi_calls = tools == ToolSyntax::kKimi && !options.forced_calls;
-  return think_tag_markup(tokenizer, prompt, kimi_calls ? std::optional(kKimiSectionBegin) : std::nullopt);
+  // A grammar that forces calls waits for the reasoning's own end.
+  const std::string_view opener = options.forced_calls ? "" : tag_that_ends_reasoning(tools);
+  if (reasoning == ReasoningSyntax::kGemma) return thought_channel_markup(tokenizer, prompt, opener == kGemmaCallBegin);
+  return think_tag_markup(tokenizer, prompt, opener.empty() ? std::nullopt : std::optional(opener));
 }
 
 // Null where the answer holds no calls.
 std::unique_ptr<CallParser> make_call_parser(const ReplyOptions& options, ReplyWriter& writer) {
-  if (options.forced_calls) return forced_calls(writer);
   const ToolSchemas tools(options.tools);
-  switch (options.syntax.tools) {
+  switch (syntax_of_calls(options)) {
     case ToolSyntax::kHermes:
       return hermes_calls(writer);
     case ToolSyntax::kQwen3Coder:
@@ -55,11 +63,38 @@ std::unique_ptr<CallParser> make_call_parser(const ReplyOptions& options, ReplyW
       return minimax_calls(writer, tools);
     case ToolSyntax::kGemma:
       return gemma_calls(writer, tools);
+    case ToolSyntax::kMiniMaxM2:
+      return minimax_m2_calls(writer, tools);
+    case ToolSyntax::kGlm45:
+    case ToolSyntax::kGlm47:
+      return glm_calls(writer, tools);
+    case ToolSyntax::kMistral:
+    case ToolSyntax::kMistralList:
+      return mistral_calls(writer);
+    case ToolSyntax::kGranite:
+      return granite_calls(writer);
+    case ToolSyntax::kPhi:
+      return phi_calls(writer);
+    case ToolSyntax::kNemotron:
+      return nemotron_calls(writer);
+    case ToolSyntax::kPythonic:
+      return pythonic_calls(writer, tools);
+    case ToolSyntax::kDeepSeekV3:
+    case ToolSyntax::kDeepSeekV31:
+      return deepseek_calls(writer);
+    case ToolSyntax::kDeepSeekV32:
+      return deepseek_v32_calls(writer, tools);
+    case ToolSyntax::kDeepSeekV4:
+      return deepseek_v4_calls(writer, tools);
+    case ToolSyntax::kDeepSeekV41:
+      return deepseek_v41_calls(writer, tools);
+    case ToolSyntax::kMuse:
+      return muse_calls(writer, tools);
     case ToolSyntax::kHarmony:
     case ToolSyntax::kNone:
       break;
   }
-  return nullptr;
+  return options.forced_calls ? forced_calls(writer) : nullptr;
 }
 
 }  // namespace
@@ -78,7 +113,9 @@ struct ReplySplitter::Stages {
 
   bool skips(int32_t id) const {
     if (!skip_special_tokens || !tokenizer.is_special(id) || reader.is_tag(id)) return false;
-    return !calls || std::ranges::count(calls->tags(), tokenizer.token_bytes(id)) == 0;
+    // DeepSeek's ｜DSML｜ is only a part of its tags.
+    const auto holds_token = [&](std::string_view tag) { return tag.find(tokenizer.token_bytes(id)) != tag.npos; };
+    return !calls || std::ranges::none_of(calls->tags(), holds_token);
   }
 
   void route(const ReplyPiece& piece) {
@@ -147,8 +184,7 @@ ReplyText ReplySplitter::finish(Ending ending) {
   Stages& stages = *stages_;
   const bool complete = ending == Ending::kEndOfTurn;
   stages.route(stages.markup->read_text(stages.reader.flush()));
-  // Half a header cannot be told from a body that lacks one.
-  if (complete) stages.route(stages.markup->end_turn());
+  stages.route(complete ? stages.markup->end_turn() : stages.markup->cut_short());
   if (stages.calls) stages.calls->end_message(complete);
   if (complete) stages.writer.end_call();
   stages.writer.finish();

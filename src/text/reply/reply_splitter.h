@@ -18,7 +18,7 @@ struct ReplyOptions {
   bool include_stop_string = false;
   bool skip_special_tokens = true;    // of those that are not markup
   std::shared_ptr<const Json> tools;  // as in a chat request, or null; gives the XML syntaxes their parameter types
-  // A grammar makes the answer {"name": ..., "arguments": {...}}, or an array of those, whatever the syntax.
+  // A grammar makes the answer nothing but calls, in `syntax.forced`.
   bool forced_calls = false;
   int min_tokens = 0;  // in which no stop string counts
 };

@@ -1,7 +1,6 @@
 #include "text/reply/think_tags.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "text/reply/spaces.h"
@@ -10,21 +9,14 @@
 namespace nybble {
 namespace {
 
-struct TagPair {
-  std::string_view open;
-  std::string_view close;
-};
-
-constexpr std::array<TagPair, 2> kPairs = {{{"<think>", "</think>"}, {"<mm:think>", "</mm:think>"}}};
-
 bool has_tokens(const Tokenizer& tokenizer, const TagPair& pair) {
   return tokenizer.find(pair.open) && tokenizer.find(pair.close);
 }
 
 // Empty for anything but an opening tag.
 std::string_view closer_of(std::string_view tag) {
-  const auto pair = std::ranges::find(kPairs, tag, &TagPair::open);
-  return pair == kPairs.end() ? "" : pair->close;
+  const auto pair = std::ranges::find(kThinkTagPairs, tag, &TagPair::open);
+  return pair == kThinkTagPairs.end() ? "" : pair->close;
 }
 
 class ThinkTags final : public Markup {
@@ -32,7 +24,7 @@ class ThinkTags final : public Markup {
   ThinkTags(const Tokenizer& tokenizer, std::span<const int32_t> prompt, std::optional<std::string_view> answer_opener)
       : answer_opener_(answer_opener) {
     const bool spelled = !has_think_tokens(tokenizer);
-    for (const TagPair& pair : kPairs) {
+    for (const TagPair& pair : kThinkTagPairs) {
       if (spelled || has_tokens(tokenizer, pair)) tags_.insert(tags_.end(), {pair.open, pair.close});
       if (spelled && prompt_ends_with(tokenizer, prompt, pair.open)) awaited_ = pair.close;
     }
@@ -50,8 +42,12 @@ class ThinkTags final : public Markup {
 
   ReplyPiece read_tag(std::string_view tag) override {
     if (tag == answer_opener_) {
-      awaited_ = {};
+      if (in_reasoning()) overdue_ = std::exchange(awaited_, {});
       return read_text(tag);
+    }
+    if (tag == overdue_) {
+      overdue_ = {};
+      return {};
     }
     if (answering_ || (in_reasoning() && tag != awaited_)) return read_text(tag);
     awaited_ = closer_of(tag);
@@ -82,6 +78,7 @@ class ThinkTags final : public Markup {
   std::optional<std::string_view> answer_opener_;
   std::vector<std::string_view> tags_;
   std::string_view awaited_;  // the tag that will end the reasoning
+  std::string_view overdue_;  // that tag, where a call has ended it instead
   bool after_tag_ = false;
   bool answering_ = false;
   std::string spaces_;  // which start the answer, unless a tag follows them
@@ -90,7 +87,7 @@ class ThinkTags final : public Markup {
 }  // namespace
 
 bool has_think_tokens(const Tokenizer& tokenizer) {
-  return std::ranges::any_of(kPairs, [&](const TagPair& pair) { return has_tokens(tokenizer, pair); });
+  return std::ranges::any_of(kThinkTagPairs, [&](const TagPair& pair) { return has_tokens(tokenizer, pair); });
 }
 
 std::unique_ptr<Markup> think_tag_markup(const Tokenizer& tokenizer, std::span<const int32_t> prompt,

@@ -78,7 +78,7 @@ class GemmaArguments {
   struct Container {
     char closer;
     ValueSchema schema;
-    bool has_values = false;
+    size_t values = 0;
 
     bool is_array() const { return closer == ']'; }
   };
@@ -99,9 +99,9 @@ class GemmaArguments {
 
   void start_value() {
     Container& parent = open_.back();
-    if (std::exchange(parent.has_values, true)) writer_.write_arguments(", ");
+    if (parent.values++ > 0) writer_.write_arguments(", ");
     if (!parent.is_array()) writer_.write_arguments(json_quote(key_) + ": ");
-    value_schema_ = parent.is_array() ? parent.schema.item() : parent.schema.property(key_);
+    value_schema_ = parent.is_array() ? parent.schema.item(parent.values - 1) : parent.schema.property(key_);
   }
 
   // A key without a value is dropped.

@@ -76,6 +76,12 @@ ValueSchema::ValueSchema(SchemaIndex* index, const Json* root, const std::vector
   if (types_ == 0) types_ = kAny;
 }
 
+ValueSchema ValueSchema::of_string(bool is_string) {
+  ValueSchema schema;
+  schema.types_ = is_string ? unsigned{kString} : kAny & ~kString;
+  return schema;
+}
+
 void ValueSchema::add_alternative(const Json* schema) {
   if (schema == nullptr || alternatives_.size() == kMaxAlternatives) return;
   if (std::ranges::count(alternatives_, schema) > 0) return;
@@ -118,26 +124,32 @@ ValueSchema ValueSchema::property(std::string_view name) const {
   for (const Json* alternative : alternatives_) {
     const Json* declared = member(member(alternative, "properties"), name);
     schemas.push_back(declared != nullptr ? declared : member(alternative, "additionalProperties"));
+    // Any of the patterns may fit the name.
+    const Json* patterns = member(alternative, "patternProperties");
+    if (declared != nullptr || patterns == nullptr || !patterns->is_object() || patterns->size() > kMaxAlternatives)
+      continue;
+    for (const Json& schema : *patterns) schemas.push_back(&schema);
   }
   return {index_, root_, schemas};
 }
 
-ValueSchema ValueSchema::item() const {
+ValueSchema ValueSchema::item(size_t index) const {
   std::vector<const Json*> schemas;
   for (const Json* alternative : alternatives_) {
-    for (const char* keyword : {"items", "prefixItems"}) {
-      for (const Json& schema : first_alternatives(member(alternative, keyword))) schemas.push_back(&schema);
-    }
+    const Json* first = member(alternative, "prefixItems");
+    const Json* others = member(alternative, "items");
+    // A tuple of the older drafts.
+    if (others != nullptr && others->is_array()) first = std::exchange(others, member(alternative, "additionalItems"));
+    schemas.push_back(index < listed(first).size() ? &listed(first)[index] : others);
   }
   return {index_, root_, schemas};
 }
 
 std::string ValueSchema::to_json(std::string_view text) const {
   std::string json = json_spelling(trim_spaces(text));
-  const bool allows_string = (types_ & kString) != 0;
-  if (json.empty() && !allows_string) return allows_array() ? "[]" : (types_ & kObject) != 0 ? "{}" : "null";
+  if (json.empty() && !allows_string()) return allows_array() ? "[]" : (types_ & kObject) != 0 ? "{}" : "null";
   // Quotation marks are part of a string's text.
-  const bool fits = !allows_string || (type_of(json) & types_ & ~kString) != 0;
+  const bool fits = !allows_string() || (type_of(json) & types_ & ~kString) != 0;
   return fits && is_json(json) ? json : json_quote(text);
 }
 

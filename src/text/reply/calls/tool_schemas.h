@@ -16,11 +16,14 @@ class SchemaIndex;
 class ValueSchema {
  public:
   ValueSchema() = default;
+  // Of a string, or of anything but a string.
+  static ValueSchema of_string(bool is_string);
 
   ValueSchema property(std::string_view name) const;
-  ValueSchema item() const;
+  ValueSchema item(size_t index) const;
 
   bool is_string() const { return types_ == kString; }
+  bool allows_string() const { return (types_ & kString) != 0; }
   bool allows_array() const { return (types_ & kArray) != 0; }
 
   // Valid JSON, given valid UTF-8. Text that fits none of the allowed types becomes a string.

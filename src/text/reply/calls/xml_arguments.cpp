@@ -23,7 +23,8 @@ void XmlArguments::open_element(std::string_view name) {
     writer_.write_arguments(", ");
   }
   if (parent.shape == Shape::kObject) writer_.write_arguments(json_quote(name) + ": ");
-  ValueSchema schema = parent.shape == Shape::kObject ? parent.schema.property(name) : parent.schema.item();
+  ValueSchema schema =
+      parent.shape == Shape::kObject ? parent.schema.property(name) : parent.schema.item(parent.items++);
   open_.push_back({std::string(name), std::move(schema)});
 }
 
@@ -35,7 +36,14 @@ void XmlArguments::write_text(std::string_view bytes) {
     writer_.write_arguments("\"");
   }
   if (element.shape == Shape::kString) writer_.write_arguments(json_escape(bytes));
-  if (element.shape == Shape::kUndecided) element.text += bytes;
+  if (element.shape != Shape::kUndecided) return;
+  element.text += bytes;
+  if (element.schema.allows_string()) return;
+  for (const char byte : bytes) {
+    // No string has a line break, so a quotation mark was missing. Then the scanner starts anew, as after each value.
+    if (byte == '\n' || element.json.finished()) element.json = {};
+    if (byte == '"' || element.json.in_string()) element.json.read(byte);
+  }
 }
 
 void XmlArguments::close_element() {
