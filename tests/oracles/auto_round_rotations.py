@@ -43,6 +43,18 @@ CASES = {
         INT4 | {"ignore_layers": "k_proj"},
         {},
     ),
+    "auto-round/in-place": (
+        "MXFP8, rotated in place, under the same config as if each layer were rotated",
+        "inplace_hadamard",
+        {"scheme": "MXFP8"},
+        {},
+    ),
+    "auto-round/in-place-unfused": (
+        "The same with nothing fused and k_proj left as floats, which no tensor tells from rotating each layer",
+        {"hadamard_type": "inplace_hadamard", "fuse_online_to_weight": False},
+        {"scheme": "MXFP8", "ignore_layers": "k_proj"},
+        {},
+    ),
     "auto-round/full-width": ("INT4, rotated in place without blocks", {"block_size": -1}, INT4, {}),
     "auto-round/spinquant": (
         "INT4 with SpinQuant's R1 to R4 at full width, that of R4 not a power of two",

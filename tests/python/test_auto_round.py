@@ -8,21 +8,46 @@ from program import CHECKPOINTS, EXACT, SHORT_IDS, Copy, distances
 
 VARIANTS = sorted(f"auto-round/{path.parent.name}" for path in CHECKPOINTS.glob("auto-round/*/expected.json"))
 IN_PLACE = "llama-ar-int4-hadamard"
+AMBIGUOUS = "auto-round/in-place-unfused"
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+def backend(name):
+    return ["--hf-overrides", json.dumps({"quantization_config": {"rotation_config": {"backend": name}}})]
+
+
+def distance(nybble, folder, *flags):
+    sequences = json.loads((folder / "ids.json").read_text())
+    ours = np.concatenate([nybble.logits(folder, ids, *EXACT, *flags) for ids in sequences])
+    return np.median(distances(ours, np.load(folder / "logits.npy")))
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != AMBIGUOUS])
 def test_logits(nybble, name):
     folder = CHECKPOINTS / name
-    sequences = json.loads((folder / "ids.json").read_text())
-    ours = np.concatenate([nybble.logits(folder, ids, *EXACT) for ids in sequences])
-    assert np.median(distances(ours, np.load(folder / "logits.npy"))) < 0.002
+    assert distance(nybble, folder) < 0.002
 
     def schemes(*flags):
         layers = nybble.json("explain", folder, "--platform", "h100", *flags)["layers"]
         assert not any(row["emulated"] for row in layers)
         return {(row["name"], row["scheme"].partition("rotation of")[2]) for row in layers}
 
-    assert schemes() == schemes("--load-format", "dummy")
+    # Only the tensors show that this one was rotated in place.
+    assert schemes() == schemes("--load-format", "dummy", *backend("inplace") * (name == "auto-round/in-place"))
+
+
+def test_a_named_backend_wins_over_the_norms(nybble):
+    assert distance(nybble, CHECKPOINTS / "auto-round/in-place", *backend("transform")) > 0.5
+
+
+def test_backends_that_nothing_tells_apart_must_be_named(nybble):
+    message = nybble.error("explain", CHECKPOINTS / AMBIGUOUS)
+    assert "k_proj" in message and "inplace_hadamard" in message and backend("transform")[1] in message
+    assert distance(nybble, CHECKPOINTS / AMBIGUOUS, *backend("inplace")) < 0.002
+
+
+def test_backends_need_no_name_where_they_agree(nybble):
+    unfused = json.dumps({"quantization_config": {"rotation_config": {"fuse_online_to_weight": False}}})
+    assert distance(nybble, CHECKPOINTS / "auto-round/nvfp4", "--hf-overrides", unfused) < 0.002
 
 
 def test_a_trained_matrix_is_used_as_stored(nybble, tmp_path):

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "checkpoint/config.h"
@@ -47,6 +48,37 @@ Rotation sylvester_for(const Setting& setting, int size, const Module& module) {
   return Rotation::hadamard(size);
 }
 
+// Whether auto-round, rotating in place, fuses the rotation into this family's weights unless it is told otherwise.
+bool fuses_by_default(const Setting& model) {
+  const std::string family = model["model_type"].keyword();
+  return family == "llama" || family == "qwen2" || family == "qwen3";
+}
+
+// Rotating in place fails on a model that lacks any of these layers, so such a model was not rotated that way.
+bool has_llama_blocks(const TensorStore& tensors, int layers) {
+  for (int layer = 0; layer < layers; ++layer) {
+    for (const char* name : {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
+      if (!tensors.has_prefix(fmt::format("model.layers.{}.{}_proj.", layer, name))) return false;
+    }
+  }
+  return true;
+}
+
+// Fusing moves the weights of every norm of the residual stream into the layers after it, and leaves exact ones.
+bool has_folded_norms(const TensorStore& tensors, int layers) {
+  const auto is_all_ones = [&](const std::string& norm) {
+    const Tensor* weight = tensors.find(norm + ".weight");
+    return weight != nullptr && weight->wide_float() && weight->shape.size() == 1 &&
+           std::ranges::count(read_numbers(*weight), 1.0F) == weight->shape[0];
+  };
+  for (int layer = 0; layer < layers; ++layer) {
+    for (const char* norm : {"input_layernorm", "post_attention_layernorm"}) {
+      if (!is_all_ones(fmt::format("model.layers.{}.{}", layer, norm))) return false;
+    }
+  }
+  return is_all_ones("model.norm");
+}
+
 // `fallback` if the tensor is missing, which fails the audit later.
 int take_integer(TensorStore& tensors, const std::string& name, int fallback) {
   const std::vector<float> value = read_numbers(tensors.take(name, {"I32", "I64"}, {1}));
@@ -79,6 +111,7 @@ AutoRoundRotations::AutoRoundRotations(const Setting& quantization, Setting mode
   if (backend != "inplace" && (type == "hadamard" || random_) && has_blocks && !fuse.value_or(false)) {
     kind_ = Kind::kEachQuantized;
     block_ = block_ | quantization["group_size"];
+    may_be_in_place_ = backend == "auto" && !random_;
     return;
   }
   if (backend == "transform")
@@ -86,14 +119,14 @@ AutoRoundRotations::AutoRoundRotations(const Setting& quantization, Setting mode
   if (random_)
     hadamard["hadamard_type"].reject(
         "is 'random_hadamard', whose matrices auto-round does not save when it rotates in place");
-  const std::string family = model_["model_type"].keyword();
-  kind_ =
-      fuse.value_or(family == "llama" || family == "qwen2" || family == "qwen3") ? Kind::kFused : Kind::kEachInBlock;
+  kind_ = fuse.value_or(fuses_by_default(model_)) ? Kind::kFused : Kind::kEachInBlock;
   if (kind_ == Kind::kEachInBlock && !hadamard["allow_online_rotation"].value_or(true))
     hadamard["allow_online_rotation"].reject("is false, but the rotations were not fused into the weights");
 }
 
 std::optional<Rotation> AutoRoundRotations::rotation_of(TensorStore* tensors, const Module& module, bool quantized) {
+  if (tensors != nullptr && std::exchange(may_be_in_place_, false)) tell_backend(*tensors);
+  if (kind_ == Kind::kEitherUnfused) require_backends_agree(module, quantized);
   if (kind_ == Kind::kSpinQuant) return spinquant(tensors, module, quantized);
   if (kind_ == Kind::kFused || kind_ == Kind::kEachInBlock) return in_place(module);
   // auto-round rotates a weight as it rounds it. So a quantized head is rotated and a layer of floats is not,
@@ -111,6 +144,32 @@ void AutoRoundRotations::check_fp8_kv() const {
   if (kind_ == Kind::kSpinQuant && config_["r3"].value_or(false))
     config_["r3"].reject(
         "rotates the keys before they are cached, which --kv-cache-dtype fp8 does not; leave the flag out");
+}
+
+// auto-round strips "inplace_" from hadamard_type before it saves the config, and leaves the backend as "auto". A
+// checkpoint made with inplace_hadamard then has the very config of one whose layers were rotated one by one.
+void AutoRoundRotations::tell_backend(const TensorStore& tensors) {
+  const int layers = read_size(model_["num_hidden_layers"]);
+  if (!has_llama_blocks(tensors, layers)) return;
+  const Setting fuse = config_["fuse_online_to_weight"];  // absent or false
+  // Fusing also unties the head. AR_FUSE_ONLINE_ROTATION makes it the default for every family.
+  if (!fuse && !model_["tie_word_embeddings"].value_or(false) && has_folded_norms(tensors, layers)) {
+    kind_ = Kind::kFused;
+    block_ = config_["block_size"];
+  } else if (!fuse.value_or(fuses_by_default(model_))) {
+    kind_ = Kind::kEitherUnfused;
+  }
+}
+
+// With nothing fused, the backends store the same for a block's quantized layers, and leave no mark of their own.
+void AutoRoundRotations::require_backends_agree(const Module& module, bool quantized) const {
+  const bool is_in_block = follows_norm(module) || is_down(module) || module.name.ends_with(".o_proj");
+  if (is_in_block == quantized && (!quantized || config_["block_size"])) return;
+  config_["backend"].reject(fmt::format(
+      "does not say how auto-round rotated the weights, and its two ways differ for {}. Add --hf-overrides "
+      R"('{{"quantization_config": {{"rotation_config": {{"backend": "transform"}}}}}}', with "inplace" if the )"
+      "checkpoint was made with inplace_hadamard",
+      module.name));
 }
 
 std::optional<Rotation> AutoRoundRotations::in_place(const Module& module) {

@@ -27,9 +27,12 @@ class AutoRoundRotations {
     kEachQuantized,  // the backend "transform": a layer is rotated as it is quantized
     kEachInBlock,    // the backend "inplace", with nothing fused
     kFused,          // "inplace" with the residual stream rotated, which leaves o_proj and down_proj
+    kEitherUnfused,  // one of the first two, and nothing tells which
     kSpinQuant,
   };
 
+  void tell_backend(const TensorStore& tensors);
+  void require_backends_agree(const Module& module, bool quantized) const;
   std::optional<Rotation> in_place(const Module& module);
   Rotation stored_random(TensorStore* tensors, const Module& module);
   Rotation across_heads(const Module& module);
@@ -42,6 +45,7 @@ class AutoRoundRotations {
   Setting block_;
   Setting model_;
   bool random_ = false;
+  bool may_be_in_place_ = false;     // whatever the config suggests, until the tensors have been looked at
   std::map<std::string, Rotation> made_;  // by tensor, or by what describes the matrix
 };
 
