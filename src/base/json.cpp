@@ -1,5 +1,7 @@
 #include "base/json.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -14,14 +16,22 @@ namespace {
 
 constexpr int kMaxDepth = 128;
 
+// The numbers that JSON lacks. Python writes them bare, and transformers as {"__float__": "Infinity"}.
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr auto kSpecialFloats = std::to_array<std::pair<std::string_view, double>>(
+    {{"Infinity", kInfinity}, {"-Infinity", -kInfinity}, {"NaN", std::numeric_limits<double>::quiet_NaN()}});
+
 // Unlike the library's own builder, this bounds the nesting, and fails with an Error that names the text.
 class DocumentBuilder : public nlohmann::json_sax<Json> {
  public:
   explicit DocumentBuilder(std::string_view origin) : origin_(origin), open_(1) {}
+  // For a file that Python wrote. `stand_ins` has the value that each null of the text stands for, if any does.
+  DocumentBuilder(std::string_view origin, std::vector<Json> stand_ins)
+      : origin_(origin), open_(1), reads_tagged_floats_(true), stand_ins_(std::move(stand_ins)) {}
 
   Json take() { return std::move(open_.front().values.front()); }
 
-  bool null() override { return add(nullptr); }
+  bool null() override { return add(nulls_ < stand_ins_.size() ? stand_ins_[nulls_++] : Json()); }
   bool boolean(bool value) override { return add(value); }
   bool number_integer(number_integer_t value) override { return add(value); }
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
@@ -39,6 +49,11 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
   // A repeated key keeps its first place and its last value, as in Python.
   bool end_object() override {
     Container closed = close();
+    if (reads_tagged_floats_ && closed.keys.size() == 1 && closed.keys[0] == "__float__") {
+      for (const auto& [word, value] : kSpecialFloats) {
+        if (closed.values[0] == word) return add(value);
+      }
+    }
     Json::object_t object;
     for (size_t i = 0; i < closed.keys.size(); ++i) {
       interruption_.step();
@@ -76,11 +91,53 @@ class DocumentBuilder : public nlohmann::json_sax<Json> {
 
   std::string_view origin_;
   std::vector<Container> open_;
+  bool reads_tagged_floats_ = false;
+  std::vector<Json> stand_ins_;
+  size_t nulls_ = 0;
   CheckEvery interruption_;
 };
 
+// The library's lexer knows no Infinity or NaN. This writes null for each, and lists what all the nulls stand for.
+std::string without_special_floats(std::string_view text, std::vector<Json>& stand_ins) {
+  std::string plain;
+  for (bool in_string = false; !text.empty();) {
+    const auto* special = std::ranges::find_if(
+        kSpecialFloats, [&](const auto& entry) { return !in_string && text.starts_with(entry.first); });
+    if (special != kSpecialFloats.end()) {
+      stand_ins.emplace_back(special->second);
+      plain += fmt::format("{:{}}", "null", special->first.size());
+      text.remove_prefix(special->first.size());
+      continue;
+    }
+    if (!in_string && text.starts_with("null")) stand_ins.emplace_back();
+    if (text[0] == '"') in_string = !in_string;
+    const std::string_view taken = text.substr(0, text[0] == '\\' ? 2 : 1);
+    plain += taken;
+    text.remove_prefix(taken.size());
+  }
+  return plain;
+}
+
+Json parse_as_python(std::string_view text, std::string_view origin) {
+  const auto parse = [&](std::string_view json, std::vector<Json> stand_ins) {
+    DocumentBuilder builder(origin, std::move(stand_ins));
+    Json::sax_parse(json, &builder);
+    return builder.take();
+  };
+  // Few files have such a word outside their strings, and a tokenizer's is too long to copy for nothing.
+  try {
+    return parse(text, {});
+  } catch (const Error&) {
+    std::vector<Json> stand_ins;
+    const std::string plain = without_special_floats(text, stand_ins);
+    if (plain == text) throw;
+    return parse(plain, std::move(stand_ins));
+  }
+}
+
 std::string excerpt(const Json& value) {
   constexpr size_t kLimit = 60;
+  if (value.is_number_float() && !std::isfinite(value.get<double>())) return fmt::format("{}", value.get<double>());
   const std::string text = value.dump(-1, ' ', true);
   return text.size() <= kLimit ? text : text.substr(0, kLimit) + "...";
 }
@@ -109,7 +166,9 @@ Setting Setting::parse(std::string_view text, std::string origin) {
   return {std::move(document), std::move(origin)};
 }
 
-Setting Setting::load(const std::filesystem::path& path) { return parse(read_file(path), path.string()); }
+Setting Setting::load(const std::filesystem::path& path) { 
+  return {parse_as_python(read_file(path), path.string()), path.string()};
+}
 
 Setting Setting::load_if_present(const std::filesystem::path& path) {
   return std::filesystem::exists(path) ? load(path) : Setting(nullptr, path.string());
@@ -149,7 +208,7 @@ T Setting::as() const {
   } else if constexpr (std::is_integral_v<T>) {
     require(holds_integer<T>(*value_), fmt::format("a whole number of at most {} bits", sizeof(T) * 8));
   } else if constexpr (std::is_floating_point_v<T>) {
-    require(value_->is_number(), "a number");
+    require(value_->is_number() && !std::isnan(value_->get<double>()), "a number");
   } else {
     require(value_->is_string(), "a string");
   }

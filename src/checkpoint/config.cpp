@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/json_value.h"
 #include "base/strings.h"
 #include "checkpoint/overrides.h"
@@ -13,13 +12,13 @@ namespace nybble {
 
 Setting load_config(const std::filesystem::path& folder, const std::string& overrides) {
   const std::string path = folder / "config.json";
-  Json config = parse_json(read_file(path), path);
-  if (!config.is_object()) fail("{} must hold a JSON object", path);
-  if (!overrides.empty()) {
-    Json changes = parse_json(overrides, "--hf-overrides");
-    if (!changes.is_object()) fail("--hf-overrides must be a JSON object");
-    apply_overrides(config, std::move(changes));
-  }
+  Setting stored = Setting::load(path);
+  if (!stored.is_object()) fail("{} must hold a JSON object", path);
+  if (overrides.empty()) return stored;
+  Json changes = parse_json(overrides, "--hf-overrides");
+  if (!changes.is_object()) fail("--hf-overrides must be a JSON object");
+  Json config = stored.json();
+  apply_overrides(config, std::move(changes));
   return {std::move(config), path};
 }
 

@@ -154,9 +154,10 @@ PLACES = [
             "quant_method": "fbgemm_fp8",
             "fmt": "e5m2",
             "format": "float8_e5m2",
-            "expert_dtype": "fp4",
+            "expert_dtype": "int4",  # test_published_spellings.py applies fp4, and NVFP4 below
             "store_dtype": "mxfp4",
-            "moe_quant_algo": "NVFP4",
+            "moe_quant_algo": "INT4_AWQ",
+            "act_per_tensor": True,
             "moe_quant_format": "nvfp4-pack-quantized",
             "quant_algo": "MIXED_PRECISION",
             "quantization": {"quant_algo": "NVFP4"},

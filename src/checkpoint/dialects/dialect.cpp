@@ -28,11 +28,11 @@ constexpr auto kMethods =
     std::to_array<Method>({{"auto-round", check_auto_round_fields, open_auto_round},
                            {"awq", check_awq_fields, alone<open_awq>},
                            {"compressed-tensors", check_compressed_tensors_fields, alone<open_compressed_tensors>},
-                           {"fp8", check_fp8_fields, alone<open_fp8>},
+                           {"fp8", check_fp8_fields, open_fp8},
                            {"gptq", check_gptq_fields, alone<open_gptq>},
                            {"modelopt", check_modelopt_fields, alone<open_modelopt>},
                            {"mxfp4", check_mxfp4_fields, alone<open_mxfp4>},
-                           {"mxfp8", check_fp8_fields, alone<open_fp8>},
+                           {"mxfp8", check_fp8_fields, open_fp8},
                            {"quark", check_quark_fields, alone<open_quark>}});
 
 std::string usual_name(std::string name) {

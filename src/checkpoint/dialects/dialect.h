@@ -65,7 +65,7 @@ std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const
 std::unique_ptr<Dialect> open_auto_round(const Setting& quantization, const Setting& model);
 std::unique_ptr<Dialect> open_awq(const Setting& quantization);
 std::unique_ptr<Dialect> open_compressed_tensors(const Setting& quantization);
-std::unique_ptr<Dialect> open_fp8(const Setting& quantization);
+std::unique_ptr<Dialect> open_fp8(const Setting& quantization, const Setting& model);
 std::unique_ptr<Dialect> open_gptq(const Setting& quantization);
 std::unique_ptr<Dialect> open_modelopt(const Setting& quantization);
 std::unique_ptr<Dialect> open_mxfp4(const Setting& quantization);

@@ -108,7 +108,8 @@ class ModelOpt : public Dialect {
     ModuleReader reader(tensors, module, declared_scheme(module));
     Scheme& scheme = reader.scheme();
     reader.codes("weight");
-    reader.scales("weight_scale");
+    // Layers that ModelOpt found quantized already keep the name that their scales had.
+    reader.scales(reader.first_of({"weight_scale_inv", "weight_scale"}));
     if (scheme.weights.has_outer_scale()) reader.outer_scale(reader.scalar_scale("weight_scale_2"));
     reader.input_scale("input_scale", "input_scale");
     if (reader.has("pre_quant_scale"))

@@ -21,7 +21,13 @@ FieldView ModuleReader::fields(std::string_view name, const Dtypes& dtypes, int 
 Dtypes ModuleReader::element_dtypes(const Packing& packing) const {
   if (scheme_.weights.element == Element::kE4M3) return {"F8_E4M3"};
   if (scheme_.weights.element == Element::kE5M2) return {"F8_E5M2"};
+  // DeepSeek stores pairs of FP4 codes as signed bytes.
+  if (scheme_.weights.element == Element::kE2M1) return {"U8", "I8"};
   return {packing.is_signed ? "I8" : "U8"};
+}
+
+std::string_view ModuleReader::first_of(std::initializer_list<std::string_view> names) const {
+  return *std::find_if(names.begin(), names.end() - 1, [&](std::string_view name) { return has(name); });
 }
 
 void ModuleReader::codes(std::string_view name, const Packing& packing) {
@@ -39,7 +45,7 @@ void ModuleReader::scales(std::string_view name, Major major, int padded_groups)
   Dtypes dtypes = kWideFloats;
   if (format.scale == Element::kE4M3) dtypes = {"F8_E4M3"};
   if (format.scale == Element::kE8M0) dtypes = {"U8", "F8_E8M0"};
-  if (format.has_blocks() && is_wide_float(format.scale)) dtypes.emplace_back("F8_E8M0");
+  if (format.has_blocks() && is_wide_float(format.scale)) dtypes.insert(dtypes.end(), {"F8_E8M0", "U8"});
   packed_.scales = {
       store_.take(full(name), dtypes, major == Major::kOutputs ? Shape{bands, groups} : Shape{groups, bands}), major};
   if (is_wide_float(format.scale)) format.scale = packed_.scales.tensor.wide_float().value_or(Element::kE8M0);

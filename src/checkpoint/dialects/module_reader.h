@@ -17,6 +17,9 @@ class ModuleReader {
   Scheme& scheme() { return scheme_; }
   bool has(std::string_view name) const { return store_.find(full(name)) != nullptr; }
 
+  // Of several names for one tensor, the first that is stored, or else the last.
+  std::string_view first_of(std::initializer_list<std::string_view> names) const;
+
   // Codes in the element's own type, or as bytes.
   void codes(std::string_view name, const Packing& packing = {});
   // Integer codes in 32-bit words.

@@ -23,6 +23,8 @@ std::string name_in_memory(const std::string& module) {
   return module.starts_with(kBody) ? "model.language_model." + module.substr(kBody.size()) : module;
 }
 
+bool is_routed_expert(const std::string& module) { return module.find(".experts.") != std::string::npos; }
+
 bool matches_glob(const std::string& pattern, const std::string& module) {
   return ::fnmatch(pattern.c_str(), module.c_str(), FNM_NOESCAPE) == 0;
 }

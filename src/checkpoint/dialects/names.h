@@ -15,6 +15,9 @@ std::vector<std::string> read_names(const Setting& list);
 // What transformers calls a module once it has loaded a model that is stored under "language_model.", such as Gemma 3.
 std::string name_in_memory(const std::string& module);
 
+// Whether the module is inside one of an MoE's routed experts, and not a shared one.
+bool is_routed_expert(const std::string& module);
+
 bool matches_glob(const std::string& pattern, const std::string& module);
 bool matches_any_glob(const std::vector<std::string>& patterns, const std::string& module);
 

@@ -2,6 +2,7 @@
 // would have them refused although they are applied or harmless.
 
 #include "checkpoint/dialects/fields.h"
+#include "checkpoint/dialects/names.h"
 
 namespace nybble {
 namespace {
@@ -92,6 +93,20 @@ void check_modelopt_layer(const Setting& layer, const Keys& known) {
   for (const char* key : {"packing", "block_payload_bytes"}) refuse_if_set(layer[key], "describes ggml's blocks");
 }
 
+// Under fp8 and mxfp8. Where ModelOpt made them, its settings stand beside those of the method, and may name no other
+// layers.
+void check_nvfp4_experts(const Setting& config, std::string_view method) {
+  require_one_of(config["moe_quant_algo"], {"nvfp4"});
+  require_one_of(config["moe_quant_format"], {"nvfp4-pack-quantized"});
+  require_one_of(config["quant_algo"], {method, "mixed_precision"});
+  if (config["group_size"].value_or(16) != 16) config["group_size"].reject("must be 16 for NVFP4");
+  for (const auto& [name, layer] : config["quantized_layers"].entries()) {
+    check_modelopt_layer(layer, {"quant_algo"});
+    require_one_of(layer["quant_algo"], {"nvfp4"});
+    if (!is_routed_expert(name + ".")) layer.reject("is no routed expert, and moe_quant_algo covers those alone");
+  }
+}
+
 }  // namespace
 
 void check_auto_round_fields(const Setting& config) {
@@ -149,14 +164,20 @@ void check_compressed_tensors_fields(const Setting& config) {
 void check_fp8_fields(const Setting& config) {
   const std::string method = config["quant_method"].keyword();
   refuse_unknown_keys(config,
-                      with_auto_round_keys({"expert_dtype", "store_dtype", "quant_algo", "kv_cache_quant_algo"}));
-  require_one_of(config["quant_algo"], {method});
-  for (const char* key : {"expert_dtype", "store_dtype"}) require_one_of(config[key], {"fp8"});
+                      with_auto_round_keys({"expert_dtype", "store_dtype", "quant_algo", "moe_quant_algo", "kv_cache_quant_algo"}));
+  require_one_of(config["store_dtype"], {"fp8"});
+  refuse_if_set(config["act_per_tensor"], "asks for one dynamic scale over all inputs");
   for (const char* key : {"fmt", "format"}) require_one_of(config[key], {"e4m3", "float8_e4m3fn"});
   require_one_of(config["scale_fmt"], {"float", "ue8m0"});
   refuse_if_set(config["modules_to_convert"], "quantizes embeddings");
-  refuse_if_set(config["moe_quant_format"], "gives the experts a format of their own");
-  for (const char* key : {"quantized_layers", "quantization"}) refuse_if_set(config[key], "holds ModelOpt's settings");
+  refuse_if_set(config["quantization"], "holds ModelOpt's settings");
+  if (config["moe_quant_algo"]) {
+    check_nvfp4_experts(config, method);
+  } else {
+    require_one_of(config["quant_algo"], {method});
+    refuse_if_set(config["moe_quant_format"], "has no moe_quant_algo beside it");
+    refuse_if_set(config["quantized_layers"], "holds ModelOpt's settings");
+  }
   // GPTQModel's weight_scale_inv divides where everyone else's multiplies, so the tensors alone look right.
   for (const char* key : {"weight_scale_semantics", "weight_scale_method"})
     refuse_if_set(config[key], "marks GPTQModel's FP8 layout");

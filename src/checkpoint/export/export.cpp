@@ -24,6 +24,16 @@ void write_json(const fs::path& path, const Json& document) {
   file.commit();
 }
 
+// JSON has no Infinity or NaN, and the library would write null for them. This is transformers' spelling.
+void tag_special_floats(Json& value) {
+  if (value.is_structured()) {
+    for (Json& inner : value) tag_special_floats(inner);
+  } else if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    const auto number = value.get<double>();
+    value = {{"__float__", std::isnan(number) ? "NaN" : (number > 0 ? "Infinity" : "-Infinity")}};
+  }
+}
+
 void note_files_left_behind(std::vector<std::string> names) {
   constexpr size_t kShown = 5;
   const size_t count = names.size();
@@ -149,6 +159,7 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   // Last, so that what a killed run leaves behind is no checkpoint.
   Json changed = config.json();
   changed["quantization_config"] = spell_config(modules, left_as_floats);
+  tag_special_floats(changed);
   write_json(folder.path() / "config.json", changed);
   folder.commit("config.json");
   note_files_left_behind(std::move(left_behind));
