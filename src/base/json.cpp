@@ -166,7 +166,7 @@ Setting Setting::parse(std::string_view text, std::string origin) {
   return {std::move(document), std::move(origin)};
 }
 
-Setting Setting::load(const std::filesystem::path& path) { 
+Setting Setting::load(const std::filesystem::path& path) {
   return {parse_as_python(read_file(path), path.string()), path.string()};
 }
 

@@ -7,7 +7,7 @@
 #include "base/strings.h"
 #include "embed/hosted_engine.h"
 #include "options/usage_error.h"
-#include "server/protocols.h"
+#include "server/protocols/protocols.h"
 
 using namespace nybble;
 using embed::HostedEngine;

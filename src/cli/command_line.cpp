@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/http_options.h"
 #include "options/model_flags.h"
 #include "options/serve_command.h"
 #include "options/serve_environment.h"
@@ -196,9 +197,10 @@ void start_server(const std::vector<std::string>& arguments) {
     print(serve_help());
     return;
   }
+  const server::Options http = http_options(command.listen);
   for (const std::string& line : command.notices) notice("{}", line);
   command.model.engine.ranks.owns_process = true;
-  lead_or_follow(command.model, [&] { serve(command.model, command.server); });
+  lead_or_follow(command.model, [&] { serve(command.model, command.serving, http); });
 }
 
 int run_other_command(const std::vector<std::string>& arguments) {

@@ -8,6 +8,7 @@
 
 #include "options/model_options.h"
 #include "server/options.h"
+#include "serving/options.h"
 
 namespace nybble::cli {
 
@@ -42,7 +43,7 @@ struct RunOptions {
 };
 void run(const ModelOptions& model, const RunOptions& options);
 
-void serve(const ModelOptions& model, const server::Options& options);
+void serve(const ModelOptions& model, const ServingOptions& serving, const server::Options& options);
 
 struct ScoreOptions {
   std::string text_file;

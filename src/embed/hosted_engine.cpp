@@ -52,13 +52,13 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   if (command.wants_help) options::fail_usage("`nybble serve --help` lists the flags");
   for (const std::string& line : command.notices) notice("{}", line);
   // The caller holds its own queue in memory anyway.
-  command.server.max_queued = std::numeric_limits<int>::max();
-  if (!command.server.max_request_memory) command.server.max_request_memory = std::numeric_limits<uint64_t>::max();
+  command.serving.max_queued = std::numeric_limits<int>::max();
+  if (!command.serving.max_request_memory) command.serving.max_request_memory = std::numeric_limits<uint64_t>::max();
   // After fork() there is no thread to join, and its locks may be held for good.
   const auto close = [](HostedEngine* engine) {
     if (::getpid() == engine->owner_) delete engine;
   };
-  return {new HostedEngine(options::ServeSetup::make(command.model, command.server), command.server), close};
+  return {new HostedEngine(options::ServeSetup::make(command.model, command.serving), command.serving), close};
 }
 
 HostedEngine::HostedEngine(options::ServeSetup setup, const ServingOptions& options)

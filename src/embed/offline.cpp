@@ -1,11 +1,15 @@
 #include "embed/offline.h"
 
 #include "base/json_value.h"
-#include "serving/conversation.h"
-#include "serving/token_texts.h"
+#include "server/protocols/chat_fields.h"
+#include "server/protocols/choices_writer.h"
+#include "server/protocols/request_fields.h"
+#include "server/protocols/token_texts.h"
 
 namespace nybble::embed {
 namespace {
+
+using namespace server;
 
 // The fields of vLLM's RequestOutput.
 class OfflineWriter : public ProtocolWriter {
@@ -35,8 +39,8 @@ class OfflineWriter : public ProtocolWriter {
       outputs.join(
           object_text({{"text", choice.text.answer},
                        {"token_ids", choice.tokens},
-                       {"finish_reason", choice.finish_reason()},
-                       {"stop_reason", choice.stop_reason()}},
+                       {"finish_reason", finish_reason(choice)},
+                       {"stop_reason", stop_reason(choice)}},
                       {{"logprobs", logprobs_[index].empty() ? SharedText("null") : logprobs_[index].text()}}));
     }
     const Choice& first = reply.choices.front();
@@ -57,28 +61,32 @@ class OfflineWriter : public ProtocolWriter {
 
 std::vector<PromptInput> read_prompt(const ServedModel& model, const Setting& body) {
   if (!body["messages"]) return read_prompts(model, body["prompt"], true);
-  if (!body["template"]) return read_conversation(model, body).prompts;
   model.require_tokenizer();
-  return read_conversation(model, body, ChatTemplate::load(model.tokenizer_folder, body["template"].as<std::string>()))
-      .prompts;
+  std::optional<ChatTemplate> own;
+  if (body["template"]) own = ChatTemplate::load(model.tokenizer_folder, body["template"].as<std::string>());
+  Conversation conversation = read_conversation(model, body);
+  if (own) conversation.chat_template = &*own;
+  return {render_conversation(model, std::move(conversation))};
 }
 
 }  // namespace
 
 Job read_offline(const ServedModel& model, const Setting& body) {
-  JobSpec spec{.prompts = read_prompt(model, body),
-               .max_tokens = body["max_tokens"].value_or(model.limits.context),
-               .may_end_early = true,
-               .logprobs = read_logprobs(model, body["logprobs"]),
-               .prompt_logprobs = read_logprobs(model, body["prompt_logprobs"])};
-  if (spec.prompts.size() != 1) body["prompt"].reject("must be one text, or one list of token ids");
-  Json prompt = body["prompt"].is_string() ? body["prompt"].json() : Json();
-  if (body["messages"]) prompt = model.decode(spec.prompts.front().tokens);
+  GenerationRequest request = read_completion_fields(model, body);
+  request.stopping.max_tokens = body["max_tokens"].value_or(model.limits.context);
+  request.stopping.may_end_early = true;
+  Reporting& reporting = request.reporting;
+  reporting.logprobs = read_logprobs(model, body["logprobs"]);
+  reporting.prompt_logprobs = read_logprobs(model, body["prompt_logprobs"]);
   // Here the tokens that are listed are scored even where `logprobs` is unset.
-  if (!spec.logprobs && !body["logprob_token_ids"].json().empty()) spec.logprobs = 0;
-  Job job = make_job(model, body, std::move(spec));
-  job.writer = std::make_unique<OfflineWriter>(model, body, std::move(prompt));
-  return job;
+  if (!reporting.logprobs && !reporting.scored_tokens.empty()) reporting.logprobs = 0;
+
+  std::vector<PromptInput> prompts = read_prompt(model, body);
+  if (prompts.size() != 1) body["prompt"].reject("must be one text, or one list of token ids");
+  Json prompt = body["prompt"].is_string() ? body["prompt"].json() : Json();
+  if (body["messages"]) prompt = model.decode(prompts.front().tokens);
+  request.input = std::move(prompts);
+  return make_job(model, std::move(request), std::make_unique<OfflineWriter>(model, body, std::move(prompt)));
 }
 
 }  // namespace nybble::embed

@@ -5,16 +5,28 @@
 #include <vector>
 
 #include "options/model_options.h"
-#include "server/options.h"
+#include "serving/options.h"
 
 namespace nybble::options {
 
 using Environment = std::map<std::string, std::string>;
 
+// The flags that matter only to a command that listens, as they were given. The C and Python libraries ignore them.
+struct ListenFlags {
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  std::vector<std::string> api_keys;
+  std::string allowed_origins = "[]";  // a JSON list
+  std::vector<std::string> allowed_hosts;
+  double header_seconds = 10;
+  double drain_seconds = 30;
+};
+
 struct ServeCommand {
   bool wants_help = false;  // if so, nothing else is filled in
   ModelOptions model;       // with max_num_seqs = 0 unless it was given
-  server::Options server;
+  ServingOptions serving;
+  ListenFlags listen;
   std::vector<std::string> notices;
 };
 

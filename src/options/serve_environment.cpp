@@ -16,10 +16,10 @@ void set_kv_cache_space(const std::string& value, EngineOptions& engine) {
 // Returns whether the variable has a meaning here.
 bool apply_variable(const std::string& name, const std::string& value, ServeCommand& command) {
   if (name == "VLLM_API_KEY") {
-    if (!command.server.api_keys.empty()) return true;
+    if (!command.listen.api_keys.empty()) return true;
     // vLLM would let everyone in, and say nothing.
     if (trim(value).empty()) fail_usage("{} {}", name, kEmptyValue);
-    command.server.api_keys = {std::string(trim(value))};
+    command.listen.api_keys = {value};
   } else if (value.empty()) {
     return true;
   } else if (name == "VLLM_ALLOW_LONG_MAX_MODEL_LEN") {

@@ -5,7 +5,6 @@
 
 #include "base/json_value.h"
 #include "base/strings.h"
-#include "options/access_flags.h"
 #include "options/model_flags.h"
 #include "options/usage_error.h"
 #include "options/values.h"
@@ -53,48 +52,47 @@ void add_hub_flags(CLI::App& app, ModelOptions& model) {
   app.add_option("--download-dir", model.download_dir, "Where models from the hub are kept");
 }
 
-void add_http_flags(CLI::App& app, server::Options& server) {
+void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& serving) {
   app.option_defaults()->group("Server");
-  app.add_option("--host", server.host, "The address to listen on; 0.0.0.0 is all")->capture_default_str();
-  app.add_option("--port", server.port, "0 takes a free one")
+  app.add_option("--host", listen.host, "The address to listen on; 0.0.0.0 is all")->capture_default_str();
+  app.add_option("--port", listen.port, "0 takes a free one")
       ->check(CLI::Range(0, 65535).description(""))
       ->capture_default_str();
-  add_list(app, "--api-key", server.api_keys, "Requests must bear one of these keys");
-  add_list(app, "--served-model-name", server.served_names, "The model's names in the API; default: MODEL");
-  app.add_option_function<std::string>(
-      "--allowed-origins", [&server](const std::string& list) { server.allowed_origins = read_origins(list); },
-      R"(Other sites whose pages may call, in JSON: ["http://localhost:3000"]; default: none)");
-  add_list(app, "--allowed-hosts", server.allowed_hosts,
+  add_list(app, "--api-key", listen.api_keys, "Requests must bear one of these keys");
+  add_list(app, "--served-model-name", serving.served_names, "The model's names in the API; default: MODEL");
+  app.add_option("--allowed-origins", listen.allowed_origins,
+                 R"(Other sites whose pages may call, in JSON: ["http://localhost:3000"]; default: none)");
+  add_list(app, "--allowed-hosts", listen.allowed_hosts,
            "Names that clients may use besides localhost, such as a proxy's; * is any");
-  app.add_option("--max-queued", server.max_queued, "Sequences that may wait beyond those that run")
+  app.add_option("--max-queued", serving.max_queued, "Sequences that may wait beyond those that run")
       ->check(CLI::Range(0, 1 << 24).description(""))
       ->capture_default_str();
-  app.add_option("--max-request-memory", server.max_request_memory,
+  app.add_option("--max-request-memory", serving.max_request_memory,
                  "For bodies, queued prompts and unsent replies, such as 2G; default: a quarter of memory");
   const auto add_timeout = [&](const char* name, double& value, double least, const char* description) {
     app.add_option(name, value, description)->check(seconds(least))->capture_default_str();
   };
-  add_timeout("--header-timeout", server.header_seconds, 0.001, "Seconds for a request's headers to arrive");
-  add_timeout("--stall-timeout", server.stall_seconds, 0.001, "Seconds that one step may take");
-  add_timeout("--drain-timeout,--shutdown-timeout", server.drain_seconds, 0, "Seconds for requests to end at shutdown");
+  add_timeout("--header-timeout", listen.header_seconds, 0.001, "Seconds for a request's headers to arrive");
+  add_timeout("--stall-timeout", serving.stall_seconds, 0.001, "Seconds that one step may take");
+  add_timeout("--drain-timeout,--shutdown-timeout", listen.drain_seconds, 0, "Seconds for requests to end at shutdown");
 }
 
-void add_text_flags(CLI::App& app, server::Options& server, IndirectFlags& indirect) {
+void add_text_flags(CLI::App& app, ServingOptions& serving, IndirectFlags& indirect) {
   app.option_defaults()->group("Prompts and replies");
-  app.add_option("--tokenizer", server.tokenizer, "A directory or a Hugging Face id; default: the model's");
+  app.add_option("--tokenizer", serving.tokenizer, "A directory or a Hugging Face id; default: the model's");
   app.add_option("--tokenizer-revision", indirect.tokenizer_revision, "Must equal --revision");
-  app.add_flag("--skip-tokenizer-init", server.skip_tokenizer_init, "Take and return token ids only");
-  app.add_flag("--enable-tokenizer-info-endpoint", server.tokenizer_info, "Serve /tokenizer_info");
-  app.add_option("--chat-template", server.chat_template, "A Jinja file, or the template itself");
-  app.add_option("--default-chat-template-kwargs", server.chat_template_kwargs,
+  app.add_flag("--skip-tokenizer-init", serving.skip_tokenizer_init, "Take and return token ids only");
+  app.add_flag("--enable-tokenizer-info-endpoint", serving.tokenizer_info, "Serve /tokenizer_info");
+  app.add_option("--chat-template", serving.chat_template, "A Jinja file, or the template itself");
+  app.add_option("--default-chat-template-kwargs", serving.chat_template_kwargs,
                  "A JSON object of template variables; a request's own win");
-  app.add_option("--reasoning-parser", server.reasoning_parser, "The syntax of reasoning; default: the model's");
-  app.add_option("--tool-call-parser", server.tool_call_parser, "The syntax of tool calls; default: the model's");
-  app.add_option("--generation-config", server.generation.source,
+  app.add_option("--reasoning-parser", serving.reasoning_parser, "The syntax of reasoning; default: the model's");
+  app.add_option("--tool-call-parser", serving.tool_call_parser, "The syntax of tool calls; default: the model's");
+  app.add_option("--generation-config", serving.generation.source,
                  "Sampling defaults: auto (the model's), vllm (neutral) or a folder");
-  app.add_option("--override-generation-config", server.generation.overrides, "A JSON object of changes to those");
-  app.add_option("--seed", server.seed, "Makes requests that have no seed repeatable");
-  app.add_option("--max-logprobs", server.max_logprobs, "Alternatives a token that a request may ask for; at most 20")
+  app.add_option("--override-generation-config", serving.generation.overrides, "A JSON object of changes to those");
+  app.add_option("--seed", serving.seed, "Makes requests that have no seed repeatable");
+  app.add_option("--max-logprobs", serving.max_logprobs, "Alternatives a token that a request may ask for; at most 20")
       ->check(CLI::Range(-1, std::numeric_limits<int>::max()).description(""));
 }
 
@@ -118,8 +116,8 @@ struct DeclaredFlags {
     app.add_option("MODEL", command.model.model, "A directory or a Hugging Face id");
     app.add_option("--model", command.model.model, "The same as MODEL");
     app.add_option("--config", "A YAML file of flags; the command line wins")->type_name("FILE");
-    add_http_flags(app, command.server);
-    add_text_flags(app, command.server, indirect);
+    add_server_flags(app, command.listen, command.serving);
+    add_text_flags(app, command.serving, indirect);
     add_cache_flags(app, command.model.engine, indirect);
     add_hub_flags(app, command.model);
     add_model_options(app, command.model);
@@ -150,8 +148,6 @@ std::vector<std::string> plain_values(const GivenFlag& given, std::vector<std::s
   const Flag& flag = *given.flag;
   const std::string& value = given.values.front();
   if (flag.arity == Arity::kJsonObject || flag.arity == Arity::kJsonList) return {print_json(parse_json_flag(given))};
-  if (flag.name == "--api-key") return read_keys(given.values);
-  if (flag.name == "--allowed-hosts") return read_hosts(given.values);
   if (flag.name == "--load-format") return {supported_load_format(value, notices)};
   for (const char* name :
        {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes", "--max-request-memory"}) {
@@ -204,9 +200,9 @@ void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& comman
     throw UsageError(error.what());
   }
   apply_indirect_flags(declared.indirect, command.model);
-  command.server.generation.config_overrides = command.model.engine.checkpoint.config_overrides;
-  if (command.server.max_logprobs < 0 || command.server.max_logprobs > kMaxLogprobs) {
-    fail("cannot honour --max-logprobs {} (the most is {})", command.server.max_logprobs, kMaxLogprobs);
+  command.serving.generation.config_overrides = command.model.engine.checkpoint.config_overrides;
+  if (command.serving.max_logprobs < 0 || command.serving.max_logprobs > kMaxLogprobs) {
+    fail("cannot honour --max-logprobs {} (the most is {})", command.serving.max_logprobs, kMaxLogprobs);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "bindings.h"
 #include "embed/hosted_engine.h"
 #include "embed/offline.h"
+#include "server/protocols/json_text.h"
 
 namespace nybble::python {
 namespace {
@@ -56,16 +57,16 @@ std::string wait(const Reply& reply) {
 std::string default_sampling(const EngineHandle& handle) {
   const GenerationConfig& generation = handle.engine->model().generation;
   const SamplingParams& sampling = generation.defaults;
-  return to_text({{"temperature", sampling.temperature},
-                  {"top_k", sampling.top_k},
-                  {"top_p", sampling.top_p},
-                  {"min_p", sampling.min_p},
-                  {"repetition_penalty", sampling.repetition_penalty},
-                  {"presence_penalty", sampling.presence_penalty},
-                  {"frequency_penalty", sampling.frequency_penalty},
-                  {"min_tokens", std::min(sampling.min_tokens, sampling.max_tokens.value_or(16))},
-                  {"skip_special_tokens", generation.skip_special_tokens},
-                  {"max_tokens", sampling.max_tokens.value_or(16)}});
+  return server::to_text({{"temperature", sampling.temperature},
+                          {"top_k", sampling.top_k},
+                          {"top_p", sampling.top_p},
+                          {"min_p", sampling.min_p},
+                          {"repetition_penalty", sampling.repetition_penalty},
+                          {"presence_penalty", sampling.presence_penalty},
+                          {"frequency_penalty", sampling.frequency_penalty},
+                          {"min_tokens", std::min(sampling.min_tokens, sampling.max_tokens.value_or(16))},
+                          {"skip_special_tokens", generation.skip_special_tokens},
+                          {"max_tokens", sampling.max_tokens.value_or(16)}});
 }
 
 }  // namespace

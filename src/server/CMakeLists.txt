@@ -1,7 +1,8 @@
+add_subdirectory(protocols)
+
 nybble_layer(server
-  SOURCES access.cpp api_error.cpp connection.cpp http.cpp origin.cpp server.cpp
-          chat.cpp choices_writer.cpp completions.cpp generate.cpp model_routes.cpp response_writer.cpp responses.cpp
-  USES nybble_serving
+  SOURCES access.cpp connection.cpp http.cpp json_response.cpp origin.cpp server.cpp
+  USES nybble_protocols
   PRIVATE_USES Boost::headers)
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 # Otherwise Asio's calls return their error code as well as setting it, and clang-tidy wants both looked at.

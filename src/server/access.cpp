@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/strings.h"
-#include "server/api_error.h"
+#include "server/json_response.h"
 #include "server/origin.h"
 
 namespace nybble::server {
@@ -57,15 +57,15 @@ bool SiteFilter::allows_host(std::string_view header) const {
 
 std::optional<HttpResponse> SiteFilter::refusal(const HttpRequest& request) const {
   if (const std::string_view host = request.header("host"); !allows_host(host)) {
-    return ApiError(403, fmt::format("this server does not answer to the host {}; --allowed-hosts adds a name",
-                                     host.substr(0, kMaxShownName)))
-        .response();
+    return error_response(
+        ApiError(403, fmt::format("this server does not answer to the host {}; --allowed-hosts adds a name",
+                                  host.substr(0, kMaxShownName))));
   }
   const std::string_view origin = request.header("origin");
   if (origin.empty() || is_own_origin(request) || is_allowed_origin(origin, options_)) return std::nullopt;
-  return ApiError(403, fmt::format("pages from {} may not call this server; --allowed-origins adds an origin",
-                                   origin.substr(0, kMaxShownName)))
-      .response();
+  return error_response(
+      ApiError(403, fmt::format("pages from {} may not call this server; --allowed-origins adds an origin",
+                                origin.substr(0, kMaxShownName))));
 }
 
 bool has_valid_key(const HttpRequest& request, const Options& options) {

@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "base/strings.h"
-#include "server/api_error.h"
+#include "server/json_response.h"
 
 namespace nybble::server {
 namespace {
@@ -80,7 +80,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
 
   void succeed(SharedText json) override { respond({200, "application/json", std::move(json)}); }
-  void fail(const RequestError& error) override { respond(ApiError(error).response()); }
+  void fail(const RequestError& error) override { respond(error_response(ApiError(error))); }
 
   void begin_stream() override {
     keep_alive_ = keep_alive_ && chunked_;
@@ -179,13 +179,13 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     if (!late && !malformed) return close();
     keep_alive_ = false;
     open_exchange();
-    if (late) return respond(ApiError(408, "the request did not arrive in time").response());
+    if (late) return respond(error_response(ApiError(408, "the request did not arrive in time")));
     if (error == http::error::body_limit)
-      return respond(ApiError(413, fmt::format("the body is larger than {} MiB", kMaxBodyBytes >> 20)).response());
+      return respond(error_response(ApiError(413, fmt::format("the body is larger than {} MiB", kMaxBodyBytes >> 20))));
     if (error == http::error::header_limit)
       return respond(
-          ApiError(431, fmt::format("the headers are larger than {} KiB", kMaxHeaderBytes >> 10)).response());
-    respond(ApiError(400, "the request is not valid HTTP/1.1: " + error.message()).response());
+          error_response(ApiError(431, fmt::format("the headers are larger than {} KiB", kMaxHeaderBytes >> 10))));
+    respond(error_response(ApiError(400, "the request is not valid HTTP/1.1: " + error.message())));
   }
 
   void open_exchange() {

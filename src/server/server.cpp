@@ -10,8 +10,9 @@
 #include "base/log.h"
 #include "base/work_pool.h"
 #include "server/access.h"
-#include "server/model_routes.h"
-#include "server/protocols.h"
+#include "server/json_response.h"
+#include "server/protocols/model_routes.h"
+#include "server/protocols/protocols.h"
 #include "serving/dispatcher.h"
 
 namespace nybble::server {
@@ -43,15 +44,21 @@ struct Upload {
     claim.resize(kMemoryPerBodyByte * text.size(), "reading the request");
     Setting body = Setting::parse(std::exchange(text, {}), "the request");
     if (!body.is_object()) fail("the request must be a JSON object");
-    model.require_name(body["model"]);
+    model.require_name(body["model"].value_or<std::string>(""));
     return body;
   }
 };
 
 class Server : public HttpHandler {
  public:
-  Server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan, const Options& options)
-      : http_(http), engine_(engine), model_(model), options_(options), dispatcher_(engine, http, model, options) {
+  Server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan,
+         const ServingOptions& serving, const Options& options)
+      : http_(http),
+        engine_(engine),
+        model_(model),
+        serving_(serving),
+        options_(options),
+        dispatcher_(engine, http, model, serving) {
     const auto constant = [&](const char* path, const HttpResponse& response) {
       answer("GET", path, [response] { return response; });
     };
@@ -62,7 +69,7 @@ class Server : public HttpHandler {
     constant("/v1/models", json_response(models));
     for (const Json& entry : models["data"])
       constant(("/v1/models/" + entry["id"].get<std::string>()).c_str(), json_response(entry));
-    if (options.tokenizer_info) constant("/tokenizer_info", json_response(tokenizer_info(model)));
+    if (serving.tokenizer_info) constant("/tokenizer_info", json_response(tokenizer_info(model)));
     answer("GET", "/health", [this] {
       require_health();
       return HttpResponse{};
@@ -91,7 +98,7 @@ class Server : public HttpHandler {
     // A browser sends no key with its preflight.
     if (request.method == "OPTIONS") return HttpResponse{};
     if (request.path != "/health" && request.path != "/metrics" && !has_valid_key(request, options_)) {
-      HttpResponse refusal = ApiError(401, "the request has no valid API key").response();
+      HttpResponse refusal = error_response(ApiError(401, "the request has no valid API key"));
       if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
       // The page holds nothing of the server's, and asks for the key.
       HttpResponse asking = page();
@@ -99,9 +106,11 @@ class Server : public HttpHandler {
       return asking;
     }
     const auto route = routes_.find(request.path);
-    if (route == routes_.end()) return ApiError(404, fmt::format("there is no route {:.200}", request.path)).response();
+    if (route == routes_.end())
+      return error_response(ApiError(404, fmt::format("there is no route {:.200}", request.path)));
     if (route->second.method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
-    HttpResponse refusal = ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)).response();
+    HttpResponse refusal =
+        error_response(ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)));
     refusal.headers.emplace_back("Allow", route->second.method);
     return refusal;
   }
@@ -141,7 +150,7 @@ class Server : public HttpHandler {
     constexpr double kGraceSeconds = 5;
     const Stopwatch clock;
     for (double seconds = 0; (seconds = dispatcher_.loop().status().step_seconds) > 0;) {
-      if (seconds > options_.stall_seconds && clock.seconds() > kGraceSeconds) {
+      if (seconds > serving_.stall_seconds && clock.seconds() > kGraceSeconds) {
         log_line("error", "the stalled step has not ended");
         std::_Exit(1);
       }
@@ -231,6 +240,7 @@ class Server : public HttpHandler {
   HttpServer& http_;
   const Engine& engine_;
   const ServedModel& model_;
+  const ServingOptions& serving_;
   const Options& options_;
   const SiteFilter sites_{options_, http_.url()};
   Dispatcher dispatcher_;
@@ -243,8 +253,8 @@ class Server : public HttpHandler {
 }  // namespace
 
 void run_server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan,
-                const Options& options) {
-  Server server(http, engine, model, plan, options);
+                const ServingOptions& serving, const Options& options) {
+  Server server(http, engine, model, plan, serving, options);
   http.run(server);
   server.exit_if_stuck();
   if (const std::exception_ptr loss = engine.lost_rank()) std::rethrow_exception(loss);

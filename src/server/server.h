@@ -18,6 +18,6 @@ struct PlanFacts {
 
 // Answers requests until a signal has come and those in progress have ended.
 void run_server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan,
-                const Options& options);
+                const ServingOptions& serving, const Options& options);
 
 }  // namespace nybble::server

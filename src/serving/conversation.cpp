@@ -2,84 +2,112 @@
 
 #include <algorithm>
 
-#include "base/json_value.h"
-#include "checkpoint/config.h"
-#include "serving/chat_messages.h"
+#include "base/error.h"
 #include "text/template/chat_prompt.h"
 
 namespace nybble {
 namespace {
 
-constexpr size_t kMaxTemplateVariables = 256;
-
-// These would shape the prompt, so /tokenize must refuse them too.
-void refuse_other_prompt_fields(const Setting& body) {
-  if (const Setting source = body["chat_template"]) {
-    source.reject("is not supported in a request; start the server with --chat-template");
+// Templates want objects, and would quote a string again. A model may have written anything, so the rest stays text.
+Json as_structure(const std::string& text) {
+  try {
+    Json parsed = parse_json(text, "");
+    if (parsed.is_structured()) return parsed;
+  } catch (const Error&) {
+    return text;
   }
-  if (!body["functions"].json().empty()) body["functions"].reject("is not supported; send tools");
-  if (const Setting call = body["function_call"]; call && call.json() != "none" && call.json() != "auto") {
-    call.reject("is not supported; send tool_choice");
+  return text;
+}
+
+// This and the next two give the shapes that transformers hands to templates.
+Json template_call(PastCall call) {
+  if (call.arguments.is_null() || call.arguments == "") call.arguments = Json::object();
+  if (call.arguments.is_string()) call.arguments = as_structure(call.arguments.get_ref<const std::string&>());
+  Json function = {{"name", std::move(call.name)}};
+  function["arguments"] = std::move(call.arguments);
+  return {{"id", std::move(call.id)}, {"type", "function"}, {"function", std::move(function)}};
+}
+
+Json template_message(Message message) {
+  Json object = {{"role", std::move(message.role)}, {"content", std::move(message.text)}};
+  if (message.reasoning) object["reasoning"] = std::move(*message.reasoning);
+  if (message.call_id) object["tool_call_id"] = std::move(*message.call_id);
+  for (const auto& [key, value] : message.other_keys.items()) object[key] = std::move(value);
+  for (PastCall& call : message.calls) object["tool_calls"].push_back(template_call(std::move(call)));
+  return object;
+}
+
+Json template_tools(std::span<const Tool> tools) {
+  Json list;
+  for (const Tool& tool : tools) {
+    Json function = {{"name", tool.name}, {"description", ""}};
+    function.update(tool.definition);
+    list.push_back({{"type", "function"}, {"function", std::move(function)}});
+  }
+  return list;
+}
+
+// gpt-oss's template quotes results. It takes the text before a call for reasoning, and refuses a call that has both.
+void suit_harmony(Json& messages) {
+  for (Json& message : messages) {
+    const std::string content = message["content"];
+    if (message["role"] == "tool") message["content"] = as_structure(content);
+    if (message["role"] != "assistant" || !message.contains("tool_calls") || content.empty()) continue;
+    std::string reasoning;
+    for (const char* key : {"reasoning", "thinking", "reasoning_content"}) {
+      if (message.contains(key) && message[key].is_string()) reasoning = message[key].get<std::string>() + "\n";
+      message.erase(key);
+    }
+    message["thinking"] = reasoning + content;
+    message["content"] = "";
   }
 }
 
-// transformers takes these fields as keywords beside the template's variables, so clients send them in either place.
-Setting field_or_variable(const ServedModel& model, const Setting& body, const char* name) {
-  const Setting field = body[name];
-  const Setting variable = body["chat_template_kwargs"][name];
-  if (field && variable && field.json() != variable.json()) variable.reject(fmt::format("disagrees with {}", name));
-  return field | variable | model.template_defaults[name];
-}
-
-void apply_tool_choice(const Setting& body, const Json& all_tools, JobSpec& spec) {
-  const Setting choice = body["tool_choice"];
-  const std::string mode = choice.is_object() ? "named" : choice.keyword("auto");
-  if (!choice.is_object() && mode != "auto" && mode != "none" && mode != "required")
-    choice.reject("must be none, auto, required or a function");
-  if (mode == "none" || (mode == "auto" && all_tools.empty())) {
-    spec.reply.syntax.tools = ToolSyntax::kNone;
-    return;
-  }
-  if (all_tools.empty()) choice.reject("needs tools");
-  auto named = all_tools.end();
-  if (mode == "named") {
-    const Json name = choice["function"]["name"].as<std::string>();
-    named = std::find_if(all_tools.begin(), all_tools.end(),
-                         [&](const Json& tool) { return tool["function"]["name"] == name; });
-    if (named == all_tools.end()) choice.reject("names none of the tools");
-  }
-  spec.reply.tools = spec.constraint.tools =
-      std::make_shared<const Json>(mode == "named" ? Json::array({*named}) : all_tools);
-  if (mode == "auto") return;
-  spec.reply.forced_calls = true;
-  spec.constraint.kind = ConstraintSpec::Kind::kCalls;
-  spec.constraint.several_calls = mode == "required" && body["parallel_tool_calls"].value_or(true);
-}
-
-void apply_reasoning_effort(const ServedModel& model, const Setting& setting, Json& variables) {
-  if (!setting) return;
-  const bool is_low = is_one_of(setting, {"none", "minimal", "low"}, {"medium", "high", "xhigh", "max"});
-  std::string effort = setting.keyword();
-  if (model.syntax.reasoning == ReasoningSyntax::kHarmony && effort != "medium") effort = is_low ? "low" : "high";
-  variables["reasoning_effort"] = effort;
+void apply_reasoning_effort(const ServedModel& model, ReasoningEffort effort, Json& variables) {
+  using enum ReasoningEffort;
+  if (model.syntax.reasoning == ReasoningSyntax::kHarmony) effort = std::clamp(effort, kLow, kHigh);
+  variables["reasoning_effort"] = kReasoningEfforts[static_cast<size_t>(effort)];
   // Each family has its own switch.
-  if (effort == "none")
+  if (effort == kNone)
     variables.update({{"enable_thinking", false}, {"thinking", false}, {"thinking_mode", "disabled"}});
 }
 
-Json read_variables(const ServedModel& model, const Setting& body) {
-  const Setting given = body["chat_template_kwargs"];
-  if (given.json().size() > kMaxTemplateVariables) given.reject(fmt::format("may have {} keys", kMaxTemplateVariables));
-  require_template_variables(given);
+Json template_variables(const ServedModel& model, Conversation conversation) {
   Json variables = Json::object();
   for (const auto& [key, value] : model.template_defaults.entries()) variables[key] = value.json();
-  apply_reasoning_effort(model, body["reasoning_effort"], variables);
-  for (const auto& [key, value] : given.entries()) variables[key] = value.json();
+  if (conversation.effort) apply_reasoning_effort(model, *conversation.effort, variables);
+  for (const auto& [key, value] : conversation.variables.items()) variables[key] = std::move(value);
   variables.erase("continue_final_message");
+
+  Json messages = Json::array();
+  for (Message& message : conversation.messages) messages.push_back(template_message(std::move(message)));
+  if (model.syntax.reasoning == ReasoningSyntax::kHarmony) suit_harmony(messages);
+  variables["messages"] = std::move(messages);
+  variables["tools"] = template_tools(conversation.tools);
+  variables["documents"] = conversation.documents.empty() ? Json() : Json(std::move(conversation.documents));
+  variables["add_generation_prompt"] = conversation.opens_reply;
   return variables;
 }
 
 }  // namespace
+
+std::shared_ptr<const Json> Conversation::callable_tools() const {
+  if (!may_call()) return nullptr;
+  const bool is_named = tool_choice.mode == ToolChoice::Mode::kNamed;
+  return std::make_shared<const Json>(template_tools(is_named ? std::span(&tools.at(tool_choice.named), 1) : tools));
+}
+
+PromptInput render_conversation(const ServedModel& model, Conversation conversation) {
+  const ChatTemplate& chat_template =
+      conversation.chat_template != nullptr ? *conversation.chat_template : model.require_template();
+  const ChatPromptOptions options{.continue_final_message = conversation.continues,
+                                  .add_special_tokens = conversation.adds_special_tokens,
+                                  .may_list_tools = conversation.must_call() || !conversation.may_call()};
+  ChatPrompt prompt = make_chat_prompt(chat_template, model.require_tokenizer(),
+                                       template_variables(model, std::move(conversation)), options);
+  if (prompt.omission) fail("{}", *prompt.omission);
+  return {.tokens = std::move(prompt.tokens), .reply_opening = std::move(prompt.reply_opening), .is_chat = true};
+}
 
 void require_template_variables(const Setting& variables) {
   // transformers would take these for its own options, and never show them to the template.
@@ -88,42 +116,6 @@ void require_template_variables(const Setting& variables) {
                            "return_assistant_tokens_mask", "sanitize_control_tokens"}) {
     if (variables[name]) variables[name].reject("is reserved, and cannot be a variable of the chat template");
   }
-}
-
-JobSpec read_conversation(const ServedModel& model, const Setting& body) {
-  return read_conversation(model, body, model.require_template());
-}
-
-JobSpec read_conversation(const ServedModel& model, const Setting& body, const ChatTemplate& chat_template) {
-  refuse_other_prompt_fields(body);
-  Json messages = read_messages(body["messages"]);
-  if (model.syntax.reasoning == ReasoningSyntax::kHarmony) suit_harmony(messages);
-  Json variables = read_variables(model, body);
-  const auto field = [&](const char* name) { return field_or_variable(model, body, name); };
-  Json tools = read_tools(field("tools"));
-  Json documents = read_documents(field("documents"));
-  const bool continues = field("continue_final_message").value_or(false);
-  const bool opens_reply = field("add_generation_prompt").value_or(!continues);
-  if (continues && opens_reply) field("continue_final_message").reject("excludes add_generation_prompt");
-
-  JobSpec spec{.max_tokens = (body["max_completion_tokens"] | body["max_tokens"]).optional<int>(),
-               .reply = {model.syntax}};
-  apply_tool_choice(body, tools, spec);
-
-  variables["messages"] = std::move(messages);
-  variables["tools"] = tools.empty() ? Json() : std::move(tools);
-  variables["documents"] = documents.empty() ? Json() : std::move(documents);
-  variables["add_generation_prompt"] = opens_reply;
-  const ChatPromptOptions options{.continue_final_message = continues,
-                                  .add_special_tokens = body["add_special_tokens"].value_or(false),
-                                  .may_list_tools = spec.reply.forced_calls || !spec.reply.tools};
-  ChatPrompt prompt = make_chat_prompt(chat_template, model.require_tokenizer(), std::move(variables), options);
-  if (prompt.omission) fail("{}", *prompt.omission);
-  PromptInput& input = spec.prompts.emplace_back();
-  input.tokens = std::move(prompt.tokens);
-  input.is_chat = true;
-  input.reply_opening = std::move(prompt.reply_opening);
-  return spec;
 }
 
 }  // namespace nybble

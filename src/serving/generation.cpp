@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ctime>
 
-#include "base/json_value.h"
-
 namespace nybble {
 namespace {
 
@@ -12,6 +10,12 @@ void join_into(ReplyText& text, const ReplyText& more) {
   text.reasoning += more.reasoning;
   text.answer += more.answer;
   text.calls.insert(text.calls.end(), more.calls.begin(), more.calls.end());
+}
+
+// In the metrics.
+const char* label_of(Finish finish) {
+  if (finish == Finish::kLength) return "length";
+  return finish == Finish::kRepetition ? "repetition" : "stop";
 }
 
 }  // namespace
@@ -131,7 +135,7 @@ void Generation::count(int index, const Output& output, bool is_first) {
   track.last_seconds = now;
   if (!job_.prompt_only) ++metrics_.generation_tokens;
   if (!choice.finished()) return;
-  ++metrics_.finished[choice.finish == Finish::kStop ? "stop" : choice.finish_reason().get<std::string>()];
+  ++metrics_.finished[label_of(choice.finish)];
   const auto tokens = static_cast<double>(choice.tokens.size());
   metrics_.whole_seconds.observe(now);
   metrics_.decode_seconds.observe(now - track.first_seconds);

@@ -4,7 +4,7 @@
 
 #include "base/interruption.h"
 #include "base/json_value.h"
-#include "checkpoint/config.h"
+#include "serving/generation_request.h"
 
 namespace nybble {
 namespace {
@@ -15,45 +15,95 @@ std::optional<int> least_of(std::optional<int> one, std::optional<int> other) {
   return one && other ? std::min(one, other) : (one ? one : other);
 }
 
-// The part that all choices have in common.
-Request make_request(const ServedModel& model, const Setting& body, const JobSpec& spec) {
-  Request request{.sampling = read_sampling(model, body),
-                  .cache_salt = std::hash<std::string>()(body["cache_salt"].value_or<std::string>(""))};
-  SamplingParams& sampling = request.sampling;
-  sampling.max_tokens =
-      least_of(spec.max_tokens ? spec.max_tokens : least_of(spec.default_max_tokens, sampling.max_tokens),
-               model.generation.max_tokens_cap);
-  // The model's defaults give way to what the request asks for.
-  if (!body["min_tokens"]) {
-    sampling.min_tokens = std::min(sampling.min_tokens, std::max(0, sampling.max_tokens.value_or(sampling.min_tokens)));
-  } else if (!spec.max_tokens && !spec.default_max_tokens && sampling.max_tokens) {
-    sampling.max_tokens =
-        least_of(std::max(*sampling.max_tokens, sampling.min_tokens), model.generation.max_tokens_cap);
+// The engine's parameters for every choice: the request's, over the model's defaults.
+SamplingParams sampling_of(const ServedModel& model, const GenerationRequest& request) {
+  const Sampling& asked = request.sampling;
+  const Stopping& stopping = request.stopping;
+  SamplingParams params = model.generation.defaults;
+  params.temperature = asked.temperature.value_or(params.temperature);
+  params.top_k = std::min(asked.top_k.value_or(params.top_k), model.limits.vocabulary);
+  params.top_p = asked.top_p.value_or(params.top_p);
+  params.min_p = asked.min_p.value_or(params.min_p);
+  params.repetition_penalty = asked.repetition_penalty.value_or(params.repetition_penalty);
+  params.presence_penalty = asked.presence_penalty.value_or(params.presence_penalty);
+  params.frequency_penalty = asked.frequency_penalty.value_or(params.frequency_penalty);
+  if (asked.seed) params.seed = asked.seed;
+  params.logit_bias.insert(params.logit_bias.end(), asked.logit_bias.begin(), asked.logit_bias.end());
+
+  const std::optional<int> cap = model.generation.max_tokens_cap;
+  params.max_tokens = least_of(
+      stopping.max_tokens ? stopping.max_tokens : least_of(stopping.default_max_tokens, params.max_tokens), cap);
+  // Of the least and the most tokens, a default of the model's gives way to what the request asks for.
+  params.min_tokens = stopping.min_tokens.value_or(
+      std::min(params.min_tokens, std::max(0, params.max_tokens.value_or(params.min_tokens))));
+  if (stopping.min_tokens && !stopping.max_tokens && !stopping.default_max_tokens && params.max_tokens)
+    params.max_tokens = least_of(std::max(*params.max_tokens, params.min_tokens), cap);
+  params.stop_token_ids = stopping.tokens;
+  if (!stopping.ignores_end_tokens)
+    params.stop_token_ids.insert(params.stop_token_ids.end(), model.end_tokens.begin(), model.end_tokens.end());
+
+  params.logprobs = request.reporting.logprobs;
+  params.prompt_logprobs = request.reporting.prompt_logprobs;
+  params.logprob_token_ids = request.reporting.scored_tokens;
+  return params;
+}
+
+// How the tokens of a reply become its text and its calls.
+ReplyOptions reply_options_of(const ServedModel& model, const GenerationRequest& request) {
+  ReplyOptions reply{
+      .include_stop_string = request.reporting.shows_stop,
+      .skip_special_tokens = request.reporting.skips_special_tokens.value_or(model.generation.skip_special_tokens)};
+  if (model.tokenizer) reply.stop_strings = model.generation.stop_strings;
+  if (request.stopping.strings) reply.stop_strings = *request.stopping.strings;
+  if (!reply.stop_strings.empty()) model.require_tokenizer();
+  const auto* conversation = std::get_if<Conversation>(&request.input);
+  if (conversation == nullptr) return reply;
+  reply.syntax = model.syntax;
+  reply.tools = conversation->callable_tools();
+  reply.forced_calls = conversation->must_call();
+  const bool binds_answer = request.answer.kind != AnswerFormat::Kind::kFree;
+  if (!reply.tools || reply.forced_calls || binds_answer) reply.syntax.tools = ToolSyntax::kNone;
+  return reply;
+}
+
+ConstraintSpec::Kind constraint_kind(AnswerFormat::Kind kind) {
+  switch (kind) {
+    case AnswerFormat::Kind::kJsonObject:
+      return ConstraintSpec::Kind::kJsonObject;
+    case AnswerFormat::Kind::kJsonSchema:
+      return ConstraintSpec::Kind::kJsonSchema;
+    case AnswerFormat::Kind::kChoice:
+      return ConstraintSpec::Kind::kChoice;
+    case AnswerFormat::Kind::kFree:
+      break;
   }
-  sampling.logprobs = spec.logprobs;
-  sampling.prompt_logprobs = spec.prompt_logprobs;
-  if (!sampling.logprob_token_ids.empty() && !spec.logprobs) body["logprob_token_ids"].reject("needs logprobs");
-  return request;
+  return ConstraintSpec::Kind::kFree;
 }
 
 // Makes the constraint of each choice from what the request asks of the answer and of the reasoning.
 class Constraints {
  public:
-  Constraints(const ServedModel& model, const Setting& body, JobSpec& spec)
+  Constraints(const ServedModel& model, const GenerationRequest& request, const ReplyOptions& reply, bool several_calls)
       : model_(model),
-        thinking_budget_(read_thinking_budget(body["thinking_token_budget"])),
-        ignores_end_(body["ignore_eos"].value_or(false)) {
+        thinking_budget_(request.stopping.max_reasoning_tokens),
+        ignores_end_(request.stopping.ignores_end_tokens) {
     if (thinking_budget_) model.require_tokenizer();
-    read_answer_format(body, spec.constraint);
-    binds_answer_ = spec.constraint.kind != ConstraintSpec::Kind::kFree;
-    if (binds_answer_) spec.reply.syntax.tools = ToolSyntax::kNone;
-    spec.constraint.syntax = spec.reply.syntax;
-    syntax_ = {model.syntax.reasoning, spec.reply.syntax.tools};
-    spec.constraint.end_tokens = model.end_tokens;
-    if (!binds_answer_ && !spec.constraint.tools) return;
+    ConstraintSpec spec{
+        .kind = reply.forced_calls ? ConstraintSpec::Kind::kCalls : constraint_kind(request.answer.kind),
+        .tools = reply.tools,
+        .several_calls = several_calls,
+        .syntax = reply.syntax,
+        .end_tokens = model.end_tokens};
+    if (!reply.forced_calls) {
+      spec.schema = request.answer.schema;
+      spec.choices = request.answer.choices;
+    }
+    syntax_ = {model.syntax.reasoning, reply.syntax.tools};
+    binds_answer_ = spec.kind != ConstraintSpec::Kind::kFree;
+    if (!binds_answer_ && !spec.tools) return;
     model.require_tokenizer();
     if (model.end_tokens.empty()) fail("structured output needs an end token, and the model names none");
-    grammar_ = model.constraints.value().compile(spec.constraint);
+    grammar_ = model.constraints.value().compile(spec);
   }
 
   size_t bytes() const { return grammar_ ? grammar_->bytes : 0; }
@@ -77,8 +127,8 @@ class Constraints {
 };
 
 // An upper estimate of what one choice takes on the host, from the queue until its reply has been sent.
-uint64_t choice_bytes(const ServedModel& model, const Job& job, const JobSpec& spec, const SamplingParams& sampling,
-                      const PromptInput& prompt) {
+uint64_t choice_bytes(const ServedModel& model, const Job& job, const Reporting& reporting, const ReplyOptions& options,
+                      const SamplingParams& sampling, const PromptInput& prompt) {
   constexpr uint64_t kOwnBytes = 4096;
   constexpr uint64_t kTokenBytes = 16;     // its id in the engine and in the reply, or its text
   constexpr uint64_t kLogprobBytes = 128;  // the JSON of one scored token
@@ -87,77 +137,87 @@ uint64_t choice_bytes(const ServedModel& model, const Job& job, const JobSpec& s
   const uint64_t reply = std::min<uint64_t>(room, sampling.max_tokens.value_or(model.limits.context));
   uint64_t bytes = kOwnBytes + prompt.text.size() + kTokenBytes * (prompt.tokens.size() + reply);
   bytes += kTokenBytes * (sampling.logit_bias.size() + sampling.stop_token_ids.size() + sampling.banned_tokens.size());
-  for (const std::string& stop : spec.reply.stop_strings) bytes += kStopBytes * stop.size();
-  if (spec.prompt_logprobs) bytes += kLogprobBytes * prompt.tokens.size() * (1 + *spec.prompt_logprobs);
-  if (!spec.logprobs) return bytes;
-  const uint64_t kept = job.streams && !spec.repeats_logprobs ? std::min<uint64_t>(reply, job.stream_interval) : reply;
-  return bytes + kLogprobBytes * kept * (1 + std::max<uint64_t>(*spec.logprobs, sampling.logprob_token_ids.size()));
+  for (const std::string& stop : options.stop_strings) bytes += kStopBytes * stop.size();
+  if (reporting.prompt_logprobs) bytes += kLogprobBytes * prompt.tokens.size() * (1 + *reporting.prompt_logprobs);
+  if (!reporting.logprobs) return bytes;
+  const uint64_t kept =
+      job.streams && !reporting.repeats_logprobs ? std::min<uint64_t>(reply, job.stream_interval) : reply;
+  return bytes +
+         kLogprobBytes * kept * (1 + std::max<uint64_t>(*reporting.logprobs, sampling.logprob_token_ids.size()));
 }
 
-uint64_t shared_bytes(const JobSpec& spec, const Constraints& constraints) {
-  constexpr uint64_t kJsonValueBytes = 16;  // for each byte of its text
-  return constraints.bytes() + spec.echoed_bytes +
-         (spec.reply.tools ? kJsonValueBytes * to_text(*spec.reply.tools).size() : 0);
+// An upper estimate of the memory that a JSON value holds.
+uint64_t json_bytes(const Json& value) {
+  constexpr uint64_t kNodeBytes = 128;  // a value or a key, with its container's entry and its allocation
+  if (value.is_string()) return kNodeBytes + value.get_ref<const std::string&>().size();
+  uint64_t bytes = kNodeBytes;
+  if (!value.is_structured()) return bytes;
+  for (auto inner = value.begin(); inner != value.end(); ++inner)
+    bytes += json_bytes(*inner) + (value.is_object() ? kNodeBytes + 2 * inner.key().size() : 0);
+  return bytes;
 }
 
 }  // namespace
 
-Job make_job(const ServedModel& model, const Setting& body, JobSpec spec) {
-  refuse_unsupported(body);
-  const int copies = read_size(body["n"], 1, kMaxChoicesOfPrompt);
-  if (copies * spec.prompts.size() > kMaxChoicesOfRequest)
-    fail("a request may have {} choices over all its prompts", kMaxChoicesOfRequest);
-  const bool echoes = body["echo"].value_or(false);
-  const auto interval = body["stream_interval"].value_or<int64_t>(1);
-  if (interval < 1) body["stream_interval"].reject("must be at least 1");
-  Job job{.memory = MemoryClaim(model.request_memory),
-          .id = read_request_id(body["request_id"]),
-          .repetition = read_repetition_rule(body["repetition_detection"]),
-          .stream_interval = static_cast<int>(std::min<int64_t>(interval, model.limits.context)),
-          .streams = body["stream"].value_or(false),
-          .prompt_only = spec.max_tokens == 0 && !spec.may_end_early && (echoes || spec.prompt_logprobs),
-          .one_call = !body["parallel_tool_calls"].value_or(true)};
-  if (!job.streams) job.stream_interval = 1;
-  if (job.prompt_only) spec.max_tokens = 1;
+Job make_job(const ServedModel& model, GenerationRequest request, std::unique_ptr<ProtocolWriter> writer) {
+  const Reporting& reporting = request.reporting;
+  Stopping& stopping = request.stopping;
+  auto* conversation = std::get_if<Conversation>(&request.input);
+  const ToolChoice tool_choice = conversation != nullptr ? conversation->tool_choice : ToolChoice{};
+  Job job{.writer = std::move(writer),
+          .named_stop_tokens = stopping.tokens,
+          .memory = MemoryClaim(model.request_memory),
+          .id = request.id,
+          .repetition = stopping.repetition,
+          .stream_interval = reporting.streams
+                                 ? static_cast<int>(std::min<int64_t>(reporting.stream_interval, model.limits.context))
+                                 : 1,
+          .streams = reporting.streams,
+          .prompt_only = stopping.max_tokens == 0 && !stopping.may_end_early &&
+                         (reporting.echoes_prompt || reporting.prompt_logprobs),
+          .one_call = !tool_choice.allows_several,
+          .shows_stop_token = reporting.shows_stop};
+  if (job.prompt_only) stopping.max_tokens = 1;
+  Request each{.sampling = sampling_of(model, request), .cache_salt = std::hash<std::string>()(request.cache_salt)};
+  ReplyOptions reply = reply_options_of(model, request);
+  job.min_tokens = reply.min_tokens = each.sampling.min_tokens;
 
-  Request request = make_request(model, body, spec);
-  SamplingParams& sampling = request.sampling;
-  job.named_stop_tokens = sampling.stop_token_ids;
-  if (!body["ignore_eos"].value_or(false))
-    sampling.stop_token_ids.insert(sampling.stop_token_ids.end(), model.end_tokens.begin(), model.end_tokens.end());
-  spec.reply.stop_strings = read_stops(model, body["stop"]);
-  job.shows_stop_token = spec.reply.include_stop_string = body["include_stop_str_in_output"].value_or(false);
-  job.min_tokens = spec.reply.min_tokens = sampling.min_tokens;
-  spec.reply.skip_special_tokens = body["skip_special_tokens"].value_or(model.generation.skip_special_tokens);
-  const Constraints constraints(model, body, spec);
+  std::vector<PromptInput> prompts = conversation != nullptr
+                                         ? std::vector{render_conversation(model, std::move(*conversation))}
+                                         : std::move(std::get<std::vector<PromptInput>>(request.input));
+  if (request.choices * prompts.size() > kMaxChoicesOfRequest)
+    fail("a request may have {} choices over all its prompts", kMaxChoicesOfRequest);
+  const Constraints constraints(model, request, reply,
+                                tool_choice.mode == ToolChoice::Mode::kRequired && tool_choice.allows_several);
 
   size_t tokens = 0;
-  uint64_t bytes = shared_bytes(spec, constraints);
-  const bool returns_text = echoes || body["return_prompt_text"].value_or(false);
-  for (PromptInput& input : spec.prompts) {
-    fit_prompt(model, body, spec.may_end_early ? 1 : std::max(1, spec.max_tokens.value_or(1)), input);
-    tokens += copies * input.tokens.size();
+  uint64_t bytes = constraints.bytes() + reporting.echoed_bytes + (reply.tools ? json_bytes(*reply.tools) : 0);
+  const int reply_tokens = stopping.may_end_early ? 1 : std::max(1, stopping.max_tokens.value_or(1));
+  const bool keeps_text = reporting.echoes_prompt || reporting.keeps_prompt_text;
+  for (PromptInput& input : prompts) {
+    fit_prompt(model, request.truncation, reply_tokens, input);
+    tokens += request.choices * input.tokens.size();
     if (tokens > kMaxPromptTokens) fail("a request may have {} tokens over all its choices' prompts", kMaxPromptTokens);
-    request.prompt = input.tokens;
-    request.validate(model.limits);
-    if (!returns_text) input.text = std::string();
-    if (returns_text && input.text.empty() && model.tokenizer) input.text = model.decode(input.tokens);
-    bytes += copies * choice_bytes(model, job, spec, sampling, input);
+    each.prompt = input.tokens;
+    each.validate(model.limits);
+    if (!keeps_text) input.text = std::string();
+    if (keeps_text && input.text.empty() && model.tokenizer) input.text = model.decode(input.tokens);
+    bytes += request.choices * choice_bytes(model, job, reporting, reply, each.sampling, input);
   }
   job.memory.resize(bytes, "the prompts, replies and log-probabilities of the request");
 
-  const std::optional<uint64_t> seed = sampling.seed;
-  for (PromptInput& input : spec.prompts) {
+  const std::optional<uint64_t> seed = each.sampling.seed;
+  for (PromptInput& input : prompts) {
     const auto prompt = std::make_shared<const PromptInput>(std::move(input));
-    request.prompt = prompt->tokens;
-    for (int copy = 0; copy < copies; ++copy) {
+    each.prompt = prompt->tokens;
+    for (int choice = 0; choice < request.choices; ++choice) {
       Interruption::check();
-      if (seed) sampling.seed = *seed + copy;
+      if (seed) each.sampling.seed = *seed + choice;
       // The other choices of a prompt share the first one's scores, and so its prefill.
-      sampling.prompt_logprobs = copy == 0 ? spec.prompt_logprobs : std::nullopt;
-      request.constraint = constraints.start(*prompt);
-      if (model.tokenizer) job.splitters.emplace_back(*model.tokenizer, spec.reply, prompt->reply_opening);
-      job.requests.push_back(request);
+      each.sampling.prompt_logprobs = choice == 0 ? reporting.prompt_logprobs : std::nullopt;
+      each.constraint = constraints.start(*prompt);
+      if (model.tokenizer) job.splitters.emplace_back(*model.tokenizer, reply, prompt->reply_opening);
+      job.requests.push_back(each);
       job.prompts.push_back(prompt);
     }
   }

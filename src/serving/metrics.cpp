@@ -12,7 +12,8 @@ namespace {
 // Prometheus knows three escapes, and wants UTF-8.
 std::string label_value(const std::string& text) {
   std::string escaped;
-  for (const char byte : Json::parse(to_text(text)).get<std::string>()) {
+  for (const char byte :
+       Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>()) {
     if (byte == '\\' || byte == '"' || byte == '\n') escaped += '\\';
     escaped += byte == '\n' ? 'n' : byte;
   }

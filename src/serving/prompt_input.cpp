@@ -2,10 +2,7 @@
 
 #include <algorithm>
 
-#include "base/json_value.h"
-#include "checkpoint/config.h"
-#include "serving/job.h"
-#include "serving/request_fields.h"
+#include "base/error.h"
 
 namespace nybble {
 namespace {
@@ -32,13 +29,11 @@ Frame frame_of(const ServedModel& model, const PromptInput& prompt) {
 }
 
 // A model that loses its BOS answers nonsense, so only the text between the special tokens is cut.
-void truncate(const ServedModel& model, const Setting& body, int reply_tokens, PromptInput& prompt) {
-  const Setting limit = body["truncate_prompt_tokens"];
-  const bool cuts_end = body["truncation_side"] && is_one_of(body["truncation_side"], {"right"}, {"left"});
-  if (!limit) return;
-  int64_t kept = limit.is_string() ? parse_whole_number(limit.as<std::string>(), limit) : limit.as<int64_t>();
-  if (kept == -1) kept = model.limits.context - reply_tokens;
-  if (kept < 1) limit.reject("must leave at least one token");
+void truncate(const ServedModel& model, const Truncation& truncation, int reply_tokens, PromptInput& prompt) {
+  if (!truncation.fits_context && !truncation.max_tokens) return;
+  const bool cuts_end = truncation.cuts_end;
+  const int64_t kept = truncation.fits_context ? model.limits.context - reply_tokens : *truncation.max_tokens;
+  if (kept < 1) fail("the prompt cannot be truncated, since the reply leaves no room for even one token of it");
   if (std::ssize(prompt.tokens) <= kept) return;
   const Frame frame = frame_of(model, prompt);
   const int64_t head =
@@ -51,26 +46,8 @@ void truncate(const ServedModel& model, const Setting& body, int reply_tokens, P
 
 }  // namespace
 
-std::vector<PromptInput> read_prompts(const ServedModel& model, const Setting& prompt, bool add_special_tokens) {
-  if (prompt.json().empty()) prompt.reject(prompt ? "is empty" : "is missing");
-  if (prompt.is_array() && prompt.json().front().is_number())
-    return {{.tokens = read_token_ids(prompt), .came_as_ids = true}};
-  if (prompt.json().size() > kMaxChoicesOfRequest)
-    prompt.reject(fmt::format("may hold {} prompts", kMaxChoicesOfRequest));
-  std::vector<PromptInput> prompts;
-  for (const Setting& item : prompt.items()) {
-    PromptInput& input = prompts.emplace_back();
-    input.came_as_ids = item.is_array();
-    if (!item.is_array()) input.text = item.as<std::string>();
-    input.tokens =
-        item.is_array() ? read_token_ids(item) : model.require_tokenizer().encode(input.text, add_special_tokens);
-  }
-  if (prompts.size() != prompt.json().size()) prompt.reject("holds a null");
-  return prompts;
-}
-
-void fit_prompt(const ServedModel& model, const Setting& body, int reply_tokens, PromptInput& prompt) {
-  truncate(model, body, reply_tokens, prompt);
+void fit_prompt(const ServedModel& model, const Truncation& truncation, int reply_tokens, PromptInput& prompt) {
+  truncate(model, truncation, reply_tokens, prompt);
   if (std::ssize(prompt.tokens) + reply_tokens <= model.limits.context) return;
   // Clients know this error by its first words.
   fail("This model's maximum context length is {} tokens, but the prompt has {} and the reply needs {}.",

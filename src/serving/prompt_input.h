@@ -1,6 +1,6 @@
 #pragma once
 
-// The prompts of a request as tokens: reading them from a completion's body, and fitting them into the context.
+// A prompt as tokens, and how make_job() fits one into the context.
 
 #include <string>
 #include <vector>
@@ -17,11 +17,14 @@ struct PromptInput {
   bool is_chat = false;
 };
 
-// A text, a list of token ids, or a list of either.
-std::vector<PromptInput> read_prompts(const ServedModel& model, const Setting& prompt, bool add_special_tokens);
+// How a long prompt is cut. By default it is not.
+struct Truncation {
+  std::optional<int64_t> max_tokens;
+  bool fits_context = false;  // keep as many as leave room for the reply
+  bool cuts_end = false;      // and not the start
+};
 
-// Cuts the prompt as truncate_prompt_tokens and truncation_side ask, and fails unless it then leaves room for the
-// reply.
-void fit_prompt(const ServedModel& model, const Setting& body, int reply_tokens, PromptInput& prompt);
+// Truncates the prompt, and fails unless it then leaves room for the reply.
+void fit_prompt(const ServedModel& model, const Truncation& truncation, int reply_tokens, PromptInput& prompt);
 
 }  // namespace nybble

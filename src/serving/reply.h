@@ -6,11 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "base/json.h"
 #include "engine/request.h"
-#include "serving/json_text.h"
 #include "serving/prompt_input.h"
 #include "serving/request_error.h"
+#include "serving/shared_text.h"
 #include "text/reply/reply_splitter.h"
 
 namespace nybble {
@@ -29,9 +28,6 @@ struct Choice {
   std::optional<int32_t> stop_token;  // if it is one that the request named
 
   bool finished() const { return finish != Finish::kNotYet; }
-  // In OpenAI's and vLLM's words; null until then.
-  Json finish_reason() const;
-  Json stop_reason() const;
 };
 
 struct Usage {
@@ -39,8 +35,6 @@ struct Usage {
   int64_t cached = 0;
   int64_t completion = 0;
   int64_t reasoning = 0;
-
-  Json json() const;
 };
 
 struct Reply {

@@ -69,8 +69,7 @@ const ChatTemplate& ServedModel::require_template() const {
   return *chat_template;
 }
 
-void ServedModel::require_name(const Setting& model) const {
-  const std::string asked = model.value_or<std::string>("");
+void ServedModel::require_name(const std::string& asked) const {
   const auto matches = [&](std::string_view name) {
     if (name == asked) return true;
     if (name.ends_with('/')) name.remove_suffix(1);

@@ -24,8 +24,8 @@ struct ServedModel {
   // These fail with what the server would need.
   const Tokenizer& require_tokenizer() const;
   const ChatTemplate& require_template() const;
-  // A served name, or the end of one that is a path.
-  void require_name(const Setting& model) const;
+  // A served name, or the end of one that is a path, or nothing.
+  void require_name(const std::string& asked) const;
   // Special tokens included.
   std::string decode(const std::vector<int32_t>& tokens) const;
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "cli/http_options.h"
 #include "options/serve_command.h"
 #include "options/serve_setup.h"
 #include "server/server.h"
@@ -25,11 +26,13 @@ class RunningServer : KernelLoader {
                      {folder_.path(), "--load-format", "dummy", "--threads", "1", "--max-num-seqs", "4",
                       "--max-num-batched-tokens", "16", "--max-model-len", "512", "--batch-invariant"});
     command_ = options::parse_serve_command(arguments, {});
-    setup_.emplace(options::ServeSetup::make(command_.model, command_.server));
+    setup_.emplace(options::ServeSetup::make(command_.model, command_.serving));
+    http_options_ = cli::http_options(command_.listen);
     engine_.emplace(std::move(setup_->plan), static_cast<const KernelLoader&>(*this));
     const std::string url = http_.url();
     address_ = {AF_INET, htons(std::stoi(url.substr(url.rfind(':') + 1))), {htonl(INADDR_LOOPBACK)}};
-    thread_ = std::thread([this] { server::run_server(http_, *engine_, setup_->served, facts_, command_.server); });
+    thread_ = std::thread(
+        [this] { server::run_server(http_, *engine_, setup_->served, facts_, command_.serving, http_options_); });
     while (ask("GET /health").empty()) std::this_thread::yield();
   }
   ~RunningServer() override {
@@ -110,6 +113,7 @@ class RunningServer : KernelLoader {
 
   ChatModel folder_;
   options::ServeCommand command_;
+  server::Options http_options_;
   std::optional<options::ServeSetup> setup_;
   mutable std::mutex mutex_;
   Hook hook_;

@@ -3,8 +3,9 @@
 #include "base/json_value.h"
 #include "embed/offline.h"
 #include "fuzz/target.h"
-#include "server/model_routes.h"
-#include "server/protocols.h"
+#include "server/protocols/json_text.h"
+#include "server/protocols/model_routes.h"
+#include "server/protocols/protocols.h"
 #include "serving/generation.h"
 #include "support/chat_model.h"
 
@@ -58,7 +59,7 @@ void run(std::string_view input) {
   const Setting body = Setting::parse(input, "the request");
   const auto number = static_cast<unsigned>(body["_route"].value_or(0));
   const ServedModel& model = kModels[number / 7 % 2];
-  model.require_name(body["model"]);
+  model.require_name(body["model"].value_or<std::string>(""));
   if (number % 7 < kReaders.size()) return answer(kReaders[number % 7](model, body), std::minstd_rand(input.size()));
   to_text((number % 7 == kReaders.size() ? tokenize : detokenize)(model, body));
 }

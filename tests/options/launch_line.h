@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/http_options.h"
 #include "options/serve_command.h"
 #include "options/usage_error.h"
 
@@ -14,12 +15,18 @@ namespace nybble::test {
 
 using Words = std::vector<std::string>;
 
+// What `nybble serve` makes of a line.
+struct Launch : options::ServeCommand {
+  server::Options http;
+};
+
 // `line` is what follows "serve"; single quotes hold a word together.
-inline options::ServeCommand parse(const std::string& line, const options::Environment& environment = {}) {
+inline Launch parse(const std::string& line, const options::Environment& environment = {}) {
   Words words;
   std::istringstream stream(line);
   for (std::string word; stream >> std::quoted(word, '\'');) words.push_back(word);
-  return options::parse_serve_command(words, environment);
+  const options::ServeCommand command = options::parse_serve_command(words, environment);
+  return {command, cli::http_options(command.listen)};
 }
 
 // "STATUS: MESSAGE", or "ok".

@@ -19,29 +19,29 @@ using testing::IsEmpty;
 using testing::StartsWith;
 
 TEST(ServeFlags, Defaults) {
-  const options::ServeCommand command = parse("m");
+  const Launch command = parse("m");
   EXPECT_EQ(command.model.engine.max_num_seqs, 0);
   EXPECT_TRUE(command.model.engine.prefix_caching);
   EXPECT_EQ(command.model.engine.kv_cache_tokens, std::nullopt);
-  EXPECT_EQ(command.server.port, 8000);
-  EXPECT_THAT(command.server.allowed_origins, IsEmpty());
+  EXPECT_EQ(command.http.port, 8000);
+  EXPECT_THAT(command.http.allowed_origins, IsEmpty());
   EXPECT_THAT(command.notices, IsEmpty());
 }
 
 TEST(ServeFlags, KimiLaunchLine) {
-  const options::ServeCommand command = parse(
+  const Launch command = parse(
       "m -tp 1 --mm-encoder-tp-mode data --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code");
-  EXPECT_EQ(command.server.tool_call_parser, "kimi_k2");
-  EXPECT_EQ(command.server.reasoning_parser, "kimi_k2");
+  EXPECT_EQ(command.serving.tool_call_parser, "kimi_k2");
+  EXPECT_EQ(command.serving.reasoning_parser, "kimi_k2");
   EXPECT_THAT(command.notices, ElementsAre(EndsWith(": --mm-encoder-tp-mode")));
 }
 
 TEST(ServeFlags, GptOssLaunchLine) {
-  const options::ServeCommand command = parse(
+  const Launch command = parse(
       "--model m --served-model-name gpt-oss-20b --enforce-eager --port 8000 --gpu-memory-util=0.88 --block-size 64 "
       "-tp=1");
   EXPECT_EQ(command.model.model, "m");
-  EXPECT_EQ(command.server.served_names, Words{"gpt-oss-20b"});
+  EXPECT_EQ(command.serving.served_names, Words{"gpt-oss-20b"});
   EXPECT_EQ(command.model.engine.gpu_memory_utilization, 0.88);
 }
 
@@ -55,32 +55,30 @@ TEST(ServeFlags, TuningFlagsShareOneNotice) {
 }
 
 TEST(ServeFlags, ServerOptions) {
-  const server::Options options =
-      parse(
-          R"(m --host :: --port 0 --api-key k1 k2 --allowed-origins '["http://a", "*"]' --tokenizer t --skip-tokenizer-init
+  const Launch launch = parse(
+      R"(m --host :: --port 0 --api-key k1 k2 --allowed-origins '["http://a", "*"]' --tokenizer t --skip-tokenizer-init
                --enable-tokenizer-info-endpoint --chat-template c --default-chat-template-kwargs.thinking false
                --generation-config vllm --override-generation-config.top_k 5 --seed 7 --max-logprobs 3 --max-queued 0
-               --header-timeout 0.5 --stall-timeout 2 --drain-timeout 0)")
-          .server;
-  EXPECT_EQ(options.host, "::");
-  EXPECT_EQ(options.port, 0);
-  EXPECT_EQ(options.api_keys, (Words{"k1", "k2"}));
-  EXPECT_EQ(options.allowed_origins, (Words{"http://a", "*"}));
-  EXPECT_EQ(options.tokenizer, "t");
-  EXPECT_TRUE(options.skip_tokenizer_init);
-  EXPECT_TRUE(options.tokenizer_info);
-  EXPECT_EQ(options.chat_template, "c");
-  EXPECT_EQ(options.chat_template_kwargs, R"({"thinking":false})");
-  EXPECT_EQ(options.generation.source, "vllm");
-  EXPECT_EQ(options.generation.overrides, R"({"top_k":5})");
-  EXPECT_EQ(options.seed, 7);
-  EXPECT_EQ(options.max_logprobs, 3);
-  EXPECT_EQ(options.max_queued, 0);
-  EXPECT_EQ(options.header_seconds, 0.5);
-  EXPECT_EQ(options.stall_seconds, 2);
-  EXPECT_EQ(options.drain_seconds, 0);
-  EXPECT_EQ(parse("m --drain-timeout 1 --shutdown-timeout 5").server.drain_seconds, 5);
-  EXPECT_THAT(parse("m --allowed-origins []").server.allowed_origins, IsEmpty());
+               --header-timeout 0.5 --stall-timeout 2 --drain-timeout 0)");
+  EXPECT_EQ(launch.http.host, "::");
+  EXPECT_EQ(launch.http.port, 0);
+  EXPECT_EQ(launch.http.api_keys, (Words{"k1", "k2"}));
+  EXPECT_EQ(launch.http.allowed_origins, (Words{"http://a", "*"}));
+  EXPECT_EQ(launch.serving.tokenizer, "t");
+  EXPECT_TRUE(launch.serving.skip_tokenizer_init);
+  EXPECT_TRUE(launch.serving.tokenizer_info);
+  EXPECT_EQ(launch.serving.chat_template, "c");
+  EXPECT_EQ(launch.serving.chat_template_kwargs, R"({"thinking":false})");
+  EXPECT_EQ(launch.serving.generation.source, "vllm");
+  EXPECT_EQ(launch.serving.generation.overrides, R"({"top_k":5})");
+  EXPECT_EQ(launch.serving.seed, 7);
+  EXPECT_EQ(launch.serving.max_logprobs, 3);
+  EXPECT_EQ(launch.serving.max_queued, 0);
+  EXPECT_EQ(launch.http.header_seconds, 0.5);
+  EXPECT_EQ(launch.serving.stall_seconds, 2);
+  EXPECT_EQ(launch.http.drain_seconds, 0);
+  EXPECT_EQ(parse("m --drain-timeout 1 --shutdown-timeout 5").http.drain_seconds, 5);
+  EXPECT_THAT(parse("m --allowed-origins []").http.allowed_origins, IsEmpty());
 }
 
 TEST(ServeFlags, ModelOptions) {
@@ -172,15 +170,15 @@ TEST(ServeFlags, Help) {
 TEST(ServeEnvironment, FlagsWin) {
   const options::Environment environment = {
       {"VLLM_API_KEY", "k"}, {"VLLM_CPU_KVCACHE_SPACE", "4"}, {"VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1"}};
-  const options::ServeCommand plain = parse("m", environment);
-  EXPECT_EQ(plain.server.api_keys, Words{"k"});
+  const Launch plain = parse("m", environment);
+  EXPECT_EQ(plain.http.api_keys, Words{"k"});
   EXPECT_EQ(plain.model.engine.cpu_kv_cache_bytes, uint64_t{4} << 30);
   EXPECT_EQ(plain.model.engine.kv_cache_bytes, std::nullopt);
   EXPECT_TRUE(plain.model.engine.allows_long_context);
   EXPECT_THAT(plain.notices, IsEmpty());
 
-  const options::ServeCommand flagged = parse("m --api-key f --kv-cache-memory-bytes 1k", environment);
-  EXPECT_EQ(flagged.server.api_keys, Words{"f"});
+  const Launch flagged = parse("m --api-key f --kv-cache-memory-bytes 1k", environment);
+  EXPECT_EQ(flagged.http.api_keys, Words{"f"});
   EXPECT_EQ(flagged.model.engine.kv_cache_bytes, 1000);
   EXPECT_THAT(outcome("m", {{"VLLM_CPU_KVCACHE_SPACE", "lots"}}), StartsWith("2: VLLM_CPU_KVCACHE_SPACE"));
 }
@@ -191,8 +189,8 @@ TEST(ServeEnvironment, AnEmptyKeyIsAnError) {
     EXPECT_THAT(outcome(fmt::format("m --api-key k '{}'", key)), StartsWith("2: --api-key is empty"));
   }
   EXPECT_THAT(outcome("m --api-key=", {{"VLLM_API_KEY", "k"}}), StartsWith("2: --api-key is empty"));
-  EXPECT_EQ(parse("m --api-key 'k\r'", {{"VLLM_API_KEY", ""}}).server.api_keys, Words{"k"});
-  EXPECT_EQ(parse("m", {{"VLLM_API_KEY", "k\n"}}).server.api_keys, Words{"k"});
+  EXPECT_EQ(parse("m --api-key 'k\r'", {{"VLLM_API_KEY", ""}}).http.api_keys, Words{"k"});
+  EXPECT_EQ(parse("m", {{"VLLM_API_KEY", "k\n"}}).http.api_keys, Words{"k"});
 }
 
 TEST(ServeFlags, OnlyAnIgnoredFlagMayBeEmpty) {
@@ -207,14 +205,14 @@ TEST(ServeFlags, OnlyAnIgnoredFlagMayBeEmpty) {
   }
   EXPECT_THAT(outcome("m --hf-overrides '' --hf-overrides.a 1"), StartsWith("2: --hf-overrides is empty"));
   EXPECT_EQ(parse("m --hf-overrides.a ''").model.engine.checkpoint.config_overrides, R"({"a":""})");
-  EXPECT_EQ(parse("m --chat-template None").server.chat_template, "");
+  EXPECT_EQ(parse("m --chat-template None").serving.chat_template, "");
 }
 
 TEST(ServeFlags, OriginsAndHostsAreSpeltAsBrowsersSendThem) {
   const server::Options options =
       parse(R"(m --allowed-origins '["HTTPS://Chat.Test:443/", "http://[::1]:80", "http://a:443", "null"]'
                --allowed-hosts Proxy.Test. 192.0.2.1 [2001:DB8::1] *)")
-          .server;
+          .http;
   EXPECT_EQ(options.allowed_origins, (Words{"https://chat.test", "http://[::1]", "http://a:443", "null"}));
   EXPECT_EQ(options.allowed_hosts, (Words{"proxy.test", "192.0.2.1", "[2001:db8::1]", "*"}));
   for (const char* origin : {"", "chat.test", "localhost:3000", "http://a/path", "https://*.test", "http://a:b"})

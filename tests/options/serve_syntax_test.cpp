@@ -25,9 +25,9 @@ TEST(ServeSyntax, Spellings) {
   }
   EXPECT_EQ(parse("m -qINT8").model.engine.checkpoint.quantization, "int8");
   EXPECT_EQ(parse("m --device-memory-utilization .5").model.engine.gpu_memory_utilization, 0.5);
-  EXPECT_EQ(parse("m --chat_template=a_b=c.d").server.chat_template, "a_b=c.d");
-  EXPECT_EQ(parse("m --chat-template '- {{ x }}'").server.chat_template, "- {{ x }}");
-  EXPECT_EQ(parse("m --seed -5").server.seed, -5);
+  EXPECT_EQ(parse("m --chat_template=a_b=c.d").serving.chat_template, "a_b=c.d");
+  EXPECT_EQ(parse("m --chat-template '- {{ x }}'").serving.chat_template, "- {{ x }}");
+  EXPECT_EQ(parse("m --seed -5").serving.seed, -5);
   for (const std::string flag : {"-O3", "-O 3", "-O=3"}) EXPECT_EQ(outcome(flag + " m"), "ok") << flag;
 }
 
@@ -84,10 +84,10 @@ TEST(ServeSyntax, ModelAndLists) {
                            "m --served-model-name x --served-model-name a b", "--served-model-name a b -- m",
                            "--served-model-name a b --model=m"}) {
     EXPECT_EQ(parse(line).model.model, "m") << line;
-    EXPECT_EQ(parse(line).server.served_names, (Words{"a", "b"})) << line;
+    EXPECT_EQ(parse(line).serving.served_names, (Words{"a", "b"})) << line;
   }
   EXPECT_EQ(parse("--served-model-name=a m").model.model, "m");
-  EXPECT_EQ(parse("m --api-key [a,b] {} ++ None").server.api_keys, (Words{"[a,b]", "{}", "++", "None"}));
+  EXPECT_EQ(parse("m --api-key [a,b] {} ++ None").http.api_keys, (Words{"[a,b]", "{}", "++", "None"}));
   EXPECT_THAT(outcome("--served-model-name a m"),
               StartsWith("2: MODEL is required; put it before --served-model-name"));
   for (const char* line :
@@ -136,34 +136,34 @@ class ConfigFile : public testing::Test {
 };
 
 TEST_F(ConfigFile, HoldsAnyKindOfValue) {
-  const options::ServeCommand command = parse(config(
+  const Launch command = parse(config(
       "\xEF\xBB\xBFmodel: m\r\nport: 1  # a comment\r\nmax_model_len: 8K\r\nhost: ~\r\nseed: null\r\napi-key: 007\r\n"
       "served-model-name: [a, no]\r\nenable-prefix-caching: False\r\nskip-tokenizer-init: yes\r\nenable-lora: false\r\n"
       "allowed-origins: ['http://a']\r\nlora-modules: []\r\nhf-token: true\r\nhf-overrides:\r\n  a: {b: 1, c: '1'}\r\n"
       "  d: [0.5, true, ~, x]\r\noverride-generation-config: '{\"top_k\": 2}'\r\noverride-generation-config.top_p: "
       "1\r\n"));
   EXPECT_EQ(command.model.model, "m");
-  EXPECT_EQ(command.server.port, 1);
+  EXPECT_EQ(command.http.port, 1);
   EXPECT_EQ(command.model.engine.max_model_len, 8192);
-  EXPECT_EQ(command.server.host, "127.0.0.1");
-  EXPECT_EQ(command.server.api_keys, Words{"007"});
-  EXPECT_EQ(command.server.served_names, (Words{"a", "no"}));
+  EXPECT_EQ(command.http.host, "127.0.0.1");
+  EXPECT_EQ(command.http.api_keys, Words{"007"});
+  EXPECT_EQ(command.serving.served_names, (Words{"a", "no"}));
   EXPECT_FALSE(command.model.engine.prefix_caching);
-  EXPECT_TRUE(command.server.skip_tokenizer_init);
-  EXPECT_EQ(command.server.allowed_origins, Words{"http://a"});
+  EXPECT_TRUE(command.serving.skip_tokenizer_init);
+  EXPECT_EQ(command.http.allowed_origins, Words{"http://a"});
   EXPECT_TRUE(command.model.hub_token.empty());
   EXPECT_EQ(command.model.engine.checkpoint.config_overrides, R"({"a":{"b":1,"c":"1"},"d":[0.5,true,null,"x"]})");
-  EXPECT_EQ(command.server.generation.overrides, R"({"top_k":2,"top_p":1})");
+  EXPECT_EQ(command.serving.generation.overrides, R"({"top_k":2,"top_p":1})");
   EXPECT_EQ(outcome("m" + config("")), "ok");
 }
 
 TEST_F(ConfigFile, YieldsToTheCommandLine) {
-  const options::ServeCommand command =
+  const Launch command =
       parse("n --port 2 --api-key c --no-enable-lora --hf-overrides.b 2" +
             config("model: m\nport: 1\napi-key: [a, b]\nenable-lora: true\nhf-overrides: {a: 1, b: 1}"));
   EXPECT_EQ(command.model.model, "n");
-  EXPECT_EQ(command.server.port, 2);
-  EXPECT_EQ(command.server.api_keys, Words{"c"});
+  EXPECT_EQ(command.http.port, 2);
+  EXPECT_EQ(command.http.api_keys, Words{"c"});
   EXPECT_EQ(command.model.engine.checkpoint.config_overrides, R"({"a":1,"b":2})");
 }
 
@@ -188,7 +188,7 @@ TEST_F(ConfigFile, NoEntryIsDropped) {
   for (const auto& [text, message] : cases)
     EXPECT_THAT(outcome("m" + config(text)), AllOf(StartsWith("2: "), HasSubstr(message)));
   for (const char* text : {"---\nseed: 3\n", "seed: 3\n---\n# nothing\n", "---\n---\nseed: 3\n...\n"})
-    EXPECT_EQ(parse("m" + config(text)).server.seed, 3) << text;
+    EXPECT_EQ(parse("m" + config(text)).serving.seed, 3) << text;
 }
 
 TEST_F(ConfigFile, AMissingValueIsAnError) {

@@ -9,7 +9,7 @@ namespace nybble::test {
 namespace {
 
 int status_at(const char* url, const std::string& flags, const server::Headers& headers) {
-  const server::Options options = parse("m " + flags).server;
+  const server::Options options = parse("m " + flags).http;
   const auto refusal = server::SiteFilter(options, url).refusal({.method = "GET", .path = "/", .headers = headers});
   return refusal ? refusal->status : 200;
 }

@@ -1,1 +1,1 @@
-nybble_test(serving SOURCES shared_text_test.cpp USES nybble_serving)
+nybble_test(serving SOURCES job_test.cpp shared_text_test.cpp USES nybble_serving)

@@ -57,7 +57,8 @@ bool fuses_by_default(const Setting& model) {
 // Rotating in place fails on a model that lacks any of these layers, so such a model was not rotated that way.
 bool has_llama_blocks(const TensorStore& tensors, int layers) {
   for (int layer = 0; layer < layers; ++layer) {
-    for (const char* name : {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
+    for (const char* name :
+         {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
       if (!tensors.has_prefix(fmt::format("model.layers.{}.{}_proj.", layer, name))) return false;
     }
   }

@@ -45,7 +45,7 @@ class AutoRoundRotations {
   Setting block_;
   Setting model_;
   bool random_ = false;
-  bool may_be_in_place_ = false;     // whatever the config suggests, until the tensors have been looked at
+  bool may_be_in_place_ = false;          // whatever the config suggests, until the tensors have been looked at
   std::map<std::string, Rotation> made_;  // by tensor, or by what describes the matrix
 };
 

@@ -148,6 +148,8 @@ class Fp8 : public Dialect {
 
 }  // namespace
 
-std::unique_ptr<Dialect> open_fp8(const Setting& quantization, const Setting& model) { return std::make_unique<Fp8>(quantization, model); }
+std::unique_ptr<Dialect> open_fp8(const Setting& quantization, const Setting& model) {
+  return std::make_unique<Fp8>(quantization, model);
+}
 
 }  // namespace nybble

@@ -163,8 +163,8 @@ void check_compressed_tensors_fields(const Setting& config) {
 
 void check_fp8_fields(const Setting& config) {
   const std::string method = config["quant_method"].keyword();
-  refuse_unknown_keys(config,
-                      with_auto_round_keys({"expert_dtype", "store_dtype", "quant_algo", "moe_quant_algo", "kv_cache_quant_algo"}));
+  refuse_unknown_keys(config, with_auto_round_keys({"expert_dtype", "store_dtype", "quant_algo", "moe_quant_algo",
+                                                    "kv_cache_quant_algo"}));
   require_one_of(config["store_dtype"], {"fp8"});
   refuse_if_set(config["act_per_tensor"], "asks for one dynamic scale over all inputs");
   for (const char* key : {"fmt", "format"}) require_one_of(config[key], {"e4m3", "float8_e4m3fn"});

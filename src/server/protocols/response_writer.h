@@ -2,6 +2,7 @@
 
 // The items and events of OpenAI's Responses API, for read_response().
 
+#include "server/protocols/json_text.h"
 #include "serving/reply.h"
 
 namespace nybble::server {

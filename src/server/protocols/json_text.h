@@ -11,7 +11,7 @@
 #include "base/json.h"
 #include "serving/shared_text.h"
 
-namespace nybble {
+namespace nybble::server {
 
 // One line, with any bytes that are not UTF-8 replaced.
 std::string to_text(const Json& value);
@@ -39,4 +39,4 @@ using JsonMembers = std::vector<std::pair<std::string_view, SharedText>>;
 // An object with the entries of `fields`, which may be null, and then the members.
 SharedText object_text(const Json& fields, const JsonMembers& members);
 
-}  // namespace nybble
+}  // namespace nybble::server

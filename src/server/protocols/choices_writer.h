@@ -4,10 +4,14 @@
 
 #include <map>
 
-#include "server/api_error.h"
-#include "serving/token_texts.h"
+#include "server/protocols/api_error.h"
+#include "server/protocols/token_texts.h"
 
 namespace nybble::server {
+
+// In OpenAI's and vLLM's words; null until the choice has finished.
+Json finish_reason(const Choice& choice);
+Json stop_reason(const Choice& choice);
 
 class ChoicesWriter : public ProtocolWriter {
  public:

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/json_value.h"
-#include "server/choices_writer.h"
-#include "server/protocols.h"
-#include "serving/job.h"
+#include "server/protocols/choices_writer.h"
+#include "server/protocols/protocols.h"
+#include "server/protocols/request_fields.h"
 
 namespace nybble::server {
 namespace {
@@ -109,17 +109,18 @@ class CompletionWriter : public ChoicesWriter {
 }  // namespace
 
 Job read_completion(const ServedModel& model, const Setting& body) {
-  JobSpec spec{.prompts = read_prompts(model, body["prompt"], body["add_special_tokens"].value_or(true)),
-               .max_tokens = body["max_tokens"].optional<int>(),
-               .default_max_tokens = kDefaultMaxTokens,
-               .logprobs = read_logprobs(model, body["logprobs"]),
-               .prompt_logprobs = read_logprobs(model, body["prompt_logprobs"])};
-  if (!spec.prompt_logprobs && body["echo"].value_or(false)) spec.prompt_logprobs = spec.logprobs;
-  if (spec.max_tokens == 0 && !body["logprob_token_ids"].json().empty())
+  GenerationRequest request = read_completion_fields(model, body);
+  request.stopping.max_tokens = body["max_tokens"].optional<int>();
+  request.stopping.default_max_tokens = kDefaultMaxTokens;
+  Reporting& reporting = request.reporting;
+  reporting.logprobs = read_logprobs(model, body["logprobs"]);
+  reporting.prompt_logprobs = read_logprobs(model, body["prompt_logprobs"]);
+  if (!reporting.prompt_logprobs && reporting.echoes_prompt) reporting.prompt_logprobs = reporting.logprobs;
+  if (request.stopping.max_tokens == 0 && !reporting.scored_tokens.empty())
     body["logprob_token_ids"].reject("applies to the reply, so max_tokens cannot be 0");
-  Job job = make_job(model, body, std::move(spec));
-  job.writer = std::make_unique<CompletionWriter>(model, body);
-  return job;
+  require_logprobs_for_listed_tokens(body, reporting);
+  request.input = read_prompts(model, body["prompt"], body["add_special_tokens"].value_or(true));
+  return make_job(model, std::move(request), std::make_unique<CompletionWriter>(model, body));
 }
 
 }  // namespace nybble::server

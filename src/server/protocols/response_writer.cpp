@@ -1,8 +1,8 @@
-#include "server/response_writer.h"
+#include "server/protocols/response_writer.h"
 
 #include "base/json_value.h"
-#include "server/api_error.h"
-#include "serving/token_texts.h"
+#include "server/protocols/api_error.h"
+#include "server/protocols/token_texts.h"
 
 namespace nybble::server {
 namespace {

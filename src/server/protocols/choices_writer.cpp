@@ -1,9 +1,33 @@
-#include "server/choices_writer.h"
+#include "server/protocols/choices_writer.h"
 
 #include "base/interruption.h"
 #include "base/json_value.h"
 
 namespace nybble::server {
+namespace {
+
+Json usage_json(const Usage& usage) {
+  return {{"prompt_tokens", usage.prompt},
+          {"completion_tokens", usage.completion},
+          {"total_tokens", usage.prompt + usage.completion},
+          {"prompt_tokens_details", {{"cached_tokens", usage.cached}}},
+          {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning}}}};
+}
+
+}  // namespace
+
+Json finish_reason(const Choice& choice) {
+  if (!choice.finished()) return nullptr;
+  if (choice.finish == Finish::kLength) return "length";
+  if (choice.finish == Finish::kRepetition) return "repetition";
+  return choice.text.calls.empty() ? "stop" : "tool_calls";
+}
+
+Json stop_reason(const Choice& choice) {
+  if (choice.finish == Finish::kRepetition) return "repetition_detected";
+  if (choice.stop_token) return *choice.stop_token;
+  return choice.stop_string.empty() ? Json() : Json(choice.stop_string);
+}
 
 ChoicesWriter::ChoicesWriter(const ServedModel& model, const Setting& body, const Names& names)
     : names_(names),
@@ -32,7 +56,7 @@ SharedText ChoicesWriter::envelope(const Reply& reply, const JsonList& choices, 
   object["created"] = reply.created;
   object["model"] = reply.model;
   members.emplace(members.begin(), "choices", choices.text());
-  if (has_usage) members.emplace_back("usage", to_text(reply.usage.json()));
+  if (has_usage) members.emplace_back("usage", to_text(usage_json(reply.usage)));
   return object_text(object, members);
 }
 
@@ -43,8 +67,8 @@ std::vector<SharedText> ChoicesWriter::choices_of(const Progress& progress) {
   for (Chunk& chunk : chunks) {
     const bool is_last = &chunk == &chunks.back();
     chunk.fields["index"] = progress.index;
-    chunk.fields["finish_reason"] = is_last ? progress.choice.finish_reason() : Json();
-    if (is_last && progress.choice.finished()) chunk.fields["stop_reason"] = progress.choice.stop_reason();
+    chunk.fields["finish_reason"] = is_last ? finish_reason(progress.choice) : Json();
+    if (is_last && progress.choice.finished()) chunk.fields["stop_reason"] = stop_reason(progress.choice);
     if (is_last && returns_ids_) chunk.fields["token_ids"] = progress.tokens;
     if (texts.empty() && returns_ids_ && progress.is_first)
       chunk.spelled.emplace_back("prompt_token_ids", prompt_ids(progress.choice));

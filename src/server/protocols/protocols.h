@@ -1,7 +1,8 @@
 #pragma once
 
-// The routes that generate, each of which turns its protocol's JSON into a Job with a writer for its replies. They run
-// on worker threads, and throw on a bad request.
+// The protocols that generate, a file each. One reads its JSON into a GenerationRequest, and gives make_job() that and
+// a ProtocolWriter for its replies. The server calls them on worker threads, and the C library on its caller's. They
+// throw on a bad request.
 
 #include "serving/job.h"
 

@@ -1,9 +1,10 @@
 // POST /v1/chat/completions
 
 #include "base/json_value.h"
-#include "server/choices_writer.h"
-#include "server/protocols.h"
-#include "serving/conversation.h"
+#include "server/protocols/chat_fields.h"
+#include "server/protocols/choices_writer.h"
+#include "server/protocols/protocols.h"
+#include "server/protocols/request_fields.h"
 
 namespace nybble::server {
 namespace {
@@ -79,16 +80,18 @@ class ChatWriter : public ChoicesWriter {
 }  // namespace
 
 Job read_chat(const ServedModel& model, const Setting& body) {
-  JobSpec spec = read_conversation(model, body);
+  GenerationRequest request = read_completion_fields(model, body);
+  request.input = read_conversation(model, body);
+  request.stopping.max_tokens = (body["max_completion_tokens"] | body["max_tokens"]).optional<int>();
+  Reporting& reporting = request.reporting;
   const int likeliest = read_logprobs(model, body["top_logprobs"]).value_or(0);
-  if (body["logprobs"].value_or(false)) spec.logprobs = likeliest;
-  if (likeliest > 0 && !spec.logprobs) body["top_logprobs"].reject("needs logprobs to be true");
-  spec.prompt_logprobs = read_logprobs(model, body["prompt_logprobs"]);
-  if (body["echo"].value_or(false)) body["echo"].reject("is supported on completions alone");
-  if (spec.prompt_logprobs && body["stream"].value_or(false)) body["prompt_logprobs"].reject("cannot be streamed");
-  Job job = make_job(model, body, std::move(spec));
-  job.writer = std::make_unique<ChatWriter>(model, body);
-  return job;
+  if (body["logprobs"].value_or(false)) reporting.logprobs = likeliest;
+  if (likeliest > 0 && !reporting.logprobs) body["top_logprobs"].reject("needs logprobs to be true");
+  require_logprobs_for_listed_tokens(body, reporting);
+  reporting.prompt_logprobs = read_logprobs(model, body["prompt_logprobs"]);
+  if (reporting.echoes_prompt) body["echo"].reject("is supported on completions alone");
+  if (reporting.prompt_logprobs && reporting.streams) body["prompt_logprobs"].reject("cannot be streamed");
+  return make_job(model, std::move(request), std::make_unique<ChatWriter>(model, body));
 }
 
 }  // namespace nybble::server

@@ -1,4 +1,4 @@
-#include "serving/token_texts.h"
+#include "server/protocols/token_texts.h"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 
 #include "base/json_value.h"
 
-namespace nybble {
+namespace nybble::server {
 namespace {
 
 bool needs_no_escape(std::string_view bytes) {
@@ -72,4 +72,4 @@ std::string TokenTexts::ranked_logprobs(const TokenScores& scores, bool are_list
   return json + '}';
 }
 
-}  // namespace nybble
+}  // namespace nybble::server

@@ -2,10 +2,11 @@
 
 #include "base/interruption.h"
 #include "base/json_value.h"
-#include "server/api_error.h"
-#include "server/protocols.h"
-#include "serving/job.h"
-#include "serving/token_texts.h"
+#include "server/protocols/api_error.h"
+#include "server/protocols/choices_writer.h"
+#include "server/protocols/protocols.h"
+#include "server/protocols/request_fields.h"
+#include "server/protocols/token_texts.h"
 
 namespace nybble::server {
 namespace {
@@ -16,14 +17,15 @@ constexpr size_t kStreamBytesPerToken = 4096;
 
 class GenerateWriter : public ProtocolWriter {
  public:
-  GenerateWriter(const ServedModel& model, const Setting& body, const JobSpec& spec, bool is_batch)
+  GenerateWriter(const ServedModel& model, const Setting& body, const Reporting& reporting, size_t prompts,
+                 bool is_batch)
       : texts_(model, {}),
-        streams_(body["stream"].value_or(false)),
-        has_logprobs_(spec.logprobs.has_value()),
-        scores_prompt_(spec.prompt_logprobs.has_value()),
+        streams_(reporting.streams),
+        has_logprobs_(reporting.logprobs.has_value()),
+        scores_prompt_(reporting.prompt_logprobs.has_value()),
         spells_tokens_(body["return_text_in_logprobs"].value_or(false)),
         is_batch_(is_batch) {
-    if (body["rid"].is_array() && body["rid"].json().size() != spec.prompts.size())
+    if (body["rid"].is_array() && body["rid"].json().size() != prompts)
       body["rid"].reject("must have an id for each prompt");
     for (const Setting& id : body["rid"].items()) ids_.push_back(read_request_id(id));
   }
@@ -77,7 +79,7 @@ class GenerateWriter : public ProtocolWriter {
   static Json finish_of(const Choice& choice) {
     if (choice.finish == Finish::kLength) return {{"type", "length"}, {"length", choice.tokens.size()}};
     if (!choice.finished()) return nullptr;
-    const Json reason = choice.stop_reason();
+    const Json reason = stop_reason(choice);
     return {{"type", "stop"}, {"matched", reason.is_null() ? Json(choice.tokens.back()) : reason}};
   }
 
@@ -143,25 +145,29 @@ Job read_generate(const ServedModel& model, const Setting& body) {
   if (body["text"] && body["input_ids"]) body["input_ids"].reject("excludes text");
   const Setting params = body["sampling_params"];
   const Setting prompt = body["text"] | body["input_ids"];
-  JobSpec spec{.prompts = read_prompts(model, prompt, true),
-               .max_tokens = params["max_new_tokens"].optional<int>(),
-               .default_max_tokens = kDefaultMaxNewTokens,
-               .repeats_logprobs = true};
-  if (body["return_logprob"].value_or(false)) spec.logprobs = 0;
-  if (spec.logprobs && body["logprob_start_len"].value_or(-1) == 0) spec.prompt_logprobs = 0;
-  const Setting renamed({{"stream", body["stream"].json()},
-                         {"cache_salt", salt_of(body)},
-                         {"thinking_token_budget", body["max_thinking_tokens"].json()},
-                         {"min_tokens", params["min_new_tokens"].json()},
-                         {"seed", params["sampling_seed"].json()},
-                         {"guided_json", params["json_schema"].json()},
-                         {"include_stop_str_in_output", params["no_stop_trim"].json()}},
-                        "the request");
-  const bool is_batch = params["n"].value_or(1) > 1 || (prompt.is_array() && !prompt.json().front().is_number());
-  auto writer = std::make_unique<GenerateWriter>(model, body, spec, is_batch);
-  Job job = make_job(model, params.over(renamed), std::move(spec));
-  job.writer = std::move(writer);
-  return job;
+  // Most of sampling_params has vLLM's names. For the rest, either name will do.
+  GenerationRequest request = read_shared_fields(model, params, {.schema = params["json_schema"]});
+  request.choices = read_choice_count(params["n"]);
+  request.cache_salt = params["cache_salt"].value_or(salt_of(body));
+  request.sampling.seed = read_seed(params["seed"] | params["sampling_seed"]);
+  Stopping& stopping = request.stopping;
+  stopping.max_tokens = params["max_new_tokens"].optional<int>();
+  stopping.default_max_tokens = kDefaultMaxNewTokens;
+  stopping.min_tokens = (params["min_tokens"] | params["min_new_tokens"]).optional<int>();
+  stopping.max_reasoning_tokens = read_thinking_budget(params["thinking_token_budget"] | body["max_thinking_tokens"]);
+  Reporting& reporting = request.reporting;
+  reporting.streams = body["stream"].value_or(false);
+  reporting.shows_stop = (params["include_stop_str_in_output"] | params["no_stop_trim"]).value_or(false);
+  reporting.repeats_logprobs = true;
+  if (body["return_logprob"].value_or(false)) reporting.logprobs = 0;
+  if (reporting.logprobs && body["logprob_start_len"].value_or(-1) == 0) reporting.prompt_logprobs = 0;
+  require_logprobs_for_listed_tokens(params, reporting);
+
+  std::vector<PromptInput> prompts = read_prompts(model, prompt, true);
+  const bool is_batch = request.choices > 1 || (prompt.is_array() && !prompt.json().front().is_number());
+  auto writer = std::make_unique<GenerateWriter>(model, body, reporting, prompts.size(), is_batch);
+  request.input = std::move(prompts);
+  return make_job(model, std::move(request), std::move(writer));
 }
 
 }  // namespace nybble::server

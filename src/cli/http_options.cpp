@@ -1,12 +1,17 @@
-#include "options/access_flags.h"
+#include "cli/http_options.h"
 
 #include "base/json_value.h"
 #include "options/usage_error.h"
 #include "options/values.h"
 #include "server/origin.h"
 
-namespace nybble::options {
+namespace nybble::cli {
+namespace {
 
+using options::fail_usage;
+using options::trim;
+
+// HTTP drops the white space around a header's value, such as the end of a line that a key was read from.
 std::vector<std::string> read_keys(std::vector<std::string> keys) {
   for (std::string& key : keys) key = std::string(trim(key));
   return keys;
@@ -37,4 +42,16 @@ std::vector<std::string> read_hosts(std::vector<std::string> names) {
   return names;
 }
 
-}  // namespace nybble::options
+}  // namespace
+
+server::Options http_options(const options::ListenFlags& flags) {
+  return {.host = flags.host,
+          .port = flags.port,
+          .api_keys = read_keys(flags.api_keys),
+          .allowed_origins = read_origins(flags.allowed_origins),
+          .allowed_hosts = read_hosts(flags.allowed_hosts),
+          .header_seconds = flags.header_seconds,
+          .drain_seconds = flags.drain_seconds};
+}
+
+}  // namespace nybble::cli

@@ -1,17 +1,15 @@
 #pragma once
 
-// JSON, errors and events as they go over HTTP. Errors have OpenAI's shape.
+// Errors in OpenAI's shape, and the server-sent events that the protocols' streams are made of.
 
 #include <string>
 
-#include "server/http.h"
-#include "serving/json_text.h"
+#include "server/protocols/json_text.h"
+#include "serving/request_error.h"
 
 namespace nybble::server {
 
-HttpResponse json_response(const Json& value);
-
-// A server-sent event: "data: ..." and an empty line.
+// "data: ..." and an empty line.
 SharedText event_of(const SharedText& json);
 inline constexpr const char* kLastEvent = "data: [DONE]\n\n";
 
@@ -20,13 +18,12 @@ class ApiError {
   ApiError(int status, std::string message) : status_(status), message_(std::move(message)) {}
   explicit ApiError(const RequestError& error);
 
-  HttpResponse response() const;
+  int status() const { return status_; }
+  Json json() const;
   // The end of a stream that has failed.
   SharedText last_events() const;
 
  private:
-  Json json() const;
-
   int status_;
   std::string message_;
   const char* param_ = nullptr;

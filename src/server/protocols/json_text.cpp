@@ -1,8 +1,8 @@
-#include "serving/json_text.h"
+#include "server/protocols/json_text.h"
 
 #include "base/json_value.h"
 
-namespace nybble {
+namespace nybble::server {
 
 std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -15,4 +15,4 @@ SharedText object_text(const Json& fields, const JsonMembers& members) {
   return text;
 }
 
-}  // namespace nybble
+}  // namespace nybble::server

@@ -5,9 +5,10 @@
 
 #include <map>
 
+#include "server/protocols/json_text.h"
 #include "serving/reply.h"
 
-namespace nybble {
+namespace nybble::server {
 
 class TokenTexts {
  public:
@@ -52,4 +53,4 @@ inline std::span<const ScoredToken> likeliest_of(const TokenScores& scores) {
   return {scores.likeliest, static_cast<size_t>(scores.count)};
 }
 
-}  // namespace nybble
+}  // namespace nybble::server

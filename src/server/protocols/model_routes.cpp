@@ -1,8 +1,9 @@
-#include "server/model_routes.h"
+#include "server/protocols/model_routes.h"
 
 #include "base/json_value.h"
-#include "serving/conversation.h"
-#include "serving/token_texts.h"
+#include "server/protocols/chat_fields.h"
+#include "server/protocols/request_fields.h"
+#include "server/protocols/token_texts.h"
 
 namespace nybble::server {
 
@@ -33,7 +34,7 @@ Json tokenizer_info(const ServedModel& model) {
 Json tokenize(const ServedModel& model, const Setting& body) {
   if (body["messages"] && body["prompt"]) body["prompt"].reject("excludes messages");
   const std::vector<int32_t> tokens = body["messages"]
-                                          ? read_conversation(model, body).prompts.front().tokens
+                                          ? render_conversation(model, read_conversation(model, body)).tokens
                                           : model.require_tokenizer().encode(body["prompt"].as<std::string>(),
                                                                              body["add_special_tokens"].value_or(true));
   Json result = {

@@ -1,4 +1,4 @@
-#include "server/api_error.h"
+#include "server/protocols/api_error.h"
 
 #include "base/json_value.h"
 
@@ -42,8 +42,6 @@ int status_of(RequestError::Kind kind) {
 
 }  // namespace
 
-HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
-
 SharedText event_of(const SharedText& json) { return std::move(SharedText("data: ").join(json).add("\n\n")); }
 
 ApiError::ApiError(const RequestError& error)
@@ -59,14 +57,6 @@ Json ApiError::json() const {
             {"type", type_of(status_)},
             {"param", param_ == nullptr ? Json() : Json(param_)},
             {"code", status_}}}};
-}
-
-HttpResponse ApiError::response() const {
-  HttpResponse response = json_response(json());
-  response.status = status_;
-  if (status_ == 429 || status_ == 503) response.headers.emplace_back("Retry-After", "1");
-  if (status_ == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  return response;
 }
 
 }  // namespace nybble::server

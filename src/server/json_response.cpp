@@ -1,0 +1,17 @@
+#include "server/json_response.h"
+
+#include "base/json_value.h"
+
+namespace nybble::server {
+
+HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
+
+HttpResponse error_response(const ApiError& error) {
+  HttpResponse response = json_response(error.json());
+  response.status = error.status();
+  if (error.status() == 429 || error.status() == 503) response.headers.emplace_back("Retry-After", "1");
+  if (error.status() == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,170 @@
+#include "server/protocols/chat_fields.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/strings.h"
+#include "checkpoint/config.h"
+
+namespace nybble::server {
+namespace {
+
+constexpr size_t kMaxTemplateVariables = 256;
+
+// These would shape the prompt, so /tokenize must refuse them too.
+void refuse_other_prompt_fields(const Setting& body) {
+  if (const Setting source = body["chat_template"]) {
+    source.reject("is not supported in a request; start the server with --chat-template");
+  }
+  if (!body["functions"].json().empty()) body["functions"].reject("is not supported; send tools");
+  if (const Setting call = body["function_call"]; call && call.json() != "none" && call.json() != "auto") {
+    call.reject("is not supported; send tool_choice");
+  }
+}
+
+// transformers takes these fields as keywords beside the template's variables, so clients send them in either place.
+Setting field_or_variable(const ServedModel& model, const Setting& body, const char* name) {
+  const Setting field = body[name];
+  const Setting variable = body["chat_template_kwargs"][name];
+  if (field && variable && field.json() != variable.json()) variable.reject(fmt::format("disagrees with {}", name));
+  return field | variable | model.template_defaults[name];
+}
+
+std::string read_part(const Setting& part) {
+  if (part.is_string()) return part.as<std::string>();
+  for (const char* medium : {"image", "image_url", "audio_url", "input_audio", "video", "video_url", "file"}) {
+    if (part[medium]) part.reject(fmt::format("is {} input, but only text is supported", medium));
+  }
+  const std::string type = part["type"].keyword(part["text"] ? "text" : "unknown");
+  if (type == "refusal" || type == "thinking") return (part[type] | part["text"]).as<std::string>();
+  if (type != "text" && type != "input_text" && type != "output_text") {
+    part.reject(fmt::format("is {:.40} input, but only text is supported", type));
+  }
+  return part["text"].as<std::string>();
+}
+
+Message read_message(const Setting& given) {
+  if (given["audio"]) given["audio"].reject("is not supported: only text is");
+  Message message{.role = given["role"].as<std::string>(), .text = read_content(given["content"])};
+  if (const std::string refusal = given["refusal"].value_or<std::string>(""); !refusal.empty())
+    message.text += message.text.empty() ? refusal : "\n" + refusal;
+  for (const Setting& call : given["tool_calls"].items()) {
+    require_keyword(call["type"], "function");
+    message.calls.push_back(read_call(call["id"].value_or<std::string>(""), call["function"]));
+  }
+  for (const auto& [key, value] : given.entries()) {
+    if (key == "reasoning" && value.is_string()) {
+      message.reasoning = value.as<std::string>();
+    } else if (key == "tool_call_id" && value.is_string()) {
+      message.call_id = value.as<std::string>();
+    } else if (key != "role" && key != "content" && key != "tool_calls" && key != "function_call") {
+      message.other_keys[key] = value.json();
+    }
+  }
+  return message;
+}
+
+std::vector<Message> read_messages(const Setting& list) {
+  const std::vector<Setting> items = list.items();
+  if (!list.is_array() || items.empty()) list.reject("must be a list of one or more messages");
+  std::vector<Message> messages;
+  // OpenAI's older function_call, and the message of the role "function" that answers it, become a tool's.
+  std::string older_call_id;
+  for (const Setting& given : items) {
+    Message& message = messages.emplace_back(read_message(given));
+    if (!older_call_id.empty() && message.role == "function") {
+      message.role = "tool";
+      message.call_id = older_call_id;
+    }
+    const Setting older_call = given["function_call"];
+    older_call_id = older_call ? fmt::format("call{:05}", messages.size()) : "";
+    if (older_call) message.calls.push_back(read_call(older_call_id, older_call));
+  }
+  return messages;
+}
+
+}  // namespace
+
+Conversation read_conversation(const ServedModel& model, const Setting& body) {
+  Conversation conversation{.messages = read_messages(body["messages"]),
+                            .effort = read_reasoning_effort(body["reasoning_effort"])};
+  read_template_fields(model, body, conversation);
+  for (const Setting& tool : field_or_variable(model, body, "tools").items()) {
+    require_keyword(tool["type"], "function");
+    conversation.tools.push_back(read_tool(tool["function"]));
+  }
+  const Setting choice = body["tool_choice"];
+  conversation.tool_choice =
+      read_tool_choice(choice, choice.is_object() ? choice["function"]["name"] : Setting(), conversation.tools);
+  conversation.tool_choice.allows_several = body["parallel_tool_calls"].value_or(true);
+  return conversation;
+}
+
+void read_template_fields(const ServedModel& model, const Setting& body, Conversation& conversation) {
+  refuse_other_prompt_fields(body);
+  const Setting variables = body["chat_template_kwargs"];
+  if (variables.json().size() > kMaxTemplateVariables)
+    variables.reject(fmt::format("may have {} keys", kMaxTemplateVariables));
+  require_template_variables(variables);
+  for (const auto& [key, value] : variables.entries()) conversation.variables[key] = value.json();
+
+  const auto field = [&](const char* name) { return field_or_variable(model, body, name); };
+  const Setting documents = field("documents");
+  if (documents && !documents.is_array()) documents.reject("must be a list of objects");
+  for (const Setting& document : documents.items()) {
+    if (!document.is_object()) document.reject("must be an object");
+    conversation.documents.push_back(document.json());
+  }
+  conversation.continues = conversation.continues || field("continue_final_message").value_or(false);
+  conversation.opens_reply = field("add_generation_prompt").value_or(!conversation.continues);
+  if (conversation.continues && conversation.opens_reply)
+    field("continue_final_message").reject("excludes add_generation_prompt");
+  conversation.adds_special_tokens = body["add_special_tokens"].value_or(false);
+}
+
+// Parts are joined as vLLM joins them for a template that takes text.
+std::string read_content(const Setting& content) {
+  if (!content.is_array()) return content.value_or<std::string>("");
+  std::vector<std::string> texts;
+  for (const Setting& part : content.items()) {
+    if (std::string text = read_part(part); !text.empty()) texts.push_back(std::move(text));
+  }
+  return join(texts, "\n");
+}
+
+PastCall read_call(std::string id, const Setting& function) {
+  PastCall call{std::move(id), function["name"].as<std::string>()};
+  call.arguments = function["arguments"].json();
+  return call;
+}
+
+Tool read_tool(const Setting& function) {
+  Tool tool{function["name"].as<std::string>()};
+  if (const Setting parameters = function["parameters"]; parameters && !parameters.is_object())
+    parameters.reject("must be an object");
+  for (const auto& [key, value] : function.entries()) tool.definition[key] = value.json();
+  return tool;
+}
+
+ToolChoice read_tool_choice(const Setting& choice, const Setting& name, const std::vector<Tool>& tools) {
+  using enum ToolChoice::Mode;
+  if (!choice.is_object()) {
+    const std::string mode = choice.keyword("auto");
+    if (mode == "auto" || mode == "none") return {mode == "auto" ? kAuto : kNone};
+    if (mode != "required") choice.reject("must be none, auto, required or a function");
+  }
+  if (tools.empty()) choice.reject("needs tools");
+  if (!choice.is_object()) return {kRequired};
+  const auto named = std::ranges::find(tools, name.as<std::string>(), &Tool::name);
+  if (named == tools.end()) choice.reject("names none of the tools");
+  return {kNamed, static_cast<size_t>(named - tools.begin())};
+}
+
+std::optional<ReasoningEffort> read_reasoning_effort(const Setting& effort) {
+  if (!effort || !is_one_of(effort, kReasoningEfforts, {})) return std::nullopt;
+  return static_cast<ReasoningEffort>(std::ranges::find(kReasoningEfforts, effort.keyword()) -
+                                      kReasoningEfforts.begin());
+}
+
+}  // namespace nybble::server

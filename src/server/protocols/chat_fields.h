@@ -1,0 +1,26 @@
+#pragma once
+
+// Reads the fields of a chat request into a Conversation, for chat completions, /tokenize and Python's chat(). The
+// Responses API shares the parts. Each function fails with the name of a field that is wrong or not supported.
+
+#include "serving/conversation.h"
+
+namespace nybble::server {
+
+// All that shapes the prompt of a chat completion.
+Conversation read_conversation(const ServedModel& model, const Setting& body);
+
+// vLLM's fields for the template: its variables, the documents, and how the prompt ends.
+void read_template_fields(const ServedModel& model, const Setting& body, Conversation& conversation);
+
+// A text, or a list of parts that are text.
+std::string read_content(const Setting& content);
+// From an object with a name and arguments.
+PastCall read_call(std::string id, const Setting& function);
+// From an object with a name, a description and parameters.
+Tool read_tool(const Setting& function);
+// `name` is where `choice`, if it is an object, names its tool.
+ToolChoice read_tool_choice(const Setting& choice, const Setting& name, const std::vector<Tool>& tools);
+std::optional<ReasoningEffort> read_reasoning_effort(const Setting& effort);
+
+}  // namespace nybble::server
