@@ -3,7 +3,8 @@ nybble_layer(checkpoint
     checkpoint.cpp config.cpp fetcher.cpp overrides.cpp safetensors.cpp stacked_experts.cpp stored_kv_scales.cpp
     stored_weights.cpp tensor_store.cpp
     dialects/auto_round.cpp dialects/auto_round_rotations.cpp dialects/awq.cpp dialects/compressed_tensors.cpp
-    dialects/compressed_tensors_transforms.cpp dialects/dialect.cpp dialects/fields.cpp dialects/fp8.cpp
+    dialects/compressed_tensors_transforms.cpp dialects/dialect.cpp dialects/fbgemm.cpp dialects/fields.cpp
+    dialects/fp8.cpp
     dialects/gptq.cpp dialects/layer_overrides.cpp dialects/modelopt.cpp dialects/module_reader.cpp dialects/mxfp4.cpp
     dialects/names.cpp dialects/producer_fields.cpp dialects/quark.cpp dialects/quark_rotations.cpp
     dialects/skip_list.cpp dialects/word_layouts.cpp

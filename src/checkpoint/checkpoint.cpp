@@ -206,6 +206,8 @@ void Checkpoint::finish() {
         "the checkpoint asks for one dynamic scale over all tokens of a batch; each token gets its own, as in "
         "decoding");
   }
+  if (dialect_ && !dialect_->rounding_note().empty() && options_.activations == "auto")
+    notices_.push_back(dialect_->rounding_note());
   if (dialect_) note_unmatched_skips();
   if (!tensors_) return;
   std::vector<std::string> unread_scales;

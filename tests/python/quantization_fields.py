@@ -151,7 +151,7 @@ PLACES = [
             "modules_to_not_convert": [UP],
         },
         refused={
-            "quant_method": "fbgemm_fp8",
+            "quant_method": "ptpc_fp8",
             "fmt": "e5m2",
             "format": "float8_e5m2",
             "expert_dtype": "int4",  # test_published_spellings.py applies fp4, and NVFP4 below
@@ -170,6 +170,13 @@ PLACES = [
         },
         cache={"kv_cache_scheme": "dynamic", "kv_cache_quant_algo": "NVFP4"},
         harmless={OTHER: "bits desc_act group_size method sym"},
+    ),
+    Place(
+        "fbgemm_fp8",
+        "llama-bf16",
+        config={"quant_method": "fbgemm_fp8"},
+        applied={"modules_to_not_convert": [UP]},
+        harmless={"it bounds a rounding of inputs that is left out, as a notice says": "activation_scale_ub"},
     ),
     Place(
         "mxfp4",

@@ -13,7 +13,7 @@ import torch
 from program import CHECKPOINTS, EXACT, SHORT_IDS, Copy, distances
 from safetensors.torch import load_file, save_file
 from tiny_models import build, logits_of, save
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, FbgemmFp8Config
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 LINEAR = re.compile(r"layers\.\d+\..*(_proj|\.w[123])\.weight$")
@@ -45,6 +45,11 @@ def static_fp8(shape):
     codes, scale = (torch.randn(shape) * 64).to(torch.float8_e4m3fn), torch.tensor(0.0017).bfloat16()
     stored = {"weight": codes, "weight_scale_inv": scale, "activation_scale": torch.tensor(0.03).bfloat16()}
     return stored, codes.float() * scale.float()
+
+
+def fp8_rows(shape):
+    codes, scales = (torch.randn(shape) * 64).to(torch.float8_e4m3fn), (torch.rand(shape[0], 1) + 1) / 1000
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
 
 
 def mxfp4(shape):
@@ -143,6 +148,15 @@ def test_weights_and_schemes(nybble, tmp_path, name):
         assert not any(row["emulated"] for row in layers)
 
 
+def test_fbgemm_leaves_inputs_unrounded_and_says_so(nybble, tmp_path):
+    model = write(tmp_path, "qwen3-moe", FbgemmFp8Config().to_dict(), (fp8_rows, fp8_rows))
+    assert distances(nybble.logits(tmp_path, SHORT_IDS, *EXACT), logits_of(model, SHORT_IDS)).max() < 1e-3
+    assert "activation_scale_ub" in nybble("explain", tmp_path).stderr
+    rounded = nybble("explain", tmp_path, "--activations", "fp8")
+    assert "fp8_e4m3 per row, activations fp8_e4m3 per token" in rounded.stdout
+    assert "activation_scale_ub" not in rounded.stderr
+
+
 def test_minimax_placeholders_give_way_to_the_scale_that_was_trained(nybble, tmp_path):
     write(tmp_path, "minimax", PACKED, (packed_nvfp4, MINIMAX))
     stored, logits = load_file(tmp_path / "model.safetensors"), []
@@ -152,6 +166,7 @@ def test_minimax_placeholders_give_way_to_the_scale_that_was_trained(nybble, tmp
         (tmp_path / "next").replace(tmp_path / "model.safetensors")
         logits.append(nybble.logits(tmp_path, SHORT_IDS, *EXACT))
     assert np.array_equal(logits[0], logits[1]) and not np.array_equal(logits[0], logits[2])
+    assert "placeholder" in nybble("explain", tmp_path).stderr
 
 
 @pytest.mark.parametrize(

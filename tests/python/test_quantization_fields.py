@@ -37,6 +37,7 @@ def test_every_field_of_every_library_has_a_verdict():
         "auto-round": fields_of(hf.AutoRoundConfig),
         "awq": fields_of(hf.AwqConfig, hf.GPTQConfig, quark_custom.AwqConfig),
         "gptq": fields_of(hf.GPTQConfig),
+        "fbgemm_fp8": fields_of(hf.FbgemmFp8Config),
         "fp8": fields_of(hf.FineGrainedFP8Config, quark_custom.FP8Config),
         "mxfp4": fields_of(hf.Mxfp4Config),
         "compressed-tensors": fields_of(hf.CompressedTensorsConfig, compressed.QuantizationConfig),

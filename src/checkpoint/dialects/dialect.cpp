@@ -28,6 +28,7 @@ constexpr auto kMethods =
     std::to_array<Method>({{"auto-round", check_auto_round_fields, open_auto_round},
                            {"awq", check_awq_fields, alone<open_awq>},
                            {"compressed-tensors", check_compressed_tensors_fields, alone<open_compressed_tensors>},
+                           {"fbgemm_fp8", check_fbgemm_fields, alone<open_fbgemm>},
                            {"fp8", check_fp8_fields, open_fp8},
                            {"gptq", check_gptq_fields, alone<open_gptq>},
                            {"modelopt", check_modelopt_fields, alone<open_modelopt>},
@@ -38,6 +39,7 @@ constexpr auto kMethods =
 std::string usual_name(std::string name) {
   if (name == "awq_marlin" || name == "auto_awq") return "awq";
   if (name == "gptq_marlin" || name == "auto_gptq") return "gptq";
+  if (name == "fbgemm_fp8") return name;
   if (name.starts_with("modelopt_")) return "modelopt";
   std::ranges::replace(name, '_', '-');
   return name == "intel/auto-round" ? "auto-round" : name;

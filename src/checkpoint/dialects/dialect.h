@@ -50,6 +50,8 @@ class Dialect {
   // Whether the config asks for a dynamic scale over a whole batch. That would let requests change each other's
   // answers, so the scheme has one for each token.
   virtual bool shares_scales_across_tokens() const { return false; }
+  // Any other way in which the schemes round inputs differently from the producer, as a notice for the user.
+  virtual std::string rounding_note() const { return {}; }
 
   // Fails if the config gives an attention module a quantized cache other than E4M3 with one static scale.
   virtual void check_fp8_kv(const std::string& /*attention*/) const {}
@@ -65,6 +67,7 @@ std::unique_ptr<Dialect> open_dialect(const std::filesystem::path& folder, const
 std::unique_ptr<Dialect> open_auto_round(const Setting& quantization, const Setting& model);
 std::unique_ptr<Dialect> open_awq(const Setting& quantization);
 std::unique_ptr<Dialect> open_compressed_tensors(const Setting& quantization);
+std::unique_ptr<Dialect> open_fbgemm(const Setting& quantization);
 std::unique_ptr<Dialect> open_fp8(const Setting& quantization, const Setting& model);
 std::unique_ptr<Dialect> open_gptq(const Setting& quantization);
 std::unique_ptr<Dialect> open_modelopt(const Setting& quantization);

@@ -28,6 +28,7 @@ void require_one_of(const Setting& setting, std::initializer_list<std::string_vi
 void check_auto_round_fields(const Setting& config);
 void check_awq_fields(const Setting& config);
 void check_compressed_tensors_fields(const Setting& config);
+void check_fbgemm_fields(const Setting& config);
 void check_fp8_fields(const Setting& config);
 void check_gptq_fields(const Setting& config);
 void check_modelopt_fields(const Setting& config);

@@ -103,6 +103,12 @@ class Fp8 : public Dialect {
     return weights;
   }
 
+  std::string rounding_note() const override {
+    if (!has_packed_experts_ || weight_only_) return {};
+    return "where an expert's input_global_scale is 1, it is taken for a placeholder: down gets 16, and the inputs of "
+           "gate and up are left unrounded";
+  }
+
   void check_fp8_kv(const std::string& /*attention*/) const override {
     for (const char* key : {"kv_cache_scheme", "kv_cache_quant_algo"}) check_kv_cache_scheme(config_[key]);
   }

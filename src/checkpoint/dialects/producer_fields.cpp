@@ -161,6 +161,8 @@ void check_compressed_tensors_fields(const Setting& config) {
   }
 }
 
+void check_fbgemm_fields(const Setting& config) { refuse_unknown_keys(config); }
+
 void check_fp8_fields(const Setting& config) {
   const std::string method = config["quant_method"].keyword();
   refuse_unknown_keys(config, with_auto_round_keys({"expert_dtype", "store_dtype", "quant_algo", "moe_quant_algo",
