@@ -74,6 +74,8 @@ void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& servin
   };
   add_timeout("--header-timeout", listen.header_seconds, 0.001, "Seconds for a request's headers to arrive");
   add_timeout("--stall-timeout", serving.stall_seconds, 0.001, "Seconds that one step may take");
+  add_timeout("--stream-keep-alive", serving.keep_alive_seconds, 0.001,
+              "Seconds of silence before a stream of Messages or Responses gets a sign of life");
   add_timeout("--drain-timeout,--shutdown-timeout", listen.drain_seconds, 0, "Seconds for requests to end at shutdown");
 }
 

@@ -58,24 +58,26 @@ bool SiteFilter::allows_host(std::string_view header) const {
 std::optional<HttpResponse> SiteFilter::refusal(const HttpRequest& request) const {
   if (const std::string_view host = request.header("host"); !allows_host(host)) {
     return error_response(
-        ApiError(403, fmt::format("this server does not answer to the host {}; --allowed-hosts adds a name",
-                                  host.substr(0, kMaxShownName))));
+        request, ApiError(403, fmt::format("this server does not answer to the host {}; --allowed-hosts adds a name",
+                                           host.substr(0, kMaxShownName))));
   }
   const std::string_view origin = request.header("origin");
   if (origin.empty() || is_own_origin(request) || is_allowed_origin(origin, options_)) return std::nullopt;
   return error_response(
-      ApiError(403, fmt::format("pages from {} may not call this server; --allowed-origins adds an origin",
-                                origin.substr(0, kMaxShownName))));
+      request, ApiError(403, fmt::format("pages from {} may not call this server; --allowed-origins adds an origin",
+                                         origin.substr(0, kMaxShownName))));
 }
 
 bool has_valid_key(const HttpRequest& request, const Options& options) {
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view header = request.header("authorization");
   if (options.api_keys.empty()) return true;
-  if (ascii_lower(header.substr(0, kScheme.size())) != kScheme) return false;
-  return std::ranges::count_if(options.api_keys, [&](const std::string& key) {
-           return same_secret(header.substr(kScheme.size()), key);
-         }) > 0;
+  const auto is_key = [&](std::string_view given) {
+    return std::ranges::count_if(options.api_keys, [&](const std::string& key) { return same_secret(given, key); }) > 0;
+  };
+  if (ascii_lower(header.substr(0, kScheme.size())) == kScheme && is_key(header.substr(kScheme.size()))) return true;
+  const std::string_view anthropic_key = request.header("x-api-key");
+  return !anthropic_key.empty() && is_key(anthropic_key);
 }
 
 Headers cors_headers(const HttpRequest& request, const Options& options) {

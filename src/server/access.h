@@ -29,7 +29,7 @@ class SiteFilter {
   bool checks_host_ = true;
 };
 
-// True where no key is set.
+// As a bearer token, or in Anthropic's x-api-key. True where no key is set.
 bool has_valid_key(const HttpRequest& request, const Options& options);
 
 // What lets a page of --allowed-origins read the response.

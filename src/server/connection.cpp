@@ -80,7 +80,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
 
   void succeed(SharedText json) override { respond({200, "application/json", std::move(json)}); }
-  void fail(const RequestError& error) override { respond(error_response(ApiError(error))); }
+  void fail(const RequestError& error) override { respond(error_response(request_, ApiError(error))); }
 
   void begin_stream() override {
     keep_alive_ = keep_alive_ && chunked_;
@@ -125,11 +125,16 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
   void stop_timer() { timer_.expires_at(asio::steady_timer::time_point::max()); }
 
+  // Empty until the request's first line has come.
+  std::string parsed_path() const {
+    const std::string target(parser_->get().target());
+    return target.substr(0, target.find('?'));
+  }
+
   void screen(ErrorCode error) {
     if (error) return refuse(error);
     const auto& head = parser_->get();
-    const std::string target(head.target());
-    request_ = {std::string(head.method_string()), target.substr(0, target.find('?'))};
+    request_ = {std::string(head.method_string()), parsed_path()};
     for (const auto& field : head)
       request_.headers.emplace_back(ascii_lower(std::string(field.name_string())), std::string(field.value()));
     chunked_ = head.version() >= 11;
@@ -177,15 +182,17 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     const bool malformed =
         error.category() == make_error_code(http::error::bad_method).category() && error != http::error::end_of_stream;
     if (!late && !malformed) return close();
+    request_.path = parsed_path();
     keep_alive_ = false;
     open_exchange();
-    if (late) return respond(error_response(ApiError(408, "the request did not arrive in time")));
+    if (late) return respond(error_response(request_, ApiError(408, "the request did not arrive in time")));
     if (error == http::error::body_limit)
-      return respond(error_response(ApiError(413, fmt::format("the body is larger than {} MiB", kMaxBodyBytes >> 20))));
-    if (error == http::error::header_limit)
       return respond(
-          error_response(ApiError(431, fmt::format("the headers are larger than {} KiB", kMaxHeaderBytes >> 10))));
-    respond(error_response(ApiError(400, "the request is not valid HTTP/1.1: " + error.message())));
+          error_response(request_, ApiError(413, fmt::format("the body is larger than {} MiB", kMaxBodyBytes >> 20))));
+    if (error == http::error::header_limit)
+      return respond(error_response(
+          request_, ApiError(431, fmt::format("the headers are larger than {} KiB", kMaxHeaderBytes >> 10))));
+    respond(error_response(request_, ApiError(400, "the request is not valid HTTP/1.1: " + error.message())));
   }
 
   void open_exchange() {

@@ -6,8 +6,9 @@ namespace nybble::server {
 
 HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
 
-HttpResponse error_response(const ApiError& error) {
-  HttpResponse response = json_response(error.json());
+HttpResponse error_response(const HttpRequest& request, const ApiError& error) {
+  const ErrorShape shape = request.path.starts_with("/v1/messages") ? ErrorShape::kMessages : ErrorShape::kCompletions;
+  HttpResponse response = json_response(error.json(shape));
   response.status = error.status();
   if (error.status() == 429 || error.status() == 503) response.headers.emplace_back("Retry-After", "1");
   if (error.status() == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");

@@ -8,6 +8,7 @@
 namespace nybble::server {
 
 HttpResponse json_response(const Json& value);
-HttpResponse error_response(const ApiError& error);
+// In the shape of the protocol that the request's path belongs to.
+HttpResponse error_response(const HttpRequest& request, const ApiError& error);
 
 }  // namespace nybble::server

@@ -90,6 +90,8 @@ class Server : public HttpHandler {
     generate("/v1/completions", read_completion);
     generate("/v1/chat/completions", read_chat);
     generate("/v1/responses", read_response);
+    generate("/v1/messages", read_anthropic_message);
+    compute("/v1/messages/count_tokens", count_message_tokens);
     generate("/generate", read_generate);
   }
 
@@ -98,7 +100,7 @@ class Server : public HttpHandler {
     // A browser sends no key with its preflight.
     if (request.method == "OPTIONS") return HttpResponse{};
     if (request.path != "/health" && request.path != "/metrics" && !has_valid_key(request, options_)) {
-      HttpResponse refusal = error_response(ApiError(401, "the request has no valid API key"));
+      HttpResponse refusal = error_response(request, ApiError(401, "the request has no valid API key"));
       if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
       // The page holds nothing of the server's, and asks for the key.
       HttpResponse asking = page();
@@ -107,10 +109,10 @@ class Server : public HttpHandler {
     }
     const auto route = routes_.find(request.path);
     if (route == routes_.end())
-      return error_response(ApiError(404, fmt::format("there is no route {:.200}", request.path)));
+      return error_response(request, ApiError(404, fmt::format("there is no route {:.200}", request.path)));
     if (route->second.method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
     HttpResponse refusal =
-        error_response(ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)));
+        error_response(request, ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)));
     refusal.headers.emplace_back("Allow", route->second.method);
     return refusal;
   }

@@ -9,6 +9,7 @@ Dispatcher::Dispatcher(Engine& engine, Executor& executor, const ServedModel& mo
       model_(model),
       max_sequences_(size_t{1} * model.limits.sequences + options.max_queued),
       stall_seconds_(options.stall_seconds),
+      keep_alive_seconds_(options.keep_alive_seconds),
       seeds_(options.seed.value_or(std::random_device()())),
       loop_(engine, [this](std::vector<Output> outputs) {
         executor_.post([this, outputs = std::move(outputs)] {
@@ -114,6 +115,13 @@ void Dispatcher::tick() {
   const EngineLoop::Status status = loop_.status();
   while (!tickets_.empty() && tickets_.begin()->first < status.dropped_below)
     fail(tickets_.begin()->second, RequestError::Kind::kUnavailable, cause_of(status.failure));
+  for (const auto& [id, ticket] : tickets_) {
+    try {
+      ticket.generation->keep_alive(keep_alive_seconds_);
+    } catch (const std::exception&) {
+      return fail(ticket, RequestError::Kind::kInternal, cause_of(std::current_exception()));
+    }
+  }
 }
 
 void Dispatcher::fail_all(const char* message) {

@@ -19,7 +19,7 @@ class Dispatcher {
   // Throws if the queue has no room for so many more sequences.
   void require_room(size_t sequences) const;
   void start(Job job, const std::shared_ptr<Recipient>& recipient, const Stopwatch& arrival);
-  // Fails the jobs that the engine will not finish. Call it a few times a second.
+  // Fails the jobs that the engine will not finish, and keeps silent streams alive. Call it a few times a second.
   void tick();
   void fail_all(const char* message);
 
@@ -42,6 +42,7 @@ class Dispatcher {
   const ServedModel& model_;
   size_t max_sequences_;
   double stall_seconds_;
+  double keep_alive_seconds_;
   std::mt19937_64 seeds_;
   Metrics metrics_;
   std::map<uint64_t, Ticket> tickets_;  // by the engine's id

@@ -76,7 +76,17 @@ void Generation::show(int index) {
   track.shown_tokens = choice.tokens.size();
   track.text = {};
   track.scores.clear();
-  if (job_.streams) recipient_->write(events);
+  if (job_.streams) send(events);
+}
+
+void Generation::keep_alive(double seconds) {
+  if (job_.streams && silence_.seconds() >= seconds) send(job_.writer->keep_alive(reply_));
+}
+
+void Generation::send(const SharedText& events) {
+  if (events.empty()) return;
+  recipient_->write(events);
+  silence_ = {};
 }
 
 ReplyText Generation::read_token(int index, const Output& output) {

@@ -23,6 +23,8 @@ class Generation {
   // For a choice that has not finished. It may finish before the engine knows, at a stop string.
   // Throws a RequestError if the client has fallen too far behind.
   void take(int index, const Output& output);
+  // Sends the protocol's sign of life, if the job streams and has sent nothing for so long.
+  void keep_alive(double seconds);
   // Each of these ends a stream.
   void close_stream();
   void fail(const RequestError& error);
@@ -42,6 +44,7 @@ class Generation {
   };
 
   void show(int index);
+  void send(const SharedText& events);
   ReplyText read_token(int index, const Output& output);
   void append(Choice& choice, ReplyText& added) const;
   void count(int index, const Output& output, bool is_first);
@@ -53,6 +56,7 @@ class Generation {
   Reply reply_;
   std::vector<Track> tracks_;
   size_t unfinished_;
+  Stopwatch silence_;  // since the last event
 };
 
 }  // namespace nybble

@@ -62,6 +62,8 @@ class ProtocolWriter {
   virtual ~ProtocolWriter() = default;
 
   virtual SharedText opening(const Reply& /*reply*/) { return {}; }
+  // For a stream that has long been silent, as in the queue or a long prefill. Agents give up on one that stays so.
+  virtual SharedText keep_alive(const Reply& /*reply*/) { return {}; }
   // For each token of a prompt after the first, before any of its choices has progress. `choice` is the first of them.
   virtual void score_prompt(const Choice& /*choice*/, const TokenScores& /*scores*/) {}
   virtual SharedText progress(const Reply& reply, const Progress& progress) = 0;

@@ -55,13 +55,17 @@ ServedModel model_with(const std::vector<std::string>& special_tokens) {
 void run(std::string_view input) {
   static const std::array kModels = {model_with({}), model_with({"<|start|>", "<|channel|>", "<|message|>", "<|end|>",
                                                                  "<|constrain|>", "<|call|>", "<|return|>"})};
-  constexpr std::array kReaders = {read_completion, read_chat, read_response, read_generate, embed::read_offline};
+  constexpr std::array kReaders = {read_completion, read_chat,           read_response,
+                                   read_generate,   embed::read_offline, read_anthropic_message};
   const Setting body = Setting::parse(input, "the request");
   const auto number = static_cast<unsigned>(body["_route"].value_or(0));
-  const ServedModel& model = kModels[number / 7 % 2];
+  constexpr std::array kAnswers = {tokenize, detokenize, count_message_tokens};
+  constexpr size_t kRoutes = kReaders.size() + kAnswers.size();
+  const size_t route = number % kRoutes;
+  const ServedModel& model = kModels[number / kRoutes % 2];
   model.require_name(body["model"].value_or<std::string>(""));
-  if (number % 7 < kReaders.size()) return answer(kReaders[number % 7](model, body), std::minstd_rand(input.size()));
-  to_text((number % 7 == kReaders.size() ? tokenize : detokenize)(model, body));
+  if (route < kReaders.size()) return answer(kReaders[route](model, body), std::minstd_rand(input.size()));
+  to_text(kAnswers[route - kReaders.size()](model, body));
 }
 
 }  // namespace nybble::fuzz

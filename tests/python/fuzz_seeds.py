@@ -109,6 +109,14 @@ def requests():
     ]
     chat = {"messages": messages, "tools": [{"type": "function", "function": function}], "reasoning_effort": "low"}
     items = [{"role": "user", "content": "a"}, {"type": "function_call", "call_id": "1"} | call["function"]]
+    said = [{"type": "thinking", "thinking": "c"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "d"}]}
+    turns = {
+        "system": "a",
+        "messages": [{"role": "assistant", "content": said}, {"role": "user", "content": [result]}],
+        "tools": [{"name": "f", "input_schema": SCHEMAS[0]}],
+        "tool_choice": {"type": "any"},
+    }
     bodies = [
         (0, {"prompt": ["a", [1, 2]], "echo": True, "logprobs": 2, "n": 2, "stop": ["x"], "logit_bias": {"3": 1}}),
         (0, {"prompt": "a", "max_tokens": 3, "seed": 1, "truncate_prompt_tokens": -1, "guided_choice": ["a", "b"]}),
@@ -117,10 +125,12 @@ def requests():
         (2, {"input": items, "tools": [{"type": "function"} | function], "instructions": "a", "max_output_tokens": 9}),
         (3, {"text": ["a"], "return_logprob": True, "logprob_start_len": 0, "sampling_params": {"max_new_tokens": 2}}),
         (4, chat | {"template": "{{ messages }}", "prompt_logprobs": 1}),
-        (5, chat | {"return_token_strs": True}),
-        (6, {"tokens": [1, 300]}),
+        (5, turns | {"max_tokens": 9, "thinking": {"type": "enabled", "budget_tokens": 2}, "stop_sequences": ["x"]}),
+        (6, chat | {"return_token_strs": True}),
+        (7, {"tokens": [1, 300]}),
+        (8, turns),
     ]
-    return [body | {"_route": route + 7 * (i % 2), "stream": i > 1} for route, body in bodies for i in range(4)]
+    return [body | {"_route": route + 9 * (i % 2), "stream": i > 1} for route, body in bodies for i in range(4)]
 
 
 def write_seeds(folder):

@@ -108,6 +108,23 @@ class Server:
         connection.sendall(b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (path.encode(), len(data), data))
         return connection
 
+    def queued_events(self, path, body, until, key):
+        """A stream that waits behind an endless one, under --max-num-seqs 1, until it has had two events `until`."""
+        endless = {"prompt": "a", "ignore_eos": True, "max_tokens": 100_000, "stream": True}
+        connections, responses = [http.client.HTTPConnection("127.0.0.1", self.port, timeout=120) for _ in "12"], []
+        for connection, request in zip(connections, [("/v1/completions", endless), (path, body)], strict=True):
+            connection.request("POST", request[0], json.dumps(request[1] | {"stream": True}), {"x-api-key": key})
+            responses.append(connection.getresponse())
+            responses[-1].readline()
+        events = []
+        for line in responses[1]:
+            events += [json.loads(line[6:])] if line.startswith(b"data: ") else []
+            if sum(event["type"] == until for event in events) == 2:
+                responses[0].close()
+                connections[0].close()
+        connections[1].close()
+        return events
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.request("/metrics").text)
         samples = (sample for family in families for sample in family.samples)

@@ -23,6 +23,25 @@ const char* type_of(int status) {
   }
 }
 
+const char* anthropic_type_of(int status) {
+  switch (status) {
+    case 401:
+      return "authentication_error";
+    case 403:
+      return "permission_error";
+    case 404:
+      return "not_found_error";
+    case 413:
+      return "request_too_large";
+    case 429:
+      return "rate_limit_error";
+    case 503:
+      return "overloaded_error";
+    default:
+      return status < 500 ? "invalid_request_error" : "api_error";
+  }
+}
+
 int status_of(RequestError::Kind kind) {
   using enum RequestError::Kind;
   switch (kind) {
@@ -49,9 +68,11 @@ ApiError::ApiError(const RequestError& error)
       message_(error.what()),
       param_(error.kind() == RequestError::Kind::kUnknownModel ? "model" : nullptr) {}
 
-SharedText ApiError::last_events() const { return event_of(to_text(json())).add(kLastEvent); }
+SharedText ApiError::last_events() const { return event_of(to_text(json(ErrorShape::kCompletions))).add(kLastEvent); }
 
-Json ApiError::json() const {
+Json ApiError::json(ErrorShape shape) const {
+  if (shape == ErrorShape::kMessages)
+    return {{"type", "error"}, {"error", {{"type", anthropic_type_of(status_)}, {"message", message_}}}};
   return {{"error",
            {{"message", message_},
             {"type", type_of(status_)},

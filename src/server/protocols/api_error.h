@@ -1,6 +1,7 @@
 #pragma once
 
-// Errors in OpenAI's shape, and the server-sent events that the protocols' streams are made of.
+// Errors in the shape that each protocol's clients expect, and the server-sent events that the protocols' streams are
+// made of.
 
 #include <string>
 
@@ -13,14 +14,19 @@ namespace nybble::server {
 SharedText event_of(const SharedText& json);
 inline constexpr const char* kLastEvent = "data: [DONE]\n\n";
 
+enum class ErrorShape {
+  kCompletions,  // OpenAI's, with vLLM's types and the status as its code
+  kMessages,     // Anthropic's
+};
+
 class ApiError {
  public:
   ApiError(int status, std::string message) : status_(status), message_(std::move(message)) {}
   explicit ApiError(const RequestError& error);
 
   int status() const { return status_; }
-  Json json() const;
-  // The end of a stream that has failed.
+  Json json(ErrorShape shape) const;
+  // The end of a stream of completions that has failed.
   SharedText last_events() const;
 
  private:

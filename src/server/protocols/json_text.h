@@ -16,6 +16,9 @@ namespace nybble::server {
 // One line, with any bytes that are not UTF-8 replaced.
 std::string to_text(const Json& value);
 
+// The arguments of a call that a model wrote; null if they are not JSON.
+Json parse_arguments(const std::string& text);
+
 class JsonList {
  public:
   bool empty() const { return items_.empty(); }

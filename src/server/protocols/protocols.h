@@ -12,5 +12,9 @@ Job read_completion(const ServedModel& model, const Setting& body);
 Job read_chat(const ServedModel& model, const Setting& body);
 Job read_response(const ServedModel& model, const Setting& body);
 Job read_generate(const ServedModel& model, const Setting& body);
+Job read_anthropic_message(const ServedModel& model, const Setting& body);
+
+// The length of the prompt that read_anthropic_message() would make, even if it passes the context.
+Json count_message_tokens(const ServedModel& model, const Setting& body);
 
 }  // namespace nybble::server

@@ -24,6 +24,12 @@ class ResponseWriter : public ProtocolWriter {
     return std::exchange(events_, {});
   }
 
+  // Codex does not count comments, but it does count this.
+  SharedText keep_alive(const Reply& reply) override {
+    emit("in_progress", {}, {{"response", response(reply, "in_progress")}});
+    return std::exchange(events_, {});
+  }
+
   SharedText progress(const Reply& reply, const Progress& progress) override {
     const ReplyText& added = progress.text;
     unplaced_.insert(unplaced_.end(), progress.scores.begin(), progress.scores.end());
