@@ -69,6 +69,8 @@ void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& servin
       ->capture_default_str();
   app.add_option("--max-request-memory", serving.max_request_memory,
                  "For bodies, queued prompts and unsent replies, such as 2G; default: a quarter of memory");
+  app.add_option("--response-store-size", serving.response_store_bytes,
+                 "Memory for the latest responses, which previous_response_id names; 0 keeps none; default: 64M");
   const auto add_timeout = [&](const char* name, double& value, double least, const char* description) {
     app.add_option(name, value, description)->check(seconds(least))->capture_default_str();
   };
@@ -131,7 +133,8 @@ struct DeclaredFlags {
 
 std::string plain_size(const std::string& name, const std::string& text) {
   const std::optional<uint64_t> size = parse_size(text);
-  if (size.value_or(0) == 0) fail_usage("{} takes a size such as 4096, 32K or 25.6k, not {}", name, text);
+  if (!size || (*size == 0 && name != "--response-store-size"))
+    fail_usage("{} takes a size such as 4096, 32K or 25.6k, not {}", name, text);
   return std::to_string(*size);
 }
 
@@ -151,8 +154,8 @@ std::vector<std::string> plain_values(const GivenFlag& given, std::vector<std::s
   const std::string& value = given.values.front();
   if (flag.arity == Arity::kJsonObject || flag.arity == Arity::kJsonList) return {print_json(parse_json_flag(given))};
   if (flag.name == "--load-format") return {supported_load_format(value, notices)};
-  for (const char* name :
-       {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes", "--max-request-memory"}) {
+  for (const char* name : {"--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes",
+                           "--max-request-memory", "--response-store-size"}) {
     if (flag.name == name) return {plain_size(flag.name, value)};
   }
   return given.values;

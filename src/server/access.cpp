@@ -86,7 +86,7 @@ Headers cors_headers(const HttpRequest& request, const Options& options) {
   const bool allows_all = is_listed(options.allowed_origins, "*");
   Headers headers = {{"Access-Control-Allow-Origin", allows_all ? "*" : origin}, {"Vary", "Origin"}};
   if (request.method != "OPTIONS") return headers;
-  headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
+  headers.emplace_back("Access-Control-Allow-Methods", "GET, POST, DELETE");
   headers.emplace_back("Access-Control-Allow-Headers", request.header("access-control-request-headers"));
   headers.emplace_back("Access-Control-Max-Age", "600");
   return headers;

@@ -7,7 +7,9 @@ namespace nybble::server {
 HttpResponse json_response(const Json& value) { return {200, "application/json", to_text(value)}; }
 
 HttpResponse error_response(const HttpRequest& request, const ApiError& error) {
-  const ErrorShape shape = request.path.starts_with("/v1/messages") ? ErrorShape::kMessages : ErrorShape::kCompletions;
+  ErrorShape shape = ErrorShape::kCompletions;
+  if (request.path.starts_with("/v1/responses")) shape = ErrorShape::kResponses;
+  if (request.path.starts_with("/v1/messages")) shape = ErrorShape::kMessages;
   HttpResponse response = json_response(error.json(shape));
   response.status = error.status();
   if (error.status() == 429 || error.status() == 503) response.headers.emplace_back("Retry-After", "1");

@@ -31,8 +31,8 @@ HttpResponse page() {
             "data:; frame-ancestors 'none'"}}};
 }
 
-// The most that a body's JSON values and the prompt made from them take, for each of its bytes.
-constexpr uint64_t kMemoryPerBodyByte = 64;
+// With a response's id after it.
+constexpr std::string_view kStoredResponses = "/v1/responses/";
 
 // A body on its way to a worker.
 struct Upload {
@@ -89,7 +89,9 @@ class Server : public HttpHandler {
     compute("/detokenize", detokenize);
     generate("/v1/completions", read_completion);
     generate("/v1/chat/completions", read_chat);
-    generate("/v1/responses", read_response);
+    generate("/v1/responses", [this](const ServedModel& served, const Setting& body) {
+      return read_response(served, body, responses_);
+    });
     generate("/v1/messages", read_anthropic_message);
     compute("/v1/messages/count_tokens", count_message_tokens);
     generate("/generate", read_generate);
@@ -107,14 +109,12 @@ class Server : public HttpHandler {
       asking.status = refusal.status;
       return asking;
     }
+    if (request.path.starts_with(kStoredResponses)) return stored_response(request);
     const auto route = routes_.find(request.path);
     if (route == routes_.end())
       return error_response(request, ApiError(404, fmt::format("there is no route {:.200}", request.path)));
     if (route->second.method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
-    HttpResponse refusal =
-        error_response(request, ApiError(405, fmt::format("{} takes {}", request.path, route->second.method)));
-    refusal.headers.emplace_back("Allow", route->second.method);
-    return refusal;
+    return wrong_method(request, route->second.method);
   }
 
   void handle(std::shared_ptr<Exchange> exchange) override {
@@ -174,6 +174,26 @@ class Server : public HttpHandler {
     }
   }
 
+  static HttpResponse wrong_method(const HttpRequest& request, const std::string& allowed) {
+    HttpResponse refusal =
+        error_response(request, ApiError(405, fmt::format("{:.200} takes {}", request.path, allowed)));
+    refusal.headers.emplace_back("Allow", allowed);
+    return refusal;
+  }
+
+  HttpResponse stored_response(const HttpRequest& request) {
+    const std::string id = request.path.substr(kStoredResponses.size());
+    try {
+      if (request.method == "GET" || request.method == "HEAD")
+        return {200, "application/json", responses_->find(id).json};
+      if (request.method != "DELETE") return wrong_method(request, "GET, DELETE");
+      responses_->erase(id);
+      return json_response({{"id", id}, {"object", "response"}, {"deleted", true}});
+    } catch (const RequestError& error) {
+      return error_response(request, ApiError(error));
+    }
+  }
+
   void require_health() {
     if (const std::optional<std::string> trouble = dispatcher_.trouble())
       throw RequestError(RequestError::Kind::kUnavailable, *trouble);
@@ -226,7 +246,7 @@ class Server : public HttpHandler {
                      }};
   }
 
-  void generate(const char* path, Job (*read)(const ServedModel&, const Setting&)) {
+  void generate(const char* path, const std::function<Job(const ServedModel&, const Setting&)>& read) {
     routes_[path] = {"POST", [=, this](const std::shared_ptr<Exchange>& exchange) {
                        require_health();
                        dispatcher_.require_room(1);
@@ -245,6 +265,7 @@ class Server : public HttpHandler {
   const ServingOptions& serving_;
   const Options& options_;
   const SiteFilter sites_{options_, http_.url()};
+  const std::shared_ptr<ResponseStore> responses_ = std::make_shared<ResponseStore>(serving_.response_store_bytes);
   Dispatcher dispatcher_;
   std::map<std::string, Route> routes_;
   std::optional<Stopwatch> draining_;

@@ -28,6 +28,7 @@ struct ServingOptions {
 
   int max_queued = 4096;                       // sequences that may wait beyond those that run
   std::optional<uint64_t> max_request_memory;  // a quarter of the machine's if absent
+  uint64_t response_store_bytes = 64 << 20;    // for previous_response_id
   double stall_seconds = 120;                  // that one step may take
   double keep_alive_seconds = 10;              // that a stream may be silent, where its protocol has a sign of life
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "serving/request_error.h"
 
 namespace nybble {
 namespace {
@@ -50,8 +50,10 @@ void fit_prompt(const ServedModel& model, const Truncation& truncation, int repl
   truncate(model, truncation, reply_tokens, prompt);
   if (std::ssize(prompt.tokens) + reply_tokens <= model.limits.context) return;
   // Clients know this error by its first words.
-  fail("This model's maximum context length is {} tokens, but the prompt has {} and the reply needs {}.",
-       model.limits.context, prompt.tokens.size(), reply_tokens);
+  throw RequestError(
+      RequestError::Kind::kContextFull,
+      fmt::format("This model's maximum context length is {} tokens, but the prompt has {} and the reply needs {}.",
+                  model.limits.context, prompt.tokens.size(), reply_tokens));
 }
 
 }  // namespace nybble

@@ -12,11 +12,13 @@ namespace nybble {
 class RequestError : public Error {
  public:
   enum class Kind {
-    kInvalid,       // it would fail again
-    kUnknownModel,  // likewise
-    kBusy,          // it may fit later
-    kUnavailable,   // the engine is shutting down, has stopped, or is out of memory
-    kInternal,      // the model's fault, or ours
+    kInvalid,      // it would fail again
+    kContextFull,  // likewise, until the client shortens the prompt
+    kUnknownModel,
+    kUnknownResponse,  // it names an earlier response that is not stored
+    kBusy,             // it may fit later
+    kUnavailable,      // the engine is shutting down, has stopped, or is out of memory
+    kInternal,         // the model's fault, or ours
   };
 
   RequestError(Kind kind, const std::string& message) : Error(message), kind_(kind) {}

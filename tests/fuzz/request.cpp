@@ -45,6 +45,11 @@ void answer(Job job, std::minstd_rand random) {
   generation.streams() ? generation.close_stream() : require(Json::accept(generation.whole().str()), "a reply is JSON");
 }
 
+Job read_stored_response(const ServedModel& model, const Setting& body) {
+  static const auto kStore = std::make_shared<ResponseStore>(1 << 16);
+  return read_response(model, body, kStore);
+}
+
 ServedModel model_with(const std::vector<std::string>& special_tokens) {
   const test::ChatModel folder(special_tokens);
   return {"model", folder.path(), folder.path(), {}, {.context = 1024, .vocabulary = test::kChatVocabulary}};
@@ -55,7 +60,7 @@ ServedModel model_with(const std::vector<std::string>& special_tokens) {
 void run(std::string_view input) {
   static const std::array kModels = {model_with({}), model_with({"<|start|>", "<|channel|>", "<|message|>", "<|end|>",
                                                                  "<|constrain|>", "<|call|>", "<|return|>"})};
-  constexpr std::array kReaders = {read_completion, read_chat,           read_response,
+  constexpr std::array kReaders = {read_completion, read_chat,           read_stored_response,
                                    read_generate,   embed::read_offline, read_anthropic_message};
   const Setting body = Setting::parse(input, "the request");
   const auto number = static_cast<unsigned>(body["_route"].value_or(0));

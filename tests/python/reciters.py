@@ -47,13 +47,15 @@ def gpt_oss(folder, template=None, end="<|return|>"):
 
 
 def agent(folder, tool, *arguments):
-    """The arguments of `serve` for a model that thinks, speaks and makes one call. Its template shows everything."""
+    """The arguments of `serve` for a model that thinks, speaks and makes one call, and is done once it has a result."""
     call = ["<tool_call>", f'{{"name": "{tool}", "arguments": ', *arguments[:-1], arguments[-1] + "}", "</tool_call>"]
     script = ["<reply>", "<think>", "Hmm.", "</think>", "Wait.", "More.", *call, "<|im_end|>"]
+    script += ["<again>", "Done.", "<|im_end|>"]
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.role }}{{ m.tool_call_id }}{{ m.reasoning }}"
         "{{ m.tool_calls | default([]) | tojson }}{{ m.content }}{% endfor %}"
-        "<reply>{% if enable_thinking is false %}<think></think>{% endif %}"
+        "{{ '<again>' if 'tool' in messages | map(attribute='role') else '<reply>' }}"
+        "{% if enable_thinking is false %}<think></think>{% endif %}"
     )
     flags = "--served-model-name local --tool-call-parser hermes --reasoning-parser qwen3 --device cpu --threads 1"
-    return [reciter(folder, script, template, ["<reply>", "<|im_middle|>", "<|im_end|>"]), *flags.split()]
+    return [reciter(folder, script, template, ["<reply>", "<again>", "<|im_middle|>", "<|im_end|>"]), *flags.split()]

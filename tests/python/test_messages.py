@@ -108,7 +108,9 @@ def test_a_turn_with_a_call_has_the_prompt_of_the_same_chat(server, client):
     ]
     functions = [{"name": tool["name"], "description": "At a pier.", "parameters": SCHEMA} for tool in TOOLS]
     tools = [{"type": "function", "function": function} for function in functions]
-    count = server.client.chat.completions.create(model="", messages=chat, tools=tools, max_tokens=1).usage.prompt_tokens
+    count = server.client.chat.completions.create(
+        model="", messages=chat, tools=tools, max_tokens=1
+    ).usage.prompt_tokens
     assert client.messages.count_tokens(model="local", messages=history, **fields).input_tokens == count
     # Only the same tokens find that prompt's pages in the cache.
     with client.messages.stream(**ASK | fields | {"messages": history}) as stream:
@@ -157,9 +159,14 @@ def test_a_full_context_and_an_unknown_model(client):
 
 def test_no_value_is_a_server_error(server):
     values = [None, True, -1, 0.5, "", [], [None], [[]], [{}], ["a", 1], {}, {"type": 1}, {"type": "tool"}]
-    names = "system messages tools tool_choice thinking output_config stop_sequences max_tokens".split()
+    names = ["system", "messages", "tools", "tool_choice", "thinking", "output_config", "stop_sequences", "max_tokens"]
     bodies = [{name: value} for name in names for value in values]
-    for role, kind in [("user", "tool_result"), ("assistant", "tool_use"), ("assistant", "thinking"), ("system", "text")]:
+    for role, kind in [
+        ("user", "tool_result"),
+        ("assistant", "tool_use"),
+        ("assistant", "thinking"),
+        ("system", "text"),
+    ]:
         for value in values:
             block = {"type": kind, "id": "1", "name": "f", "tool_use_id": "1"}
             block |= dict.fromkeys(["content", "input", "thinking", "text"], value)

@@ -130,7 +130,7 @@ def test_truncation_is_that_of_tokenizers(server, model):
 
 def test_a_response_may_be_truncated(server):
     body = BODIES[RESPONSES] | {"input": "a" * 300}
-    assert "maximum context length" in server.error(RESPONSES, body)
+    assert "maximum context length" in server.request(RESPONSES, body).text
     assert server.json(RESPONSES, body | {"truncation": "auto"})["usage"]["input_tokens"] == 256 - 12
 
 

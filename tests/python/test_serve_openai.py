@@ -332,7 +332,7 @@ def test_errors(server, fields, words):
 def test_an_unknown_model_and_a_stored_response(server):
     with pytest.raises(openai.NotFoundError, match="`other` does not exist"):
         server.client.chat.completions.create(model="other", messages=QUESTION)
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+    with pytest.raises(openai.NotFoundError, match="no response 'resp_1' is stored"):
         server.client.responses.create(model=NAME, input="a", previous_response_id="resp_1")
 
 

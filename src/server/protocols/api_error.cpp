@@ -46,8 +46,10 @@ int status_of(RequestError::Kind kind) {
   using enum RequestError::Kind;
   switch (kind) {
     case kInvalid:
+    case kContextFull:
       return 400;
     case kUnknownModel:
+    case kUnknownResponse:
       return 404;
     case kBusy:
       return 429;
@@ -64,20 +66,19 @@ int status_of(RequestError::Kind kind) {
 SharedText event_of(const SharedText& json) { return std::move(SharedText("data: ").join(json).add("\n\n")); }
 
 ApiError::ApiError(const RequestError& error)
-    : status_(status_of(error.kind())),
-      message_(error.what()),
-      param_(error.kind() == RequestError::Kind::kUnknownModel ? "model" : nullptr) {}
+    : status_(status_of(error.kind())), message_(error.what()), kind_(error.kind()) {}
 
 SharedText ApiError::last_events() const { return event_of(to_text(json(ErrorShape::kCompletions))).add(kLastEvent); }
 
 Json ApiError::json(ErrorShape shape) const {
   if (shape == ErrorShape::kMessages)
     return {{"type", "error"}, {"error", {{"type", anthropic_type_of(status_)}, {"message", message_}}}};
+  const bool names_cause = shape == ErrorShape::kResponses && kind_ == RequestError::Kind::kContextFull;
   return {{"error",
            {{"message", message_},
             {"type", type_of(status_)},
-            {"param", param_ == nullptr ? Json() : Json(param_)},
-            {"code", status_}}}};
+            {"param", kind_ == RequestError::Kind::kUnknownModel ? Json("model") : Json()},
+            {"code", names_cause ? Json("context_length_exceeded") : Json(status_)}}}};
 }
 
 }  // namespace nybble::server

@@ -3,6 +3,7 @@
 // Errors in the shape that each protocol's clients expect, and the server-sent events that the protocols' streams are
 // made of.
 
+#include <optional>
 #include <string>
 
 #include "server/protocols/json_text.h"
@@ -16,6 +17,7 @@ inline constexpr const char* kLastEvent = "data: [DONE]\n\n";
 
 enum class ErrorShape {
   kCompletions,  // OpenAI's, with vLLM's types and the status as its code
+  kResponses,    // the same, but a full context has the code that makes Codex compact its history
   kMessages,     // Anthropic's
 };
 
@@ -32,7 +34,7 @@ class ApiError {
  private:
   int status_;
   std::string message_;
-  const char* param_ = nullptr;
+  std::optional<RequestError::Kind> kind_;
 };
 
 }  // namespace nybble::server

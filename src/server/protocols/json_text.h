@@ -22,6 +22,7 @@ Json parse_arguments(const std::string& text);
 class JsonList {
  public:
   bool empty() const { return items_.empty(); }
+  size_t size() const { return items_.size(); }  // in bytes
   void add(std::string_view item) { separate().add(item); }
   void join(const SharedText& item) { separate().join(item); }
   // All items of another.

@@ -4,13 +4,17 @@
 // a ProtocolWriter for its replies. The server calls them on worker threads, and the C library on its caller's. They
 // throw on a bad request.
 
+#include "server/protocols/response_store.h"
 #include "serving/job.h"
 
 namespace nybble::server {
 
+// The most that a body's JSON values and the prompt made from them take, for each of its bytes.
+inline constexpr uint64_t kMemoryPerBodyByte = 64;
+
 Job read_completion(const ServedModel& model, const Setting& body);
 Job read_chat(const ServedModel& model, const Setting& body);
-Job read_response(const ServedModel& model, const Setting& body);
+Job read_response(const ServedModel& model, const Setting& body, const std::shared_ptr<ResponseStore>& store);
 Job read_generate(const ServedModel& model, const Setting& body);
 Job read_anthropic_message(const ServedModel& model, const Setting& body);
 

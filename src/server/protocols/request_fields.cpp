@@ -51,7 +51,7 @@ void refuse_unsupported(const Setting& body) {
   refuse_fields(body["structured_outputs"],
                 {"regex", "grammar", "structural_tag", "whitespace_pattern", "disable_any_whitespace"});
   if (body["best_of"].value_or(1) > body["n"].value_or(1)) body["best_of"].reject("is not supported");
-  refuse_verbosity(body["verbosity"]);
+  if (body["verbosity"].keyword("medium") != "medium") body["verbosity"].reject("is not supported");
 }
 
 RepetitionRule read_repetition_rule(const Setting& rule) {
@@ -146,10 +146,6 @@ void refuse_fields(const Setting& object, std::initializer_list<const char*> nam
     const bool empty = value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
     if (!empty && value != false && value != 0) object[name].reject("is not supported");
   }
-}
-
-void refuse_verbosity(const Setting& level) {
-  if (level.keyword("medium") != "medium") level.reject("is not supported");
 }
 
 GenerationRequest read_shared_fields(const ServedModel& model, const Setting& body, const FormatFields& format) {

@@ -38,6 +38,5 @@ std::string read_request_id(const Setting& id);
 
 // Fails on any of these fields that holds something other than null, false, zero or emptiness.
 void refuse_fields(const Setting& object, std::initializer_list<const char*> names);
-void refuse_verbosity(const Setting& level);
 
 }  // namespace nybble::server

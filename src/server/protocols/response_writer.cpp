@@ -10,14 +10,13 @@ namespace {
 // One item is open at a time. Streamed or not, the items are built by the same steps.
 class ResponseWriter : public ProtocolWriter {
  public:
-  ResponseWriter(const ServedModel& model, const Setting& body, JsonMembers echo, bool has_logprobs)
+  ResponseWriter(const ServedModel& model, const Setting& body, ResponseContext context)
       : tokenizer_(model.require_tokenizer()),
         texts_(model, {}),
-        echo_(std::move(echo)),
+        context_(std::move(context)),
         id_prefix_(body["request_id"].value_or<std::string>("").empty() ? "resp_" : ""),
         streams_(body["stream"].value_or(false)),
-        shows_reasoning_(body["include_reasoning"].value_or(true)),
-        has_logprobs_(has_logprobs) {}
+        shows_reasoning_(body["include_reasoning"].value_or(true)) {}
 
   SharedText opening(const Reply& reply) override {
     for (const char* type : {"created", "in_progress"}) emit(type, {}, {{"response", response(reply, "in_progress")}});
@@ -42,9 +41,8 @@ class ResponseWriter : public ProtocolWriter {
     return std::exchange(events_, {});
   }
 
-  // The SDK's stream waits for this event, however the response ended.
   SharedText closing(const Reply& reply) override {
-    emit("completed", {}, {{"response", whole(reply)}});
+    emit(status_of(reply), {}, {{"response", whole(reply)}});
     return std::exchange(events_, {});
   }
 
@@ -61,10 +59,15 @@ class ResponseWriter : public ProtocolWriter {
     fields["usage"] = {{"input_tokens", usage.prompt},
                        {"output_tokens", usage.completion},
                        {"total_tokens", usage.prompt + usage.completion},
-                       {"input_tokens_details", {{"cached_tokens", usage.cached}}},
+                       {"input_tokens_details", {{"cached_tokens", usage.cached}, {"cache_write_tokens", 0}}},
                        {"output_tokens_details", {{"reasoning_tokens", usage.reasoning}}}};
     if (reply.choices.front().finish == Finish::kLength) fields["incomplete_details"]["reason"] = "max_output_tokens";
-    return response(reply, status_of(reply), fields);
+    SharedText json = response(reply, status_of(reply), fields);
+    if (context_.store) {
+      context_.history.extend(closed_items_);
+      context_.store->add(id_prefix_ + reply.id, {json, std::move(context_.history)});
+    }
+    return json;
   }
 
  private:
@@ -79,7 +82,7 @@ class ResponseWriter : public ProtocolWriter {
                    {"model", reply.model},          {"status", status},     {"error", nullptr},
                    {"incomplete_details", nullptr}, {"usage", nullptr}};
     object.update(changes);
-    JsonMembers members = echo_;
+    JsonMembers members = context_.echo;
     members.emplace(members.begin(), "output", closed_items_.text());
     return object_text(object, members);
   }
@@ -107,7 +110,7 @@ class ResponseWriter : public ProtocolWriter {
   SharedText part() const {
     Json object = {{"type", part_type()}, {"text", text_}};
     if (open_ == Kind::kMessage) object["annotations"] = Json::array();
-    return object_text(object, has_logprobs_ ? logprobs_member(logprobs_) : JsonMembers{});
+    return object_text(object, context_.has_logprobs ? logprobs_member(logprobs_) : JsonMembers{});
   }
 
   void open(Kind kind, Json item) {
@@ -144,25 +147,50 @@ class ResponseWriter : public ProtocolWriter {
     emit_of_item(fmt::format("{}.delta", part_type()), {{"delta", text}}, logprobs_member(logprobs));
   }
 
+  void open_call(const ToolCallDelta& call) {
+    using enum ToolOrigin::Kind;
+    const ToolOrigin tool = context_.tools.origin_of(call.name);
+    Json item = {{"id", "fc_" + random_id()}, {"call_id", call.id}};
+    if (tool.kind == kFunction) item.update({{"type", "function_call"}, {"name", tool.name}, {"arguments", ""}});
+    if (tool.kind == kCustom) item.update({{"type", "custom_tool_call"}, {"name", tool.name}, {"input", ""}});
+    if (tool.kind == kSearch)
+      item.update({{"type", "tool_search_call"}, {"execution", "client"}, {"arguments", Json::object()}});
+    if (!tool.space.empty()) item["namespace"] = tool.space;
+    open(Kind::kCall, std::move(item));
+    tool_kind_ = tool.kind;
+  }
+
+  // Only a function's arguments are the text that the model writes. The others are known once that has been parsed.
   void add_to_call(const ToolCallDelta& call) {
-    if (!call.id.empty()) {
-      open(Kind::kCall, {{"id", "fc_" + random_id()},
-                         {"type", "function_call"},
-                         {"call_id", call.id},
-                         {"name", call.name},
-                         {"arguments", ""}});
-    }
+    if (!call.id.empty()) open_call(call);
     if (open_ != Kind::kCall || call.arguments.empty()) return;
     text_ += call.arguments;
-    emit_of_item("function_call_arguments.delta", {{"delta", call.arguments}});
+    if (tool_kind_ == ToolOrigin::Kind::kFunction)
+      emit_of_item("function_call_arguments.delta", {{"delta", call.arguments}});
+  }
+
+  void finish_call() {
+    if (tool_kind_ == ToolOrigin::Kind::kFunction) {
+      item_["arguments"] = text_;
+      return emit_of_item("function_call_arguments.done", {{"name", item_["name"]}, {"arguments", text_}});
+    }
+    const Json arguments = parse_arguments(text_);
+    if (tool_kind_ == ToolOrigin::Kind::kSearch) {
+      if (arguments.is_object()) item_["arguments"] = arguments;
+      return;
+    }
+    // A model that knows the tool may write its input bare.
+    const bool is_wrapped = arguments.is_object() && arguments.contains("input") && arguments["input"].is_string();
+    item_["input"] = is_wrapped ? arguments["input"] : Json(text_);
+    emit_of_item("custom_tool_call_input.delta", {{"delta", item_["input"]}});
+    emit_of_item("custom_tool_call_input.done", {{"input", item_["input"]}});
   }
 
   void close(const char* status) {
     if (open_ == Kind::kNone) return;
     JsonMembers members;
     if (open_ == Kind::kCall) {
-      item_["arguments"] = text_;
-      emit_of_item("function_call_arguments.done", {{"name", item_["name"]}, {"arguments", text_}});
+      finish_call();
     } else {
       const SharedText whole_part = part();
       members.emplace_back("content", SharedText("[").join(whole_part).add("]"));
@@ -180,11 +208,10 @@ class ResponseWriter : public ProtocolWriter {
 
   const Tokenizer& tokenizer_;
   TokenTexts texts_;
-  JsonMembers echo_;
+  ResponseContext context_;
   const char* id_prefix_;
   bool streams_;
   bool shows_reasoning_;
-  bool has_logprobs_;
   JsonList closed_items_;
   int item_count_ = 0;
   SharedText events_;
@@ -193,6 +220,7 @@ class ResponseWriter : public ProtocolWriter {
 
   // The open item, without its content.
   Kind open_ = Kind::kNone;
+  ToolOrigin::Kind tool_kind_ = ToolOrigin::Kind::kFunction;  // if it is a call
   Json item_;
   std::string text_;
   JsonList logprobs_;
@@ -200,8 +228,8 @@ class ResponseWriter : public ProtocolWriter {
 
 }  // namespace
 
-JsonMembers echo_of_request(const ServedModel& model, const Setting& body) {
-  JsonMembers echo = {{"store", "false"}};
+JsonMembers echo_of_request(const ServedModel& model, const Setting& body, bool is_stored) {
+  JsonMembers echo = {{"store", is_stored ? "true" : "false"}};
   const auto add = [&](const char* name, const Json& fallback) {
     echo.emplace_back(name, to_text(body[name] ? body[name].json() : fallback));
   };
@@ -211,14 +239,15 @@ JsonMembers echo_of_request(const ServedModel& model, const Setting& body) {
   add("tool_choice", "auto");
   add("tools", Json::array());
   add("truncation", "disabled");
-  for (const char* name : {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "top_logprobs"})
+  for (const char* name :
+       {"instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning", "text", "top_logprobs"})
     add(name, nullptr);
   return echo;
 }
 
-std::unique_ptr<ProtocolWriter> response_writer(const ServedModel& model, const Setting& body, JsonMembers echo,
-                                                bool has_logprobs) {
-  return std::make_unique<ResponseWriter>(model, body, std::move(echo), has_logprobs);
+std::unique_ptr<ProtocolWriter> response_writer(const ServedModel& model, const Setting& body,
+                                                ResponseContext context) {
+  return std::make_unique<ResponseWriter>(model, body, std::move(context));
 }
 
 }  // namespace nybble::server

@@ -2,15 +2,23 @@
 
 // The items and events of OpenAI's Responses API, for read_response().
 
-#include "server/protocols/json_text.h"
+#include "server/protocols/response_store.h"
+#include "server/protocols/response_tools.h"
 #include "serving/reply.h"
 
 namespace nybble::server {
 
-// The fields of a request that its response repeats.
-JsonMembers echo_of_request(const ServedModel& model, const Setting& body);
+// What the writer keeps of a request.
+struct ResponseContext {
+  JsonMembers echo;  // the fields that the response repeats
+  ResponseTools tools;
+  std::shared_ptr<ResponseStore> store;  // null if the response is not to be stored
+  JsonList history;                      // the items before its output, if it is
+  bool has_logprobs = false;
+};
 
-std::unique_ptr<ProtocolWriter> response_writer(const ServedModel& model, const Setting& body, JsonMembers echo,
-                                                bool has_logprobs);
+JsonMembers echo_of_request(const ServedModel& model, const Setting& body, bool is_stored);
+
+std::unique_ptr<ProtocolWriter> response_writer(const ServedModel& model, const Setting& body, ResponseContext context);
 
 }  // namespace nybble::server
