@@ -62,6 +62,10 @@ std::vector<std::string> keys_for(const std::string& module) {
   std::string fused = own;
   if (own == ".q_proj" || own == ".k_proj" || own == ".v_proj") fused = ".qkv_proj";
   if (own == ".gate_proj" || own == ".up_proj") fused = ".gate_up_proj";
+  // With dummy weights nothing shows that a checkpoint numbers its experts' layers, as MiniMax's do.
+  if (own == ".gate_proj") keys.push_back(parent + ".w1");
+  if (own == ".up_proj") keys.push_back(parent + ".w3");
+  if (own == ".down_proj") keys.push_back(parent + ".w2");
   keys.insert(keys.end(), {parent + fused, parent});
   if (const std::string all = parent.substr(0, parent.rfind('.')); all.ends_with(".experts"))
     keys.insert(keys.end(), {all + own, all + fused});
