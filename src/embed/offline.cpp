@@ -61,10 +61,9 @@ class OfflineWriter : public ProtocolWriter {
 
 std::vector<PromptInput> read_prompt(const ServedModel& model, const Setting& body) {
   if (!body["messages"]) return read_prompts(model, body["prompt"], true);
-  model.require_tokenizer();
+  Conversation conversation = read_conversation(model, body);
   std::optional<ChatTemplate> own;
   if (body["template"]) own = ChatTemplate::load(model.tokenizer_folder, body["template"].as<std::string>());
-  Conversation conversation = read_conversation(model, body);
   if (own) conversation.chat_template = &*own;
   return {render_conversation(model, std::move(conversation))};
 }

@@ -87,6 +87,7 @@ std::vector<Message> read_messages(const Setting& list) {
 }  // namespace
 
 Conversation read_conversation(const ServedModel& model, const Setting& body) {
+  model.require_tokenizer();  // first, since no change to the request would help
   Conversation conversation{.messages = read_messages(body["messages"]),
                             .effort = read_reasoning_effort(body["reasoning_effort"])};
   read_template_fields(model, body, conversation);
