@@ -93,7 +93,7 @@ std::vector<LayerGroup> op_groups(const Plan& plan) {
       for (const OpProblem& link : chain->links()) fused.emplace_back(link.op->name());
     }
     add_layer(groups, slot.module, fmt::format("{}{}{}", op.name(), details.empty() ? "" : ", ", details),
-              slot.selection, slot.selection.bytes * plan.memory.state_slots, 1, fused);
+              slot.selection, slot.selection.bytes * plan.memory.units_of(slot), 1, fused);
   }
   return groups;
 }

@@ -15,7 +15,7 @@ int count_state_slots(const Model& model, const StepLimits& limits, const Memory
   uint64_t slots = uint64_t{1} * limits.sequences * (1 + limits.drafts) + snapshots;
   if (room && slot_bytes > 0) slots = std::min(slots, *room / slot_bytes);
   for (const OpSlot& slot : model.ops) {
-    if (budget.largest_buffer > 0 && slot.selection.bytes > 0)
+    if (budget.largest_buffer > 0 && slot.problem.op->state_floats() > 0)
       slots = std::min(slots, budget.largest_buffer / slot.selection.bytes);
   }
   return static_cast<int>(std::clamp<uint64_t>(slots, kMinStateSlots, 1 << 24));
@@ -38,10 +38,15 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
       plan.kv_kinds.push_back({window, window == 0 ? pages : static_cast<int>(std::min<int64_t>(pages, sliding))});
     }
     plan.kv = 0;
-    for (const AttentionSlot& slot : model.attentions) {
-      const uint64_t bytes = slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages;
-      if (budget.largest_buffer > 0 && bytes > budget.largest_buffer) return false;
+    const auto add_cache = [&](uint64_t bytes) {
       plan.kv += bytes;
+      return budget.largest_buffer == 0 || bytes <= budget.largest_buffer;
+    };
+    for (const AttentionSlot& slot : model.attentions) {
+      if (!add_cache(slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages)) return false;
+    }
+    for (const OpSlot& slot : model.ops) {
+      if (slot.problem.op->cached_columns() > 0 && !add_cache(slot.selection.bytes * plan.units_of(slot))) return false;
     }
     const uint64_t spared = sparing && pages > ceil_div(limits.context, kPageTokens) ? plan.kv : 0;
     return (available == 0 || plan.total() + spared <= available) && plan.kv <= budget.kv_bytes.value_or(plan.kv) &&
@@ -49,7 +54,7 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
   };
   if (model.has_state) {
     uint64_t slot_bytes = 0;
-    for (const OpSlot& slot : model.ops) slot_bytes += slot.selection.bytes;
+    for (const OpSlot& slot : model.ops) slot_bytes += slot.problem.op->state_floats() > 0 ? slot.selection.bytes : 0;
     size_pools(ceil_div(limits.context, kPageTokens));
     const uint64_t left = available - std::min(available, plan.total());
     const auto room = available == 0 ? std::nullopt : std::optional(left / (budget.is_shared ? 4 : 2));

@@ -23,6 +23,11 @@ struct MemoryPlan {
   int longest_context = 0;  // that the pages hold: the limit asked for, or less where memory is short
 
   uint64_t total() const { return weights + activations + kv + state; }
+  // The pages of an op with a cache, or else the slots.
+  int units_of(const OpSlot& slot) const {
+    const PortableOp& op = *slot.problem.op;
+    return op.cached_columns() > 0 ? kv_kinds[op.kv_kind()].pages : state_slots;
+  }
 };
 
 struct MemoryBudget {

@@ -61,7 +61,7 @@ void Runner::load(Plan& plan, const KernelLoader& loader) {
   for (const AttentionSlot& slot : model_->attentions)
     slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
   for (const OpSlot& slot : model_->ops) {
-    if (slot.selection.bytes > 0) slot.kernel->allocate_state(plan.memory.state_slots);
+    if (slot.selection.bytes > 0) slot.kernel->allocate_state(plan.memory.units_of(slot));
   }
   model_->allocate_activations(*backend_, host_backend_.get(), options.limits);
   if (ranks_ != nullptr) ranks_->meet();

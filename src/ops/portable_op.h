@@ -4,6 +4,7 @@
 // under ops/ has NAME.h with its parameters, NAME.cpp with its reference and its examples, and NAME.cl with one kernel
 // that both CUDA and OpenCL compile. The build finds the folder by that kernel. docs/extending.md walks through one.
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <span>
@@ -29,7 +30,7 @@ struct OpCall {
 struct OpHost {
   ThreadPool& pool;
   const Step* step = nullptr;  // null outside a step
-  float* state = nullptr;      // state_floats() for each slot
+  float* state = nullptr;      // state_floats() for each slot, or the rows of a cache
 };
 
 // Blocks of threads, and the scalars that the kernel reads as args.ints and args.floats.
@@ -45,7 +46,19 @@ class PortableOp : public Op {
   virtual std::string describe() const { return ""; }
   // Of recurrent state, for each slot that Step::loaded_slots and Step::stored_slots name.
   virtual int64_t state_floats() const { return 0; }
-  bool mixes_rows() const override { return state_floats() > 0; }
+  // In place of that, an op may cache its last input for each token, in the activation type and in pages of this kind
+  // of KV. All rows of a step are cached before any is read, so its kernel is launched twice.
+  virtual int cached_columns() const { return 0; }
+  virtual int kv_kind() const { return 0; }
+  // Only the last of each so many tokens is cached. It divides a page, or is a multiple of one.
+  virtual int entry_tokens() const { return 1; }
+  int page_entries() const { return std::max(1, kPageTokens / entry_tokens()); }
+  bool mixes_rows() const override { return state_floats() > 0 || cached_columns() > 0; }
+  // Of a slot, or of a page.
+  size_t state_bytes(Element activation_type) const {
+    return sizeof(float) * state_floats() +
+           size_t{1} * page_entries() * cached_columns() * bit_width(activation_type) / 8;
+  }
 
   // The definition of the op: plain, and summed in fp64.
   virtual void reference(const OpCall& call, const OpHost& host) const = 0;
@@ -62,11 +75,26 @@ class PortableOp : public Op {
   std::array<int, 3> block_for_each_run(const OpCall& call) const {
     return {call.rows, ceil_div(call.output.columns, threads()), 1};
   }
+  // For the reference of an op with a cache.
+  float* cached(const OpHost& host, const SequenceSpan& span, int position) const {
+    const size_t page = host.step->pages[span.page_table(kv_kind()) + position / kPageTokens];
+    return host.state + (page * page_entries() + position % kPageTokens / entry_tokens()) * cached_columns();
+  }
+  void fill_cache(const OpCall& call, const OpHost& host) const {
+    for (const SequenceSpan& span : host.step->sequences) {
+      for (int i = 0; i < span.rows; ++i) {
+        if ((span.first_position + i + 1) % entry_tokens() != 0) continue;
+        std::copy_n(call.inputs.back().row<float>(span.first_row + i), cached_columns(),
+                    cached(host, span, span.first_position + i));
+      }
+    }
+  }
 };
 
 struct OperandShape {
   int columns = 0;
   bool is_fp32 = false;  // or else of the activation type
+  float spread = 2;      // of the random values that tests and `verify` give it, on each side of 0
 
   bool operator==(const OperandShape&) const = default;
 };
@@ -83,6 +111,7 @@ class OpKernel {
  public:
   virtual ~OpKernel() = default;
 
+  // Or pages, if it has a cache.
   virtual void allocate_state(int slots) = 0;
   virtual void apply(const OpCall& call) = 0;
 };

@@ -4,20 +4,22 @@
 
 namespace nybble::gpu {
 
-static_assert(kOutputOperand == kMaxOpInputs);
+static_assert(kOutputOperand == kMaxOpInputs && kTokensOfPage == kPageTokens);
 
 void PortableStep::fill(const Step& step) {
   outputs_ = step.outputs();
   sequences_ = static_cast<int>(step.sequences.size());
   words_.assign(step.output_rows.begin(), step.output_rows.end());
-  if (step.loaded_slots.empty()) return;
-  for (int index = 0; index < sequences_; ++index)
-    words_.insert(words_.end(),
-                  {step.sequences[index].first_row, step.sequences[index].rows, step.loaded_slots[index]});
+  const bool has_state = !step.loaded_slots.empty();
+  for (int index = 0; index < sequences_; ++index) {
+    const SequenceSpan& span = step.sequences[index];
+    words_.insert(words_.end(), {span.first_row, span.rows, span.first_position, span.first_page,
+                                 span.page_table(1) - span.first_page, has_state ? step.loaded_slots[index] : -1});
+  }
   for (int index = 0; index < sequences_; ++index) {
     const SequenceSpan& span = step.sequences[index];
     for (int row = span.first_row; row < span.first_row + span.rows; ++row)
-      words_.insert(words_.end(), {index, step.stored_slots[row]});
+      words_.insert(words_.end(), {index, has_state ? step.stored_slots[row] : -1});
   }
 }
 
@@ -30,12 +32,22 @@ void PortableKernel::apply(const OpCall& call) {
   PortableArgs args{.inputs = static_cast<int>(call.inputs.size()),
                     .rows = call.rows,
                     .state_floats = static_cast<unsigned>(op_->state_floats()),
+                    .cached_columns = op_->cached_columns(),
+                    .kv_kind = op_->kv_kind(),
+                    .entry_tokens = op_->entry_tokens(),
+                    .page_entries = op_->page_entries(),
                     .sequences_at = step_.outputs(),
-                    .rows_at = step_.outputs() + 3 * step_.sequences()};
+                    .rows_at = step_.outputs() + kSequenceWords * step_.sequences()};
   for (size_t i = 0; i < operands.size(); ++i)
     args.operands[i] = {0, operands[i].stride, operands[i].columns, operands[i].type == Element::kBF16 ? 1 : 0};
   std::ranges::copy(shape.ints, args.ints);
   std::ranges::copy(shape.floats, args.floats);
+  // Sequences of one step may share pages that one of them writes.
+  if (args.cached_columns > 0) {
+    PortableArgs first = args;
+    first.fills_cache = 1;
+    launch({call.rows, 1, 1}, operands, first);
+  }
   launch(shape.blocks, operands, args);
 }
 

@@ -14,7 +14,7 @@ namespace nybble::gpu {
 class PortableStep {
  public:
   static size_t max_words(const StepLimits& limits) {
-    return size_t{1} * limits.outputs + size_t{3} * limits.sequences + size_t{2} * limits.rows;
+    return size_t{1} * limits.outputs + size_t{kSequenceWords} * limits.sequences + size_t{2} * limits.rows;
   }
   explicit PortableStep(const StepLimits& limits) { words_.reserve(max_words(limits)); }
 
@@ -40,7 +40,7 @@ class PortableKernel : public OpKernel {
   PortableKernel(std::shared_ptr<const PortableOp> op, const PortableStep& step) : op_(std::move(op)), step_(step) {}
 
   const PortableOp& op() const { return *op_; }
-  // The offsets in `args` are zero, as for operands that a kernel gets by their address.
+  // The offsets in `args` are zero, as for operands that a kernel gets by their address, and so is `pages_at`.
   virtual void launch(const std::array<int, 3>& blocks, const Operands& operands, PortableArgs args) = 0;
 
  private:

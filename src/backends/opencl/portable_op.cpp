@@ -12,9 +12,7 @@ class OpenClPortableKernel : public gpu::PortableKernel {
         launcher_(context.queue, name_, op().threads()),
         constants_(context.queue.constants(op().constants())) {}
 
-  void allocate_state(int slots) override {
-    state_ = context_.queue.allocate(sizeof(float) * slots * op().state_floats());
-  }
+  void allocate_state(int slots) override { state_ = context_.queue.allocate(slots * op().state_bytes(Element::kF32)); }
 
  private:
   void launch(const std::array<int, 3>& blocks, const Operands& operands, gpu::PortableArgs args) override {
@@ -25,6 +23,7 @@ class OpenClPortableKernel : public gpu::PortableKernel {
       buffers[i] = rows.memory;
       args.operands[i].offset = rows.view.offset;
     }
+    args.pages_at = context_.step.places.pages;
     launcher_({blocks[0], blocks[1], blocks[2]}, buffers[0], buffers[1], buffers[2], buffers[3], buffers[4], constants_,
               state_, context_.step.words, args);
   }

@@ -19,7 +19,7 @@ class ReferenceOp : public OpKernel {
  public:
   ReferenceOp(HostBackend& backend, std::shared_ptr<const PortableOp> op) : backend_(backend), op_(std::move(op)) {}
 
-  void allocate_state(int slots) override { state_ = HostBuffer(sizeof(float) * slots * op_->state_floats()); }
+  void allocate_state(int slots) override { state_ = HostBuffer(slots * op_->state_bytes(Element::kF32)); }
   void apply(const OpCall& call) override { op_->reference(call, backend_.op_host(state_.as<float>())); }
 
  private:

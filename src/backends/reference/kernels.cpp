@@ -48,8 +48,8 @@ KernelTable kernels() {
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) {
         return platform.device == Device::kCpu ? 1e-9 : kBf16AttentionTolerance;
       }};
-  const auto state_bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
-    return sizeof(float) * problem.op->state_floats();
+  const auto state_bytes = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> uint64_t {
+    return problem.op->state_bytes(platform.activation_type());
   };
   const OpLoader load_op = [](Backend& backend, const OpProblem& problem) { return backend.load_portable(problem); };
   const Kernel<OpProblem> portable = {

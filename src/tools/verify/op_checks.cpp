@@ -43,11 +43,30 @@ std::vector<Step> steps_to_check() {
       step_of({{64, 1, 5, {{0, 6}}}, {3, 1, 7, {{0, 7}}}, {166, 1, 4, {{0, 4}}}, {144, 1, 0, {{0, 0}}}})};
 }
 
-// From -2 to 2, and exact in bf16.
-std::vector<float> values_to_check(size_t count, uint64_t key) {
+// For an op with a cache: three sequences that grow, on pages that are out of order. The third starts on the first's
+// pages, in the step that fills them.
+std::vector<Step> paged_steps_to_check(int kv_kind) {
+  const std::vector<std::vector<int32_t>> tables = {{6, 2, 7, 0, 4}, {5}, {6, 3, 1}};
+  std::vector<Step> steps = {step_of({{0, 139, -1}, {0, 1, -1}, {32, 2, -1}}),
+                             step_of({{139, 5, -1}, {1, 3, -1}, {34, 40, -1}}),
+                             step_of({{144, 1, -1}, {4, 1, -1}, {74, 1, -1}})};
+  for (Step& step : steps) {
+    for (size_t index = 0; index < tables.size(); ++index) {
+      SequenceSpan& span = step.sequences[index];
+      span.first_page = static_cast<int32_t>(step.pages.size());
+      step.pages.resize(span.page_table(kv_kind), -1);
+      step.pages.insert(step.pages.end(), tables[index].begin(),
+                        tables[index].begin() + ceil_div(span.context(), kPageTokens));
+    }
+  }
+  return steps;
+}
+
+// From -spread to spread, and exact in bf16.
+std::vector<float> values_to_check(size_t count, uint64_t key, float spread = 2) {
   std::vector<float> values(count);
   for (size_t i = 0; i < count; ++i)
-    values[i] = round_to_bf16(static_cast<float>(random_bits(key, i) >> 40) * 0x1p-22F - 2);
+    values[i] = round_to_bf16((static_cast<float>(random_bits(key, i) >> 40) * 0x1p-23F - 1) * spread);
   return values;
 }
 
@@ -62,13 +81,15 @@ std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem
   for (const OperandShape& shape : problem.inputs) inputs.push_back(allocate(shape, 0));
   const Matrix frame = allocate(problem.output, 2 * kMargin);
   const Matrix output = frame.slice({kMargin, frame.columns - kMargin});
-  if (problem.op->state_floats() > 0) kernel.allocate_state(kOpSlots);
+  const bool is_paged = problem.op->cached_columns() > 0;
+  if (is_paged || problem.op->state_floats() > 0) kernel.allocate_state(kOpSlots);
 
   std::vector<float> all;
   uint64_t key = 0;
-  for (const Step& step : steps_to_check()) {
+  for (const Step& step : is_paged ? paged_steps_to_check(problem.op->kv_kind()) : steps_to_check()) {
     const size_t rows = step.rows();
-    for (const Matrix& input : inputs) backend.upload(values_to_check(rows * input.columns, ++key), input);
+    for (size_t i = 0; i < inputs.size(); ++i)
+      backend.upload(values_to_check(rows * inputs[i].columns, ++key, problem.inputs[i].spread), inputs[i]);
     std::vector<float> values(rows * frame.columns, NAN);
     backend.upload(values, frame);
     if (problem.op->accumulates()) backend.upload(values_to_check(rows * output.columns, ++key), output);

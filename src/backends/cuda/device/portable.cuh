@@ -8,6 +8,8 @@
 namespace nybble::cuda::portable {
 
 using gpu::kOutputOperand;
+using gpu::kSequenceWords;
+using gpu::kTokensOfPage;
 
 struct Tensor {
   void* data;
@@ -59,6 +61,7 @@ cudaError_t launch_kernel(const Queue& queue, dim3 blocks, int threads, const Po
 #define TENSOR(name, index)                                                                    \
   (Tensor{pointers.operands[index], args.operands[index].stride, args.operands[index].columns, \
           args.operands[index].is_bf16})
+#define CACHE (Tensor{state, args.cached_columns, args.cached_columns, 1})
 #define DEVICE_FUNCTION NYBBLE_DEVICE
 #define GLOBAL
 #define SHARED __shared__

@@ -23,6 +23,7 @@ INLINE float silu(float x) { return x * sigmoid(x); }
                    global float* output, global const float* constants, global float* state, global const int* step, \
                    struct PortableArgs args)
 #define TENSOR(name, index) tensor_of(name, args.operands[index])
+#define CACHE ((Tensor){state, args.cached_columns, args.cached_columns})
 #define DEVICE_FUNCTION INLINE
 #define GLOBAL global
 #define SHARED local
