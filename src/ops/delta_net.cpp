@@ -26,6 +26,7 @@ DeltaNet::DeltaNet(const OpProblem& problem)
       is_gated(link_of(problem, 2).inputs.size() > 1) {}
 
 std::optional<std::string> DeltaNet::mismatch() const {
+  if (!conv.biases.empty()) return "takes only a convolution without a bias";
   if (is_gated && norm.size() == rule.heads.value_dim) return std::nullopt;
   return "takes only a gated norm of each head";
 }

@@ -26,7 +26,7 @@ PORTABLE_KERNEL(causal_conv) {
 
   const int end = own > 0 ? own + 1 : min(past, rows);
   for (int offset = own; offset < end; ++offset) {
-    float sum = 0;
+    float sum = args.ints[1] ? constants[channels * (past + 1) + channel] : 0;
     for (int tap = 0; tap <= past; ++tap) {
       sum = fma(conv_input(INPUT(0), window, first_row, offset - past + tap, channel),
                 constants[channel * (past + 1) + tap], sum);

@@ -1,7 +1,7 @@
 #pragma once
 
-// A causal depthwise convolution and then SiLU, as before the delta rule: each channel of a token is a weighted sum of
-// that channel in its sequence's last few tokens. It cannot work in place.
+// A causal depthwise convolution and then SiLU, as before the delta rule and the selective scan: each channel of a
+// token is a weighted sum of that channel in its sequence's last few tokens, plus any bias. It cannot work in place.
 //
 // Its state is the window of the last taps - 1 inputs, the oldest first, each a row of all channels.
 
@@ -13,13 +13,15 @@ struct CausalConvOp : PortableOp {
   static constexpr int kMaxTaps = 8;
 
   // With at least two taps.
-  CausalConvOp(std::vector<float> own_weights, int own_taps) : weights(std::move(own_weights)), taps(own_taps) {}
+  CausalConvOp(std::vector<float> own_weights, int own_taps, std::vector<float> own_biases = {})
+      : weights(std::move(own_weights)), taps(own_taps), biases(std::move(own_biases)) {}
 
   std::string_view name() const override { return "causal_conv"; }
   std::string describe() const override;
   std::shared_ptr<const Op> shard(const OpShard& shard) const override;
   int64_t state_floats() const override { return int64_t{taps - 1} * channels(); }
-  std::vector<float> constants() const override { return weights; }
+  // The weights, and then the biases.
+  std::vector<float> constants() const override;
   void reference(const OpCall& call, const OpHost& host) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
@@ -27,6 +29,7 @@ struct CausalConvOp : PortableOp {
 
   std::vector<float> weights;  // [channels, taps]; the last tap is for the token itself
   int taps;
+  std::vector<float> biases;  // may be empty
 };
 
 }  // namespace nybble

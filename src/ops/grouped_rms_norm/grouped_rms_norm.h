@@ -1,7 +1,7 @@
 #pragma once
 
 // RMS norm over groups of columns that span several heads, with a weight for each column. MiniMax-M2 norms all its
-// queries as one group and all its keys as another. It may work in place.
+// queries as one group and all its keys as another, and Mamba-2 the heads that share B and C. It may work in place.
 //
 // Ranks share out heads, so they may cut a group. The shard pass then runs the op in two stages, with an all-reduce of
 // the groups' mean squares between them.
