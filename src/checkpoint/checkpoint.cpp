@@ -51,7 +51,8 @@ std::string Checkpoint::first_stored(const std::vector<std::string>& names) cons
 void Checkpoint::unstack(const StackedExperts& stack) {
   if (!tensors_) return;
   for (const std::string& name : unstack_experts(*tensors_, stack)) {
-    if (!name.ends_with(".experts.gate_up_proj") && !name.ends_with(".experts.down_proj")) unwritable_stack_ = name;
+    const auto is_named = [&](const StackedLayer& layer) { return name.ends_with(".experts." + layer.each.name); };
+    if (std::ranges::none_of(stack.layers, is_named)) unwritable_stack_ = name;
   }
 }
 
@@ -137,11 +138,13 @@ ModuleWeights Checkpoint::with_rotation(const Module& module, ModuleWeights weig
   return weights;
 }
 
-ModuleWeights Checkpoint::floats(const Module& module) {
+ModuleWeights Checkpoint::floats(const Module& module) { return floats_of(module, module.name + ".weight"); }
+
+ModuleWeights Checkpoint::floats_of(const Module& module, const std::string& tensor) {
   asked_for_.push_back(module.name);
   if (!tensors_) return random(module, {{dtype_}});
-  const auto source = std::make_shared<FloatWeights>(
-      tensors_->take(module.name + ".weight", kWideFloats, {module.outputs, module.inputs}));
+  const auto source =
+      std::make_shared<FloatWeights>(tensors_->take(tensor, kWideFloats, {module.outputs, module.inputs}));
   return {{source->format()}, source};
 }
 
@@ -159,6 +162,10 @@ std::vector<float> Checkpoint::array(const std::string& name, const Shape& shape
 std::vector<float> Checkpoint::integers_if_stored(const std::string& name, int size) {
   if (!tensors_ || tensors_->find(name) == nullptr) return {};
   return read_numbers(tensors_->take(name, {"I64", "I32", "U8", "BOOL"}, {size}));
+}
+
+std::vector<float> Checkpoint::integers(const std::string& name, const Shape& shape) {
+  return tensors_ ? read_numbers(tensors_->take(name, {"I64", "I32"}, shape)) : std::vector<float>{};
 }
 
 std::optional<KvScales> Checkpoint::kv_scales(const std::string& attention, bool latent) {

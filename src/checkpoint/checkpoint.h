@@ -50,6 +50,8 @@ class Checkpoint {
   ModuleWeights router(const Module& module);
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);
+  // The same where the tensor's whole name is the module's.
+  ModuleWeights bare_floats(const Module& module) { return floats_of(module, module.name); }
   // A head whose floats are those of another module.
   ModuleWeights tied(const Module& head, const Module& stored);
   // Dummy weights fill it with `neutral`.
@@ -58,6 +60,8 @@ class Checkpoint {
   std::vector<float> array(const std::string& name, const Shape& shape, float neutral);
   // Nothing if it is not stored. Floats hold integers as large as any vocabulary.
   std::vector<float> integers_if_stored(const std::string& name, int size);
+  // The same for a table that must be stored. Nothing for dummy weights.
+  std::vector<float> integers(const std::string& name, const Shape& shape);
   // Those of an attention module, if its cache is to be FP8.
   std::optional<KvScales> kv_scales(const std::string& attention, bool latent);
 
@@ -70,6 +74,7 @@ class Checkpoint {
   std::map<std::string, ModuleWeights> take_quantized();
 
  private:
+  ModuleWeights floats_of(const Module& module, const std::string& tensor);
   ModuleWeights quantized(const Module& module, std::shared_ptr<const WeightSource> floats);
   ModuleWeights with_rotation(const Module& module, ModuleWeights weights);
   ModuleWeights random(const Module& module, const Scheme& scheme);

@@ -13,6 +13,26 @@
 #include "ops/sigmoid_gate/sigmoid_gate.h"
 
 namespace nybble {
+namespace {
+
+// Attention pairs channels that are half a head apart. Scores do not change if q and k are reordered alike.
+Part with_pairs_apart(const Part& part, int head_dim) {
+  std::vector<int> rows(part.outputs());
+  for (int row = 0; row < part.outputs(); ++row) {
+    const int channel = row % head_dim;
+    rows[row] = row - channel + channel % (head_dim / 2) * 2 + channel / (head_dim / 2);
+  }
+  return part.select(rows);
+}
+
+// RoPE changes the length of a head only by its factor, so a weightless norm may stand before it instead.
+void move_norms_before_rope(AttentionLayer& attention) {
+  const float factor = std::exchange(attention.rope.factor, 1.0F);
+  attention.query_norm->epsilon /= factor * factor;
+  attention.key_norm = attention.query_norm;
+}
+
+}  // namespace
 
 // The rows of q, k and v, and then those of the output gate, if there is one.
 std::vector<Part> Decoder::read_qkv(const std::string& name, const AttentionProblem& shape, const AttentionStyle& style,
@@ -25,6 +45,11 @@ std::vector<Part> Decoder::read_qkv(const std::string& name, const AttentionProb
   if (style.fused_qkv) return {read(".qkv_proj", queries + 2 * keys)};
   std::vector<Part> parts = {read(".q_proj", style.gate == OutputGate::kAfterQueries ? 2 * queries : queries),
                              read(".k_proj", keys)};
+  if (style.interleaved_rope) {
+    if (2 * std::ssize(rope_.rope.frequencies) != shape.head_dim)
+      fail("{}: all channels of a head rotate in this family, so partial_rotary_factor must be 1", name);
+    for (Part& part : parts) part = with_pairs_apart(part, shape.head_dim);
+  }
   if (!style.values_of_keys) parts.push_back(read(".v_proj", keys));
   if (style.gate == OutputGate::kAfterQueries) {
     const std::vector<Part> halves = parts.front().deinterleave({shape.head_dim, shape.head_dim});
@@ -34,6 +59,10 @@ std::vector<Part> Decoder::read_qkv(const std::string& name, const AttentionProb
     parts.push_back(read_part({name + ".gate_proj", queries, inputs}, false));
   }
   return parts;
+}
+
+void Decoder::scale_queries(const QueryScale& scale, const View& queries, const std::string& name) {
+  if (scale.beta != 0) program_.add(QueryScaleOp(scale), {queries}, queries, name);
 }
 
 void Decoder::add_joint_norms(const std::string& name, const AttentionProblem& shape, const View& queries_and_keys) {
@@ -48,7 +77,7 @@ void Decoder::add_joint_norms(const std::string& name, const AttentionProblem& s
 
 View Decoder::attention(int layer, const AttentionStyle& style, const View& input) {
   using enum Run::Per;
-  const std::string name = name_in(layer, "self_attn");
+  const std::string name = name_in(layer, style_.names.attention);
   const int hidden = stack_->hidden_size;
   AttentionProblem shape = heads_;
   if (style.head_dim > 0) shape.head_dim = style.head_dim;
@@ -60,6 +89,7 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   AttentionLayer attention{shape, style.score_scale.value_or(1 / std::sqrt(static_cast<float>(shape.head_dim))),
                            style.rope.value_or(rope_.rope)};
   attention.problem.window = style.window;
+  attention.problem.chunked = style.chunked;
   attention.problem.index = style.index;
   attention.kv_kind = program_.kv_kind(style.window);
   read_kv_format(name, attention);
@@ -68,6 +98,7 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
     attention.key_norm = read_norm(name + ".k_norm", shape.head_dim);
   } else if (style.weightless_norms) {
     attention.query_norm = attention.key_norm = {std::vector<float>(shape.head_dim, 1), epsilon_};
+    if (style.interleaved_rope) move_norms_before_rope(attention);
   }
   if (style.sinks) attention.sinks = checkpoint_.vector(name + ".sinks", shape.heads, 0);
   if (const int dim = style.index.dim; dim > 0) {
@@ -89,6 +120,7 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   const View qkv = program_.add_sharded("qkv", axis, runs);
   program_.add(GemmOp(std::move(parts)), {input}, style.values_of_keys ? program_.runs_of(qkv, {0, 2}) : qkv, name);
   if (style.joint_norms) add_joint_norms(name, shape, program_.runs_of(qkv, {0, 2}));
+  scale_queries(style.query_scale.value_or(rope_.query_scale), program_.runs_of(qkv, {0, 1}), name);
   if (style.value_norm) {
     const View values = program_.runs_of(qkv, {2, 3});
     add_norm(name + ".v_norm", {std::vector<float>(shape.head_dim, 1), epsilon_},
@@ -116,7 +148,7 @@ SharedKv Decoder::lend_kv(const std::string& module, const View& qkv, AttentionL
 // time, which changes nothing there, and so no back end need know that a cache is shared.
 View Decoder::attention_over(const SharedKv& shared, int layer, const AttentionStyle& style, const View& input) {
   using enum Run::Per;
-  const std::string name = name_in(layer, "self_attn");
+  const std::string name = name_in(layer, style_.names.attention);
   for (const char* unused : {".k_proj", ".v_proj", ".k_norm"})
     checkpoint_.leave_unread(name + unused, "their layers share the KV of earlier ones");
   const int size = shared.attention.problem.head_dim;

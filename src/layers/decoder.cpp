@@ -18,13 +18,14 @@ namespace {
 // transformers has two ways to save a wrapped model: as it was published, and as it stands in memory.
 std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
   const std::string& wrapper = style.wrapper;
-  if (wrapper.empty()) return style.bare ? "" : "model.";
-  constexpr std::string_view kNorm = "norm";
+  if (style.names.may_lack_parent) return checkpoint.stores("model.layers") ? "model." : "";
+  if (wrapper.empty() && style.body.empty()) return style.bare ? "" : "model.";
+  const std::string& norm = style.names.final_norm;
   const std::string published = style.body.empty() ? wrapper + ".model." : style.body;
-  const std::string norm =
-      checkpoint.first_stored({published + "norm", wrapper + ".model.norm", wrapper + ".model.language_model.norm",
-                               "model.language_model.norm", "model.norm"});
-  return norm.substr(0, norm.size() - kNorm.size());
+  const std::string stored =
+      checkpoint.first_stored({published + norm, wrapper + ".model." + norm, wrapper + ".model.language_model." + norm,
+                               "model.language_model." + norm, "model." + norm});
+  return stored.substr(0, stored.size() - norm.size());
 }
 
 }  // namespace
@@ -41,23 +42,27 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
       body_(find_body(checkpoint_, style)),
       layers_name_(checkpoint_.first_stored({body_ + "layers", body_ + "blocks", body_ + "midlayer"})),
       layers_(read_size(config()["num_hidden_layers"], 0, 4096)),
-      epsilon_(read_positive(config()["rms_norm_eps"], 1e-6F)) {
+      epsilon_(read_positive(config()[style.names.epsilon], 1e-6F)) {
   check_config(checkpoint_.config(), style.rules);
   stack_->hidden_size = read_size(config()["hidden_size"]);
   stack_->vocabulary = read_size(config()["vocab_size"]);
   heads_.heads = read_size(config()["num_attention_heads"], 0, 4096);
   heads_.kv_heads = read_size(config()["num_key_value_heads"], heads_.heads);
   if (heads_.heads % heads_.kv_heads != 0) config()["num_key_value_heads"].reject("must divide num_attention_heads");
-  heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
-                              style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
-  rope_ = style.rope_by_layer_type
-              ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true,
-                                        {heads_.head_dim, max_model_len_})
-              : read_rope(text_config(checkpoint_.config()), defaults_, {heads_.head_dim, max_model_len_});
+  if (style.without_rope) {
+    rope_.max_context = read_size(config()["max_position_embeddings"], 0, 1 << 30);
+  } else {
+    heads_.head_dim = read_size(config()["qk_rope_head_dim"] | config()["head_dim"],
+                                style.head_dim > 0 ? style.head_dim : stack_->hidden_size / heads_.heads, 4096);
+    const RopeUse use = {style.rope_head_dim > 0 ? style.rope_head_dim : heads_.head_dim, max_model_len_,
+                         style.scales_queries};
+    rope_ = style.rope_by_layer_type ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true, use)
+                                     : read_rope(text_config(checkpoint_.config()), defaults_, use);
+  }
   stack_->residual = program_.add_value("residual", ValueType::kFloat32, stack_->hidden_size);
   if (!style.bare) {
     embedding_node_ = program_.nodes.size();
-    program_.add(EmbeddingOp(), {}, residual(), body_ + "embed_tokens");
+    program_.add(EmbeddingOp(), {}, residual(), body_ + style.names.embedding);
   }
   if (stack_ != &program_.main) return;
   program_.layers = layers_;
@@ -104,7 +109,7 @@ Rope Decoder::rope_of(bool slides, int head_dim) {
 std::string Decoder::name_in(int layer, std::string_view module) const {
   // EAGLE's own code gives its one layer no number.
   if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
-  if (!mtp_name_.empty() && layer == layers_) return fmt::format("{}.layers.0.{}", mtp_name_, module);
+  if (!mtp_name_.empty() && layer >= layers_) return fmt::format("{}.layers.{}.{}", mtp_name_, layer - layers_, module);
   return fmt::format("{}.{}.{}", layers_name_, layer, module);
 }
 
@@ -182,12 +187,10 @@ void Decoder::norm_embedding() {
 
 View Decoder::start_layer(int layer) {
   stack_->layer_starts.push_back(program_.nodes.size());
-  return normed(residual(), name_in(layer, "input_layernorm"));
+  return normed(residual(), name_in(layer, style_.names.input_norm));
 }
 
-void Decoder::add_to_residual(const View& term) {
-  program_.add(AddOp(), {term}, residual(), program_.value_of(term).name);
-}
+void Decoder::add_to_residual(const View& term) { program_.add(AddOp(), {term}, sum(), program_.value_of(term).name); }
 
 View Decoder::project(Part part, const View& input) {
   const std::string module = part.module;
@@ -231,9 +234,10 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
 }
 
 void Decoder::finish(const HeadStyle& style) {
-  const Module table{body_ + "embed_tokens", stack_->vocabulary, stack_->hidden_size};
+  const Module table{checkpoint_.first_stored({body_ + style_.names.embedding, body_ + "embed_tokens"}),
+                     stack_->vocabulary, stack_->hidden_size};
   const Module head{style_.wrapper.empty() || !style_.body.empty()
-                        ? "lm_head"
+                        ? checkpoint_.first_stored({style_.names.head, "lm_head"})
                         : checkpoint_.first_stored({style_.wrapper + ".lm_head", "lm_head"}),
                     stack_->vocabulary, stack_->hidden_size};
   const Setting& outer = checkpoint_.config();
@@ -248,7 +252,7 @@ void Decoder::finish(const HeadStyle& style) {
   head_ = with_bias(
       head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
       false);
-  const std::string norm = body_ + "norm";
+  const std::string norm = body_ + style_.names.final_norm;
   add_head(head_, norm,
            style.plain_norm ? RmsNorm{checkpoint_.vector(norm + ".weight", stack_->hidden_size, 1), epsilon_}
                             : read_norm(norm, stack_->hidden_size),

@@ -9,10 +9,13 @@
 
 #include "checkpoint/checkpoint.h"
 #include "layers/config_check.h"
-#include "layers/mlp.h"
+#include "layers/moe.h"
 #include "layers/rope.h"
 
 namespace nybble {
+
+struct IndexerOp;
+struct RotaryOp;
 
 // What a family describes, and where that goes.
 struct Blueprint {
@@ -26,14 +29,29 @@ struct Blueprint {
   bool has_towers() const { return static_cast<bool>(checkpoint.config()["text_config"]); }
 };
 
+// What a family calls the modules that all have, and the key of its norms' epsilon.
+struct ModuleNames {
+  std::string embedding = "embed_tokens";
+  std::string final_norm = "norm";
+  std::string input_norm = "input_layernorm";
+  std::string attention = "self_attn";
+  std::string epsilon = "rms_norm_eps";
+  std::string head = "lm_head";
+  bool may_lack_parent = false;  // as published, the names do not start with "model."
+};
+
 struct DecoderStyle {
   int head_dim = 0;       // the family's default, if that is not the hidden size over the heads
   float norm_offset = 0;  // added to the weights of every norm
   std::string wrapper;    // the module that holds the language model, where towers stand beside it
   bool bare = false;      // its modules have no parent
   ConfigRules rules;      // the Decoder is done with its texts once it is made
-  std::string body;       // how its published names start, where the wrapper is "model" and the head stands outside it
+  std::string body;       // how its published names start, where that is unusual and the head stands outside it
   bool rope_by_layer_type = false;  // the family gives each layer's in its AttentionStyle
+  bool scales_queries = false;      // as llama_4_scaling_beta says
+  int rope_head_dim = 0;            // what partial_rotary_factor is a share of, if that is not the head
+  ModuleNames names;
+  bool without_rope = false;  // or its layers read their own
 };
 
 // What a layer without keys and values of its own needs of the layer that has them.
@@ -58,23 +76,52 @@ struct AttentionStyle {
   bool joint_norms = false;       // q_norm and k_norm, each over all its heads at once
   bool sinks = false;
   int window = 0;
+  bool chunked = false;  // the window does not slide
   BlockIndex index;
   OutputGate gate = OutputGate::kNone;
   bool fused_qkv = false;  // stored as qkv_proj
+  // As in Llama 4: RoPE pairs neighbouring channels, and comes before the weightless norms.
+  bool interleaved_rope = false;
   // In place of the config's, where layers differ.
   int head_dim = 0;
   int kv_heads = 0;
   std::optional<Rope> rope;
   std::optional<float> score_scale;
+  std::optional<QueryScale> query_scale;
   bool value_norm = false;       // by head, with no weights
   bool values_of_keys = false;   // there is no v_proj, and values are the norm of k_proj's output
   SharedKv* lends_to = nullptr;  // filled in for later layers, which attend over this one's keys and values
 };
 
+// What an MLA layer does about DeepSeek sparse attention.
+enum class Indexer {
+  kNone,
+  kOwn,
+  kInterleaved,  // its own, whose RoPE pairs neighbouring channels
+  kPooled,       // its own, over groups of tokens, in a model without RoPE
+  kShared,       // it attends to the tokens that the last indexer chose
+};
+
+// How many tokens are pooled into one entry of a cache.
+int read_pool_size(const Setting& setting, int fallback);
+
 // How a delta net stores its projections.
 enum class DeltaNetLayout {
   kApart,      // in_proj_qkv, in_proj_z, in_proj_b and in_proj_a
   kByKeyHead,  // in_proj_qkvz and in_proj_ba, each with all rows of one key head and then those of the next
+};
+
+// The settings of a Mamba-2 layer, for which each family has keys of its own.
+struct MambaConfig {
+  Setting heads;
+  Setting head_dim;
+  Setting groups;
+  Setting state_dim;
+  Setting taps;
+  Setting time_limits;
+  int channels = 0;  // of all heads, if the config gives those too; then head_dim may be absent
+  bool biased = false;
+  bool conv_biased = true;
 };
 
 // The names under which a family publishes an MLP. kApart also takes a stored gate_up_proj, or w1 to w3.
@@ -83,12 +130,14 @@ enum class MlpLayout {
   kFused,           // gate_up_proj and down_proj
   kInterleaved,     // the same in gpt-oss: gate and up rows alternate, and stacked floats are transposed
   kInputAndOutput,  // the same as kFused, under Granite's names input_linear and output_linear
+  kUngated,         // up_proj and down_proj, with a squared ReLU between them
 };
 
 struct MlpStyle {
   Gating gating;
   bool biased = false;
   MlpLayout layout = MlpLayout::kApart;
+  int hidden_size = 0;  // of its input and its output, if that is not the model's
 };
 
 struct MoeStyle {
@@ -99,8 +148,9 @@ struct MoeStyle {
   bool choice_bias = false;
   std::string module = "mlp";
   std::string router = "gate";
-  bool gates_shared = false;  // as in Qwen: shared_expert is multiplied by the sigmoid of shared_expert_gate
-  std::string shared;         // the shared expert's name in the layer, if it is not the usual one in `module`
+  bool gates_shared = false;   // as in Qwen: shared_expert is multiplied by the sigmoid of shared_expert_gate
+  std::string shared;          // the shared expert's name in the layer, if it is not the usual one in `module`
+  bool weights_input = false;  // as MoeParts has it
 };
 
 // What becomes of the head's output, in this order.
@@ -144,9 +194,14 @@ class Decoder {
   void add_attention(int layer, const AttentionStyle& style) {
     add_to_residual(attention(layer, style, start_layer(layer)));
   }
-  void add_mla(int layer);
+  void add_mla(int layer, Indexer indexer = Indexer::kNone);
   void add_mlp(int layer, int width, const MlpStyle& style, std::string_view module = "mlp");
   void add_moe(int layer, const MoeStyle& style);
+  // Hyper-connections make the residual four streams, from the first of these calls to the last. `add_block` is any
+  // that reads residual() and adds to it, and `block` is "attn" or "ffn". The streams end as their mean, or weighted.
+  void start_streams();
+  void add_between_streams(int layer, std::string_view block, FunctionRef<void()> add_block);
+  void finish_streams(bool weighted);
   // Adds the embedding table, the final norm, the head and the sampler.
   void finish(const HeadStyle& style = {});
 
@@ -161,7 +216,16 @@ class Decoder {
   View attention(int layer, const AttentionStyle& style, const View& input);
   View attention_over(const SharedKv& shared, int layer, const AttentionStyle& style, const View& input);
   View delta_net(int layer, DeltaNetLayout layout, const View& input);
+  View kimi_delta_attention(int layer, const View& input);
+  // DeepSeek-V4's, over a window and, if `group` is above 0, over pooled groups of so many tokens.
+  View pooled_attention(int layer, int group, bool indexed, const View& input);
+  View mamba(const std::string& name, const MambaConfig& config, const View& input);
   View mlp(const std::string& name, int width, const MlpStyle& style, const View& input);
+  // Adds experts and their shared one to the residual stream. Where `style.mlp` has a hidden size, the routed experts
+  // work at that width, between fc1_latent_proj and fc2_latent_proj.
+  void add_experts(int layer, const MoeStyle& style, const View& input);
+  // The same with DeepSeek-V4's choice, which in a `hashed` layer is a table's for each token.
+  void add_softplus_experts(int layer, const MoeStyle& style, bool hashed, const View& input);
   void add_to_residual(const View& term);
   RmsNorm read_norm(const std::string& module, int size);
   Part read_part(const Module& module, bool biased) { return with_bias(module, checkpoint_.linear(module), biased); }
@@ -184,6 +248,8 @@ class Decoder {
   void add_mtp(FunctionRef<void(int)> add_layer);
   // The same for Qwen's, which is the module `mtp`. name_in() takes its layer as the one after the last, too.
   void add_qwen_mtp(FunctionRef<void(int)> add_layer);
+  // The same for Nemotron's, which is `count` layers under `mtp`. name_in() takes them as those after the last.
+  void add_nemotron_mtp(int count, FunctionRef<void(int)> add_layer);
   // For an EAGLE-3 drafter, before its layers and in place of finish(). The first gives its first layer's input.
   View start_eagle(const std::vector<int>& tapped_layers);
   void finish_eagle();
@@ -196,9 +262,23 @@ class Decoder {
   Part read_output(const Module& module, bool biased);
   std::vector<Part> read_qkv(const std::string& name, const AttentionProblem& shape, const AttentionStyle& style,
                              int inputs);
+  void scale_queries(const QueryScale& scale, const View& queries, const std::string& name);
   void add_joint_norms(const std::string& name, const AttentionProblem& shape, const View& queries_and_keys);
+  // What blocks add to.
+  const View& sum() const { return block_sum_ ? *block_sum_ : residual(); }
+  View stream_logits(const std::string& matrix, int count);
+  bool is_sparse() const;
+  IndexerOp read_indexer(const std::string& name, int group);
+  View choose_tokens(const std::string& name, Indexer kind, const View& input, const View& query_latent);
+  View pool_keys(const std::string& name, int group, bool overlaps, const RotaryOp& rotary, const View& input);
+  View choose_groups(const std::string& attention, int group, const Rope& rope, const View& input,
+                     const View& query_latent);
+  View experts_of_tokens(const std::string& table, const RoutingRule& rule);
+  void add_sparse_attention(const std::string& name, const AttentionLayer& attention, const View& absorbed,
+                            const View& output);
   MlpParts read_mlp(const std::string& name, int width, const MlpStyle& style);
   std::vector<MlpParts> read_experts(const std::string& name, const MoeStyle& style);
+  void add_latent_experts(const std::string& name, MoeParts parts, const View& input);
   // A GEMM of its own module, into a new fp32 value.
   View project(Part part, const View& input);
   // The same into `output`, with each rank making some of its columns.
@@ -227,15 +307,21 @@ class Decoder {
   Setting config_;
   std::string body_;  // the start of the names of the table, the layers and the final norm
   std::string layers_name_;
-  std::string mtp_name_;  // of Qwen's module, once it drafts
+  std::string mtp_name_;  // of Qwen's or Nemotron's module, once it drafts
   int layers_;
   size_t embedding_node_ = 0;  // whose op finish() gives it
   Part head_;
   View state_;  // of a drafter that reads hidden states, from one of its passes to the next
+  View streams_;
+  std::optional<View> block_sum_;  // of a block between streams
+  View chosen_tokens_;             // by the last indexer
   float epsilon_;
   float block_factor_ = 1;
   AttentionProblem heads_;
   RopeConfig rope_;
 };
+
+// Whether the config gives a layer of sparse attention no indexer of its own.
+bool shares_choice(const Decoder& decoder, int layer);
 
 }  // namespace nybble

@@ -127,7 +127,8 @@ void Decoder::start_mtp(const std::string& token_norm, const std::string& state_
   stack_->residual = program_.add_value("drafter's residual", ValueType::kFloat32, hidden);
 
   const View features = tap_features({layers()});
-  add_norm(body_ + "norm", read_norm(body_ + "norm", hidden), features, residual());
+  const std::string final_norm = body_ + style_.names.final_norm;
+  add_norm(final_norm, read_norm(final_norm, hidden), features, residual());
   const View joined = join_with_token(token_norm, state_norm);
   const Module module{merger, hidden, 2 * hidden};
   project_split(with_bias(module, checkpoint_.router(module), false), GemmRole::kHead, joined, residual());
@@ -162,6 +163,16 @@ void Decoder::add_qwen_mtp(FunctionRef<void(int)> add_layer) {
   start_mtp(mtp_name_ + ".pre_fc_norm_embedding", mtp_name_ + ".pre_fc_norm_hidden", mtp_name_ + ".fc");
   add_layer(layers());
   finish_mtp(mtp_name_ + ".norm");
+}
+
+void Decoder::add_nemotron_mtp(int count, FunctionRef<void(int)> add_layer) {
+  if (!with_mtp_ || mtp_layers() < 1) return;
+  mtp_name_ = "mtp";
+  for (int layer = count; layer < std::min(mtp_layers(), 64) * count; ++layer)
+    checkpoint_.leave_unread(fmt::format("mtp.layers.{}", layer), "one layer makes all drafts");
+  start_mtp(name_in(layers(), "enorm"), name_in(layers(), "hnorm"), name_in(layers(), "eh_proj"));
+  for (int layer = layers(); layer < layers() + count; ++layer) add_layer(layer);
+  finish_mtp(name_in(layers() + count - 1, "final_layernorm"));
 }
 
 }  // namespace nybble

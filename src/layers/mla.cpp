@@ -12,6 +12,8 @@
 #include "layers/decoder.h"
 #include "ops/copy/copy.h"
 #include "ops/device_ops.h"
+#include "ops/rotary/rotary.h"
+#include "ops/sparse_mla/sparse_mla.h"
 
 namespace nybble {
 namespace {
@@ -98,14 +100,27 @@ GemmOp transform_and_round(const Part& expansion) {
 
 }  // namespace
 
-void Decoder::add_mla(int layer) {
+void Decoder::add_sparse_attention(const std::string& name, const AttentionLayer& attention, const View& absorbed,
+                                   const View& output) {
+  const int width = attention.problem.head_dim;
+  if (attention.problem.fp8) fail("{}: sparse MLA has no FP8 cache; leave out --kv-cache-dtype", name);
+  if (width > SparseMlaOp::kMaxHeadDim) {
+    config()["kv_lora_rank"].reject(
+        fmt::format("and qk_rope_head_dim may have at most {} channels in sparse MLA", SparseMlaOp::kMaxHeadDim));
+  }
+  if (!attention.rope.frequencies.empty()) program_.add(RotaryOp(attention.rope, width), {}, absorbed, name);
+  program_.add(SparseMlaOp(width, attention.score_scale, attention.kv_kind),
+               {program_.runs_of(absorbed, {0, 1}), chosen_tokens_, program_.runs_of(absorbed, {1, 2})}, output, name);
+}
+
+void Decoder::add_mla(int layer, Indexer indexer) {
   MlaShape shape{.heads = read_size(config()["num_attention_heads"], 0, kMaxExperts - 1),
                  .query_rank = config()["q_lora_rank"] ? read_width(config()["q_lora_rank"]) : 0,
                  .latent = read_width(config()["kv_lora_rank"]),
                  .plain = read_width(config()["qk_nope_head_dim"]),
-                 .rotary = read_width(config()["qk_rope_head_dim"]),
+                 .rotary = style_.without_rope ? 0 : read_width(config()["qk_rope_head_dim"]),
                  .value = read_width(config()["v_head_dim"]),
-                 .interleaved = is_not_turned_off(config(), "rope_interleave")};
+                 .interleaved = indexer != Indexer::kNone || is_not_turned_off(config(), "rope_interleave")};
   if (2 * std::ssize(rope_.rope.frequencies) != shape.rotary)
     config()["qk_rope_head_dim"].reject("channels all rotate in MLA, so partial_rotary_factor must be 1");
   const std::string name = name_in(layer, "self_attn");
@@ -113,10 +128,11 @@ void Decoder::add_mla(int layer) {
   const bool biased = config()["attention_bias"].value_or(false);
   const bool ranked = shape.query_rank > 0;
   const View input = start_layer(layer);
-  // transformers gives these two norms an epsilon of their own.
+  // transformers gives these two norms an epsilon of their own, but for the model without RoPE.
   const auto inner_norm = [&](const char* module, const View& from, std::optional<View> to = std::nullopt) {
     const View output = to ? *to : program_.add_value(module, ValueType::kActivation, from.size());
-    add_norm(name + module, {read_norm(name + module, from.size()).weight, 1e-6F}, from, output);
+    add_norm(name + module, {read_norm(name + module, from.size()).weight, style_.without_rope ? epsilon_ : 1e-6F},
+             from, output);
     return output;
   };
 
@@ -156,16 +172,31 @@ void Decoder::add_mla(int layer) {
 
   program_.add(GemmOp(std::move(compress)), {input}, compressed, name);
   const View query_input = ranked ? inner_norm(".q_a_layernorm", compressed.slice({0, shape.query_rank})) : input;
+  const bool sparse = indexer != Indexer::kNone && (style_.without_rope || is_sparse());
+  if (indexer != Indexer::kNone && indexer != Indexer::kShared) {
+    if (sparse) {
+      chosen_tokens_ = choose_tokens(name + ".indexer", indexer, input, query_input);
+    } else {
+      checkpoint_.leave_unread(name + ".indexer", "every token of so short a context is chosen");
+    }
+  }
   program_.add(GemmOp({queries}), {query_input}, heads_of(plain_queries), name);
-  program_.add(CopyOp(), {compressed.slice({latent.columns.end, compressed.size()})}, key.slice({0, shape.rotary}),
-               name);
+  scale_queries(rope_.query_scale, heads_of(plain_queries), name);
+  if (shape.rotary > 0) {
+    program_.add(CopyOp(), {compressed.slice({latent.columns.end, compressed.size()})}, key.slice({0, shape.rotary}),
+                 name);
+  }
   if (expansion.scheme.activations || !expansion.scheme.transform.empty()) {
     program_.add(transform_and_round(expansion), {inner_norm(".kv_a_layernorm", latent)}, cached_latent, name);
   } else {
     inner_norm(".kv_a_layernorm", latent, cached_latent);
   }
   program_.add(by_head(expansion, shape, fold_keys, "keys", 0), {plain_queries}, absorbed, name);
-  program_.add(AttentionOp(std::move(attention)), {absorbed}, heads_of(attended), name);
+  if (sparse) {
+    add_sparse_attention(name, attention, absorbed, heads_of(attended));
+  } else {
+    program_.add(AttentionOp(std::move(attention)), {absorbed}, heads_of(attended), name);
+  }
   program_.add(by_head(expansion, shape, fold_values, "values", shape.rotary), {attended}, values, name);
   add_to_residual(
       project(read_output({name + ".o_proj", hidden, shape.heads * shape.value}, biased), heads_of(values)));

@@ -5,6 +5,7 @@
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "ops/gate/gate.h"
+#include "ops/squared_relu/squared_relu.h"
 
 namespace nybble {
 namespace {
@@ -21,10 +22,14 @@ View add_mlp(Program& program, const std::string& module, const MlpParts& parts,
              const View& input) {
   constexpr Run kChannel = {Run::Per::kUnit, 1};
   const int axis = program.add_axis({ShardAxis::Kind::kChannels, parts.width()});
-  const View both = program.add_sharded("gate and up", axis, {kChannel, kChannel});
+  const View both = program.add_sharded("gate and up", axis, parts.first_runs());
   const View gated = program.add_sharded("gated", axis, {kChannel});
-  program.add(GemmOp({parts.gate, parts.up}), {input}, both, module);
-  program.add(GateOp(gating), {both}, gated, module);
+  program.add(GemmOp(parts.first()), {input}, both, module);
+  if (parts.gate) {
+    program.add(GateOp(gating), {both}, gated, module);
+  } else {
+    program.add(SquaredReluOp(), {both}, gated, module);
+  }
   return program.add(GemmOp({parts.down}), {gated},
                      program.add_value(module, ValueType::kFloat32, parts.down.outputs()), module);
 }
@@ -44,7 +49,7 @@ Gating Decoder::clamped_swiglu() const {
 }
 
 MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& style) {
-  const int hidden = stack_->hidden_size;
+  const int hidden = style.hidden_size > 0 ? style.hidden_size : stack_->hidden_size;
   const bool numbered = checkpoint_.stores(name + ".w2");
   const bool interleaved = style.layout == MlpLayout::kInterleaved;
   const bool of_granite = style.layout == MlpLayout::kInputAndOutput;
@@ -52,7 +57,9 @@ MlpParts Decoder::read_mlp(const std::string& name, int width, const MlpStyle& s
     return read_part({name + module, outputs, hidden}, style.biased);
   };
   MlpParts parts;
-  if (style.layout != MlpLayout::kApart || checkpoint_.stores(name + ".gate_up_proj")) {
+  if (style.layout == MlpLayout::kUngated) {
+    parts.up = read(".up_proj", width);
+  } else if (style.layout != MlpLayout::kApart || checkpoint_.stores(name + ".gate_up_proj")) {
     const Part both = read(of_granite ? ".input_linear" : ".gate_up_proj", 2 * width);
     parts.gate = both.select(rows_from(0, width, interleaved ? 2 : 1));
     parts.up = both.select(interleaved ? rows_from(1, width, 2) : rows_from(width, width, 1));

@@ -4,6 +4,7 @@
 // reads its parts from a checkpoint, and the kernel benchmark makes random ones.
 
 #include "layers/mlp.h"
+#include "ops/softplus_choice/softplus_choice.h"
 
 namespace nybble {
 
@@ -15,6 +16,9 @@ struct MoeParts {
   std::optional<MlpParts> shared;    // every token goes through it
   std::optional<Part> shared_gate;   // one output, whose sigmoid is the shared expert's weight; without it that is 1
   std::optional<View> router_input;  // if that is not the experts'
+  bool weights_input = false;        // the sigmoid of the best logit multiplies the input of the one chosen expert
+  std::optional<SoftplusChoiceOp> choice;  // between the logits and the routing
+  std::optional<View> listed_experts;      // its second input
 };
 
 // Adds its result to the fp32 `sum`.

@@ -69,13 +69,13 @@ void apply_longrope(const Setting& scaling, double original_context, int context
   rope.factor = scaling["attention_factor"].value_or(usual);
 }
 
-void check_rope_keys(const Setting& scaling) {
+void check_rope_keys(const Setting& scaling, bool scales_queries = false) {
   for (const auto& [key, value] : scaling.entries()) {
     if (value.is_object() && (value["rope_theta"] || value["rope_type"] || key.ends_with("_attention")))
       value.reject("sets RoPE for one kind of layer, which is not supported");
   }
-  const Setting neutral = Setting::parse(R"({"use_fope": [false], "llama_4_scaling_beta": [0]})", "");
-  for (const auto& [key, values] : neutral.entries()) require_among(scaling[key], values);
+  require_among(scaling["use_fope"], Setting::parse("[false]", ""));
+  if (!scales_queries) require_among(scaling["llama_4_scaling_beta"], Setting::parse("[0]", ""));
   // For text, the three positions of M-RoPE are equal, so mrope_section does not matter.
   refuse_unknown_model_keys(scaling, {"rope_type", "rope_theta", "partial_rotary_factor"});
 }
@@ -146,11 +146,16 @@ RopeConfig read_rope(const Setting& config, const Setting& defaults, const RopeU
   const Setting scaling = config["rope_scaling"].entries().empty()
                               ? config["rope_parameters"] | defaults["rope_parameters"]
                               : config["rope_scaling"];
-  check_rope_keys(scaling);
+  check_rope_keys(scaling, use.scales_queries);
   const auto parameter = [&](const char* key) {
     return scaling[key] | config[key] | config["rope_parameters"][key] | defaults[key];
   };
-  return make_rope(scaling, parameter, config, defaults, use);
+  RopeConfig result = make_rope(scaling, parameter, config, defaults, use);
+  if (const Setting beta = scaling["llama_4_scaling_beta"]; beta.value_or(0.0) != 0) {
+    const int period = read_size(parameter("original_max_position_embeddings"), 0, kLongestContext);
+    result.query_scale = {read_positive(beta), period};
+  }
+  return result;
 }
 
 RopeConfig read_rope_of_layer_type(const Setting& config, const Setting& defaults, bool slides, const RopeUse& use) {

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "ops/attention.h"
+#include "ops/query_scale/query_scale.h"
 
 namespace nybble {
 
@@ -13,11 +14,13 @@ struct RopeConfig {
   Rope rope;
   float score_factor = 1;  // what YaRN adds to MLA, over all its channels
   int max_context = 0;     // YaRN may stretch it past max_position_embeddings
+  QueryScale query_scale;  // Mistral's, which its configs keep among RoPE's parameters
 };
 
 struct RopeUse {
   int head_dim = 0;
   std::optional<int> max_model_len;  // which chooses LongRoPE's factors
+  bool scales_queries = false;       // the family applies llama_4_scaling_beta
 };
 
 // Plain, linear, llama3, YaRN or LongRoPE, as transformers 4 or 5 spells it. `defaults` are the family's.

@@ -40,12 +40,19 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", describe_qwen3_vl_moe},
     {"MistralForCausalLM", "mistral", describe_mistral},
     {"Mistral3ForConditionalGeneration", "mistral3", describe_mistral3},
+    {"Mistral4ForCausalLM", "mistral4", describe_mistral4},
+    {"Llama4ForConditionalGeneration", "llama4", describe_llama4},
     {"MiniMaxM2ForCausalLM", "minimax_m2", describe_minimax_m2},
     {"Glm4MoeForCausalLM", "glm4_moe", describe_glm4_moe},
     {"Glm4MoeLiteForCausalLM", "glm4_moe_lite", describe_glm4_moe_lite},
     {"GraniteForCausalLM", "granite", describe_granite},
     {"GraniteMoeForCausalLM", "granitemoe", describe_granite_moe},
     {"GraniteMoeHybridForCausalLM", "granitemoehybrid", describe_granite_hybrid},
+    {"NemotronHForCausalLM", "nemotron_h", describe_nemotron_h},
+    {"DeepseekV32ForCausalLM", "deepseek_v32", describe_deepseek_v32},
+    {"GlmMoeDsaForCausalLM", "glm_moe_dsa", describe_glm5},
+    {"DeepseekV4ForCausalLM", "deepseek_v4", describe_deepseek_v4},
+    {"Glm5NextForConditionalGeneration", "glm5_next", describe_glm5_flash},
     {"Phi3ForCausalLM", "phi3", describe_phi3},
     {"MuseGlimmerForConditionalGeneration", "muse_glimmer", describe_muse_glimmer},
 });
@@ -64,13 +71,27 @@ constexpr auto kOtherNames = std::to_array<Family>({
     {"Gemma4ForCausalLM", "gemma4_text", describe_gemma4},
     {"Gemma4UnifiedForCausalLM", "gemma4_unified_text", describe_gemma4_unified},
     {"MinistralForCausalLM", "ministral", describe_mistral},
+    {"Ministral3ForCausalLM", "ministral3", describe_ministral3},
+    {"Llama4ForCausalLM", "llama4_text", describe_llama4},
+});
+
+struct Unsupported {
+  const char* architecture;
+  const char* model_type;
+  const char* needs;
+};
+
+constexpr auto kUnsupported = std::to_array<Unsupported>({
+    {"DeepseekV41ForCausalLM", "deepseek_v41", "pooled KV that layers share, and n-gram tables"},
+    {"Qwen4ExpForConditionalGeneration", "qwen4_exp", "gated residual streams, an indexer for GQA and n-gram tables"},
+    {"KimiK3ForConditionalGeneration", "kimi_k3", "attention over earlier layers' residuals, and gated MLA"},
 });
 
 // The architecture decides where there is one: a classifier shares its model type with the language model.
 const Family& family_of(const Setting& config) {
   const std::vector<Setting> architectures = config["architectures"].items();
   const Setting name = architectures.empty() ? config["model_type"] : architectures.front();
-  const auto matches = [&](const Family& family) {
+  const auto matches = [&](const auto& family) {
     return name.keyword() == ascii_lower(architectures.empty() ? family.model_type : family.architecture);
   };
   std::vector<std::string> known;
@@ -79,6 +100,8 @@ const Family& family_of(const Setting& config) {
     known.emplace_back(family.architecture);
   }
   if (const auto* family = std::ranges::find_if(kOtherNames, matches); family != kOtherNames.end()) return *family;
+  if (const auto* family = std::ranges::find_if(kUnsupported, matches); family != kUnsupported.end())
+    name.reject(fmt::format("is '{}', which is not supported: it needs {}", name.as<std::string>(), family->needs));
   name.reject(fmt::format("is '{}', an unknown architecture; {} are supported", name.as<std::string>(), join(known)));
 }
 

@@ -1,5 +1,6 @@
 // Granite: Llama with constant factors on its embeddings, its scores, the output of each block and its logits. Granite
-// MoE has experts in place of the MLP. Granite 4 has an MLP that every token goes through, and may have experts too.
+// MoE has experts in place of the MLP. Granite 4 has an MLP that every token goes through, and may have experts too,
+// and Mamba-2 in place of attention.
 
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
@@ -13,7 +14,8 @@ Decoder granite_decoder(const Blueprint& blueprint, const char* more_reads = "")
   const std::string reads =
       std::string("attention_bias, attention_multiplier, embedding_multiplier, residual_multiplier, logits_scaling") +
       more_reads;
-  Decoder decoder(blueprint, {.rules = {.reads = reads, .fixed = R"({"normalization_function": ["rmsnorm"]})"}});
+  Decoder decoder(blueprint,
+                  {.rules = {R"({"mamba_n_groups": 1})", reads, R"({"normalization_function": ["rmsnorm"]})"}});
   decoder.scale_embedding(read_positive(decoder.config()["embedding_multiplier"], 1));
   decoder.scale_blocks(read_positive(decoder.config()["residual_multiplier"], 1));
   return decoder;
@@ -30,6 +32,19 @@ MoeStyle granite_moe(const Decoder& decoder) {
           .mlp = {.gating = decoder.silu(), .layout = MlpLayout::kInputAndOutput},
           .module = "block_sparse_moe",
           .router = "router.layer"};
+}
+
+MambaConfig granite_mamba(const Setting& config) {
+  const Setting head_dim = config["mamba_d_head"];
+  return {.heads = config["mamba_n_heads"],
+          .head_dim = head_dim.is_string() && head_dim.keyword() == "auto" ? Setting() : head_dim,
+          .groups = config["mamba_n_groups"],
+          .state_dim = config["mamba_d_state"],
+          .taps = config["mamba_d_conv"],
+          .time_limits = config["time_step_limit"],
+          .channels = read_size(config["mamba_expand"], 2, 64) * read_size(config["hidden_size"]),
+          .biased = config["mamba_proj_bias"].value_or(false),
+          .conv_biased = is_not_turned_off(config, "mamba_conv_bias")};
 }
 
 void finish_granite(Decoder& decoder) {
@@ -77,7 +92,8 @@ void describe_granite_hybrid(const Blueprint& blueprint) {
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     const Setting type = decoder.of_layer(config["layer_types"] | config["layers_block_type"], layer);
     if (!type || is_one_of(type, {"mamba", "linear_attention"}, {"attention", "full_attention"})) {
-      config["layer_types"].reject("must list attention for every layer; Mamba-2 layers are not supported");
+      const View input = decoder.start_layer(layer);
+      decoder.add_to_residual(decoder.mamba(decoder.name_in(layer, "mamba"), granite_mamba(config), input));
     } else {
       decoder.add_attention(layer, attention);
     }

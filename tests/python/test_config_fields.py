@@ -30,8 +30,22 @@ MODELS = {
     "deepseek": ("DeepseekV3ForCausalLM", tiny_models.LATENT | {"n_routed_experts": 16}),
     **{family: FAMILIES[family] for family in ["gpt-oss", "kimi", "minimax"]},
     **{family: FAMILIES[family] for family in ["qwen3-next", "qwen3.5", "qwen3.5-moe"]},
-    **{family: FAMILIES[family] for family in ["minimax-m2", "granite-4-moe", "muse-glimmer"]},
-    **{family: model for family, model in tiny_models.RELATIVES.items() if family != "granite-4"},
+    **{
+        family: FAMILIES[family]
+        for family in [
+            "minimax-m2",
+            "granite-4-moe",
+            "muse-glimmer",
+            "llama4",
+            "nemotron-h",
+            "glm5",
+            "glm5-flash",
+            "deepseek-v4",
+        ]
+    },
+    **{
+        family: model for family, model in tiny_models.RELATIVES.items() if family not in ("granite-4", "nemotron-nano")
+    },
     "qwen2.5-vl": (QWEN2_VL[0], QWEN2_VL[1] | {"text_config": QWEN2_VL[1]["text_config"] | LAYERED_WINDOW}),
 }
 
@@ -40,7 +54,9 @@ SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attent
     moe_intermediate_size num_experts num_local_experts n_routed_experts kv_lora_rank q_lora_rank qk_rope_head_dim
     qk_nope_head_dim v_head_dim dense_intermediate_size shared_intermediate_size index_n_heads index_head_dim
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
-    shared_expert_intermediate_size"""
+    shared_expert_intermediate_size intermediate_size_mlp moe_shared_expert_intermediate_size moe_latent_size
+    mamba_n_heads mamba_d_head mamba_d_state mamba_expand mamba_num_heads mamba_head_dim ssm_state_size
+    linear_head_dim linear_num_heads o_groups o_lora_rank"""
 # A value that changes transformers' logits, or a function from the old value to one.
 APPLIED = {
     "rms_norm_eps": 1e-4,
@@ -81,12 +97,64 @@ APPLIED = {
     "output_multiplier": 0.3,
     "post_norm_eps": 0.1,
     "layer_rope_theta": lambda old: old[::-1],
+    "moe_layers": [0],
+    "interleave_moe_layer_step": 1,
+    "no_rope_layers": [0, 1],
+    "no_rope_layer_interval": 1,
+    "attention_chunk_size": 5,
+    "attn_temperature_tuning": False,
+    "floor_scale": 3,
+    "attn_scale": 0.5,
+    "index_topk": 8,
+    "index_kpool": 2,
+    "linear_lower_bound": -1.0,
+    "hc_eps": 0.05,
+    "hc_sinkhorn_iters": 1,
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 32},
+    "indexer_types": ["full", "full"],
+    "layers_block_type": lambda old: old[1:] + old[:1],
+    "layer_norm_epsilon": 1e-3,
+    "time_step_limit": [0.4, 0.9],
+    **dict.fromkeys(["mamba_n_groups", "n_groups"], 4),
+    **dict.fromkeys(["mamba_d_conv", "conv_kernel"], 3),
+    **dict.fromkeys(["mamba_conv_bias", "use_conv_bias"], False),
+    **dict.fromkeys(["mamba_proj_bias", "use_bias"], True),
 }
-# Where a family's verdict is another. None means harmless.
-APPLIED_IN = {"phi": {"max_position_embeddings": 512}, "granite-4-moe": {"layer_types": None}}
-OF_MAMBA = """layers_block_type mamba_n_heads mamba_n_groups mamba_d_state mamba_d_head mamba_d_conv mamba_expand
-    mamba_chunk_size mamba_conv_bias mamba_proj_bias time_step_limit"""
+# Keys from which transformers derives lists, which it saves too.
+DERIVED = {
+    **dict.fromkeys(["use_sliding_window", "max_window_layers"], ("layer_types",)),
+    "no_rope_layer_interval": ("no_rope_layers", "layer_types"),
+    "interleave_moe_layer_step": ("moe_layers",),
+    "rope_parameters": ("layer_rope_theta",),
+    **dict.fromkeys(["rope_theta", "compress_rope_theta", "partial_rotary_factor"], ("rope_parameters",)),
+    "first_k_dense_replace": ("mlp_layer_types",),
+}
+# Where a family's verdict is another.
+APPLIED_IN = {
+    "phi": {"max_position_embeddings": 512},
+    "deepseek-v4": {
+        "rope_parameters": lambda old: {"main": old["compress"], "compress": old["main"]},
+        "rope_theta": 777.0,
+        "compress_rope_theta": 777.0,
+        "partial_rotary_factor": 0.5,
+    },
+}
+IGNORED_IN = {"nemotron-h": ["tie_word_embeddings"]}  # transformers saves both matrices, and both are used
+REFUSED_IN = {
+    "llama4": {"num_experts_per_tok": 2},
+    "glm5-flash": {"indexer_types": ["full", "full", "shared"], "qk_rope_head_dim": 8},
+    "deepseek-v4": {"n_shared_experts": 2, "norm_topk_prob": False, "attention_bias": True, "mlp_bias": True},
+    "mistral4": {"n_group": 2, "topk_group": 2},
+    "nemotron-h": {"n_shared_experts": 2, "sliding_window": 5}
+    | dict.fromkeys(["attention_bias", "mlp_bias", "mamba_proj_bias"], True),
+    **{family: {"mlp_bias": True, "layer_types": ["full_attention"] * 2} for family in ["deepseek-v3.2", "glm5"]},
+}
 REFUSED = {
+    "mlp_hidden_act": "silu",
+    "hc_mult": 2,
+    "index_kpool_always_select_tail": False,  # the first tokens would see nothing
+    "scoring_func": "tanh",
+    "mamba_hidden_act": "gelu",
     "hidden_act": "gelu",
     "hidden_activation": "gelu",
     "is_encoder_decoder": True,
@@ -115,6 +183,16 @@ HARMLESS = {
     "max_position_embeddings": 512,  # it is the context, and YaRN's default; see below
     "num_mtp_layers": 0,  # test_speculation.py has the layer that it declares
     "num_nextn_predict_layers": 0,
+    "mtp_layers_block_type": ["moe"],
+    "num_logits_to_keep": 2,
+    "hidden_dropout": 0.5,
+    "expand": 3,
+    "mamba_ssm_cache_dtype": "float16",
+    "residual_in_fp32": True,
+    **dict.fromkeys(["time_step_min", "time_step_max", "time_step_floor"], 0.05),  # they only initialize
+    **dict.fromkeys(["use_mamba_kernels", "moe_shared_expert_overlap"], False),
+    "rescale_prenorm_residual": True,  # it only initializes, and False would draw other random weights
+    **dict.fromkeys(["mamba_chunk_size", "chunk_size"], 16),  # another would change transformers' roundings
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
 }
 # What a config with towers has beside its text_config.
@@ -122,7 +200,8 @@ OF_TOWERS = """text_config thinker_config vision_config audio_config talker_conf
     projection_hidden_size projection_layer_norm_eps projector_hidden_size position_id_per_seconds seconds_per_chunk
     image_token_id video_token_id audio_token_id image_token_index video_token_index audio_token_index user_token_id
     vision_start_token_id vision_end_token_id audio_start_token_id audio_end_token_id out_hidden_size
-    projector_hidden_act vision_feature_layer multimodal_projector_bias spatial_merge_size"""
+    projector_hidden_act vision_feature_layer multimodal_projector_bias spatial_merge_size boi_token_id eoi_token_id
+    boi_token_index eoi_token_index image_start_token_id image_end_token_id video_start_token_id video_end_token_id"""
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # The test gives it lists of the model's length.
@@ -162,7 +241,12 @@ def class_of(family):
 @cache
 def saved_config(family):
     config = class_of(family).config_class(**copy.deepcopy(MODELS[family][1]), tie_word_embeddings=False)
-    return json.loads(config.to_json_string(use_diff=False)) | {"architectures": [MODELS[family][0]]}
+    # JSON has no infinity, and from_dict() does not read transformers' own spelling of it.
+    saved = json.loads(
+        config.to_json_string(use_diff=False),
+        object_hook=lambda own: float(own["__float__"]) if "__float__" in own else own,
+    )
+    return saved | {"architectures": [MODELS[family][0]]}
 
 
 def config_with(family, changes=None, without=()):
@@ -213,7 +297,7 @@ def oracle(nybble, tmp_path):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_every_field_has_a_verdict(family):
-    judged = {*SIZES.split(), *APPLIED, *REFUSED, *HARMLESS, *OF_MAMBA.split()}
+    judged = {*SIZES.split(), *APPLIED, *REFUSED, *HARMLESS, *APPLIED_IN.get(family, {})}
     assert text_fields(family) <= judged
     assert fields_of(class_of(family).config_class) | fields_of(tf.Qwen2_5OmniConfig) <= judged | {*OF_TOWERS.split()}
 
@@ -228,24 +312,26 @@ def test_every_kind_and_parameter_of_rope_has_a_verdict():
 def test_fields_are_applied_harmless_or_refused(oracle, family):
     fields = text_fields(family)
     plain = oracle.agree(family, config_with(family))
-    applied = {key: value for key, value in (APPLIED | APPLIED_IN.get(family, {})).items() if value is not None}
+    refused = REFUSED | REFUSED_IN.get(family, {})
+    # The saved config has only one of two names for a list.
+    skipped = {
+        *refused,
+        *IGNORED_IN.get(family, []),
+        *({"layer_types", "layers_block_type"} - {*text_of(saved_config(family))}),
+    }
+    applied = {key: value for key, value in (APPLIED | APPLIED_IN.get(family, {})).items() if key not in skipped}
     harmless = {key: value for key, value in HARMLESS.items() if key in fields and key not in applied}
     assert np.array_equal(oracle.agree(family, config_with(family, harmless)), plain)
-    for key in sorted(fields & {*REFUSED}):
+    for key in sorted(fields & {*refused}):
         assert key in oracle.error(
-            config_with(family) | {key: REFUSED[key]}
+            config_with(family) | {key: refused[key]}
             if key == "architectures"
-            else config_with(family, {key: REFUSED[key]})
+            else config_with(family, {key: refused[key]})
         )
     # Kimi's language model is DeepSeek's class.
     for key in sorted(fields & {*applied}) if family != "kimi" else ["tie_word_embeddings", "rms_norm_eps"]:
         value = applied[key](text_of(saved_config(family))[key]) if callable(applied[key]) else applied[key]
-        derived = (
-            ["layer_types"]
-            if key in ("use_sliding_window", "max_window_layers")
-            else ["layer_rope_theta"] * (key == "rope_parameters")
-        )
-        changed = oracle.agree(family, config_with(family, {key: value}, derived), key)
+        changed = oracle.agree(family, config_with(family, {key: value}, DERIVED.get(key, ())), key)
         assert distances(changed, plain).max() > 1e-3, key
 
 
@@ -256,7 +342,8 @@ def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
     absent -= {
         **{family: {"rope_parameters"} for family in ["omni", "qwen2.5-vl"]},
         "kimi": {"n_group", "topk_group"},
-        "granite-4-moe": {"layer_types"},
+        "nemotron-h": {"layers_block_type"},
+        "deepseek-v4": {"rope_parameters"},
     }.get(family, set())
     config = config_with(family, without=absent)
     text_of(config).get("rope_parameters", {}).pop("rope_theta", None)
@@ -266,7 +353,7 @@ def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
     plan = oracle.explain(config)
     assert plan["memory"]["context"] == expected.max_position_embeddings
     if window := getattr(expected, "sliding_window", None):
-        assert any(row["scheme"].endswith(f"window {window}") for row in plan["attention"])
+        assert any(row["scheme"].endswith(f"window {window}") for row in plan["attention"] + plan["ops"])
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])
@@ -361,6 +448,18 @@ def test_keys_that_no_family_can_obey(oracle, family):
             "long_factor must list 8 factors",
         ),
         ("phi", {"rope_parameters": tiny_models.LONGROPE | {"long_mscale": 1.2}}, "long_mscale is 1.2"),
+        ("llama4", {"attention_chunk_size": None}, "but attention_chunk_size is null"),
+        ("llama4", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ("llama", {"rope_parameters": tiny_models.MISTRAL_ROPE}, "llama_4_scaling_beta is 0.3"),
+        ("granite-4-moe", {"mamba_d_state": 256}, "mamba_d_state must be from 1 to 128"),
+        ("granite-4-moe", {"mamba_d_head": 8}, "must be mamba_expand times hidden_size"),
+        ("granite-4-moe", {"time_step_limit": [2, 1]}, "time_step_limit must list"),
+        ("nemotron-h", {"n_groups": 3}, "n_groups must divide"),
+        ("nemotron-h", {"num_hidden_layers": 5}, "layers_block_type lists too few layers"),
+        ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "MX"}, "one of M, *, - and E"),
+        ("glm5", {"indexer_types": ["shared", "full"]}, "leaves the first layer without an indexer"),
+        ("glm5", {"index_topk": 2049, "max_position_embeddings": 4096}, "index_topk must be from 1 to 2048"),
+        ("deepseek-v3.2", {"indexer_rope_interleave": True}, "indexer_rope_interleave is true"),
         ("muse-glimmer", {"layer_rope_theta": [5.0, 0]}, "layer_rope_theta[0] must be 0 or rope_theta"),
         ("gpt-oss", {"sliding_window": None}, "sliding_window is null"),
         ("deepseek", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),

@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Next as they are published: quantized, with their drafter, and in their makers' config keys.
+"""Qwen3.5, Qwen3-Next and Nemotron as they are published: quantized, with their drafter, and in their makers' keys.
 
 test_families.py and test_config_fields.py run them as transformers saves them.
 """
@@ -209,7 +209,7 @@ class Predictor:
         ids = torch.tensor([ids])
         states = self.text(input_ids=ids[:, :-1], use_cache=False).last_hidden_state
         for _ in range(drafts):
-            embedded = self.norms["embedding"](self.text.embed_tokens(ids[:, 1:]))
+            embedded = self.norms["embedding"](self.text.get_input_embeddings()(ids[:, 1:]))
             joined = torch.cat([embedded, self.norms["hidden"](states)], -1)
             state = self.inner(inputs_embeds=joined @ self.fc.T, use_cache=False).last_hidden_state[:, -1:]
             logits = self.model.lm_head(state)
@@ -217,18 +217,75 @@ class Predictor:
         return logits[0, 0].numpy()
 
 
+class NemotronPredictor(Predictor):
+    """The same equations under Nemotron's names, around a layer of attention and one of experts."""
+
+    def __init__(self, family):
+        self.model = tiny_models.build(family)
+        self.model.config.num_nextn_predict_layers = 1
+        self.text = self.model.model
+        config = copy.deepcopy(self.text.config)
+        config.layers_block_type = ["full_attention", "moe"]
+        self.inner = tiny_models.from_config(type(self.text), config)
+        self.norms = {name: copy.deepcopy(self.text.norm_f) for name in ["embedding", "hidden"]}
+        for norm in self.norms.values():
+            norm.weight.data = (1 + 0.2 * torch.randn(64)).bfloat16().float()
+        self.fc = (0.05 * torch.randn(64, 128) + 2 * torch.eye(64, 128)).bfloat16().float()
+
+    def save(self, folder):
+        tiny_models.save(self.model, folder)
+        own = {key: value for key, value in self.inner.state_dict().items() if "embed" not in key}
+        own["layers.1.final_layernorm.weight"] = own.pop("norm_f.weight")
+        own |= {f"layers.0.{name[0]}norm.weight": norm.weight.data for name, norm in self.norms.items()}
+        own = {f"mtp.{key}": value.bfloat16() for key, value in (own | {"layers.0.eh_proj.weight": self.fc}).items()}
+        save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors")
+        return folder
+
+
 @pytest.mark.parametrize(
     ("family", "drafts", "flags"),
-    [("qwen3.5", 1, []), ("qwen3-next", 3, ["--max-num-batched-tokens", 6]), ("qwen3.5-moe", 2, ["-tp", 2])],
+    [
+        ("qwen3.5", 1, []),
+        ("qwen3-next", 3, ["--max-num-batched-tokens", 6]),
+        ("qwen3.5-moe", 2, ["-tp", 2]),
+        ("nemotron-h", 2, ["-tp", 2]),
+    ],
 )
 def test_mtp_beside_pytorch(programs, tmp_path, family, drafts, flags):
-    predictor, prompt = Predictor(family), KNOWN["prompt"]
+    predictor, prompt = (NemotronPredictor if family == "nemotron-h" else Predictor)(family), KNOWN["prompt"]
     config = {"method": "mtp", "num_speculative_tokens": drafts}
     result, lengths, ours = drive(programs, predictor.save(tmp_path), prompt, 12, config, *EXACT, *flags)
     greedy = tiny_models.logits_of(predictor.model, prompt + result["reply"]).argmax(-1)
     assert result["reply"] == list(greedy[len(prompt) - 1 : -1])
     expected = np.array([predictor.last_draft(prompt + result["reply"][:n], drafts) for n in lengths])
     assert distances(ours, expected).max() < 1e-4
+
+
+def test_the_mtp_layer_of_glm_flash_has_a_plain_residual(programs, tmp_path):
+    """transformers has no such layer, so the oracle is made of the blocks of one of its own."""
+    model, ids = tiny_models.build("glm5-flash"), KNOWN["prompt"]
+    text = model.model.language_model
+    text.config.num_nextn_predict_layers = 1
+    layer, merger = text.layers[2], (0.1 * torch.randn(64, 128)).bfloat16().float()
+    stored = load_file(tiny_models.save(model, tmp_path) / "model.safetensors")
+    own = {key.replace("layers.2.", "layers.3."): stored[key].clone() for key in stored if "layers.2." in key}
+    own = {key: value for key, value in own.items() if ".hc_" not in key}
+    added = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], text.norm.weight.data) | {"eh_proj": merger}
+    own |= {f"model.language_model.layers.3.{name}.weight": value.bfloat16() for name, value in added.items()}
+    save_file(stored | own, tmp_path / "model.safetensors")
+    result, lengths, ours = drive(programs, tmp_path, ids, 6, {"method": "mtp"}, *EXACT)
+
+    masks = []
+    layer.self_attn.register_forward_pre_hook(
+        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+    )
+    with torch.no_grad():
+        tokens = torch.tensor([ids + result["reply"][: lengths[-1]]])
+        states = text(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
+        state = torch.cat([text.norm(text.embed_tokens(tokens[:, 1:])), text.norm(states)], -1) @ merger.T
+        state += layer.self_attn(hidden_states=layer.input_layernorm(state), attention_mask=masks[0])[0]
+        state += layer.mlp(layer.post_attention_layernorm(state))
+        assert distances(ours[-1:], model.lm_head(text.norm(state))[0, -1:].numpy()).max() < 1e-4
 
 
 def test_explain_shows_the_fused_delta_net_or_why_not(nybble, tmp_path):

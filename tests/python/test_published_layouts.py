@@ -10,6 +10,7 @@ import torch
 import transformers as tf
 from program import EXACT, LONG_IDS, distances
 from safetensors.torch import load_file, save_file
+from test_speculation import TARGET, drive
 
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
@@ -160,3 +161,112 @@ def test_longrope_takes_its_factors_from_the_context(nybble, tmp_path):
         older = {key: tiny_models.LONGROPE[key] for key in ["short_factor", "long_factor"]} | {"type": kind}
         changes = {"rope_scaling": older, "rope_parameters": None, "partial_rotary_factor": 0.75}
         assert_agrees(nybble, rewrite(folder, config=lambda old, changes=changes: old | changes), model)
+
+
+def test_llama_4_with_its_experts_one_by_one_and_its_first_config(nybble, tmp_path):
+    def one_by_one(tensors):
+        for key in [key for key in tensors if key.endswith(STACKS)]:
+            names = ["gate_proj", "up_proj"] if "gate_up" in key else ["down_proj"]
+            for expert, matrix in enumerate(tensors.pop(key)):
+                for name, part in zip(names, matrix.T.chunk(len(names)), strict=True):
+                    tensors[f"{key.rpartition('.')[0]}.{expert}.{name}.weight"] = part.clone()
+        return tensors
+
+    def first_config(config):
+        del config["text_config"]["layer_types"], config["text_config"]["moe_layers"]
+        config["text_config"] |= {"no_rope_layers": [], "attn_temperature_tuning": 4}
+        return config
+
+    model = tiny_models.build("llama4")
+    assert_agrees(nybble, rewrite(tiny_models.save(model, tmp_path), one_by_one, first_config), model)
+
+
+def test_nemotron_with_a_pattern_of_letters(nybble, tmp_path):
+    def as_published(config):
+        del config["layers_block_type"]
+        return config | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "time_step_limit": [0.0, np.inf]}
+
+    model = tiny_models.build("nemotron-nano")
+    folder = rewrite(tiny_models.save(model, tmp_path / "floats"), config=as_published)
+    assert "backbone.layers.1.mixer.experts.0.up_proj.weight" in load_file(folder / "model.safetensors")
+    assert_agrees(nybble, folder, model)
+    nybble("quantize", folder, tmp_path / "int8", "-q", "int8")
+    assert np.array_equal(
+        nybble.logits(tmp_path / "int8", LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, "-q", "int8")
+    )
+
+
+def test_every_spelling_of_shared_indexers(nybble, tmp_path):
+    model = tiny_models.build("glm5")
+    folder = tiny_models.save(model, tmp_path)
+    for changes in [{"index_topk_pattern": "FS"}, {"index_topk_freq": 2, "index_skip_topk_offset": 1}]:
+        assert_agrees(nybble, folder, model, "--hf-overrides", json.dumps(changes | {"indexer_types": None}))
+
+
+def test_sparse_attention_is_plain_within_index_topk(nybble, tmp_path):
+    model = tiny_models.build("deepseek-v3.2")
+    folder = tiny_models.save(model, tmp_path)
+    for context, is_plain in [(29, True), (30, False)]:
+        assert bool(nybble.json("explain", folder, "--max-model-len", context)["attention"]) == is_plain
+        assert_agrees(nybble, folder, model, "--max-model-len", context, ids=LONG_IDS[:context])
+    assert "has no FP8 cache" in nybble.error("explain", folder, "--kv-cache-dtype", "fp8")
+
+
+def test_sparse_attention_over_several_tiles_of_keys(nybble, tmp_path, device):
+    model = with_text_config("glm5", index_topk=300)
+    ids = [int(token) for token in np.random.default_rng(1).integers(4, 128, 600)]
+    flags = ["--device", device, *([] if device == "cuda" else ["--dtype", "float32"])]
+    errors = distances(nybble.logits(tiny_models.save(model, tmp_path), ids, *flags), tiny_models.logits_of(model, ids))
+    assert np.median(errors[520:]) < 0.05 if device == "cuda" else errors.max() < 1e-4
+
+
+def test_deepseek_v4_under_its_makers_names_and_keys(nybble, tmp_path):
+    def renamed(key):
+        key = key.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        return key.replace(".attn.norm.", ".attn.kv_norm.")
+
+    def as_published(config):
+        for key in ["layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor"]:
+            del config[key]
+        scaling = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 64}
+        return config | {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "rope_scaling": scaling}
+
+    model = with_text_config("deepseek-v4", compress_rates=None)
+    folder = tiny_models.save(model, tmp_path / "floats")
+    rewrite(folder, lambda old: {renamed(key): value for key, value in old.items()}, as_published)
+    ids = [int(token) for token in np.random.default_rng(1).integers(4, 128, 270)]
+    assert_agrees(nybble, folder, model, "--max-num-batched-tokens", 50, ids=ids)
+    nybble("quantize", folder, tmp_path / "int8", "-q", "int8")
+    assert np.array_equal(
+        nybble.logits(tmp_path / "int8", LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, "-q", "int8")
+    )
+
+    table = "layers.0.ffn.gate.tid2eid"
+    assert f"{table} names expert 8" in nybble.error(
+        "explain", rewrite(folder, lambda old: old | {table: old[table] + 1})
+    )
+
+
+def test_glm_flash_with_its_makers_keys(nybble, tmp_path):
+    def as_published(config):
+        text = config["text_config"]
+        keys = {
+            "num_heads": "linear_num_heads",
+            "head_dim": "linear_head_dim",
+            "gate_lower_bound": "linear_lower_bound",
+        }
+        text["linear_attn_config"] = {key: text.pop(flat) for key, flat in keys.items()}
+        text["layer_types"] = [kind.replace("indexed", "deepseek_sparse") for kind in text["layer_types"]]
+        return config
+
+    model = with_text_config("glm5-flash", linear_lower_bound=-2.0)
+    assert_agrees(nybble, rewrite(tiny_models.save(model, tmp_path), config=as_published), model)
+
+
+@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4"])
+def test_rejected_drafts_leave_caches_and_state_as_they_were(programs, tmp_path, family):
+    model = tiny_models.build(family)
+    config = {"method": "draft_model", "model": str(TARGET), "num_speculative_tokens": 5}
+    result, _, _ = drive(programs, tiny_models.save(model, tmp_path), LONG_IDS, 50, config, *EXACT)
+    assert result["reply"] == tiny_models.logits_of(model, LONG_IDS + result["reply"][:-1])[-50:].argmax(-1).tolist()
+    assert result["accepted"] < result["drafted"]

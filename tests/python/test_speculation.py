@@ -78,6 +78,8 @@ class Predictor(torch.nn.Module):
         super().__init__()
         config = copy.deepcopy(model.config)
         config.num_hidden_layers, config.first_k_dense_replace, config.mlp_layer_types = 1, 0, ["sparse"]
+        if hasattr(config, "indexer_types"):
+            config.layer_types, config.indexer_types = config.layer_types[:1], ["full"]
         self.model, self.inner = model, type(model)._from_config(config, attn_implementation="eager")
         self.enorm, self.hnorm = (torch.nn.RMSNorm(64, config.rms_norm_eps) for _ in range(2))
         self.eh_proj = torch.nn.Linear(128, 64, bias=False)
@@ -139,7 +141,7 @@ def test_mtp_beside_pytorch(programs, deepseek, drafts, flags):
     assert mtp_errors(programs, deepseek, drafts, *EXACT, *flags).max() < 1e-4
 
 
-@pytest.mark.parametrize("family", ["glm4-moe", "glm4-moe-lite"])
+@pytest.mark.parametrize("family", ["glm4-moe", "glm4-moe-lite", "glm5"])
 def test_the_mtp_layer_of_glm(programs, tmp_path, family):
     predictor = Predictor(tiny_models.build(family)).eval()
     predictor.save(tmp_path)

@@ -47,6 +47,14 @@ def test_four_bits_beside_transformers_on_the_same_checkpoint(nybble, tmp_path):
     assert result["perplexity"] == pytest.approx(loss.exp().item(), rel=0.02)
 
 
+def test_the_families_that_the_docs_leave_out_are_refused_by_their_cause(nybble):
+    rows = re.findall(r"(?m)^- .*\(`(\w+)`\) needs (.*)\.$", (ROOT / "docs/models.md").read_text())
+    assert rows
+    for name, needs in rows:
+        overrides = json.dumps({"architectures": [name]})
+        assert f"it needs {needs}\n" in nybble.error("explain", CHECKPOINTS / "llama-bf16", "--hf-overrides", overrides)
+
+
 def test_the_table_of_families_is_true(nybble, smollm):
     table = (ROOT / "docs/models.md").read_text().split("\n\n")[1]
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]

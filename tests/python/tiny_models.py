@@ -133,10 +133,81 @@ GRANITE = SMALL_HEADS | {
 GRANITE_MOE = GRANITE | {"intermediate_size": 32, "num_local_experts": 5, "num_experts_per_tok": 2}
 GRANITE_4 = GRANITE_MOE | {
     "shared_intermediate_size": 96,
-    "layer_types": ["full_attention"] * 2,
+    "layer_types": ["linear_attention", "full_attention"],
     "position_embedding_type": "rope",
     "mamba_n_heads": 8,
-    "time_step_limit": [0.0, 50.0],
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 16,
+}
+NEMOTRON = {key: value for key, value in DENSE.items() if key != "num_hidden_layers"} | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "chunk_size": 16,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+}
+MISTRAL_ROPE = YARN | {"original_max_position_embeddings": 16, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+LLAMA_4 = DENSE | {
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 96,
+    "num_local_experts": 5,
+    "interleave_moe_layer_step": 2,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": 21,
+    "floor_scale": 8,
+    "rope_parameters": YARN,
+    "max_position_embeddings": 2048,
+}
+LLAMA_4_TOWER = TOWER | {
+    "image_size": 8,
+    "patch_size": 2,
+    "intermediate_size": 96,
+    "vision_output_dim": 16,
+    "projector_input_dim": 16,
+    "projector_output_dim": 16,
+}
+# With fewer index heads, scores of exactly 0 would tie, and transformers leaves open which token then wins.
+SPARSE = LATENT | {"n_routed_experts": 16, "index_n_heads": 24, "index_head_dim": 24, "index_topk": 29}
+GLM_FLASH = {key: value for key, value in SPARSE.items() if key not in ("rope_parameters", "first_k_dense_replace")} | {
+    "num_hidden_layers": 3,
+    "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "qk_rope_head_dim": 0,
+    "index_topk": 28,
+    "index_kpool": 4,
+    "linear_num_heads": 4,
+    "linear_head_dim": 32,
+    "swiglu_limit": 1.5,
+}
+GLM_TOWER = QWEN_TOWER | {"patch_size": 2, "projection_intermediate_size": 16}
+DEEPSEEK_V4 = COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "index_n_heads": 24,
+    "index_head_dim": 24,
+    "index_topk": 5,
+    "sliding_window": 21,
+    "swiglu_limit": 1.5,
+    "rope_parameters": {key: value for key, value in YARN.items() if key != "rope_theta"},
+    "max_position_embeddings": 2048,
 }
 LONGROPE = {
     "rope_type": "longrope",
@@ -190,6 +261,11 @@ FAMILIES = {
     ),
     "granite-4-moe": ("GraniteMoeHybridForCausalLM", GRANITE_4),
     "muse-glimmer": ("MuseGlimmerForConditionalGeneration", MUSE),
+    "llama4": ("Llama4ForConditionalGeneration", {"text_config": LLAMA_4, "vision_config": LLAMA_4_TOWER}),
+    "nemotron-h": ("NemotronHForCausalLM", NEMOTRON | {"moe_latent_size": 32}),
+    "glm5-flash": ("Glm5NextForConditionalGeneration", {"text_config": GLM_FLASH, "vision_config": GLM_TOWER}),
+    "deepseek-v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
+    "glm5": ("GlmMoeDsaForCausalLM", SPARSE | {"indexer_types": ["full", "shared"]}),
 }
 # The same layers under other names and configs, which only test_families.py and test_config_fields.py run.
 RELATIVES = {
@@ -202,6 +278,20 @@ RELATIVES = {
         "Mistral3ForConditionalGeneration",
         {"text_config": DENSE | {"model_type": "mistral", "sliding_window": 21}, "vision_config": PIXTRAL},
     ),
+    "ministral3": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": DENSE
+            | {"model_type": "ministral3", "rope_parameters": MISTRAL_ROPE, "max_position_embeddings": 512},
+            "vision_config": PIXTRAL,
+        },
+    ),
+    "mistral4": (
+        "Mistral4ForCausalLM",
+        LATENT | {"n_group": 1, "topk_group": 1, "rope_parameters": MISTRAL_ROPE, "max_position_embeddings": 512},
+    ),
+    "deepseek-v3.2": ("DeepseekV32ForCausalLM", SPARSE),
+    "nemotron-nano": ("NemotronHForCausalLM", NEMOTRON),
     "qwen2.5-vl": (
         "Qwen2_5_VLForConditionalGeneration",
         {"text_config": OMNI["text_config"], "vision_config": QWEN_TOWER},
@@ -215,7 +305,10 @@ RELATIVES = {
     ),
     "granite": ("GraniteForCausalLM", GRANITE | {"attention_bias": True}),
     "granite-moe": ("GraniteMoeForCausalLM", GRANITE_MOE),
-    "granite-4": ("GraniteMoeHybridForCausalLM", GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": None}),
+    "granite-4": (
+        "GraniteMoeHybridForCausalLM",
+        GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": None, "mamba_n_groups": 2},
+    ),
     "phi": ("Phi3ForCausalLM", PHI),
 }
 EVERY_FAMILY = FAMILIES | RELATIVES
@@ -232,13 +325,15 @@ def from_config(kind, config, embedding_size=1):
     torch.manual_seed(0)
     model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
-        if key.endswith("A_log"):
+        if key.endswith("tid2eid"):
+            tensor.random_(config.n_routed_experts)  # some tokens choose an expert twice
+        elif key.endswith("A_log"):
             tensor.copy_(torch.linspace(-5, 2, len(tensor)))  # from heads that keep nearly all to those that forget
         elif "norm" in key:
             adds_one = kind.__name__.startswith(("MiniMaxM3", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
             tensor.normal_(0 if adds_one else 1, 0.2)
         elif tensor.ndim <= 1 or key.endswith("bias"):
-            tensor.normal_(0, 1 if key.endswith("sinks") else 0.1)
+            tensor.normal_(0, 1 if key.endswith("sinks") or "_hc." in key else 0.1)
         else:
             tensor.normal_(0, embedding_size if "embed" in key else tensor.shape[-1] ** -0.5)
         tensor.copy_(tensor.bfloat16())
