@@ -6,14 +6,30 @@
 namespace nybble {
 namespace {
 
+std::string without_outer_dots(std::string_view text) {
+  while (text.starts_with('.')) text.remove_prefix(1);
+  while (text.ends_with('.')) text.remove_suffix(1);
+  return std::string(text);
+}
+
 std::string stem_of(std::string_view glob) {
   if (const size_t wild = glob.find_first_of("*?["); wild != std::string_view::npos) {
     const size_t dot = glob.rfind('.', wild);
     glob = glob.substr(0, dot == std::string_view::npos ? 0 : dot);
   }
-  while (glob.starts_with('.')) glob.remove_prefix(1);
-  while (glob.ends_with('.')) glob.remove_suffix(1);
-  return std::string(glob);
+  return without_outer_dots(glob);
+}
+
+// The longest run of a glob that has no wildcard, less its outer dots, which may stand for the ends of a name.
+std::string literal_of(std::string_view glob) {
+  std::string_view longest;
+  glob = glob.substr(0, glob.find('['));
+  while (!glob.empty()) {
+    const std::string_view run = glob.substr(0, glob.find_first_of("*?"));
+    if (run.size() > longest.size()) longest = run;
+    glob.remove_prefix(std::min(run.size() + 1, glob.size()));
+  }
+  return without_outer_dots(longest);
 }
 
 bool is_class_name(const std::string& text) {
@@ -38,7 +54,8 @@ void SkipList::add(const Setting& list, Syntax syntax) {
 
 void SkipList::add(std::string text, Syntax syntax) {
   by_stem_[stem_of(text)].push_back(entries_.size());
-  entries_.push_back({std::move(text), syntax, std::nullopt});
+  std::string literal = literal_of(text);
+  entries_.push_back({std::move(text), syntax, std::nullopt, std::move(literal)});
 }
 
 void SkipList::add(std::string text, NameRegex pattern) {
@@ -49,6 +66,7 @@ void SkipList::add(std::string text, NameRegex pattern) {
 bool SkipList::Entry::matches(const std::string& name) const {
   if (pattern) return pattern->matches(name);
   if (syntax == Syntax::kTargets) return text == name;
+  if (name.find(literal) == std::string::npos) return false;
   return syntax == Syntax::kGlob ? matches_glob(text, name) : matches_part(text, name);
 }
 

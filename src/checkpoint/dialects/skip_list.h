@@ -36,6 +36,7 @@ class SkipList {
     std::string text;
     Syntax syntax;
     std::optional<NameRegex> pattern;
+    std::string literal;  // that every name it matches contains, which is far quicker to test than a glob
 
     bool matches(const std::string& name) const;
   };
