@@ -1,10 +1,11 @@
-"""A trained model that calls tools, Granite 4.0 350M, behind the server and OpenAI's client."""
+"""A trained model that calls tools, Granite 4.0 350M, behind the server and OpenAI's and Anthropic's clients."""
 
 import functools
 import json
 import re
 from pathlib import Path
 
+import anthropic
 import pytest
 from huggingface_hub import snapshot_download
 from serving import Server
@@ -28,9 +29,14 @@ def granite():
 
 
 @pytest.fixture(scope="module")
-def chat(nybble, granite):
-    with Server(nybble, granite, "--max-model-len", 1024) as server:
-        yield functools.partial(server.client.chat.completions.create, model="", temperature=0, max_tokens=48)
+def server(nybble, granite):
+    with Server(nybble, granite, "--max-model-len", 1024) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def chat(server):
+    return functools.partial(server.client.chat.completions.create, model="", temperature=0, max_tokens=48)
 
 
 def test_a_call_and_its_result(chat):
@@ -47,6 +53,34 @@ def test_a_call_and_its_result(chat):
     (choice,) = chat(messages=[*QUESTION, choice.message, result], tools=weather_tool()).choices
     assert not choice.message.tool_calls
     assert "17" in choice.message.content
+
+
+def test_a_call_and_its_result_in_messages(server):
+    function = weather_tool()[0]["function"]
+    tool = {"name": function["name"], "description": function["description"], "input_schema": function["parameters"]}
+    fields = {"model": "", "max_tokens": 48, "tools": [tool], "extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.url, api_key="EMPTY", max_retries=0) as client:
+        with client.messages.stream(messages=QUESTION, **fields) as stream:
+            first = stream.get_final_message()
+        (call,) = first.content
+        assert (first.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Boston"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": '{"celsius": 17, "sky": "foggy"}'}
+        history = [*QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+        second = client.messages.create(messages=history, **fields)
+    assert "17" in second.content[0].text
+    assert second.usage.cache_read_input_tokens > first.usage.input_tokens + first.usage.cache_read_input_tokens - 32
+
+
+def test_a_call_and_its_result_in_responses(server):
+    tools = [{"type": "function", **weather_tool()[0]["function"]}]
+    create = functools.partial(
+        server.client.responses.create, model="", temperature=0, max_output_tokens=48, tools=tools
+    )
+    first = create(input=QUESTION)
+    (call,) = first.output
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Boston"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": '{"celsius": 17, "sky": "foggy"}'}
+    assert "17" in create(input=[result], previous_response_id=first.id).output_text
 
 
 def test_a_strict_tool_overrules_the_model(chat):
