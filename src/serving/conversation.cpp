@@ -21,8 +21,11 @@ Json as_structure(const std::string& text) {
 
 // This and the next two give the shapes that transformers hands to templates.
 Json template_call(PastCall call) {
-  if (call.arguments.is_null() || call.arguments == "") call.arguments = Json::object();
-  if (call.arguments.is_string()) call.arguments = as_structure(call.arguments.get_ref<const std::string&>());
+  if (call.arguments.is_null()) call.arguments = Json::object();
+  if (call.arguments.is_string()) {
+    const auto& text = call.arguments.get_ref<const std::string&>();
+    call.arguments = text.empty() ? Json::object() : as_structure(text);
+  }
   Json function = {{"name", std::move(call.name)}};
   function["arguments"] = std::move(call.arguments);
   return {{"id", std::move(call.id)}, {"type", "function"}, {"function", std::move(function)}};

@@ -157,6 +157,11 @@ def test_a_full_context_and_an_unknown_model(client):
         client.messages.create(**ASK | {"model": "other"})
 
 
+def test_a_body_that_is_too_large_is_refused_in_this_shape_too(server):
+    response = server.request("/v1/messages", b"", {"Content-Length": str(1 << 30)})
+    assert response.status == 413 and '"type":"request_too_large"' in response.text
+
+
 def test_no_value_is_a_server_error(server):
     values = [None, True, -1, 0.5, "", [], [None], [[]], [{}], ["a", 1], {}, {"type": 1}, {"type": "tool"}]
     names = ["system", "messages", "tools", "tool_choice", "thinking", "output_config", "stop_sequences", "max_tokens"]

@@ -86,7 +86,9 @@ def test_tools_among_the_items(server):
     assert_same_prompt(
         server, {"tools": [SEARCH], "input": [search, found]}, {"tools": [SEARCH, SPACE], "input": [search, listed]}
     )
+    server.json("/v1/responses", ASK | {"tools": [SPACE | {"name": "a" * 256}]})
     for tools, words in [
+        ([SPACE | {"name": "a" * 257}], "is in a namespace of over 256 bytes"),
         ([{"type": "code_interpreter"}], "tools[0].type must be function, custom"),
         ([{"type": "tool_search"}], "tools[0].execution must be client"),
         ([SPACE, TIDE | {"name": "sea__tide"}], "tools[1] has the name 'sea__tide', as another tool does"),
@@ -123,6 +125,12 @@ def test_the_store_is_bounded_and_optional(server):
         assert not response["store"] and not is_stored(response)
     assert not is_stored(server.json("/v1/responses", ASK | {"metadata": {"a": "b" * 9000}}))
     assert is_stored(made[-1])
+
+
+def test_the_store_may_be_off(nybble, tmp_path):
+    with Server(nybble, *agent(tmp_path, "tide", "{}"), "--response-store-size", 0) as server:
+        response = server.json("/v1/responses", ASK)
+        assert not response["store"] and "is stored" in server.error(f"/v1/responses/{response['id']}", status=404)
 
 
 def test_a_cut_reply_and_a_full_context(server):
