@@ -81,6 +81,20 @@ MINIMAX = fp8_in((1, 32), "weight_scale_inv", torch.uint8)
 PACKED = {"quant_method": "mxfp8", "weight_block_size": [1, 32], "group_size": 16}
 PACKED |= {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"}
 REQUANTIZED = BLOCKS | {"expert_dtype": "fp4", "quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}
+
+
+def targeted(*targets):
+    """compressed-tensors, with FP8 rows for these modules."""
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    group = {
+        "targets": targets,
+        "weights": weights,
+        "input_activations": weights | {"strategy": "token", "dynamic": True},
+    }
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": group}}
+
+
+FP8_ROWS = {"fp8_e4m3 per row, activations fp8_e4m3 per token (absmax)"}
 # By the checkpoint that has it: a family, the config, the format of routed experts and of the rest, and their schemes.
 SPELLINGS = {
     "DeepSeek-V4": (
@@ -103,6 +117,13 @@ SPELLINGS = {
     ),
     "MiniMax-M3.1": ("minimax", PACKED, (packed_nvfp4, MINIMAX), {"nvfp4", "nvfp4, activations nvfp4"}),
     "nvidia/MiniMax-M3-NVFP4": ("minimax", mixed_precision, (nvfp4, MINIMAX), {"nvfp4, activations nvfp4"}),
+    "vLLM's names as targets": ("minimax", targeted("re:.*_proj$"), (fp8_rows, fp8_rows), FP8_ROWS),
+    "stored names as targets": (
+        "minimax",
+        targeted(r"re:.*experts\.\d+\.w[123]$", r"re:(?!.*\.experts\.).*_proj$"),
+        (fp8_rows, fp8_rows),
+        FP8_ROWS,
+    ),
     "Ministral-3": (
         "qwen3-moe",
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "fmt": "float8_e4m3fn"},
@@ -146,6 +167,13 @@ def test_weights_and_schemes(nybble, tmp_path, name):
         layers = nybble.json("explain", tmp_path, "--platform", "h100", "--load-format", load)["layers"]
         assert {row["scheme"] for row in layers if ".experts" in row["name"]} == of_experts
         assert not any(row["emulated"] for row in layers)
+
+
+def test_a_target_may_be_the_fused_projection_of_deepseek_v4(nybble, tmp_path):
+    save(build("deepseek-v4"), tmp_path)
+    overrides = json.dumps({"quantization_config": targeted("re:.*attn.*fused_wqa_wkv$")})
+    layers = nybble.json("explain", tmp_path, "--load-format", "dummy", "--hf-overrides", overrides)["layers"]
+    assert {row["name"] for row in layers if row["scheme"] in FP8_ROWS} == {"layers.*.attn.wq_a", "layers.*.attn.wkv"}
 
 
 def test_fbgemm_leaves_inputs_unrounded_and_says_so(nybble, tmp_path):

@@ -185,8 +185,14 @@ class CompressedTensors : public Dialect {
     rounding.stored_zero = reader.scalar_zero("input_zero_point", -reach, std::max(reach - 1, 0));
   }
 
-  // The group with the closest target; of two with the same target, the later.
+  // Some targets were written for vLLM's modules, and with dummy weights nothing shows how an MLP's layers are named.
   Setting group_of(const std::string& module) const {
+    Setting own = closest_group(module);
+    return own ? own : closest_group(other_name(module));
+  }
+
+  // The group with the closest target; of two with the same target, the later.
+  Setting closest_group(const std::string& module) const {
     Targets::Match best = Targets::kNo;
     Setting chosen;
     for (const auto& [targets, group] : groups_) {

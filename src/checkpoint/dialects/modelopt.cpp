@@ -51,7 +51,7 @@ std::string in_one_spelling(const std::string& name) {
   return name.starts_with(kNewer) ? "language_model.model." + name.substr(kNewer.size()) : name;
 }
 
-// The keys of quantized_layers that may stand for a module, the closest first: its own name, that of the layer it is
+// The keys of quantized_layers that may stand for a module, the closest first: its own names, that of the layer it is
 // fused into, the same two for all experts at once, and then its parents.
 std::vector<std::string> keys_for(const std::string& module) {
   std::vector<std::string> keys = {module};
@@ -62,11 +62,7 @@ std::vector<std::string> keys_for(const std::string& module) {
   std::string fused = own;
   if (own == ".q_proj" || own == ".k_proj" || own == ".v_proj") fused = ".qkv_proj";
   if (own == ".gate_proj" || own == ".up_proj") fused = ".gate_up_proj";
-  // With dummy weights nothing shows that a checkpoint numbers its experts' layers, as MiniMax's do.
-  if (own == ".gate_proj") keys.push_back(parent + ".w1");
-  if (own == ".up_proj") keys.push_back(parent + ".w3");
-  if (own == ".down_proj") keys.push_back(parent + ".w2");
-  keys.insert(keys.end(), {parent + fused, parent});
+  keys.insert(keys.end(), {other_name(module), parent + fused, parent});
   if (const std::string all = parent.substr(0, parent.rfind('.')); all.ends_with(".experts"))
     keys.insert(keys.end(), {all + own, all + fused});
   for (size_t end = parent.rfind('.'); end != std::string::npos && end > 0; end = parent.rfind('.', end - 1))

@@ -6,6 +6,7 @@
 #include <pcre2.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
@@ -21,6 +22,25 @@ std::string name_in_memory(const std::string& module) {
   constexpr std::string_view kBody = "language_model.model.";
   if (module == "language_model.lm_head") return "lm_head";
   return module.starts_with(kBody) ? "model.language_model." + module.substr(kBody.size()) : module;
+}
+
+std::string other_name(const std::string& module) {
+  constexpr auto kEndings = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {".w1", ".gate_proj"},
+      {".w3", ".up_proj"},
+      {".w2", ".down_proj"},
+      {".gate_proj", ".w1"},
+      {".up_proj", ".w3"},
+      {".down_proj", ".w2"},
+      {".attn.wq_a", ".attn.fused_wqa_wkv"},
+      {".attn.wkv", ".attn.fused_wqa_wkv"},
+  });
+  // MiniMax numbers only its routed experts' layers, so a pattern for those must not take in the others.
+  if (module.ends_with("_proj") && !is_routed_expert(module)) return module;
+  for (const auto& [own, other] : kEndings) {
+    if (module.ends_with(own)) return module.substr(0, module.size() - own.size()).append(other);
+  }
+  return module;
 }
 
 bool is_routed_expert(const std::string& module) { return module.find(".experts.") != std::string::npos; }

@@ -15,6 +15,10 @@ std::vector<std::string> read_names(const Setting& list);
 // What transformers calls a module once it has loaded a model that is stored under "language_model.", such as Gemma 3.
 std::string name_in_memory(const std::string& module);
 
+// Another name by which configs know a module, or else its own. An MLP's layers are w1, w3 and w2 in some checkpoints
+// and gate_proj, up_proj and down_proj in vLLM, which also fuses two projections of DeepSeek-V4's attention.
+std::string other_name(const std::string& module);
+
 // Whether the module is inside one of an MoE's routed experts, and not a shared one.
 bool is_routed_expert(const std::string& module);
 
