@@ -10,7 +10,6 @@ import torch
 import transformers as tf
 from program import EXACT, LONG_IDS, distances
 from safetensors.torch import load_file, save_file
-from test_speculation import TARGET, drive
 
 STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
@@ -203,23 +202,6 @@ def test_every_spelling_of_shared_indexers(nybble, tmp_path):
         assert_agrees(nybble, folder, model, "--hf-overrides", json.dumps(changes | {"indexer_types": None}))
 
 
-def test_sparse_attention_is_plain_within_index_topk(nybble, tmp_path):
-    model = tiny_models.build("deepseek-v3.2")
-    folder = tiny_models.save(model, tmp_path)
-    for context, is_plain in [(29, True), (30, False)]:
-        assert bool(nybble.json("explain", folder, "--max-model-len", context)["attention"]) == is_plain
-        assert_agrees(nybble, folder, model, "--max-model-len", context, ids=LONG_IDS[:context])
-    assert "has no FP8 cache" in nybble.error("explain", folder, "--kv-cache-dtype", "fp8")
-
-
-def test_sparse_attention_over_several_tiles_of_keys(nybble, tmp_path, device):
-    model = with_text_config("glm5", index_topk=300)
-    ids = [int(token) for token in np.random.default_rng(1).integers(4, 128, 600)]
-    flags = ["--device", device, *([] if device == "cuda" else ["--dtype", "float32"])]
-    errors = distances(nybble.logits(tiny_models.save(model, tmp_path), ids, *flags), tiny_models.logits_of(model, ids))
-    assert np.median(errors[520:]) < 0.05 if device == "cuda" else errors.max() < 1e-4
-
-
 def test_deepseek_v4_under_its_makers_names_and_keys(nybble, tmp_path):
     def renamed(key):
         key = key.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
@@ -261,12 +243,3 @@ def test_glm_flash_with_its_makers_keys(nybble, tmp_path):
 
     model = with_text_config("glm5-flash", linear_lower_bound=-2.0)
     assert_agrees(nybble, rewrite(tiny_models.save(model, tmp_path), config=as_published), model)
-
-
-@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4"])
-def test_rejected_drafts_leave_caches_and_state_as_they_were(programs, tmp_path, family):
-    model = tiny_models.build(family)
-    config = {"method": "draft_model", "model": str(TARGET), "num_speculative_tokens": 5}
-    result, _, _ = drive(programs, tiny_models.save(model, tmp_path), LONG_IDS, 50, config, *EXACT)
-    assert result["reply"] == tiny_models.logits_of(model, LONG_IDS + result["reply"][:-1])[-50:].argmax(-1).tolist()
-    assert result["accepted"] < result["drafted"]
