@@ -59,7 +59,7 @@ def test_a_renamed_tensor_is_named_as_missing_and_as_unused(refusal, tmp_path):
         ({"hidden_size": "128"}, "hidden_size must be a whole number"),
         ({"vocab_size": 0}, "vocab_size must be from 1"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_scaling.type is 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type is 'dynamic'"),
     ],
 )
 def test_a_config_that_cannot_run(refusal, changes, words):
