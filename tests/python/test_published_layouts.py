@@ -243,3 +243,9 @@ def test_glm_flash_with_its_makers_keys(nybble, tmp_path):
 
     model = with_text_config("glm5-flash", linear_lower_bound=-2.0)
     assert_agrees(nybble, rewrite(tiny_models.save(model, tmp_path), config=as_published), model)
+
+    fp8 = {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.1.self_attn.q_proj"]}
+    rewrite(tmp_path, config=lambda old: old | {"quantization_config": fp8})
+    done = nybble("explain", tmp_path, "--load-format", "dummy", "--json")
+    schemes = {row["name"].split(".")[-1]: row["scheme"] for row in json.loads(done.stdout)["layers"]}
+    assert schemes["q_proj"] == "bf16" and "fp8" in schemes["k_proj"] and "skip list" not in done.stderr

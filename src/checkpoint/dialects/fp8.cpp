@@ -34,6 +34,12 @@ Scheme read_scheme(const Setting& config, bool mx) {
   return scheme;
 }
 
+// GLM-5.3-Flash's skip list names modules as if no wrapper stood around the language model.
+std::string unwrapped(const std::string& name) {
+  constexpr std::string_view kWrapped = "model.language_model.";
+  return name.starts_with(kWrapped) ? "model." + name.substr(kWrapped.size()) : name;
+}
+
 // The layouts of routed experts whose format is not that of the other layers.
 enum class Experts {
   kSame,
@@ -81,10 +87,15 @@ class Fp8 : public Dialect {
 
   std::vector<std::string> names() const override { return {name_}; }
   bool skips(const std::string& module) const override {
-    return module == "head" || matches_part("lm_head", module) || skipped_.matches(module);
+    return module == "head" || matches_part("lm_head", module) || skipped_.matches(module) ||
+           skipped_.matches(unwrapped(module));
   }
   std::vector<std::string> unmatched_skips(const std::vector<std::string>& names) const override {
-    return skipped_.unmatched(names);
+    std::vector<std::string> both = names;
+    for (const std::string& name : names) {
+      if (std::string other = unwrapped(name); other != name) both.push_back(std::move(other));
+    }
+    return skipped_.unmatched(both);
   }
 
   Scheme declared_scheme(const Module& module) const override {
