@@ -26,7 +26,7 @@ def download(name, *patterns):
 
 
 # transformers ran them in floats, so the second bound is what eight bits may cost.
-@pytest.mark.parametrize(("flags", "bound"), [("", 0.005), ("-q int8", 0.02)])
+@pytest.mark.parametrize(("flags", "bound"), [("--device cpu --dtype float32", 1e-4), ("-q int8", 0.02)])
 @pytest.mark.parametrize("name", ORACLE["models"])
 def test_perplexity(nybble, tmp_path, name, flags, bound):
     (tmp_path / "text").write_text(ORACLE["text"])
