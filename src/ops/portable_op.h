@@ -70,12 +70,7 @@ class PortableOp : public Op {
   // It may depend on the counts of rows and sequences, but on nothing else of a step, which a graph may replay.
   virtual PortableLaunch launch(const OpCall& call, int sequences) const = 0;
 
- protected:
-  // A thread for each value of the output: block x is the row, and blocks y share its columns.
-  std::array<int, 3> block_for_each_run(const OpCall& call) const {
-    return {call.rows, ceil_div(call.output.columns, threads()), 1};
-  }
-  // For the reference of an op with a cache.
+  // For an op with a cache, on the host.
   float* cached(const OpHost& host, const SequenceSpan& span, int position) const {
     const size_t page = host.step->pages[span.page_table(kv_kind()) + position / kPageTokens];
     return host.state + (page * page_entries() + position % kPageTokens / entry_tokens()) * cached_columns();
@@ -88,6 +83,12 @@ class PortableOp : public Op {
                     cached(host, span, span.first_position + i));
       }
     }
+  }
+
+ protected:
+  // A thread for each value of the output: block x is the row, and blocks y share its columns.
+  std::array<int, 3> block_for_each_run(const OpCall& call) const {
+    return {call.rows, ceil_div(call.output.columns, threads()), 1};
   }
 };
 

@@ -26,12 +26,6 @@ namespace {
 constexpr int kStrip = DeltaLayout::kStrip;
 constexpr int kStripVectors = kStrip / kLanes;
 
-HWY_INLINE Floats silu(Floats x) {
-  const Floats one = hn::Set(kF32, 1);
-  const Floats small = exp_nonpositive(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::Mul(x, hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one)), hn::Add(one, small));
-}
-
 void scale_to_length(float* values, int count, float length) {
   Floats squares = hn::Zero(kF32);
   for (int i = 0; i < count; i += kLanes)

@@ -5,8 +5,12 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/delta_net.h"
+#include "backends/cpu/op_kernels.h"
 #include "backends/cpu/packing.h"
 #include "base/error.h"
+#include "ops/causal_conv/causal_conv.h"
+#include "ops/kimi_delta_rule/kimi_delta_rule.h"
+#include "ops/selective_scan/selective_scan.h"
 
 namespace nybble::cpu {
 namespace {
@@ -86,6 +90,32 @@ auto load_with(Backend& backend, const Layer& layer) {
   return kLoad(context_of(backend), layer);
 }
 
+// The size that an op's kernel takes in whole vectors.
+int vector_size(const PortableOp& op) {
+  if (const auto* conv = dynamic_cast<const CausalConvOp*>(&op)) return conv->channels();
+  if (const auto* scan = dynamic_cast<const SelectiveScanOp*>(&op)) return scan->shape.head_dim;
+  if (const auto* kimi = dynamic_cast<const KimiDeltaRuleOp*>(&op)) return kimi->dim();
+  return op.cached_columns();
+}
+
+template <auto kLoad>
+Kernel<OpProblem> op_row(std::string_view name, std::string_view op) {
+  return {
+      .name = name,
+      .load = &load_with<kLoad, OpProblem>,
+      .supports = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> Refusal {
+        if (Refusal refusal = supports_platform(platform)) return refusal;
+        if (vector_size(*problem.op) % kWidestLanes == 0) return std::nullopt;
+        return fmt::format("takes multiples of {} channels, not {}", kWidestLanes, vector_size(*problem.op));
+      },
+      .describe = [](const Platform& platform, const OpProblem&, const Arithmetic&) { return platform.simd + " fp32"; },
+      .bytes = [](const Platform&, const OpProblem& problem, const Arithmetic&) -> uint64_t {
+        return problem.op->state_bytes(kF32);
+      },
+      .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
+      .op = op};
+}
+
 }  // namespace
 
 KernelTable kernels() {
@@ -156,7 +186,11 @@ KernelTable kernels() {
   return {{int8, bf16, floats},
           {paged},
           {renamed(int8, "cpu_int8_moe"), renamed(bf16, "cpu_bf16_moe"), renamed(floats, "cpu_float_moe")},
-          {delta_net}};
+          {delta_net, op_row<load_recurrence>("cpu_causal_conv", "causal_conv"),
+           op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),
+           op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),
+           op_row<load_sparse_attention>("cpu_indexer", "indexer"),
+           op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla")}};
 }
 
 }  // namespace nybble::cpu

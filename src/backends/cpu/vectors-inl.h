@@ -67,6 +67,14 @@ HWY_INLINE Floats exp_nonpositive(Floats x) {
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kF32, -87.0F)), hn::Mul(series, power));
 }
 
+// `factor` times the sigmoid of x.
+HWY_INLINE Floats sigmoid(Floats x, Floats factor) {
+  const Floats one = hn::Set(kF32, 1);
+  const Floats small = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::Mul(factor, hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one)), hn::Add(one, small));
+}
+HWY_INLINE Floats silu(Floats x) { return sigmoid(x, x); }
+
 // RmsNorm in place. Both arrays are padded with zeros to whole vectors.
 HWY_INLINE void normalize(float* values, int count, const float* weight, float epsilon) {
   Floats squares = hn::Zero(kF32);

@@ -59,7 +59,8 @@ std::vector<OpProblem> causal_conv_examples() {
     std::vector<float> biases(weights.rbegin(), weights.rbegin() + (biased ? channels : 0));
     return {std::make_shared<CausalConvOp>(std::move(weights), taps, std::move(biases)), {{channels}}, {channels}};
   };
-  return {example(301, 4, true), example(33, 2, false), example(40, CausalConvOp::kMaxTaps, false)};
+  return {example(301, 4, true), example(33, 2, false), example(40, CausalConvOp::kMaxTaps, false),
+          example(560, 4, true), example(48, CausalConvOp::kMaxTaps, false)};
 }
 
 }  // namespace nybble

@@ -11,6 +11,31 @@ namespace nybble {
 
 std::string IndexerOp::describe() const { return fmt::format("over cached keys of {}", dim); }
 
+void IndexerOp::list_best(std::span<const uint32_t> scores, std::span<uint32_t> scratch, int tokens,
+                          std::span<float> output) const {
+  const int entries = static_cast<int>(scores.size());
+  const int wanted = static_cast<int>(output.size()) / columns_each();
+  std::ranges::fill(output, -1);
+  const auto list = [&](int place, int entry) {
+    for (int i = 0; i < columns_each() && place * columns_each() + i < std::ssize(output); ++i) {
+      const int listed = entry * columns_each() + i;
+      if (listed < tokens) output[place * columns_each() + i] = static_cast<float>(listed);
+    }
+  };
+  list(wanted, entries);
+  if (entries <= wanted || wanted == 0) {
+    for (int entry = 0; entry < std::min(entries, wanted); ++entry) list(entry, entry);
+    return;
+  }
+  std::ranges::copy(scores, scratch.begin());
+  std::ranges::nth_element(scratch, scratch.begin() + wanted - 1, std::greater());
+  const uint32_t lowest = scratch[wanted - 1];
+  auto equals = std::ranges::count(scratch.first(wanted), lowest);
+  for (int entry = 0, place = 0; entry < entries; ++entry) {
+    if (scores[entry] > lowest || (scores[entry] == lowest && equals-- > 0)) list(place++, entry);
+  }
+}
+
 void IndexerOp::reference(const OpCall& call, const OpHost& host) const {
   fill_cache(call, host);
   for (const SequenceSpan& span : host.step->sequences) {
@@ -27,22 +52,10 @@ void IndexerOp::reference(const OpCall& call, const OpHost& host) const {
         return choice_key(static_cast<float>(score));
       };
       const int seen = span.first_position + offset + 1;
-      const int wanted = call.output.columns / columns_each();
-      std::vector<int> entries(seen / group);
-      std::iota(entries.begin(), entries.end(), 0);
-      if (std::ssize(entries) > wanted) {
-        std::vector<uint32_t> scores(entries.size());
-        std::ranges::transform(entries, scores.begin(), score_of);
-        std::ranges::stable_sort(entries, std::greater(), [&](int entry) { return scores[entry]; });
-        entries.resize(wanted);
-        std::ranges::sort(entries);
-      }
-      entries.resize(wanted, -1);
-      entries.push_back(seen / group);
-      for (int i = 0; i < call.output.columns; ++i) {
-        const int listed = entries[i / columns_each()] * columns_each() + i % columns_each();
-        call.output.row<float>(row)[i] = static_cast<float>(listed < 0 || listed >= seen ? -1 : listed);
-      }
+      std::vector<uint32_t> scores(seen / group);
+      for (int entry = 0; entry < std::ssize(scores); ++entry) scores[entry] = score_of(entry);
+      std::vector<uint32_t> scratch(scores.size());
+      list_best(scores, scratch, seen, {call.output.row<float>(row), size_t{1} * call.output.columns});
     });
   }
 }
@@ -59,7 +72,8 @@ std::vector<OpProblem> indexer_examples() {
     op->lists_tokens = lists_tokens;
     return {op, {{heads * dim}, {heads, true}, {dim}}, {chosen, true}};
   };
-  return {example(19, IndexerOp::kMaxDim, 13), example(1, 21, 100), example(3, 8, 23, 4), example(3, 8, 5, 4, false)};
+  return {example(19, IndexerOp::kMaxDim, 13), example(1, 21, 100),    example(3, 8, 23, 4),
+          example(3, 8, 5, 4, false),          example(37, 16, 23, 4), example(1, 32, 100)};
 }
 
 }  // namespace nybble

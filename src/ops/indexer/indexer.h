@@ -31,6 +31,9 @@ struct IndexerOp : PortableOp {
   void reference(const OpCall& call, const OpHost& host) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
+  // Writes a row's output from the choice_key() of each entry's score. Those are not read if all entries are chosen.
+  void list_best(std::span<const uint32_t> scores, std::span<uint32_t> scratch, int tokens,
+                 std::span<float> output) const;
   // Columns of the output for each chosen key.
   int columns_each() const { return lists_tokens ? group : 1; }
 

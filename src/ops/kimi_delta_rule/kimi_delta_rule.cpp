@@ -82,7 +82,7 @@ std::vector<OpProblem> kimi_delta_rule_examples() {
             {{3 * heads * dim}, {heads * dim}, {heads}},
             {heads * dim}};
   };
-  return {example(1, KimiDeltaRuleOp::kMaxDim), example(3, 21)};
+  return {example(1, KimiDeltaRuleOp::kMaxDim), example(3, 21), example(3, 48)};
 }
 
 }  // namespace nybble

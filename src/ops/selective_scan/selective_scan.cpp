@@ -23,6 +23,11 @@ std::vector<float> SelectiveScanOp::constants() const {
   return all;
 }
 
+double SelectiveScanOp::time_step(int head, float input) const {
+  const double raw = double{input} + heads[head].time_bias;
+  return std::clamp<double>(std::max(raw, 0.0) + std::log1p(std::exp(-std::abs(raw))), limits.least, limits.most);
+}
+
 void SelectiveScanOp::reference(const OpCall& call, const OpHost& host) const {
   const Step& step = *host.step;
   const int width = shape.head_dim;
@@ -40,9 +45,7 @@ void SelectiveScanOp::reference(const OpCall& call, const OpHost& host) const {
       const float* x = call.inputs[0].row<float>(row) + head * width;
       const float* b = call.inputs[0].row<float>(row) + shape.channels() + group * shape.state_dim;
       const float* c = b + shape.groups * shape.state_dim;
-      const double raw = double{call.inputs[1].row<float>(row)[head]} + heads[head].time_bias;
-      const double time =
-          std::clamp<double>(std::max(raw, 0.0) + std::log1p(std::exp(-std::abs(raw))), limits.least, limits.most);
+      const double time = time_step(head, call.inputs[1].row<float>(row)[head]);
       const double kept = std::exp(-heads[head].rate * time);
       for (int j = 0; j < width; ++j) sums[j] = double{heads[head].skip} * x[j];
       for (int i = 0; i < shape.state_dim; ++i) {
@@ -81,7 +84,7 @@ std::vector<OpProblem> selective_scan_examples() {
             {{shape.input_columns()}, {shape.heads}, {shape.channels()}},
             {shape.channels(), true}};
   };
-  return {example({2, 64, 1, 128}, {}), example({6, 21, 2, 37}, {0.3F, 1.5F})};
+  return {example({2, 64, 1, 128}, {}), example({6, 21, 2, 37}, {0.3F, 1.5F}), example({6, 80, 3, 19}, {0.1F, 2})};
 }
 
 }  // namespace nybble

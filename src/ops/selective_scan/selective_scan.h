@@ -54,6 +54,8 @@ struct SelectiveScanOp : PortableOp {
   void reference(const OpCall& call, const OpHost& host) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
+  double time_step(int head, float input) const;
+
   ScanShape shape;
   std::vector<Head> heads;
   TimeLimits limits;

@@ -7,22 +7,17 @@
 #include <numeric>
 
 namespace nybble {
-namespace {
 
-std::vector<int> entries_to_see(const SparseMlaOp& op, const OpCall& call, int row, int existing) {
-  std::vector<int> entries;
-  if (!op.is_listed) {
-    entries.resize(op.window > 0 ? std::min(existing, op.window) : existing);
-    std::iota(entries.begin(), entries.end(), existing - static_cast<int>(entries.size()));
-    return entries;
+void SparseMlaOp::for_each_entry(const OpCall& call, int row, int position, FunctionRef<void(int)> see) const {
+  const int existing = (position + 1) / group;
+  if (!is_listed) {
+    for (int entry = window > 0 ? std::max(0, existing - window) : 0; entry < existing; ++entry) see(entry);
+    return;
   }
   for (const float entry : std::span(call.inputs[1].row<float>(row), call.inputs[1].columns)) {
-    if (entry >= 0 && entry < static_cast<float>(existing)) entries.push_back(static_cast<int>(entry));
+    if (entry >= 0 && entry < static_cast<float>(existing)) see(static_cast<int>(entry));
   }
-  return entries;
 }
-
-}  // namespace
 
 std::string SparseMlaOp::describe() const {
   return fmt::format("over a latent cache of {}{}{}", head_dim,
@@ -53,12 +48,12 @@ void SparseMlaOp::reference(const OpCall& call, const OpHost& host) const {
         const float* so_far = call.inputs[is_listed ? 2 : 1].row<float>(row) + head * (head_dim + 1);
         terms.emplace_back(so_far[head_dim], so_far);
       }
-      for (const int entry : entries_to_see(*this, call, row, (span.first_position + task / heads + 1) / group)) {
+      for_each_entry(call, row, span.first_position + task / heads, [&](int entry) {
         const float* key = cached(host, span, (entry + 1) * group - 1);
         const double dot =
             std::transform_reduce(key, key + head_dim, query, 0.0, std::plus<>(), std::multiplies<double>());
         terms.emplace_back(dot * score_scale, key);
-      }
+      });
       if (terms.empty()) terms.emplace_back(0, zeros.data());
       const double highest = std::ranges::max(terms).first;
       std::vector<double> sums(head_dim);
@@ -84,24 +79,29 @@ PortableLaunch SparseMlaOp::launch(const OpCall& call, int /*sequences*/) const 
 }
 
 std::vector<OpProblem> sparse_mla_examples() {
-  const SparseMlaOp plain(21, 0.3F, 0);
-  SparseMlaOp window = plain;
-  window.is_listed = false;
-  window.window = 37;
-  window.sinks = {1, -2};
-  window.is_unfinished = true;
-  SparseMlaOp pooled = plain;
-  pooled.group = 4;
-  pooled.continues = true;
-  SparseMlaOp all = pooled;
-  all.group = 64;
-  all.is_listed = false;
   const auto op = [](const SparseMlaOp& own) { return std::make_shared<SparseMlaOp>(own); };
-  return {{op({576, 0.04F, 0}), {{576}, {9, true, 150}, {576}}, {576}},
-          {op(plain), {{5 * 21}, {300, true, 150}, {21}}, {5 * 21}},
-          {op(window), {{42}, {21}}, {44, true}},
-          {op(pooled), {{42}, {9, true, 40}, {44, true}, {21}}, {42}},
-          {op(all), {{42}, {44, true}, {21}}, {42}}};
+  std::vector<OpProblem> examples = {{op({576, 0.04F, 0}), {{576}, {9, true, 150}, {576}}, {576}}};
+  for (const auto& [dim, heads] : {std::pair(21, 2), std::pair(16, 35)}) {
+    const SparseMlaOp plain(dim, 0.3F, 0);
+    SparseMlaOp window = plain;
+    window.is_listed = false;
+    window.window = 37;
+    for (int head = 0; head < heads; ++head) window.sinks.push_back(2 * std::cos(static_cast<float>(2 * head)));
+    window.is_unfinished = true;
+    SparseMlaOp pooled = plain;
+    pooled.group = 4;
+    pooled.continues = true;
+    SparseMlaOp all = pooled;
+    all.group = 64;
+    all.is_listed = false;
+    const OperandShape queries = {heads * dim};
+    const OperandShape unfinished = {heads * (dim + 1), true};
+    examples.insert(examples.end(), {{op(plain), {{5 * dim}, {300, true, 150}, {dim}}, {5 * dim}},
+                                     {op(window), {queries, {dim}}, unfinished},
+                                     {op(pooled), {queries, {9, true, 40}, unfinished, {dim}}, queries},
+                                     {op(all), {queries, unfinished, {dim}}, queries}});
+  }
+  return examples;
 }
 
 }  // namespace nybble

@@ -31,6 +31,9 @@ struct SparseMlaOp : PortableOp {
   void reference(const OpCall& call, const OpHost& host) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
+  // Calls `see` with the number of each entry that a row attends to.
+  void for_each_entry(const OpCall& call, int row, int position, FunctionRef<void(int)> see) const;
+
   int head_dim;
   float score_scale;
   int kind;

@@ -1,0 +1,283 @@
+// The indexer and the MLA of DeepSeek sparse attention, over fp32 caches.
+//
+// All heads of a row meet the same keys, so heads lie in the lanes and a key's channels are broadcast: the queries are
+// first turned to [channel][head]. A register tile is two vectors of heads by a few keys, or by a few channels of the
+// output. Its multiply-adds bound both kernels. Each row is worked out alone, so neither threads nor chunks change a
+// bit.
+
+#include <algorithm>
+
+#include "backends/cpu/op_kernels.h"
+#include "ops/indexer/indexer.h"
+#include "ops/routing.h"
+#include "ops/sparse_mla/sparse_mla.h"
+
+#include "backends/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/sparse_attention.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#if NYBBLE_KERNEL_PASS
+#include "backends/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kHeads = 2 * kLanes;  // of a group
+constexpr int kTile = kRegisters / 4;
+constexpr int kBlockKeys = 32;
+constexpr float kNoScore = -1e30F;
+
+using RegisterTile = Floats[kTile][2];
+
+// Adds the rows of `heads`, which is [count][kHeads], each times factor(index, row of the tile).
+HWY_INLINE void multiply_add(RegisterTile& sums, int count, const float* heads, const auto& factor) {
+  for (int i = 0; i < count; ++i) {
+    const Floats low = hn::LoadU(kF32, heads + i * kHeads);
+    const Floats high = hn::LoadU(kF32, heads + i * kHeads + kLanes);
+    NYBBLE_UNROLL
+    for (int row = 0; row < kTile; ++row) {
+      const Floats own = hn::Set(kF32, factor(i, row));
+      sums[row][0] = hn::MulAdd(own, low, sums[row][0]);
+      sums[row][1] = hn::MulAdd(own, high, sums[row][1]);
+    }
+  }
+}
+
+// Up to kHeads rows of `stride` become [channel][kHeads], with zeros for missing heads.
+void turn(const float* rows, int stride, int heads, int channels, float* turned) {
+  for (int head = 0; head < kHeads; ++head) {
+    for (int i = 0; i < channels; ++i) turned[i * kHeads + head] = head < heads ? rows[head * stride + i] : 0;
+  }
+}
+
+// Fills `scores`, which is [kBlockKeys][kHeads]. Up to a whole tile, the keys past `count` must be valid too.
+void score_block(const std::array<const float*, kBlockKeys>& keys, int count, const float* queries, int channels,
+                 float* scores) {
+  for (int first = 0; first < count; first += kTile) {
+    RegisterTile sums;
+    NYBBLE_UNROLL
+    for (auto& row : sums) row[0] = row[1] = hn::Zero(kF32);
+    multiply_add(sums, channels, queries, [&](int channel, int key) { return keys[first + key][channel]; });
+    NYBBLE_UNROLL
+    for (int i = 0; i < 2 * kTile; ++i) hn::StoreU(sums[i / 2][i % 2], kF32, scores + first * kHeads + i * kLanes);
+  }
+}
+
+class IndexerKernel final : public StatefulKernel<IndexerOp> {
+ public:
+  IndexerKernel(const Context& own, const OpProblem& problem)
+      : StatefulKernel(own, problem), max_entries_(own.backend.options().limits.context / op().group) {
+    own.workspace.reserve(2 * sizeof(uint32_t) * own.backend.pool().size() * max_entries_,
+                          sizeof(float) * (op().dim + 1 + kBlockKeys) * kHeads);
+  }
+
+  // As many rows at a time as there are threads: first their scores, which the threads share, and then their choices.
+  void apply(const OpCall& call) override {
+    const OpHost own = host();
+    op().fill_cache(call, own);
+    const int wanted = call.output.columns / op().columns_each();
+    for (const SequenceSpan& span : own.step->sequences) {
+      for (int first = 0; first < span.rows; first += own.pool.size()) {
+        const int rows = std::min(own.pool.size(), span.rows - first);
+        const auto entries_of = [&](int index) { return (span.first_position + first + index + 1) / op().group; };
+        const int runs = ceil_div(entries_of(rows - 1), kRunEntries);
+        own.pool.run(rows * runs, [&](int task, int worker) HWY_ATTR {
+          const int index = task / runs;
+          const Range entries = {task % runs * kRunEntries,
+                                 std::min(entries_of(index), (task % runs + 1) * kRunEntries)};
+          if (entries_of(index) > wanted)
+            score(call, span, span.first_row + first + index, entries, scores_of(index), worker);
+        });
+        own.pool.run(rows, [&](int index, int) {
+          const std::span<uint32_t> scores(scores_of(index), entries_of(index));
+          op().list_best(scores, {scores.data() + max_entries_, scores.size()}, span.first_position + first + index + 1,
+                         {call.output.row<float>(span.first_row + first + index), size_t{1} * call.output.columns});
+        });
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRunEntries = 1024;
+
+  uint32_t* scores_of(int index) const {
+    return context().workspace.shared<uint32_t>() + size_t{2} * index * max_entries_;
+  }
+
+  void score(const OpCall& call, const SequenceSpan& span, int row, Range entries, uint32_t* keys_of_scores,
+             int worker) const {
+    const OpHost own = host();
+    const int dim = op().dim;
+    const int heads = call.inputs[1].columns;
+    float* const queries = context().workspace.of_worker(worker);
+    float* const weights = queries + dim * kHeads;
+    float* const products = weights + kHeads;
+    std::array<float, kRunEntries> sums{};
+    for (int head = 0; head < heads; head += kHeads) {
+      turn(call.inputs[0].row<float>(row) + head * dim, dim, heads - head, dim, queries);
+      turn(call.inputs[1].row<float>(row) + head, 1, heads - head, 1, weights);
+      for (int first = entries.begin; first < entries.end; first += kBlockKeys) {
+        const int count = std::min(kBlockKeys, entries.end - first);
+        std::array<const float*, kBlockKeys> keys{};
+        for (int i = 0; i < kBlockKeys; ++i)
+          keys[i] = op().cached(own, span, (first + std::min(i, count - 1) + 1) * op().group - 1);
+        score_block(keys, count, queries, dim, products);
+        for (int i = 0; i < count; ++i) {
+          Floats sum = hn::Zero(kF32);
+          for (int at = 0; at < kHeads; at += kLanes) {
+            const Floats product = hn::LoadU(kF32, products + i * kHeads + at);
+            sum = hn::MulAdd(hn::IfThenZeroElse(hn::Lt(product, hn::Zero(kF32)), product),
+                             hn::LoadU(kF32, weights + at), sum);
+          }
+          sums[first - entries.begin + i] += sum_of(sum);
+        }
+      }
+    }
+    for (int entry = entries.begin; entry < entries.end; ++entry)
+      keys_of_scores[entry] = choice_key(sums[entry - entries.begin]);
+  }
+
+  int max_entries_;
+};
+
+// The running softmax of one group of heads of a row.
+class HeadGroup {
+ public:
+  static size_t floats(int channels) { return size_t{1} * (2 * channels + kBlockKeys + 2) * kHeads; }
+
+  HeadGroup(float* memory, int own_channels)
+      : channels(own_channels),
+        queries(memory),
+        sums(queries + channels * kHeads),
+        highest(sums + channels * kHeads),
+        totals(highest + kHeads),
+        weights_(totals + kHeads) {}
+
+  void attend(std::array<const float*, kBlockKeys>& keys, int count, float scale) const {
+    std::fill(keys.begin() + count, keys.end(), keys.front());
+    score_block(keys, count, queries, channels, weights_);
+    Floats shrink[2];
+    for (int half = 0; half < 2; ++half) shrink[half] = weigh(half * kLanes, count, scale);
+    for (int first = 0; first < channels; first += kTile) {
+      RegisterTile tile;
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kTile; ++i)
+        tile[i / 2][i % 2] = hn::Mul(hn::LoadU(kF32, sums + first * kHeads + i * kLanes), shrink[i % 2]);
+      multiply_add(tile, count, weights_, [&](int key, int channel) { return keys[key][first + channel]; });
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kTile; ++i) hn::StoreU(tile[i / 2][i % 2], kF32, sums + first * kHeads + i * kLanes);
+    }
+  }
+
+  int channels;
+  float* queries;
+  float* sums;
+  float* highest;
+  float* totals;
+
+ private:
+  // Turns the scores of a vector of heads into weights, and returns the factor that the earlier sums now need.
+  Floats weigh(int head, int count, float scale) const {
+    const auto score = [&](int key) HWY_ATTR {
+      return hn::Mul(hn::LoadU(kF32, weights_ + key * kHeads + head), hn::Set(kF32, scale));
+    };
+    Floats top = hn::LoadU(kF32, highest + head);
+    for (int key = 0; key < count; ++key) top = hn::Max(top, score(key));
+    const Floats shrink = exp_nonpositive(hn::Sub(hn::LoadU(kF32, highest + head), top));
+    Floats total = hn::Mul(hn::LoadU(kF32, totals + head), shrink);
+    for (int key = 0; key < count; ++key) {
+      const Floats weight = exp_nonpositive(hn::Sub(score(key), top));
+      hn::StoreU(weight, kF32, weights_ + key * kHeads + head);
+      total = hn::Add(total, weight);
+    }
+    hn::StoreU(top, kF32, highest + head);
+    hn::StoreU(total, kF32, totals + head);
+    return shrink;
+  }
+
+  float* weights_;
+};
+
+class SparseMlaKernel final : public StatefulKernel<SparseMlaOp> {
+ public:
+  SparseMlaKernel(const Context& own, const OpProblem& problem) : StatefulKernel(own, problem) {
+    own.workspace.reserve(0, sizeof(float) * HeadGroup::floats(op().head_dim));
+  }
+
+  void apply(const OpCall& call) override {
+    const OpHost own = host();
+    op().fill_cache(call, own);
+    const int heads = call.inputs[0].columns / op().head_dim;
+    const int groups = ceil_div(heads, kHeads);
+    own.pool.run(call.rows * groups, [&](int task, int worker) HWY_ATTR {
+      const int row = task / groups;
+      const int first = task % groups * kHeads;
+      const SequenceSpan& span =
+          *std::prev(std::ranges::upper_bound(own.step->sequences, row, {}, &SequenceSpan::first_row));
+      attend(call, span, row, {first, std::min(heads, first + kHeads)},
+             HeadGroup(context().workspace.of_worker(worker), op().head_dim));
+    });
+  }
+
+ private:
+  // A sink, or the output so far, is a first term of weight 1.
+  void start(const OpCall& call, int row, Range heads, const HeadGroup& group) const {
+    const int dim = op().head_dim;
+    turn(call.inputs[0].row<float>(row) + heads.begin * dim, dim, heads.size(), dim, group.queries);
+    std::fill_n(group.totals, kHeads, op().continues || !op().sinks.empty() ? 1.0F : 0.0F);
+    if (op().continues)
+      return turn(call.inputs[op().is_listed ? 2 : 1].row<float>(row) + heads.begin * (dim + 1), dim + 1, heads.size(),
+                  dim + 1, group.sums);
+    std::fill_n(group.sums, dim * kHeads, 0.0F);
+    std::fill_n(group.highest, kHeads, kNoScore);
+    if (!op().sinks.empty()) std::copy_n(&op().sinks[heads.begin], heads.size(), group.highest);
+  }
+
+  void attend(const OpCall& call, const SequenceSpan& span, int row, Range heads, const HeadGroup& group) const {
+    start(call, row, heads, group);
+    const OpHost own = host();
+    std::array<const float*, kBlockKeys> keys{};
+    int count = 0;
+    op().for_each_entry(call, row, span.first_position + row - span.first_row, [&](int entry) {
+      keys[count++] = op().cached(own, span, (entry + 1) * op().group - 1);
+      if (count == kBlockKeys) group.attend(keys, std::exchange(count, 0), op().score_scale);
+    });
+    if (count > 0) group.attend(keys, count, op().score_scale);
+
+    const int dim = op().head_dim;
+    for (int head = 0; head < heads.size(); ++head) {
+      float* output = call.output.row<float>(row) + (heads.begin + head) * (dim + (op().is_unfinished ? 1 : 0));
+      const float total = group.totals[head];
+      const float inverse = total == 0 ? 0 : 1 / total;
+      for (int i = 0; i < dim; ++i) output[i] = group.sums[i * kHeads + head] * inverse;
+      if (op().is_unfinished) output[dim] = group.highest[head] + std::log(total);
+    }
+  }
+};
+
+std::unique_ptr<OpKernel> make_sparse_attention(const Context& context, const OpProblem& problem) {
+  if (dynamic_cast<const IndexerOp*>(problem.op.get()) != nullptr)
+    return std::make_unique<IndexerKernel>(context, problem);
+  return std::make_unique<SparseMlaKernel>(context, problem);
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+std::unique_ptr<OpKernel> load_sparse_attention(const Context& context, const OpProblem& problem) {
+  std::unique_ptr<OpKernel> (*const make)(const Context&, const OpProblem&) =
+      NYBBLE_FOR_TARGET(context.simd.target, make_sparse_attention);
+  return make(context, problem);
+}
+
+}  // namespace nybble::cpu
+#endif
