@@ -32,8 +32,8 @@ TEST(Reply, RequiredCalls) {
   check(spec, {set, stop, "^[", R"({"^a)", R"({"name":"set","arguments":{^})", R"({"name":"stop","arguments":{^")"});
   spec.several_calls = true;
   check(spec, {"[" + set + ", " + stop + "]", "[^]", "^{"});
-  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"not": {}}}}])");
-  EXPECT_ERROR(compile(spec), "tools[0].function.parameters.not is not supported");
+  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"contains": {}}}}])");
+  EXPECT_ERROR(compile(spec), "tools[0].function.parameters.contains is not supported");
 }
 
 TEST(Reply, ThinkTags) {
@@ -92,8 +92,16 @@ TEST(Reply, Harmony) {
 
 TEST(Reply, IsFreeWithoutAStrictTool) {
   ConstraintSpec spec = spec_of(kFree, {.tools = ToolSyntax::kHermes});
-  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"not": {}}}}])");
+  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"contains": {}}}}])");
   EXPECT_EQ(compile(spec), nullptr);
+}
+
+TEST(Reply, ASetInGemmasSyntax) {
+  ConstraintSpec spec = spec_of(kCalls, {.forced = ToolSyntax::kGemma});
+  spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"properties": {
+      "s": {"items": {"type": "string"}, "uniqueItems": true}}}}}])");
+  const std::string start = R"(<|tool_call>call:f{s:[<|"|>x<|"|>,<|"|>)";
+  check(spec, {start + R"(y<|"|>]}<tool_call|>)", start + R"(x<|"|^>)"});
 }
 
 TEST(Reply, StrictCalls) {

@@ -93,6 +93,50 @@ TEST(Schema, OneOfWritesItsDiscriminator) {
                {R"({"k":1})", R"({"k":3})", R"("")", "{^}"});
 }
 
+TEST(Schema, LookAheadsAndAnchors) {
+  check_schema(R"({"pattern": "^(?!\\.)(?!.*\\.\\.)[x.]+$"})", {R"("x.x.")", R"("^.)", R"("x.^.)"});
+  check_schema(R"({"pattern": "^(?=.*\\d)(?=.{2}$)\\w+"})", {R"("1-")", R"("x1")", R"("x^y)", R"("12^3)"});
+  check_schema(R"x({"pattern": "(^|-)x(y|$)"})x", {R"("x")", R"("z-xyz")", R"("zx^")"});
+  check_schema(R"({"pattern": "^\\p{Lu}\\P{L}{x}$"})", {R"("Z1{x}")", R"("^z)", R"("Z^Z)"});
+  check_schema(R"({"format": "ipv6"})", {R"("::")", R"("1::f:2")", R"("1:2:3:4:5:6:7:8")", R"("1::2:^:)", R"("1:2^")"});
+  check_schema(R"({"type": "string", "format": "directory-path"})", {R"("?")"});
+}
+
+TEST(Schema, Multiples) {
+  check_schema(R"({"type": "integer", "multipleOf": 7, "maximum": 30})", {"0", "-700", "28", "2^2", "-1^</s>"});
+  check_schema(R"({"multipleOf": 0.25})", {"3", "-0.5", "1.750", "1.2^</s>", "1.^3", "0.25^1", "1^e"});
+  check_schema(R"({"enum": [3, 4.5, 5], "multipleOf": 1.5})", {"3", "4.5", "^5"});
+}
+
+TEST(Schema, KeysAndTheirCount) {
+  check_schema(R"({"patternProperties": {"^x": {"type": "null"}, "y$": {"const": 1}}, "properties": {"x1": {}}})",
+               {R"({"x1":null,"zy":1,"x":null})", R"({"x1":^1)", R"({"z^")", R"({"xy^")"});
+  check_schema(R"({"propertyNames": {"enum": ["x", "y", "z"]}, "minProperties": 2, "maxProperties": 2})",
+               {R"({"x":1,"z":2})", R"({"^z)", R"({"x":1^})", R"({"x":1,"^x)", R"({"x":1,"y":2^,)"});
+  check_schema(R"({"propertyNames": {"maxLength": 1}, "minProperties": 1})", {R"({"x":1,"y":2})", "{^}", R"({"x^y)"});
+  check_schema(R"({"properties": {"x": {}, "y": {}}, "dependentRequired": {"x": ["y"]}})",
+               {"{}", R"({"y":1})", R"({"x":1,"y":1})", R"({"x":1^})"});
+}
+
+TEST(Schema, Sets) {
+  check_schema(R"({"items": {"items": {"type": "string"}, "uniqueItems": true}})",
+               {R"([["x","xy","", "\n"],["x"]])", R"([["x","y","x^")", R"([["","^")", R"([["\^u)", R"([["\^/)"});
+  check_schema(R"({"items": {"type": "integer"}, "uniqueItems": true})",
+               {"[1,12,-1,0]", "[1,2,1^]", "[1,1^,", "[1,1^ ", "[0,^0"});
+  check_schema(R"({"items": {"enum": ["x", "y", 1]}, "uniqueItems": true})",
+               {R"([1,"y","x"])", "[]", "[1,^1", R"(["x","^x)", R"([1,"y","x"^,)"});
+}
+
+TEST(Schema, Negations) {
+  check_schema(R"({"type": ["string", "integer"], "not": {"enum": ["no", 12]}})",
+               {R"("not")", R"("no^")", "120", "1", "12^</s>"});
+  check_schema(R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", {"1.5", "1^</s>", "1.0^</s>"});
+  check_schema(R"({"properties": {"x": {}, "y": {}}, "oneOf": [{"required": ["x"]}, {"required": ["y"]}]})",
+               {R"({"x":1})", R"({"y":1})", "{^}", R"({"x":1^,)"});
+  check_schema(R"({"type": "integer", "if": {"minimum": 10}, "then": {"multipleOf": 10}, "else": {"minimum": 5}})",
+               {"7", "30", "4^</s>", "11^</s>"});
+}
+
 TEST(Schema, AmbiguousRecursionEndsAtTheNestingLimit) {
   check_schema(R"({"anyOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}, "maxItems": 5}]})",
                {repeated("[", 64) + repeated("]", 64), repeated("[", 64) + "^["});
@@ -105,11 +149,16 @@ TEST(Schema, LongCountedValuesOutlastTheCaches) {
 
 TEST(Schema, ErrorsNameThePlace) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"({"properties": {"x": {"multipleOf": 2}}})", "schema.properties.x.multipleOf is not supported"},
-      {R"({"anyOf": [{}, {"uniqueItems": true}]})", "schema.anyOf[1].uniqueItems is not supported"},
-      {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", "schema.oneOf is not supported unless"},
-      {R"({"format": "iri"})", "schema.format names a format"},
-      {R"({"pattern": "(?=x)y"})", "schema.pattern has a lookaround"},
+      {R"({"properties": {"x": {"contains": {}}}})", "schema.properties.x.contains is not supported"},
+      {R"({"anyOf": [{}, {"uniqueItems": true, "items": {"type": "object"}}]})",
+       "schema.anyOf[1].uniqueItems is supported only"},
+      {R"({"oneOf": [{"type": "integer"}, {"type": "integer"}]})", "schema cannot be satisfied"},
+      {R"({"multipleOf": 0})", "schema.multipleOf must be"},
+      {R"({"multipleOf": 1e300})", "schema.multipleOf is where the schema is too large"},
+      {R"({"minProperties": 2})", "minProperties that needs two"},
+      {R"({"not": {"$ref": "#"}})", "cycle of $ref"},
+      {R"({"pattern": "(?<=x)y"})", "schema.pattern has a look-behind"},
+      {R"({"pattern": "\\p{Han}"})", "no general category"},
       {R"({"type": "int"})", "schema.type must be"},
       {R"({"maxItems": -1})", "schema.maxItems must be"},
       {R"({"items": 3})", "schema.items must be a schema"},

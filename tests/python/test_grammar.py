@@ -1,8 +1,12 @@
 """Structured output with real vocabularies, against the `jsonschema` library."""
 
 import datetime
+import decimal
+import enum
+import ipaddress
 import json
 import random
+import re
 import subprocess
 import uuid
 from typing import Annotated, Literal
@@ -10,7 +14,7 @@ from typing import Annotated, Literal
 import jsonschema
 import numpy as np
 import pytest
-from pydantic import AnyUrl, BaseModel, Field
+from pydantic import UUID4, AnyUrl, BaseModel, DirectoryPath, Field, StringConstraints, TypeAdapter
 from tokenizers import Tokenizer
 from vocabularies import vocabulary_folder
 
@@ -140,7 +144,14 @@ def random_schema(rng, depth=0):
     keywords |= dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], lambda: rng.randint(0, 3))
     bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
     keywords |= dict.fromkeys(bounds, lambda: rng.choice([-10, -1.25, -0.1, 0, 0.05, 1, 2.5, 19, 100]))
+    keywords |= dict.fromkeys(["minProperties", "maxProperties"], lambda: rng.randint(0, 2))
+    keywords["multipleOf"] = lambda: rng.choice([2, 3, 0.25])
+    keywords["uniqueItems"] = lambda: True
+    keywords["dependentRequired"] = lambda: {rng.choice("abc"): some(["a", "b", "c"])}
     if depth < 2:
+        keywords |= dict.fromkeys(["not", "if", "then", "else", "propertyNames"], child)
+        keywords["patternProperties"] = lambda: {pattern: child() for pattern in some(["^a", "b$", "^..$"])}
+        keywords["dependentSchemas"] = lambda: {rng.choice("abc"): child()}
         keywords["properties"] = lambda: {name: child() for name in some(["a", "b", "c"])}
         keywords |= dict.fromkeys(["items", "additionalProperties"], child)
         keywords |= dict.fromkeys(["prefixItems", "anyOf", "oneOf", "allOf"], children)
@@ -165,6 +176,79 @@ def test_random_schemas_are_enforced_or_refused(driver):
             check_walks(driver, schema, 4)
             enforced += 1
     assert enforced > len(schemas) / 2
+
+
+@pytest.fixture(scope="module")
+def small_driver(programs, smollm):
+    with start_driver(programs) as process:
+        yield Driver(process, smollm, "<|endoftext|>")
+
+
+class Tide(enum.Enum):
+    EBB = "ebb"
+    FLOOD = "flood"
+
+
+Code = Annotated[str, StringConstraints(pattern="^[a-z]{3}$")]
+# Each with a value of the type, in JSON.
+PYDANTIC_TYPES = [
+    (dict[Code, int], '{"abc": 1, "xyz": 2}'),
+    (dict[Tide, bool], '{"flood": true}'),
+    (Annotated[dict[str, int], Field(min_length=1, max_length=3)], '{"a": 1, "b": 2}'),
+    (Annotated[int, Field(multiple_of=5, gt=0)], "1005"),
+    (Annotated[float, Field(multiple_of=0.25, le=100)], "-2.75"),
+    (decimal.Decimal, '"-12.50"'),
+    (Annotated[decimal.Decimal, Field(max_digits=5, decimal_places=2)], '"123.45"'),
+    (ipaddress.IPv6Address, '"2001:db8::1"'),
+    (UUID4, '"9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"'),
+    (set[Tide], '["flood", "ebb"]'),
+    (Annotated[set[str], Field(min_length=5)], '["ab", "a", "abc", "", "b"]'),
+    (Annotated[set[int], Field(min_length=12)], json.dumps([*range(-3, 12)])),
+]
+
+
+@pytest.mark.parametrize(("kind", "example"), PYDANTIC_TYPES)
+def test_pydantic_takes_what_its_schema_allows(small_driver, kind, example):
+    adapter = TypeAdapter(kind)
+    schema = adapter.json_schema()
+    small_driver.ask(schema=schema)
+    assert takes(small_driver, example)
+    for text in check_walks(small_driver, schema, 20):
+        # pydantic's own schemas of Decimal allow more than it does.
+        if "Decimal" not in str(kind):
+            adapter.validate_json(text)
+
+
+def test_an_unknown_format_is_a_note(small_driver):
+    small_driver.ask(schema=TypeAdapter(DirectoryPath).json_schema())
+    assert takes(small_driver, '"any text"')
+
+
+def takes(driver, text):
+    ids = [*driver.tokenizer.encode(text, add_special_tokens=False).ids, driver.end]
+    return driver.ask(follow=ids)["accepted"] == len(ids)
+
+
+def random_pattern(rng, depth=0):
+    def atom():
+        if depth < 2 and rng.random() < 0.4:
+            opener = rng.choice(["(", "(?=", "(?!"])
+            return f"{opener}{random_pattern(rng, depth + 1)})" + rng.choice(["", "*", "?"]) * (opener == "(")
+        return rng.choice(["^", "$", "a", "b", "a*", ".", "[ab]+", ".*", "b{2}"])
+
+    return "|".join("".join(atom() for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 2)))
+
+
+def test_random_patterns_match_what_python_matches(small_driver):
+    rng = random.Random(1)
+    for pattern in (random_pattern(rng) for _ in range(100)):
+        error = small_driver.try_to_ask(schema={"type": "string", "pattern": pattern}).get("error")
+        assert error is None or "cannot be satisfied" in error, pattern
+        for text in ("".join(rng.choices("aabbc", k=rng.randint(0, 4))) for _ in range(6)):
+            assert (error is None and takes(small_driver, f'"{text}"')) == bool(re.search(pattern, text)), (
+                pattern,
+                text,
+            )
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

@@ -308,10 +308,10 @@ def test_continuing_a_message(server, tokenizer):
             {
                 "response_format": {
                     "type": "json_schema",
-                    "json_schema": {"name": "a", "schema": {"type": "array", "uniqueItems": True}},
+                    "json_schema": {"name": "a", "schema": {"type": "array", "contains": {}}},
                 }
             },
-            "uniqueItems",
+            "contains",
         ),
         ({"tool_choice": "required"}, "needs tools"),
         (

@@ -129,6 +129,7 @@ STRICT = {
         "code": {"type": ["string", "null"], "pattern": r"^\d{2}$"},
         "size": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 100}]},
         "pair": {"type": "array", "prefixItems": [{"const": "1"}, {"const": 2}], "items": False},
+        "level": {"type": "array", "items": {"enum": ["low", "high"]}, "uniqueItems": True},
         "counts": {"type": "object", "additionalProperties": {"type": "integer"}},
     },
     "required": ["note", "days"],

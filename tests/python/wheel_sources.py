@@ -31,7 +31,7 @@ def published_template(name: str) -> str:
     if name == "llama4":
         from transformers.models.llama4.processing_llama4 import chat_template
 
-        return chat_template
+        return str(chat_template)
     if name.startswith("trl/"):
         return (folder_of_wheel("trl==1.21.0", "trl/chat_templates") / f"{name[4:]}.jinja").read_text()
     return (published_models() / f"templates/{name}.jinja").read_text()

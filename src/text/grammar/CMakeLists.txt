@@ -13,10 +13,12 @@ target_sources(nybble_text PRIVATE
   reasoning_routes.cpp
   regex.cpp
   regex_parser.cpp
+  scalar_compiler.cpp
   schema_cases.cpp
   schema_compiler.cpp
   schema_document.cpp
   schema_facts.cpp
+  schema_negation.cpp
   spelled_calls.cpp
   strict_calls.cpp
   string_formats.cpp

@@ -80,10 +80,15 @@ Automaton Automaton::of_words(std::vector<std::u32string> words, CompileBudget& 
 }
 
 Automaton Automaton::of_all_but(std::vector<std::u32string> words, CompileBudget& budget) {
-  std::vector<State> states = trie_of(std::move(words), budget);
+  return complement(of_words(std::move(words), budget), budget);
+}
+
+Automaton Automaton::complement(const Automaton& automaton, CompileBudget& budget) {
+  std::vector<State> states = automaton.states_;
   const auto elsewhere = static_cast<int32_t>(states.size());
   states.emplace_back();
   for (State& state : states) {
+    budget.spend(1 + state.edges.size());
     std::vector<Edge> edges;
     char32_t next = 0;
     for (const Edge& edge : state.edges) {

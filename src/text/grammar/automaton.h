@@ -32,6 +32,7 @@ class Automaton {
   static Automaton of_any_text() { return Automaton({State{{{0, kLastCharacter, 0}}, true}}); }
   static Automaton of_words(std::vector<std::u32string> words, CompileBudget& budget);
   static Automaton of_all_but(std::vector<std::u32string> words, CompileBudget& budget);
+  static Automaton complement(const Automaton& automaton, CompileBudget& budget);
   static Automaton intersect(const Automaton& left, const Automaton& right, CompileBudget& budget);
 
   // Makes a state of each key that can be reached. expand(key, add_edge) calls add_edge(first, last, next_key) for

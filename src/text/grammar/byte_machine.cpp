@@ -79,11 +79,38 @@ ByteMachine::StateId ByteMachine::intern(const Level& level) {
     });
   }
   sort_unique(state.children);
+  if (grammar_.has_open_sets()) state.set_role = find_set_role(level);
   state.children.shrink_to_fit();
   new_cursors_ += level.cursors.size() + state.children.size();
   states_.push_back(std::move(state));
   transitions_.emplace_back().fill(kUnknown);
   return entry->second;
+}
+
+ByteMachine::SetRole ByteMachine::find_set_role(const Level& level) const {
+  const auto open_set_of = [&](const Cursor& cursor) {
+    const auto* array = std::get_if<ArrayNode>(&grammar_.node(cursor.node));
+    return array != nullptr && array->is_open_set ? array : nullptr;
+  };
+  for (const Cursor& cursor : level.cursors) {
+    if (cursor.phase == Cursor::Phase::kOpened && open_set_of(cursor) != nullptr) return SetRole::kOpened;
+  }
+  if (level.parent == kNone) return SetRole::kNone;
+  for (const Cursor& outer : states_[level.parent].level->cursors) {
+    const ArrayNode* set = open_set_of(outer);
+    if (set != nullptr &&
+        std::ranges::binary_search(level.cursors, grammar_.options(set->other_items).front(), {}, &Cursor::node))
+      return SetRole::kItem;
+  }
+  return SetRole::kNone;
+}
+
+// The items of open sets are strings and integers, so only a digit could go on where one may end.
+bool ByteMachine::must_end(StateId state) {
+  if (after_end(state) == kRefused) return false;
+  const NodeReader reader(grammar_, states_[state].depth);
+  return std::ranges::none_of(states_[state].level->cursors,
+                              [&](const Cursor& cursor) { return reader.read(cursor, '0').has_value(); });
 }
 
 // No byte can be read in two of these three ways.

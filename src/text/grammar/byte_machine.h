@@ -33,6 +33,12 @@ class ByteMachine {
   // `enough`, if it takes every text of that length.
   std::optional<int32_t> free_characters(StateId state, int32_t enough) const;
 
+  // What a state is to the arrays that are open sets.
+  enum class SetRole : uint8_t { kNone, kOpened, kItem };
+  SetRole set_role(StateId state) const { return states_[state].set_role; }
+  // Whether an item of such a set may end here, and no byte can be added to it.
+  bool must_end(StateId state);
+
   // Starts the count of work anew. Past kMaxTokenSteps, any call throws an Error and leaves the machine unusable.
   void begin_token() { steps_ = 0; }
 
@@ -60,10 +66,12 @@ class ByteMachine {
     int32_t depth;
     std::vector<Cursor> children;  // at the start of each node that may begin here
     StateId after_end = kUnknown;
+    SetRole set_role = SetRole::kNone;
   };
 
   void spend(size_t steps);
   StateId intern(const Level& level);
+  SetRole find_set_role(const Level& level) const;
   StateId learn(StateId state, uint8_t byte);
   StateId read(std::span<const Cursor> cursors, StateId parent, uint8_t byte);
   StateId after_end(StateId state);

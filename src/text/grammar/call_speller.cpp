@@ -7,6 +7,7 @@
 
 #include "base/strings.h"
 #include "text/grammar/regex.h"
+#include "text/grammar/scalar_compiler.h"
 #include "text/reply/calls/function_name.h"
 #include "text/reply/spaces.h"
 
@@ -123,7 +124,7 @@ class CallSpeller {
       const std::string_view name = builder_.name_of(member.key);
       member = {declared_key(name), respelled(member.value, name), member.required};
     }
-    if (object.others) object.others = {other_key(object.others->key), respelled(object.others->value)};
+    for (ObjectNode::Member& other : object.others) other = {other_key(other.key), respelled(other.value)};
     object.punctuation = std::move(marks);
     return builder_.add(std::move(object));
   }
@@ -150,11 +151,9 @@ class CallSpeller {
   }
 
   void restrict_to(StringNode& string, std::string_view pattern) {
-    std::optional<Automaton>& automaton = patterns_[pattern];
-    if (!automaton) automaton = regex_automaton(pattern, builder_.budget());
-    string.content = std::make_shared<Automaton>(Automaton::intersect(*string.content, *automaton, builder_.budget()));
-    string.freedom = StringNode::Freedom::kNone;
-    string.long_distances.clear();
+    std::shared_ptr<const Automaton>& automaton = patterns_[pattern];
+    if (!automaton) automaton = std::make_shared<Automaton>(regex_automaton(pattern, builder_.budget()));
+    restrict_string(string, automaton, builder_.budget());
   }
 
   // A nested element repeats its `name` in its closing tag. That of an undeclared key is empty.
@@ -233,6 +232,8 @@ class CallSpeller {
       Node node = grammar_.node(id);
       Punctuation marks = {">", {}, closing_tag("]<]minimax[>[</", name)};
       if (auto* array = std::get_if<ArrayNode>(&node)) {
+        if (array->is_open_set)
+          fail("{}: in this model's syntax for calls, uniqueItems needs listed items", tool_->path);
         for (ValueId& first : array->first_items) first = item(first);
         if (array->max_items > array->first_items.size()) array->other_items = item(array->other_items);
         array->punctuation = std::move(marks);
@@ -280,7 +281,7 @@ class CallSpeller {
     } else if (auto* object = std::get_if<ObjectNode>(&node)) {
       if (is_gemma) return keyed_object(std::move(*object), punctuation("{", ",", "}"));
       for (ObjectNode::Member& member : object->members) member.value = respelled(member.value);
-      if (object->others) object->others->value = respelled(object->others->value);
+      for (ObjectNode::Member& other : object->others) other.value = respelled(other.value);
     } else if (auto* string = std::get_if<StringNode>(&node); string != nullptr && is_gemma) {
       string->raw = style_.text;
     } else {
@@ -306,7 +307,7 @@ class CallSpeller {
   const ToolSchema* tool_ = nullptr;
   bool takes_anything_ = false;  // and so a parser may give its text any type
   std::map<std::string, ValueId> marks_;
-  std::map<std::string_view, std::optional<Automaton>> patterns_;
+  std::map<std::string_view, std::shared_ptr<const Automaton>> patterns_;
   std::shared_ptr<const Automaton> closing_names_;
   std::map<Source, ValueId> values_;
   std::map<NodeId, NodeId> nodes_;

@@ -34,6 +34,7 @@ struct Cursor {
   int32_t length = 0;   // characters of a string, or white space in a container
   int32_t code = 0;     // the leading bits of a character, or the bytes of an opener that have come
   int32_t missing = 0;  // its digits or bytes that are still to come, or those of a word's closer that have
+  int32_t tally = 0;    // an object's count of properties where that is bounded, or the choices that a set has used
 
   auto operator<=>(const Cursor&) const = default;
 };

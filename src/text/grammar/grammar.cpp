@@ -36,10 +36,24 @@ std::vector<ValueId> needs_of(const Node& node) {
   return needs;
 }
 
+bool has_enough_members(const Node& node, const auto& is_possible) {
+  const auto* object = std::get_if<ObjectNode>(&node);
+  if (object == nullptr || object->min_properties == 0) return true;
+  const auto counts = [&](const ObjectNode::Member& member) {
+    return is_possible(member.key) && is_possible(member.value);
+  };
+  return std::ranges::count_if(object->members, counts) + std::ranges::any_of(object->others, counts) >=
+         object->min_properties;
+}
+
 // Its height if the values in it had none.
 int32_t own_height(const Node& node) {
   if (const auto* word = std::get_if<WordNode>(&node)) return word->bytes->accepts_nothing() ? kUnbounded : 0;
   if (const auto* string = std::get_if<StringNode>(&node)) return string->can_finish(0, 0) ? 0 : kUnbounded;
+  if (const auto* object = std::get_if<ObjectNode>(&node)) {
+    const int32_t required = std::ranges::count_if(object->members, &ObjectNode::Member::required);
+    return std::max(required, object->min_properties) > object->max_properties ? kUnbounded : 1;
+  }
   const auto* array = std::get_if<ArrayNode>(&node);
   return array != nullptr && array->min_items > array->max_items ? kUnbounded : 1;
 }
@@ -58,6 +72,7 @@ NodeId Grammar::add_node(Node node, CompileBudget& budget) {
   budget.spend(kStepsPerNode);
   auto* string = std::get_if<StringNode>(&node);
   if (string != nullptr && string->freedom != StringNode::Freedom::kAnyText) measure_long_distances(*string, budget);
+  if (const auto* array = std::get_if<ArrayNode>(&node); array != nullptr && array->is_open_set) has_open_sets_ = true;
   std::vector<ValueId> needs = needs_of(node);
   nodes_.push_back({std::move(node), std::move(needs)});
   return nodes_.size() - 1;
@@ -73,7 +88,7 @@ void Grammar::measure() {
     const auto is_lower = [&](ValueId value) { return values_[value].height < height; };
     for (NodeEntry& entry : std::span(nodes_).subspan(measured_nodes_)) {
       if (entry.height != kUnbounded || own_height(entry.node) > height) continue;
-      if (std::ranges::all_of(entry.needs, is_lower)) entry.height = height;
+      if (std::ranges::all_of(entry.needs, is_lower) && has_enough_members(entry.node, is_lower)) entry.height = height;
     }
     for (ValueEntry& value : std::span(values_).subspan(measured_values_)) {
       if (value.height != kUnbounded) continue;

@@ -61,6 +61,7 @@ struct StringNode {
   // At [n - 1][state], the length of the shortest way to an accepting state that has at least n characters.
   std::vector<std::vector<int32_t>> long_distances;
   std::optional<Raw> raw;
+  bool has_one_spelling = false;  // for each text: \u and \/ are left out
 
   // Whether the string can be completed within its bounds.
   bool can_finish(int32_t state, int32_t length) const;
@@ -72,6 +73,10 @@ struct ArrayNode {
   int32_t min_items = 0;
   int32_t max_items = kUnbounded;
   std::optional<Punctuation> punctuation;
+  // The first items are choices, of which each may come once: in any order if they are few, and else in their own.
+  bool is_set = false;
+  // The other items are scalars that must all differ. No automaton can see to that, so a SetTracker does.
+  bool is_open_set = false;
 
   ValueId item(int32_t index) const { return index < first_items.size() ? first_items[index] : other_items; }
 };
@@ -83,9 +88,11 @@ struct ObjectNode {
     bool required = false;
   };
 
-  std::vector<Member> members;   // in the order of the output
-  std::optional<Member> others;  // any number of these follow
+  std::vector<Member> members;  // in the order of the output
+  std::vector<Member> others;   // any number of these follow
   std::optional<Punctuation> punctuation;
+  int32_t min_properties = 0;  // to which all the others count as one, since their keys may repeat
+  int32_t max_properties = kUnbounded;
 };
 
 // The outermost node: a value with up to so many line feeds around it.
@@ -106,6 +113,7 @@ class Grammar {
   // Finds the heights of all that was added since the last call.
   void measure();
 
+  bool has_open_sets() const { return has_open_sets_; }
   const Node& node(NodeId id) const { return nodes_[id].node; }
   const std::vector<NodeId>& options(ValueId value) const { return values_[value].options; }
   // The least nesting with which it can be written, or kUnbounded if there is no way within kMaxNesting.
@@ -129,6 +137,7 @@ class Grammar {
   std::vector<ValueEntry> values_;
   size_t measured_nodes_ = 0;
   size_t measured_values_ = 0;
+  bool has_open_sets_ = false;
 };
 
 }  // namespace nybble

@@ -38,13 +38,6 @@ ValueId GrammarBuilder::key(std::string_view name) {
   return entry->second;
 }
 
-ValueId GrammarBuilder::key_other_than(std::span<const std::string_view> names) {
-  if (names.empty()) return value_of(StringNode{any_text_, StringNode::Freedom::kAnyText});
-  std::vector<std::u32string> taken;
-  for (const std::string_view name : names) taken.push_back(characters_of(name));
-  return value_of(StringNode{shared(Automaton::of_all_but(std::move(taken), budget_)), StringNode::Freedom::kAnyStart});
-}
-
 std::vector<NodeId> GrammarBuilder::constants(std::span<const Json* const> values) {
   std::vector<NodeId> nodes;
   std::vector<std::u32string> strings;

@@ -31,7 +31,6 @@ class GrammarBuilder {
   NodeId number(const NumberRange& range, bool integers_only);
   ValueId key(std::string_view name);
   std::string_view name_of(ValueId key) const { return key_names_.at(key); }
-  ValueId key_other_than(std::span<const std::string_view> names);
   // The nodes for exactly these values.
   std::vector<NodeId> constants(std::span<const Json* const> values);
 

@@ -10,8 +10,12 @@ namespace {
 using enum Cursor::Phase;
 
 constexpr int32_t kIndentPerLevel = 4;
+// Each is a bit of a cursor's tally.
+constexpr size_t kMaxUnorderedChoices = 31;
 
-Cursor in_phase(const Cursor& cursor, Cursor::Phase phase) { return {cursor.node, phase, cursor.place}; }
+Cursor in_phase(const Cursor& cursor, Cursor::Phase phase) {
+  return {.node = cursor.node, .phase = phase, .place = cursor.place, .tally = cursor.tally};
+}
 
 std::optional<Cursor> read_word(const WordNode& word, Cursor cursor, uint8_t byte) {
   const auto spells = [&](std::string_view text, int32_t& count) {
@@ -112,33 +116,66 @@ void NodeReader::for_each_child(const Cursor& cursor, ChildVisitor visit) const 
   if (const auto* root = std::get_if<RootNode>(&node)) {
     if (cursor.phase == kStart) visit(root->value, {cursor.node, kDone});
   } else if (const auto* array = std::get_if<ArrayNode>(&node)) {
-    if (!at_entry || cursor.place >= array->max_items || !fits(array->item(cursor.place))) return;
-    visit(array->item(cursor.place), {cursor.node, kAfterValue, next_index(*array, cursor.place)});
+    if (!at_entry || cursor.place >= array->max_items) return;
+    if (array->is_set) return for_each_choice(*array, cursor, visit);
+    if (fits(array->item(cursor.place)))
+      visit(array->item(cursor.place), {cursor.node, kAfterValue, next_index(*array, cursor.place)});
   } else if (const auto* object = std::get_if<ObjectNode>(&node)) {
     if (at_entry) for_each_key(*object, cursor, visit);
     if (cursor.phase != kAfterColon) return;
-    const bool declared = cursor.place < object->members.size();
-    visit(declared ? object->members[cursor.place].value : object->others->value,
-          {cursor.node, kAfterValue, cursor.place + declared});
+    const int32_t declared = object->members.size();
+    Cursor after = in_phase(cursor, kAfterValue);
+    after.place = std::min(cursor.place + 1, declared);
+    after.tally += object->max_properties != kUnbounded || cursor.tally < object->min_properties;
+    visit((cursor.place < declared ? object->members[cursor.place] : object->others[cursor.place - declared]).value,
+          after);
   }
 }
 
-void NodeReader::for_each_key(const ObjectNode& object, const Cursor& cursor, ChildVisitor visit) const {
-  const Cursor::Phase after_key = object.punctuation ? kAfterColon : kAfterKey;
-  int32_t index = cursor.place;
-  for (; index < object.members.size(); ++index) {
-    const ObjectNode::Member& member = object.members[index];
-    if (fits(member.value)) visit(member.key, {cursor.node, after_key, index});
-    if (member.required) return;
+void NodeReader::for_each_choice(const ArrayNode& set, const Cursor& cursor, ChildVisitor visit) const {
+  const int32_t choices = set.first_items.size();
+  const bool is_ordered = choices > kMaxUnorderedChoices;
+  const int32_t end = is_ordered ? choices - std::max(set.min_items - cursor.place - 1, 0) : choices;
+  for (int32_t index = is_ordered ? cursor.tally : 0; index < end; ++index) {
+    if ((!is_ordered && (cursor.tally >> index & 1)) || !fits(set.first_items[index])) continue;
+    visit(set.first_items[index], {.node = cursor.node,
+                                   .phase = kAfterValue,
+                                   .place = cursor.place + 1,
+                                   .tally = is_ordered ? index + 1 : cursor.tally | 1 << index});
   }
-  if (object.others && fits(object.others->value)) visit(object.others->key, {cursor.node, after_key, index});
+}
+
+// A key may come only if the object can still end with a count of properties that is allowed.
+void NodeReader::for_each_key(const ObjectNode& object, const Cursor& cursor, ChildVisitor visit) const {
+  const auto is_possible = [&](const ObjectNode::Member& member) { return fits(member.key) && fits(member.value); };
+  const auto rest = std::span(object.members).subspan(cursor.place);
+  const int32_t room = object.max_properties - cursor.tally;
+  const bool has_spare_room =
+      object.max_properties == kUnbounded || std::ranges::count_if(rest, &ObjectNode::Member::required) < room;
+  // Of the members that are left, how many may be passed over.
+  int32_t skips = kUnbounded;
+  if (cursor.tally < object.min_properties) {
+    skips = std::ranges::count_if(rest, is_possible) + std::ranges::any_of(object.others, is_possible) + cursor.tally -
+            object.min_properties;
+  }
+  Cursor after = in_phase(cursor, object.punctuation ? kAfterColon : kAfterKey);
+  for (const ObjectNode::Member& member : rest) {
+    if (is_possible(member) && (has_spare_room || member.required)) visit(member.key, after);
+    if (member.required || (is_possible(member) && skips-- == 0)) return;
+    ++after.place;
+  }
+  for (const ObjectNode::Member& member : object.others) {
+    if (is_possible(member) && has_spare_room) visit(member.key, after);
+    ++after.place;
+  }
 }
 
 bool NodeReader::may_close(const Cursor& cursor) const {
   const Node& node = grammar_.node(cursor.node);
   if (const auto* array = std::get_if<ArrayNode>(&node)) return cursor.place >= array->min_items;
-  const auto rest = std::span(std::get<ObjectNode>(node).members).subspan(cursor.place);
-  return std::ranges::none_of(rest, &ObjectNode::Member::required);
+  const auto& object = std::get<ObjectNode>(node);
+  return cursor.tally >= object.min_properties &&
+         std::ranges::none_of(std::span(object.members).subspan(cursor.place), &ObjectNode::Member::required);
 }
 
 bool NodeReader::is_complete(const Cursor& cursor) const {

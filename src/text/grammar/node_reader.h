@@ -28,6 +28,7 @@ class NodeReader {
   std::optional<Cursor> read_container(const Cursor& cursor, uint8_t byte, uint8_t opener, uint8_t closer) const;
   std::optional<Cursor> read_space(Cursor cursor, uint8_t byte) const;
   void for_each_key(const ObjectNode& object, const Cursor& cursor, ChildVisitor visit) const;
+  void for_each_choice(const ArrayNode& set, const Cursor& cursor, ChildVisitor visit) const;
   void for_each_mark(const Punctuation& marks, const Cursor& cursor, ChildVisitor visit) const;
   bool may_go_on(const Cursor& cursor) const;
   bool may_close(const Cursor& cursor) const;

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 
 namespace nybble {
 namespace {
@@ -156,6 +157,28 @@ Automaton number_automaton(const NumberRange& range, bool integers_only, Compile
       if (const std::optional<Progress> next = reader.after(at, symbol)) add_edge(symbol, symbol, *next);
     }
     return reader.is_complete(at);
+  });
+}
+
+Automaton multiples_automaton(double step, CompileBudget& budget) {
+  // The step is `modulus` units of the last of its decimal places. Of the number, only the remainder is followed.
+  const Decimal decimal = decimal_of({step, false});
+  const int places = decimal.fraction.size();
+  const double modulus = std::strtod((decimal.whole + decimal.fraction).c_str(), nullptr);
+  budget.spend(std::min(modulus, 1e9));
+  const auto shifted = [&](int64_t remainder, int digit) {
+    return (remainder * 10 + digit) % static_cast<int64_t>(modulus);
+  };
+  using Progress = std::pair<int64_t, int>;  // the remainder, and the digits after the point or -1 before it
+  return Automaton::explore(Progress(0, -1), budget, [&](const Progress& at, const auto& add_edge) {
+    auto [remainder, digits] = at;
+    if (digits < 0 && remainder == 0) add_edge('-', '-', at);
+    if (digits < 0) add_edge('.', '.', Progress(remainder, 0));
+    if (digits == places) add_edge('0', '0', at);
+    for (int digit = 0; digit < 10 && digits != places; ++digit)
+      add_edge('0' + digit, '0' + digit, Progress(shifted(remainder, digit), digits < 0 ? -1 : digits + 1));
+    for (int place = std::max(digits, 0); place < places; ++place) remainder = shifted(remainder, 0);
+    return remainder == 0;
   });
 }
 

@@ -28,4 +28,7 @@ struct NumberRange {
 // and only a number without bounds may have an exponent.
 Automaton number_automaton(const NumberRange& range, bool integers_only, CompileBudget& budget);
 
+// Accepts decimal numbers, with no exponent, that are multiples of a positive step.
+Automaton multiples_automaton(double step, CompileBudget& budget);
+
 }  // namespace nybble

@@ -1,6 +1,7 @@
 #include "text/grammar/one_of.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/json_value.h"
 #include "text/grammar/schema_facts.h"
@@ -8,14 +9,9 @@
 namespace nybble {
 namespace {
 
-// The list from which the two have taken different branches, if any.
-const Json* disputed_one_of(const SchemaCase& one, const SchemaCase& other) {
-  for (const auto& [list, branch] : one.one_of_branches) {
-    const auto found = other.one_of_branches.find(list);
-    if (found != other.one_of_branches.end() && found->second != branch) return list;
-  }
-  return nullptr;
-}
+// Further ways to narrow one case are left out.
+constexpr size_t kMaxNarrowedCases = 16;
+constexpr size_t kMaxExclusiveCases = 1024;
 
 class Separator {
  public:
@@ -41,6 +37,15 @@ class Separator {
     return false;
   }
 
+  // Finds the contradictions that narrowing usually makes. The grammar drops any others.
+  bool is_contradictory(const SchemaFacts& facts) {
+    const auto has_no_value = [&](const SchemaFacts::Property& property) {
+      return property.required && values_of(property.schemas) && values_of(property.schemas)->empty();
+    };
+    budget_.spend(facts.properties.size());
+    return facts.types == 0 || (facts.types == kObjectType && std::ranges::any_of(facts.properties, has_no_value));
+  }
+
  private:
   using Values = std::optional<SchemaFacts::Values>;
 
@@ -64,7 +69,7 @@ class Separator {
     const auto [entry, is_new] = values_.try_emplace(schemas);
     if (!is_new) return entry->second;
     SchemaFacts::Values all;
-    for (const SchemaCase& one : expand_cases(schemas, document_, budget_)) {
+    for (const SchemaCase& one : expand_wide_cases(schemas, document_, budget_)) {
       SchemaFacts facts = read_facts(one.schemas, document_, budget_);
       if (facts.types == 0) continue;
       if (!facts.values) return entry->second;
@@ -78,27 +83,90 @@ class Separator {
   std::map<SchemaList, Values> values_;
 };
 
-}  // namespace
+class Narrower {
+ public:
+  Narrower(SchemaDocument& document, CompileBudget& budget)
+      : document_(document), budget_(budget), separator_(document, budget) {}
 
-std::vector<Discriminators> separate_one_of(std::span<const SchemaCase> cases, SchemaDocument& document,
-                                            CompileBudget& budget) {
-  std::vector<Discriminators> discriminators(cases.size());
-  std::map<size_t, SchemaFacts> facts;
-  for (size_t i = 0; i < cases.size(); ++i) {
-    if (!cases[i].one_of_branches.empty()) facts.emplace(i, read_facts(cases[i].schemas, document, budget));
-  }
-  Separator separator(document, budget);
-  for (const auto& [own, own_facts] : facts) {
-    budget.spend(facts.size() * cases[own].one_of_branches.size());
-    for (const auto& [other, other_facts] : facts) {
-      const Json* list = disputed_one_of(cases[own], cases[other]);
-      if (list == nullptr || separator.separates(own_facts, other_facts, discriminators[own])) continue;
-      document.reject(*list,
-                      "is not supported unless its branches differ in type, in constants or in the constant of a "
-                      "property; try anyOf");
+  void narrow(const SchemaCase& whole, std::vector<ExclusiveCase>& found) {
+    if (whole.one_of_branches.empty()) return found.push_back({whole.schemas});
+    std::vector<Draft> drafts = {{whole.schemas, rivals_of(whole)}};
+    for (const size_t limit = found.size() + kMaxNarrowedCases; !drafts.empty() && found.size() < limit;) {
+      Draft draft = std::move(drafts.back());
+      drafts.pop_back();
+      const SchemaFacts facts = read_facts(draft.schemas, document_, budget_);
+      if (separator_.is_contradictory(facts)) continue;
+      // Each narrowing changes what is written, so the rivals that it has not dealt with are all looked at again.
+      Discriminators discriminators;
+      budget_.spend(draft.rivals.size());
+      const auto rival = std::ranges::find_if(draft.rivals, [&](const Json* branch) {
+        return !std::ranges::all_of(facts_of(*branch), [&](const SchemaFacts& other) {
+          return separator_.separates(facts, other, discriminators);
+        });
+      });
+      if (rival == draft.rivals.end()) {
+        found.push_back({std::move(draft.schemas), std::move(discriminators)});
+        continue;
+      }
+      const Json*& failing = failing_[*rival];
+      if (failing == nullptr) failing = document_.derive(Json::object(), {.negated = *rival});
+      draft.rivals.erase(rival);
+      const std::vector<SchemaCase> ways = expand_cases({failing}, document_, budget_);
+      for (const SchemaCase& way : std::views::reverse(ways)) {
+        if (!way.one_of_branches.empty()) continue;
+        budget_.spend(draft.schemas.size() + draft.rivals.size());
+        SchemaList& schemas = drafts.emplace_back(draft).schemas;
+        schemas.insert(schemas.end(), way.schemas.begin(), way.schemas.end());
+      }
     }
   }
-  return discriminators;
+
+ private:
+  struct Draft {
+    SchemaList schemas;
+    SchemaList rivals;  // the branches that its output might satisfy too
+  };
+
+  static SchemaList rivals_of(const SchemaCase& one) {
+    SchemaList rivals;
+    for (const auto& [list, own] : one.one_of_branches) {
+      for (size_t branch = 0; branch < list->size(); ++branch) {
+        if (branch != own) rivals.push_back(&(*list)[branch]);
+      }
+    }
+    return rivals;
+  }
+
+  // Whatever satisfies the branch satisfies one of these.
+  const std::vector<SchemaFacts>& facts_of(const Json& branch) {
+    const auto [entry, is_new] = facts_.try_emplace(&branch);
+    if (is_new) {
+      for (const SchemaCase& one : expand_wide_cases({&branch}, document_, budget_))
+        entry->second.push_back(read_facts(one.schemas, document_, budget_));
+    }
+    budget_.spend(entry->second.size());
+    return entry->second;
+  }
+
+  SchemaDocument& document_;
+  CompileBudget& budget_;
+  Separator separator_;
+  std::map<const Json*, std::vector<SchemaFacts>> facts_;
+  std::map<const Json*, const Json*> failing_;
+};
+
+}  // namespace
+
+std::vector<ExclusiveCase> expand_exclusive_cases(const SchemaList& schemas, SchemaDocument& document,
+                                                  CompileBudget& budget) {
+  std::vector<ExclusiveCase> found;
+  Narrower narrower(document, budget);
+  for (const SchemaCase& one : expand_cases(schemas, document, budget)) {
+    narrower.narrow(one, found);
+    if (found.size() > kMaxExclusiveCases)
+      document.reject(*schemas.front(), fmt::format("has more than {} alternatives", kMaxExclusiveCases));
+  }
+  return found;
 }
 
 }  // namespace nybble

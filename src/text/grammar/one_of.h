@@ -1,7 +1,6 @@
 #pragma once
 
 #include <set>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -12,8 +11,17 @@ namespace nybble {
 // Properties that tell an object from those of other branches. They must be written even if they are optional.
 using Discriminators = std::set<std::string_view>;
 
-// Shows that no output for one case satisfies another branch of a oneOf, or fails. Gives each case's discriminators.
-std::vector<Discriminators> separate_one_of(std::span<const SchemaCase> cases, SchemaDocument& document,
-                                            CompileBudget& budget);
+// One way to satisfy some schemas, all branches of oneOf considered.
+struct ExclusiveCase {
+  SchemaList schemas;
+  Discriminators discriminators;
+
+  auto operator<=>(const ExclusiveCase&) const = default;
+};
+
+// Like expand_cases(), but no output for a case satisfies a second branch of a oneOf. Where that is not so by itself,
+// the case is narrowed to values that fail the other branch.
+std::vector<ExclusiveCase> expand_exclusive_cases(const SchemaList& schemas, SchemaDocument& document,
+                                                  CompileBudget& budget);
 
 }  // namespace nybble

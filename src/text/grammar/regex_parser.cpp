@@ -1,6 +1,9 @@
 #include "text/grammar/regex_parser.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "text/grammar/automaton.h"
@@ -11,6 +14,7 @@ namespace {
 using enum Regex::Kind;
 
 constexpr int kMaxGroupDepth = 32;
+constexpr int kMaxCategories = 64;  // each has up to some hundred ranges
 constexpr int32_t kMaxRepeats = 10'000;
 
 CharacterSet only(char32_t character) { return {{character, character}}; }
@@ -44,6 +48,33 @@ Regex repeat(Regex part, int32_t least, int32_t most) {
 
 Regex any_text() { return repeat(one_of(complement({})), 0, kUnbounded); }
 
+Regex around(Regex::Kind kind, Regex part) {
+  Regex whole = {kind};
+  whole.parts.push_back(std::move(part));
+  return whole;
+}
+
+Regex text_end() { return around(kAhead, {}); }
+bool is_text_end(const Regex& regex) { return regex.kind == kAhead && regex.parts.front().parts.empty(); }
+
+// By its one or two letters. Empty for any other name.
+CharacterSet general_category(std::string_view name) {
+  static const std::map<std::string_view, CharacterSet> kCategories = [] {
+    std::map<std::string_view, CharacterSet> sets;
+    for (char32_t first = 0, last = 0; first <= kLastCharacter; first = ++last) {
+      while (last < kLastCharacter && utf8proc_category(last + 1) == utf8proc_category(first)) ++last;
+      const std::string_view letters = utf8proc_category_string(first);
+      for (CharacterSet* set : {&sets[letters], &sets[letters.substr(0, 1)]}) {
+        if (set->empty() || set->back().second + 1 != first) set->emplace_back(first, last);
+        set->back().second = last;
+      }
+    }
+    return sets;
+  }();
+  const auto found = kCategories.find(name);
+  return found == kCategories.end() ? CharacterSet() : found->second;
+}
+
 class Parser {
  public:
   explicit Parser(std::u32string_view pattern) : rest_(pattern) {}
@@ -53,10 +84,15 @@ class Parser {
     do {
       Regex& branch = all.parts.emplace_back();
       if (!take(U"^")) branch.parts.push_back(any_text());
-      branch.parts.push_back(sequence(0));
-      if (!take(U"$")) branch.parts.push_back(any_text());
+      // The usual anchors cost nothing this way.
+      std::vector<Regex>& parts = branch.parts.emplace_back(sequence(0)).parts;
+      if (!parts.empty() && is_text_end(parts.back())) {
+        parts.pop_back();
+      } else {
+        branch.parts.push_back(any_text());
+      }
     } while (take(U"|"));
-    if (!rest_.empty()) fail("has a stray ')', or a '$' before its end");
+    if (!rest_.empty()) fail("has a stray ')'");
     return all;
   }
 
@@ -78,12 +114,14 @@ class Parser {
 
   Regex sequence(int depth) {
     Regex all;
-    while (!rest_.empty() && !at_any_of(U"|)$")) all.parts.push_back(quantified(atom(depth)));
+    while (!rest_.empty() && !at_any_of(U"|)")) all.parts.push_back(quantified(atom(depth)));
     return all;
   }
 
   Regex atom(int depth) {
-    if (at_any_of(U"*+?{^")) fail("has a misplaced '{}'", static_cast<char>(rest_[0]));
+    if (at_any_of(U"*+?") || at_count()) fail("has a misplaced '{}'", static_cast<char>(rest_[0]));
+    if (take(U"^") || take(U"\\A")) return {kTextStart};
+    if (take(U"$") || take(U"\\Z") || take(U"\\z")) return text_end();
     if (take(U"(")) return group(depth + 1);
     if (take(U"[")) return one_of(bracketed_class());
     if (take(U".")) return one_of(complement(line_ends()));
@@ -93,17 +131,26 @@ class Parser {
   Regex group(int depth) {
     if (depth > kMaxGroupDepth) fail("nests more than {} groups", kMaxGroupDepth);
     const bool looks_behind = rest_.starts_with(U"?<=") || rest_.starts_with(U"?<!");
+    const Regex::Kind kind = take(U"?=") ? kAhead : take(U"?!") ? kNotAhead : kAlternatives;
     if (!looks_behind && (take(U"?<") || take(U"?P<"))) {
       while (!take(U">")) next();
     } else if (!take(U"?:") && at_any_of(U"?")) {
-      fail("has a lookaround or a flag, which is not supported");
+      fail("has a look-behind or a flag, which is not supported");
     }
     Regex all = {kAlternatives};
     do {
       all.parts.push_back(sequence(depth));
     } while (take(U"|"));
-    if (!take(U")")) fail("has a group that is not closed, or a '$' inside one");
-    return all;
+    if (!take(U")")) fail("has a group that is not closed");
+    if (kind == kAlternatives) return all;
+    Regex rest = around(kSequence, std::move(all));
+    rest.parts.push_back(any_text());
+    return around(kind, std::move(rest));
+  }
+
+  // Any other brace is itself. Dialects disagree on {,n}, so that is an error.
+  bool at_count() const {
+    return rest_.size() > 1 && rest_[0] == '{' && std::u32string_view(U"0123456789,").find(rest_[1]) != rest_.npos;
   }
 
   Regex quantified(Regex part) {
@@ -113,7 +160,7 @@ class Parser {
       least = 1;
     } else if (take(U"?")) {
       most = 1;
-    } else if (take(U"{")) {
+    } else if (at_count() && take(U"{")) {
       least = count().value_or(-1);
       most = take(U",") ? count().value_or(kUnbounded) : least;
       if (!take(U"}") || least < 0 || most < least) fail("has a bad count in braces");
@@ -148,7 +195,7 @@ class Parser {
       all.insert(all.end(), item.begin(), item.end());
     } while (!take(U"]"));
     std::ranges::sort(all);
-    return negated ? complement(all) : all;
+    return negated ? complement(all) : complement(complement(all));  // which joins ranges that overlap
   }
 
   CharacterSet character_or_escape() {
@@ -157,10 +204,23 @@ class Parser {
     if (letter == 'd' || letter == 'D') return letter == 'd' ? digits() : complement(digits());
     if (letter == 'w' || letter == 'W') return letter == 'w' ? word_characters() : complement(word_characters());
     if (letter == 's' || letter == 'S') return letter == 's' ? spaces() : complement(spaces());
+    if (letter == 'p' || letter == 'P') return letter == 'p' ? category() : complement(category());
     if (letter == 'x' || letter == 'u') return only(hexadecimal(letter == 'x' ? 2 : 4));
     if (const size_t index = std::u32string_view(U"tnvfr").find(letter); index != rest_.npos) return only('\t' + index);
     if (letter < 0x80 && std::isalnum(letter)) fail("has \\{}, which is not supported", static_cast<char>(letter));
     return only(letter);
+  }
+
+  CharacterSet category() {
+    if (++categories_ > kMaxCategories) fail("has \\p more than {} times", kMaxCategories);
+    std::string name;
+    const bool has_braces = take(U"{");
+    do {
+      name += static_cast<char>(std::min<char32_t>(next(), 0x7F));
+    } while (has_braces && !take(U"}"));
+    CharacterSet set = general_category(name);
+    if (set.empty()) fail("has a \\p that is no general category, such as L or Nd");
+    return set;
   }
 
   char32_t hexadecimal(int length) {
@@ -171,6 +231,7 @@ class Parser {
   }
 
   std::u32string_view rest_;
+  int categories_ = 0;
 };
 
 }  // namespace

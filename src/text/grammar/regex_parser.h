@@ -7,11 +7,11 @@
 
 namespace nybble {
 
-// Inclusive ranges, in order of their starts.
+// Inclusive ranges, apart and in order.
 using CharacterSet = std::vector<std::pair<char32_t, char32_t>>;
 
 struct Regex {
-  enum class Kind { kCharacter, kSequence, kAlternatives, kRepeat };
+  enum class Kind { kCharacter, kSequence, kAlternatives, kRepeat, kTextStart, kAhead, kNotAhead };
   Kind kind = Kind::kSequence;
   std::vector<Regex> parts;
   CharacterSet characters;  // kCharacter
@@ -19,8 +19,9 @@ struct Regex {
   int32_t most = 0;
 };
 
-// The whole texts in which an ECMAScript pattern finds a match. Knows classes, groups, alternatives, quantifiers, and
-// anchors at the ends of the outermost alternatives; anything else is an error.
+// The whole texts in which an ECMAScript pattern finds a match. Knows classes, Unicode's general categories, groups,
+// alternatives, quantifiers, anchors and look-aheads; anything else is an error. The one part of a look-ahead describes
+// the whole rest of the text.
 Regex parse_regex(std::string_view pattern);
 
 }  // namespace nybble

@@ -5,6 +5,7 @@
 
 #include "base/json_value.h"
 #include "text/grammar/schema_facts.h"
+#include "text/grammar/schema_negation.h"
 
 namespace nybble {
 namespace {
@@ -16,7 +17,8 @@ constexpr int kMaxChain = 64;
 
 class Expander {
  public:
-  Expander(SchemaDocument& document, CompileBudget& budget) : document_(document), budget_(budget) {}
+  Expander(SchemaDocument& document, CompileBudget& budget, bool is_wide)
+      : document_(document), budget_(budget), is_wide_(is_wide) {}
 
   std::vector<SchemaCase> expand(const SchemaList& schemas) {
     drafts_.emplace_back();
@@ -25,7 +27,8 @@ class Expander {
     while (!drafts_.empty()) {
       Draft draft = std::move(drafts_.back());
       drafts_.pop_back();
-      while (!draft.tasks.empty()) work_on(draft);
+      while (!draft.tasks.empty() && !draft.is_dead) work_on(draft);
+      if (draft.is_dead) continue;
       if (cases.size() == kMaxCases) {
         document_.reject(*schemas.front(), fmt::format("has more than {} alternatives", kMaxCases));
       }
@@ -35,21 +38,24 @@ class Expander {
   }
 
  private:
-  enum class Step { kSchema, kSchemaWithoutNull, kAnyOf, kOneOf };
+  enum class Step { kSchema, kSchemaWithoutNull, kAnyOf, kOneOf, kChoice };
 
   struct Task {
     Step step;
     const Json* subject;
     int chain;
+    const SchemaChoice* choice = nullptr;
   };
   struct Draft {
     SchemaCase result;
     std::vector<Task> tasks;  // the last is done first
+    bool is_dead = false;
   };
 
   void work_on(Draft& draft) {
     const Task task = draft.tasks.back();
     draft.tasks.pop_back();
+    if (task.step == Step::kChoice) return choose_way(draft, task);
     const Json& subject = *task.subject;
     budget_.spend(2 + subject.size());
     if (task.step == Step::kAnyOf || task.step == Step::kOneOf) {
@@ -77,7 +83,10 @@ class Expander {
   void open(Draft& draft, const Json& schema, int chain) {
     SchemaList& found = draft.result.schemas;
     budget_.spend(found.size() / 32);
-    if (states_facts(schema) && std::ranges::count(found, &schema) == 0) found.push_back(&schema);
+    const Derivation* derivation = document_.derivation_of(schema);
+    const bool excludes = derivation != nullptr && (derivation->excluded_types != 0 || !derivation->excluded.empty());
+    if (!is_wide_) add_choices(draft, schema, derivation, chain);
+    if ((excludes || states_facts(schema)) && std::ranges::count(found, &schema) == 0) found.push_back(&schema);
     if (const Json* list = find_list(schema, "oneOf")) draft.tasks.push_back({Step::kOneOf, list, chain});
     if (const Json* list = find_list(schema, "anyOf")) draft.tasks.push_back({Step::kAnyOf, list, chain});
     if (const Json* list = find_list(schema, "allOf")) {
@@ -86,6 +95,34 @@ class Expander {
     }
     if (const Json* reference = find_keyword(schema, "$ref")) {
       draft.tasks.push_back({Step::kSchema, &document_.resolve(*reference, budget_), chain});
+    }
+  }
+
+  void add_choices(Draft& draft, const Json& schema, const Derivation* derivation, int chain) {
+    const auto add = [&](const SchemaChoice& choice) {
+      draft.tasks.push_back({Step::kChoice, &schema, chain, &choice});
+    };
+    if (const Json* negated = derivation != nullptr ? derivation->negated : find_keyword(schema, "not"))
+      add(ways_to_fail(*negated, document_, budget_));
+    if (find_keyword(schema, "if") != nullptr) add(ways_of_condition(schema, document_));
+    for (const char* keyword : {"dependencies", "dependentRequired", "dependentSchemas"}) {
+      const Json* entries = find_keyword(schema, keyword);
+      if (entries == nullptr) continue;
+      if (!entries->is_object()) document_.reject(*entries, "must be an object");
+      budget_.spend(entries->size());
+      for (const auto& [name, needs] : entries->get_ref<const Json::object_t&>())
+        add(ways_of_dependency(name, needs, document_, budget_));
+    }
+  }
+
+  void choose_way(Draft& draft, const Task& task) {
+    const SchemaChoice& ways = *task.choice;
+    draft.is_dead = ways.empty();
+    for (size_t index = ways.size(); index-- > 0;) {
+      Draft& taker = index > 0 ? fork(draft) : draft;
+      budget_.spend(1 + ways[index].size());
+      for (const Json* schema : std::views::reverse(ways[index]))
+        taker.tasks.push_back({Step::kSchema, schema, task.chain});
     }
   }
 
@@ -107,13 +144,18 @@ class Expander {
 
   SchemaDocument& document_;
   CompileBudget& budget_;
+  bool is_wide_;
   std::vector<Draft> drafts_;
 };
 
 }  // namespace
 
 std::vector<SchemaCase> expand_cases(const SchemaList& schemas, SchemaDocument& document, CompileBudget& budget) {
-  return Expander(document, budget).expand(schemas);
+  return Expander(document, budget, false).expand(schemas);
+}
+
+std::vector<SchemaCase> expand_wide_cases(const SchemaList& schemas, SchemaDocument& document, CompileBudget& budget) {
+  return Expander(document, budget, true).expand(schemas);
 }
 
 }  // namespace nybble

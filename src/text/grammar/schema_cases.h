@@ -13,7 +13,10 @@ struct SchemaCase {
   std::map<const Json*, size_t> one_of_branches;  // by the list that each was chosen from
 };
 
-// Treats oneOf as anyOf. To keep its branches apart is left to the caller.
+// Treats oneOf as anyOf. To keep its branches apart is left to the caller. All that satisfies a case is valid.
 std::vector<SchemaCase> expand_cases(const SchemaList& schemas, SchemaDocument& document, CompileBudget& budget);
+
+// The other way round: all that is valid satisfies a case. These ignore `not`, `if` and dependencies.
+std::vector<SchemaCase> expand_wide_cases(const SchemaList& schemas, SchemaDocument& document, CompileBudget& budget);
 
 }  // namespace nybble

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/function_ref.h"
 #include "base/json_value.h"
 #include "text/grammar/one_of.h"
-#include "text/grammar/regex.h"
+#include "text/grammar/scalar_compiler.h"
 #include "text/grammar/schema_facts.h"
-#include "text/grammar/string_formats.h"
 
 namespace nybble {
 namespace {
@@ -19,7 +19,11 @@ constexpr int kMaxAlternativePatterns = 16;
 class SchemaCompiler {
  public:
   SchemaCompiler(const Json& schema, std::string name, GrammarBuilder& builder)
-      : document_(schema, std::move(name)), builder_(builder), grammar_(builder.grammar()), budget_(builder.budget()) {}
+      : document_(schema, std::move(name)),
+        builder_(builder),
+        grammar_(builder.grammar()),
+        budget_(builder.budget()),
+        scalars_(document_, builder) {}
 
   ValueId compile(const SchemaList& schemas) {
     const ValueId root = value_for(schemas);
@@ -42,9 +46,8 @@ class SchemaCompiler {
   }
 
   void fill(ValueId value) {
-    const std::vector<SchemaCase> cases = expand_cases(*sources_.at(value), document_, budget_);
-    const std::vector<Discriminators> discriminators = separate_one_of(cases, document_, budget_);
-    const auto has_pattern = [](const SchemaCase& one) {
+    const std::vector<ExclusiveCase> cases = expand_exclusive_cases(*sources_.at(value), document_, budget_);
+    const auto has_pattern = [](const ExclusiveCase& one) {
       return std::ranges::any_of(one.schemas, [](const Json* schema) { return schema->contains("pattern"); });
     };
     if (std::ranges::count_if(cases, has_pattern) > kMaxAlternativePatterns) {
@@ -52,9 +55,9 @@ class SchemaCompiler {
                        fmt::format("has more than {} alternatives with a pattern", kMaxAlternativePatterns));
     }
     std::vector<NodeId> options;
-    for (size_t i = 0; i < cases.size(); ++i) {
-      const auto [entry, is_new] = nodes_.try_emplace({cases[i].schemas, discriminators[i]});
-      if (is_new) entry->second = nodes_for(cases[i].schemas, discriminators[i]);
+    for (const ExclusiveCase& one : cases) {
+      const auto [entry, is_new] = nodes_.try_emplace(one);
+      if (is_new) entry->second = nodes_for(one.schemas, one.discriminators);
       budget_.spend(entry->second.size());
       options.insert(options.end(), entry->second.begin(), entry->second.end());
     }
@@ -65,87 +68,163 @@ class SchemaCompiler {
 
   std::vector<NodeId> nodes_for(const SchemaList& schemas, const Discriminators& discriminators) {
     const SchemaFacts facts = read_facts(schemas, document_, budget_);
-    if (facts.values) return listed_values(facts);
+    if (facts.values) return builder_.constants(scalars_.listed_values(facts));
     const uint8_t types = facts.written_types();
-    std::vector<NodeId> nodes;
-    std::vector<std::string> words;
-    if (types & kNullType) words = {"null"};
-    if (types & kBooleanType) words.insert(words.end(), {"true", "false"});
-    if (!words.empty()) nodes.push_back(builder_.words(words));
-    if (types & kNumberTypes) nodes.push_back(builder_.number(facts.range, !(types & kFractionType)));
-    if (types & kStringType) nodes.push_back(builder_.add(string_node(facts)));
+    std::vector<NodeId> nodes = scalars_.nodes(facts);
     if (types & kArrayType) nodes.push_back(builder_.add(array_node(facts)));
     if (types & kObjectType) nodes.push_back(builder_.add(object_node(facts, discriminators)));
     return nodes;
   }
 
-  std::vector<NodeId> listed_values(const SchemaFacts& facts) {
-    const StringNode string = facts.types & kStringType ? string_node(facts) : StringNode();
-    std::vector<const Json*> kept;
-    for (const auto& [spelling, value] : *facts.values) {
-      if (value->is_structured() && (type_of(*value) & facts.mentioned_types)) {
-        document_.reject(*value, "is not supported: an array or object in enum or const, beside other keywords for it");
-      }
-      if (value->is_number() && !facts.range.holds(value->get<long double>())) continue;
-      if (value->is_string()) {
-        const std::u32string text = characters_of(value->get_ref<const std::string&>());
-        if (text.size() < facts.min_length || text.size() > facts.max_length || !string.content->accepts(text))
-          continue;
-      }
-      kept.push_back(value);
-    }
-    return builder_.constants(kept);
-  }
-
-  StringNode string_node(const SchemaFacts& facts) {
-    StringNode string = {builder_.any_text(), StringNode::Freedom::kAnyText, facts.min_length, facts.max_length};
-    const auto restrict_to = [&](const std::string& pattern, const Json& source) {
-      const std::shared_ptr<const Automaton>& own = automaton_for(pattern, source);
-      const bool is_first = std::exchange(string.freedom, StringNode::Freedom::kNone) != StringNode::Freedom::kNone;
-      string.content =
-          is_first ? own : std::make_shared<Automaton>(Automaton::intersect(*string.content, *own, budget_));
-    };
-    for (const Json* pattern : facts.patterns) restrict_to(pattern->get_ref<const std::string&>(), *pattern);
-    for (const Json* format : facts.formats) {
-      const std::optional<std::string> pattern = format_pattern(format->get_ref<const std::string&>());
-      if (!pattern) document_.reject(*format, "names a format that is not supported");
-      restrict_to(*pattern, *format);
-    }
-    return string;
-  }
-
-  const std::shared_ptr<const Automaton>& automaton_for(const std::string& pattern, const Json& source) {
-    budget_.spend(pattern.size() / 64);
-    std::shared_ptr<const Automaton>& automaton = patterns_[pattern];
-    try {
-      if (!automaton) automaton = std::make_shared<Automaton>(regex_automaton(pattern, budget_));
-    } catch (const CompileBudget::Exhausted& error) {
-      document_.reject(source, fmt::format("is where {}", error.what()));
-    } catch (const Error& error) {
-      document_.reject(source, error.what());
-    }
-    return automaton;
-  }
-
   ArrayNode array_node(const SchemaFacts& facts) {
+    if (facts.unique_items != nullptr && facts.max_items > 1) return set_node(facts);
     ArrayNode array = {{}, value_for(facts.other_items), facts.min_items, facts.max_items};
     for (const SchemaList& schemas : facts.first_items) array.first_items.push_back(value_for(schemas));
     return array;
   }
 
-  ObjectNode object_node(const SchemaFacts& facts, const Discriminators& discriminators) {
-    ObjectNode object;
-    std::vector<std::string_view> names;
-    for (const auto& [name, schemas, required] : facts.properties) {
-      object.members.push_back({builder_.key(name), value_for(schemas), required || discriminators.contains(name)});
-      names.push_back(name);
+  ArrayNode set_node(const SchemaFacts& facts) {
+    std::map<std::string, const Json*> choices;
+    bool is_listed = facts.first_items.empty();
+    const std::vector<ExclusiveCase> cases = expand_exclusive_cases(facts.other_items, document_, budget_);
+    for (const ExclusiveCase& one : cases) {
+      SchemaFacts item = read_facts(one.schemas, document_, budget_);
+      const std::optional<NodeId> open = is_listed && cases.size() == 1 ? scalars_.open_ended_node(item) : std::nullopt;
+      if (open)
+        return {.other_items = grammar_.add_value({*open}),
+                .min_items = facts.min_items,
+                .max_items = facts.max_items,
+                .is_open_set = true};
+      is_listed = is_listed && (item.values || item.types == 0) && !(item.types & (kArrayType | kObjectType));
+      if (!is_listed || !item.values) continue;
+      const std::vector<const Json*> kept = scalars_.listed_values(item);
+      const std::set<const Json*> is_kept(kept.begin(), kept.end());
+      std::erase_if(*item.values, [&](const auto& entry) { return !is_kept.contains(entry.second); });
+      choices.merge(*item.values);
     }
-    const bool closed =
-        std::ranges::any_of(facts.other_properties, [](const Json* schema) { return *schema == false; });
-    if (facts.writes_other_properties() && !closed) {
-      object.others = {builder_.key_other_than(names), value_for(facts.other_properties)};
+    if (!is_listed)
+      document_.reject(*facts.unique_items,
+                       "is supported only for listed scalars, for strings with no pattern or maxLength, and for "
+                       "integers with no maximum");
+    ArrayNode set = {
+        .min_items = facts.min_items, .max_items = std::min<int32_t>(facts.max_items, choices.size()), .is_set = true};
+    for (const auto& [spelling, value] : choices)
+      set.first_items.push_back(grammar_.add_value(builder_.constants({&value, 1})));
+    return set;
+  }
+
+  struct PatternRule {
+    const Json* owner;
+    std::shared_ptr<const Automaton> names;
+    const Json* schema;
+  };
+
+  ObjectNode object_node(const SchemaFacts& facts, const Discriminators& discriminators) {
+    static const Json kNothing = false;
+    std::vector<PatternRule> rules;
+    for (const Json* owner : facts.patterned) {
+      for (const auto& [pattern, schema] : owner->at("patternProperties").get_ref<const Json::object_t&>())
+        rules.push_back({owner, scalars_.automaton_for(pattern, schema), &schema});
+    }
+    std::vector<SchemaFacts::Property> properties = facts.properties;
+    const bool has_others =
+        facts.writes_other_properties() &&
+        std::ranges::none_of(facts.other_properties, [](const Json* schema) { return *schema == false; });
+    // Names that are listed become members, which cannot repeat.
+    std::set<std::string_view> listed;
+    const std::vector<StringNode> free_names = read_property_names(facts.property_names, listed);
+    for (const std::string_view name : listed) {
+      if (has_others && facts.find_property(name) == nullptr) properties.push_back({name, facts.other_properties});
+    }
+
+    ObjectNode object = {.min_properties = facts.min_properties, .max_properties = facts.max_properties};
+    std::vector<std::string_view> names;
+    for (SchemaFacts::Property& property : properties) {
+      const std::string_view name = names.emplace_back(property.name);
+      budget_.spend((rules.size() + free_names.size()) * (1 + name.size() / 16));
+      if (!listed.contains(name) &&
+          std::ranges::none_of(free_names, [&](const StringNode& key) { return string_allows(key, name); }))
+        property.schemas.push_back(&kNothing);
+      add_patterned_schemas(
+          facts, rules, [&](const PatternRule& rule) { return rule.names->accepts(characters_of(name)); }, name,
+          property.schemas);
+      object.members.push_back(
+          {builder_.key(name), value_for(property.schemas), property.required || discriminators.contains(name)});
+    }
+    for (const StringNode& key : free_names) {
+      if (has_others) add_other_members(facts, rules, without_names(key, names), object.others);
+    }
+    if (!object.others.empty() && facts.min_properties > std::ssize(properties) + 1) {
+      document_.reject(
+          document_.root(),
+          "has a minProperties that needs two or more properties that it does not list, which is not supported");
     }
     return object;
+  }
+
+  // The strings that propertyNames allows: some are `listed`, and the rest returned.
+  std::vector<StringNode> read_property_names(SchemaList schemas, std::set<std::string_view>& listed) {
+    static const Json kAnyString = {{"type", "string"}};
+    schemas.push_back(&kAnyString);
+    std::vector<StringNode> names;
+    for (const ExclusiveCase& one : expand_exclusive_cases(schemas, document_, budget_)) {
+      const SchemaFacts facts = read_facts(one.schemas, document_, budget_);
+      if (facts.values) {
+        for (const Json* name : scalars_.listed_values(facts)) listed.insert(name->get_ref<const std::string&>());
+      } else if (facts.types != 0) {
+        names.push_back(scalars_.string_node(facts));
+      }
+    }
+    return names;
+  }
+
+  StringNode without_names(StringNode key, std::span<const std::string_view> names) {
+    if (names.empty()) return key;
+    std::vector<std::u32string> taken;
+    for (const std::string_view name : names) taken.push_back(characters_of(name));
+    const bool takes_any_start = key.freedom != StringNode::Freedom::kNone && key.max_length == kUnbounded;
+    restrict_string(key, std::make_shared<Automaton>(Automaton::of_all_but(std::move(taken), budget_)), budget_);
+    if (takes_any_start) key.freedom = StringNode::Freedom::kAnyStart;
+    return key;
+  }
+
+  // What the schemas with patternProperties ask of a property, given the rules that fit it and its name if it has one.
+  void add_patterned_schemas(const SchemaFacts& facts, std::span<const PatternRule> rules,
+                             FunctionRef<bool(const PatternRule&)> fits, std::optional<std::string_view> name,
+                             SchemaList& schemas) {
+    for (const Json* owner : facts.patterned) {
+      const Json* declared = find_keyword(*owner, "properties");
+      budget_.spend(1 + rules.size() + (declared != nullptr ? declared->size() / 32 : 0));
+      bool is_additional = !name || declared == nullptr || !declared->contains(*name);
+      for (const PatternRule& rule : rules) {
+        if (rule.owner != owner || !fits(rule)) continue;
+        schemas.push_back(rule.schema);
+        is_additional = false;
+      }
+      const Json* additional = find_keyword(*owner, "additionalProperties");
+      if (is_additional && additional != nullptr) schemas.push_back(additional);
+    }
+  }
+
+  // A kind of member for each pattern, with the keys that fit no other. Keys that fit none are written only if
+  // additionalProperties invites them.
+  void add_other_members(const SchemaFacts& facts, std::span<const PatternRule> rules, const StringNode& any_key,
+                         std::vector<ObjectNode::Member>& others) {
+    for (size_t index = 0; index <= rules.size(); ++index) {
+      const PatternRule* own = index < rules.size() ? &rules[index] : nullptr;
+      SchemaList schemas = facts.other_properties;
+      add_patterned_schemas(
+          facts, rules, [&](const PatternRule& rule) { return own != nullptr && rule.names == own->names; },
+          std::nullopt, schemas);
+      if (schemas.empty() && !rules.empty()) continue;
+      StringNode key = any_key;
+      if (own != nullptr) restrict_string(key, own->names, budget_);
+      for (const PatternRule& rule : rules) {
+        if (own == nullptr || rule.names != own->names)
+          restrict_string(key, std::make_shared<Automaton>(Automaton::complement(*rule.names, budget_)), budget_);
+      }
+      others.push_back({builder_.value_of(std::move(key)), value_for(schemas)});
+    }
   }
 
   bool is_possible(ValueId value) const { return grammar_.value_height(value) != kUnbounded; }
@@ -161,18 +240,19 @@ class SchemaCompiler {
       value = *cause;
     }
     document_.reject(*sources_.at(value)->front(),
-                     fmt::format("cannot be satisfied by any value with up to {} levels of nesting", kMaxNesting));
+                     fmt::format("cannot be satisfied by any value with up to {} levels of nesting{}", kMaxNesting,
+                                 document_.has_derived() ? ", or only in a way that cannot be enforced" : ""));
   }
 
   SchemaDocument document_;
   GrammarBuilder& builder_;
   Grammar& grammar_;
   CompileBudget& budget_;
+  ScalarCompiler scalars_;
   std::map<SchemaList, ValueId> values_;
   std::map<ValueId, const SchemaList*> sources_;
   std::deque<ValueId> unfilled_;
-  std::map<std::pair<SchemaList, Discriminators>, std::vector<NodeId>> nodes_;
-  std::map<std::string, std::shared_ptr<const Automaton>> patterns_;
+  std::map<ExclusiveCase, std::vector<NodeId>> nodes_;
 };
 
 }  // namespace

@@ -56,6 +56,16 @@ const Json& SchemaDocument::resolve(const Json& reference, CompileBudget& budget
   return *target;
 }
 
+const Json* SchemaDocument::derive(Json schema, Derivation derivation) {
+  mark_derived(derived_.emplace_back(std::move(schema)), derivation);
+  return &derived_.back();
+}
+
+const Derivation* SchemaDocument::derivation_of(const Json& schema) const {
+  const auto found = derivations_.find(&schema);
+  return found == derivations_.end() ? nullptr : &found->second;
+}
+
 void SchemaDocument::reject(const Json& part, std::string_view problem) const {
   std::string path = name_;
   append_path(root_, part, path);

@@ -10,32 +10,34 @@
 namespace nybble {
 namespace {
 
-constexpr auto kEnforced = std::to_array<std::string_view>(
-    {"type", "enum", "const", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength",
-     "pattern", "format", "items", "prefixItems", "minItems", "maxItems", "properties", "required",
-     "additionalProperties"});
+constexpr auto kEnforced = std::to_array<std::string_view>({"type",
+                                                            "enum",
+                                                            "const",
+                                                            "minimum",
+                                                            "maximum",
+                                                            "exclusiveMinimum",
+                                                            "exclusiveMaximum",
+                                                            "minLength",
+                                                            "maxLength",
+                                                            "pattern",
+                                                            "format",
+                                                            "items",
+                                                            "prefixItems",
+                                                            "minItems",
+                                                            "maxItems",
+                                                            "properties",
+                                                            "required",
+                                                            "additionalProperties",
+                                                            "multipleOf",
+                                                            "uniqueItems",
+                                                            "minProperties",
+                                                            "maxProperties",
+                                                            "patternProperties",
+                                                            "propertyNames"});
 
-// Any other keyword is an annotation, as the standard has it.
-constexpr auto kRefused = std::to_array<std::string_view>({"not",
-                                                           "if",
-                                                           "then",
-                                                           "else",
-                                                           "multipleOf",
-                                                           "uniqueItems",
-                                                           "contains",
-                                                           "minContains",
-                                                           "maxContains",
-                                                           "unevaluatedItems",
-                                                           "minProperties",
-                                                           "maxProperties",
-                                                           "patternProperties",
-                                                           "propertyNames",
-                                                           "dependencies",
-                                                           "dependentRequired",
-                                                           "dependentSchemas",
-                                                           "unevaluatedProperties",
-                                                           "$dynamicRef",
-                                                           "$recursiveRef"});
+// But for those that expand_cases() follows, any other keyword is an annotation, as the standard has it.
+constexpr auto kRefused = std::to_array<std::string_view>(
+    {"contains", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"});
 
 constexpr auto kTypeNames = std::to_array<std::pair<std::string_view, uint8_t>>({{"null", kNullType},
                                                                                  {"boolean", kBooleanType},
@@ -49,10 +51,8 @@ bool is_among(std::span<const std::string_view> names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-// Schema generators write these out.
-bool asks_nothing(std::string_view keyword, const Json& value) {
-  if (keyword == "propertyNames") return value.size() == 1 && value.contains("type") && value["type"] == "string";
-  return (keyword == "uniqueItems" && value == false) || (keyword == "minProperties" && value == 0);
+std::string spelling_of(const Json& value) {
+  return value.is_number() ? fmt::format("{:.21g}", value.get<long double>() + 0.0L) : value.dump();
 }
 
 std::span<const Json> items_or_itself(const Json& value) {
@@ -79,6 +79,7 @@ class FactReader {
     }
     // Only now is it known which names no schema declares.
     for (const Json* schema : schemas) read_required(*schema);
+    for (const Json* schema : schemas) read_exclusions(*schema);
     narrow_types_to_values();
     return std::move(facts_);
   }
@@ -97,7 +98,7 @@ class FactReader {
 
   void refuse_unsupported(const Json& schema) const {
     for (const auto& [keyword, value] : schema.get_ref<const Json::object_t&>()) {
-      if (is_among(kRefused, keyword) && !value.is_null() && !asks_nothing(keyword, value)) {
+      if (is_among(kRefused, keyword) && !value.is_null()) {
         document_.reject(value, "is not supported");
       }
     }
@@ -105,15 +106,9 @@ class FactReader {
 
   void read_types_and_values(const Json& schema) {
     if (const Json* type = find_keyword(schema, "type")) {
-      uint8_t types = 0;
       budget_.spend(type->size());
-      for (const Json& name : items_or_itself(*type)) {
-        const auto is_named = [&](const auto& entry) { return name.is_string() && name == entry.first; };
-        const auto* found = std::ranges::find_if(kTypeNames, is_named);
-        require(found != kTypeNames.end(), name, "null, boolean, integer, number, string, array or object");
-        types |= found->second;
-      }
-      facts_.types &= types;
+      facts_.types &= types_named(*type, document_);
+      facts_.names_types = true;
     }
     if (const auto constant = schema.find("const"); constant != schema.end()) keep_values({&*constant, 1});
     if (const Json* values = find_keyword(schema, "enum")) {
@@ -125,11 +120,28 @@ class FactReader {
   void keep_values(std::span<const Json> values) {
     SchemaFacts::Values kept;
     for (const Json& value : values) {
-      std::string spelling = value.is_number() ? fmt::format("{:.21g}", value.get<long double>() + 0.0L) : value.dump();
+      std::string spelling = spelling_of(value);
       budget_.spend(4 + spelling.size() / 8);
       if (!facts_.values || facts_.values->contains(spelling)) kept.emplace(std::move(spelling), &value);
     }
     facts_.values = std::move(kept);
+  }
+
+  void read_exclusions(const Json& schema) {
+    const Derivation* derivation = document_.derivation_of(schema);
+    if (derivation == nullptr) return;
+    facts_.types &= ~derivation->excluded_types;
+    for (const Json& value : derivation->excluded) {
+      budget_.spend(4);
+      if (value.is_structured()) {
+        // No grammar here has all arrays or objects but one.
+        facts_.types &= ~type_of(value);
+      } else if (facts_.values) {
+        facts_.values->erase(spelling_of(value));
+      } else {
+        facts_.excluded.push_back(&value);
+      }
+    }
   }
 
   void narrow_types_to_values() {
@@ -142,6 +154,10 @@ class FactReader {
   void read_number(const Json& schema) {
     read_bounds(schema, "minimum", "exclusiveMinimum", &NumberRange::raise_lower);
     read_bounds(schema, "maximum", "exclusiveMaximum", &NumberRange::reduce_upper);
+    if (const Json* step = find(schema, "multipleOf", kNumberTypes)) {
+      require(step->is_number() && *step > 0, *step, "a number above 0");
+      facts_.steps.push_back(step);
+    }
   }
 
   void read_bounds(const Json& schema, std::string_view closed_name, std::string_view open_name,
@@ -172,7 +188,7 @@ class FactReader {
     }
     if (const Json* format = find_keyword(schema, "format")) {
       require(format->is_string(), *format, "a string");
-      if (is_descriptive_format(format->get_ref<const std::string&>())) return;
+      if (!format_pattern(format->get_ref<const std::string&>())) return;
       facts_.mentioned_types |= kStringType;
       facts_.formats.push_back(format);
     }
@@ -181,6 +197,11 @@ class FactReader {
   void read_array(const Json& schema) {
     facts_.min_items = std::max(facts_.min_items, count(schema, "minItems", kArrayType, 0));
     facts_.max_items = std::min(facts_.max_items, count(schema, "maxItems", kArrayType, kUnbounded));
+    if (const Json* unique = find_keyword(schema, "uniqueItems"); unique != nullptr && *unique != false) {
+      require(unique->is_boolean(), *unique, "true or false");
+      facts_.mentioned_types |= kArrayType;
+      facts_.unique_items = unique;
+    }
     const Json* first = find(schema, "prefixItems", kArrayType);
     const Json* others = find(schema, "items", kArrayType);
     // A tuple of the older drafts.
@@ -201,13 +222,21 @@ class FactReader {
   void read_properties(const Json& schema) {
     const Json* declared = find(schema, "properties", kObjectType);
     const Json* others = find(schema, "additionalProperties", kObjectType);
+    facts_.min_properties = std::max(facts_.min_properties, count(schema, "minProperties", kObjectType, 0));
+    facts_.max_properties = std::min(facts_.max_properties, count(schema, "maxProperties", kObjectType, kUnbounded));
+    if (const Json* names = find(schema, "propertyNames", kObjectType)) facts_.property_names.push_back(names);
+    if (const Json* patterns = find(schema, "patternProperties", kObjectType)) {
+      require(patterns->is_object(), *patterns, "an object");
+      facts_.patterned.push_back(&schema);
+      others = nullptr;
+    }
     if (others != nullptr) {
       budget_.spend(facts_.properties.size());
       for (SchemaFacts::Property& known : facts_.properties) known.schemas.push_back(others);
     }
     if (declared != nullptr) {
       require(declared->is_object(), *declared, "an object");
-      facts_.lists_properties = true;
+      facts_.lists_properties = facts_.lists_properties || document_.derivation_of(schema) == nullptr;
       for (const auto& [name, value] : declared->get_ref<const Json::object_t&>()) {
         SchemaList& schemas = property(name).schemas;
         std::erase(schemas, others);
@@ -245,6 +274,18 @@ uint8_t type_of(const Json& value) {
   if (value.is_number()) return value.get<double>() == std::trunc(value.get<double>()) ? kIntegerType : kFractionType;
   if (value.is_structured()) return value.is_array() ? kArrayType : kObjectType;
   return value.is_string() ? kStringType : value.is_boolean() ? kBooleanType : kNullType;
+}
+
+uint8_t types_named(const Json& type, const SchemaDocument& document) {
+  uint8_t types = 0;
+  for (const Json& name : items_or_itself(type)) {
+    const auto is_named = [&](const auto& entry) { return name.is_string() && name == entry.first; };
+    const auto* found = std::ranges::find_if(kTypeNames, is_named);
+    if (found == kTypeNames.end())
+      document.reject(name, "must be null, boolean, integer, number, string, array or object");
+    types |= found->second;
+  }
+  return types;
 }
 
 const SchemaFacts::Property* SchemaFacts::find_property(std::string_view name) const {

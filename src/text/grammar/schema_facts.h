@@ -26,6 +26,8 @@ enum JsonTypes : uint8_t {
 };
 
 uint8_t type_of(const Json& value);
+// Of the value of the keyword `type`.
+uint8_t types_named(const Json& type, const SchemaDocument& document);
 
 // What some schemas ask of a value, apart from their references and alternatives.
 struct SchemaFacts {
@@ -39,9 +41,12 @@ struct SchemaFacts {
 
   uint8_t types = kAllTypes;
   uint8_t mentioned_types = 0;  // those to which some keyword applies
+  bool names_types = false;
   std::optional<Values> values;
+  std::vector<const Json*> excluded;  // scalars, where no values are listed
 
   NumberRange range;
+  std::vector<const Json*> steps;  // of multipleOf
 
   int32_t min_length = 0;
   int32_t max_length = kUnbounded;
@@ -52,19 +57,27 @@ struct SchemaFacts {
   SchemaList other_items;
   int32_t min_items = 0;
   int32_t max_items = kUnbounded;
+  const Json* unique_items = nullptr;
 
   std::vector<Property> properties;  // as declared
   std::map<std::string_view, size_t> property_indices;
   SchemaList other_properties;
   bool lists_properties = false;
+  // The schemas with patternProperties. What that and their additionalProperties ask is not among the above.
+  SchemaList patterned;
+  SchemaList property_names;
+  int32_t min_properties = 0;
+  int32_t max_properties = kUnbounded;
 
   const Property* find_property(std::string_view name) const;
 
   // The output is narrower than the schema where the author has surely meant that, which keeps a model on the task.
   // With no `type`, it has a type that the other keywords speak of.
-  uint8_t written_types() const { return types == kAllTypes && !values && mentioned_types ? mentioned_types : types; }
+  uint8_t written_types() const {
+    return !names_types && !values && (mentioned_types & types) ? mentioned_types & types : types;
+  }
   // Unless `additionalProperties` invites others, an object has only the properties that are listed.
-  bool writes_other_properties() const { return !lists_properties || !other_properties.empty(); }
+  bool writes_other_properties() const { return !lists_properties || !other_properties.empty() || !patterned.empty(); }
 };
 
 // Fails on a keyword that is malformed, or that constrains in a way that cannot be enforced.

@@ -7,9 +7,7 @@
 namespace nybble {
 
 // A pattern for the usual spellings of a JSON Schema `format`. It matches nothing that the format forbids.
+// Any format that has none is an annotation, as the standard allows.
 std::optional<std::string> format_pattern(std::string_view format);
-
-// Whether the format only describes a value, such as "password" or "int32".
-bool is_descriptive_format(std::string_view format);
 
 }  // namespace nybble

@@ -71,6 +71,7 @@ class StringReader {
   }
 
   std::optional<Cursor> read_escape(uint8_t byte) const {
+    if (string_.has_one_spelling && (byte == 'u' || byte == '/')) return std::nullopt;
     if (byte == 'u') return narrow_escape(0, 4);
     const size_t index = std::string_view("\"\\/bfnrt").find(byte);
     if (index == std::string_view::npos) return std::nullopt;

@@ -64,6 +64,9 @@ TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
     if (bytes.empty() || tokenizer_.is_special(id)) continue;
     allow_token(text_mask_, id);
     if (bytes.size() > kMaxTokenBytes) continue;
+    // Gemma's strings end in '>', and the integer 0 with itself.
+    if (bytes.find_first_of("\",]>") != bytes.npos || bytes.find_first_not_of("[-0123456789 \t\n") == bytes.npos)
+      item_enders_.push_back(id);
     all.emplace_back(bytes, id);
     if (const std::optional<int32_t> length = plain_length(bytes)) {
       for (int32_t most = *length; most <= kMaxPlainLength; ++most) allow_token(plain_masks_[most], id);

@@ -39,6 +39,8 @@ class TokenIndex {
   const Trie& all_tokens() const { return all_tokens_; }
   const Trie& tokens_not_plain() const { return tokens_not_plain_; }
 
+  // The text tokens that may end a string or an integer in an array.
+  std::span<const int32_t> item_enders() const { return item_enders_; }
   // Those of all_tokens() that are longer than these bytes, and start with them.
   std::vector<int32_t> tokens_extending(std::string_view bytes) const;
 
@@ -52,6 +54,7 @@ class TokenIndex {
   int vocabulary_;
   Trie all_tokens_;
   Trie tokens_not_plain_;
+  std::vector<int32_t> item_enders_;
   std::vector<uint32_t> text_mask_;
   std::vector<uint32_t> known_mask_;                // with the special tokens
   std::vector<std::vector<uint32_t>> plain_masks_;  // by greatest length

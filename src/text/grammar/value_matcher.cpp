@@ -16,6 +16,7 @@ void ValueMatcher::start(NodeId root) {
   machine_.begin_token();
   make_room({});
   state_ = machine_.start(root);
+  in_sets_ = {.first = in_sets_.end, .end = in_sets_.end};
 }
 
 void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers) {
@@ -24,6 +25,9 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
     std::ranges::fill(mask, 0);
   } else {
     find_text_tokens(mask);
+    for (const int32_t token : has_sets_ ? index_.item_enders() : std::span<const int32_t>()) {
+      if ((mask[token / 32] >> (token % 32) & 1) != 0 && !takes(token)) forbid_token(mask, token);
+    }
     for (const int32_t token : markup_) {
       if (takes(token)) allow_token(mask, token);
     }
@@ -37,10 +41,11 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
 
 bool ValueMatcher::takes(int32_t token) {
   std::array<StateId, 2> ends = {state_, state_};
+  SetTracker::Place place = in_sets_;
   for (const char byte : index_.tokenizer().token_bytes(token)) {
     if (ends[1] == ByteMachine::kRefused) break;
     make_room(ends);
-    ends[1] = machine_.next(ends[1], byte);
+    ends[1] = step(ends[1], byte, place);
   }
   state_ = ends[0];
   return ends[1] != ByteMachine::kRefused;
@@ -51,8 +56,14 @@ void ValueMatcher::accept(std::string_view bytes) {
   for (const char byte : bytes) {
     if (state_ == ByteMachine::kRefused) return;
     make_room({&state_, 1});
-    state_ = machine_.next(state_, byte);
+    state_ = step(state_, byte, in_sets_);
   }
+}
+
+ValueMatcher::StateId ValueMatcher::step(StateId state, uint8_t byte, SetTracker::Place& place) {
+  const StateId next = machine_.next(state, byte);
+  if (!has_sets_ || next == ByteMachine::kRefused) return next;
+  return sets_.follow(place, machine_, state, byte, next) ? next : ByteMachine::kRefused;
 }
 
 void ValueMatcher::find_text_tokens(std::span<uint32_t> mask) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "text/grammar/byte_machine.h"
+#include "text/grammar/set_tracker.h"
 #include "text/grammar/token_index.h"
 
 namespace nybble {
@@ -18,7 +19,11 @@ class ValueMatcher {
   // `markup`, which count as their text.
   ValueMatcher(const Grammar& grammar, const TokenIndex& index, std::span<const int32_t> end_tokens,
                std::span<const int32_t> markup = {})
-      : index_(index), end_tokens_(end_tokens), markup_(markup), machine_(grammar) {}
+      : index_(index),
+        end_tokens_(end_tokens),
+        markup_(markup),
+        has_sets_(grammar.has_open_sets()),
+        machine_(grammar) {}
 
   void start(NodeId root);
   // Allows the tokens that go on with the value, and `closers` if it is complete.
@@ -29,12 +34,19 @@ class ValueMatcher {
   bool takes(int32_t token);
   // Whether it is complete, or has been given bytes that it refuses.
   bool is_over() { return state_ == ByteMachine::kRefused || machine_.is_complete(state_); }
-  void mark() { marked_ = state_; }
-  void rewind() { state_ = std::exchange(marked_, ByteMachine::kRefused); }
+  void mark() {
+    marked_ = state_;
+    marked_in_sets_ = in_sets_;
+  }
+  void rewind() {
+    state_ = std::exchange(marked_, ByteMachine::kRefused);
+    in_sets_ = marked_in_sets_;
+  }
 
  private:
   using StateId = ByteMachine::StateId;
 
+  StateId step(StateId state, uint8_t byte, SetTracker::Place& place);
   void find_text_tokens(std::span<uint32_t> mask);
   size_t walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask);
   void make_room(std::span<StateId> kept);
@@ -42,7 +54,11 @@ class ValueMatcher {
   const TokenIndex& index_;
   std::span<const int32_t> end_tokens_;
   std::span<const int32_t> markup_;
+  bool has_sets_;
   ByteMachine machine_;
+  SetTracker sets_;
+  SetTracker::Place in_sets_;
+  SetTracker::Place marked_in_sets_;
   StateId state_ = ByteMachine::kRefused;
   StateId marked_ = ByteMachine::kRefused;
   std::map<StateId, std::vector<uint32_t>> masks_;
