@@ -28,6 +28,9 @@ SCHEMAS = [
     {"anyOf": [{"type": "string", "pattern": r"^(a|[^b-d\d]+){1,3}\.?$", "maxLength": 9}, {"format": "date-time"}]},
     {"oneOf": [{"const": {"a": [1]}}, {"type": "number", "exclusiveMinimum": 0.25, "exclusiveMaximum": 1e5}]},
     {"allOf": [{"$ref": "#/$defs/a"}, {"nullable": True}], "$defs": {"a": {"additionalProperties": {"minLength": 2}}}},
+    {"patternProperties": {"^(?!b).$": {"multipleOf": 0.5}}, "propertyNames": {"maxLength": 2}, "minProperties": 1},
+    {"if": {"required": ["a"]}, "then": {"not": {"enum": [1]}}, "dependentRequired": {"a": ["b"]}},
+    {"items": {"type": "string"}, "uniqueItems": True, "oneOf": [{"minItems": 2}, {"maxItems": 2}]},
 ]
 
 

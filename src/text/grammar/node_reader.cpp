@@ -19,7 +19,8 @@ Cursor in_phase(const Cursor& cursor, Cursor::Phase phase) {
 
 std::optional<Cursor> read_word(const WordNode& word, Cursor cursor, uint8_t byte) {
   const auto spells = [&](std::string_view text, int32_t& count) {
-    return count < text.size() && static_cast<uint8_t>(text[count++]) == byte;
+    if (count >= text.size()) return false;
+    return static_cast<uint8_t>(text[count++]) == byte;
   };
   if (cursor.code < word.frame.open.size())
     return spells(word.frame.open, cursor.code) ? std::optional(cursor) : std::nullopt;
