@@ -14,13 +14,10 @@ from serving import Server
 from test_chat_template import SUPPORTED
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from wheel_sources import published_template
 
-MARKER = re.compile(r"<[^<>\s'\"{}\\]{1,40}>|\]~b\]|\[e~\[")
+MARKER = re.compile(r"<[^<>\s'\"{}\\]{1,40}>|\]~b\]|\[e~\[|\[/?[A-Z_]{4,20}\]")
 CHAT = "/v1/chat/completions"
-
-
-def published(name):
-    return (published_models() / "templates" / f"{name}.jinja").read_text()
 
 
 def byte_tokenizer(folder, added=()):
@@ -53,11 +50,12 @@ def theirs(tokenizer, source, request, **options):
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_markup_stays_text_as_when_transformers_sanitizes(programs, tmp_path, name):
-    source = published(name)
+    source = published_template(name)
     markers = sorted(set(MARKER.findall(source)))
     tokenizer = byte_tokenizer(tmp_path, [*markers, "<not_in_the_template>", "\n\n"])
     # transformers hides tokens from the template too, so one that looks for a tag would see less there.
     text = "x" + " ".join(markers).replace("<|channel|>", "") + " <not_in_the_template> x"
+    text = text.replace("<｜deepseek_image｜>", "")  # which DeepSeek-V4.1's refuses
     tool = copy.deepcopy(WEATHER)
     tool["function"]["description"] = text
     history = [message("assistant", "", tool_calls=[call(1, {"city": text})]), result(1, text)]
@@ -129,13 +127,15 @@ def test_no_published_template_drops_anything_unnoticed(programs, tmp_path):
     # Every family takes several instructions, and gpt-oss also parallel calls.
     assert {("openai-gpt-oss-120b", 2), ("openai-gpt-oss-120b", 7), ("meta-llama-Llama-3.1-8B-Instruct", 6)} <= rescued
     for name in SUPPORTED:
-        results = prompts(programs, tmp_path, published(name), [requests[3 * index] for index in (2, 3, 4)])
-        assert [ours.get("error") or ours["omission"] for ours in results] == [None] * 3, name
+        results = prompts(programs, tmp_path, published_template(name), [requests[3 * index] for index in (2, 3, 4)])
+        problems = [ours.get("error") or ours["omission"] for ours in results]
+        # Gemma 3's and Mistral's refuse the two user messages in a row, in their own words.
+        assert problems[0] is problems[2] is None and "must alternate" in (problems[1] or "must alternate"), name
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_a_continued_message_ends_as_in_transformers(programs, tmp_path, name):
-    source = published(name)
+    source = published_template(name)
     tokenizer = byte_tokenizer(tmp_path, ["<think>", "</think>"])
     requests = [
         {"messages": [message("user", "Why?"), message("assistant", text)], "continue_final_message": True}
@@ -285,7 +285,7 @@ def test_no_value_in_a_conversation_is_a_server_error(nybble, tmp_path):
             yield from ([*value[:i], other, *value[i + 1 :]] for i in range(len(value)) for other in variants(value[i]))
 
     special = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|call|>"]
-    model = reciter(tmp_path, ["Yes."], published("openai-gpt-oss-120b"), special)
+    model = reciter(tmp_path, ["Yes."], published_template("openai-gpt-oss-120b"), special)
     with Server(nybble, model, "--threads", 1) as server:
         prompt = server.json("/detokenize", server.json("/tokenize", body))["prompt"]
         assert "A\n\nC" in prompt and "Hm.\nWait." in prompt and prompt.count("<|call|>") == 3
