@@ -1,4 +1,4 @@
-# Options of everything that we compile. TensorCores are fused only where the code says so: a compiler that fused some
+# Options of everything that we compile. Multiplies and adds are fused only where the code says so: a compiler that fused some
 # tile shapes and not others would make results depend on the batch.
 add_library(nybble_compile_flags INTERFACE)
 set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-sign-compare -ffp-contract=off)

@@ -16,7 +16,7 @@ struct Workload {
 };
 
 // What is done to the inputs does not bear on the tile, and would make every layer a workload of its own.
-LinearProblem product_of(const LinearSlot& slot) {
+LinearProblem gemm_of(const LinearSlot& slot) {
   LinearProblem problem = slot.grouped.problem();
   problem.scheme.transform = {};
   return problem;
@@ -33,7 +33,7 @@ std::vector<Workload> workloads_of(const Plan& plan) {
   std::optional<LinearProblem> gate_up;
   for (const LinearSlot& slot : plan.model->linears) {
     if (slot.offloaded) continue;
-    const LinearProblem problem = product_of(slot);
+    const LinearProblem problem = gemm_of(slot);
     if (!slot.grouped.routing) {
       if (slot.role != kEmbedding) add({problem, slot.role == kHead ? std::min(rows, kMaxHeadTokens) : rows});
     } else if (slot.role == kExperts && problem.epilogue == Epilogue::kGated) {

@@ -43,7 +43,7 @@ class SmallRuns : public DeviceTest {
   }
 };
 
-TEST_P(SmallRuns, TensorCores) {
+TEST_P(SmallRuns, Gemms) {
   std::vector<WeightFormat> formats = packed_formats();
   formats.insert(formats.end(), {{kBF16}, {kF16}, {kF32}});
   for (const WeightFormat& format : formats) {
@@ -67,8 +67,9 @@ TEST_P(SmallRuns, Prologues) {
 }
 
 TEST_P(SmallRuns, Experts) {
-  const Routing grouped = {{4, 2, Scoring::kSigmoid, true, 2, 2, 1}, random_values(4, 1, 0.1F)};
-  for (const auto& one : {std::pair{grouped, 1}, {grouped, 5}, {{{4, 2}}, 25}, {{{4, 4, Scoring::kEveryExpert}}, 2}}) {
+  const Routing in_groups = {{4, 2, Scoring::kSigmoid, true, 2, 2, 1}, random_values(4, 1, 0.1F)};
+  for (const auto& one :
+       {std::pair{in_groups, 1}, {in_groups, 5}, {{{4, 2}}, 25}, {{{4, 4, Scoring::kEveryExpert}}, 2}}) {
     const Routing& routing = one.first;
     const int tokens = one.second;
     GroupedLinear grouped{.routing = routing, .reads_tokens = true};

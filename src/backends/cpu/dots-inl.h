@@ -112,7 +112,7 @@ struct FusedWideDot : WideDot {
 };
 
 // Of each word's even or odd bytes, the product of the unsigned one in `a` and the signed one in `b`.
-HWY_INLINE Ints fp8_gemm(Bytes a, Bytes b, bool odd) {
+HWY_INLINE Ints byte_products(Bytes a, Bytes b, bool odd) {
   const Words chosen = hn::And(hn::BitCast(kU16, a), hn::Set(kU16, odd ? 0xFF00 : 0x00FF));
   return Ints{NYBBLE_INTRINSIC(maddubs_epi16)(chosen.raw, b.raw)};
 }
@@ -166,7 +166,7 @@ struct WideDot {
 using PairDot = WideDot;
 using FusedWideDot = WideDot;
 
-HWY_INLINE Ints fp8_gemm(Bytes a, Bytes b, bool odd) {
+HWY_INLINE Ints byte_products(Bytes a, Bytes b, bool odd) {
   const auto widen = [odd](auto words) HWY_ATTR { return hn::ShiftRight<8>(odd ? words : hn::ShiftLeft<8>(words)); };
   return hn::BitCast(kI32, hn::Mul(hn::BitCast(kI16, widen(hn::BitCast(kU16, a))), widen(hn::BitCast(kI16, b))));
 }

@@ -133,7 +133,7 @@ class E3m2Weights {
     alignas(16) static constexpr int8_t kPowers[16] = {1, 1, 2, 4, 8, 16, 32, 64, -1, -1, -2, -4, -8, -16, -32, -64};
     const Bytes upper = hn::And(hn::BitCast(kU8, hn::ShiftRight<2>(hn::BitCast(kU16, codes))), hn::Set(kU8, 15));
     const Bytes significands = hn::OrAnd(hn::TableLookupBytes(byte_table(kLeading), upper), codes, hn::Set(kU8, 3));
-    return fp8_gemm(significands, hn::TableLookupBytes(byte_table(kPowers), upper), step % 2);
+    return byte_products(significands, hn::TableLookupBytes(byte_table(kPowers), upper), step % 2);
 #endif
   }
 

@@ -2,7 +2,7 @@
 
 // No kernel returns before a barrier, even with all its items: PoCL 3 then takes later branches for uniform ones.
 
-// TensorCores are fused only where the code says so, and so all tiles give the same bits.
+// Multiplies and adds are fused only where the code says so, and so all tiles give the same bits.
 #pragma OPENCL FP_CONTRACT OFF
 
 #if HALVES

@@ -87,7 +87,7 @@ INLINE void add_chunk(struct Strips strips, global const uchar* strip, int chunk
 #endif
 
 // Only INTEGER_DOTS reads the prologue's `input_codes` and `input_scales`.
-KERNEL gemm_few_rows(PRODUCT_PARAMETERS, global const char8* input_codes, global const float2* input_scales) {
+KERNEL gemm_few_rows(GEMM_PARAMETERS, global const char8* input_codes, global const float2* input_scales) {
   local float parts[SLICES][ROWS][kStripRows] ALIGNED;
   const struct Work work = find_work(args, routes, starts, slots);
   const int item = get_local_id(0);

@@ -2,7 +2,7 @@
 
 // `routes` holds each pair's expert if ROWS is 1. Otherwise it holds the pairs, sorted by expert from `starts` on.
 // `slots` says where each expert's weights are, or holds -1.
-#define PRODUCT_PARAMETERS                                                                                    \
+#define GEMM_PARAMETERS                                                                                       \
   struct GemmArgs args, global const uchar *weights, MATRIX(input), MATRIX(output), global const int *routes, \
       global const int *starts, global const int *slots
 

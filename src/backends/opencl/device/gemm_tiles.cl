@@ -12,7 +12,7 @@ INLINE void store_column(float8 values, local float* to, int stride) {
   to[4 * stride] = values.s4, to[5 * stride] = values.s5, to[6 * stride] = values.s6, to[7 * stride] = values.s7;
 }
 
-KERNEL gemm_tiles(PRODUCT_PARAMETERS) {
+KERNEL gemm_tiles(GEMM_PARAMETERS) {
   local float decoded[kChunk][OUTPUTS] ALIGNED;
   local float fetched[kChunk][ROWS] ALIGNED;
   const struct Work work = find_work(args, routes, starts, slots);
