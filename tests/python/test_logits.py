@@ -27,6 +27,7 @@ def test_default_arithmetic(nybble, device, name, flags):
     (ids, *_), expected, tolerance = known(name)
     ours = nybble.logits(CHECKPOINTS / name, ids, "--device", device, *flags)
     assert worst_quarter(ours, expected[: len(ids)]) <= tolerance["long"]
+    assert distances(ours, expected[: len(ids)]).max() <= 2 * tolerance["long"], "the worst token"
 
 
 @pytest.mark.parametrize("flags", [[], EMULATION], ids=["fused", "emulated"])
