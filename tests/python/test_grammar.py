@@ -150,7 +150,7 @@ def random_schema(rng, depth=0):
     keywords["dependentRequired"] = lambda: {rng.choice("abc"): some(["a", "b", "c"])}
     if depth < 2:
         keywords |= dict.fromkeys(["not", "if", "then", "else", "propertyNames"], child)
-        keywords["patternProperties"] = lambda: {pattern: child() for pattern in some(["^a", "b$", "^..$"])}
+        keywords["patternProperties"] = lambda: {pattern: child() for pattern in some(["^a", "^.?b", "^..$"])}
         keywords["dependentSchemas"] = lambda: {rng.choice("abc"): child()}
         keywords["properties"] = lambda: {name: child() for name in some(["a", "b", "c"])}
         keywords |= dict.fromkeys(["items", "additionalProperties"], child)
