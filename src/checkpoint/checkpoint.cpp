@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
@@ -51,7 +52,9 @@ std::string Checkpoint::first_stored(const std::vector<std::string>& names) cons
 void Checkpoint::unstack(const StackedExperts& stack) {
   if (!tensors_) return;
   for (const std::string& name : unstack_experts(*tensors_, stack)) {
-    const auto is_named = [&](const StackedLayer& layer) { return name.ends_with(".experts." + layer.each.name); };
+    const auto is_named = [&](const StackedLayer& layer) {
+      return name.ends_with(".experts." + layer.each.name) || name == layer.other_name + ".weight";
+    };
     if (std::ranges::none_of(stack.layers, is_named)) unwritable_stack_ = name;
   }
 }
@@ -64,7 +67,7 @@ std::map<std::string, ModuleWeights> Checkpoint::take_quantized() {
 
 void Checkpoint::leave_unread(const std::string& module, const std::string& reason) {
   not_run_.push_back(module);
-  if (stores(module)) unread_[reason].push_back(module);
+  if (stores(module) && std::ranges::count(unread_[reason], module) == 0) unread_[reason].push_back(module);
 }
 
 ModuleWeights Checkpoint::linear(const Module& module) {
@@ -166,6 +169,35 @@ std::vector<float> Checkpoint::integers_if_stored(const std::string& name, int s
 
 std::vector<float> Checkpoint::integers(const std::string& name, const Shape& shape) {
   return tensors_ ? read_numbers(tensors_->take(name, {"I64", "I32"}, shape)) : std::vector<float>{};
+}
+
+std::vector<int64_t> Checkpoint::longs_if_stored(const std::string& name, int size) {
+  if (!tensors_ || tensors_->find(name) == nullptr) return {};
+  const Tensor tensor = tensors_->take(name, {"I64"}, {size});
+  std::vector<int64_t> values(size);
+  tensor.fetch(tensor.bytes);
+  std::memcpy(values.data(), tensor.bytes.data(), tensor.bytes.size());
+  return values;
+}
+
+std::vector<Tensor> Checkpoint::mapped_table(const std::string& module, int64_t rows, int columns, int parts) {
+  asked_for_.push_back(module);
+  if (!tensors_) return {};
+  if (tensors_->find(module + ".weight") != nullptr)
+    return {tensors_->take(module + ".weight", kWideFloats, {rows, columns})};
+  std::vector<Tensor> tensors;
+  int64_t found = 0;
+  for (int part = 0; part < parts; ++part) {
+    const std::string name = fmt::format("{}.shard_{}.weight", module, part);
+    const Tensor* stored = tensors_->find(name);
+    if (stored == nullptr && found == rows) break;
+    if (stored == nullptr) fail("missing tensor {}", name);
+    const int64_t own_rows = stored->shape.size() == 2 ? stored->shape.front() : 1;
+    tensors.push_back(tensors_->take(name, kWideFloats, {own_rows, columns}));
+    found += own_rows;
+  }
+  if (found != rows) fail("the {} parts of {} have {} rows, but the config calls for {}", parts, module, found, rows);
+  return tensors;
 }
 
 std::optional<KvScales> Checkpoint::kv_scales(const std::string& attention, bool latent) {

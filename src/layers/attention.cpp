@@ -127,8 +127,12 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
              style.values_of_keys ? program_.runs_of(qkv, {1, 2}) : values, values);
   }
   if (style.lends_to != nullptr) *style.lends_to = lend_kv(name, qkv, attention);
-  const View heads = program_.add(AttentionOp(std::move(attention)), {program_.runs_of(qkv, attended)},
-                                  program_.add_sharded("heads", axis, {{kUnit, shape.head_dim}}), name);
+  const View heads = program_.add_sharded("heads", axis, {{kUnit, shape.head_dim}});
+  if (style.chosen_tokens) {
+    attend_to_chosen(name, attention, *style.chosen_tokens, qkv, heads);
+  } else {
+    program_.add(AttentionOp(std::move(attention)), {program_.runs_of(qkv, attended)}, heads, name);
+  }
   if (is_gated)
     program_.add(SigmoidGateOp(), {heads, program_.runs_of(qkv, {attended.end, attended.end + 1})}, heads, name);
   return project(read_output({name + ".o_proj", hidden, heads.size()}, style.output_bias), heads);

@@ -109,7 +109,8 @@ Rope Decoder::rope_of(bool slides, int head_dim) {
 std::string Decoder::name_in(int layer, std::string_view module) const {
   // EAGLE's own code gives its one layer no number.
   if (layers_name_ == "midlayer") return fmt::format("{}.{}", layers_name_, module);
-  if (!mtp_name_.empty() && layer >= layers_) return fmt::format("{}.layers.{}.{}", mtp_name_, layer - layers_, module);
+  if (!mtp_layers_name_.empty() && layer >= layers_)
+    return fmt::format("{}.{}.{}", mtp_layers_name_, layer - layers_, module);
   return fmt::format("{}.{}.{}", layers_name_, layer, module);
 }
 
@@ -225,7 +226,11 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
   const View input = of_outputs("final norm", ValueType::kActivation, stack_->hidden_size);
   stack_->logits = of_outputs("logits", ValueType::kFloat32, stack_->vocabulary);
   program_.add(GatherRowsOp(), {residual()}, sampled, module);
-  add_norm(norm_module, norm, sampled, input);
+  if (style.without_norm) {
+    program_.add(CopyOp(), {sampled}, input, module);
+  } else {
+    add_norm(norm_module, norm, sampled, input);
+  }
   project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
   if (style.factor != 1) program_.add(CopyOp(style.factor), {stack_->logits}, stack_->logits, module);
   if (style.cap) program_.add(SoftCapOp(*style.cap), {stack_->logits}, stack_->logits, module);
@@ -253,10 +258,13 @@ void Decoder::finish(const HeadStyle& style) {
       head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
       false);
   const std::string norm = body_ + style_.names.final_norm;
-  add_head(head_, norm,
-           style.plain_norm ? RmsNorm{checkpoint_.vector(norm + ".weight", stack_->hidden_size, 1), epsilon_}
-                            : read_norm(norm, stack_->hidden_size),
-           tied ? stack_->embedding.get() : nullptr, style);
+  RmsNorm final_norm;
+  if (style.plain_norm) {
+    final_norm = {checkpoint_.vector(norm + ".weight", stack_->hidden_size, 1), epsilon_};
+  } else if (!style.without_norm) {
+    final_norm = read_norm(norm, stack_->hidden_size);
+  }
+  add_head(head_, norm, final_norm, tied ? stack_->embedding.get() : nullptr, style);
   leave_unread_what_is_not_text();
 }
 

@@ -88,9 +88,10 @@ struct AttentionStyle {
   std::optional<Rope> rope;
   std::optional<float> score_scale;
   std::optional<QueryScale> query_scale;
-  bool value_norm = false;       // by head, with no weights
-  bool values_of_keys = false;   // there is no v_proj, and values are the norm of k_proj's output
-  SharedKv* lends_to = nullptr;  // filled in for later layers, which attend over this one's keys and values
+  bool value_norm = false;            // by head, with no weights
+  bool values_of_keys = false;        // there is no v_proj, and values are the norm of k_proj's output
+  SharedKv* lends_to = nullptr;       // filled in for later layers, which attend over this one's keys and values
+  std::optional<View> chosen_tokens;  // by an indexer, if a query sees no others
 };
 
 // What an MLA layer does about DeepSeek sparse attention.
@@ -158,6 +159,7 @@ struct HeadStyle {
   float factor = 1;
   std::optional<float> cap;  // a soft one
   bool plain_norm = false;   // the final norm has no offset, whatever the others have
+  bool without_norm = false;
 };
 
 // Reads the sizes that all decoders share, and appends nodes to a stack.
@@ -202,6 +204,12 @@ class Decoder {
   void start_streams();
   void add_between_streams(int layer, std::string_view block, FunctionRef<void()> add_block);
   void finish_streams(bool weighted);
+  // The same with Qwen's gates, which take the place of all norms: `add_block` gets its input. `block` is "attn" or
+  // "mlp".
+  void add_between_gated_streams(int layer, std::string_view block, FunctionRef<void(const View&)> add_block);
+  void finish_gated_streams();
+  // Adds the rows of a layer's n-gram tables to the streams. `index` counts the layers that have such tables.
+  void add_ngrams(int layer, int index);
   // Adds the embedding table, the final norm, the head and the sampler.
   void finish(const HeadStyle& style = {});
 
@@ -215,6 +223,8 @@ class Decoder {
   View normed(const View& input, const std::string& module);
   View attention(int layer, const AttentionStyle& style, const View& input);
   View attention_over(const SharedKv& shared, int layer, const AttentionStyle& style, const View& input);
+  // Qwen's indexer, for AttentionStyle. Nothing where every token is chosen.
+  std::optional<View> choose_by_group_means(int layer, const View& input);
   View delta_net(int layer, DeltaNetLayout layout, const View& input);
   View kimi_delta_attention(int layer, const View& input);
   // DeepSeek-V4's, over a window and, if `group` is above 0, over pooled groups of so many tokens.
@@ -250,6 +260,8 @@ class Decoder {
   void add_qwen_mtp(FunctionRef<void(int)> add_layer);
   // The same for Nemotron's, which is `count` layers under `mtp`. name_in() takes them as those after the last.
   void add_nemotron_mtp(int count, FunctionRef<void(int)> add_layer);
+  // The same for DeepSeek-V4's, which is `mtp.0` and reads the streams.
+  void add_deepseek_v4_mtp(FunctionRef<void(int)> add_layer);
   // For an EAGLE-3 drafter, before its layers and in place of finish(). The first gives its first layer's input.
   View start_eagle(const std::vector<int>& tapped_layers);
   void finish_eagle();
@@ -267,6 +279,12 @@ class Decoder {
   // What blocks add to.
   const View& sum() const { return block_sum_ ? *block_sum_ : residual(); }
   View stream_logits(const std::string& matrix, int count);
+  void weigh_streams(const std::string& parent);
+  // An RMS norm of each stream. The module has a weight for each channel of all streams, or else of one.
+  View normed_streams(const View& input, const std::string& module, bool shares_weights = false);
+  View read_gated_streams(const std::string& module, bool injects, const View& output);
+  void attend_to_chosen(const std::string& name, const AttentionLayer& attention, const View& chosen, const View& qkv,
+                        const View& output);
   bool is_sparse() const;
   IndexerOp read_indexer(const std::string& name, int group);
   View choose_tokens(const std::string& name, Indexer kind, const View& input, const View& query_latent);
@@ -292,6 +310,9 @@ class Decoder {
   View tap_features(const std::vector<int>& layers);
   View join_with_token(const std::string& token_norm, const std::string& state_norm);
   void carry_state(const View& sampled, const std::optional<RmsNorm>& norm);
+  void start_drafter(const std::string& first_module);
+  void start_streams_mtp(const std::string& token_norm, const std::string& token_projection,
+                         const std::string& state_norm, const std::string& state_projection, bool shares_weights);
   void start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger);
   void finish_mtp(const std::string& norm);
   int mtp_layers() const;
@@ -307,7 +328,7 @@ class Decoder {
   Setting config_;
   std::string body_;  // the start of the names of the table, the layers and the final norm
   std::string layers_name_;
-  std::string mtp_name_;  // of Qwen's or Nemotron's module, once it drafts
+  std::string mtp_layers_name_;  // once they draft, if they do not follow the model's own
   int layers_;
   size_t embedding_node_ = 0;  // whose op finish() gives it
   Part head_;

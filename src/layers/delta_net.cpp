@@ -8,6 +8,7 @@
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/gated_delta_rule/gated_delta_rule.h"
 #include "ops/rms_norm/rms_norm.h"
+#include "ops/sigmoid_gate/sigmoid_gate.h"
 
 namespace nybble {
 namespace {
@@ -70,7 +71,13 @@ View Decoder::delta_net(int layer, DeltaNetLayout layout, const View& input) {
   program_.add(GemmOp(std::move(parts)), {input}, projected, name);
   program_.add(std::move(conv), {program_.runs_of(projected, {0, 3})}, mixed, name);
   program_.add(std::move(rule), {mixed, program_.runs_of(projected, {4, 6})}, recalled, name);
-  program_.add(RmsNormOp(std::move(norm)), {recalled, program_.runs_of(projected, {3, 4})}, gated, name);
+  const View gate = program_.runs_of(projected, {3, 4});
+  if (config()["output_gate_type"].keyword() == "sigmoid") {
+    add_norm(name, std::move(norm), recalled, gated);
+    program_.add(SigmoidGateOp(), {gated, gate}, gated, name);
+  } else {
+    program_.add(RmsNormOp(std::move(norm)), {recalled, gate}, gated, name);
+  }
   return project(read_part({name + ".out_proj", stack_->hidden_size, values}, false), gated);
 }
 

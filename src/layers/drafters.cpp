@@ -8,7 +8,9 @@
 #include "base/error.h"
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
+#include "ops/add/add.h"
 #include "ops/copy/copy.h"
+#include "ops/gather_rows/gather_rows.h"
 
 namespace nybble {
 namespace {
@@ -114,18 +116,54 @@ void Decoder::finish_eagle() {
   carry_state(sampled, outer["norm_output"].value_or(false) ? std::optional(final_norm) : std::nullopt);
 }
 
-// Up to the drafter's layer, whose input is `merger` of the next token's embedding and the model's final state.
-void Decoder::start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger) {
+void Decoder::start_drafter(const std::string& first_module) {
   const Stack& main = program_.main;
   const int hidden = main.hidden_size;
-  if (checkpoint_.stores(layers_name_) && !checkpoint_.stores(merger))
-    fail("the method mtp needs the checkpoint's layer for multi-token prediction, but {} is not stored", merger);
+  if (checkpoint_.stores(layers_name_) && !checkpoint_.stores(first_module))
+    fail("the method mtp needs the checkpoint's layer for multi-token prediction, but {} is not stored", first_module);
   stack_ = &program_.drafter.emplace();
   stack_->hidden_size = hidden;
   stack_->vocabulary = main.vocabulary;
   stack_->embedding = main.embedding;
   stack_->residual = program_.add_value("drafter's residual", ValueType::kFloat32, hidden);
+}
 
+// Up to the drafter's layer, where the state is all streams. Each is projected, and gets the projected embedding added.
+void Decoder::start_streams_mtp(const std::string& token_norm, const std::string& token_projection,
+                                const std::string& state_norm, const std::string& state_projection,
+                                bool shares_weights) {
+  start_drafter(state_projection);
+  const int hidden = stack_->hidden_size;
+  const View of_model = streams_;
+  stack_->reads_hidden_states = true;
+  streams_ = program_.add_value("drafter's streams", ValueType::kFloat32, of_model.size());
+  state_ = program_.add_value({"state", ValueType::kFloat32, of_model.size(), 1, true});
+  program_.passes = only(Pass::kFollow);
+  program_.add(CopyOp(), {of_model}, streams_, "state");
+  program_.passes = only(Pass::kContinue);
+  program_.add(CopyOp(), {state_}, streams_, "state");
+  program_.passes = kDraftPasses;
+
+  const auto read_projection = [&](const std::string& name) {
+    const Module module{name, hidden, hidden};
+    return with_bias(module, checkpoint_.as_stored(module), false);
+  };
+  const View embedded = program_.add_value("embedding", ValueType::kFloat32, hidden);
+  const View token = program_.add_value(token_projection, ValueType::kFloat32, hidden);
+  program_.nodes.push_back({stack_->embedding, {}, embedded, "embed_tokens", kDraftPasses});
+  project_split(read_projection(token_projection), GemmRole::kHead, normed(embedded, token_norm), token);
+  const View states = normed_streams(streams_, state_norm, shares_weights);
+  const Part projection = read_projection(state_projection);
+  for (Range stream = {0, hidden}; stream.end <= streams_.size(); stream = {stream.end, stream.end + hidden}) {
+    project_split(projection, GemmRole::kHead, states.slice(stream), streams_.slice(stream));
+    program_.add(AddOp(), {token}, streams_.slice(stream), token_projection);
+  }
+}
+
+// Up to the drafter's layer, whose input is `merger` of the next token's embedding and the model's final state.
+void Decoder::start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger) {
+  start_drafter(merger);
+  const int hidden = stack_->hidden_size;
   const View features = tap_features({layers()});
   const std::string final_norm = body_ + style_.names.final_norm;
   add_norm(final_norm, read_norm(final_norm, hidden), features, residual());
@@ -157,17 +195,42 @@ void Decoder::add_qwen_mtp(FunctionRef<void(int)> add_layer) {
   if (!with_mtp_ || declared < 1) return;
   if (const Setting own_table = config()["mtp_use_dedicated_embeddings"]; own_table.value_or(false))
     own_table.reject("is true, which the method mtp does not support");
-  mtp_name_ = checkpoint_.first_stored({"mtp", body_ + "mtp"});
+  const std::string name = checkpoint_.first_stored({"mtp", body_ + "mtp"});
+  mtp_layers_name_ = name + ".layers";
   for (int layer = 1; layer < std::min(declared, 64); ++layer)
-    checkpoint_.leave_unread(fmt::format("{}.layers.{}", mtp_name_, layer), "one layer makes all drafts");
-  start_mtp(mtp_name_ + ".pre_fc_norm_embedding", mtp_name_ + ".pre_fc_norm_hidden", mtp_name_ + ".fc");
+    checkpoint_.leave_unread(fmt::format("{}.{}", mtp_layers_name_, layer), "one layer makes all drafts");
+  const std::string token_norm = name + ".pre_fc_norm_embedding";
+  const std::string state_norm = name + ".pre_fc_norm_hidden";
+  if (streams_.size() == 0) {
+    start_mtp(token_norm, state_norm, name + ".fc");
+    add_layer(layers());
+    return finish_mtp(name + ".norm");
+  }
+  start_streams_mtp(token_norm, name + ".fc_embedding", state_norm, name + ".fc_hidden", false);
   add_layer(layers());
-  finish_mtp(mtp_name_ + ".norm");
+  program_.add(GatherRowsOp(), {streams_}, state_, "state");
+  read_gated_streams(name + ".hyper_connection_mixer", false, residual());
+  add_head(head_, name, {}, nullptr, {.without_norm = true});
+}
+
+void Decoder::add_deepseek_v4_mtp(FunctionRef<void(int)> add_layer) {
+  if (!with_mtp_ || mtp_layers() < 1) return;
+  mtp_layers_name_ = checkpoint_.first_stored({"mtp", body_ + "mtp"});
+  const auto name = [&](const char* module) { return name_in(layers(), module); };
+  for (int layer = 1; layer < std::min(mtp_layers(), 64); ++layer)
+    checkpoint_.leave_unread(fmt::format("{}.{}", mtp_layers_name_, layer), "one layer makes all drafts");
+  for (const char* shared : {"emb", "embed", "head"})
+    checkpoint_.leave_unread(name(shared), "the drafter shares the model's table and head");
+  start_streams_mtp(name("enorm"), name("e_proj"), name("hnorm"), name("h_proj"), true);
+  add_layer(layers());
+  program_.add(GatherRowsOp(), {streams_}, state_, "state");
+  weigh_streams(name(""));
+  add_head(head_, name("norm"), read_norm(name("norm"), stack_->hidden_size), nullptr);
 }
 
 void Decoder::add_nemotron_mtp(int count, FunctionRef<void(int)> add_layer) {
   if (!with_mtp_ || mtp_layers() < 1) return;
-  mtp_name_ = "mtp";
+  mtp_layers_name_ = "mtp.layers";
   for (int layer = count; layer < std::min(mtp_layers(), 64) * count; ++layer)
     checkpoint_.leave_unread(fmt::format("mtp.layers.{}", layer), "one layer makes all drafts");
   start_mtp(name_in(layers(), "enorm"), name_in(layers(), "hnorm"), name_in(layers(), "eh_proj"));

@@ -12,7 +12,9 @@
 namespace nybble {
 
 void Decoder::start_streams() {
-  if (config()["hc_mult"].value_or(kStreams) != kStreams) config()["hc_mult"].reject("must be 4");
+  for (const char* key : {"hc_mult", "hc_count"}) {
+    if (config()[key].value_or(kStreams) != kStreams) config()[key].reject("must be 4");
+  }
   const int hidden = stack_->hidden_size;
   streams_ = program_.add_value("streams", ValueType::kFloat32, kStreams * hidden);
   for (int i = 0; i < kStreams; ++i)
@@ -54,12 +56,13 @@ void Decoder::add_between_streams(int layer, std::string_view block, FunctionRef
 }
 
 void Decoder::finish_streams(bool weighted) {
-  if (!weighted) {
-    program_.add(HyperReadOp(1, {}, 0), {streams_}, residual(), "streams");
-    return;
-  }
+  if (weighted) return weigh_streams(body_);
+  program_.add(HyperReadOp(1, {}, 0), {streams_}, residual(), "streams");
+}
+
+void Decoder::weigh_streams(const std::string& parent) {
   const auto tensor = [&](const char* part) {
-    return checkpoint_.first_stored({body_ + "hc_head_" + part, body_ + "hc_head.hc_" + part});
+    return checkpoint_.first_stored({parent + "hc_head_" + part, parent + "hc_head.hc_" + part});
   };
   const View logits = stream_logits(tensor("fn"), kStreams);
   program_.add(HyperReadOp(read_scalar(tensor("scale")), checkpoint_.vector(tensor("base"), kStreams, 0),

@@ -1,5 +1,5 @@
 // DeepSeek-V4: attention over a window and over pooled groups of tokens, experts in every layer, and hyper-connections.
-// In its first layers a table gives each token its experts. Its MTP layer is not read.
+// In its first layers a table gives each token its experts. Its MTP layer has only the window.
 
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
@@ -25,6 +25,7 @@ constexpr const char* kSliding = "sliding_attention";
 // The published configs name each kind by its usual group.
 std::string attention_type(const Decoder& decoder, int layer) {
   const Setting& config = decoder.config();
+  if (layer == decoder.layers()) return kSliding;
   if (const Setting type = decoder.of_layer(config["layer_types"], layer)) return type.keyword();
   const Setting ratio = decoder.of_layer(config["compress_ratios"], layer);
   const int group = ratio.value_or(layer >= 2 && layer % 2 == 1 ? 4 : 128);
@@ -64,18 +65,21 @@ void describe_deepseek_v4(const Blueprint& blueprint) {
   moe.routing.factor = read_positive(config["routed_scaling_factor"], 1.5F);
   moe.mlp.gating.limit = read_positive(config["swiglu_limit"], 10);
 
-  decoder.start_streams();
-  for (int layer = 0; layer < decoder.layers(); ++layer) {
-    const Setting type = decoder.of_layer(config["mlp_layer_types"], layer);
-    const bool hashed = type ? is_one_of(type, {"hash_moe"}, {"moe"}) : layer < config["num_hash_layers"].value_or(3);
+  const auto add_layer = [&](int layer, bool hashed) {
     decoder.add_between_streams(layer, "attn", [&] { add_pooled_attention(decoder, layer); });
     decoder.add_between_streams(layer, "ffn", [&] {
       const std::string norm = decoder.name_in(layer, in_memory ? "post_attention_layernorm" : "ffn_norm");
       decoder.add_softplus_experts(layer, moe, hashed, decoder.normed(decoder.residual(), norm));
     });
+  };
+  decoder.start_streams();
+  for (int layer = 0; layer < decoder.layers(); ++layer) {
+    const Setting type = decoder.of_layer(config["mlp_layer_types"], layer);
+    add_layer(layer, type ? is_one_of(type, {"hash_moe"}, {"moe"}) : layer < config["num_hash_layers"].value_or(3));
   }
   decoder.finish_streams(true);
   decoder.finish();
+  decoder.add_deepseek_v4_mtp([&](int layer) { add_layer(layer, false); });
 }
 
 }  // namespace nybble

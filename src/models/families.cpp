@@ -27,6 +27,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Qwen3NextForCausalLM", "qwen3_next", describe_qwen3_next},
     {"Qwen3_5ForConditionalGeneration", "qwen3_5", describe_qwen3_5},
     {"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", describe_qwen3_5_moe},
+    {"Qwen4ExpForConditionalGeneration", "qwen4_exp", describe_qwen4_exp},
     {"Qwen2_5OmniForConditionalGeneration", "qwen2_5_omni", describe_qwen2_5_omni},
     {"GptOssForCausalLM", "gpt_oss", describe_gpt_oss},
     {"DeepseekV3ForCausalLM", "deepseek_v3", describe_deepseek_v3},
@@ -61,6 +62,7 @@ constexpr auto kFamilies = std::to_array<Family>({
 constexpr auto kOtherNames = std::to_array<Family>({
     {"Qwen3_5ForCausalLM", "qwen3_5_text", describe_qwen3_5},
     {"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", describe_qwen3_5_moe},
+    {"Qwen4ExpForCausalLM", "qwen4_exp_text", describe_qwen4_exp},
     {"Qwen2_5OmniModel", "qwen2_5_omni", describe_qwen2_5_omni},
     {"Qwen2_5OmniThinkerForConditionalGeneration", "qwen2_5_omni_thinker", describe_qwen2_5_omni},
     {"DeepseekV3ForCausalLM", "kimi_k2", describe_deepseek_v3},
@@ -83,7 +85,6 @@ struct Unsupported {
 
 constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"DeepseekV41ForCausalLM", "deepseek_v41", "pooled KV that layers share, and n-gram tables"},
-    {"Qwen4ExpForConditionalGeneration", "qwen4_exp", "gated residual streams, an indexer for GQA and n-gram tables"},
     {"KimiK3ForConditionalGeneration", "kimi_k3", "attention over earlier layers' residuals, and gated MLA"},
 });
 

@@ -23,6 +23,7 @@ void describe_qwen3_moe(const Blueprint& blueprint);
 void describe_qwen3_next(const Blueprint& blueprint);
 void describe_qwen3_5(const Blueprint& blueprint);
 void describe_qwen3_5_moe(const Blueprint& blueprint);
+void describe_qwen4_exp(const Blueprint& blueprint);
 void describe_gemma3(const Blueprint& blueprint);
 void describe_gemma4(const Blueprint& blueprint);
 void describe_gemma4_unified(const Blueprint& blueprint);

@@ -56,7 +56,8 @@ SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attent
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     shared_expert_intermediate_size intermediate_size_mlp moe_shared_expert_intermediate_size moe_latent_size
     mamba_n_heads mamba_d_head mamba_d_state mamba_expand mamba_num_heads mamba_head_dim ssm_state_size
-    linear_head_dim linear_num_heads o_groups o_lora_rank"""
+    linear_head_dim linear_num_heads o_groups o_lora_rank hc_lowrank indexer_n_heads indexer_head_dim
+    ple_embed_dim ngram_vocab_size_base split_ngram_parts"""
 # A value that changes transformers' logits, or a function from the old value to one.
 APPLIED = {
     "rms_norm_eps": 1e-4,
@@ -131,6 +132,19 @@ DERIVED = {
 }
 # Where a family's verdict is another.
 APPLIED_IN = {
+    "qwen3.8-flash": {
+        "layer_types": ["linear_attention"] * 3,
+        "output_gate_type": "silu",
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [3],
+        "ple_conv_kernel_size": 2,
+        "ngram_size": 2,
+        "heads_per_ngram": 2,
+        "make_ngram_vocab_size_divisible_by": 50,
+        "seed": 5,
+        "eos_token_id": [IDS[7], 2],
+    },
     "phi": {"max_position_embeddings": 512},
     "deepseek-v4": {
         "rope_parameters": lambda old: {"main": old["compress"], "compress": old["main"]},
@@ -152,6 +166,8 @@ REFUSED_IN = {
 REFUSED = {
     "mlp_hidden_act": "silu",
     "hc_mult": 2,
+    "hc_count": 2,
+    "indexer_kv_heads": 2,
     "index_kpool_always_select_tail": False,  # the first tokens would see nothing
     "scoring_func": "tanh",
     "mamba_hidden_act": "gelu",
@@ -284,7 +300,8 @@ class Oracle:
 
     def explain(self, config, *flags, run=None):
         (self.folder / "config.json").write_text(json.dumps(config))
-        return (run or self.nybble.json)("explain", self.folder, "--load-format", "dummy", "--platform", "h100", *flags)
+        device = ["--device", "cpu"] if text_of(config).get("ple_layer_ids") else ["--platform", "h100"]
+        return (run or self.nybble.json)("explain", self.folder, "--load-format", "dummy", *device, *flags)
 
     def error(self, config, *flags):
         return self.explain(config, *flags, run=self.nybble.error)
@@ -343,6 +360,7 @@ def test_absent_keys_have_the_defaults_of_transformers(oracle, family):
         **{family: {"rope_parameters"} for family in ["omni", "qwen2.5-vl"]},
         "kimi": {"n_group", "topk_group"},
         "nemotron-h": {"layers_block_type"},
+        "qwen3.8-flash": {"eos_token_id"},
         "deepseek-v4": {"rope_parameters"},
     }.get(family, set())
     config = config_with(family, without=absent)

@@ -133,17 +133,19 @@ def test_minimax_m2_says_rotary_dim_alone(nybble, tmp_path):
     assert_agrees(nybble, rewrite(tiny_models.save(model, tmp_path), config=as_published), model)
 
 
-def test_quantize_refuses_granites_stacks_and_writes_those_of_transformers(nybble, tmp_path):
-    model = tiny_models.build("granite-4-moe")
-    published = tiny_models.save(model, tmp_path / "published")
-    assert "output_linear.weight stacks all experts" in nybble.error(
-        "quantize", published, tmp_path / "a", "-q", "int8"
-    )
-    saved = tiny_models.save(model, tmp_path / "saved", save_original_format=False)
-    nybble("quantize", saved, tmp_path / "b", "-q", "int8")
-    assert np.array_equal(
-        nybble.logits(tmp_path / "b", LONG_IDS, *EXACT), nybble.logits(published, LONG_IDS, *EXACT, "-q", "int8")
-    )
+@pytest.mark.parametrize("family", ["granite-moe", "granite-4-moe"])
+def test_quantize_writes_granites_stacks_as_it_does_those_of_transformers(nybble, tmp_path, family):
+    model = tiny_models.build(family)
+    for published in [True, False]:
+        folder = tiny_models.save(model, tmp_path / f"{published}", save_original_format=published)
+        written = tmp_path / f"{published}-written"
+        nybble("quantize", folder, written, "-q", "nvfp4")
+        assert np.array_equal(
+            nybble.logits(written, LONG_IDS, *EXACT), nybble.logits(folder, LONG_IDS, *EXACT, "-q", "nvfp4")
+        )
+        assert "model.layers.1.block_sparse_moe.experts.4.up_proj.weight_packed" in load_file(
+            written / "model.safetensors"
+        )
 
 
 def test_longrope_takes_its_factors_from_the_context(nybble, tmp_path):

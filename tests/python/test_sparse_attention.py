@@ -26,7 +26,7 @@ def test_sparse_attention_over_several_tiles_of_keys(nybble, tmp_path, device):
     assert np.median(errors[520:]) < 0.05 if device == "cuda" else errors.max() < 1e-4
 
 
-@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4"])
+@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4", "qwen3.8-flash"])
 def test_rejected_drafts_leave_caches_and_state_as_they_were(programs, tmp_path, family):
     model = tiny_models.build(family)
     config = {"method": "draft_model", "model": str(TARGET), "num_speculative_tokens": 5}
@@ -35,7 +35,7 @@ def test_rejected_drafts_leave_caches_and_state_as_they_were(programs, tmp_path,
     assert result["accepted"] < result["drafted"]
 
 
-@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4"])
+@pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4", "qwen3.8-flash"])
 def test_neighbours_and_cache_hits_change_no_reply(nybble, tmp_path, family):
     """The prompts of one request share their first pages, and those of the second request find them in the cache."""
     model = tiny_models.build(family)

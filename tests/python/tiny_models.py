@@ -186,6 +186,22 @@ GLM_FLASH = {key: value for key, value in SPARSE.items() if key not in ("rope_pa
     "linear_head_dim": 32,
     "swiglu_limit": 1.5,
 }
+QWEN_FLASH = HYBRID_MOE | {
+    "hc_lowrank": 24,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 28,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 96,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 12,
+}
 GLM_TOWER = QWEN_TOWER | {"patch_size": 2, "projection_intermediate_size": 16}
 DEEPSEEK_V4 = COMMON | {
     "num_hidden_layers": 3,
@@ -265,6 +281,7 @@ FAMILIES = {
     "nemotron-h": ("NemotronHForCausalLM", NEMOTRON | {"moe_latent_size": 32}),
     "glm5-flash": ("Glm5NextForConditionalGeneration", {"text_config": GLM_FLASH, "vision_config": GLM_TOWER}),
     "deepseek-v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
+    "qwen3.8-flash-without-ngrams": ("Qwen4ExpForCausalLM", QWEN_FLASH),  # which a GPU can run
     "glm5": ("GlmMoeDsaForCausalLM", SPARSE | {"indexer_types": ["full", "shared"]}),
 }
 # The same layers under other names and configs, which only test_families.py and test_config_fields.py run.
@@ -309,6 +326,10 @@ RELATIVES = {
         "GraniteMoeHybridForCausalLM",
         GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": None, "mamba_n_groups": 2},
     ),
+    "qwen3.8-flash": (
+        "Qwen4ExpForConditionalGeneration",
+        {"text_config": QWEN_FLASH | NGRAMS, "vision_config": QWEN_TOWER},
+    ),
     "phi": ("Phi3ForCausalLM", PHI),
 }
 EVERY_FAMILY = FAMILIES | RELATIVES
@@ -327,10 +348,14 @@ def from_config(kind, config, embedding_size=1):
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):
             tensor.random_(config.n_routed_experts)  # some tokens choose an expert twice
+        elif not tensor.is_floating_point():
+            continue
         elif key.endswith("A_log"):
             tensor.copy_(torch.linspace(-5, 2, len(tensor)))  # from heads that keep nearly all to those that forget
         elif "norm" in key:
-            adds_one = kind.__name__.startswith(("MiniMaxM3", "Qwen3_5", "Qwen3Next")) and "linear_attn" not in key
+            adds_one = (
+                kind.__name__.startswith(("MiniMaxM3", "Qwen3_5", "Qwen3Next", "Qwen4")) and "linear_attn" not in key
+            )
             tensor.normal_(0 if adds_one else 1, 0.2)
         elif tensor.ndim <= 1 or key.endswith("bias"):
             tensor.normal_(0, 1 if key.endswith("sinks") or "_hc." in key else 0.1)

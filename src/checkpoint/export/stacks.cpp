@@ -28,8 +28,15 @@ void split_stacks(std::vector<Tensor>& shard, QuantizedModules& modules) {
     if (tensor.name.ends_with(".experts.down_proj_bias"))
       fail("tensor {} stacks all experts, which cannot be written quantized; -q at load can take it", tensor.name);
     std::vector<const char*> matrices;
-    if (tensor.name.ends_with(".experts.gate_up_proj")) matrices = {"gate_proj", "up_proj"};
-    if (tensor.name.ends_with(".experts.down_proj")) matrices = {"down_proj"};
+    std::string parent;
+    const auto is_stack = [&](std::string_view ending) {
+      if (!tensor.name.ends_with(ending)) return false;
+      parent = tensor.name.substr(0, tensor.name.size() - ending.size());
+      return true;
+    };
+    // The second names are Granite's.
+    if (is_stack(".experts.gate_up_proj") || is_stack(".input_linear.weight")) matrices = {"gate_proj", "up_proj"};
+    if (is_stack(".experts.down_proj") || is_stack(".output_linear.weight")) matrices = {"down_proj"};
     // An unused stack, such as a drafter's, has not been checked.
     if (matrices.empty() || tensor.shape.size() != 3 || tensor.bytes.empty() ||
         tensor.shape[1] % matrices.size() != 0) {
@@ -40,7 +47,7 @@ void split_stacks(std::vector<Tensor>& shard, QuantizedModules& modules) {
     const size_t bytes = tensor.bytes.size() / tensor.shape[0] / matrices.size();
     size_t offset = 0;
     for (int64_t index = 0; index < tensor.shape[0]; ++index) {
-      const std::string expert = fmt::format("{}.{}", tensor.name.substr(0, tensor.name.rfind('.')), index);
+      const std::string expert = fmt::format("{}.experts.{}", parent, index);
       split_gate_up(expert, modules);
       for (const char* matrix : matrices) {
         shard.push_back({fmt::format("{}.{}.weight", expert, matrix), tensor.dtype, shape,

@@ -1,0 +1,54 @@
+#pragma once
+
+// The two ops of Qwen3.8-Flash-Next's n-gram tables. The tables are larger than a GPU and stay in the checkpoint's
+// mapped files, so these ops have no portable kernel, and selection refuses them on any device but the CPU.
+
+#include <functional>
+
+#include "ops/linear.h"
+#include "ops/portable_op.h"
+
+namespace nybble {
+
+// A row of the table for each head, side by side. A head hashes the token and those just before it: the first heads
+// two tokens, the next as many three, and so on. It has no input.
+//
+// Its state is the tokens before, the latest first. Those before the start, or before an end of text, are that end.
+struct NgramLookUpOp : PortableOp {
+  static constexpr int kMaxTokens = 8;
+
+  std::string_view name() const override { return "ngram_look_up"; }
+  std::string describe() const override;
+  int64_t state_floats() const override { return std::ssize(multipliers) - 1; }
+  void reference(const OpCall& call, const OpHost& host) const override;
+  PortableLaunch launch(const OpCall& /*call*/, int /*sequences*/) const override { return {}; }
+
+  std::vector<int64_t> multipliers;  // of the token, and of each before it
+  std::vector<int64_t> sizes;        // of each head's run of the table
+  std::vector<int64_t> offsets;
+  int end_of_text = 0;
+  std::function<void(int64_t row, std::span<float> values)> read_row;  // from any thread
+};
+
+// Adds what was looked up to the residual streams. The inputs are a key and a query for each stream, and one value:
+//
+//   gated = sigmoid(the signed root of (key . query / sqrt(channels))) * value
+//   stream += gated + silu(a dilated causal convolution of rms_norm(gated))
+//
+// Its state is the window of the convolution's inputs, the oldest first.
+struct NgramMixOp : PortableOp {
+  std::string_view name() const override { return "ngram_mix"; }
+  bool accumulates() const override { return true; }
+  int64_t state_floats() const override { return past() * std::ssize(norm.weight); }
+  void reference(const OpCall& call, const OpHost& host) const override;
+  PortableLaunch launch(const OpCall& /*call*/, int /*sequences*/) const override { return {}; }
+
+  int past() const { return (taps - 1) * dilation; }
+
+  RmsNorm norm;                // of each stream, with a weight for each channel of all
+  std::vector<float> weights;  // [channels, taps]; the last tap is for the token itself
+  int taps = 2;
+  int dilation = 1;
+};
+
+}  // namespace nybble
