@@ -183,8 +183,10 @@ std::vector<int64_t> Checkpoint::longs_if_stored(const std::string& name, int si
 std::vector<Tensor> Checkpoint::mapped_table(const std::string& module, int64_t rows, int columns, int parts) {
   asked_for_.push_back(module);
   if (!tensors_) return {};
+  Dtypes dtypes = kWideFloats;
+  dtypes.emplace_back("F8_E4M3");
   if (tensors_->find(module + ".weight") != nullptr)
-    return {tensors_->take(module + ".weight", kWideFloats, {rows, columns})};
+    return {tensors_->take(module + ".weight", dtypes, {rows, columns})};
   std::vector<Tensor> tensors;
   int64_t found = 0;
   for (int part = 0; part < parts; ++part) {
@@ -193,7 +195,9 @@ std::vector<Tensor> Checkpoint::mapped_table(const std::string& module, int64_t 
     if (stored == nullptr && found == rows) break;
     if (stored == nullptr) fail("missing tensor {}", name);
     const int64_t own_rows = stored->shape.size() == 2 ? stored->shape.front() : 1;
-    tensors.push_back(tensors_->take(name, kWideFloats, {own_rows, columns}));
+    tensors.push_back(tensors_->take(name, dtypes, {own_rows, columns}));
+    if (stored->dtype != tensors.front().dtype)
+      fail("tensor {} is {}, but the first part of its table is {}", name, stored->dtype, tensors.front().dtype);
     found += own_rows;
   }
   if (found != rows) fail("the {} parts of {} have {} rows, but the config calls for {}", parts, module, found, rows);

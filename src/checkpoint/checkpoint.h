@@ -64,7 +64,7 @@ class Checkpoint {
   std::vector<float> integers(const std::string& name, const Shape& shape);
   // Every bit of a list of 64-bit integers. Nothing if it is not stored.
   std::vector<int64_t> longs_if_stored(const std::string& name, int size);
-  // A table of floats that stays in its files: whole, or in `parts` that each have its next rows. Nothing for dummy
+  // A table of floats or E4M3 that stays in its files: whole, or in `parts` with its rows in turn. Nothing for dummy
   // weights.
   std::vector<Tensor> mapped_table(const std::string& module, int64_t rows, int columns, int parts);
   // Those of an attention module, if its cache is to be FP8.

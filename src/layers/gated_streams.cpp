@@ -37,6 +37,7 @@ View Decoder::read_gated_streams(const std::string& module, bool injects, const 
   };
   std::vector<Part> parts = {read(".input_mix_weight_down", rank, width)};
   if (injects) parts.push_back(read(".block_inject_weight", kStreams, width));
+  if (!injects) checkpoint_.leave_unread(module + ".block_inject_weight", "no block follows the last gates");
   const View input = normed_streams(streams_, module + ".hc_norm");
   const View logits = program_.add_value("streams' logits", ValueType::kFloat32, rank + (injects ? kStreams : 0));
   const View narrow = program_.add_value("gates' latent", ValueType::kActivation, rank);

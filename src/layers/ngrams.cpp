@@ -45,10 +45,10 @@ std::vector<int64_t> draw_multipliers(uint64_t seed, int count, int vocabulary) 
 }
 
 // Without parts the weights are dummies.
-auto reader_of(std::vector<Tensor> parts) {
+auto reader_of(std::vector<Tensor> parts, float scale) {
   std::vector<int64_t> starts = {0};
   for (const Tensor& part : parts) starts.push_back(starts.back() + part.shape.front());
-  return [parts = std::move(parts), starts](int64_t row, std::span<float> values) {
+  return [parts = std::move(parts), starts, scale](int64_t row, std::span<float> values) {
     if (parts.empty()) {
       for (float& value : values) value = std::sin(static_cast<float>(row++ % 1024));
       return;
@@ -59,6 +59,7 @@ auto reader_of(std::vector<Tensor> parts) {
     const size_t bytes = values.size() * dtype_bits(part.dtype) / 8;
     part.fetch(part.bytes.subspan(own_row * bytes, bytes));
     read_numbers(part, own_row * values.size(), values);
+    for (float& value : values) value *= scale;
   };
 }
 
@@ -93,8 +94,12 @@ NgramLookUpOp read_tables(Checkpoint& checkpoint, const Setting& config, const s
     if (op.sizes[head] < 1 || op.offsets[head] < 0 || op.sizes[head] > rows - op.offsets[head])
       fail("{}: the stored size and offset of head {} lie outside the table's {} rows", name, head, rows);
   }
-  op.read_row = reader_of(checkpoint.mapped_table(name + ".ngram_embedding", rows, width / heads,
-                                                  read_size(config["split_ngram_parts"], 512)));
+  const std::string table = name + ".ngram_embedding";
+  std::vector<Tensor> parts =
+      checkpoint.mapped_table(table, rows, width / heads, read_size(config["split_ngram_parts"], 512));
+  // FP8 has one scale for all parts.
+  const bool is_fp8 = !parts.empty() && !parts.front().wide_float();
+  op.read_row = reader_of(std::move(parts), is_fp8 ? checkpoint.vector(table + ".weight_scale", 1, 1).front() : 1);
   return op;
 }
 

@@ -10,12 +10,13 @@
 namespace nybble {
 namespace {
 
-// As in transformers, the state is fp32 even where mamba_ssm_dtype allows less.
+// As in transformers, the state is fp32 even where mamba_ssm_dtype allows less. The tables' type is what is stored.
 constexpr ConfigRules kQwen4Rules = {
     .defaults = R"({"max_position_embeddings": 32768})",
     .reads = "attention_bias, shared_expert_intermediate_size, norm_topk_prob",
     .fixed = R"({"attn_output_gate": [true], "output_gate_type": ["silu", "sigmoid"], "indexer_kv_heads": [1],
-                 "mamba_ssm_dtype": ["float32", "bfloat16", "float16"]})"};
+                 "mamba_ssm_dtype": ["float32", "bfloat16", "float16"],
+                 "ple_embedding_dtype": ["float32", "bfloat16", "float16", "float8_e4m3fn"]})"};
 
 }  // namespace
 
@@ -27,7 +28,7 @@ void describe_qwen4_exp(const Blueprint& blueprint) {
                               .body = blueprint.has_towers() ? "model.language_model." : "model.",
                               .names = {.final_norm = "hyper_connection_mixer"}});
   const Setting& config = decoder.config();
-  decoder.require_full_attention({"linear_attention", "indexed_attention"});
+  decoder.require_full_attention({"linear_attention", "indexed_attention", "qwen_sparse_attention"});
   MoeStyle moe{.routing = decoder.read_routing(),
                .width = read_size(config["moe_intermediate_size"]),
                .shared_width = read_size(config["shared_expert_intermediate_size"]),

@@ -64,6 +64,21 @@ def test_qwen_flash_with_its_makers_keys_and_quantized(nybble, tmp_path):
     )
 
 
+def test_tables_in_fp8_with_one_scale(nybble, tmp_path):
+    model = tiny_models.build("qwen3.8-flash")
+    table = model.state_dict()[f"{TABLES}.ngram_embedding.weight"]
+    table.copy_((table * 8).to(torch.float8_e4m3fn).float() / 8)
+    folder, scale = tiny_models.save(model, tmp_path), f"{TABLES}.ngram_embedding.weight_scale"
+
+    def in_fp8(tensors):
+        parts = [key for key in tensors if key.startswith(f"{TABLES}.ngram_embedding.")]
+        return tensors | {key: (tensors[key] * 8).to(torch.float8_e4m3fn) for key in parts}
+
+    assert f"missing tensor {scale}" in nybble.error("explain", rewrite(folder, in_fp8), "--device", "cpu")
+    rewrite(folder, lambda old: old | {scale: torch.tensor([0.125]).bfloat16()})
+    assert_agrees(nybble, folder, model, "--hf-overrides", '{"ple_embedding_dtype": "float8_e4m3fn"}')
+
+
 def test_tables_of_the_true_size_take_no_memory(nybble, tmp_path):
     folder = tiny_models.save(tiny_models.build("qwen3.8-flash"), tmp_path)
     large = json.dumps({"ngram_vocab_size_base": 20_000_000, "ple_embed_dim": 960})
