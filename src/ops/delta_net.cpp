@@ -25,9 +25,9 @@ DeltaNet::DeltaNet(const OpProblem& problem)
       norm(dynamic_cast<const RmsNormOp&>(*link_of(problem, 2).op)),
       is_gated(link_of(problem, 2).inputs.size() > 1) {}
 
-std::optional<std::string> DeltaNet::mismatch() const {
+std::optional<std::string> DeltaNet::mismatch(bool needs_gate) const {
   if (!conv.biases.empty()) return "takes only a convolution without a bias";
-  if (is_gated && norm.size() == rule.heads.value_dim) return std::nullopt;
+  if ((is_gated || !needs_gate) && norm.size() == rule.heads.value_dim) return std::nullopt;
   return "takes only a gated norm of each head";
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // The chain of ops in a gated delta net, as the tuned kernels that claim it see it. Its inputs are [q | k | v] before
-// the convolution, [b | a], and the gate of the norm.
+// the convolution, [b | a], and the gate of the norm, if it has one.
 //
 // Those kernels give each value head its own copy of the convolution's window for q and k. That is 3% more state, and
 // then no head waits for another.
@@ -22,7 +22,7 @@ struct DeltaNet {
   explicit DeltaNet(const OpProblem& problem);
 
   // Why those ops do not make a delta net, if they do not.
-  std::optional<std::string> mismatch() const;
+  std::optional<std::string> mismatch(bool needs_gate = true) const;
 
   const CausalConvOp& conv;
   const GatedDeltaRuleOp& rule;

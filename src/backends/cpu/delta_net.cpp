@@ -166,9 +166,11 @@ class DeltaNetKernel final : public OpKernel {
       from = to;
 
       normalize(values, heads_.value_dim, norm_weight_.data(), net_.norm.norm.epsilon);
-      std::copy_n(call.inputs[2].row<float>(row) + head * heads_.value_dim, heads_.value_dim, gate);
-      for (int i = 0; i < layout_.values; i += kLanes)
-        hn::Store(hn::Mul(hn::Load(kF32, values + i), silu(hn::Load(kF32, gate + i))), kF32, values + i);
+      if (net_.is_gated) {
+        std::copy_n(call.inputs[2].row<float>(row) + head * heads_.value_dim, heads_.value_dim, gate);
+        for (int i = 0; i < layout_.values; i += kLanes)
+          hn::Store(hn::Mul(hn::Load(kF32, values + i), silu(hn::Load(kF32, gate + i))), kF32, values + i);
+      }
       std::copy_n(values, heads_.value_dim, call.output.row<float>(row) + head * heads_.value_dim);
     }
   }

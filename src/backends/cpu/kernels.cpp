@@ -11,6 +11,7 @@
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/kimi_delta_rule/kimi_delta_rule.h"
 #include "ops/selective_scan/selective_scan.h"
+#include "ops/sparse_gqa/sparse_gqa.h"
 
 namespace nybble::cpu {
 namespace {
@@ -92,6 +93,7 @@ auto load_with(Backend& backend, const Layer& layer) {
 
 // The size that an op's kernel takes in whole vectors.
 int vector_size(const PortableOp& op) {
+  if (const auto* gqa = dynamic_cast<const SparseGqaOp*>(&op)) return gqa->head_dim;
   if (const auto* conv = dynamic_cast<const CausalConvOp*>(&op)) return conv->channels();
   if (const auto* scan = dynamic_cast<const SelectiveScanOp*>(&op)) return scan->shape.head_dim;
   if (const auto* kimi = dynamic_cast<const KimiDeltaRuleOp*>(&op)) return kimi->dim();
@@ -174,7 +176,7 @@ KernelTable kernels() {
       .supports =
           [](const Platform& platform, const OpProblem& problem, const Arithmetic&) {
             const Refusal refusal = supports_platform(platform);
-            return refusal ? refusal : DeltaNet(problem).mismatch();
+            return refusal ? refusal : DeltaNet(problem).mismatch(false);
           },
       .describe = [](const Platform& platform, const OpProblem&,
                      const Arithmetic&) { return fmt::format("{} fp32, one token at a time", platform.simd); },
@@ -190,7 +192,8 @@ KernelTable kernels() {
            op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),
            op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),
            op_row<load_sparse_attention>("cpu_indexer", "indexer"),
-           op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla")}};
+           op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla"),
+           op_row<load_sparse_attention>("cpu_sparse_gqa", "sparse_gqa")}};
 }
 
 }  // namespace nybble::cpu

@@ -12,7 +12,7 @@ inline constexpr int kWidestLanes = 16;
 
 // For causal_conv, selective_scan and kimi_delta_rule.
 std::unique_ptr<OpKernel> load_recurrence(const Context& context, const OpProblem& problem);
-// For indexer and sparse_mla.
+// For indexer, sparse_mla and sparse_gqa.
 std::unique_ptr<OpKernel> load_sparse_attention(const Context& context, const OpProblem& problem);
 
 template <typename OwnOp>

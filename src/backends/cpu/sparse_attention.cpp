@@ -1,4 +1,4 @@
-// The indexer and the MLA of DeepSeek sparse attention, over fp32 caches.
+// The indexer, and MLA and GQA over the keys that it chooses, over fp32 caches.
 //
 // All heads of a row meet the same keys, so heads lie in the lanes and a key's channels are broadcast: the queries are
 // first turned to [channel][head]. A register tile is two vectors of heads by a few keys, or by a few channels of the
@@ -10,6 +10,7 @@
 #include "backends/cpu/op_kernels.h"
 #include "ops/indexer/indexer.h"
 #include "ops/routing.h"
+#include "ops/sparse_gqa/sparse_gqa.h"
 #include "ops/sparse_mla/sparse_mla.h"
 
 #include "backends/cpu/targets.h"
@@ -157,7 +158,8 @@ class HeadGroup {
         totals(highest + kHeads),
         weights_(totals + kHeads) {}
 
-  void attend(std::array<const float*, kBlockKeys>& keys, int count, float scale) const {
+  // A key's value starts `values_at` floats after it.
+  void attend(std::array<const float*, kBlockKeys>& keys, int count, float scale, int values_at = 0) const {
     std::fill(keys.begin() + count, keys.end(), keys.front());
     score_block(keys, count, queries, channels, weights_);
     Floats shrink[2];
@@ -167,7 +169,7 @@ class HeadGroup {
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kTile; ++i)
         tile[i / 2][i % 2] = hn::Mul(hn::LoadU(kF32, sums + first * kHeads + i * kLanes), shrink[i % 2]);
-      multiply_add(tile, count, weights_, [&](int key, int channel) { return keys[key][first + channel]; });
+      multiply_add(tile, count, weights_, [&](int key, int channel) { return keys[key][values_at + first + channel]; });
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kTile; ++i) hn::StoreU(tile[i / 2][i % 2], kF32, sums + first * kHeads + i * kLanes);
     }
@@ -259,7 +261,55 @@ class SparseMlaKernel final : public StatefulKernel<SparseMlaOp> {
   }
 };
 
+class SparseGqaKernel final : public StatefulKernel<SparseGqaOp> {
+ public:
+  SparseGqaKernel(const Context& own, const OpProblem& problem) : StatefulKernel(own, problem) {
+    own.workspace.reserve(0, sizeof(float) * HeadGroup::floats(op().head_dim));
+  }
+
+  void apply(const OpCall& call) override {
+    const OpHost own = host();
+    op().fill_cache(call, own);
+    const int sharers = call.output.columns / op().head_dim / op().kv_heads;
+    const int groups = ceil_div(sharers, kHeads);  // of one KV head
+    own.pool.run(call.rows * op().kv_heads * groups, [&](int task, int worker) HWY_ATTR {
+      const int kv_head = task / groups % op().kv_heads;
+      const int first = kv_head * sharers + task % groups * kHeads;
+      attend(call, task / groups / op().kv_heads, kv_head, {first, std::min((kv_head + 1) * sharers, first + kHeads)},
+             HeadGroup(context().workspace.of_worker(worker), op().head_dim));
+    });
+  }
+
+ private:
+  void attend(const OpCall& call, int row, int kv_head, Range heads, const HeadGroup& group) const {
+    const OpHost own = host();
+    const int dim = op().head_dim;
+    const SequenceSpan& span =
+        *std::prev(std::ranges::upper_bound(own.step->sequences, row, {}, &SequenceSpan::first_row));
+    turn(call.inputs[0].row<float>(row) + heads.begin * dim, dim, heads.size(), dim, group.queries);
+    std::fill_n(group.sums, dim * kHeads, 0.0F);
+    std::fill_n(group.highest, kHeads, kNoScore);
+    std::fill_n(group.totals, kHeads, 0.0F);
+    const auto tokens = static_cast<float>(span.first_position + row - span.first_row + 1);
+    std::array<const float*, kBlockKeys> keys{};
+    int count = 0;
+    for (const float position : std::span(call.inputs[1].row<float>(row), call.inputs[1].columns)) {
+      if (position >= 0 && position < tokens)
+        keys[count++] = op().cached(own, span, static_cast<int>(position)) + kv_head * dim;
+      if (count == kBlockKeys) group.attend(keys, std::exchange(count, 0), op().score_scale, op().kv_heads * dim);
+    }
+    if (count > 0) group.attend(keys, count, op().score_scale, op().kv_heads * dim);
+    for (int head = 0; head < heads.size(); ++head) {
+      float* output = call.output.row<float>(row) + (heads.begin + head) * dim;
+      const float inverse = group.totals[head] == 0 ? 0 : 1 / group.totals[head];
+      for (int i = 0; i < dim; ++i) output[i] = group.sums[i * kHeads + head] * inverse;
+    }
+  }
+};
+
 std::unique_ptr<OpKernel> make_sparse_attention(const Context& context, const OpProblem& problem) {
+  if (dynamic_cast<const SparseGqaOp*>(problem.op.get()) != nullptr)
+    return std::make_unique<SparseGqaKernel>(context, problem);
   if (dynamic_cast<const IndexerOp*>(problem.op.get()) != nullptr)
     return std::make_unique<IndexerKernel>(context, problem);
   return std::make_unique<SparseMlaKernel>(context, problem);

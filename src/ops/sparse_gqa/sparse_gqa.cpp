@@ -57,7 +57,7 @@ std::vector<OpProblem> sparse_gqa_examples() {
             {{heads * dim}, {listed, true, 150}, {2 * kv_heads * dim}},
             {heads * dim}};
   };
-  return {example(4, 2, 21, 300), example(1, 1, SparseGqaOp::kMaxHeadDim, 9)};
+  return {example(4, 2, 21, 300), example(70, 2, 16, 100), example(1, 1, SparseGqaOp::kMaxHeadDim, 9)};
 }
 
 }  // namespace nybble
