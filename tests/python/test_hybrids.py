@@ -298,7 +298,7 @@ def test_explain_shows_the_fused_delta_net_or_why_not(nybble, tmp_path):
         (row,) = rows(*flags)
         assert (row["kernel"], row["fused"]) == (kernel, ["causal_conv", "gated_delta_rule", "rms_norm"])
     apart = rows("--device", "cpu", env={"NYBBLE_DISABLED_KERNELS": "cpu_delta_net"})
-    assert [row["kernel"] for row in apart] == ["reference"] * 3
+    assert [row["kernel"] for row in apart] == ["cpu_causal_conv", "reference", "reference"]
     narrow = rows("--platform", "h100", "--hf-overrides", '{"linear_key_head_dim": 64}')
     assert [row["kernel"] for row in narrow] == ["portable"] * 3
     assert "takes heads of 128 channels" in narrow[0]["refused"][0]["reason"]
