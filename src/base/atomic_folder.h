@@ -1,5 +1,7 @@
 #pragma once
 
+// Writes a folder that is either complete or absent. `quantize` writes its checkpoint through one.
+
 #include <filesystem>
 #include <string_view>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The exception for every failure that is not a bug, and fail(), which formats and throws it. All layers throw it, and
+// the front doors turn it into a message and a status.
+
 #include <fmt/core.h>
 
 #include <stdexcept>

@@ -1,5 +1,8 @@
 #pragma once
 
+// Reading, mapping and safely replacing files, with errors that name the path. Checkpoints, the hub cache and the
+// commands use these.
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>

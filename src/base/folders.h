@@ -1,7 +1,7 @@
 #pragma once
 
-// In place of std::filesystem's iterators, is_empty() and remove_all(), in which libstdc++ 12 ends the process when an
-// allocation fails.
+// Lists and removes folders, for atomic files and the export. It stands in for std::filesystem's iterators, is_empty()
+// and remove_all(), in which libstdc++ 12 ends the process when an allocation fails.
 
 #include <filesystem>
 #include <string>

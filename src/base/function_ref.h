@@ -1,5 +1,8 @@
 #pragma once
 
+// A non-owning reference to a callable, like C++26's std::function_ref. Interfaces use it for callbacks that they do
+// not keep, above all inside a step, where nothing may be allocated.
+
 #include <type_traits>
 #include <utility>
 

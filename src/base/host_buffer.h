@@ -1,5 +1,8 @@
 #pragma once
 
+// Large host allocations, mapped straight from the kernel. The CPU and reference back ends keep their weights,
+// activations and KV in them.
+
 #include <cstddef>
 #include <utility>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Integer helpers that host code and CUDA kernels share: rounded division, a range of indices, and counter-based random
+// numbers.
+
 #include <cstdint>
 
 // Marks what the host and the CUDA kernels share, so that both compute the same bits.

@@ -1,5 +1,8 @@
 #pragma once
 
+// Cooperative cancellation. The server or the Python module installs a poll for its thread, and slow work far below,
+// such as parsing, tokenizing or downloading, calls check() without knowing who asked.
+
 #include "base/function_ref.h"
 
 namespace nybble {

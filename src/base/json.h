@@ -1,5 +1,8 @@
 #pragma once
 
+// JSON parsing, and Setting, a typed view of a value whose errors name the file and the key. Configs and requests are
+// read through it. Json is only declared here, which keeps builds short; json_value.h defines it.
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Notes, warnings and errors on standard error, one line each. Every layer logs through these.
+
 #include <fmt/core.h>
 
 #include <exception>

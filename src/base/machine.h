@@ -1,5 +1,8 @@
 #pragma once
 
+// What the process may use of this machine: environment variables, the cache folder, and cores and memory within a
+// container's limits. Options and back ends take their defaults from it.
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>

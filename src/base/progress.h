@@ -1,5 +1,7 @@
 #pragma once
 
+// A progress bar for work that is counted in bytes. Downloads, loading weights, `quantize` and `verify` show one.
+
 #include <cstdint>
 #include <string>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Opens a shared library at run time and finds its symbols. NCCL, MPI and OpenCL are reached this way.
+
 #include <string>
 
 namespace nybble {

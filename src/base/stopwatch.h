@@ -1,5 +1,7 @@
 #pragma once
 
+// Seconds since construction, on the steady clock. Time-outs, metrics and benchmarks use it.
+
 #include <chrono>
 
 namespace nybble {

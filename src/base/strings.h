@@ -1,5 +1,7 @@
 #pragma once
 
+// Small string helpers for settings and for messages to the user, used by every layer.
+
 #include <cstdint>
 #include <string>
 #include <string_view>

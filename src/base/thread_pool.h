@@ -1,5 +1,8 @@
 #pragma once
 
+// A fork-join pool for compute. The CPU's kernels split each op over it, and loading and `quantize` their rows. Work
+// that may be slow and must be cancellable belongs in work_pool.h.
+
 #include <atomic>
 #include <cstdint>
 #include <exception>

@@ -1,5 +1,8 @@
 #pragma once
 
+// A model's folder as layers/ and models/ see it: the config, and each module's weights and Scheme by name.
+// engine/plan.cpp opens one and hands it to the family. It also makes dummy weights, and quantizes floats on loading.
+
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -34,7 +37,7 @@ class Checkpoint {
   Element dtype() const { return dtype_; }
 
   bool is_quantized() const { return dialect_ != nullptr; }
-  // Whether any weight of the module is stored. Never so for dummy weights.
+  // Whether any tensor of the module is stored. Always false for dummy weights.
   bool stores(const std::string& module) const;
   // Of names for one module or tensor, the one that is stored, or else the first.
   std::string first_stored(const std::vector<std::string>& names) const;
@@ -44,9 +47,9 @@ class Checkpoint {
 
   // A linear layer of a block, which --quantization and --activations act on.
   ModuleWeights linear(const Module& module);
-  // A layer that they leave alone, such as the head, except that --activations none holds for every layer.
+  // A layer that those flags leave alone, such as the head. Only --activations none holds for it too.
   ModuleWeights as_stored(const Module& module);
-  // Floats, unless it is stored otherwise.
+  // An MoE's router, which is floats unless it is stored quantized.
   ModuleWeights router(const Module& module);
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);
@@ -54,7 +57,7 @@ class Checkpoint {
   ModuleWeights bare_floats(const Module& module) { return floats_of(module, module.name); }
   // A head whose floats are those of another module.
   ModuleWeights tied(const Module& head, const Module& stored);
-  // Dummy weights fill it with `neutral`.
+  // A norm's weights or a bias. Dummy weights fill it with `neutral`.
   std::vector<float> vector(const std::string& name, int size, float neutral) { return array(name, {size}, neutral); }
   // The same for a small tensor of any shape, row-major.
   std::vector<float> array(const std::string& name, const Shape& shape, float neutral);
@@ -67,7 +70,7 @@ class Checkpoint {
   // A table of floats or E4M3 that stays in its files: whole, or in `parts` with its rows in turn. Nothing for dummy
   // weights.
   std::vector<Tensor> mapped_table(const std::string& module, int64_t rows, int columns, int parts);
-  // Those of an attention module, if its cache is to be FP8.
+  // The KV scales of an attention module, if its cache is to be FP8.
   std::optional<KvScales> kv_scales(const std::string& attention, bool latent);
 
   // Call once the model has asked for everything. Fails on a missing or unused tensor, or an option that had no effect.

@@ -1,5 +1,8 @@
 #pragma once
 
+// Loads config.json, and reads sizes and keywords from a Setting with checks of their range. Families, dialects and the
+// server's protocols use the readers.
+
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -12,7 +15,7 @@ namespace nybble {
 // config.json, with the JSON object `overrides` merged into it, if there is one.
 Setting load_config(const std::filesystem::path& folder, const std::string& overrides);
 
-// That of the language model: the whole, or an object inside it where there are towers too or it is a drafter.
+// The language model's config: the whole file, or an object inside it in a multimodal model or a drafter.
 Setting text_config(const Setting& config);
 
 // A size of the model: from 1 to `most`. With a fallback it may be absent.

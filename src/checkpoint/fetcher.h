@@ -1,18 +1,21 @@
 #pragma once
 
+// Pages in the parts of a mapped tensor that are about to be read, so that a disk error is an Error and not a SIGBUS.
+// The weight sources of stored_weights.h call it before each panel.
+
 #include <atomic>
 
 #include "checkpoint/safetensors.h"
 
 namespace nybble {
 
-// Some of the things that one axis of a tensor stands for.
+// A range out of the `all` outputs or inputs along one axis of a tensor, however they are packed.
 struct Portion {
   Range wanted;
   int all = 1;
 };
 
-// Brings in what a read of a 2-D tensor will touch, and leaves the shares of other ranks on the disk where pages allow.
+// Brings in what a read of a 2-D tensor will touch, and leaves the shards of other ranks on the disk where pages allow.
 class Fetcher {
  public:
   // For a tensor with a stored row for each output, or band of outputs.

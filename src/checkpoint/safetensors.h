@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads a safetensors file as views into its mapping. TensorStore opens each shard with it.
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>

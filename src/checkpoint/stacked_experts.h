@@ -1,7 +1,7 @@
 #pragma once
 
 // Some checkpoints keep each linear layer of all experts in one tensor, whose first axis is the expert. The Checkpoint
-// calls this to give each expert's share the names that a layer of its own would have, so that no dialect need know.
+// calls this to give each expert's slice the names that a layer of its own would have, so that no dialect need know.
 
 #include "checkpoint/dialects/dialect.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The scales that producers store for an 8-bit KV cache.
+// Finds the scales of an FP8 KV cache under the names that producers give them, for Checkpoint.
 
 #include <string>
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Views that describe how a producer laid a matrix out, so that a dialect is a description and not a loop.
+// The WeightSources over a checkpoint's mapped tensors. A dialect only describes how its producer packed codes, scales
+// and zero points, and these unpack them into panels.
 
 #include <optional>
 

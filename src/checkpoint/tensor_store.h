@@ -1,5 +1,8 @@
 #pragma once
 
+// Finds a checkpoint's tensors by name across its shards, and records which were taken, so that a missing or unused one
+// stops start-up. Checkpoint owns it, and dialects take from it.
+
 #include <filesystem>
 #include <map>
 #include <set>
@@ -29,9 +32,8 @@ class TensorStore {
   // Remembers its answers, as every module asks for the tensors that all share.
   const std::vector<const Tensor*>& ending_in(const std::string& ending);
 
-  // Marks a tensor as used; another type or shape is an error, but for axes of size 1.
-  // One that is missing comes back with no bytes and fails
-  // the audit, which can then name the stray tensor that was meant as well.
+  // Marks a tensor as used. Another type or shape is an error, but for axes of size 1. One that is missing comes back
+  // with no bytes and fails the audit, which can then also name the unused tensor that was probably meant.
   Tensor take(const std::string& name, const Dtypes& dtypes, const Shape& shape);
 
   // Adds a part of a tensor that was taken, under a name of its own.

@@ -1,5 +1,8 @@
 #pragma once
 
+// Parses the program's arguments and runs the command that they name, for main(). Every error becomes one line and an
+// exit status here.
+
 #include <string>
 #include <vector>
 

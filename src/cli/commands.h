@@ -1,5 +1,8 @@
 #pragma once
 
+// The program's commands and the options of each. command_line.cpp fills the options in from flags, and each command
+// has a file in this folder.
+
 #include <cstdint>
 #include <optional>
 #include <string>

@@ -1,6 +1,7 @@
 #pragma once
 
 // How a device's memory is divided between weights, activations, pages of KV and slots of recurrent state.
+// engine/plan.cpp works it out before any weight is read.
 
 #include <cstdint>
 #include <optional>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Picks a row of the kernel table for every slot of a model.
+// Picks a row of the kernel table for every slot of a model. engine/plan.cpp calls it once the model is compiled.
 
 #include "compile/model.h"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Runs requests inside the caller's process, for the C library and the Python package. It goes through the same
+// Dispatcher as the server.
+
 #include <unistd.h>
 
 #include <condition_variable>

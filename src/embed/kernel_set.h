@@ -1,5 +1,8 @@
 #pragma once
 
+// A back end without a model, on which the Python package's ops run single layers over the caller's memory. layer_ops.h
+// builds those layers.
+
 #include <map>
 #include <mutex>
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Single layers for other engines, on memory that the caller owns.
+// A linear layer and an MoE layer that run outside any model, on memory that the caller owns. The Python package's ops
+// bind them.
 
 #include "embed/kernel_set.h"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The protocol behind Python's LLM.generate() and LLM.chat(), for python/engine.cpp. Its reply has the fields of vLLM's
+// RequestOutput.
+
 #include "serving/job.h"
 
 namespace nybble::embed {

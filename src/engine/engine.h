@@ -1,5 +1,8 @@
 #pragma once
 
+// The engine: callers add requests and call step(), which schedules a batch, runs the model and returns the new tokens.
+// serving/'s EngineLoop drives it on a thread, and `run`, `score`, `bench` and `verify` call it directly.
+
 #include <array>
 #include <memory>
 #include <random>

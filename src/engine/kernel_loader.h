@@ -1,5 +1,8 @@
 #pragma once
 
+// Loads the weights of a planned model into its selected kernels. The Runner does so at start-up; `verify` passes a
+// loader of its own, to record each layer's inputs.
+
 #include <memory>
 
 #include "compile/model.h"

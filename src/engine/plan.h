@@ -1,5 +1,8 @@
 #pragma once
 
+// Plans a model for a platform: opens the checkpoint, builds and compiles the family's program, selects kernels and
+// sizes the memory. An Engine is made from the Plan, and `explain` prints it.
+
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -19,7 +22,7 @@ struct RankOptions {
   bool whole_experts = false;
   bool owns_process = false;  // this is the program and not a library
   bool under_mpirun = false;
-  bool leader_alone = false;  // it runs without the others and their sums, to be timed
+  bool leader_alone = false;  // it runs without the other ranks and all-reduces, to be timed
 };
 
 // Flags and environment variables, read once.
@@ -48,7 +51,7 @@ struct EngineOptions {
   bool weights_to_come = false;  // dummy weights stand in for those of a download
 };
 
-// Everything that is decided before a weight is read. Of several ranks it is the leader's, whose share is the largest.
+// Everything that is decided before a weight is read. Of several ranks it is the leader's, whose shard is the largest.
 struct Plan {
   std::filesystem::path folder;
   EngineOptions options;
@@ -83,7 +86,7 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
 Plan make_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);
 // Fails if the configs alone show that make_plan() would fail, or would find a shortage. Logs nothing.
 void check_plan_without_weights(const std::filesystem::path& folder, const Platform& platform, EngineOptions options);
-// Neither logs nor explains, and takes resolved overrides.
+// make_plan() without its logging or its explanation of a shortage. The kernel overrides must be resolved.
 Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options);
 
 }  // namespace nybble

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the leader tells the other ranks: once how to load, and then each step.
+// What the leader tells the other ranks: once how to load, and then each step. The Runner encodes and decodes these.
 
 #include <string>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// What goes into the Engine and what comes out: a request with its sampling parameters, and each step's outputs.
+// serving/ and the commands make the one and read the other.
+
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -15,7 +18,7 @@
 
 namespace nybble {
 
-// Named, and with the defaults, of vLLM's.
+// The names and defaults are vLLM's.
 struct SamplingParams {
   float temperature = 1;
   int top_k = 0;
@@ -49,7 +52,7 @@ struct Request {
   std::function<void(int position, std::span<const float> logits)> score;
   // If set, this gets the logits that each token of the reply was drawn from.
   std::function<void(int position, std::span<const float> logits)> watch;
-  // Of the prompt in one step. With 1, it goes through the decode kernels.
+  // The most rows of the prompt in one step. With 1, it goes through the decode kernels.
   int max_rows = std::numeric_limits<int>::max();
   std::shared_ptr<TokenConstraint> constraint;
   uint64_t cache_salt = 0;  // only requests with the same one share pages

@@ -1,5 +1,8 @@
 #pragma once
 
+// The model runner, which executes steps on this rank's back end. The Engine owns the leader's, which also sends each
+// step to the other ranks; `nybble rank` runs follow().
+
 #include <memory>
 #include <span>
 
@@ -8,7 +11,7 @@
 
 namespace nybble {
 
-// A rank's part of the model, loaded on its device. The leader's takes the other ranks along.
+// A rank's part of the model, loaded on its device. The leader's makes the other ranks run each step too.
 class Runner {
  public:
   // The leader's, which starts any others.
@@ -24,7 +27,8 @@ class Runner {
   // See RankGroup::loss().
   std::exception_ptr lost_rank() const { return ranks_ == nullptr ? nullptr : ranks_->loss(); }
 
-  // As the back end's. Among ranks every failure is a DeviceError, since they are then out of step.
+  // As Backend::start_step() and finish_step(). Among ranks every failure is a DeviceError, since they are then out of
+  // step.
   void start(const Step& step);
   std::span<const int32_t> finish();
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The scheduler's record of one request: its tokens, how far they are computed, its KV pages and state slots, and its
+// drafts. Only engine/ sees it.
+
 #include <map>
 #include <vector>
 
@@ -32,7 +35,7 @@ struct Sequence {
   void prepare_sampling(const StepLimits& limits);
   // For the token after so many drafts, with no biases, penalties, mask or scores.
   SamplingRow plain_sampling(int after_drafts) const;
-  // With them. Adds its seen tokens and its mask to the step. Any masks must be ready.
+  // The same with all of those. Adds its seen tokens and its mask to the step. Any masks must be ready.
   SamplingRow sampling_row(Step& step, int after_drafts = 0) const;
   void accept(int32_t token);
   // Brings `keys` up to the tokens that are known, as far as their pages are shareable.
@@ -52,7 +55,7 @@ struct Sequence {
   int expected_rows = 0;        // that the cache did not hold when it was queued
   bool is_running = false;
   bool has_shared_prompt = false;  // with the choices that waited for it
-  uint64_t last_step = 0;          // that had rows of it
+  uint64_t last_step = 0;          // the last that had rows of it
 
   int computed = 0;     // tokens that planned steps have written to the cache
   int scored = 0;       // positions of the prompt whose logits planned steps report

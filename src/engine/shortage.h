@@ -1,5 +1,8 @@
 #pragma once
 
+// Writes the message for a model that does not fit its device, for make_plan(). It tries other settings, so that the
+// flag it suggests is known to work.
+
 #include <string>
 
 #include "engine/plan.h"

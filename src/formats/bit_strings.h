@@ -1,6 +1,7 @@
 #pragma once
 
-// Little-endian strings of fields as wide as an element: field 0 is in the lowest bits of the first byte.
+// Little-endian strings of fields as wide as an element: field 0 is in the lowest bits of the first byte. The plain and
+// packed layouts, and the export, keep their codes so.
 
 #include "formats/element.h"
 

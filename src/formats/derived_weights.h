@@ -1,6 +1,7 @@
 #pragma once
 
-// Weights that are made from others, or from a rule.
+// WeightSources that are computed from other weights or from a rule, and not read from a file. Sharding, MLA and the
+// export make them.
 
 #include <functional>
 #include <memory>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The scales of an FP8 KV cache and the rounding into it. Checkpoints supply the scales, and the host's and CUDA's
+// kernels share encode_kv().
+
 #include "formats/element.h"
 
 namespace nybble {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Quantized weights as other programs hand them over and get them: dense arrays, a row after a row.
+// Quantized weights as plain row-major arrays of codes and scales, the form in which the Python ops exchange them with
+// other programs.
 
 #include "formats/bit_strings.h"
 #include "formats/weights.h"

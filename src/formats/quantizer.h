@@ -1,5 +1,8 @@
 #pragma once
 
+// Quantizes float weights as they are read, with an optional Hadamard rotation. Checkpoint uses it for --quantization,
+// and so `quantize` does too.
+
 #include <memory>
 #include <mutex>
 #include <string_view>

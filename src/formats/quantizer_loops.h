@@ -1,6 +1,6 @@
 #pragma once
 
-// The quantizer's work on each weight, vectorised.
+// The quantizer's inner loops over the weights of a group, vectorised, for quantizer.cpp.
 
 #include <span>
 

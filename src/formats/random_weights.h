@@ -1,5 +1,8 @@
 #pragma once
 
+// Weights made from a seed, with no file. Checkpoint uses them for --load-format dummy, and so do the kernel benchmark
+// and the tests.
+
 #include "formats/weights.h"
 
 namespace nybble {

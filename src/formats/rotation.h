@@ -1,5 +1,8 @@
 #pragma once
 
+// The matrix that rotates a linear layer's input before it is rounded, as in QuaRot and SpinQuant. Dialects put one
+// into a Scheme, and each back end's input stage applies it.
+
 #include <memory>
 #include <span>
 #include <vector>

@@ -1,5 +1,8 @@
 #pragma once
 
+// Scheme, which describes a quantized linear layer: its weight format, its input transform and its activation rounding.
+// Dialects produce it and kernels are selected by it, so neither knows the other.
+
 #include <cstdint>
 #include <optional>
 #include <string>

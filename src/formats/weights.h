@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface through which kernels read weights at load. Checkpoints, the quantizer and dummy weights each implement
+// WeightSource, and a kernel repacks the panels that it gets.
+
 #include <cstdint>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The error of a failed GPU or a lost rank. Back ends and ranks/ throw it; serving/'s EngineLoop recovers from other
+// errors, but stops for good on this one.
+
 #include "base/error.h"
 
 namespace nybble {

@@ -1,5 +1,7 @@
 #pragma once
 
+// A non-owning view of a 2-D array of activations. Every op takes and gives these, on the host and in CUDA kernels.
+
 #include <cstddef>
 
 #include "formats/element.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// The description of a device that kernel selection goes by. Back ends detect it, or `explain --platform` names one
+// that is not there.
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -30,11 +33,11 @@ struct Platform {
   Extensions extensions;
   uint64_t largest_buffer = 0;  // 0 if there is no such limit
 
-  // Between layers. The residual stream and the logits are always fp32.
+  // The type of values between layers. The residual stream and the logits are always fp32.
   Element activation_type() const { return device == Device::kCuda ? Element::kBF16 : Element::kF32; }
 };
 
-// A device of this machine, or the want of one.
+// A device of this machine, or an entry that says why there is none.
 struct FoundDevice {
   std::string flag;  // its value of --device
   Platform platform;

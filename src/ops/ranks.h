@@ -1,6 +1,7 @@
 #pragma once
 
-// The processes that share one model.
+// The interface to the processes of tensor parallelism: messages from the leader, and collectives. ranks/ implements
+// it, and the engine and the back ends call it.
 
 #include <cstddef>
 #include <exception>

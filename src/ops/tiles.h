@@ -1,5 +1,8 @@
 #pragma once
 
+// GEMM tile shapes, and a choice of one for each range of batch sizes. `tune` measures the choices, selection attaches
+// them to a layer, and its kernel looks one up at each call.
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -7,7 +10,7 @@
 
 namespace nybble {
 
-// The share of a GEMM that one block or task computes. Tiles change the speed, never the bits.
+// The part of a GEMM that one block or task computes. Tiles change the speed, never the bits.
 struct Tile {
   int outputs = 0;
   int rows = 0;

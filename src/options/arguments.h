@@ -1,5 +1,8 @@
 #pragma once
 
+// The first stage of parsing `serve`'s command line, for serve_command.cpp: it finds the flags, and does not yet look
+// at their values.
+
 #include <string>
 #include <vector>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads `serve --config FILE.yaml` into the same form as the command line, for serve_command.cpp, which merges the two.
+
 #include <string>
 #include <vector>
 

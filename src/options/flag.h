@@ -1,5 +1,8 @@
 #pragma once
 
+// A flag of `serve`: how many values it takes, and whether it is honoured, ignored or refused. The stages of
+// serve_command.cpp pass these to each other.
+
 #include <string>
 #include <string_view>
 #include <vector>

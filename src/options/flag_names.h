@@ -1,5 +1,8 @@
 #pragma once
 
+// Resolves a flag's name as vLLM does: aliases, prefixes, underscores and --no-. The readers of the command line and of
+// the config file share it.
+
 #include <optional>
 #include <string>
 #include <string_view>

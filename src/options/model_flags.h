@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares to CLI11 the flags that choose a model and a device. The commands and `serve` share these declarations, so a
+// flag means the same everywhere.
+
 #include <CLI/CLI.hpp>
 #include <string>
 #include <vector>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The model's flags as they were given, and the steps from them to a platform, the engine's options and a downloaded
+// folder. Every command and both libraries start from this.
+
 #include <filesystem>
 #include <string>
 
@@ -13,7 +16,7 @@ namespace nybble::options {
 struct ModelOptions {
   std::string model;
   std::string revision = "main";
-  std::string hub_token;  // these two, unless empty, go before the environment
+  std::string hub_token;  // this and the next override the environment, unless empty
   std::string download_dir;
   std::string device = "auto";
   std::string dtype = "auto";

@@ -1,5 +1,8 @@
 #pragma once
 
+// The parser of `serve`'s options: command line, YAML file and environment. The program calls it, and so do the C and
+// Python libraries, which take the same flags.
+
 #include <map>
 #include <string>
 #include <vector>

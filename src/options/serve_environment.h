@@ -1,5 +1,8 @@
 #pragma once
 
+// Reads vLLM's environment variables for parse_serve_command(). Callers hand the environment in, so the parser reads no
+// global state.
+
 #include "options/serve_command.h"
 
 namespace nybble::options {

@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares the flags that `serve` honours and stores their values, for serve_command.cpp. `serve --help` comes from the
+// same declarations.
+
 #include <string>
 #include <vector>
 

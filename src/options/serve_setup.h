@@ -1,5 +1,8 @@
 #pragma once
 
+// Goes from parsed options to a plan and a ServedModel, for `serve` and for HostedEngine. The caller then makes an
+// Engine of the plan.
+
 #include "options/model_options.h"
 #include "serving/served_model.h"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Turns vLLM's flags for speculative decoding into the engine's options, and fetches the drafter. ModelOptions holds
+// and calls it.
+
 #include <optional>
 #include <string>
 

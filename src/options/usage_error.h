@@ -1,5 +1,7 @@
 #pragma once
 
+// The error for wrong usage. The parsers of options/ throw it, and the program then exits with status 2.
+
 #include "base/error.h"
 
 namespace nybble::options {

@@ -1,5 +1,8 @@
 #pragma once
 
+// Parses the values of flags and variables as vLLM spells them: numbers, sizes, truth values and JSON with dotted keys.
+// The other files of options/ share these.
+
 #include <cstdint>
 #include <optional>
 #include <string>

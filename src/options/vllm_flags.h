@@ -1,5 +1,8 @@
 #pragma once
 
+// The table of vLLM's flags, with what nybble does about each. flag_names.cpp looks names up in it, so that a launch
+// line written for vLLM gets a note or a reason and not "unknown flag".
+
 #include <string_view>
 #include <vector>
 

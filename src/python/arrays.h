@@ -1,6 +1,7 @@
 #pragma once
 
-// DLPack tensors as the back ends' matrices. Nothing is converted or copied: what does not fit is an error.
+// DLPack tensors as the back ends' matrices. Nothing is converted or copied: what does not fit is an error. The
+// bindings of the ops use it.
 
 #include <nanobind/ndarray.h>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The two halves of the native Python module, the engine and the single ops. module.cpp registers both.
+
 #include <nanobind/nanobind.h>
 
 namespace nybble::python {

@@ -1,5 +1,8 @@
 #pragma once
 
+// Starts and supervises the processes of tensor parallelism when mpirun has not. The leader's Runner starts them, and
+// `nybble rank` is what each runs.
+
 #include <memory>
 
 #include "ranks/local_group.h"

@@ -1,6 +1,7 @@
 #pragma once
 
-// Ranks on one machine, which meet in shared memory.
+// A RankGroup for processes on one machine, which exchange messages and sums through shared memory. leader.h starts
+// them.
 
 #include <sys/types.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Ranks that Open MPI's mpirun has started, on any machines.
+// A RankGroup for processes that Open MPI's mpirun has started, on any machines. The Runner and `nybble rank` join it.
 
 #include <cstdint>
 #include <memory>

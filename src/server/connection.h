@@ -1,5 +1,8 @@
 #pragma once
 
+// One client's HTTP/1.1 connection, over Boost.Beast: limits, time-outs, keep-alive and chunked streams. http.cpp
+// starts one for each socket that it accepts.
+
 #include "server/http.h"
 
 // After our header: Asio 1.74 forgets to include <utility>.

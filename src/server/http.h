@@ -1,6 +1,7 @@
 #pragma once
 
-// HTTP/1.1 on one thread, which never waits. Nothing here is thread-safe but post() and offload().
+// HTTP/1.1 on one thread, which never waits. Nothing here is thread-safe but post() and offload(). server.cpp is its
+// handler.
 
 #include <functional>
 #include <memory>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The HTTP server's routes, which join the sockets of http.h, the protocols and serving/'s Dispatcher. `nybble serve`
+// calls run_server() once the model is loaded.
+
 #include <string>
 
 #include "engine/engine.h"

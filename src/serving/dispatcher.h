@@ -1,5 +1,8 @@
 #pragma once
 
+// The one way from a front door to the engine, which bounds the queue, routes outputs to their jobs and fails those
+// that cannot finish. The server and HostedEngine each own one.
+
 #include <map>
 #include <random>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The engine's thread, for the Dispatcher. Commands reach it through a queue, and after a step that throws it drops all
+// requests and starts afresh.
+
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -19,7 +22,7 @@ class EngineLoop {
     double step_seconds = 0;     // that the running step has taken so far
     bool has_stopped = false;    // for good
     uint64_t dropped_below = 0;  // requests with lower ids are no longer worked on
-    std::exception_ptr failure;  // the cause of both
+    std::exception_ptr failure;  // why it stopped, or dropped requests
   };
 
   // `deliver` gets the outputs of each step, on the loop's thread.

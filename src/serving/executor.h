@@ -1,5 +1,8 @@
 #pragma once
 
+// Where the Dispatcher's work runs. The server implements it with its event loop and workers, and HostedEngine with a
+// lock.
+
 #include <functional>
 
 namespace nybble {

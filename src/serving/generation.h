@@ -1,5 +1,8 @@
 #pragma once
 
+// A job while it runs: splits its tokens into reasoning, answer and calls, ends it at stop strings, and feeds the
+// protocol's writer and the metrics. The Dispatcher keeps one for each job.
+
 #include "base/stopwatch.h"
 
 #include "serving/job.h"
@@ -25,7 +28,7 @@ class Generation {
   void take(int index, const Output& output);
   // Sends the protocol's sign of life, if the job streams and has sent nothing for so long.
   void keep_alive(double seconds);
-  // Each of these ends a stream.
+  // End the reply: a stream that has finished, or any job that has failed.
   void close_stream();
   void fail(const RequestError& error);
   // Once it has finished, any thread may ask for this.

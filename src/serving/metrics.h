@@ -1,5 +1,7 @@
 #pragma once
 
+// The server's Prometheus counters and histograms. Generation and the Dispatcher update them, and /metrics prints them.
+
 #include <cstdint>
 #include <map>
 #include <string>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The text side of a served model: its names, tokenizer, chat template, reply syntax, sampling defaults and limits.
+// ServeSetup makes it at start-up, and the protocols and make_job() read it.
+
 #include <filesystem>
 #include <optional>
 #include <string>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface between structured output and the engine. text/grammar/ implements it, and the engine asks it for a
+// mask before each draw, and so knows nothing of grammars.
+
 #include <cstdint>
 #include <span>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Times one GEMM or one MoE layer outside any model, for the kernel benchmark (cli/bench_kernels.cpp) and for `tune`.
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -33,7 +35,8 @@ class KernelBenchmark {
   // y = x W^T
   KernelBenchmark(const Platform& platform, const EngineOptions& options, const LinearProblem& problem, int max_rows,
                   uint64_t max_copies = 2000);
-  // A whole layer of experts, from the norm and a random router to the sum. What one token touches is what rotates.
+  // A whole layer of experts, from the norm and a random router to the sum. Copies are counted by the bytes that one
+  // token reads.
   KernelBenchmark(const Platform& platform, const EngineOptions& options, const MoeProblem& problem, int max_rows,
                   uint64_t max_copies = 64);
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Finds the fastest GEMM tiles for a model on this device, for `nybble tune`, which stores them.
+
 #include <vector>
 
 #include "tools/kernel_benchmark.h"

@@ -11,6 +11,8 @@
 //
 // A latent cache holds only the values, and a band of keys is transposed from them as it is needed. Under a block index
 // each row is a tile, and takes the parts of segments that lie in its blocks.
+//
+// Reading the cache bounds decode. Prefill shares each read among a tile of queries, so the multiply-adds bound it.
 
 #include <limits>
 

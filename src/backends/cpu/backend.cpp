@@ -1,3 +1,6 @@
+// The CPU back end, which is the host's emulation with tuned kernels and a faster sampler, and the detection of its
+// platform.
+
 #include "backends/cpu/backend.h"
 
 #include "backends/cpu/kernels.h"

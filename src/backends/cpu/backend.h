@@ -1,5 +1,8 @@
 #pragma once
 
+// The CPU back end's entry points: its rows of the kernel table, what this CPU can run, and the back end itself.
+// backends/registry/ is the only caller outside this folder.
+
 #include <memory>
 #include <string>
 #include <vector>

@@ -1,4 +1,5 @@
-// The small product of attention, over bands of the cache that are two vectors wide.
+// The register-tiled product that attention.cpp uses for both scores and outputs, and the block index for its scores.
+// It runs over bands of the KV cache that are two vectors wide.
 
 #if defined(NYBBLE_CPU_BANDS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_BANDS_INL_H

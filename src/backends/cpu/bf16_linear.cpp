@@ -2,6 +2,9 @@
 //
 // Every narrow element is a bf16 value, which a table gives for its code, so the products are exact. A unit's codes
 // become pairs in the order (0, 2), (1, 3), and the activations are stored to match.
+//
+// The weights lie in the panels of packing.h. Reading them bounds a few rows, and the dot product instruction bounds
+// many.
 
 #include <array>
 

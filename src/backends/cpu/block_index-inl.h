@@ -1,4 +1,5 @@
-// The index of block-sparse attention. Its cache is [page][band of tokens][channel][token], as keys are.
+// The index of block-sparse attention. Its cache is [page][band of tokens][channel][token], as keys are. attention.cpp
+// asks it which blocks of keys a row sees.
 
 #if defined(NYBBLE_CPU_BLOCK_INDEX_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_BLOCK_INDEX_INL_H

@@ -1,4 +1,5 @@
-// Integer dot products over a block of up to 32 inputs, for which Highway 1.0 has no words.
+// Integer dot products over a block of up to 32 inputs, for cpu_int8. Highway 1.0 lacks these instructions, so each
+// target's are written out.
 //
 // x86 multiplies unsigned weights by signed activations, so weights arrive with an offset, and a sum starts from a
 // correction of minus that offset times the activations. Every way gives the exact integer. A Dot provides:

@@ -2,6 +2,9 @@
 //
 // A lane holds one weight of one output, and is multiplied by an activation broadcast to every lane. Activations are
 // plain floats, already rounded if the scheme says so.
+//
+// The weights lie in the panels of packing.h. Reading and decoding them bounds a few rows, and the multiply-adds bound
+// many.
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"

@@ -1,3 +1,7 @@
+// The prologue of the CPU's GEMMs, for one row in fp32: the norm, a fast Walsh-Hadamard transform, the rotation's dense
+// factor, and the reordering. The row moves between two halves of a thread's scratch, which stay in cache, so
+// arithmetic bounds it.
+
 #include "backends/cpu/input_stage.h"
 
 #include "backends/cpu/packing.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// The RMS norm, prescale, rotation and reordering of one input row, which the CPU's GEMM kernels (linear-inl.h) run
+// before they round it. The constants are laid out once, at load.
+
 #include <optional>
 #include <vector>
 

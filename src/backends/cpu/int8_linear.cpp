@@ -1,4 +1,8 @@
 // cpu_int8: integer dot products over blocks of 32 inputs, or of 16 where scales change that often.
+//
+// Each weight format decodes in registers to small integers, from the panels of packing.h. Activations become int8 with
+// a scale for each block, or exact integers where the scheme rounds them. Reading the weights bounds a few rows, and
+// the dot product instructions bound many.
 
 #include "backends/cpu/code_tables.h"
 #include "backends/cpu/kernels.h"

@@ -1,3 +1,5 @@
+// The CPU's rows of the kernel table: what each kernel accepts, why it refuses, and the memory that it takes.
+
 #include "backends/cpu/kernels.h"
 
 #include <algorithm>

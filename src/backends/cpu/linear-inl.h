@@ -1,4 +1,4 @@
-// All of a linear layer but the GEMMs themselves: prologue, blocking, threads and epilogue.
+// All of a linear layer but the micro-kernel: prologue, blocking, threads and epilogue.
 //
 // K is cut into chunks. The prologue leaves the activations as [chunk][row], so that a pass over the rows is one
 // stream. A few rows are multiplied straight from the packed weights. For more, a chunk of a panel is expanded once
@@ -291,7 +291,7 @@ class PanelLinear final : public Linear {
     typename MicroKernel::Expanded expanded;
     const uint8_t* start = cursor.codes();
     MicroKernel::expand(cursor, inputs, expanded);
-    // The wait for the next chunk of weights hides behind the GEMMs.
+    // The wait for the next chunk of weights hides behind the arithmetic.
     const int tile_bytes = ceil_div(static_cast<int>(cursor.codes() - start), ceil_div(rows, MicroKernel::kTileRows));
     for (int row = 0; row < rows; row += MicroKernel::kTileRows) {
       const Lookahead ahead(cursor.codes(), row / MicroKernel::kTileRows * tile_bytes, tile_bytes);

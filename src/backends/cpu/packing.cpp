@@ -1,3 +1,5 @@
+// Repacks a WeightSource into the panels that packing.h describes, once, at load.
+
 #include "backends/cpu/packing.h"
 
 #include <algorithm>

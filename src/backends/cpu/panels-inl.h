@@ -1,4 +1,5 @@
-// Reading the panels that packing.h describes.
+// Loads and decodes the scales, zero points and codes of the panels that packing.h describes, for the CPU's GEMM
+// kernels.
 
 #if defined(NYBBLE_CPU_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_PANELS_INL_H

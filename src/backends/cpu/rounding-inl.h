@@ -1,4 +1,5 @@
-// formats/rounding.h on vectors, bit for bit. Counts are multiples of the vector length.
+// The activation rounding of formats/rounding.h on vectors, bit for bit, for the CPU's GEMM kernels. Counts are
+// multiples of the vector length.
 
 #if defined(NYBBLE_CPU_ROUNDING_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_ROUNDING_INL_H

@@ -1,5 +1,8 @@
 #pragma once
 
+// The instruction sets that the CPU's kernels are compiled for, and what each offers. The kernel table refuses kernels
+// by these facts, and targets.h dispatches on them.
+
 #include <string_view>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The memory that the CPU's kernels share: the arena for repacked weights, scratch for each worker, and the RoPE
+// factors of a step. The back end owns one, and kernels reserve their part as they load.
+
 #include <cstddef>
 #include <cstdint>
 #include <deque>

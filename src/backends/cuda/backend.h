@@ -1,5 +1,8 @@
 #pragma once
 
+// The CUDA back end's entry points: its rows of the kernel table, finding a GPU, and the back end itself.
+// backends/registry/ calls them. No CUDA type appears here, so a build without nvcc has them too.
+
 #include <memory>
 
 #include "ops/backend.h"

@@ -1,7 +1,7 @@
 #pragma once
 
-// The few functions of NVIDIA's driver that the runtime has no equal of. They are looked up through the runtime, so
-// that the program does not link the driver.
+// The few functions of NVIDIA's driver API that the CUDA runtime lacks, such as making TMA descriptors. They are looked
+// up through the runtime, so that the program does not link the driver.
 
 namespace nybble::cuda {
 

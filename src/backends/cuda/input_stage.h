@@ -1,5 +1,8 @@
 #pragma once
 
+// Launches the prologue of a GEMM, which makes its input from the layer's: the norm, the transform and the rounding.
+// linear.cpp keeps one for each layer, and device/prologue.cu has the kernels.
+
 #include "backends/cuda/context.h"
 
 namespace nybble::cuda {
@@ -28,7 +31,7 @@ class InputStage {
   int inputs_;
   int stride_;
   int pairs_an_input_;
-  int rows_a_token_ = 1;  // that it prepares
+  int rows_a_token_ = 1;  // rows of output: 1, or one for each pair
   bool needed_;
   int dense_ = 0;  // the size of the matrix between the first and the last kernel; 0 if they are one
   PrologueArgs first_;

@@ -1,5 +1,8 @@
 #pragma once
 
+// All-reduce and all-gather between the GPUs of tensor-parallel ranks, over NCCL. backend.cpp uses it. NCCL is opened
+// at run time, so a machine without it can still run one rank.
+
 #include "backends/cuda/launches.h"
 #include "backends/cuda/runtime.h"
 #include "ops/ranks.h"
@@ -13,12 +16,12 @@ class Communicator {
   Communicator(RankGroup& ranks, int devices, const Queue& queue);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  // Ends any sum that still waits. No graph may hold one any more.
+  // Aborts any collective that still waits. CUDA graphs that captured one must be gone by then.
   ~Communicator();
 
   void all_reduce(const Queue& queue, const Matrix& matrix, int rows);
   void all_gather(const Queue& queue, const Matrix& matrix, int rows);
-  // Fails where the event would never come, since a rank is gone.
+  // Waits for the event, and fails if a rank has died, since it would then never come.
   void wait_for(cudaEvent_t event) const;
 
  private:

@@ -1,5 +1,8 @@
 #pragma once
 
+// Launches the kernels that quantize weights and round activations outside any GEMM (device/quantizers.cu). backend.cpp
+// calls them for Backend::quantize() and round(), which the Python ops use.
+
 #include "backends/cuda/launches.h"
 #include "formats/packed_matrix.h"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Repacks weights on the host, from panels into the strips that the CUDA kernels read. linear.cpp calls it at load, and
+// weight_layout.h describes the strips.
+
 #include <array>
 
 #include "backends/cuda/weight_layout.h"

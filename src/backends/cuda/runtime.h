@@ -1,6 +1,6 @@
 #pragma once
 
-// Owners of the CUDA runtime's handles.
+// RAII owners of the CUDA runtime's memory and handles, and the check of its errors, for this back end's host code.
 
 #include <cuda_runtime_api.h>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Copies a step's description (tokens, sequences, page tables, sampling settings) to the GPU through pinned memory.
+// backend.cpp calls it before each step's kernels.
+
 #include <array>
 
 #include "backends/cuda/context.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// The arguments of Hopper's wgmma GEMM, with the TMA descriptors of its weights and inputs. linear.cpp builds them on
+// the host, and device/gemm_warpgroups.cuh has the kernel.
+
 #include <cuda.h>
 
 #include "backends/cuda/launches.h"
@@ -7,7 +10,7 @@
 
 namespace nybble::cuda {
 
-// Maps of weights count in this many bytes, since a box is at most 256 units wide.
+// The TMA maps of weights count in units of this many bytes, since a box is at most 256 units wide.
 inline constexpr int kWeightMapUnit = 8;
 
 struct WarpgroupArgs {
@@ -19,7 +22,7 @@ struct WarpgroupArgs {
   GemmCut cut;
   float4* parked_sums = nullptr;     // parked_bytes() of them, where a block takes several segments
   int record_bytes = 0;              // of a strip in a step
-  uint32_t records_a_half_step = 0;  // over 2^32, since division is slow
+  uint32_t records_a_half_step = 0;  // in fixed point, times 2^32, which saves a division
   int row_tiles = 0;
   int weight_blocks = 0;
   int band = 1;  // row tiles that go through the weights together

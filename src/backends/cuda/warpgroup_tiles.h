@@ -1,6 +1,7 @@
 #pragma once
 
-// How the wgmma GEMM is cut up: its tiles, its segments of K, and the rows that an expert's tile takes.
+// How the wgmma GEMM is cut up: its tiles, its segments of K, and the rows that an expert's tile takes. The host picks
+// by these, and the kernel and the GEMV follow them.
 
 #include <array>
 #include <vector>

@@ -1,6 +1,6 @@
 #pragma once
 
-// OpenCL 1.2, from the system's loader, which is opened when it is first asked for.
+// The OpenCL 1.2 functions that this back end calls, from the system's ICD loader, which is opened on first use.
 
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The OpenCL back end's entry points: its rows of the kernel table, finding devices, and the back end itself.
+// backends/registry/ calls them. No OpenCL type appears here, so a build without its headers has them too.
+
 #include <memory>
 #include <optional>
 
@@ -11,7 +14,7 @@ namespace nybble::opencl {
 // This back end's rows of the kernel table.
 KernelTable kernels();
 
-// If there is none, one entry says why.
+// Every OpenCL device of this machine. If there is none, one entry says why.
 std::vector<FoundDevice> find_devices();
 
 // For "opencl:N", or for "opencl", which is the best device. Fails with the reason if it cannot be used.

@@ -1,5 +1,8 @@
 #pragma once
 
+// Compiles OpenCL programs on first use, and caches them in memory and on disk. The launchers of queue.h ask it for
+// theirs.
+
 #include <map>
 #include <mutex>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// What the kernels of one OpenCL back end share: the queue, the running step, the last router's choices and scratch
+// buffers. backend.cpp owns it, and the host code of each kernel takes it.
+
 #include "backends/opencl/device_step.h"
 #include "backends/opencl/limits.h"
 #include "backends/opencl/queue.h"
@@ -37,7 +40,7 @@ struct Context {
   Routes routes{queue};
   Buffer sampled = queue.allocate(sizeof(int32_t) * options.limits.outputs);
   Buffer prepared;  // a GEMM's input, or attention's queries
-  Buffer spare;     // that input on its way, or the parts of attention
+  Buffer spare;     // that input while it is transformed, or attention's partial results
   Buffer input_scales;
   Buffer input_codes;
   Buffer block_keys;

@@ -1,5 +1,8 @@
 #pragma once
 
+// Copies a step's description to an OpenCL device, and keeps the counts by which the host sizes its launches. The
+// Context holds one, and each kernel reads the step from it.
+
 #include "backends/gpu/portable_kernel.h"
 #include "backends/opencl/queue.h"
 
@@ -10,7 +13,7 @@ class DeviceStep {
  public:
   DeviceStep(Queue& queue, const StepLimits& limits);
 
-  // In one copy. The step before the last must have finished.
+  // Uploads it in one copy. The step before the last must have finished.
   void send(const Step& step);
 
   Buffer words;  // which start with those of the portable ops

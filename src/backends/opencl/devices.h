@@ -1,5 +1,8 @@
 #pragma once
 
+// The properties of an OpenCL device beyond those in its Platform. The compiler picks the language version by them, and
+// linear.cpp its work-group sizes.
+
 #include "backends/opencl/api.h"
 #include "ops/platform.h"
 
@@ -19,7 +22,7 @@ struct DeviceFacts {
   std::string newest_language;  // a value of -cl-std
 };
 
-// The one that a platform names, in this process or in another on a machine with the same devices.
+// The device that a platform names, in this process or in another on a machine with the same devices.
 const DeviceFacts& device_of(const Platform& platform);
 
 }  // namespace nybble::opencl

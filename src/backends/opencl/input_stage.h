@@ -1,5 +1,8 @@
 #pragma once
 
+// Launches the prologue of an OpenCL GEMM, which makes its input from the layer's. linear.cpp keeps one for each layer,
+// and device/prologue.cl has the kernel.
+
 #include "backends/opencl/context.h"
 
 namespace nybble::opencl {
@@ -14,7 +17,7 @@ class InputStage {
   // Returns what the GEMM is to read.
   Rows apply(const Matrix& input, int tokens);
 
-  // Of those rows.
+  // How many token-expert pairs read each of those rows.
   int pairs_an_input() const { return pairs_an_input_; }
   int rounding_group() const { return args_.rounding.group; }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the kernels ask of a device and of a layer.
+// The limits that the OpenCL kernels put on a device and on a layer. The kernel table and devices.cpp refuse by them.
 
 #include "backends/opencl/device/arguments.h"
 #include "formats/scheme.h"

@@ -1,6 +1,7 @@
 #pragma once
 
-// One back end's ordered work on its device, and the memory that it works in.
+// The in-order command queue of one OpenCL back end, its buffers, and the Launcher through which the host code starts
+// each kernel.
 
 #include <array>
 #include <span>

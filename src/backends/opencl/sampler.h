@@ -1,5 +1,8 @@
 #pragma once
 
+// Launches the OpenCL kernels that turn logits into tokens: log-probabilities, penalties and masks, filters, and the
+// draw. backend.cpp calls it at the end of a step.
+
 #include "backends/opencl/context.h"
 
 namespace nybble::opencl {

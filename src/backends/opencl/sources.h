@@ -1,5 +1,7 @@
 #pragma once
 
+// The OpenCL C sources, which the build embeds in the program. compiler.cpp asks for them by a kernel's name.
+
 #include <string>
 #include <string_view>
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The definition of every op: short, plain, summed in double, and never tuned.
+// The definition of every op: short, plain, summed in double, and never tuned. HostBackend runs these, and every other
+// kernel is tested against them.
 
 #include <memory>
 #include <span>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The back end on host memory, which runs the reference of every op. Tests and `verify` compare all kernels with it,
+// and the CPU back end derives from it.
+
 #include <array>
 #include <vector>
 

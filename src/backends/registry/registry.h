@@ -1,6 +1,7 @@
 #pragma once
 
-// The one place that knows every back end.
+// The one place that knows every back end. It joins their kernel tables, finds devices and creates the back end for a
+// platform, for compile/, the engine and the commands.
 
 #include <memory>
 #include <optional>

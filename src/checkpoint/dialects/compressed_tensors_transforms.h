@@ -1,5 +1,8 @@
 #pragma once
 
+// compressed-tensors' lists of target modules, and the rotations of its transform_config. compressed_tensors.cpp asks
+// which group and which rotation each module has.
+
 #include <map>
 #include <optional>
 

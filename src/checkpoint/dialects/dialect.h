@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface of a dialect, which translates one producer's quantization config and tensors into a Scheme and a
+// WeightSource. Checkpoint opens one and asks it about each linear layer. Each producer has a file in this folder.
+
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -31,7 +34,7 @@ class Dialect {
   // What --quantization may call it, the usual name first.
   virtual std::vector<std::string> names() const = 0;
 
-  // By the config alone: what dummy weights follow.
+  // What the config alone says of a module, which is all that dummy weights can go by.
   virtual bool skips(const std::string& module) const = 0;
   virtual Scheme declared_scheme(const Module& module) const = 0;
   // The entries of the config's skip lists that match none of these modules and tensors.

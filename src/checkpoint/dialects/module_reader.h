@@ -1,5 +1,8 @@
 #pragma once
 
+// What the dialects share for reading one quantized layer: its codes, scales and zero points, checked for type and
+// shape, and stored rotation matrices.
+
 #include <string>
 #include <string_view>
 
@@ -62,12 +65,12 @@ std::string find_shared(TensorStore& tensors, const Module& module, const std::s
 Rotation read_rotation(const Tensor& matrix, double factor, bool transposed = false,
                        const std::vector<float>& order = {});
 
-// What dummy weights get in place of a stored matrix: one that takes as long.
+// What dummy weights get in place of a stored matrix: a rotation that costs as much to apply.
 Rotation dummy_rotation(int size, bool hadamard);
 
-// A key for the inputs that share a scale, where -1 means all of them, which gives 0.
+// A group size. The config's -1, for one scale over all inputs, gives 0.
 int read_group(const Setting& setting, int fallback = 0);
-// One for activations, which every back end can round in groups of these sizes.
+// A group size for activations, which every back end can round in groups of these sizes.
 int read_activation_group(const Setting& setting);
 // [rows, inputs] of a block that shares a scale.
 void read_block_shape(const Setting& setting, WeightFormat& format);

@@ -1,6 +1,7 @@
 #pragma once
 
-// The ways in which configs name modules.
+// Matches module names against the globs, parts and regular expressions that quantization configs use, for the dialects
+// and their skip lists.
 
 #include <memory>
 #include <string>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads the rotations that AMD Quark leaves to be applied to a layer's input at run time, for quark.cpp.
+
 #include <map>
 
 #include "checkpoint/dialects/dialect.h"

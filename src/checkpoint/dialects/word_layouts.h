@@ -1,6 +1,7 @@
 #pragma once
 
-// The tensors qweight, qzeros and scales, which several producers write in one of these ways.
+// Reads integer weights that are packed into 32-bit words as qweight, qzeros and scales, in GPTQ's or AWQ's order. The
+// dialects of several producers share these.
 
 #include "checkpoint/dialects/dialect.h"
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Saves a quantized model as a new checkpoint, for `nybble quantize`.
+
 #include <atomic>
 #include <filesystem>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Writes one safetensors shard, for export.cpp. The header comes first, so that threads can then write rows at their
+// final offsets.
+
 #include <map>
 #include <span>
 

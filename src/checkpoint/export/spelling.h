@@ -1,6 +1,7 @@
 #pragma once
 
-// How what the quantizer makes is spelled for other engines: as compressed-tensors, or with MXFP6 as Quark.
+// The tensors and the quantization_config that export.cpp writes for a quantized layer, in a form that other engines
+// read: compressed-tensors', or Quark's for MXFP6.
 
 #include <functional>
 #include <map>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads and writes huggingface_hub's cache folder, so that both programs share their downloads. hub.cpp uses it.
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>

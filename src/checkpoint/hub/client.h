@@ -1,5 +1,8 @@
 #pragma once
 
+// The HTTP client for the Hugging Face hub, over libcurl, with retries and resumed downloads. hub.cpp looks files up
+// through it, and the cache stores what it delivers.
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -49,7 +52,7 @@ class Client {
 
   // A GET from `offset` on, or a HEAD if there is no `body`.
   Reply request(const std::string& revision, const std::string& name, uint64_t offset = 0, const Body* body = nullptr);
-  // Whether to ask again, after a wait, when so many retries have gained nothing.
+  // Waits and returns true if the request should be tried again, after `retries` attempts with no progress.
   bool back_off(const Reply& reply, const std::string& name, int retries) const;
   void check(Reply& reply, const std::string& revision, const std::string& name) const;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Checks a download against its etag as the bytes arrive. cache.cpp keeps a file only if it matches.
+
 #include <cstdint>
 #include <memory>
 #include <string_view>

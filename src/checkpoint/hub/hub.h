@@ -1,5 +1,8 @@
 #pragma once
 
+// Turns MODEL, a folder or a Hugging Face id, into a folder, and downloads what is missing. options/ calls it for the
+// model, its tokenizer and its drafter.
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>

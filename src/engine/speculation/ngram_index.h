@@ -1,5 +1,8 @@
 #pragma once
 
+// The index behind n-gram speculation (prompt lookup), which drafts what followed the same tokens earlier. Each
+// Sequence has one.
+
 #include <cstdint>
 #include <optional>
 #include <span>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The settings of speculative decoding. options/ makes them from --speculative-config, and the plan and the proposers
+// read them.
+
 #include <filesystem>
 #include <string>
 
@@ -16,7 +19,7 @@ struct SpeculationOptions {
 
   Method method = Method::kNone;
   int drafts = 0;
-  // Of the n-gram that must match.
+  // The lengths of the n-gram that must match.
   int shortest_match = 5;
   int longest_match = 5;
   // Of the drafter.

@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface of speculative decoding's drafters: n-grams, a draft model or an MTP layer. The Engine asks its
+// Proposer for drafts, and verifies them in the next step.
+//
 // A draft is kept if it is the very token that the model draws at its position. That draw depends on the logits, the
 // seed and the position alone, so no proposer can change a reply. For a draft x it is rejection sampling: x stays with
 // probability p(x), and otherwise the token comes from p without x.

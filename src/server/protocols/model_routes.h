@@ -1,6 +1,6 @@
 #pragma once
 
-// The routes that need no engine.
+// The JSON of the routes that need no engine, such as /v1/models and /tokenize, for server.cpp.
 
 #include "serving/served_model.h"
 

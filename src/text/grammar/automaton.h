@@ -1,5 +1,8 @@
 #pragma once
 
+// Deterministic finite automata, which describe the leaves of a grammar: a string's pattern, a number's range, a set of
+// words. regex.h and numbers.h build them, and the readers step through them.
+
 #include <cstdint>
 #include <limits>
 #include <map>
@@ -58,7 +61,7 @@ class Automaton {
   const std::vector<State>& states() const { return states_; }
   bool accepts_nothing() const { return states_[0].distance == kUnbounded; }
   bool accepts(std::u32string_view text) const;
-  // Those that hold any of first .. last.
+  // The state's edges that hold any of first .. last.
   std::span<const Edge> edges(int32_t state, char32_t first, char32_t last) const;
 
  private:

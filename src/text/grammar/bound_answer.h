@@ -1,5 +1,8 @@
 #pragma once
 
+// The constraint for a reply whose answer must be JSON, a choice or forced tool calls, after any free reasoning.
+// ConstraintCompiler picks it or strict_calls.h.
+
 #include "text/grammar/constraints.h"
 #include "text/grammar/token_index.h"
 

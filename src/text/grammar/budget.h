@@ -1,5 +1,8 @@
 #pragma once
 
+// The limit on the work of compiling one request's schemas. Every stage of the compiler spends from it, which is also
+// where a cancelled request is noticed.
+
 #include <cstddef>
 
 #include "base/error.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// The matcher for a Grammar, as a lazily built DFA over bytes. ValueMatcher runs the vocabulary's trie through it to
+// compute a mask.
+
 #include <array>
 #include <cstdint>
 #include <map>
@@ -42,7 +45,7 @@ class ByteMachine {
   // Starts the count of work anew. Past kMaxTokenSteps, any call throws an Error and leaves the machine unusable.
   void begin_token() { steps_ = 0; }
 
-  // A full machine must forget before it goes on.
+  // Once the cache of states is full, forget_all_but() must be called before the next byte.
   bool is_full() const { return states_.size() >= kMaxStates || new_cursors_ >= kMaxNewCursors; }
   // Drops all states but these, which get new ids.
   void forget_all_but(std::span<StateId> kept);

@@ -1,5 +1,8 @@
 #pragma once
 
+// The entry to structured output. make_job() compiles what a request asks of its answer, and gets a TokenConstraint for
+// each reply, which gives the engine a mask at each step.
+
 #include <cstdint>
 #include <memory>
 #include <span>

@@ -1,5 +1,8 @@
 #pragma once
 
+// A position inside one node of a Grammar. The readers move cursors, and a state of the ByteMachine is a set of them on
+// each level.
+
 #include <compare>
 #include <cstdint>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The compiled form of a JSON schema: nodes for words, strings, arrays and objects. GrammarBuilder makes it, and the
+// ByteMachine matches output against it.
+
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -13,7 +16,7 @@
 
 namespace nybble {
 
-// Of arrays and objects, in the output.
+// The deepest nesting of arrays and objects in the output.
 inline constexpr int32_t kMaxNesting = 64;
 
 using NodeId = int32_t;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Builds a Grammar for the compilers of schemas and of tool calls. Equal keys and number ranges become one node.
+
 #include <map>
 #include <span>
 #include <string>

@@ -1,5 +1,8 @@
 #pragma once
 
+// JSON's syntax for one node of a Grammar: which byte or child may come next. The ByteMachine calls it to learn each
+// new transition.
+
 #include <cstdint>
 #include <optional>
 

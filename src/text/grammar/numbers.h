@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns a schema's bounds and multipleOf into automata over a number's digits, for the schema compiler.
+
 #include <compare>
 #include <optional>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Enforces oneOf, for schema_compiler.cpp. A grammar can only offer alternatives, so branches that overlap must first
+// be made exclusive.
+
 #include <set>
 #include <string_view>
 #include <vector>

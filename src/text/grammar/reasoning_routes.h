@@ -1,5 +1,8 @@
 #pragma once
 
+// The markup by which a reply gets from its reasoning to its answer, as sequences of tokens for each syntax.
+// Constraints follow it to know where the grammar starts, and the thinking budget to close the reasoning.
+
 #include <cstdint>
 #include <span>
 #include <vector>

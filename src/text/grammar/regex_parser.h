@@ -1,5 +1,7 @@
 #pragma once
 
+// Parses a regular expression into a tree, of which regex.cpp makes an automaton.
+
 #include <cstdint>
 #include <string_view>
 #include <utility>

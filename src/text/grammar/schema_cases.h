@@ -1,5 +1,8 @@
 #pragma once
 
+// Expands $ref, allOf, anyOf and oneOf into a flat list of alternatives, the first step of compiling a schema.
+// schema_compiler.cpp then makes nodes for each.
+
 #include <map>
 #include <vector>
 

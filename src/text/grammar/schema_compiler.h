@@ -1,5 +1,8 @@
 #pragma once
 
+// Compiles a JSON Schema into a Grammar, for a reply's format (bound_answer.cpp) and for a tool's parameters
+// (tool_schemas.cpp).
+
 #include <string>
 
 #include "base/json.h"

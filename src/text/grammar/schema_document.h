@@ -1,5 +1,8 @@
 #pragma once
 
+// Resolves $ref inside one JSON Schema, and finds the path of a keyword for an error. Every stage of the schema
+// compiler takes it.
+
 #include <deque>
 #include <map>
 #include <optional>

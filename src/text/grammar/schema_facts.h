@@ -1,5 +1,8 @@
 #pragma once
 
+// Reads the keywords of several schemas and intersects them: types, bounds, patterns, items and properties. The schema
+// compiler makes nodes from the result, and one_of.cpp compares branches by it.
+
 #include <cstdint>
 #include <map>
 #include <optional>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The constraint for tools with "strict": true when the model may choose to call: only a call's arguments are held to a
+// schema. ConstraintCompiler picks it or bound_answer.h.
+
 #include "text/grammar/constraints.h"
 #include "text/grammar/token_index.h"
 

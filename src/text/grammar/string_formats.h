@@ -1,5 +1,7 @@
 #pragma once
 
+// The regular expressions for JSON Schema's string formats, such as date-time and uuid, for the schema compiler.
+
 #include <optional>
 #include <string>
 #include <string_view>

@@ -1,5 +1,8 @@
 #pragma once
 
+// JSON's syntax for strings, with escapes and UTF-8, checked against a node's pattern and lengths. NodeReader calls it
+// for each byte.
+
 #include <cstdint>
 #include <optional>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The vocabulary as tries and ready-made masks, which ValueMatcher walks to find the allowed tokens. ConstraintCompiler
+// builds it once, and all requests share it.
+
 #include <cstdint>
 #include <optional>
 #include <span>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Compiles a request's tools into grammars of their arguments and of whole calls, for forced and for strict calls.
+
 #include <span>
 #include <string>
 #include <vector>

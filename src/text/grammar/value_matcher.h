@@ -1,5 +1,8 @@
 #pragma once
 
+// Computes the token mask for one reply's place in a Grammar, and caches masks by state. The constraints of
+// bound_answer.cpp and strict_calls.cpp each hold one.
+
 #include <cstdint>
 #include <map>
 #include <span>

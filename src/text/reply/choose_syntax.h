@@ -1,5 +1,8 @@
 #pragma once
 
+// Decides how a model marks its reasoning and tool calls, from --reasoning-parser and --tool-call-parser or from the
+// model itself. ServedModel asks at start-up.
+
 #include <string_view>
 
 #include "text/reply/syntax.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// Works out a model's end-of-turn tokens, for ServedModel and `nybble run`.
+
 #include <cstdint>
 #include <vector>
 

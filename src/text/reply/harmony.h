@@ -1,5 +1,8 @@
 #pragma once
 
+// The reader of harmony, gpt-oss's format for replies, which carries reasoning, answer and tool calls alike.
+// ReplySplitter uses it as its Markup.
+
 #include <memory>
 #include <span>
 

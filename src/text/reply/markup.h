@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface of a reasoning parser. ReplySplitter hands it tags and text, and learns which part of the reply each
+// belongs to. Each syntax, such as harmony or think tags, implements it.
+
 #include <span>
 #include <string>
 #include <string_view>

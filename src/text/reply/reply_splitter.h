@@ -1,5 +1,8 @@
 #pragma once
 
+// The entry to parsing a reply: detokenizing, stop strings, and the reasoning and tool-call parsers in one stream.
+// serving/'s Generation has one for each choice, and `nybble run` one for each turn.
+
 #include <memory>
 #include <span>
 #include <string>

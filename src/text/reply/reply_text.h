@@ -1,5 +1,8 @@
 #pragma once
 
+// A reply, or a stretch of one, split into reasoning, answer and tool calls. ReplySplitter returns it, and the
+// protocols' writers spell it.
+
 #include <string>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The last stage of ReplySplitter. The parsers write bytes to it, and it holds back split characters and possible stop
+// strings.
+
 #include <string>
 #include <string_view>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Tests and trimming for white space, which the parsers of replies share.
+
 #include <algorithm>
 #include <string_view>
 

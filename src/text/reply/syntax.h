@@ -1,5 +1,8 @@
 #pragma once
 
+// The names of the syntaxes for reasoning and tool calls. choose_syntax() picks a pair at start-up, and parsers and
+// grammars both go by it.
+
 #include <cstdint>
 
 namespace nybble {

@@ -1,5 +1,7 @@
 #pragma once
 
+// The first stage of ReplySplitter, which finds the tags of a Markup among the generated tokens.
+
 #include <cstdint>
 #include <span>
 #include <string>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Streaming search for a fixed set of tags in text, for TagReader and the tool-call parsers.
+
 #include <span>
 #include <string>
 #include <string_view>

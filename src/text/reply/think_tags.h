@@ -1,5 +1,8 @@
 #pragma once
 
+// The reasoning parser for models that think between two tags, as Qwen3 and DeepSeek-R1 do. ReplySplitter uses it as
+// its Markup.
+
 #include <array>
 #include <memory>
 #include <optional>

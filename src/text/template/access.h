@@ -1,5 +1,7 @@
 #pragma once
 
+// Jinja's attribute, item and slice look-ups, for the interpreter and for filters such as `map` and `selectattr`.
+
 #include "text/template/value.h"
 
 namespace nybble::jinja {

@@ -1,5 +1,8 @@
 #pragma once
 
+// Python's passing of positional and keyword arguments, and the type of an entry in a table of built-ins. The
+// interpreter collects the arguments, and filters, tests, methods and functions take them.
+
 #include <algorithm>
 #include <optional>
 #include <string_view>
@@ -62,14 +65,14 @@ class Arguments {
   size_t taken_ = 0;
 };
 
-// A filter, test or method, in a table of its like.
+// An entry in a table of filters, tests or methods.
 template <typename Result>
 struct Builtin {
   std::string_view name;
   Result (*apply)(const Value& subject, Arguments& arguments);
 
   Result operator()(const Value& subject, Arguments& arguments) const {
-    // Most filters and methods read the whole of a string. Tests pay for themselves.
+    // Most filters and methods read the whole of a string. Tests spend from the budget themselves.
     if (!std::is_same_v<Result, bool> && subject.is_string()) Budget::spend_on_bytes(subject.view().size());
     Result result = apply(subject, arguments);
     arguments.finish();

@@ -1,5 +1,8 @@
 #pragma once
 
+// The limits on rendering one chat template: steps, memory and depth of recursion. ChatTemplate sets up a Budget, and
+// the interpreter and every container spend from it.
+
 #include <cstddef>
 #include <memory>
 #include <vector>

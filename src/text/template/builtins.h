@@ -1,5 +1,8 @@
 #pragma once
 
+// Finds Jinja's filters, tests, methods and functions by name. The resolver checks a template's names against these,
+// and the interpreter calls them.
+
 #include <string_view>
 
 #include "text/template/arguments.h"
@@ -19,7 +22,7 @@ Value call_method(const Value& subject, std::string_view name, Arguments& argume
 const Filter* find_sequence_filter(std::string_view name);
 
 bool is_function(std::string_view name);
-// `namespace` gives a dict, which its caller must find a home for.
+// `namespace` gives a dict, which the caller must keep alive and wrap with Value::from_namespace().
 Value call_function(std::string_view name, Arguments& arguments);
 
 }  // namespace nybble::jinja

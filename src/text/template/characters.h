@@ -1,5 +1,7 @@
 #pragma once
 
+// Unicode for the Jinja interpreter, whose lexer, string methods and printing must agree with Python's.
+
 #include <string>
 #include <string_view>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// A model's Jinja chat template: loading it, and rendering a request into spans that know their author. ServedModel
+// holds it, and chat_prompt.h makes token ids with it.
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The recursive-descent parser of Jinja's expressions, with Jinja's precedence. parser.cpp calls it inside each tag.
+
 #include "text/template/lexer.h"
 #include "text/template/syntax.h"
 

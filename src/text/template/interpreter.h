@@ -1,5 +1,7 @@
 #pragma once
 
+// The tree-walking interpreter, the last stage after the lexer, parser and resolver. ChatTemplate::render() calls it.
+
 #include "text/template/syntax.h"
 
 namespace nybble::jinja {

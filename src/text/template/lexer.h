@@ -1,5 +1,7 @@
 #pragma once
 
+// The lexer of Jinja, and the cursor over its tokens that the statement and expression parsers share.
+
 #include <string>
 #include <string_view>
 #include <vector>

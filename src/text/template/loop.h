@@ -1,5 +1,7 @@
 #pragma once
 
+// Jinja's `loop` variable. The interpreter advances it, and access.cpp reads attributes such as loop.last from it.
+
 #include <functional>
 #include <optional>
 

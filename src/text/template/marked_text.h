@@ -1,5 +1,8 @@
 #pragma once
 
+// The string type of the Jinja interpreter. It tracks which bytes came from the template and which from the request, so
+// that a user's text can never become a special token.
+
 #include <algorithm>
 #include <string>
 #include <string_view>

@@ -1,5 +1,8 @@
 #pragma once
 
+// Jinja's arithmetic and comparison operators, with Python's semantics. The interpreter applies them, and so do some
+// filters and tests.
+
 #include "text/template/value.h"
 
 namespace nybble::jinja {

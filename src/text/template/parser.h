@@ -1,5 +1,7 @@
 #pragma once
 
+// Parses a Jinja template into the tree of syntax.h. ChatTemplate calls it once, on loading.
+
 #include <string_view>
 
 #include "text/template/syntax.h"

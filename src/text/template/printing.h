@@ -1,5 +1,8 @@
 #pragma once
 
+// Python's str(), json.dumps() and string formatting for template values, for the interpreter's output and for filters
+// such as `tojson`.
+
 #include <optional>
 
 #include "text/template/arguments.h"

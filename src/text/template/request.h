@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts a request's JSON into template values, and marks its strings as the user's. ChatTemplate::render() calls it.
+
 #include <array>
 
 #include "base/json.h"

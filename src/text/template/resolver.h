@@ -1,5 +1,7 @@
 #pragma once
 
+// Static checks and queries over a parsed template. ChatTemplate runs them on loading.
+
 #include <set>
 
 #include "text/template/syntax.h"

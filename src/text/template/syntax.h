@@ -1,5 +1,7 @@
 #pragma once
 
+// The syntax tree of a Jinja template. The parser builds it, the resolver checks it, and the interpreter walks it.
+
 #include <optional>
 #include <vector>
 

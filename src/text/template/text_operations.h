@@ -1,5 +1,7 @@
 #pragma once
 
+// String operations that Jinja's filters and Python's methods share, such as strip, split and replace.
+
 #include <string_view>
 
 #include "text/template/characters.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// The dynamically typed value of the Jinja interpreter, and its dict. All of text/template/ computes with these.
+
 #include <cstdint>
 #include <functional>
 #include <map>

@@ -1,5 +1,8 @@
 #pragma once
 
+// Finds added and special tokens in a text, the first stage of Tokenizer::encode(). What lies between them goes on to
+// BPE.
+
 #include <bitset>
 #include <cstdint>
 #include <optional>

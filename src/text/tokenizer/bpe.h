@@ -1,5 +1,7 @@
 #pragma once
 
+// Byte-pair encoding, the last stage of Tokenizer::encode(): merges each pre-tokenized piece into ids.
+
 #include <array>
 #include <bitset>
 #include <cstdint>

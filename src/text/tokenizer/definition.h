@@ -1,5 +1,7 @@
 #pragma once
 
+// A tokenizer as data. The readers of tokenizer.json and tiktoken.model return one, and Tokenizer runs it.
+
 #include <cstdint>
 #include <optional>
 #include <vector>

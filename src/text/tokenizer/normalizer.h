@@ -1,5 +1,8 @@
 #pragma once
 
+// Unicode normalization and SentencePiece's marking of spaces, which Tokenizer applies before it cuts a text into
+// pieces.
+
 #include <span>
 #include <string>
 #include <string_view>

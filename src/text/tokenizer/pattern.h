@@ -1,5 +1,7 @@
 #pragma once
 
+// Regular expressions for the pre-tokenizer, over PCRE2.
+
 #include <memory>
 #include <string>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// The pre-tokenizer, which cuts normalized text into words by regular expressions. Tokenizer hands each to BPE.
+
 #include <string_view>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The incremental detokenizer, with stop strings. ReplyWriter has one for each part of a reply, and an engine Request
+// may carry one.
+
 #include <cstdint>
 #include <string>
 #include <string_view>

@@ -1,5 +1,8 @@
 #pragma once
 
+// The tokenizer: text to ids, and ids to bytes. ServedModel and the commands load it from a model's folder, and
+// prompts, reply parsers and grammars share it.
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>

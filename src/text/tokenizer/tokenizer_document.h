@@ -1,5 +1,7 @@
 #pragma once
 
+// Parses tokenizer.json, which can be tens of megabytes, for tokenizer_json.cpp to interpret.
+
 #include <cstdint>
 #include <filesystem>
 #include <string>

@@ -1,5 +1,8 @@
 #pragma once
 
+// UTF-8 decoding and the character classes that the `tokenizers` library goes by. The tokenizer, the grammars and the
+// reply parsers use it.
+
 #include <cstddef>
 #include <string>
 #include <string_view>

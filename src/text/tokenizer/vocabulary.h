@@ -1,5 +1,7 @@
 #pragma once
 
+// The table of a tokenizer's tokens. BPE looks ids up by their bytes, and decoding the other way.
+
 #include <cstdint>
 #include <optional>
 #include <string>

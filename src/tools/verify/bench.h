@@ -1,5 +1,8 @@
 #pragma once
 
+// Runs one loaded kernel on recorded inputs. layer_checks.cpp makes one Bench for the device and one for the host's
+// emulation, and compares their outputs.
+
 #include <memory>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// The first half of `verify`: each layer's kernel against the emulation, on the inputs that it had in a real forward
+// pass. verify.cpp calls it.
+
 #include <string>
 #include <vector>
 
@@ -7,8 +10,8 @@
 
 namespace nybble {
 
-// The error is a row's distance from the emulation's, over the length of that: about the worst over rows and batch
-// sizes.
+// The error is a row's distance from the emulation's row, relative to that row's length. It is about the worst over all
+// rows and batch sizes.
 struct LayerCheck {
   std::string name;
   std::string kernel;

@@ -1,5 +1,8 @@
 #pragma once
 
+// Captures each layer's inputs during a forward pass. verify.cpp loads the model through a RecordingLoader, and
+// layer_checks.cpp replays what that kept.
+
 #include <deque>
 #include <vector>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Compares two runs' logits by KL divergence, top-1 agreement and perplexity. `verify` uses it for decode against
+// prefill, and for a quantized model against its floats.
+
 #include <cstdio>
 #include <memory>
 #include <optional>

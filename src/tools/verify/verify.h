@@ -1,5 +1,7 @@
 #pragma once
 
+// What `nybble verify` does, apart from its flags and its report, which are in cli/verify.cpp.
+
 #include <filesystem>
 #include <optional>
 #include <string>

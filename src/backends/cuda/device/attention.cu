@@ -1,4 +1,8 @@
 // Paged attention on tensor cores: one kernel for chunks of a prompt, and one for single tokens.
+//
+// Both run the online softmax of attention_warp.cuh over the pages of kv_cache.cuh, which cp.async brings to shared
+// memory. Prefill is FlashAttention-2, with 64 queries of one head a block, and is bound by mma and the softmax. Decode
+// is split-KV, with the heads of a GQA group as a warp's queries, and is bound by reading the cache.
 
 #include "backends/cuda/device/attention_warp.cuh"
 

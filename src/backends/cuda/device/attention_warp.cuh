@@ -1,5 +1,9 @@
 #pragma once
 
+// FlashAttention's inner loop for one warp, on mma: scores for 16 queries against a KV page in shared memory, the
+// online softmax, and the sum of values. It also merges the partial results of split-KV decoding. The paged, wide-head
+// and MLA kernels are built from it.
+
 #include "backends/cuda/device/kv_cache.cuh"
 
 namespace nybble::cuda {
@@ -13,7 +17,7 @@ NYBBLE_DEVICE float fast_exp2(float power) {
   return value;
 }
 
-// The factors that bring two results of a softmax to the higher of their highest scores.
+// Merges two partial softmax results: rescales each to the larger of their maxima, and adds them.
 class Merger {
  public:
   NYBBLE_DEVICE Merger(float earlier, float later)
@@ -32,7 +36,7 @@ class Merger {
   float of_later_;
 };
 
-// A sink joins the total once, at the very end.
+// An attention sink joins the softmax's denominator once, at the very end.
 NYBBLE_DEVICE float with_sink(const AttentionArgs& args, int head, float highest, float total) {
   return args.sinks == nullptr ? total : total + fast_exp2(fmaf(__ldg(args.sinks + head), kLog2E, -highest));
 }

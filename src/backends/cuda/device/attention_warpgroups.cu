@@ -10,6 +10,8 @@
 //
 // Under batch invariance single tokens come here too. Their blocks are half as large, with the queries in one warp, and
 // several may share out a token's segments.
+//
+// The tensor cores and the softmax beside them bound a prompt, as in FlashAttention-3.
 
 #include "backends/cuda/device/ring.cuh"
 #include "backends/cuda/device/warpgroup_softmax.cuh"

@@ -1,5 +1,8 @@
 #pragma once
 
+// Finds one weight in a strip of bf16, whose order is that of mma's operand registers. It is for kernels that read
+// single weights and not whole operands, in emulation.cu and rows.cu.
+
 #include "backends/cuda/device/primitives.cuh"
 
 namespace nybble::cuda {

@@ -1,4 +1,7 @@
-// The index of block-sparse attention: one kernel scores the blocks of each row, and one keeps the best.
+// The index of block-sparse attention: one kernel scores the blocks of each row, and one keeps the best. A block's
+// score is the highest dot product of an index query with its index keys, taken on mma from a paged cache of their own.
+// Scoring reads all of a sequence's index keys, so its time grows with the context; choosing makes a pass over the
+// scores for each block that it keeps.
 
 #include <algorithm>
 

@@ -1,7 +1,8 @@
 #pragma once
 
 // Adds up a float4 a thread over the blocks of a cluster along x, in their order. The others write straight into the
-// first block's shared memory and count the bytes on its barrier, which needs no fence. Clusters came with Hopper.
+// first block's shared memory and count the bytes on its barrier, which needs no fence. Clusters came with Hopper. The
+// GEMM for few rows uses this for split-K.
 
 #include "backends/cuda/device/hopper.cuh"
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Picks the tile of the mma GEMM from the count of rows, and launches the kernel for few rows or for many. The build
+// instantiates it in one source file for each weight element, so that those compile side by side.
+
 #include "backends/cuda/device/gemm_few_rows.cuh"
 #include "backends/cuda/device/gemm_many_rows.cuh"
 
@@ -13,7 +16,7 @@ inline int rows_a_block(const Queue& queue, const GemmArgs& args) {
   };
   if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64)))
     return args.rows > 64 && fills(256, 128) ? 128 : 64;
-  // The tile for two tokens has one strip, which cuts a wide layer into too many short blocks.
+  // The tile for two tokens is one strip wide, which cuts a wide layer into too many short blocks.
   if (args.rows == 2 && fills(64, 8)) return 8;
   return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 // The two ends of a GEMM: activations in, and results out. Weights are operand A and tokens operand B, so that few
-// tokens waste little.
+// tokens waste little. All GEMM kernels share these.
 
 #include "backends/cuda/device/primitives.cuh"
 

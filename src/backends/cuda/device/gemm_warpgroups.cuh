@@ -31,7 +31,7 @@ struct Warpgroups {
   // Registers a thread, once the warpgroup that copies has given up those that it does not need.
   static constexpr int kCopyingRegisters = 40;
   static constexpr int kMultiplyingRegisters = kBlocks == 1 ? 232 : 96;
-  // GEMMs that are issued together: enough to outlast their latency, if two groups of operands fit the registers.
+  // wgmmas that are issued together: enough to outlast their latency, if two groups of operands fit the registers.
   static constexpr int kGroup = kTokens > 160 ? 1 : (kTokens > 128 ? 2 : (kTokens == 64 ? 4 * kStrips : 4));
 
   static constexpr bool kScalesSteps = std::is_same_v<Reader, BlockByteReader>;
@@ -184,7 +184,7 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, RingCursor<Shape
   constexpr int kStrips = Shape::kStrips;
   pin(sums);
   uint32_t last_stage = 0;
-  // The compiler does not keep a load out of the registers that a GEMM of the loop's last turn still reads. So a
+  // The compiler does not keep a load out of the registers that a wgmma of the loop's last turn still reads. So a
   // turn has two groups or more, and codes that are operands already are loaded with their group.
   const auto multiply_stage = [&] {
     ring.wait_until_filled();

@@ -1,7 +1,7 @@
 #pragma once
 
-// Brings a single token to shared memory, through the prologue if there is one, as a swizzled row of bf16 for each
-// tile.
+// The input of the GEMV (gemv.cuh). It brings a single token to shared memory, through the prologue if there is one, as
+// a swizzled row of bf16 for each tile.
 
 #include "backends/cuda/device/gemm_io.cuh"
 #include "backends/cuda/device/input_chunks.cuh"

@@ -1,6 +1,7 @@
 #pragma once
 
-// Instructions that only sm_90a has, by name. Barriers are addresses in shared memory.
+// Wrappers for the PTX that only sm_90a has, such as mbarriers and TMA, for the Hopper kernels. Barriers are addresses
+// in shared memory.
 
 #include <cuda.h>
 

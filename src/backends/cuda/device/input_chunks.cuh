@@ -1,7 +1,7 @@
 #pragma once
 
 // The steps that prepare a GEMM's input. A thread takes eight consecutive inputs, so a rounding group or a Hadamard
-// block is a run of lanes.
+// block is a run of lanes. prologue.cu and the GEMV share them.
 
 #include "backends/cuda/device/primitives.cuh"
 #include "backends/cuda/gemv.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// Addresses in the paged KV cache and in the running step, for the attention, RoPE and block-index kernels. The cache
+// is [page][KV head][keys, then values][token][channel], and a latent cache has no values.
+
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/device/primitives.cuh"
 

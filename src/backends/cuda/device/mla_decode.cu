@@ -1,4 +1,5 @@
-// Attention over a latent cache, whose keys are too wide for one warp and are the values too.
+// Attention over a latent cache, whose keys are too wide for one warp and are the values too. This is MLA's absorbed
+// form, for decode. Each block of 16 heads reads the whole cache, and those reads bound it.
 //
 // A block takes 16 heads of one row, and each warp 64 of the channels: it keeps its own columns of two pages in shared
 // memory. The warps add up their shares of the scores, all take the same softmax, and each weighs its own channels.

@@ -5,6 +5,8 @@
 // others, so each scores half of a run's keys, and then weighs its own channels of all. Threads at the same place in
 // the two have the same queries, and trade their highest scores and their weights. Runs are taken in order from key 0,
 // so a query's bits do not depend on how its prompt was cut.
+//
+// This is MLA's absorbed form. All 64 queries share each key that is read, so the tensor cores bound a prompt.
 
 #include "backends/cuda/device/ring.cuh"
 #include "backends/cuda/device/warpgroup_softmax.cuh"

@@ -1,6 +1,7 @@
 #pragma once
 
-// Single instructions by name, and the launch that every kernel goes through.
+// Wrappers for single PTX instructions, such as mma, ldmatrix and cp.async, and the launch that every CUDA kernel goes
+// through.
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>

@@ -1,5 +1,6 @@
-// What comes before a GEMM. Where a statistic of the whole row is needed, one block takes the row; otherwise blocks
-// split it.
+// The prologue of a GEMM: RMS norm, prescale, rotation and activation rounding, from the layer's input to rows of bf16,
+// or of bytes with their scales. A thread takes eight inputs at a time. Where a statistic of the whole row is needed,
+// one block takes the row; otherwise blocks split it. Latency bounds a few rows, and memory many.
 
 #include <algorithm>
 

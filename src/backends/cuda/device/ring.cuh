@@ -1,7 +1,8 @@
 #pragma once
 
 // A ring of stages in shared memory, which one warpgroup fills and others empty. `Shape` has kStages, kStageBytes and
-// kBarriersAt, where each stage has 16 bytes for its two barriers.
+// kBarriersAt, where each stage has 16 bytes for its two barriers. It is the producer-consumer pipeline of the wgmma
+// GEMM and attention kernels.
 
 #include "backends/cuda/device/hopper.cuh"
 

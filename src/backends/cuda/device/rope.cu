@@ -1,5 +1,6 @@
 // Head norms, RoPE and the write to the cache. A warp takes heads of one row in turn, and a lane a pair of channels
-// that turn together. Queries go to their own buffer, padded like the cache.
+// that turn together. Queries go to their own buffer, padded like the cache. Each value is read and written once, so
+// memory bounds a prompt, and the launch a single token.
 
 #include "backends/cuda/device/kv_cache.cuh"
 

@@ -1,5 +1,6 @@
 // Routing: a warp chooses for each token, and the last block to finish sorts the pairs by expert and cuts them into
-// tiles. The order within an expert depends on timing, but no row of a GEMM depends on its place.
+// tiles. The order within an expert depends on timing, but no row of a GEMM depends on its place. A last kernel adds up
+// each token's weighted outputs. The data are small, so latency bounds the choice, and memory that sum.
 
 #include "backends/cuda/device/primitives.cuh"
 

@@ -1,4 +1,5 @@
-// Small kernels that move or fill rows. Block x takes a row, and its threads stride over the columns.
+// Small kernels that move or fill rows. Block x takes a row, and its threads stride over the columns. They are the
+// embedding look-up, the making of dummy weights, and the ordered sum of an all-reduce. Memory bounds them.
 
 #include "backends/cuda/device/bf16_strip.cuh"
 

@@ -1,4 +1,7 @@
 // Sampling, as ops/sampling.h defines it, with no sort. All atomics are on integers, so results repeat.
+//
+// Top-k and top-p become a cut-off below the highest logit, which a radix select finds in three passes each. The draw
+// is an argmax of logit plus Gumbel noise, with a row split over blocks. The passes over a row's logits bound the time.
 
 #include <cub/block/block_scan.cuh>
 

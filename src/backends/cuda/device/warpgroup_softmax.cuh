@@ -1,6 +1,7 @@
 #pragma once
 
-// A step of the online softmax on the scores that wgmma leaves in a lane: two queries, by eight keys at a time.
+// A step of the online softmax on the scores that wgmma leaves in a lane: two queries, by eight keys at a time. The
+// wgmma kernels for attention and MLA share it.
 
 #include "backends/cuda/device/attention_warp.cuh"
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// How a lane turns its share of a tile, in shared memory, into bf16 operands. weight_layout.h has the layout.
+// How a lane turns its share of a tile, in shared memory, into bf16 operands. weight_layout.h has the layout. Each GEMM
+// and GEMV kernel is a template over these readers.
 
 #include "backends/cuda/device/primitives.cuh"
 

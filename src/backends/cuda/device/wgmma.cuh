@@ -1,6 +1,7 @@
 #pragma once
 
-// Hopper's asynchronous products, which a warpgroup issues together.
+// Wrappers for wgmma, Hopper's asynchronous matrix product that four warps issue together, for the GEMM and attention
+// kernels.
 
 #include "backends/cuda/device/hopper.cuh"
 

@@ -1,5 +1,8 @@
 // Attention over the pages of kv_cache.cl, for every kind of layer. A token's keys may be split over work-groups, which
 // leave their parts as [token][head][split][padded sums, the highest score, the total weight].
+//
+// It is an online softmax in fp32, with the heads of a GQA group sharing each read. Every token reads its keys for
+// itself, so those reads bound prefill as well as decode.
 
 #define NO_SCORE (-FLT_MAX)
 

@@ -1,5 +1,6 @@
 // Chooses the blocks that each KV head of each token sees. Dimension 0 counts those, from `first_row` on, and `keys`
-// holds a row of max_blocks for each.
+// holds a row of max_blocks for each. A block's score is the highest dot product of the index query with its index
+// keys, and reading those keys bounds the time.
 
 #if defined(ENTRY_score_blocks)
 // The work-groups of dimension 1 take turns at the blocks.

@@ -1,5 +1,6 @@
-// What is done to a GEMM's input: the norm and gains, then if TRANSFORMS the rotation and the order, then if ROUNDS
-// the rounding of formats/rounding.h. A work-group takes a row, and leaves it in `prepared`, padded with zeros.
+// What is done to a GEMM's input: the norm and gains, then if TRANSFORMS the rotation and the order, then if ROUNDS the
+// rounding of formats/rounding.h. A work-group takes a row, and leaves it in `prepared`, padded with zeros. Each stage
+// is a pass over the row in global memory, with a barrier after it.
 
 INLINE float or_one(float step) { return step == 0 ? 1 : step; }
 

@@ -1,4 +1,5 @@
-// Norms, RoPE and the write to the cache. A work-group takes one head of one token, of any kind.
+// Norms, RoPE and the write to the cache. A work-group takes one head of one token, of any kind. Each value is read and
+// written once, so memory bounds it.
 
 KERNEL store_heads(ATTENTION_PARAMETERS, MATRIX(qkv), global const float* constants) {
   REDUCTION_SCRATCH(scratch);

@@ -1,4 +1,6 @@
-// The routers of ops/routing.h.
+// The MoE routers of ops/routing.h: choosing each token's experts, sorting the pairs by expert, and the weighted sum of
+// their outputs. Top-k ranks each expert against all others in local memory, which takes the square of their count but
+// needs no sort.
 
 #if defined(ENTRY_choose)
 // How many of the keys come before this one.

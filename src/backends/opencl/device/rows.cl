@@ -1,4 +1,5 @@
-// The embedding. Dimension 0 counts rows, and dimension 1 runs of GROUP columns.
+// The embedding. Dimension 0 counts rows, and dimension 1 runs of GROUP columns. An item decodes one value of the
+// table, so memory bounds it.
 
 INLINE int own_column(void) { return get_group_id(1) * GROUP + get_local_id(0); }
 

@@ -1,4 +1,6 @@
-// The sampling of ops/sampling.h, as kernels in the order below. Dimension 0 counts the step's outputs.
+// The sampling of ops/sampling.h, as kernels in the order below. Dimension 0 counts the step's outputs. Top-k and top-p
+// are a radix select and the draw is an argmax with Gumbel noise, so nothing is sorted, and the passes over a row's
+// logits bound the time.
 
 struct Seen {
   int token;

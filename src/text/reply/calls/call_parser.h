@@ -1,5 +1,8 @@
 #pragma once
 
+// The base of the streaming tool-call parsers, one for each syntax of syntaxes.h. ReplySplitter feeds it the answer,
+// and it writes to a ReplyWriter.
+
 #include <span>
 #include <string>
 #include <string_view>

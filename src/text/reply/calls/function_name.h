@@ -1,5 +1,7 @@
 #pragma once
 
+// The test by which every tool-call parser tells a function's name from other text.
+
 #include <string_view>
 
 #include "text/tokenizer/unicode.h"

@@ -1,5 +1,8 @@
 #pragma once
 
+// Streaming readers for a tool call, or its arguments, written as JSON. The parsers of the syntaxes that hold JSON
+// share them.
+
 #include <optional>
 #include <string>
 

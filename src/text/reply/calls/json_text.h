@@ -1,5 +1,8 @@
 #pragma once
 
+// Scanning and escaping of JSON text that is still being generated, and may never be valid. The tool-call parsers use
+// these where a real parser would fail.
+
 #include <optional>
 #include <string>
 #include <string_view>

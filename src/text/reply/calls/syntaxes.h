@@ -1,5 +1,8 @@
 #pragma once
 
+// The tool-call syntaxes: a parser for each, and the tags that mark them. ReplySplitter makes the parser, and
+// choose_syntax.cpp knows a model's syntax by the tags.
+
 #include <memory>
 #include <string_view>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Looks up a request's tools for the call parsers: whether a name is declared, and which type a parameter has. A syntax
+// that writes bare text needs the type to tell 3 from "3".
+
 #include <memory>
 #include <string>
 #include <string_view>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts XML-like arguments to JSON as they stream, for the parsers of syntaxes such as Qwen3-Coder's and MiniMax's.
+
 #include <string>
 #include <string_view>
 #include <vector>
