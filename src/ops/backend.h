@@ -57,8 +57,6 @@ class Backend {
   virtual const TokenScores& scores(int output) const = 0;
   // Whether start_step returns before the work is done, so that planning a step ahead pays.
   virtual bool is_asynchronous() const = 0;
-  // Whether it records a graph for each shape of a decode step, so that padding steps to a few sizes pays.
-  virtual bool records_steps() const { return false; }
 
   // Among several ranks, on a matrix that is no slice. This leaves all with the same sum of their fp32 rows.
   virtual void all_reduce(const Matrix& matrix, int rows) = 0;

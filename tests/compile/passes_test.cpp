@@ -88,6 +88,26 @@ TEST(Passes, OffloadedExpertsTakeTheResidualStreamThereAndBack) {
   EXPECT_THAT(text, EndsWith("route norm+gemm+gate gemm combine norm+gemm sample"));
 }
 
+TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
+  const auto marks = [](const Program& program) {
+    std::string letters;
+    for (const Neighbours& one : find_neighbours(program, lay_out_buffers(program))) {
+      if (one.follows_router) letters += 'r';
+      if (one.repeats_norm) letters += 'n';
+    }
+    return letters;
+  };
+  // Each GEMM of a dense layer reads what the one before it wrote.
+  EXPECT_EQ(marks(compiled("llama-bf16")), "");
+  // These experts round their input, and so cannot take the router's norm.
+  EXPECT_EQ(marks(compiled("gpt-oss-quark-router")), "rr");
+  Checkpoint unrounded("tests/checkpoints/gpt-oss-quark-router", {.activations = "none", .dummy = true});
+  Program program = describe_model(unrounded);
+  fuse(program);
+  drop_unused(program);
+  EXPECT_EQ(marks(program), "rnrn");
+}
+
 TEST(Passes, NoValueIsOverwrittenWhileItIsNeededAndBuffersAreFew) {
   for (const std::string& name : checkpoints()) {
     for (const Placement& placement : {Placement{}, {{1, 2}, false, 1}}) {

@@ -151,7 +151,6 @@ class CudaBackend : public Backend {
   }
 
   bool is_asynchronous() const override { return true; }
-  bool records_steps() const override { return context_.options.replays_steps; }
 
   void all_reduce(const Matrix& matrix, int rows) override {
     communicator_.value().all_reduce(context_.queue, matrix, rows);
