@@ -41,6 +41,9 @@ template cudaError_t nybble::cuda::launch_gemv_of<nybble::Element::k@element@>(
     ${CMAKE_CURRENT_BINARY_DIR}/gemv_${element}.cu ${CMAKE_CURRENT_BINARY_DIR}/warpgroups_${element}.cu)
 endforeach()
 target_sources(nybble_cuda PRIVATE ${portable_kernels})
+# An array in local memory costs a GEMV microseconds, and no test would show it. All share the prologue of this one.
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/gemv_BF16.cu PROPERTIES
+  COMPILE_OPTIONS -Xptxas=--warn-on-local-memory-usage)
 set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes would join the files of kernels too
 set_source_files_properties(${portable_kernels} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,compute_80]")

@@ -16,7 +16,7 @@ NYBBLE_DEVICE uint32_t input_chunk_at(int chunk) { return swizzled<kTokenBytes>(
 // The scale itself is applied to the sums.
 NYBBLE_DEVICE void round_by_stored_scale(const Prologue& args, Chunk& chunk) {
 #pragma unroll
-  for (float& value : chunk.values) value = args.element.round(value / args.rounding.stored_scale);
+  for (int j = 0; j < kChunk; ++j) chunk.values[j] = args.element.round(chunk.values[j] / args.rounding.stored_scale);
 }
 
 // The whole block takes each step. They are apart so that small loads can go ahead of the weights, behind which they

@@ -10,6 +10,7 @@ namespace nybble::cuda {
 
 static_assert(kWidestSylvester == kChunk * kWarp);
 
+// Loops over these go by index. nvcc 13.0 may leave a range-for rolled, which moves the array to local memory.
 struct Chunk {
   float values[kChunk];
 };
@@ -50,7 +51,7 @@ NYBBLE_DEVICE uint4 narrowed(const Chunk& chunk) {
 
 NYBBLE_DEVICE float add_squares(const Chunk& chunk, float sum) {
 #pragma unroll
-  for (const float value : chunk.values) sum = fmaf(value, value, sum);
+  for (int j = 0; j < kChunk; ++j) sum = fmaf(chunk.values[j], chunk.values[j], sum);
   return sum;
 }
 
@@ -86,7 +87,7 @@ NYBBLE_DEVICE void multiply_by_sylvester(const Prologue& args, Chunk& chunk) {
 NYBBLE_DEVICE uint32_t largest_bits(const Chunk& chunk) {
   uint32_t largest = 0;
 #pragma unroll
-  for (const float value : chunk.values) largest = max(largest, float_bits(value) & 0x7FFFFFFF);
+  for (int j = 0; j < kChunk; ++j) largest = max(largest, float_bits(chunk.values[j]) & 0x7FFFFFFF);
   return largest;
 }
 
@@ -97,7 +98,7 @@ NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
   const float step = decode_e8m0(byte);
   const float inverse = decode_e8m0(254 - byte);
 #pragma unroll
-  for (float& value : chunk.values) value = args.element.round(value * inverse) * step;
+  for (int j = 0; j < kChunk; ++j) chunk.values[j] = args.element.round(chunk.values[j] * inverse) * step;
 }
 
 }  // namespace nybble::cuda
