@@ -2,7 +2,6 @@
 
 #include "backends/cuda/device/bf16_strip.cuh"
 #include "backends/cuda/device/kv_cache.cuh"
-#include "backends/cuda/launches.h"
 
 namespace nybble::cuda {
 namespace {

@@ -4,7 +4,6 @@
 // tokens waste little. All GEMM kernels share these.
 
 #include "backends/cuda/device/primitives.cuh"
-#include "backends/cuda/launches.h"
 
 namespace nybble::cuda {
 

@@ -6,10 +6,7 @@
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
-#include <algorithm>
-
-#include "backends/cuda/queue.h"
-#include "ops/linear.h"
+#include "backends/cuda/launches.h"
 
 #define NYBBLE_DEVICE __device__ __forceinline__
 

@@ -4,7 +4,6 @@
 // and GEMV kernel is a template over these readers.
 
 #include "backends/cuda/device/primitives.cuh"
-#include "backends/cuda/weight_layout.h"
 
 namespace nybble::cuda {
 
