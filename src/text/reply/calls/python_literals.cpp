@@ -12,7 +12,7 @@
 namespace nybble {
 namespace {
 
-constexpr int kMaxDepth = 128;
+constexpr int kMaxLiteralDepth = 128;
 
 bool is_quote(char byte) { return byte == '"' || byte == '\''; }
 
@@ -74,7 +74,7 @@ class LiteralReader {
   }
 
   bool read_value(int depth) {
-    if (depth > kMaxDepth) return false;
+    if (depth > kMaxLiteralDepth) return false;
     const auto read_inner = [&] { return read_value(depth + 1); };
     if (take('[')) return read_items(']', "[]", read_inner);
     if (take('(')) return read_items(')', "[]", read_inner);
