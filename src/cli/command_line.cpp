@@ -7,8 +7,10 @@
 #include <csignal>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "cli/commands.h"
 #include "cli/http_options.h"
+#include "options/flag_names.h"
 #include "options/model_flags.h"
 #include "options/serve_command.h"
 #include "options/serve_environment.h"
@@ -203,6 +205,17 @@ void start_server(const std::vector<std::string>& arguments) {
   lead_or_follow(command.model, [&] { serve(command.model, command.serving, http); });
 }
 
+// CLI11 only lists the words that it did not expect, and backwards.
+std::string explain_extra_words(const CLI::App& app) {
+  const std::vector<std::string> extra = app.remaining(true);
+  const auto flag = std::ranges::find_if(extra, [](const std::string& word) { return word.starts_with('-') && word != "--"; });
+  if (flag != extra.end()) return fmt::format("unknown flag {}", printable_name(*flag));
+  if (app.get_subcommands().empty()) return fmt::format("{} is not a command", extra.at(0));
+  const std::string& command = app.get_subcommands().front()->get_name();
+  return fmt::format("too many arguments ({}): put quotes around {}", join(extra, " "),
+                     command == "run" ? "a prompt or any other text of several words" : "a value that has spaces");
+}
+
 int run_other_command(const std::vector<std::string>& arguments) {
   CLI::App app("Runs low-bit language models straight from their Hugging Face checkpoints.", "nybble");
   app.footer(
@@ -245,6 +258,8 @@ int run_other_command(const std::vector<std::string>& arguments) {
     return kWrongUsage;
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
+  } catch (const CLI::ExtrasError&) {
+    throw UsageError(explain_extra_words(app));
   } catch (const CLI::ParseError& error) {
     throw UsageError(error.what());
   }

@@ -2,6 +2,7 @@
 
 #include "models/families.h"
 #include "options/model_options.h"
+#include "options/wrong_model.h"
 
 namespace nybble::options {
 
@@ -12,8 +13,15 @@ std::filesystem::path ModelOptions::fetch(Fetch without_weights, const DownloadC
   };
   HubOptions hub = hub_options();
   hub.revision = revision;
-  return resolve_model(model, load_format == "dummy" ? without_weights : Fetch::kEverything, hub,
-                       check ? check : describe);
+  const bool needs_weights = load_format != "dummy";
+  refuse_wrong_path(model, needs_weights);
+  try {
+    return resolve_model(model, needs_weights ? Fetch::kEverything : without_weights, hub, check ? check : describe);
+  } catch (const Error& error) {
+    const std::string hint = hint_for_name(model);
+    if (hint.empty()) throw;
+    fail("{}; {}", error.what(), hint);
+  }
 }
 
 std::filesystem::path ModelOptions::fetch_to_run(Fetch without_weights, const Platform& platform,

@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
+from gguf import GGUFWriter
 from program import CHECKPOINTS, Copy
 from reciters import reciter
 
@@ -172,3 +173,58 @@ def test_bad_special_tokens_beside_a_given_template(nybble, tmp_path):
     assert "special_tokens_map.json is not valid" in nybble.error(
         "run", tmp_path, "a", "--chat-template", tmp_path / "config.json"
     )
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["run", LLAMA, "What", "is", "gravity?"], "too many arguments (is gravity?): put quotes around a prompt"),
+        (["run", LLAMA, "--system", "Be", "very", "brief"], "put quotes"),
+        (["run", LLAMA, "Why?", "--temprature", 0], "unknown flag --temprature"),
+        (["explain", "my", "model"], "put quotes around a value that has spaces"),
+        (["chat", LLAMA], "chat is not a command"),
+    ],
+)
+def test_stray_words(nybble, arguments, words):
+    assert words in nybble.error(*arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    "files, model, words",
+    [
+        (["m.gguf"], "m.gguf", "is a GGUF file"),
+        (["sha256-1234"], "sha256-1234", "is a GGUF file"),
+        (["M-Q4_K_M.GGUF"], "", "holds GGUF weights"),
+        (["config.json", "m.gguf"], "", "holds GGUF weights"),
+        (["config.json", "pytorch_model-00001-of-00002.bin"], "", "pickled weights"),
+        (["adapter_config.json", "adapter_model.safetensors"], "", "LoRA adapter"),
+        (["blobs", "snapshots"], "", "entry of the Hugging Face cache"),
+    ],
+)
+def test_what_is_no_checkpoint_is_named(nybble, tmp_path, files, model, words):
+    for name in files:
+        writer = GGUFWriter(tmp_path / name, "llama")
+        writer.write_header_to_file()
+        writer.close()
+    for command in (["run"], ["serve", "--port", 0]):
+        assert words in nybble.error(*command, tmp_path / model)
+
+
+def test_a_gguf_file_beside_safetensors_does_no_harm(nybble, tmp_path):
+    model = Path(shutil.copytree(LLAMA, tmp_path / "model"))
+    (model / "model.gguf").write_text("GGUF")
+    assert nybble.json("score", model, "--ids", "/dev/stdin", stdin="[1, 2]")["tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("owner/Model-GGUF", "if it is GGUF, nybble reads safetensors"),
+        ("owner/Model-GGUF:Q4_K_M", "if it is GGUF"),
+        ("llama3:8b", "as Ollama's are"),
+        ("https://hub.example/owner/model", "not the URL"),
+        ("What is gravity?", "MODEL comes before any prompt"),
+    ],
+)
+def test_names_from_other_programs(nybble, tmp_path, name, words):
+    assert words in nybble.error("run", name, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
