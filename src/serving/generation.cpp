@@ -38,6 +38,7 @@ Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std:
     reply_.choices.push_back({prompt, prompt_number});
   }
   recipient_->hold(std::move(job_.memory));
+  recipient_->note_usage(reply_.usage, std::nullopt);
   if (!job_.streams) return;
   recipient_->begin_stream();
   recipient_->write(job_.writer->opening(reply_));
@@ -133,6 +134,8 @@ void Generation::count(int index, const Output& output, bool is_first) {
   const Choice& choice = reply_.choices[index];
   Track& track = tracks_[index];
   const double now = arrival_.seconds();
+  if (!first_token_seconds_) first_token_seconds_ = now;
+  recipient_->note_usage(reply_.usage, first_token_seconds_);
   if (is_first) {
     track.first_seconds = now;
     metrics_.prompt_tokens += choice.prompt->tokens.size();
@@ -161,6 +164,7 @@ void Generation::close_stream() {
 
 void Generation::fail(const RequestError& error) {
   if (!job_.streams) return recipient_->fail(error);
+  recipient_->note_stream_error(error);
   recipient_->write(job_.writer->failure(reply_, error));
   recipient_->end_stream();
 }

@@ -59,6 +59,7 @@ class Generation {
   Reply reply_;
   std::vector<Track> tracks_;
   size_t unfinished_;
+  std::optional<double> first_token_seconds_;  // of any choice
   Stopwatch silence_;  // since the last event
 };
 

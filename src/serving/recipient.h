@@ -5,6 +5,7 @@
 #include <functional>
 #include <string_view>
 
+#include "serving/reply.h"
 #include "serving/request_error.h"
 #include "serving/request_memory.h"
 #include "serving/shared_text.h"
@@ -24,6 +25,10 @@ class Recipient {
   virtual void end_stream() = 0;
   // The first choice's answer as it grows, in no protocol's words.
   virtual void overhear(std::string_view /*answer*/) {}
+  // The counts so far, when the job starts and after each token. The time of the first token is since the request came.
+  virtual void note_usage(const Usage& /*usage*/, std::optional<double> /*first_token_seconds*/) {}
+  // Why a stream is about to end early, which its last events say in the protocol's words.
+  virtual void note_stream_error(const RequestError& /*error*/) {}
 
   // Keeps a job's claim until its reply has been sent.
   virtual void hold(MemoryClaim /*claim*/) {}
