@@ -1,6 +1,7 @@
 #include "cli/http_options.h"
 
 #include "base/json_value.h"
+#include "base/strings.h"
 #include "options/usage_error.h"
 #include "options/values.h"
 #include "server/origin.h"
@@ -51,7 +52,9 @@ server::Options http_options(const options::ListenFlags& flags) {
           .allowed_origins = read_origins(flags.allowed_origins),
           .allowed_hosts = read_hosts(flags.allowed_hosts),
           .header_seconds = flags.header_seconds,
-          .drain_seconds = flags.drain_seconds};
+          .drain_seconds = flags.drain_seconds,
+          .logs_requests = !flags.disables_access_log,
+          .unlogged_paths = split_list(flags.unlogged_paths)};
 }
 
 }  // namespace nybble::cli

@@ -23,6 +23,8 @@ struct ListenFlags {
   std::vector<std::string> allowed_hosts;
   double header_seconds = 10;
   double drain_seconds = 30;
+  bool disables_access_log = false;
+  std::string unlogged_paths = "/health,/ping,/metrics";
 };
 
 struct ServeCommand {

@@ -71,6 +71,9 @@ void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& servin
                  "For bodies, queued prompts and unsent replies, such as 2G; default: a quarter of memory");
   app.add_option("--response-store-size", serving.response_store_bytes,
                  "Memory for the latest responses, which previous_response_id names; 0 keeps none; default: 64M");
+  app.add_flag("--disable-uvicorn-access-log", listen.disables_access_log, "Log no line for each request");
+  app.add_option("--disable-access-log-for-endpoints", listen.unlogged_paths, "Paths that are logged only if they fail")
+      ->capture_default_str();
   const auto add_timeout = [&](const char* name, double& value, double least, const char* description) {
     app.add_option(name, value, description)->check(seconds(least))->capture_default_str();
   };

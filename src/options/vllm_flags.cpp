@@ -64,7 +64,8 @@ const std::vector<Flag>& vllm_flags() {
        "default-chat-template-kwargs{} reasoning-parser= tool-call-parser=None generation-config= "
        "override-generation-config{} seed=None max-logprobs= shutdown-timeout= max-num-seqs=None "
        "enable-prefix-caching kv-cache-memory-bytes=None num-gpu-blocks-override=None block-size=None "
-       "enable-expert-parallel cpu-offload-gb=0 speculative-config{} spec-method= spec-model= spec-tokens=0"},
+       "enable-expert-parallel cpu-offload-gb=0 speculative-config{} spec-method= spec-model= spec-tokens=0 "
+       "disable-uvicorn-access-log disable-access-log-for-endpoints="},
       {kImplied, "trust-remote-code enable-auto-tool-choice language-model-only"},
       {kRefused, "enable-lora lora-modules... default-mm-loras{}", "LoRA adapters are not supported"},
       {kRefused, "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= enable-ssl-refresh",
@@ -128,7 +129,7 @@ const std::vector<Flag>& vllm_flags() {
       {kIgnored,
        "aggregate-engine-logging anthropic-disabled-thinking-effort= api-server-count= cohere-format= "
        "cohere-is-reasoning-model collect-detailed-traces... cudagraph-metrics custom-histogram-buckets{} "
-       "disable-access-log-for-endpoints= disable-fastapi-docs disable-log-stats disable-uvicorn-access-log "
+       "disable-fastapi-docs disable-log-stats "
        "enable-layerwise-nvtx-tracing enable-log-deltas enable-log-outputs enable-log-requests "
        "enable-logging-iteration-details enable-mfu-metrics enable-offline-docs enable-per-request-metrics "
        "enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking fingerprint-mode= "

@@ -1,7 +1,7 @@
 add_subdirectory(protocols)
 
 nybble_layer(server
-  SOURCES access.cpp connection.cpp http.cpp json_response.cpp origin.cpp server.cpp
+  SOURCES access.cpp access_log.cpp connection.cpp http.cpp json_response.cpp origin.cpp server.cpp
   USES nybble_protocols
   PRIVATE_USES Boost::headers)
 target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")

@@ -9,6 +9,7 @@
 #include <boost/beast/http.hpp>
 #include <sstream>
 
+#include "base/stopwatch.h"
 #include "base/strings.h"
 #include "server/json_response.h"
 
@@ -76,6 +77,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     SharedText text = header_text(response, response.body.size());
     if (request_.method != "HEAD") text.join(response.body);
     send(text);
+    outcome_.status = response.status;
     answered_ = true;
   }
 
@@ -88,6 +90,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
                       .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}},
                      std::nullopt));
     streams_ = true;
+    outcome_.status = 200;
   }
 
   void write(const SharedText& events) override {
@@ -99,6 +102,12 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     send(chunked_ ? "0\r\n\r\n" : "");
     answered_ = true;
   }
+
+  void note_usage(const Usage& usage, std::optional<double> first_token_seconds) override {
+    outcome_.usage = usage;
+    outcome_.first_token_seconds = first_token_seconds;
+  }
+  void note_stream_error(const RequestError& error) override { outcome_.stream_error = ApiError(error).status(); }
 
   void hold(MemoryClaim claim) override { job_claim_ = std::move(claim); }
 
@@ -132,6 +141,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
 
   void screen(ErrorCode error) {
+    arrival_ = {};
     if (error) return refuse(error);
     const auto& head = parser_->get();
     request_ = {std::string(head.method_string()), parsed_path()};
@@ -199,9 +209,12 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     stop_timer();
     is_open_ = true;
     answered_ = streams_ = false;
+    outcome_ = {};
   }
 
   void close_exchange() {
+    outcome_.seconds = arrival_.seconds();
+    if (is_open_) handler_.record(request_, outcome_);
     is_open_ = false;
     on_leave_ = nullptr;
   }
@@ -271,6 +284,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
 
   void finish() {
+    outcome_.is_delivered = true;
     close_exchange();
     ++finished_;
     request_ = {};
@@ -313,6 +327,8 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   boost::beast::flat_buffer input_;
   std::optional<http::request_parser<http::string_body>> parser_;
   HttpRequest request_;
+  Stopwatch arrival_;
+  Outcome outcome_;
   std::function<void()> on_leave_;
   std::weak_ptr<void> handle_;  // what the handler holds of this exchange
   SharedText backlog_;

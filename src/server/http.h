@@ -37,6 +37,16 @@ struct HttpRequest {
   std::string_view header(std::string_view name) const;
 };
 
+// How an exchange went, for the log.
+struct Outcome {
+  int status = 0;        // 0 if the client left before there was one
+  int stream_error = 0;  // the status of what ended a stream early
+  bool is_delivered = false;
+  std::optional<Usage> usage;  // of a request that generates
+  std::optional<double> first_token_seconds;
+  double seconds = 0;  // from the end of the request's headers to the last byte sent
+};
+
 class Exchange : public Recipient {
  public:
   virtual HttpRequest& request() = 0;
@@ -56,6 +66,8 @@ class HttpHandler {
   virtual void handle(std::shared_ptr<Exchange> exchange) = 0;
   // For every response to this request.
   virtual Headers common_headers(const HttpRequest& request) = 0;
+  // Called once for each request, when it ends. It must not throw.
+  virtual void record(const HttpRequest& request, const Outcome& outcome) = 0;
   // The budget that bodies and unsent events count against.
   virtual std::shared_ptr<RequestMemory> memory() = 0;
   // Called ten times a second.

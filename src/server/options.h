@@ -15,6 +15,8 @@ struct Options {
   std::vector<std::string> allowed_hosts;    // besides loopback's; "*" or an Authority's host
   double header_seconds = 0;                 // for a request's headers to arrive
   double drain_seconds = 0;                  // for requests to end at shutdown
+  bool logs_requests = false;
+  std::vector<std::string> unlogged_paths;  // while they succeed
 };
 
 }  // namespace nybble::server

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/work_pool.h"
 #include "server/access.h"
+#include "server/access_log.h"
 #include "server/json_response.h"
 #include "server/protocols/model_routes.h"
 #include "server/protocols/protocols.h"
@@ -33,6 +34,8 @@ HttpResponse page() {
 
 // With a response's id after it.
 constexpr std::string_view kStoredResponses = "/v1/responses/";
+
+bool needs_key(std::string_view path) { return path != "/health" && path != "/ping" && path != "/metrics"; }
 
 // A body on its way to a worker.
 struct Upload {
@@ -70,10 +73,12 @@ class Server : public HttpHandler {
     for (const Json& entry : models["data"])
       constant(("/v1/models/" + entry["id"].get<std::string>()).c_str(), json_response(entry));
     if (serving.tokenizer_info) constant("/tokenizer_info", json_response(tokenizer_info(model)));
-    answer("GET", "/health", [this] {
-      require_health();
-      return HttpResponse{};
-    });
+    for (const char* path : {"/health", "/ping"}) {
+      answer("GET", path, [this] {
+        require_health();
+        return HttpResponse{};
+      });
+    }
     answer("GET", "/metrics", [this, &plan] {
       return HttpResponse{200, "text/plain; version=0.0.4; charset=utf-8",
                           dispatcher_.metrics().text(model_.names.front(), dispatcher_.loop().status().stats,
@@ -101,7 +106,7 @@ class Server : public HttpHandler {
     if (std::optional<HttpResponse> refusal = sites_.refusal(request)) return refusal;
     // A browser sends no key with its preflight.
     if (request.method == "OPTIONS") return HttpResponse{};
-    if (request.path != "/health" && request.path != "/metrics" && !has_valid_key(request, options_)) {
+    if (needs_key(request.path) && !has_valid_key(request, options_)) {
       HttpResponse refusal = error_response(request, ApiError(401, "the request has no valid API key"));
       if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
       // The page holds nothing of the server's, and asks for the key.
@@ -113,7 +118,8 @@ class Server : public HttpHandler {
     const auto route = routes_.find(request.path);
     if (route == routes_.end())
       return error_response(request, ApiError(404, fmt::format("there is no route {:.200}", request.path)));
-    if (route->second.method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
+    const bool is_like_get = request.method == "HEAD" || (request.method == "POST" && request.path == "/ping");
+    if (route->second.method == (is_like_get ? "GET" : request.method)) return std::nullopt;
     return wrong_method(request, route->second.method);
   }
 
@@ -126,6 +132,12 @@ class Server : public HttpHandler {
     if (const std::string_view id = request.header("x-request-id"); !id.empty() && id.size() <= 256)
       headers.emplace_back("X-Request-Id", id);
     return headers;
+  }
+
+  void record(const HttpRequest& request, const Outcome& outcome) override {
+    // Whoever knows a stored response's id can read its text.
+    const std::string_view path = request.path;
+    log_.write(request.method, path.starts_with(kStoredResponses) ? "/v1/responses/ID" : path, outcome);
   }
 
   std::shared_ptr<RequestMemory> memory() override { return model_.request_memory; }
@@ -265,6 +277,7 @@ class Server : public HttpHandler {
   const ServingOptions& serving_;
   const Options& options_;
   const SiteFilter sites_{options_, http_.url()};
+  AccessLog log_{options_};
   const std::shared_ptr<ResponseStore> responses_ = std::make_shared<ResponseStore>(serving_.response_store_bytes);
   Dispatcher dispatcher_;
   std::map<std::string, Route> routes_;
