@@ -60,7 +60,7 @@ class Generation {
   std::vector<Track> tracks_;
   size_t unfinished_;
   std::optional<double> first_token_seconds_;  // of any choice
-  Stopwatch silence_;  // since the last event
+  Stopwatch silence_;                          // since the last event
 };
 
 }  // namespace nybble

@@ -23,6 +23,9 @@ struct Sampling {
   std::optional<float> frequency_penalty;
   std::optional<uint64_t> seed;  // of a prompt's first choice; the others count up from it
   std::vector<std::pair<int32_t, float>> logit_bias;
+
+  // The engine's parameters, with what is set here in place of the defaults.
+  SamplingParams over(SamplingParams defaults) const;
 };
 
 // When a reply, or its reasoning, ends.

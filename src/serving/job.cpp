@@ -19,16 +19,8 @@ std::optional<int> least_of(std::optional<int> one, std::optional<int> other) {
 SamplingParams sampling_of(const ServedModel& model, const GenerationRequest& request) {
   const Sampling& asked = request.sampling;
   const Stopping& stopping = request.stopping;
-  SamplingParams params = model.generation.defaults;
-  params.temperature = asked.temperature.value_or(params.temperature);
-  params.top_k = std::min(asked.top_k.value_or(params.top_k), model.limits.vocabulary);
-  params.top_p = asked.top_p.value_or(params.top_p);
-  params.min_p = asked.min_p.value_or(params.min_p);
-  params.repetition_penalty = asked.repetition_penalty.value_or(params.repetition_penalty);
-  params.presence_penalty = asked.presence_penalty.value_or(params.presence_penalty);
-  params.frequency_penalty = asked.frequency_penalty.value_or(params.frequency_penalty);
-  if (asked.seed) params.seed = asked.seed;
-  params.logit_bias.insert(params.logit_bias.end(), asked.logit_bias.begin(), asked.logit_bias.end());
+  SamplingParams params = asked.over(model.generation.defaults);
+  params.top_k = std::min(params.top_k, model.limits.vocabulary);
 
   const std::optional<int> cap = model.generation.max_tokens_cap;
   params.max_tokens = least_of(
@@ -158,6 +150,20 @@ uint64_t json_bytes(const Json& value) {
 }
 
 }  // namespace
+
+SamplingParams Sampling::over(SamplingParams defaults) const {
+  SamplingParams params = std::move(defaults);
+  params.temperature = temperature.value_or(params.temperature);
+  params.top_k = top_k.value_or(params.top_k);
+  params.top_p = top_p.value_or(params.top_p);
+  params.min_p = min_p.value_or(params.min_p);
+  params.repetition_penalty = repetition_penalty.value_or(params.repetition_penalty);
+  params.presence_penalty = presence_penalty.value_or(params.presence_penalty);
+  params.frequency_penalty = frequency_penalty.value_or(params.frequency_penalty);
+  if (seed) params.seed = seed;
+  params.logit_bias.insert(params.logit_bias.end(), logit_bias.begin(), logit_bias.end());
+  return params;
+}
 
 Job make_job(const ServedModel& model, GenerationRequest request, std::unique_ptr<ProtocolWriter> writer) {
   const Reporting& reporting = request.reporting;
