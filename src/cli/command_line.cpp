@@ -35,7 +35,11 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
   CLI::App& command = add_command(app, model, "run", "Stream a reply; with no prompt, chat",
                                   "  nybble run HuggingFaceTB/SmolLM2-135M-Instruct -q int8 \"What is gravity?\"\n"
                                   "  nybble run ./my-model --raw \"Once upon a time\" --max-tokens 100 --seed 1");
-  command.add_option("PROMPT", options.prompt, "Left out, each line of standard input is a message");
+  auto* prompt = command.add_option("PROMPT", options.prompt,
+                                    "Left out, a terminal gets a chat, and each line of a pipe is a message");
+  command
+      .add_option("--history", options.history_file, "A file that keeps what is typed at a terminal for later chats")
+      ->excludes(prompt);
   auto* raw = command.add_flag("--raw", options.raw, "Skip the chat template, and leave reasoning in the text");
   command.add_option("--system", options.system, "A system message")->excludes(raw);
   command.add_option("--chat-template", options.chat_template, "A Jinja file to use in place of the model's")
@@ -46,18 +50,21 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
   command.option_defaults()->group("Sampling (defaults come from the model's generation_config.json)");
   command.add_option("--generation-config", options.generation_config,
                      "Whose defaults: auto (the model's), vllm (none) or a folder");
+  Sampling& sampling = options.sampling;
   command.add_option("--max-tokens", options.max_tokens, "The longest reply")->check(count());
-  command.add_option("--temperature", options.temperature, "0 is greedy")
+  command.add_option("--temperature", sampling.temperature, "0 is greedy")
       ->check(CLI::Range(0.0, 100.0).description(""));
-  command.add_option("--top-k", options.top_k, "Keep this many tokens")->check(CLI::Range(-1, 1 << 24).description(""));
-  command.add_option("--top-p", options.top_p, "Keep this much probability")
+  command.add_option("--top-k", sampling.top_k, "Keep this many tokens")
+      ->check(CLI::Range(-1, 1 << 24).description(""));
+  command.add_option("--top-p", sampling.top_p, "Keep this much probability")
       ->check(CLI::Range(0.0, 1.0).description(""));
-  command.add_option("--min-p", options.min_p, "Drop tokens under this share of the likeliest")
+  command.add_option("--min-p", sampling.min_p, "Drop tokens under this share of the likeliest")
       ->check(CLI::Range(0.0, 1.0).description(""));
-  command.add_option("--repetition-penalty", options.repetition_penalty, "Above 1 discourages tokens already seen");
-  command.add_option("--presence-penalty", options.presence_penalty, "Taken once from the logit of a generated token");
-  command.add_option("--frequency-penalty", options.frequency_penalty, "Taken for each time it was generated");
-  command.add_option("--seed", options.seed, "Makes sampling repeatable");
+  command.add_option("--repetition-penalty", sampling.repetition_penalty, "Above 1 discourages tokens already seen");
+  command.add_option("--presence-penalty", sampling.presence_penalty, "Taken once from the logit of a generated token");
+  command.add_option("--frequency-penalty", sampling.frequency_penalty, "Taken for each time it was generated");
+  command.add_option_function<int64_t>(
+      "--seed", [&sampling](int64_t seed) { sampling.seed = seed; }, "Makes sampling repeatable");
   command.add_option("--stop", options.stop, "End the answer before this text; may be repeated")
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
@@ -208,7 +215,8 @@ void start_server(const std::vector<std::string>& arguments) {
 // CLI11 only lists the words that it did not expect, and backwards.
 std::string explain_extra_words(const CLI::App& app) {
   const std::vector<std::string> extra = app.remaining(true);
-  const auto flag = std::ranges::find_if(extra, [](const std::string& word) { return word.starts_with('-') && word != "--"; });
+  const auto flag =
+      std::ranges::find_if(extra, [](const std::string& word) { return word.starts_with('-') && word != "--"; });
   if (flag != extra.end()) return fmt::format("unknown flag {}", printable_name(*flag));
   if (app.get_subcommands().empty()) return fmt::format("{} is not a command", extra.at(0));
   const std::string& command = app.get_subcommands().front()->get_name();

@@ -11,6 +11,7 @@
 
 #include "options/model_options.h"
 #include "server/options.h"
+#include "serving/generation_request.h"
 #include "serving/options.h"
 
 namespace nybble::cli {
@@ -32,16 +33,10 @@ struct RunOptions {
   std::string chat_template;
   std::optional<std::string> reasoning_effort;
   bool raw = false;
+  std::string history_file;
   std::string generation_config = "auto";
   std::optional<int> max_tokens;
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
-  std::optional<int64_t> seed;
+  Sampling sampling;
   std::vector<std::string> stop;
 };
 void run(const ModelOptions& model, const RunOptions& options);
