@@ -7,7 +7,7 @@ cd -P "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 build_packages=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libedit-dev libfmt-dev libhwy-dev
-  libnuma-dev libpcre2-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev opencl-c-headers
+  libjs-marked libnuma-dev libpcre2-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev opencl-c-headers
 )
 test_packages=(
   ccache clang-19 clang-format-19 clang-tidy-19 git libclang-rt-19-dev libgmock-dev libgtest-dev librapidcheck-dev

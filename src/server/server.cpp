@@ -12,6 +12,7 @@
 #include "server/access.h"
 #include "server/access_log.h"
 #include "server/json_response.h"
+#include "server/page.h"
 #include "server/protocols/model_routes.h"
 #include "server/protocols/protocols.h"
 #include "serving/dispatcher.h"
@@ -19,23 +20,12 @@
 namespace nybble::server {
 namespace {
 
-constexpr const char* kPage =
-#include "page.inc"
-    ;
-
-HttpResponse page() {
-  return {200,
-          "text/html; charset=utf-8",
-          kPage,
-          {{"Content-Security-Policy",
-            "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src "
-            "data:; frame-ancestors 'none'"}}};
-}
-
 // With a response's id after it.
 constexpr std::string_view kStoredResponses = "/v1/responses/";
 
-bool needs_key(std::string_view path) { return path != "/health" && path != "/ping" && path != "/metrics"; }
+bool needs_key(std::string_view path) {
+  return path != "/health" && path != "/ping" && path != "/metrics" && !path.starts_with("/page/");
+}
 
 // A body on its way to a worker.
 struct Upload {
@@ -65,7 +55,7 @@ class Server : public HttpHandler {
     const auto constant = [&](const char* path, const HttpResponse& response) {
       answer("GET", path, [response] { return response; });
     };
-    constant("/", page());
+    for (const auto& [path, file] : page_) constant(path.c_str(), file);
     constant("/explain", {200, "application/json", plan.explanation});
     constant("/version", json_response({{"version", NYBBLE_VERSION}}));
     const Json models = list_models(model, std::time(nullptr));
@@ -110,7 +100,7 @@ class Server : public HttpHandler {
       HttpResponse refusal = error_response(request, ApiError(401, "the request has no valid API key"));
       if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
       // The page holds nothing of the server's, and asks for the key.
-      HttpResponse asking = page();
+      HttpResponse asking = page_.at("/");
       asking.status = refusal.status;
       return asking;
     }
@@ -277,6 +267,7 @@ class Server : public HttpHandler {
   const ServingOptions& serving_;
   const Options& options_;
   const SiteFilter sites_{options_, http_.url()};
+  const std::map<std::string, HttpResponse> page_ = page_files();
   AccessLog log_{options_};
   const std::shared_ptr<ResponseStore> responses_ = std::make_shared<ResponseStore>(serving_.response_store_bytes);
   Dispatcher dispatcher_;

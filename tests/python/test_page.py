@@ -1,6 +1,7 @@
 """The page at /, in a headless Chromium."""
 
 import json
+import random
 import re
 import shutil
 
@@ -20,7 +21,13 @@ FLAGS = ["--reasoning-parser", "qwen3", "--override-generation-config", '{"tempe
 class Page:
     def __init__(self, browser, server):
         self.browser, self.log = browser, []
-        browser.get("about:blank")
+        # A tab keeps its chat, so each test gets a new one.
+        old = browser.current_window_handle
+        browser.switch_to.new_window("tab")
+        new = browser.current_window_handle
+        browser.switch_to.window(old)
+        browser.close()
+        browser.switch_to.window(new)
         for kind in ("performance", "browser"):
             browser.get_log(kind)
         browser.get(server.url)
@@ -47,8 +54,18 @@ class Page:
 
     def configure(self, settings):
         self.shown("#options summary").click()
-        for selector, value in settings.items():
-            self.shown(selector).send_keys(value)
+        for name, value in settings.items():
+            self.shown(f"[name={name}]").send_keys(str(value))
+
+    def markdown(self, text):
+        """The HTML that an answer becomes."""
+        script = """const [text, done] = arguments;
+            import("./page/markdown.js").then(({showMarkdown}) => {
+                const answer = document.querySelector("#turns").appendChild(document.createElement("div"));
+                showMarkdown(answer, text);
+                done(answer.innerHTML.replaceAll(' class=""', "").replaceAll(">\\n<", "><"));
+            });"""
+        return self.browser.execute_async_script(script, text)
 
     def requests(self):
         self.log += [json.loads(entry["message"])["message"] for entry in self.browser.get_log("performance")]
@@ -122,18 +139,88 @@ def test_reasoning_is_folded_above_the_answer(page):
     assert page.text(".reasoning") == REASONING
     assert page.shown(".reasoning").location["y"] < page.shown(".answer").location["y"]
     # A reply that arrives all at once has no rate.
-    assert re.fullmatch(r"6 tokens( · [\d.]+ tokens/s)? · first token in [\d.]+ m?s", page.text(".speed"))
+    assert re.fullmatch(
+        r"6 tokens( · [\d.]+ tokens/s)? · first token in [\d.]+ m?s · 0 of 12 prompt tokens cached", page.text(".speed")
+    )
 
 
 def test_markup_stays_text_and_nothing_comes_from_elsewhere(page, server):
     question = "<script>document.title = 'ran'</script><u>Why?</u>"
     page.ask(question)
     assert (page.text(".question"), page.browser.title) == (question, "nybble")
-    assert page.all(".question *, .reasoning *, .answer *") == []
+    assert [found.tag_name for found in page.all(".question *, .reasoning *, .answer *")] == ["p", "br"]
     urls = {request["url"] for request in page.requests() if not request["url"].startswith("data:")}
-    assert urls == {f"{server.url}/{path}" for path in ["", "v1/models", "explain", "v1/chat/completions"]}
+    paths = {url.removeprefix(server.url) for url in urls if not url.startswith(f"{server.url}/page/")}
+    assert paths == {"/", "/v1/models", "/explain", "/metrics", "/v1/chat/completions"}
     # The console is where a script's error, or anything that the content security policy blocked, would show.
     assert page.browser.get_log("browser") == []
+
+
+def test_markdown_and_code(page):
+    link = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer">{1}</a>'.format
+    for text, html in {
+        "# A\n**b** *c* ~~d~~ `<e> &amp;`": "<h3>A</h3><p><strong>b</strong> <em>c</em> <del>d</del> "
+        "<code>&lt;e&gt; &amp;amp;</code></p>",
+        "3. a\n   - [x] b": '<ol start="3"><li>a<ul><li>☑ b</li></ul></li></ol>',
+        "```c\nif (a<b) *p = *q;": '<pre><code>if (a&lt;b) *p = *q;\n</code><button class="copy">Copy</button></pre>',
+        "|a|\n|-:|\n|1|": '<table><thead><tr><th align="right">a</th></tr></thead>'
+        '<tbody><tr><td align="right">1</td></tr></tbody></table>',
+        "[a](https://a.invalid/?b&c)": f"<p>{link('https://a.invalid/?b&amp;c', 'a')}</p>",
+        # An image would tell its host what the chat holds, without a click.
+        "![a](https://a.invalid/b.png)": f"<p>{link('https://a.invalid/b.png', 'a')}</p>",
+        "[a](javascript:alert(1)) [b](JAVA&#x53;CRIPT:c) <data:d> [e](/flush_cache)": "<p>a b data:d e</p>",
+        "<script>a</script>\n\n<!-- b --><pre><svg onload=c>": "<p>&lt;script&gt;a&lt;/script&gt;</p>"
+        "<p>&lt;!-- b --&gt;&lt;pre&gt;&lt;svg onload=c&gt;</p>",
+    }.items():
+        assert page.markdown(text) == html
+    assert not any("a.invalid" in request["url"] for request in page.requests())
+    assert page.browser.get_log("browser") == []
+
+
+def test_no_text_makes_an_element_that_acts(page):
+    pieces = [
+        *"<>[]()!`*\"'\\&|\n ",
+        "```",
+        "<img src=x onerror=a>",
+        "<a href=",
+        "javascript:a",
+        "](",
+        "http://a.invalid",
+    ]
+    pieces += ["</code>", "<script>", "<style>", "<form>", "\n\n", "&#60;", "![", "> ", "- ", "[a]: ", "[a]"]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 16))) for _ in range(1000)]
+    script = """const [texts, done] = arguments;
+        import("./page/markdown.js").then(({showMarkdown}) => done(texts.flatMap(text => {
+            const answer = document.createElement("div");
+            showMarkdown(answer, text);
+            const facts = node => [node.localName, ...node.getAttributeNames(), node.getAttribute("href")?.slice(0, 7)];
+            return [...answer.querySelectorAll("*")].flatMap(facts).filter(Boolean);
+        })));"""
+    allowed = (
+        "a blockquote br button code em h3 hr li p pre strong table thead th tr ul class href rel target title http://"
+    )
+    assert {"a", "pre"} <= set(page.browser.execute_async_script(script, texts)) <= set(allowed.split())
+
+
+def test_a_chat_survives_a_reload_and_its_last_reply_can_be_retried(page):
+    page.ask("One, with enough words to fill a page of the cache")
+    page.ask("Two")
+    assert re.search(r"· [1-9]\d* of \d+ prompt tokens cached", page.text(".speed"))
+    asked, shown = page.last_body(), page.text("#turns")
+    page.shown("#message").send_keys("Thr")
+    page.browser.refresh()
+    assert (page.text("#turns"), page.draft()) == (shown, "Thr")
+    assert [button.is_displayed() for button in page.all(".retry")] == [False, True]
+
+    page.configure({"max_tokens": 1000000})
+    page.shown(".retry").send_keys(Keys.ENTER)
+    assert "context" in page.text("#error") and page.text("#turns") == shown
+    page.shown("[name=max_tokens]").send_keys(Keys.BACKSPACE * 7, "3")
+    page.shown(".retry").send_keys(Keys.ENTER)
+    page.wait_for_the_end()
+    assert page.last_body() == asked | {"max_tokens": 3}
+    assert [answer.text for answer in page.all(".answer")] == ["".join(ANSWER), ANSWER[0].strip()]
 
 
 def test_the_conversation_lasts_until_a_new_chat(page):
@@ -149,37 +236,49 @@ def test_the_conversation_lasts_until_a_new_chat(page):
 
 
 def test_settings_and_a_reply_cut_by_length(page):
-    page.configure({"#system": "Be brief.", "#temperature": "0", "#max-tokens": "3"})
+    numbers = {"temperature": 0, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.01}
+    numbers |= {"presence_penalty": 2, "seed": -7, "max_tokens": 3}
+    page.configure({"system": "Be brief."} | numbers)
+    page.browser.refresh()
     page.ask("Why?")
     body = page.last_body()
-    assert (body["temperature"], body["messages"][0]) == (0, {"role": "system", "content": "Be brief."})
-    assert (page.text(".answer"), page.text(".note")) == (ANSWER[0], "Cut off at the token limit.")
+    assert numbers.items() <= body.items() and body["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert (page.text(".answer"), page.text(".note")) == (ANSWER[0].strip(), "Cut off at the token limit.")
 
 
 def test_an_error_is_told_and_gives_the_question_back(page, server):
-    page.configure({"#max-tokens": "1000000"})
+    page.configure({"max_tokens": 1000000})
     page.ask("Why?")
     assert page.text("#error") == "Error: " + server.error("/v1/chat/completions", page.last_body())
     assert (page.draft(), page.all(".turn")) == ("Why?", [])
-    page.shown("#max-tokens").clear()
+    page.shown("[name=max_tokens]").clear()
     page.ask()
     assert (page.text(".answer"), page.all("#error")[0].text) == ("".join(ANSWER), "")
 
 
 def test_a_reply_streams_until_it_is_stopped_or_the_server_is(browser, nybble, endless_model):
-    with Server(nybble, endless_model, "--override-generation-config", '{"temperature":0}') as server:
+    with Server(
+        nybble, endless_model, "--max-num-seqs", 1, "--override-generation-config", '{"temperature":0}'
+    ) as server:
         page = Page(browser, server)
         page.shown("#message").send_keys("Go on.", Keys.ENTER)
         wait_for(lambda: "tokens/s" in page.text(".speed"))
+        wait_for(lambda: re.search(r"[1-9]\d* tokens/s · 1 running.* KV cache (?!0%)[\d.]+% used", page.text("#load")))
         assert page.text("#send") == "Stop"
         page.shown("#send").click()
         page.wait_for_the_end()
         assert page.text(".answer").startswith("On and on") and page.text(".note") == "Stopped."
         wait_for(server.is_idle)
 
+        page.shown(".retry").click()
+        wait_for(lambda: "tokens/s" in page.text(".speed"))
+        browser.refresh()
+        assert page.text(".answer").startswith("On and on") and page.text(".note") == "Stopped."
+        wait_for(server.is_idle)
+
         page.shown("#new-chat").click()
         page.shown("#message").send_keys("Again.", Keys.ENTER)
-        page.shown(".answer")
+        wait_for(lambda: "tokens/s" in page.text(".speed"))
         # This starts the shutdown, and the signal at the end of the block cuts it short.
         server.process.terminate()
         wait_for(lambda: "shutting down" in server.log())
