@@ -15,6 +15,9 @@ struct HostedEngine::Call {
   std::optional<SharedText> json;
   std::optional<RequestError> error;
   std::function<void()> withdraw;
+  // Of a stream. The list holds the number while the call is not among the news, so that joining them cannot fail.
+  std::optional<uint64_t> number;
+  std::list<uint64_t> next_news;
 
   void require_success() const {
     if (error) throw RequestError(*error);
@@ -26,21 +29,34 @@ namespace {
 
 class CallRecipient : public Recipient {
  public:
-  explicit CallRecipient(std::shared_ptr<HostedEngine::Call> call) : call_(std::move(call)) {}
-  ~CallRecipient() override { call_->has_ended = true; }
+  CallRecipient(std::shared_ptr<HostedEngine::Call> call, std::list<uint64_t>& news)
+      : call_(std::move(call)), news_(news) {}
+  ~CallRecipient() override {
+    call_->has_ended = true;
+    announce();
+  }
 
   void succeed(SharedText json) override { call_->json = std::move(json); }
   void fail(const RequestError& error) override { call_->error = error; }
-  void overhear(std::string_view answer) override { call_->unread += answer; }
+  void overhear(std::string_view answer) override {
+    if (!call_->number) call_->unread += answer;
+  }
   void on_leave(std::function<void()> callback) override { call_->withdraw = std::move(callback); }
 
-  // No job streams.
   void begin_stream() override {}
-  void write(const SharedText& /*events*/) override {}
-  void end_stream() override {}
+  void write(const SharedText& events) override {
+    if (events.empty()) return;
+    call_->unread += events.str();
+    announce();
+  }
+  void note_stream_error(const RequestError& error) override { fail(error); }
+  void end_stream() override { call_->json.emplace(); }
 
  private:
+  void announce() { news_.splice(news_.end(), call_->next_news); }
+
   std::shared_ptr<HostedEngine::Call> call_;
+  std::list<uint64_t>& news_;
 };
 
 }  // namespace
@@ -72,20 +88,26 @@ void HostedEngine::Monitor::post(std::function<void()> work) {
   changed.notify_all();
 }
 
-std::shared_ptr<HostedEngine::Call> HostedEngine::start(Job job) {
+std::shared_ptr<HostedEngine::Call> HostedEngine::start(Job job, uint64_t number) {
   if (::getpid() != owner_)
     throw RequestError(RequestError::Kind::kUnavailable, "an engine does not survive fork(); open one in this process");
   auto call = std::make_shared<Call>();
+  if (job.streams) call->number = call->next_news.emplace_back(number);
   const Lock lock(monitor_.mutex);
   if (const std::optional<std::string> trouble = dispatcher_.trouble())
     throw RequestError(RequestError::Kind::kUnavailable, *trouble);
-  dispatcher_.start(std::move(job), std::make_shared<CallRecipient>(call), {});
+  dispatcher_.start(std::move(job), std::make_shared<CallRecipient>(call, news_), {});
   return call;
 }
 
 void HostedEngine::cancel(Call& call) {
   const Lock lock(monitor_.mutex);
   if (!call.has_ended) call.withdraw();
+}
+
+bool HostedEngine::has_ended(const Call& call, double seconds) {
+  Lock lock(monitor_.mutex);
+  return seconds > 0 ? wait(lock, seconds, [&] { return call.has_ended; }) : call.has_ended;
 }
 
 bool HostedEngine::wait(Lock& lock, double seconds, FunctionRef<bool()> is_over) {
@@ -111,6 +133,20 @@ std::optional<std::string> HostedEngine::read_whole(Call& call, double seconds) 
   if (!wait(lock, seconds, [&] { return call.has_ended; })) return std::nullopt;
   call.require_success();
   return call.json.value().str();
+}
+
+std::vector<uint64_t> HostedEngine::wait_for_news(double seconds) {
+  Lock lock(monitor_.mutex);
+  wait(lock, seconds, [&] { return !news_.empty(); });
+  std::vector<uint64_t> numbers(news_.begin(), news_.end());
+  news_.clear();
+  return numbers;
+}
+
+std::string HostedEngine::read_events(Call& call) {
+  const Lock lock(monitor_.mutex);
+  call.next_news.assign(1, call.number.value());
+  return std::exchange(call.unread, {});
 }
 
 }  // namespace nybble::embed

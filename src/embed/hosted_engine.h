@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <condition_variable>
+#include <list>
 #include <mutex>
 
 #include "options/serve_setup.h"
@@ -26,16 +27,23 @@ class HostedEngine {
   const ServedModel& model() const { return model_; }
   void reset_prefix_cache() { dispatcher_.loop().reset_prefix_cache(); }
 
-  // The job must not stream.
-  std::shared_ptr<Call> start(Job job);
+  // `number` is the caller's name for a job that streams.
+  std::shared_ptr<Call> start(Job job, uint64_t number = 0);
   // Does nothing to a call that has ended.
   void cancel(Call& call);
+  // Waits so long for it, if at all.
+  bool has_ended(const Call& call, double seconds = 0);
 
   // Both give nothing if the time runs out, and throw a RequestError if the call has failed.
   // What the answer has gained since the last time, which is empty only at its end.
   std::optional<std::string> read_answer(Call& call, double seconds);
   // The JSON of the job's writer.
   std::optional<std::string> read_whole(Call& call, double seconds);
+
+  // The numbers of the streams that have gained events or ended since they were last read; none if the time runs out.
+  std::vector<uint64_t> wait_for_news(double seconds);
+  // What a stream has gained. Once it has ended, read_whole() says whether it failed.
+  std::string read_events(Call& call);
 
  private:
   // Work runs on the thread that posts it, under the lock.
@@ -54,6 +62,7 @@ class HostedEngine {
   Engine engine_;
   pid_t owner_ = ::getpid();
   Monitor monitor_;
+  std::list<uint64_t> news_;
   Dispatcher dispatcher_;
 };
 

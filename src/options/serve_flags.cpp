@@ -8,6 +8,7 @@
 #include "options/model_flags.h"
 #include "options/usage_error.h"
 #include "options/values.h"
+#include "options/vllm_flags.h"
 
 namespace nybble::options {
 namespace {
@@ -24,6 +25,8 @@ Examples:
   nybble serve ./my-model --host 0.0.0.0 --port 8000 --api-key KEY --served-model-name my-model
   nybble serve ./my-model --max-model-len 32K --override-generation-config.temperature 0.6
   nybble serve --config serve.yaml)";
+
+constexpr const char* kServerGroup = "Server";
 
 // Flags that no option holds as they are given.
 struct IndirectFlags {
@@ -53,7 +56,7 @@ void add_hub_flags(CLI::App& app, ModelOptions& model) {
 }
 
 void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& serving) {
-  app.option_defaults()->group("Server");
+  app.option_defaults()->group(kServerGroup);
   app.add_option("--host", listen.host, "The address to listen on; 0.0.0.0 is all")->capture_default_str();
   app.add_option("--port", listen.port, "0 takes a free one")
       ->check(CLI::Range(0, 65535).description(""))
@@ -121,7 +124,7 @@ struct DeclaredFlags {
   explicit DeclaredFlags(ServeCommand& command) {
     app.footer(kFooter);
     app.add_option("MODEL", command.model.model, "A directory or a Hugging Face id");
-    app.add_option("--model", command.model.model, "The same as MODEL");
+    app.add_option("--model", command.model.model, "A directory or a Hugging Face id, as MODEL is");
     app.add_option("--config", "A YAML file of flags; the command line wins")->type_name("FILE");
     add_server_flags(app, command.listen, command.serving);
     add_text_flags(app, command.serving, indirect);
@@ -191,6 +194,29 @@ std::vector<Flag> declared_serve_flags() {
 std::string serve_help() {
   ServeCommand defaults;
   return DeclaredFlags(defaults).app.help();
+}
+
+std::vector<EngineFlag> engine_flags() {
+  ServeCommand unused;
+  const DeclaredFlags declared(unused);
+  std::vector<Flag> all = vllm_flags();
+  for (const Flag& flag : declared_serve_flags()) {
+    if (std::ranges::find(all, flag.name, &Flag::name) == all.end()) all.push_back(flag);
+  }
+  std::vector<EngineFlag> flags;
+  for (const Flag& flag : all) {
+    const CLI::Option* option = declared.app.get_option_no_throw(flag.name);
+    const bool is_for_http =
+        option != nullptr && option->get_group() == kServerGroup && flag.name != "--served-model-name";
+    // A script's defaults would win over a config file, as if they had been typed.
+    if (is_for_http || flag.name == "--help" || flag.name == "--config") continue;
+    EngineFlag& own =
+        flags.emplace_back(EngineFlag{{flag.name}, flag.arity, option != nullptr ? option->get_description() : ""});
+    for (const auto& [alias, name] : vllm_flag_aliases()) {
+      if (name == flag.name) own.names.emplace_back(alias);
+    }
+  }
+  return flags;
 }
 
 void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& command) {

@@ -18,6 +18,14 @@ std::vector<Flag> declared_serve_flags();
 
 std::string serve_help();
 
+struct EngineFlag {
+  std::vector<std::string> names;  // the long one first
+  Arity arity = Arity::kOne;
+  std::string description;  // empty unless it is honoured
+};
+// The flags that a program with an engine of its own offers: ours and vLLM's, without those that concern HTTP.
+std::vector<EngineFlag> engine_flags();
+
 // Checks the values of honoured flags, each given once, and stores them.
 void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& command);
 

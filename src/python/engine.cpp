@@ -1,5 +1,6 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/interruption.h"
@@ -7,6 +8,7 @@
 #include "bindings.h"
 #include "embed/hosted_engine.h"
 #include "embed/offline.h"
+#include "options/serve_flags.h"
 #include "server/protocols/json_text.h"
 
 namespace nybble::python {
@@ -43,15 +45,57 @@ struct EngineHandle {
   std::shared_ptr<HostedEngine> engine;
 };
 
-Reply start(const EngineHandle& handle, const std::string& body) {
+Reply start(const EngineHandle& handle, const std::string& body, uint64_t number) {
   HostedEngine& engine = *handle.engine;
-  return {handle.engine, engine.start(embed::read_offline(engine.model(), Setting::parse(body, "the request")))};
+  return {handle.engine,
+          engine.start(embed::read_offline(engine.model(), Setting::parse(body, "the request")), number)};
 }
 
 std::string wait(const Reply& reply) {
   for (;; check_signals()) {
     if (std::optional<std::string> whole = reply.engine->read_whole(*reply.call, kSignalSeconds)) return *whole;
   }
+}
+
+std::vector<int32_t> encode(const EngineHandle& handle, const std::string& body) {
+  return embed::encode_offline(handle.engine->model(), Setting::parse(body, "the request"));
+}
+
+std::string decode(const EngineHandle& handle, std::vector<int32_t> tokens, bool skips_special) {
+  const ServedModel& model = handle.engine->model();
+  const Tokenizer& tokenizer = model.require_tokenizer();
+  const int known = std::max(model.limits.vocabulary, tokenizer.size());
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= known) fail("token id {} is outside the model's vocabulary of {}", token, known);
+  }
+  if (skips_special) std::erase_if(tokens, [&](int32_t token) { return tokenizer.is_special(token); });
+  return model.decode(tokens);
+}
+
+std::string describe_tokenizer(const EngineHandle& handle) {
+  const ServedModel& model = handle.engine->model();
+  const Tokenizer& tokenizer = model.require_tokenizer();
+  Json facts = {{"size", tokenizer.size()}, {"folder", model.tokenizer_folder.string()}};
+  for (const std::string name : {"bos_token", "eos_token", "pad_token"}) {
+    const AddedToken* token = model.tokenizer_settings.named(name);
+    const std::optional<int32_t> id = token == nullptr ? std::nullopt : tokenizer.find(token->content);
+    facts[name] = token == nullptr ? Json() : Json(token->content);
+    facts[name + "_id"] = id ? Json(*id) : Json();
+  }
+  return server::to_text(facts);
+}
+
+const char* arity_name(options::Arity arity) {
+  if (arity == options::Arity::kSwitch) return "switch";
+  if (arity == options::Arity::kOptional) return "optional";
+  return arity == options::Arity::kSeveral ? "several" : "one";
+}
+
+auto engine_flags() {
+  std::vector<std::tuple<std::vector<std::string>, std::string, std::string>> flags;
+  for (const options::EngineFlag& flag : options::engine_flags())
+    flags.emplace_back(flag.names, arity_name(flag.arity), flag.description);
+  return flags;
 }
 
 std::string default_sampling(const EngineHandle& handle) {
@@ -73,12 +117,24 @@ std::string default_sampling(const EngineHandle& handle) {
 
 void bind_engine(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
+  module.def("engine_flags", engine_flags);
   nb::class_<Reply>(module, "Reply")
       .def("wait", wait, without_gil)
+      .def(
+          "wait_briefly", [](const Reply& reply) { return reply.engine->has_ended(*reply.call, kSignalSeconds); },
+          without_gil)
+      .def("has_ended", [](const Reply& reply) { return reply.engine->has_ended(*reply.call); })
+      .def("read_events", [](const Reply& reply) { return reply.engine->read_events(*reply.call); })
       .def("cancel", [](const Reply& reply) { reply.engine->cancel(*reply.call); }, without_gil);
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init<const std::vector<std::string>&>(), without_gil)
       .def("start", start, without_gil)
+      .def(
+          "wait_for_news",
+          [](const EngineHandle& handle, double seconds) { return handle.engine->wait_for_news(seconds); }, without_gil)
+      .def("encode", encode, without_gil)
+      .def("decode", decode, without_gil)
+      .def("describe_tokenizer", describe_tokenizer)
       .def("default_sampling", default_sampling)
       .def("reset_prefix_cache", [](const EngineHandle& handle) { handle.engine->reset_prefix_cache(); });
 }

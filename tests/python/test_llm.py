@@ -68,6 +68,25 @@ def test_chat_follows_transformers(llm, oracle):
     assert own.prompt == "1" + QUESTION[0]["content"]
 
 
+def test_the_tokenizer_follows_transformers(llm, oracle):
+    ours, theirs = llm.get_tokenizer(), oracle[1]
+    for name in [f"{kind}_token{ending}" for kind in ("bos", "eos", "pad") for ending in ("", "_id")]:
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert len(ours) == len(theirs)
+    for text in [*PROMPTS, "", " a<|im_end|>\r\n" * 200]:
+        assert ours.encode(text) == theirs.encode(text)
+    # Half of these are special, or parts of characters.
+    sequences = np.random.default_rng(0).integers(0, 300, (50, 8))
+    for skips in (False, True):
+        assert ours.batch_decode(sequences, skips) == theirs.batch_decode(sequences, skip_special_tokens=skips)
+    assert ours.decode(torch.tensor(504)) == theirs.decode(504)
+    for options in [{}, {"add_generation_prompt": True}, {"chat_template": "{{ x }}{{ messages[0].content }}", "x": 1}]:
+        for form in [{"tokenize": False}, {"return_dict": False}]:
+            assert ours.apply_chat_template(QUESTION, **options | form) == theirs.apply_chat_template(
+                QUESTION, **options | form
+            )
+
+
 def test_every_form_of_prompt(llm):
     (expected,) = llm.generate(PROMPTS[0], GREEDY)
     ids = expected.prompt_token_ids
@@ -109,6 +128,9 @@ def test_errors_name_their_cause(llm):
         (lambda: llm.generate("a", SamplingParams(temperature=math.nan)), "float"),
         (lambda: llm.generate("\ud800"), "surrogate"),
         (lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}}), "images"),
+        (lambda: llm.get_tokenizer().decode([-1]), "outside the model's vocabulary"),
+        (lambda: llm.get_tokenizer().apply_chat_template(QUESTION, return_tensors="pt"), "return_tensors"),
+        (lambda: LLM(SMALL, skip_tokenizer_init=True).get_tokenizer(), "no tokenizer"),
         (lambda: llm.chat([{"content": "a"}]), r"messages\[0\].role is missing"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,16 +1,23 @@
 """Low-bit language models behind vLLM's offline API, and their kernels in `nybble.ops`."""
 
 from nybble._native import __version__
-from nybble.llm import LLM, TextPrompt, TokensPrompt
+from nybble._requests import TextPrompt, TokensPrompt
+from nybble.async_llm import AsyncLLM
+from nybble.engine_args import AsyncEngineArgs, EngineArgs
+from nybble.llm import LLM
 from nybble.outputs import CompletionOutput, Logprob, RequestOutput
-from nybble.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from nybble.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
     "RepetitionDetectionParams",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",

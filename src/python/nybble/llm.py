@@ -3,56 +3,40 @@
 import itertools
 import json
 import os
-import sys
+import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from numbers import Integral
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Self
 
 from nybble import _native
+from nybble._progress import UseTqdm, open_bar
+from nybble._requests import Conversation, Prompt, open_engine, prompt_fields, to_json
+from nybble.engine_args import EngineArgs
 from nybble.outputs import CompletionOutput, RequestOutput, read_output
 from nybble.sampling_params import SamplingParams
+from nybble.tokenizer import Tokenizer
 
-
-class TextPrompt(TypedDict):
-    prompt: str
-    cache_salt: NotRequired[str]
-
-
-class TokensPrompt(TypedDict):
-    prompt_token_ids: list[int]
-    cache_salt: NotRequired[str]
-
-
-Prompt = str | list[int] | TextPrompt | TokensPrompt
-Conversation = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
-
-def _to_json(value: object) -> str:
-    def plain(other: object) -> object:
-        if hasattr(other, "tolist"):  # NumPy's and PyTorch's numbers and arrays
-            return other.tolist()
-        raise TypeError(f"a {type(other).__name__} cannot be part of a request")
-
-    return json.dumps(value, default=plain, allow_nan=False)
+_SCAN_SECONDS = 0.1
 
 
-def _flag(name: str, value: object) -> str:
-    if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={_to_json(value) if isinstance(value, dict | list) else value}"
-
-
-def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
-    if not isinstance(prompt, Mapping):
-        return {"prompt": prompt}
-    fields: dict[str, Any] = dict(prompt)
-    if fields.get("multi_modal_data") or fields.get("prompt_embeds") is not None:
-        raise ValueError("a prompt must be text or token ids: images, sounds and embeddings are not supported")
-    ids = fields.get("prompt_token_ids")
-    return {"prompt": fields.get("prompt") if ids is None else ids, "cache_salt": fields.get("cache_salt")}
+def _as_they_end(replies: list[_native.Reply]) -> Iterator[list[int]]:
+    """Yields the places of those that have ended since the last time, and often none."""
+    pending = deque(range(len(replies)))
+    next_scan = time.monotonic() + _SCAN_SECONDS
+    while pending:
+        ended = [pending.popleft()] if replies[pending[0]].wait_briefly() else []
+        # Later ones overtake a long reply. Looking at them all each time would take quadratic time.
+        if time.monotonic() >= next_scan:
+            overtaken = {index for index in pending if replies[index].has_ended()}
+            pending = deque(index for index in pending if index not in overtaken)
+            ended += sorted(overtaken)
+            next_scan = time.monotonic() + _SCAN_SECONDS
+        yield ended
 
 
 class LLM:
@@ -62,26 +46,27 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **options: Any) -> None:
-        if isinstance(options.get("hf_token"), bool):  # vLLM's way to ask for the stored one
-            del options["hf_token"]
-        flags = [_flag(name, value) for name, value in (options | {"seed": seed}).items() if value is not None]
-        self._engine = _native.Engine([f"--model={os.fspath(model)}", *flags])
+        self._engine = open_engine(model, options | {"seed": seed})
         self._request_ids = itertools.count()
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, use_tqdm: object = True
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, use_tqdm: UseTqdm = True
     ) -> list[RequestOutput]:
-        """Continues the prompts, all in one batch. `use_tqdm` shows a count where standard error is a terminal."""
+        """Continues the prompts, all in one batch. `use_tqdm` shows a bar on a terminal, or is a class like tqdm."""
         batch: Any = prompts
         if isinstance(batch, str | Mapping) or (len(batch) > 0 and isinstance(batch[0], Integral)):
             batch = [batch]
-        return self._run([_prompt_fields(prompt) for prompt in batch], sampling_params, use_tqdm)
+        return self._run([prompt_fields(prompt) for prompt in batch], sampling_params, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Sampling = None,
-        use_tqdm: object = True,
+        use_tqdm: UseTqdm = True,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -104,34 +89,46 @@ class LLM:
         """Those of the model's generation_config.json, which apply where a call gives none."""
         return SamplingParams(**json.loads(self._engine.default_sampling()))
 
+    def get_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._engine)
+
     def reset_prefix_cache(self) -> bool:
         self._engine.reset_prefix_cache()
         return True
 
-    def _run(self, requests: list[dict[str, Any]], sampling: Sampling, shows_count: object) -> list[RequestOutput]:
+    def _run(self, requests: list[dict[str, Any]], sampling: Sampling, use_tqdm: UseTqdm) -> list[RequestOutput]:
         if sampling is None:
             sampling = self.get_default_sampling_params()
         if isinstance(sampling, SamplingParams):
             sampling = [sampling] * len(requests)
         if len(sampling) != len(requests):
             raise ValueError(f"there are {len(requests)} prompts, but {len(sampling)} sampling parameters")
+        request_ids = [str(next(self._request_ids)) for _ in requests]
         replies: list[_native.Reply] = []
-        results: list[RequestOutput] = []
+        results: dict[int, RequestOutput] = {}
+        bar, start, tokens = open_bar(use_tqdm, len(requests)), time.monotonic(), 0
         try:
             for request, params in zip(requests, sampling, strict=True):
-                replies.append(self._engine.start(_to_json(asdict(params) | request)))
-            for request, params, reply in zip(requests, sampling, replies, strict=True):
-                results.append(self._finish(request, params, reply))
-                if shows_count and sys.stderr.isatty():
-                    end = "\n" if len(results) == len(requests) else ""
-                    print(f"\rAnswered {len(results)} of {len(requests)}", end=end, file=sys.stderr, flush=True)
+                replies.append(self._engine.start(to_json(asdict(params) | request), 0))
+            for ended in _as_they_end(replies):
+                for index in ended:
+                    results[index] = self._finish(request_ids[index], requests[index], sampling[index], replies[index])
+                    tokens += sum(len(output.token_ids) for output in results[index].outputs)
+                if bar is not None:
+                    bar.set_postfix_str(f"{tokens / (time.monotonic() - start):.1f} tokens/s", refresh=False)
+                    bar.update(len(ended))
         finally:
-            for reply in replies[len(results) :]:
-                reply.cancel()
-        return results
+            for index, reply in enumerate(replies):
+                if index not in results:
+                    reply.cancel()
+            if bar is not None:
+                bar.close()
+        return [results[index] for index in range(len(requests))]
 
-    def _finish(self, request: dict[str, Any], params: SamplingParams, reply: _native.Reply) -> RequestOutput:
-        request_id = str(next(self._request_ids))
+    @staticmethod
+    def _finish(
+        request_id: str, request: dict[str, Any], params: SamplingParams, reply: _native.Reply
+    ) -> RequestOutput:
         try:
             return read_output(request_id, json.loads(reply.wait()), params.detokenize)
         except _native.RequestFailed as error:  # the rest of the batch is not lost with it

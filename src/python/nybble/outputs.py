@@ -1,4 +1,4 @@
-"""What `LLM` returns, under vLLM's names."""
+"""What `LLM` and `AsyncLLM` return, under vLLM's names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
-    """One of stop, length, repetition and error."""
+    """One of stop, length, repetition, error and abort."""
     stop_reason: int | str | None = None
     """The stop string or token that the request named, or the cause of the error."""
 
@@ -44,10 +44,11 @@ def _logprobs(by_id: dict[str, Any]) -> dict[int, Logprob]:
 
 
 def read_output(request_id: str, reply: dict[str, Any], detokenize: bool) -> RequestOutput:
-    """From the engine's JSON."""
+    """From the engine's JSON. A stream's later events have no prompt."""
+    reply = dict.fromkeys(["prompt", "prompt_token_ids", "prompt_logprobs"]) | reply
     outputs = []
-    for index, choice in enumerate(reply["outputs"]):
-        output = CompletionOutput(index, **choice)
+    for choice in reply["outputs"]:
+        output = CompletionOutput(**choice)
         if not detokenize:
             output.text = ""
         if choice["logprobs"] is not None:

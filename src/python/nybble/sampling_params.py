@@ -1,8 +1,17 @@
 """How replies are drawn. Names and defaults are vLLM's; the engine checks the values."""
 
 import copy
+import enum
 from dataclasses import dataclass
 from typing import Any
+
+
+class RequestOutputKind(enum.IntEnum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass(kw_only=True)
@@ -53,6 +62,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     thinking_token_budget: int | None = None
     repetition_detection: RepetitionDetectionParams | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)

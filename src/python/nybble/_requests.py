@@ -1,0 +1,56 @@
+"""From Python's values to the flags and the JSON that the engine reads, for `LLM` and `AsyncLLM`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+from nybble import _native
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | list[int] | TextPrompt | TokensPrompt
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def to_json(value: object) -> str:
+    def plain(other: object) -> object:
+        if hasattr(other, "tolist"):  # NumPy's and PyTorch's numbers and arrays
+            return other.tolist()
+        raise TypeError(f"a {type(other).__name__} cannot be part of a request")
+
+    return json.dumps(value, default=plain, allow_nan=False)
+
+
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={to_json(value) if isinstance(value, dict | list) else value}"
+
+
+def open_engine(model: str | os.PathLike[str] | None, options: dict[str, Any]) -> _native.Engine:
+    if model is None:
+        raise ValueError("a model is required: a directory or a Hugging Face id")
+    # True is vLLM's way to ask for the stored token.
+    given = {name: value for name, value in options.items() if name != "hf_token" or not isinstance(value, bool)}
+    flags = [_flag(name, value) for name, value in given.items() if value is not None]
+    return _native.Engine([f"--model={os.fspath(model)}", *flags])
+
+
+def prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    if not isinstance(prompt, Mapping):
+        return {"prompt": prompt}
+    fields: dict[str, Any] = dict(prompt)
+    if fields.get("multi_modal_data") or fields.get("prompt_embeds") is not None:
+        raise ValueError("a prompt must be text or token ids: images, sounds and embeddings are not supported")
+    ids = fields.get("prompt_token_ids")
+    return {"prompt": fields.get("prompt") if ids is None else ids, "cache_salt": fields.get("cache_salt")}
