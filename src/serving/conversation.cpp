@@ -8,24 +8,8 @@
 namespace nybble {
 namespace {
 
-// Templates want objects, and would quote a string again. A model may have written anything, so the rest stays text.
-Json as_structure(const std::string& text) {
-  try {
-    Json parsed = parse_json(text, "");
-    if (parsed.is_structured()) return parsed;
-  } catch (const Error&) {
-    return text;
-  }
-  return text;
-}
-
 // This and the next two give the shapes that transformers hands to templates.
 Json template_call(PastCall call) {
-  if (call.arguments.is_null()) call.arguments = Json::object();
-  if (call.arguments.is_string()) {
-    const auto& text = call.arguments.get_ref<const std::string&>();
-    call.arguments = text.empty() ? Json::object() : as_structure(text);
-  }
   Json function = {{"name", std::move(call.name)}};
   function["arguments"] = std::move(call.arguments);
   return {{"id", std::move(call.id)}, {"type", "function"}, {"function", std::move(function)}};
@@ -50,22 +34,6 @@ Json template_tools(std::span<const Tool> tools) {
   return list;
 }
 
-// gpt-oss's template quotes results. It takes the text before a call for reasoning, and refuses a call that has both.
-void suit_harmony(Json& messages) {
-  for (Json& message : messages) {
-    const std::string content = message["content"];
-    if (message["role"] == "tool") message["content"] = as_structure(content);
-    if (message["role"] != "assistant" || !message.contains("tool_calls") || content.empty()) continue;
-    std::string reasoning;
-    for (const char* key : {"reasoning", "thinking", "reasoning_content"}) {
-      if (message.contains(key) && message[key].is_string()) reasoning = message[key].get<std::string>() + "\n";
-      message.erase(key);
-    }
-    message["thinking"] = reasoning + content;
-    message["content"] = "";
-  }
-}
-
 void apply_reasoning_effort(const ServedModel& model, ReasoningEffort effort, Json& variables) {
   using enum ReasoningEffort;
   if (model.syntax.reasoning == ReasoningSyntax::kHarmony) effort = std::clamp(effort, kLow, kHigh);
@@ -84,7 +52,6 @@ Json template_variables(const ServedModel& model, Conversation conversation) {
 
   Json messages = Json::array();
   for (Message& message : conversation.messages) messages.push_back(template_message(std::move(message)));
-  if (model.syntax.reasoning == ReasoningSyntax::kHarmony) suit_harmony(messages);
   variables["messages"] = std::move(messages);
   variables["tools"] = template_tools(conversation.tools);
   variables["documents"] = conversation.documents.empty() ? Json() : Json(std::move(conversation.documents));
@@ -96,8 +63,15 @@ Json template_variables(const ServedModel& model, Conversation conversation) {
 
 std::shared_ptr<const Json> Conversation::callable_tools() const {
   if (!may_call()) return nullptr;
-  const bool is_named = tool_choice.mode == ToolChoice::Mode::kNamed;
-  return std::make_shared<const Json>(template_tools(is_named ? std::span(&tools.at(tool_choice.named), 1) : tools));
+  std::vector<Tool> allowed;
+  for (const size_t index : tool_choice.allowed) allowed.push_back(tools.at(index));
+  return std::make_shared<const Json>(template_tools(allowed.empty() ? tools : allowed));
+}
+
+size_t Conversation::count_past_calls() const {
+  size_t count = 0;
+  for (const Message& message : messages) count += message.calls.size();
+  return count;
 }
 
 PromptInput render_conversation(const ServedModel& model, Conversation conversation) {
@@ -105,7 +79,9 @@ PromptInput render_conversation(const ServedModel& model, Conversation conversat
       conversation.chat_template != nullptr ? *conversation.chat_template : model.require_template();
   const ChatPromptOptions options{.continue_final_message = conversation.continues,
                                   .add_special_tokens = conversation.adds_special_tokens,
-                                  .may_list_tools = conversation.must_call() || !conversation.may_call()};
+                                  .may_list_tools = conversation.must_call() || !conversation.may_call(),
+                                  .ids_name_functions = model.syntax.tools == ToolSyntax::kKimi,
+                                  .keeps_instructions_in_place = !conversation.tools.empty()};
   ChatPrompt prompt = make_chat_prompt(chat_template, model.require_tokenizer(),
                                        template_variables(model, std::move(conversation)), options);
   if (prompt.omission) fail("{}", *prompt.omission);

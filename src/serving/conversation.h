@@ -3,6 +3,8 @@
 // A chat in no protocol's words, and the prompt that the model's template makes of it. Protocols fill one in;
 // make_job() and /tokenize render it. What is free-form, such as a tool's schema, stays JSON.
 
+#include <set>
+
 #include "base/json_value.h"
 #include "serving/prompt_input.h"
 
@@ -33,7 +35,7 @@ struct ToolChoice {
   enum class Mode { kAuto, kNone, kRequired, kNamed };
 
   Mode mode = Mode::kAuto;  // the last two need tools
-  size_t named = 0;         // for kNamed, its place among the tools
+  std::set<size_t> allowed;  // the places of the tools that may be called, if not all; for kNamed, of that one
   bool allows_several = true;
 };
 
@@ -57,6 +59,7 @@ struct Conversation {
   bool must_call() const { return may_call() && tool_choice.mode != ToolChoice::Mode::kAuto; }
   // Those that the reply may call, as templates, parsers and grammars take them; null if none.
   std::shared_ptr<const Json> callable_tools() const;
+  size_t count_past_calls() const;
 };
 
 // Fails if the template leaves any part of it out.

@@ -125,6 +125,8 @@ void Generation::append(Choice& choice, ReplyText& added) const {
       choice.text.calls[call.index].arguments += call.arguments;
       continue;
     }
+    if (call.id.empty() && job_.first_call_number)
+      call.id = fmt::format("functions.{}:{}", call.name, *job_.first_call_number + call.index);
     if (call.id.empty()) call.id = "call_" + random_id();
     choice.text.calls.push_back(call);
   }

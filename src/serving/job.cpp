@@ -183,6 +183,8 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
                          (reporting.echoes_prompt || reporting.prompt_logprobs),
           .one_call = !tool_choice.allows_several,
           .shows_stop_token = reporting.shows_stop};
+  if (conversation != nullptr && model.syntax.tools == ToolSyntax::kKimi)
+    job.first_call_number = conversation->count_past_calls();
   if (job.prompt_only) stopping.max_tokens = 1;
   Request each{.sampling = sampling_of(model, request), .cache_salt = std::hash<std::string>()(request.cache_salt)};
   ReplyOptions reply = reply_options_of(model, request);

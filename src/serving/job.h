@@ -20,6 +20,7 @@ struct Job {
   MemoryClaim memory;  // for all of it and for its reply
   std::string id;      // if the client chose one
   RepetitionRule repetition;
+  std::optional<size_t> first_call_number;  // where a call's id is Kimi's functions.NAME:NUMBER
   int min_tokens = 0;
   int stream_interval = 1;  // tokens an event
   bool streams = false;

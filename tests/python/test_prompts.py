@@ -35,7 +35,7 @@ def byte_tokenizer(folder, added=()):
 
 
 def prompts(programs, folder, source, requests):
-    job = {"model": str(folder), "template": source, "requests": requests, "encode": True}
+    job = {"model": str(folder), "requests": requests, "encode": True} | ({"template": source} if source else {})
     done = subprocess.run([programs / "render_template"], input=json.dumps(job).encode(), stdout=subprocess.PIPE)
     return json.loads(done.stdout)
 
@@ -288,8 +288,9 @@ def test_no_value_in_a_conversation_is_a_server_error(nybble, tmp_path):
     model = reciter(tmp_path, ["Yes."], published_template("openai-gpt-oss-120b"), special)
     with Server(nybble, model, "--threads", 1) as server:
         prompt = server.json("/detokenize", server.json("/tokenize", body))["prompt"]
-        assert "A\n\nC" in prompt and "Hm.\nWait." in prompt and prompt.count("<|call|>") == 3
-        assert '<|start|>functions.g to=assistant<|channel|>commentary<|message|>"7"' in prompt
+        assert prompt.count("# Instructions") == 2 and prompt.count("<|call|>") == 3
+        assert "analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait." in prompt
+        assert "<|start|>functions.g to=assistant<|channel|>commentary<|message|>7<|end|>" in prompt
         responses = [(server.request("/tokenize", other), other) for other in variants(body) if other is not None]
         assert [(other, response.text) for response, other in responses if response.status not in (200, 400)] == []
 

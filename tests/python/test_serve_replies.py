@@ -71,7 +71,7 @@ def test_harmony_needs_no_flag(nybble, tmp_path):
         prompt = prompt_of(server, messages=history, tools=TOOLS)
         for words in [
             "analysis<|message|>Ask.<|end|>",
-            '<|message|>{"zone": 1}<|call|>',
+            '<|message|>{"zone":1}<|call|>',
             '<|message|>{"hour": 9}<|end|>',
             "Be brief.",
         ]:

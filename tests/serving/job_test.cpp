@@ -56,7 +56,7 @@ TEST_F(TypedRequest, OnlyAForcedCallGetsAGrammar) {
   GenerationRequest request = chat_with(Json::object());
   EXPECT_FALSE(job_of(request).requests[0].constraint);
   auto& conversation = std::get<Conversation>(request.input);
-  conversation.tool_choice = {ToolChoice::Mode::kNamed, 1};
+  conversation.tool_choice = {ToolChoice::Mode::kNamed, {1}};
   EXPECT_EQ(conversation.callable_tools()->dump(), R"([{"type":"function","function":{"name":"g","description":""}}])");
   EXPECT_TRUE(job_of(request).requests[0].constraint);
 }

@@ -134,6 +134,24 @@ TEST(Omissions, SeveralInstructionsAreJoinedOnlyWhereTheyMustBe) {
                "No system role");
 }
 
+TEST(Omissions, AnInstructionAfterAReplyStaysInItsPlace) {
+  const char* gathering =
+      "{% for m in messages if m.role == 'system' %}{{ m.content }}|{% endfor %}"
+      "{% for m in messages if m.role != 'system' %}{{ m.role[0] }}:{{ m.content }} {% endfor %}";
+  const Json request = conversation({"system:A", "user:B", "assistant:C", "system:D", "user:E", "system:F"});
+  EXPECT_EQ(shown(gathering, request), "A|D|F|u:B a:C u:E ");
+  EXPECT_EQ(shown(gathering, request, {.keeps_instructions_in_place = true}), "A|u:B a:C u:D\n\nE\n\nF ");
+}
+
+TEST(Repairs, OnlyThoseThatTheTemplateNeedsAreMade) {
+  const char* wants_text =
+      "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+      "{% for c in m.tool_calls %}{{ c.id + c.function.arguments }}{% endfor %} {% endfor %}";
+  Json request = conversation({"user:A", "user:B", "system:C", "assistant:D"});
+  request["messages"][3]["tool_calls"] = Json::parse(R"([{"id": "1", "function": {"arguments": {"n": 2}}}])");
+  EXPECT_EQ(shown(wants_text, request), R"(u:A u:B s:C a:D1{"n":2} )");
+}
+
 TEST(Omissions, AreNamed) {
   const char* users_only = "{% for m in messages if m.role == 'user' %}{{ m.content }}{{ m.name }}{% endfor %}";
   for (const char* role : {"system", "assistant", "tool", "narrator"}) {

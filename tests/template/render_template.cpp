@@ -2,6 +2,7 @@
 // In: {"model": FOLDER, "template": SOURCE or absent, "requests": [...]}.
 // Out: for each request, {"spans": [[TEXT, IS_USER], ...]} or {"error": MESSAGE}.
 // With "encode": true in the job, for test_prompts.py: {"ids": [...], "omission": TEXT or null} in place of the spans.
+// A request may then also name ChatPromptOptions, as keys.
 
 #include <iostream>
 #include <string>
@@ -20,7 +21,9 @@ ChatTemplate load(const Json& job) {
 }
 
 Json encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer, Json request) {
-  const ChatPromptOptions options{.continue_final_message = request.erase("continue_final_message") > 0};
+  const ChatPromptOptions options{.continue_final_message = request.erase("continue_final_message") > 0,
+                                  .ids_name_functions = request.erase("ids_name_functions") > 0,
+                                  .keeps_instructions_in_place = request.erase("keeps_instructions_in_place") > 0};
   const ChatPrompt prompt = make_chat_prompt(chat_template, tokenizer, std::move(request), options);
   return {{"ids", prompt.tokens}, {"omission", prompt.omission ? Json(*prompt.omission) : Json()}};
 }

@@ -159,7 +159,7 @@ ToolChoice read_tool_choice(const Setting& choice, const Setting& name, const st
   if (!choice.is_object()) return {kRequired};
   const auto named = std::ranges::find(tools, name.as<std::string>(), &Tool::name);
   if (named == tools.end()) choice.reject("names none of the tools");
-  return {kNamed, static_cast<size_t>(named - tools.begin())};
+  return {kNamed, {static_cast<size_t>(named - tools.begin())}};
 }
 
 std::optional<ReasoningEffort> read_reasoning_effort(const Setting& effort) {

@@ -22,6 +22,8 @@ constexpr std::string_view kTupleAttributes = " count index ";
 constexpr std::string_view kNumberAttributes =
     " as_integer_ratio bit_count bit_length conjugate denominator from_bytes fromhex hex imag is_integer numerator real"
     " to_bytes ";
+constexpr std::string_view kGeneratorAttributes =
+    " close gi_code gi_frame gi_running gi_suspended gi_yieldfrom send throw ";
 // The sandbox of transformers makes these undefined, even where the dict has such a key.
 constexpr std::string_view kDictChangers = " clear pop popitem setdefault update ";
 
@@ -57,6 +59,7 @@ std::optional<Value> find_attribute(const Value& subject, const Value& name) {
       return std::nullopt;
     default:
       if (subject.is_number() && !is_listed(name.view(), kNumberAttributes)) return std::nullopt;
+      if (subject.is(Kind::kGenerator) && !is_listed(name.view(), kGeneratorAttributes)) return std::nullopt;
       fail("cannot read '{}' of {}", name.view(), subject.describe());
   }
 }

@@ -20,6 +20,11 @@ struct ChatPromptOptions {
   // A template that has no place for tools gets them as a list in the system message. That suits a request whose calls
   // a grammar forces, or which allows none: the list teaches the model no syntax for a call of its own choice.
   bool may_list_tools = false;
+  // Calls and results get Kimi's ids, functions.NAME:NUMBER, from which that model reads the function's name.
+  bool ids_name_functions = false;
+  // A system message later in the history stays in its place even where the template would move it to the start, which
+  // costs an agent its whole cached prefix.
+  bool keeps_instructions_in_place = false;
 };
 
 struct ChatPrompt {

@@ -34,7 +34,7 @@ class TemplateProgram {
       root_ = jinja::parse(source, line);
       jinja::resolve(root_, line);
     } catch (const Error& error) {
-      fail_at(line, error);
+      fail_at(origin_, line, error);
     }
   }
 
@@ -43,7 +43,8 @@ class TemplateProgram {
     try {
       return jinja::interpret(root_, std::move(variables), line).spans();
     } catch (const Error& error) {
-      fail_at(line, error);
+      // A client may get this, and has no business with the server's paths.
+      fail_at("chat template", line, error);
     }
   }
 
@@ -55,12 +56,12 @@ class TemplateProgram {
 
  private:
   // The message may quote any amount of the template or of the request.
-  [[noreturn]] void fail_at(int line, const Error& error) const {
+  [[noreturn]] static void fail_at(std::string_view origin, int line, const Error& error) {
     std::string message = error.what();
     if (message.size() > kMaxMessageBytes) {
       message = message.substr(0, jinja::character_before(message, kMaxMessageBytes).begin) + "...";
     }
-    fail("{}, line {}: {}", origin_, line, escape_controls(message));
+    fail("{}, line {}: {}", origin, line, escape_controls(message));
   }
 
   std::string source_;
@@ -136,6 +137,7 @@ struct ChatTemplate::Parts {
   jinja::Dict special_tokens;
   std::set<std::string, std::less<>> control_tokens;
   std::string literals;
+  bool is_gpt_oss_own = false;
 };
 
 ChatTemplate::ChatTemplate(Parts parts) : parts_(std::make_shared<const Parts>(std::move(parts))) {}
@@ -144,7 +146,9 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
   const TokenizerSettings settings = TokenizerSettings::load(model_folder);
   TemplatePrograms programs = find_programs(settings);
   if (!programs) return std::nullopt;
-  return ChatTemplate(Parts(std::move(programs), settings));
+  Parts parts(std::move(programs), settings);
+  parts.is_gpt_oss_own = parts.literals.find("# Valid channels: analysis, commentary, final.") != std::string::npos;
+  return ChatTemplate(std::move(parts));
 }
 
 ChatTemplate ChatTemplate::load(const fs::path& model_folder, std::string_view source) {
@@ -171,6 +175,8 @@ std::string_view ChatTemplate::literals() const { return parts_->literals; }
 bool ChatTemplate::has_literal(std::string_view text) const {
   return jinja::find_text(literals(), '\0' + std::string(text) + '\0') != std::string_view::npos;
 }
+
+bool ChatTemplate::is_gpt_oss_own() const { return parts_->is_gpt_oss_own; }
 
 bool ChatTemplate::declares_control_token(std::string_view token) const {
   return parts_->control_tokens.contains(token);

@@ -42,6 +42,9 @@ class ChatTemplate {
   // Whether the tokenizer's settings name this as a special token, or list it in chat_control_tokens.
   bool declares_control_token(std::string_view token) const;
 
+  // Whether it came with the model, and is gpt-oss's published template or one that was made of that.
+  bool is_gpt_oss_own() const;
+
   // The text of all its templates, joined.
   std::string source() const;
 
