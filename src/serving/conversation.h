@@ -34,7 +34,7 @@ struct Tool {
 struct ToolChoice {
   enum class Mode { kAuto, kNone, kRequired, kNamed };
 
-  Mode mode = Mode::kAuto;  // the last two need tools
+  Mode mode = Mode::kAuto;   // the last two need tools
   std::set<size_t> allowed;  // the places of the tools that may be called, if not all; for kNamed, of that one
   bool allows_several = true;
 };

@@ -23,6 +23,8 @@ struct Sampling {
   std::optional<float> frequency_penalty;
   std::optional<uint64_t> seed;  // of a prompt's first choice; the others count up from it
   std::vector<std::pair<int32_t, float>> logit_bias;
+  std::vector<int32_t> allowed_tokens;  // if any, no other is drawn
+  std::vector<std::string> bad_words;
 
   // The engine's parameters, with what is set here in place of the defaults.
   SamplingParams over(SamplingParams defaults) const;
@@ -43,11 +45,12 @@ struct Stopping {
 
 // What a grammar holds the answer to. A reply that must be tool calls has no answer, and ignores this.
 struct AnswerFormat {
-  enum class Kind { kFree, kJsonObject, kJsonSchema, kChoice };
+  enum class Kind { kFree, kJsonObject, kJsonSchema, kChoice, kRegex, kGrammar, kStructuralTag };
 
   Kind kind = Kind::kFree;
-  std::shared_ptr<const Json> schema;  // for kJsonSchema
+  std::shared_ptr<const Json> schema;  // for kJsonSchema and kStructuralTag
   std::vector<std::string> choices;    // for kChoice
+  std::string text;                    // for kRegex and kGrammar
 };
 
 // What the protocol's writer will be shown, and how much of it that keeps.

@@ -5,6 +5,7 @@
 #include "base/interruption.h"
 #include "base/json_value.h"
 #include "serving/generation_request.h"
+#include "serving/reply_constraints.h"
 
 namespace nybble {
 namespace {
@@ -42,9 +43,11 @@ SamplingParams sampling_of(const ServedModel& model, const GenerationRequest& re
 
 // How the tokens of a reply become its text and its calls.
 ReplyOptions reply_options_of(const ServedModel& model, const GenerationRequest& request) {
-  ReplyOptions reply{
-      .include_stop_string = request.reporting.shows_stop,
-      .skip_special_tokens = request.reporting.skips_special_tokens.value_or(model.generation.skip_special_tokens)};
+  // A structural tag's own marks may be special tokens.
+  const bool is_tagged = request.answer.kind == AnswerFormat::Kind::kStructuralTag;
+  ReplyOptions reply{.include_stop_string = request.reporting.shows_stop,
+                     .skip_special_tokens = request.reporting.skips_special_tokens.value_or(
+                         model.generation.skip_special_tokens && !is_tagged)};
   if (model.tokenizer) reply.stop_strings = model.generation.stop_strings;
   if (request.stopping.strings) reply.stop_strings = *request.stopping.strings;
   if (!reply.stop_strings.empty()) model.require_tokenizer();
@@ -53,70 +56,11 @@ ReplyOptions reply_options_of(const ServedModel& model, const GenerationRequest&
   reply.syntax = model.syntax;
   reply.tools = conversation->callable_tools();
   reply.forced_calls = conversation->must_call();
-  const bool binds_answer = request.answer.kind != AnswerFormat::Kind::kFree;
-  if (!reply.tools || reply.forced_calls || binds_answer) reply.syntax.tools = ToolSyntax::kNone;
+  reply.binds_answer = !reply.forced_calls && request.answer.kind != AnswerFormat::Kind::kFree;
+  reply.answer_holds_calls = is_tagged;
+  if (!reply.tools || reply.forced_calls) reply.syntax.tools = ToolSyntax::kNone;
   return reply;
 }
-
-ConstraintSpec::Kind constraint_kind(AnswerFormat::Kind kind) {
-  switch (kind) {
-    case AnswerFormat::Kind::kJsonObject:
-      return ConstraintSpec::Kind::kJsonObject;
-    case AnswerFormat::Kind::kJsonSchema:
-      return ConstraintSpec::Kind::kJsonSchema;
-    case AnswerFormat::Kind::kChoice:
-      return ConstraintSpec::Kind::kChoice;
-    case AnswerFormat::Kind::kFree:
-      break;
-  }
-  return ConstraintSpec::Kind::kFree;
-}
-
-// Makes the constraint of each choice from what the request asks of the answer and of the reasoning.
-class Constraints {
- public:
-  Constraints(const ServedModel& model, const GenerationRequest& request, const ReplyOptions& reply, bool several_calls)
-      : model_(model),
-        thinking_budget_(request.stopping.max_reasoning_tokens),
-        ignores_end_(request.stopping.ignores_end_tokens) {
-    if (thinking_budget_) model.require_tokenizer();
-    ConstraintSpec spec{
-        .kind = reply.forced_calls ? ConstraintSpec::Kind::kCalls : constraint_kind(request.answer.kind),
-        .tools = reply.tools,
-        .several_calls = several_calls,
-        .syntax = reply.syntax,
-        .end_tokens = model.end_tokens};
-    if (!reply.forced_calls) {
-      spec.schema = request.answer.schema;
-      spec.choices = request.answer.choices;
-    }
-    syntax_ = {model.syntax.reasoning, reply.syntax.tools};
-    binds_answer_ = spec.kind != ConstraintSpec::Kind::kFree;
-    if (!binds_answer_ && !spec.tools) return;
-    model.require_tokenizer();
-    if (model.end_tokens.empty()) fail("structured output needs an end token, and the model names none");
-    grammar_ = model.constraints.value().compile(spec);
-  }
-
-  size_t bytes() const { return grammar_ ? grammar_->bytes : 0; }
-
-  std::unique_ptr<TokenConstraint> start(const PromptInput& prompt) const {
-    std::unique_ptr<TokenConstraint> constraint = grammar_ ? grammar_->start(prompt.reply_opening) : nullptr;
-    if (binds_answer_ && ignores_end_) constraint = lift_at_end(std::move(constraint), model_.end_tokens);
-    if (!thinking_budget_) return constraint;
-    // A completion's markup is the client's own.
-    return model_.constraints.value().limit_thinking(syntax_, prompt.is_chat ? prompt.reply_opening : prompt.tokens,
-                                                     *thinking_budget_, std::move(constraint));
-  }
-
- private:
-  const ServedModel& model_;
-  ReplySyntax syntax_;
-  std::optional<int> thinking_budget_;
-  bool ignores_end_;
-  bool binds_answer_ = false;
-  std::shared_ptr<const ReplyGrammar> grammar_;
-};
 
 // An upper estimate of what one choice takes on the host, from the queue until its reply has been sent.
 uint64_t choice_bytes(const ServedModel& model, const Job& job, const Reporting& reporting, const ReplyOptions& options,
@@ -169,7 +113,8 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
   const Reporting& reporting = request.reporting;
   Stopping& stopping = request.stopping;
   auto* conversation = std::get_if<Conversation>(&request.input);
-  const ToolChoice tool_choice = conversation != nullptr ? conversation->tool_choice : ToolChoice{};
+  const ToolChoice tool_choice =
+      conversation != nullptr && !conversation->tools.empty() ? conversation->tool_choice : ToolChoice{};
   Job job{.writer = std::move(writer),
           .named_stop_tokens = stopping.tokens,
           .memory = MemoryClaim(model.request_memory),
@@ -195,8 +140,7 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
                                          : std::move(std::get<std::vector<PromptInput>>(request.input));
   if (request.choices * prompts.size() > kMaxChoicesOfRequest)
     fail("a request may have {} choices over all its prompts", kMaxChoicesOfRequest);
-  const Constraints constraints(model, request, reply,
-                                tool_choice.mode == ToolChoice::Mode::kRequired && tool_choice.allows_several);
+  const ReplyConstraints constraints(model, request, reply, tool_choice);
 
   size_t tokens = 0;
   uint64_t bytes = constraints.bytes() + reporting.echoed_bytes + (reply.tools ? json_bytes(*reply.tools) : 0);

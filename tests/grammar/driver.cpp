@@ -1,20 +1,23 @@
 // Lets the Python tests drive structured output: one JSON request a line in, one JSON answer a line out.
 //   {"load": FOLDER, "vocabulary": N, "end": ID} -> {}
 //   {"schema": SCHEMA}                           -> {}
-//   {"tools": TOOLS, "template": SOURCE, "parser": NAME, "forced": BOOL} -> {}
-//   {"call": SEED, "start": IDS, "phrases": [IDS, ...]} -> {"bytes", "calls"} of a random reply that goes on from there
+//   {"regex": TEXT}, {"grammar": TEXT} or {"structural_tag": OBJECT} -> {}
+//   {"tools": TOOLS, "template": SOURCE, "parser": NAME, "forced": BOOL} -> {}; it may also have an answer's "schema",
+//       and the keys "only" for allowed_tools and "thinks" for a prompt that ends in <think>
+//   {"call": SEED, "start": IDS, "phrases": [IDS, ...]} -> {"bytes", "calls", "answer"} of a random reply that starts
+//   so
 //   {"walk": SEED}                               -> {"bytes", "mask_seconds"} of a random reply
 //   {"follow": IDS}                              -> {"accepted", "mask_seconds", "mask"}: how many, and what may follow
-// Every answer has "seconds". A failure answers {"error"}.
+// Every answer has "seconds". All times are CPU time. A failure answers {"error"}.
 
 #include <algorithm>
 #include <bit>
+#include <ctime>
 #include <iostream>
 #include <random>
 
 #include "base/error.h"
 #include "base/json_value.h"
-#include "base/stopwatch.h"
 #include "text/grammar/constraints.h"
 #include "text/reply/choose_syntax.h"
 #include "text/reply/reply_splitter.h"
@@ -23,6 +26,12 @@ namespace nybble {
 namespace {
 
 constexpr size_t kMaxWalkTokens = 20'000;
+
+double cpu_seconds() {
+  timespec now{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
 
 class Driver {
  public:
@@ -36,9 +45,7 @@ class Driver {
     } else if (request.contains("load")) {
       load(request["load"], request["vocabulary"], request["end"]);
     } else {
-      const auto schema = std::make_shared<Json>(request.at("schema"));
-      grammar_ =
-          compiler_->compile({.kind = ConstraintSpec::Kind::kJsonSchema, .schema = schema, .end_tokens = {end_}});
+      grammar_ = compiler_->compile(answer_spec(request));
     }
     return Json::object();
   }
@@ -57,28 +64,46 @@ class Driver {
     }
   }
 
+  ConstraintSpec answer_spec(const Json& request) const {
+    using enum ConstraintSpec::Kind;
+    ConstraintSpec spec = {.end_tokens = {end_}};
+    for (const auto& [key, kind] : {std::pair("schema", kJsonSchema), std::pair("regex", kRegex),
+                                    std::pair("grammar", kGrammar), std::pair("structural_tag", kStructuralTag)}) {
+      if (!request.contains(key)) continue;
+      spec.kind = kind;
+      spec.schema = std::make_shared<Json>(request[key]);
+      if (request[key].is_string()) spec.text = request[key];
+    }
+    return spec;
+  }
+
   void set_tools(const Json& request) {
     const auto text = [&](const char* key) { return request.at(key).get<std::string>(); };
     reply_ = {.syntax = choose_syntax(*tokenizer_, text("template"), "", text("parser")),
               .tools = std::make_shared<Json>(request["tools"]),
-              .forced_calls = request["forced"]};
-    reply_.syntax.reasoning = ReasoningSyntax::kNone;
-    grammar_ =
-        compiler_->compile({.kind = reply_.forced_calls ? ConstraintSpec::Kind::kCalls : ConstraintSpec::Kind::kFree,
-                            .tools = reply_.tools,
-                            .several_calls = true,
-                            .syntax = reply_.syntax,
-                            .end_tokens = {end_}});
+              .forced_calls = request["forced"],
+              .binds_answer = request.contains("schema")};
+    reply_.syntax.reasoning = request.contains("thinks") ? ReasoningSyntax::kThinkTags : ReasoningSyntax::kNone;
+    prompt_ = tokenizer_->encode(request.contains("thinks") ? "<think>" : "", false);
+    ConstraintSpec spec = answer_spec(request);
+    if (reply_.forced_calls) spec.kind = ConstraintSpec::Kind::kCalls;
+    spec.tools = reply_.tools;
+    spec.several_calls = true;
+    spec.only_these_tools = request.contains("only");
+    spec.syntax = reply_.syntax;
+    grammar_ = compiler_->compile(spec);
   }
 
   // Mixes random tokens with phrases of markup, as far as the masks allow those. It ends as soon as it may.
   Json call(unsigned seed, const std::vector<int32_t>& start, const std::vector<std::vector<int32_t>>& phrases) {
     std::mt19937 random(seed);
-    const auto constraint = grammar_->start({});
-    ReplySplitter splitter(*tokenizer_, reply_, {});
+    const auto constraint = grammar_->start(prompt_);
+    ReplySplitter splitter(*tokenizer_, reply_, prompt_);
     std::vector<uint8_t> text;
     Json calls = Json::array();
+    std::string answer;
     const auto add = [&](const ReplyText& piece) {
+      answer += piece.answer;
       for (const ToolCallDelta& delta : piece.calls) {
         if (!delta.name.empty()) calls.push_back({{"name", delta.name}, {"arguments", ""}});
         calls.at(delta.index).at("arguments").get_ref<std::string&>() += delta.arguments;
@@ -89,7 +114,7 @@ class Driver {
       fill_mask(*constraint);
       if (count >= start.size() && allows(end_)) {
         add(splitter.finish(ReplySplitter::Ending::kEndOfTurn));
-        return {{"bytes", text}, {"calls", calls}};
+        return {{"bytes", text}, {"calls", calls}, {"answer", answer}};
       }
       if (phrase.empty() || !allows(phrase.front())) {
         if (count < start.size()) fail("token {} of the start is refused", count);
@@ -144,9 +169,9 @@ class Driver {
 
   void fill_mask(TokenConstraint& constraint) {
     std::ranges::fill(mask_, ~0U);
-    const Stopwatch stopwatch;
-    constraint.fill_mask(mask_);
-    mask_seconds_.push_back(stopwatch.seconds());
+    const double start = cpu_seconds();
+    if (!constraint.fill_mask(mask_)) std::ranges::fill(mask_, ~0U);
+    mask_seconds_.push_back(cpu_seconds() - start);
   }
 
   bool allows(int32_t id) const { return (mask_[id / 32] >> (id % 32)) & 1; }
@@ -164,6 +189,7 @@ class Driver {
   std::optional<ConstraintCompiler> compiler_;
   std::shared_ptr<const ReplyGrammar> grammar_;
   ReplyOptions reply_;
+  std::vector<int32_t> prompt_;
   int32_t end_ = 0;
   std::vector<int32_t> marks_;
   std::vector<int32_t> closers_;
@@ -174,9 +200,9 @@ class Driver {
 std::string answer_line(Driver& driver, const std::string& line) {
   try {
     const Json request = parse_json(line, "the request");
-    const Stopwatch stopwatch;
+    const double start = cpu_seconds();
     Json reply = driver.answer(request);
-    reply["seconds"] = stopwatch.seconds();
+    reply["seconds"] = cpu_seconds() - start;
     return reply.dump();
   } catch (const Error& error) {
     return Json{{"error", error.what()}}.dump();

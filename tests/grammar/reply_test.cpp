@@ -90,6 +90,34 @@ TEST(Reply, Harmony) {
   check(spec, {"y<|end|><|start|>assistant" + answer}, "<|start|>assistant" + analysis);
 }
 
+TEST(Reply, HarmonyCallsOrAnswers) {
+  const std::string analysis = "<|channel|>analysis<|message|>x<|end|><|start|>assistant";
+  const std::string set = "<|channel|>commentary to=functions.set <|constrain|>json<|message|>";
+  const ConstraintSpec spec = spec_of(kChoice, {ReasoningSyntax::kHarmony, ToolSyntax::kHarmony});
+  check(spec,
+        {set + R"({"n":1})", analysis + set + "{^}", analysis + "<|channel|>final<|message|>no",
+         R"( to=functions.stop<|channel|>commentary json<|message|>{"any":1})", "<|channel|>commentary to=functions.^x",
+         "<|channel|>final<|message|>^{", analysis + "<|channel|>^a", "<|channel|>commentary to=functions.set^<"},
+        "<|start|>assistant");
+  check(spec, {"y<|end|><|start|>assistant" + set + R"({"n":1})"}, "<|start|>assistant<|channel|>analysis<|message|>x");
+  check(spec, {"no", "^<|channel|>"}, "<|start|>assistant<|channel|>final<|message|>");
+}
+
+TEST(Reply, ACallEndsTheReasoningBeforeABoundAnswer) {
+  check(spec_of(kChoice, {ReasoningSyntax::kThinkTags, ToolSyntax::kHermes}),
+        {R"(x<tool_call>{"name":"set","arguments":{"n":1}}</tool_call>)", "x<tool_call>^n", "x</think>\nnot",
+         R"(</think><tool_call>{"name":"stop","arguments":{}}</tool_call>^n)", "</think>no^<tool_call>"},
+        "<think>");
+  check(spec_of(kCalls, {.reasoning = ReasoningSyntax::kThinkTags, .forced = ToolSyntax::kGlm47}),
+        {"x<tool_call>stop</tool_call>", "x<tool_call>^x"}, "<think>");
+}
+
+TEST(Reply, ARegexAfterReasoning) {
+  ConstraintSpec spec = spec_of(kRegex, {ReasoningSyntax::kThinkTags});
+  spec.text = "x+y?";
+  check(spec, {"xx", "<think>y</think>\n\nxy", "^\n", "^</s>", "xy^y", "x^<think>"});
+}
+
 TEST(Reply, IsFreeWithoutAStrictTool) {
   ConstraintSpec spec = spec_of(kFree, {.tools = ToolSyntax::kHermes});
   spec.tools = json_of(R"([{"function": {"name": "f", "parameters": {"contains": {}}}}])");

@@ -123,6 +123,12 @@ TEST(Schema, Sets) {
                {R"([["x","xy","", "\n"],["x"]])", R"([["x","y","x^")", R"([["","^")", R"([["\^u)", R"([["\^/)"});
   check_schema(R"({"items": {"type": "integer"}, "uniqueItems": true})",
                {"[1,12,-1,0]", "[1,2,1^]", "[1,1^,", "[1,1^ ", "[0,^0"});
+  check_schema(R"({"items": {"pattern": "^[xy][12]$"}, "uniqueItems": true})",
+               {R"(["x1","x^1)", R"(["x1","x2", "^x)", R"(["x1","y2","y1","x2"^,)", R"(["y1","x1"])"});
+  check_schema(R"({"items": {"type": "integer", "minimum": -1, "maximum": 1}, "uniqueItems": true})",
+               {"[-1,0,1]", "[-1,^-", "[0,1,-1^,"});
+  check_schema(R"({"items": {"type": ["number", "null"]}, "uniqueItems": true})",
+               {"[1.0,1.05,null]", "[1^,", "[1.50^]", "[0.5,0.5^]", "[-0.0^]", "[null,^n"});
   check_schema(R"({"items": {"enum": ["x", "y", 1]}, "uniqueItems": true})",
                {R"([1,"y","x"])", "[]", "[1,^1", R"(["x","^x)", R"([1,"y","x"^,)"});
 }
@@ -153,6 +159,7 @@ TEST(Schema, ErrorsNameThePlace) {
       {R"({"anyOf": [{}, {"uniqueItems": true, "items": {"type": "object"}}]})",
        "schema.anyOf[1].uniqueItems is supported only"},
       {R"({"oneOf": [{"type": "integer"}, {"type": "integer"}]})", "schema cannot be satisfied"},
+      {R"({"uniqueItems": true, "minItems": 3, "items": {"type": "boolean"}})", "schema cannot be satisfied"},
       {R"({"multipleOf": 0})", "schema.multipleOf must be"},
       {R"({"multipleOf": 1e300})", "schema.multipleOf is where the schema is too large"},
       {R"({"minProperties": 2})", "minProperties that needs two"},

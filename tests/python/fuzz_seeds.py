@@ -120,9 +120,16 @@ def requests():
         "tools": [{"name": "f", "input_schema": SCHEMAS[0]}],
         "tool_choice": {"type": "any"},
     }
+    tag = {"begin": "<a", "content": {"type": "json_schema", "json_schema": SCHEMAS[1]}, "end": ">"}
+    tags = {"type": "triggered_tags", "triggers": ["<"], "tags": [tag], "at_least_one": True}
     bodies = [
         (0, {"prompt": ["a", [1, 2]], "echo": True, "logprobs": 2, "n": 2, "stop": ["x"], "logit_bias": {"3": 1}}),
         (0, {"prompt": "a", "max_tokens": 3, "seed": 1, "truncate_prompt_tokens": -1, "guided_choice": ["a", "b"]}),
+        (0, {"prompt": "a", "guided_regex": "(?i)[a-é]+|b{2}", "bad_words": ["ab"], "allowed_token_ids": [97, 98]}),
+        (0, {"prompt": "a", "guided_grammar": 'root ::= x* "\\x61"{1,2}\nx ::= root [^b] | .'}),
+        (0, {"prompt": "a", "guided_grammar": 'start: start ["a"i] | A~2\nA: /b+/\n%import common.WS\n%ignore WS'}),
+        (0, {"prompt": "a", "response_format": {"type": "structural_tag", "format": tags}}),
+        (1, chat | {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": chat["tools"]}}}),
         (1, chat | {"tool_choice": "required", "logprobs": True, "stream_options": {"include_usage": True}}),
         (1, chat | {"continue_final_message": True, "response_format": {"type": "json_object"}}),
         (2, {"input": items, "tools": [{"type": "function"} | function], "instructions": "a", "max_output_tokens": 9}),

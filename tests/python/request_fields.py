@@ -1,30 +1,29 @@
 """The verdict on each field of vLLM's and SGLang's requests."""
 
 OBEYED = """
-    add_generation_prompt add_special_tokens cache_salt chat_template_kwargs choice continue_final_message documents
-    echo extra_key frequency_penalty ignore_eos include include_reasoning include_stop_str_in_output input input_ids
-    instructions json json_object json_schema logit_bias logprob_start_len logprob_token_ids logprobs
-    max_completion_tokens max_new_tokens max_output_tokens max_thinking_tokens max_tokens messages min_new_tokens min_p
-    min_tokens model n no_stop_trim parallel_tool_calls presence_penalty previous_response_id prompt prompt_logprobs
-    reasoning reasoning_effort repetition_detection repetition_penalty request_id response_format return_logprob
-    return_prompt_text return_text_in_logprobs return_token_ids return_tokens_as_token_ids rid sampling_params
-    sampling_seed seed skip_special_tokens stop stop_token_ids store stream stream_interval stream_options
-    structured_outputs temperature text thinking_token_budget tool_choice tools top_k top_logprobs top_p
-    truncate_prompt_tokens truncation truncation_side
+    add_generation_prompt add_special_tokens allowed_token_ids bad_words cache_salt chat_template_kwargs choice
+    continue_final_message documents ebnf echo extra_key frequency_penalty grammar ignore_eos include include_reasoning
+    include_stop_str_in_output input input_ids instructions json json_object json_schema logit_bias logprob_start_len
+    logprob_token_ids logprobs max_completion_tokens max_new_tokens max_output_tokens max_thinking_tokens max_tokens
+    messages min_new_tokens min_p min_tokens model n no_stop_trim parallel_tool_calls presence_penalty
+    previous_response_id prompt prompt_logprobs reasoning reasoning_effort regex repetition_detection repetition_penalty
+    request_id response_format return_logprob return_prompt_text return_text_in_logprobs return_token_ids
+    return_tokens_as_token_ids rid sampling_params sampling_seed seed skip_special_tokens stop stop_token_ids store
+    stream stream_interval stream_options structural_tag structured_outputs temperature text thinking_token_budget
+    tool_choice tools top_k top_logprobs top_p truncate_prompt_tokens truncation truncation_side
 """
 
 # Unless the value is null, false, zero or empty.
 REFUSED = """
-    allowed_token_ids audio_data background bad_words beam_width bidir_prefix_len bootstrap_host chat_template
-    custom_logit_processor custom_params decision_layout disable_any_whitespace ebnf ec_transfer_params
-    enable_response_messages grammar image_data input_embeds kv_transfer_params lora_id lora_path
-    multi_item_delimiter_indices positional_embed_overrides previous_input_messages priority
-    prompt_embeds regex require_reasoning return_bytes return_entropy return_flat_raw_output_top_logprobs
+    audio_data background beam_width bidir_prefix_len bootstrap_host chat_template custom_logit_processor custom_params
+    decision_layout disable_any_whitespace ec_transfer_params enable_response_messages image_data input_embeds
+    kv_transfer_params lora_id lora_path multi_item_delimiter_indices positional_embed_overrides previous_input_messages
+    priority prompt_embeds require_reasoning return_bytes return_entropy return_flat_raw_output_top_logprobs
     return_flat_raw_sampling_mask return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs
     return_flat_raw_top_logprobs_b64 return_hidden_states return_indexer_topk return_prompt_token_ids
     return_routed_experts return_sampling_mask return_weight_versions sampling_logprobs_mode session_params stop_regex
-    structural_tag suffix token_ids_logprob token_ids_logprob_rows token_indices_to_pool top_logprobs_num
-    use_beam_search video_data vllm_xargs watermark watermarking whitespace_pattern
+    suffix token_ids_logprob token_ids_logprob_rows token_indices_to_pool top_logprobs_num use_beam_search video_data
+    vllm_xargs watermark watermarking whitespace_pattern
 """
 
 HARMLESS = {

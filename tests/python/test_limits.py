@@ -72,6 +72,10 @@ def bound(schema):
     return {"structured_outputs": {"json": json.dumps(schema)}}
 
 
+def any_of(form, count):
+    return {"format": {"type": "or", "elements": [form] * count}}
+
+
 def chain_of_references(count, link):
     """Flat, since the JSON would nest too deeply first."""
     links = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(count)}
@@ -90,6 +94,7 @@ REQUESTS = {
     "all prompts": (1 << 17, lambda n: {"prompt": [1] * n, "n": 128}, "16777216 tokens over all"),
     "stop strings": (256, lambda n: {"stop": ["x"] * n}, "256 strings"),
     "stop bytes": (16 << 10, lambda n: {"stop": "x" * n}, "16 KiB"),
+    "bad words": (256, lambda n: {"bad_words": ["x"] * n}, "256 strings"),
     "stop tokens": (4096, lambda n: {"stop_token_ids": [1] * n}, "4096 tokens"),
     "biases": (4096, lambda n: {"logit_bias": {"0" * (i // 200) + str(i % 200): 1 for i in range(n)}}, "4096 tokens"),
     "logprobs": (20, lambda n: {"logprobs": n}, "from 0 to 20"),
@@ -101,6 +106,9 @@ REQUESTS = {
     "alternatives": (1024, lambda n: bound({"anyOf": [{"const": i} for i in range(n)]}), "1024 alternatives"),
     "patterns": (16, lambda n: bound({"anyOf": [{"pattern": "x"}] * n}), "16 alternatives with a pattern"),
     "groups": (32, lambda n: bound({"pattern": "(" * n + "a" + ")" * n}), "32 groups"),
+    "groups of a grammar": (32, lambda n: {"guided_grammar": "root ::= " + "(" * n + ")" * n}, "more than 32"),
+    "repeats of a grammar": (10_000, lambda n: {"guided_grammar": f'root ::= "a"{{{n}}}'}, "above 10000"),
+    "schemas of a tag": (256, lambda n: {"structural_tag": any_of({"type": "json_schema"}, n)}, "256 JSON schemas"),
     "repeats": (10_000, lambda n: bound({"type": "string", "pattern": f"^a{{{n}}}$"}), "count above 10000"),
 }
 

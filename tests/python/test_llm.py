@@ -99,6 +99,11 @@ def test_structured_output(llm):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
     params = SamplingParams(temperature=0, max_tokens=40, structured_outputs=StructuredOutputsParams(json=schema))
     assert json.loads(llm.chat(QUESTION, params)[0].outputs[0].text) == {"city": "Paris"}
+    for form in [{"regex": "Paris|Rome"}, {"grammar": 'root ::= "Paris" | "Rome"'}]:
+        params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(**form))
+        assert llm.chat(QUESTION, params)[0].outputs[0].text in ("Paris", "Rome")
+    params = SamplingParams(max_tokens=3, allowed_token_ids=[32, 33], bad_words=["0"])
+    assert llm.generate("a", params)[0].outputs[0].token_ids == [33] * 3
 
 
 def test_defaults_seeds_and_the_end_of_the_context(tmp_path):

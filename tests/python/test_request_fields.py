@@ -80,10 +80,7 @@ def test_fields_are_read_refused_or_harmless(server):
 @pytest.mark.parametrize(
     "name, value",
     [
-        ("guided_regex", "a+"),
-        ("guided_grammar", 'root ::= "a"'),
         ("guided_whitespace_pattern", " "),
-        ("structural_tag", "{}"),
         ("best_of", 2),
         ("logits_processors", ["a"]),
         ("verbosity", "low"),

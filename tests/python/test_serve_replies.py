@@ -167,7 +167,9 @@ def test_gemma_4_needs_no_flag(nybble, tmp_path):
         assert reply(server, **thinking) == ("Hmm.Well.", "", calls, "tool_calls")
         assert reply(server, **thinking, thinking_token_budget=1) == ("Hmm.", "", calls, "tool_calls")
         assert reply(server, tools=TOOLS) == ("", "", calls, "tool_calls")
-        reasoning, answer, *_ = reply(server, **thinking, structured_outputs={"json": {"enum": [{"n": 1}]}})
+        bound = thinking | {"structured_outputs": {"json": {"enum": [{"n": 1}]}}}
+        assert reply(server, **bound) == ("Hmm.Well.", "", calls, "tool_calls")
+        reasoning, answer, *_ = reply(server, **bound, tool_choice="none")
         assert (reasoning, json.loads(answer)) == ("Hmm.Well.", {"n": 1})
 
         made = {"id": "1", "type": "function", "function": {"name": "get-time", "arguments": '{"zone":1}'}}

@@ -75,19 +75,24 @@ TAGS += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "｜DSML｜", "<｜tool▁sep｜
 TAGS += [f"<｜tool▁{what}▁{edge}｜>" for what in ("call", "calls") for edge in ("begin", "end")]
 
 
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    """Finds a vocabulary. `spelled` is the start of GPT-2's, and `tagged` has many families' tags besides."""
+def small_vocabulary(folder, special, added=()):
+    """The start of GPT-2's, with these tokens."""
     document = json.loads((vocabulary_folder("gpt-2") / "tokenizer.json").read_bytes())
     model = document["model"]
     model["vocab"] = {token: index for token, index in model["vocab"].items() if index < 2256}
     model["merges"] = model["merges"][:2000]
-    folders = {}
-    for name, tags in {"spelled": [], "tagged": TAGS}.items():
-        tokenizer = Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
-        tokenizer.add_special_tokens(["<|endoftext|>", *tags])
-        folders[name] = tmp_path_factory.mktemp(name)
-        tokenizer.save(str(folders[name] / "tokenizer.json"))
+    tokenizer = Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
+    tokenizer.add_special_tokens(["<|endoftext|>", *special])
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    """Finds a vocabulary. `spelled` has no tags, `tagged` has many families', and `thinking` also <think>."""
+    tags = {"spelled": [[]], "tagged": [TAGS], "thinking": [TAGS, ["<think>", "</think>"]]}
+    folders = {name: small_vocabulary(tmp_path_factory.mktemp(name), *own) for name, own in tags.items()}
     return lambda name: folders.get(name) or vocabulary_folder(name)
 
 
@@ -186,3 +191,59 @@ def test_strict_and_forced_calls_fit_the_schema(programs, folder_of, drivers, na
             for call in parsed_calls(walk):
                 assert call["name"] == "plan-trip"
                 assert jsonschema.Draft202012Validator(STRICT).is_valid(call["arguments"]), bytes(walk["bytes"])
+
+
+def syntax_and_reply(programs, folder_of, name):
+    if name in REPLIES:
+        return {"template": "", "parser": name}, REPLIES[name]
+    # These show a call with an id, which the model need not write.
+    reply = re.sub(r', "id": "123456789"|\[CALL_ID\]123456789', "", render_calls(programs, folder_of, name)[2])
+    syntax = {"template": published_template(name), "parser": ""}
+    return syntax, re.sub(r"(?s)^.*</(mm:)?think>|^.*<\|message\|>", "", reply).strip()
+
+
+HIGH = {"type": "object", "properties": {"high": {"type": "string"}}, "required": ["high"]}
+OTHER_TOOLS = [{"type": "function", "function": {"name": "other", "parameters": {"contains": {}}}}]
+
+
+@pytest.mark.parametrize("name", [*SPELLED, *REPLIES, "moonshotai-Kimi-K2"])
+def test_calls_beside_a_format_and_among_allowed_tools(programs, folder_of, drivers, name):
+    driver = drivers("tagged")
+    syntax, reply = syntax_and_reply(programs, folder_of, name)
+
+    def encode(text):
+        return driver.tokenizer.encode(text, add_special_tokens=False).ids
+
+    ids = encode(reply)
+    phrases = [ids[i : i + 24] for i in range(len(ids))]
+    driver.ask(tools=STRICT_TOOLS + OTHER_TOOLS, forced=False, schema=HIGH, **syntax)
+    assert parsed_calls(driver.ask(call=0, start=ids, phrases=phrases))[0]["arguments"] == ARGUMENTS
+    quoting = json.dumps({"high": reply}, ensure_ascii=False)
+    spelled = [token for character in quoting for token in encode(character)]
+    assert driver.ask(call=0, start=spelled, phrases=phrases)["answer"] == quoting
+    for seed in range(8):
+        walk = driver.ask(call=seed, start=ids[: seed % 2], phrases=phrases)
+        assert not walk["calls"] or not walk["answer"]
+        assert walk["calls"] or jsonschema.Draft202012Validator(HIGH).is_valid(json.loads(walk["answer"]))
+        for call in parsed_calls(walk):
+            assert call["name"] == "other" or jsonschema.Draft202012Validator(STRICT).is_valid(call["arguments"])
+
+    # Where no tag marks a call, one to a tool that is not allowed is text.
+    driver.ask(tools=OTHER_TOOLS, forced=False, only=True, **syntax)
+    accepted = driver.ask(follow=ids)["accepted"]
+    assert (accepted == len(ids)) == bool(re.search("Llama|pythonic", name))
+    assert {call["name"] for call in driver.ask(call=0, start=ids[:accepted], phrases=phrases)["calls"]} <= {"other"}
+
+
+@pytest.mark.parametrize("name", [name for name in [*SPELLED, "granite"] if not re.search("Llama|muse", name)])
+def test_a_call_ends_the_reasoning(programs, folder_of, drivers, name):
+    driver = drivers("thinking")
+    syntax, reply = syntax_and_reply(programs, folder_of, name)
+    ids, wrong = (driver.tokenizer.encode("Hm." + text).ids for text in (reply, reply.replace("-3", "-7")))
+    # A grammar of the whole reply follows only a tag that is a token.
+    is_token = driver.tokenizer.decode(ids[3:4], skip_special_tokens=False) in TAGS
+    for fields in [{}, {"schema": HIGH}] if is_token else [{}]:
+        driver.ask(tools=STRICT_TOOLS, forced=False, thinks=True, **fields, **syntax)
+        walk = driver.ask(call=0, start=ids, phrases=[ids])
+        assert (parsed_calls(walk)[0]["arguments"], walk["answer"]) == (ARGUMENTS, "")
+        assert driver.ask(follow=wrong)["accepted"] < len(wrong)

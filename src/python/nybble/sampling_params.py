@@ -16,11 +16,14 @@ class RequestOutputKind(enum.IntEnum):
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Set one: a JSON schema, a list of texts to choose from, or any JSON object."""
+    """Set one. `json` is a schema, `grammar` is EBNF or Lark, and `structural_tag` is the text of its JSON."""
 
     json: str | dict[str, Any] | None = None
+    regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None
     json_object: bool | None = None
+    structural_tag: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -59,6 +62,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     truncate_prompt_tokens: int | None = None
     thinking_token_budget: int | None = None
     repetition_detection: RepetitionDetectionParams | None = None

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
+#include "base/interruption.h"
 #include "base/strings.h"
 #include "checkpoint/config.h"
 
@@ -96,8 +98,14 @@ Conversation read_conversation(const ServedModel& model, const Setting& body) {
     conversation.tools.push_back(read_tool(tool["function"]));
   }
   const Setting choice = body["tool_choice"];
-  conversation.tool_choice =
-      read_tool_choice(choice, choice.is_object() ? choice["function"]["name"] : Setting(), conversation.tools);
+  if (choice.is_object() && choice["type"].keyword() == "allowed_tools") {
+    conversation.tool_choice = read_allowed_tools(
+        choice["allowed_tools"], conversation.tools,
+        [](const Setting& entry) { return std::vector{entry["function"]["name"].as<std::string>()}; });
+  } else {
+    conversation.tool_choice =
+        read_tool_choice(choice, choice.is_object() ? choice["function"]["name"] : Setting(), conversation.tools);
+  }
   conversation.tool_choice.allows_several = body["parallel_tool_calls"].value_or(true);
   return conversation;
 }
@@ -157,9 +165,37 @@ ToolChoice read_tool_choice(const Setting& choice, const Setting& name, const st
   }
   if (tools.empty()) choice.reject("needs tools");
   if (!choice.is_object()) return {kRequired};
-  const auto named = std::ranges::find(tools, name.as<std::string>(), &Tool::name);
-  if (named == tools.end()) choice.reject("names none of the tools");
-  return {kNamed, {static_cast<size_t>(named - tools.begin())}};
+  return {kNamed, choose_tools(choice, {name.as<std::string>()}, tools).allowed};
+}
+
+ToolChoice choose_tools(const Setting& where, const std::vector<std::string>& names, const std::vector<Tool>& tools) {
+  std::map<std::string_view, size_t> places;
+  for (size_t place = 0; place < tools.size(); ++place) places.emplace(tools[place].name, place);
+  ToolChoice choice;
+  for (const std::string& name : names) {
+    const auto found = places.find(name);
+    if (found == places.end())
+      where.reject(fmt::format("names none of the tools with '{:.80}'", escape_controls(name)));
+    choice.allowed.insert(found->second);
+  }
+  return choice;
+}
+
+ToolChoice read_allowed_tools(const Setting& allowed, const std::vector<Tool>& tools,
+                              FunctionRef<std::vector<std::string>(const Setting& entry)> names_of) {
+  const Setting list = allowed["tools"];
+  if (!list.is_array()) list.reject("must be a list of tools");
+  std::set<std::string> names;
+  for (const Setting& entry : list.items()) {
+    Interruption::check();
+    for (std::string& name : names_of(entry)) names.insert(std::move(name));
+  }
+  ToolChoice choice = choose_tools(list, {names.begin(), names.end()}, tools);
+  const bool is_required = allowed["mode"] && is_one_of(allowed["mode"], {"required"}, {"auto"});
+  if (is_required && names.empty()) list.reject("must name a tool, since a call is required");
+  if (is_required) choice.mode = ToolChoice::Mode::kRequired;
+  if (names.empty()) choice.mode = ToolChoice::Mode::kNone;
+  return choice;
 }
 
 std::optional<ReasoningEffort> read_reasoning_effort(const Setting& effort) {

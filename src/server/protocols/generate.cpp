@@ -112,8 +112,7 @@ class GenerateWriter : public ProtocolWriter {
 };
 
 void refuse_unsupported_of_sglang(const Setting& body) {
-  refuse_fields(body["sampling_params"],
-                {"regex", "ebnf", "structural_tag", "stop_regex", "custom_params", "watermark"});
+  refuse_fields(body["sampling_params"], {"stop_regex", "custom_params", "watermark"});
   if (const Setting width = body["sampling_params"]["beam_width"]; width.value_or(1) > 1)
     width.reject("is not supported");
   refuse_fields(body, {"image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides",
@@ -146,7 +145,8 @@ Job read_generate(const ServedModel& model, const Setting& body) {
   const Setting params = body["sampling_params"];
   const Setting prompt = body["text"] | body["input_ids"];
   // Most of sampling_params has vLLM's names. For the rest, either name will do.
-  GenerationRequest request = read_shared_fields(model, params, {.schema = params["json_schema"]});
+  GenerationRequest request = read_shared_fields(
+      model, params, {.schema = params["json_schema"], .regex = params["regex"], .grammar = params["ebnf"]});
   request.choices = read_choice_count(params["n"]);
   request.cache_salt = params["cache_salt"].value_or(salt_of(body));
   request.sampling.seed = read_seed(params["seed"] | params["sampling_seed"]);

@@ -145,7 +145,7 @@ Conversation read_turns(const ServedModel& model, const Setting& body) {
 
 Job read_anthropic_message(const ServedModel& model, const Setting& body) {
   const Setting format = body["output_config"]["format"] | body["output_format"];
-  GenerationRequest request = read_shared_fields(model, body, {format["type"], format["schema"]});
+  GenerationRequest request = read_shared_fields(model, body, {format, format["schema"]});
   request.input = read_turns(model, body);
   require_logprobs_for_listed_tokens(body, request.reporting);
   Stopping& stopping = request.stopping;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <limits>
+#include <utility>
 
 #include "base/json_value.h"
 #include "checkpoint/config.h"
@@ -27,29 +28,10 @@ int parse_whole_number(std::string_view text, const Setting& where) {
 }
 
 void refuse_unsupported(const Setting& body) {
-  refuse_fields(body, {"use_beam_search",
-                       "suffix",
-                       "allowed_token_ids",
-                       "bad_words",
-                       "logits_processors",
-                       "prompt_embeds",
-                       "lora_path",
-                       "chat_template",
-                       "audio",
-                       "functions",
-                       "web_search_options",
-                       "guided_regex",
-                       "guided_grammar",
-                       "guided_whitespace_pattern",
-                       "structural_tag",
-                       "watermarking",
-                       "priority",
-                       "kv_transfer_params",
-                       "ec_transfer_params",
-                       "vllm_xargs",
-                       "return_weight_versions"});
-  refuse_fields(body["structured_outputs"],
-                {"regex", "grammar", "structural_tag", "whitespace_pattern", "disable_any_whitespace"});
+  refuse_fields(body, {"use_beam_search", "suffix", "logits_processors", "prompt_embeds", "lora_path", "chat_template",
+                       "audio", "functions", "web_search_options", "guided_whitespace_pattern", "watermarking",
+                       "priority", "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "return_weight_versions"});
+  refuse_fields(body["structured_outputs"], {"whitespace_pattern", "disable_any_whitespace"});
   if (body["best_of"].value_or(1) > body["n"].value_or(1)) body["best_of"].reject("is not supported");
   if (body["verbosity"].keyword("medium") != "medium") body["verbosity"].reject("is not supported");
 }
@@ -80,6 +62,10 @@ Sampling read_sampling(const Setting& body) {
     sampling.logit_bias.emplace_back(parse_whole_number(token, body["logit_bias"]),
                                      std::clamp(read_float(bias).value(), -100.0F, 100.0F));
   }
+  const Setting allowed = body["allowed_token_ids"];
+  sampling.allowed_tokens = read_token_ids(allowed);
+  if (allowed && sampling.allowed_tokens.empty()) allowed.reject("must not be empty");
+  sampling.bad_words = read_stops(body["bad_words"]).value_or(std::vector<std::string>());
   return sampling;
 }
 
@@ -104,20 +90,41 @@ Setting the_only_one(std::initializer_list<Setting> places) {
   return found;
 }
 
-AnswerFormat read_answer_format(const Setting& body, const FormatFields& format) {
+// A document, or its text.
+std::shared_ptr<const Json> read_document(const Setting& field, std::string_view name) {
+  return std::make_shared<const Json>(field.is_string() ? parse_json(field.as<std::string>(), name) : field.json());
+}
+
+// Clients that fill in every field leave these empty.
+Setting unless_empty(const Setting& field) {
+  return field.is_string() && field.as<std::string>().empty() ? Setting() : field;
+}
+
+AnswerFormat read_answer_format(const Setting& body, const FormatFields& fields) {
   using enum AnswerFormat::Kind;
-  const std::string type = format.type.keyword("text");
-  if (type != "text" && type != "json_object" && type != "json_schema")
-    format.type.reject("must be text, json_object or json_schema");
+  const std::string type = fields.format["type"].keyword("text");
+  const bool names_json = type == "json_object" || type == "json_schema";
+  if (type != "text" && type != "structural_tag" && !names_json)
+    fields.format["type"].reject("must be text, json_object, json_schema or structural_tag");
   const Setting structured = body["structured_outputs"];
-  const Setting schema = the_only_one({format.schema, structured["json"], body["guided_json"]});
+  const auto text_field = [&](const char* name, const char* older, const Setting& own) {
+    return the_only_one({unless_empty(structured[name]), unless_empty(body[older]), unless_empty(own)});
+  };
+  const Setting schema = the_only_one({fields.schema, structured["json"], body["guided_json"]});
   const Setting choices = the_only_one({structured["choice"], body["guided_choice"]});
-  const bool is_json = schema || type != "text" || structured["json_object"].value_or(false);
-  if (choices && is_json) choices.reject("excludes a JSON answer");
-  if (schema) {
-    return {kJsonSchema, std::make_shared<const Json>(
-                             schema.is_string() ? parse_json(schema.as<std::string>(), "the schema") : schema.json())};
+  const Setting regex = text_field("regex", "guided_regex", fields.regex);
+  const Setting grammar = text_field("grammar", "guided_grammar", fields.grammar);
+  const Setting tag =
+      text_field("structural_tag", "structural_tag", type == "structural_tag" ? fields.format : Setting());
+  const bool is_json = schema || names_json || structured["json_object"].value_or(false);
+  bool has_form = is_json;
+  for (const Setting& form : {choices, regex, grammar, tag}) {
+    if (form && std::exchange(has_form, true)) form.reject("excludes another form of the answer");
   }
+  if (schema) return {kJsonSchema, read_document(schema, "the schema")};
+  if (tag && !tag.is_string() && !tag.is_object()) tag.reject("must be an object, or its text");
+  if (tag) return {kStructuralTag, read_document(tag, "structural_tag")};
+  if (regex || grammar) return {.kind = regex ? kRegex : kGrammar, .text = (regex | grammar).as<std::string>()};
   if (!choices) return {is_json ? kJsonObject : kFree};
   AnswerFormat answer{kChoice};
   for (const Setting& choice : choices.items()) answer.choices.push_back(choice.as<std::string>());
@@ -173,7 +180,7 @@ GenerationRequest read_completion_fields(const ServedModel& model, const Setting
   const bool has_schema = format["type"].keyword() == "json_schema";
   if (has_schema && !format["json_schema"]) format["json_schema"].reject("is missing");
   GenerationRequest request =
-      read_shared_fields(model, body, {format["type"], has_schema ? format["json_schema"]["schema"] : Setting()});
+      read_shared_fields(model, body, {format, has_schema ? format["json_schema"]["schema"] : Setting()});
   request.choices = read_choice_count(body["n"]);
   return request;
 }

@@ -13,8 +13,10 @@ namespace nybble::server {
 // refuses those that would change the answer and that no route obeys. The input, the count of choices, the limit on
 // tokens and the log-probabilities are each route's own. So is the format that it has besides vLLM's.
 struct FormatFields {
-  Setting type;    // text, json_object or json_schema
+  Setting format;  // whose type is text, json_object, json_schema or structural_tag
   Setting schema;  // an object, or its text
+  Setting regex;
+  Setting grammar;
 };
 GenerationRequest read_shared_fields(const ServedModel& model, const Setting& body, const FormatFields& format);
 // With OpenAI's n and response_format.

@@ -1,5 +1,7 @@
 #include "server/protocols/response_tools.h"
 
+#include <fmt/core.h>
+
 #include "server/protocols/chat_fields.h"
 
 namespace nybble::server {
@@ -63,6 +65,21 @@ void ResponseTools::add_one(const Setting& tool, const std::string& space, std::
 ToolOrigin ResponseTools::origin_of(const std::string& shown_name) const {
   const auto found = origins_.find(shown_name);
   return found == origins_.end() ? ToolOrigin{.name = shown_name} : found->second;
+}
+
+std::vector<std::string> ResponseTools::names_meant_by(const Setting& reference) const {
+  const std::string type = reference["type"].keyword();
+  if (type.starts_with("web_search")) return {};
+  if (type == "tool_search") return {kToolSearchName};
+  const auto name = reference["name"].as<std::string>();
+  if (type != "namespace") return {joined_name(reference["namespace"].value_or<std::string>(""), name)};
+  std::vector<std::string> members;
+  const std::string prefix = joined_name(name, "");
+  for (auto tool = origins_.lower_bound(prefix); tool != origins_.end() && tool->first.starts_with(prefix); ++tool) {
+    if (tool->second.space == name) members.push_back(tool->first);
+  }
+  if (members.empty()) reference.reject("names none of the tools");
+  return members;
 }
 
 std::string joined_name(const std::string& space, const std::string& name) {

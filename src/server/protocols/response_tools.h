@@ -29,6 +29,8 @@ class ResponseTools {
   void add(const Setting& list, std::vector<Tool>& shown);
   // A name that no tool has is taken for a function's.
   ToolOrigin origin_of(const std::string& shown_name) const;
+  // The names that the model sees for the tool, or the namespace, that a tool_choice refers to.
+  std::vector<std::string> names_meant_by(const Setting& reference) const;
 
  private:
   void add_one(const Setting& tool, const std::string& space, std::vector<Tool>& shown);

@@ -108,6 +108,17 @@ std::vector<Setting> input_items(const Setting& input) {
   return input.items();
 }
 
+ToolChoice read_response_tool_choice(const Setting& choice, const std::vector<Tool>& shown,
+                                     const ResponseTools& tools) {
+  if (!choice.is_object()) return read_tool_choice(choice, {}, shown);
+  if (choice["type"].keyword() == "allowed_tools")
+    return read_allowed_tools(choice, shown, [&](const Setting& entry) { return tools.names_meant_by(entry); });
+  ToolChoice named = choose_tools(choice, tools.names_meant_by(choice), shown);
+  named.mode = named.allowed.size() == 1 ? ToolChoice::Mode::kNamed : ToolChoice::Mode::kRequired;
+  if (named.allowed.empty()) choice.reject("names none of the tools");
+  return named;
+}
+
 // As at OpenAI, an earlier request's instructions and tools do not carry over.
 Conversation read_input(const ServedModel& model, const Setting& body, const std::vector<Setting>& items,
                         ResponseTools& tools) {
@@ -121,8 +132,7 @@ Conversation read_input(const ServedModel& model, const Setting& body, const std
   read_template_fields(model, body, conversation);
   if (const Setting other = body["chat_template_kwargs"]["tools"]) other.reject("is not supported here; send tools");
   const Setting choice = body["tool_choice"];
-  conversation.tool_choice =
-      read_tool_choice(choice, choice.is_object() ? choice["name"] : Setting(), conversation.tools);
+  conversation.tool_choice = read_response_tool_choice(choice, conversation.tools, tools);
   conversation.tool_choice.allows_several = body["parallel_tool_calls"].value_or(true);
   return conversation;
 }
@@ -145,7 +155,7 @@ Job read_response(const ServedModel& model, const Setting& body, const std::shar
   refuse_other_state(body);
   const Setting format = body["text"]["format"];
   GenerationRequest request = read_shared_fields(
-      model, body, {format["type"], format["type"].keyword() == "json_schema" ? format["schema"] : Setting()});
+      model, body, {format, format["type"].keyword() == "json_schema" ? format["schema"] : Setting()});
 
   ResponseContext context;
   MemoryClaim reading(model.request_memory);

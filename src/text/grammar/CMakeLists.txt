@@ -4,26 +4,34 @@ target_sources(nybble_text PRIVATE
   byte_machine.cpp
   call_speller.cpp
   call_styles.cpp
+  calls_or_answer.cpp
   constraints.cpp
   grammar.cpp
   grammar_builder.cpp
+  grammar_parser.cpp
+  message_calls.cpp
   node_reader.cpp
   numbers.cpp
   one_of.cpp
   reasoning_routes.cpp
   regex.cpp
   regex_parser.cpp
+  rule_machine.cpp
+  rules.cpp
   scalar_compiler.cpp
   schema_cases.cpp
   schema_compiler.cpp
   schema_document.cpp
   schema_facts.cpp
   schema_negation.cpp
+  set_tracker.cpp
   spelled_calls.cpp
   strict_calls.cpp
   string_formats.cpp
   string_reader.cpp
+  structural_tags.cpp
   thinking_budget.cpp
+  token_filter.cpp
   token_index.cpp
   tool_schemas.cpp
   value_matcher.cpp)

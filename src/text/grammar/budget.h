@@ -13,6 +13,8 @@ namespace nybble {
 // Bounds the time and memory of one compilation. A short schema can describe an exponentially large grammar.
 class CompileBudget {
  public:
+  static constexpr size_t kSteps = 4'000'000;
+
   struct Exhausted : Error {
     using Error::Error;
   };
@@ -28,7 +30,6 @@ class CompileBudget {
 
  private:
   static constexpr size_t kBytesPerStep = 24;
-  static constexpr size_t kSteps = 4'000'000;
   static constexpr size_t kStepsBetweenChecks = 4096;
 
   size_t left_ = kSteps;

@@ -1,6 +1,7 @@
 #include "text/grammar/byte_machine.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "base/error.h"
@@ -68,6 +69,9 @@ void ByteMachine::spend(size_t steps) {
 ByteMachine::StateId ByteMachine::intern(const Level& level) {
   const auto [entry, is_new] = ids_.try_emplace(level, states_.size());
   if (!is_new) return entry->second;
+  // Only a search for a new item of a set goes on when the cache is full.
+  if (states_.size() == std::numeric_limits<StateId>::max())
+    fail("the schema is too complex: a set has too many items to check");
   State state = {&entry->first, depth_under(level.parent)};
   const NodeReader reader(grammar_, state.depth);
   for (const Cursor& cursor : level.cursors) {
@@ -96,21 +100,12 @@ ByteMachine::SetRole ByteMachine::find_set_role(const Level& level) const {
     if (cursor.phase == Cursor::Phase::kOpened && open_set_of(cursor) != nullptr) return SetRole::kOpened;
   }
   if (level.parent == kNone) return SetRole::kNone;
+  const auto is_read = [&](NodeId node) { return std::ranges::binary_search(level.cursors, node, {}, &Cursor::node); };
   for (const Cursor& outer : states_[level.parent].level->cursors) {
     const ArrayNode* set = open_set_of(outer);
-    if (set != nullptr &&
-        std::ranges::binary_search(level.cursors, grammar_.options(set->other_items).front(), {}, &Cursor::node))
-      return SetRole::kItem;
+    if (set != nullptr && std::ranges::any_of(grammar_.options(set->other_items), is_read)) return SetRole::kItem;
   }
   return SetRole::kNone;
-}
-
-// The items of open sets are strings and integers, so only a digit could go on where one may end.
-bool ByteMachine::must_end(StateId state) {
-  if (after_end(state) == kRefused) return false;
-  const NodeReader reader(grammar_, states_[state].depth);
-  return std::ranges::none_of(states_[state].level->cursors,
-                              [&](const Cursor& cursor) { return reader.read(cursor, '0').has_value(); });
 }
 
 // No byte can be read in two of these three ways.

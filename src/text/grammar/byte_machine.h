@@ -20,6 +20,7 @@ namespace nybble {
 // stack with a set of cursors on each level, not a set of stacks, and alternatives add up where they would multiply.
 class ByteMachine {
  public:
+  using Source = Grammar;
   using StateId = int16_t;
   static constexpr StateId kRefused = -1;
 
@@ -39,8 +40,8 @@ class ByteMachine {
   // What a state is to the arrays that are open sets.
   enum class SetRole : uint8_t { kNone, kOpened, kItem };
   SetRole set_role(StateId state) const { return states_[state].set_role; }
-  // Whether an item of such a set may end here, and no byte can be added to it.
-  bool must_end(StateId state);
+  // Whether the innermost value may end here.
+  bool may_end(StateId state) { return after_end(state) != kRefused; }
 
   // Starts the count of work anew. Past kMaxTokenSteps, any call throws an Error and leaves the machine unusable.
   void begin_token() { steps_ = 0; }

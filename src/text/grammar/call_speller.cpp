@@ -65,6 +65,24 @@ class CallSpeller {
                                   .punctuation = punctuation(std::move(opener), separator, closer)});
   }
 
+  // The families that write these calls differ in their line feeds, so each is optional.
+  ValueId hermes_row(ValueId call, bool several) {
+    std::vector<NodeId> items = grammar_.options(call);
+    items.push_back(row(call, "\n", "", "", false));
+    std::vector<std::string> closers;
+    std::vector<std::string> separators;
+    for (const std::string_view end : {style_.end, trim_spaces(style_.end)}) {
+      closers.emplace_back(end);
+      for (const char* feed : {"", "\n"}) separators.push_back(joined(end, feed, style_.trigger));
+    }
+    return builder_.value_of(ArrayNode{
+        .other_items = grammar_.add_value(std::move(items)),
+        .min_items = 1,
+        .max_items = several ? kUnbounded : 1,
+        .punctuation = Punctuation{std::string(style_.trigger), grammar_.add_value({builder_.words(separators)}),
+                                   grammar_.add_value({builder_.words(closers)})}});
+  }
+
   NodeId list(ValueId call, std::string_view trigger, bool several) {
     const bool has_bracket = trigger.ends_with(style_.list.open);
     return row(call, joined(trigger, has_bracket ? "" : style_.list.open), ", ", style_.list.close, several);
@@ -100,9 +118,20 @@ class CallSpeller {
     calls.push_back(builder_.add(ObjectNode{{values, name}}));
   }
 
+  NodeId numbered_call(ValueId arguments) {
+    StringNode digits = {.freedom = StringNode::Freedom::kAnyText};
+    restrict_to(digits, R"(^\d{1,6}$)");
+    const ValueId number = builder_.value_of(WordNode{digits.content, {":", style_.name.close}});
+    return builder_.add(ArrayNode{.first_items = {number, arguments},
+                                  .min_items = 2,
+                                  .max_items = 2,
+                                  .punctuation = punctuation(joined(style_.name.open, tool_->name), "", style_.end)});
+  }
+
   void add_calls(ValueId arguments, std::vector<NodeId>& calls) {
     if (style_.arguments == Arguments::kLlama) return add_llama_calls(arguments, calls);
     if (!is_function_name(tool_->name) || tool_->name.find_first_of("()[]") != std::string::npos) refuse(tool_->name);
+    if (style_.arguments == Arguments::kNumberedJson) return calls.push_back(numbered_call(arguments));
     const std::string opener = joined(style_.name.open, tool_->name, style_.name.close);
     if (style_.arguments == Arguments::kJson) return calls.push_back(row(arguments, opener, "", style_.end, false));
     const std::string_view separator = style_.arguments == Arguments::kGemma    ? ","
@@ -316,10 +345,14 @@ class CallSpeller {
 
 }  // namespace
 
-ValueId spell_forced_calls(const CallStyle& style, std::span<const ToolSchema> tools, bool several,
-                           GrammarBuilder& builder) {
+ValueId spell_calls(const CallStyle& style, std::span<const ToolSchema> tools, CallRules rules,
+                    GrammarBuilder& builder) {
+  const auto [several, only_strict] = rules;
   CallSpeller speller(style, builder);
-  const ValueId call = speller.any_call(tools, false);
+  if (style.syntax == ToolSyntax::kHermes)
+    return speller.hermes_row(compile_call(tools, only_strict, builder), several);
+  const ValueId call = speller.any_call(tools, only_strict);
+  if (style.arguments == Arguments::kLlama) return call;
   if (style.is_list()) return builder.grammar().add_value({speller.list(call, style.trigger, several)});
   return builder.grammar().add_value({speller.row(call, joined(style.section.open, style.trigger),
                                                   joined(style.between, style.trigger), style.section.close, several)});

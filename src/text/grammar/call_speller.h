@@ -11,9 +11,14 @@
 
 namespace nybble {
 
-// A whole answer of one call or, with `several`, of one or more.
-ValueId spell_forced_calls(const CallStyle& style, std::span<const ToolSchema> tools, bool several,
-                           GrammarBuilder& builder);
+struct CallRules {
+  bool several = false;      // one call or more
+  bool only_strict = false;  // the other tools take any arguments
+};
+
+// A whole answer of calls.
+ValueId spell_calls(const CallStyle& style, std::span<const ToolSchema> tools, CallRules rules,
+                    GrammarBuilder& builder);
 
 // From a trigger to the end of its call or list. Tools that are not strict take any arguments.
 ValueId spell_strict_call(const CallStyle& style, std::span<const ToolSchema> tools, GrammarBuilder& builder);

@@ -53,6 +53,8 @@ constexpr CallStyle kStyles[] = {
      .json = {"", "]<]minimax[>["}},
     {.syntax = ToolSyntax::kMuse,
      .arguments = kElements,
+     .section = {"<atem:function_calls>\n", "\n</atem:function_calls>"},
+     .between = "\n",
      .trigger = "<atem:invoke name=",
      .name = {"\"", "\">"},
      .end = "\n</atem:invoke>",
@@ -113,6 +115,12 @@ constexpr CallStyle kStyles[] = {
      .trigger = "<｜tool▁call▁begin｜>",
      .name = {"", "<｜tool▁sep｜>"},
      .end = "<｜tool▁call▁end｜>"},
+    {.syntax = ToolSyntax::kKimi,
+     .arguments = kNumberedJson,
+     .section = {"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"},
+     .trigger = "<|tool_call_begin|>",
+     .name = {"functions.", "<|tool_call_argument_begin|>"},
+     .end = "<|tool_call_end|>"},
     {.syntax = ToolSyntax::kHermes,
      .arguments = kWholeJson,
      .trigger = "<tool_call>",
@@ -141,16 +149,12 @@ const CallStyle* find_call_style(ToolSyntax syntax) {
 }
 
 std::vector<int32_t> special_tokens_of(const CallStyle& style, const TokenIndex& index) {
-  const Tokenizer& tokenizer = index.tokenizer();
   std::vector<int32_t> tokens;
   for (const std::string_view text :
        {style.section.open, style.section.close, style.between, style.trigger, style.other_trigger, style.list.close,
         style.name.open, style.name.close, style.end, style.key.open, style.key.close, style.text.open,
         style.text.stops[0]}) {
-    for (const int32_t token : tokenizer.encode(text, false)) {
-      const bool is_new = std::ranges::count(tokens, token) == 0;
-      if (is_new && tokenizer.is_special(token) && index.find(tokenizer.token_bytes(token))) tokens.push_back(token);
-    }
+    index.add_special_tokens_in(text, tokens);
   }
   return tokens;
 }

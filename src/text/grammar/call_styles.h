@@ -22,6 +22,7 @@ struct CallStyle {
     kWholeJson,  // the CALL is {"name": ..., "arguments": ...}
     kLlama,      // the same, with no trigger and with keys that vary
     kJson,
+    kNumberedJson,    // a colon and a number follow the NAME
     kElements,        // for each parameter its key, and then raw text or JSON
     kNestedElements,  // at every depth, with a marker before each tag
     kGemma,
@@ -44,7 +45,7 @@ struct CallStyle {
   bool is_list() const { return !list.close.empty(); }
 };
 
-// Null for harmony and Kimi, whose calls are found by their tokens alone.
+// Null for harmony, whose calls are found by their tokens alone.
 const CallStyle* find_call_style(ToolSyntax syntax);
 
 // The special tokens in its markup.

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "text/grammar/bound_answer.h"
+#include "text/grammar/calls_or_answer.h"
 #include "text/grammar/strict_calls.h"
 #include "text/grammar/thinking_budget.h"
 
@@ -64,7 +65,13 @@ std::shared_ptr<const ReplyGrammar> ConstraintCompiler::compile(const Constraint
   std::vector<int32_t> end_tokens = spec.end_tokens;
   std::erase_if(end_tokens, [&](int32_t token) { return token < 0 || token >= vocabulary_; });
   if (end_tokens.empty()) fail("structured output needs a token that ends the reply, and the model has none");
-  return (is_free ? compile_strict_calls : compile_bound_answer)(spec, index_->get(vocabulary_), std::move(end_tokens));
+  const std::shared_ptr<const TokenIndex> index = index_->get(vocabulary_);
+  if (is_free) return compile_strict_calls(spec, index, std::move(end_tokens));
+  if (spec.kind == ConstraintSpec::Kind::kStructuralTag && wants_strict_calls(spec))
+    fail("structural_tag excludes strict tools and allowed_tools, since it describes the calls itself");
+  const bool may_call = spec.tools && spec.syntax.tools != ToolSyntax::kNone &&
+                        spec.kind != ConstraintSpec::Kind::kCalls && spec.kind != ConstraintSpec::Kind::kStructuralTag;
+  return (may_call ? compile_calls_or_answer : compile_bound_answer)(spec, index, end_tokens);
 }
 
 std::unique_ptr<TokenConstraint> ConstraintCompiler::limit_thinking(ReplySyntax syntax, std::span<const int32_t> prompt,

@@ -16,20 +16,27 @@
 
 namespace nybble {
 
-// What a request asks of the answer. The reasoning is always free.
+// What a request asks of the answer. The reasoning is always free. Given tools and `syntax.tools`, the model may call
+// those in the place of an answer; a structural tag must describe its calls itself.
 struct ConstraintSpec {
   enum class Kind {
     kFree,  // but for the arguments of calls to tools with "strict": true
     kJsonObject,
     kJsonSchema,
     kChoice,
-    kCalls,  // in `syntax.forced`
+    kRegex,
+    kGrammar,
+    kStructuralTag,
+    kAnyText,  // which a free reply need not be, where a call is a message of its own
+    kCalls,    // in `syntax.forced`
   };
   Kind kind = Kind::kFree;
-  std::shared_ptr<const Json> schema;  // kJsonSchema
+  std::shared_ptr<const Json> schema;  // kJsonSchema and kStructuralTag
+  std::string text;                    // kRegex and kGrammar
   std::vector<std::string> choices;    // kChoice: exactly one of these texts
-  std::shared_ptr<const Json> tools;   // kCalls and kFree: OpenAI's chat `tools` array, or null
-  bool several_calls = false;          // kCalls: one or more
+  std::shared_ptr<const Json> tools;   // OpenAI's chat `tools` array, or null
+  bool several_calls = false;          // where a grammar writes the calls: one or more
+  bool only_these_tools = false;       // kFree: the prompt shows others, which may not be called
   ReplySyntax syntax;
   std::vector<int32_t> end_tokens;  // not empty
 };

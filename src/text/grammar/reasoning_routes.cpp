@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
+#include "text/reply/calls/syntaxes.h"
 #include "text/reply/muse_messages.h"
 #include "text/reply/tag_reader.h"
 #include "text/reply/think_tags.h"
@@ -101,6 +103,17 @@ bool ReplyStage::follow(int32_t token) {
   if (next.routes.empty()) return false;
   *this = std::move(next);
   return true;
+}
+
+CallOpener::CallOpener(ToolSyntax syntax, const TokenIndex& index)
+    : tokenizer_(&index.tokenizer()), tag_(tag_that_ends_reasoning(syntax)), token_(index.find(tag_)) {}
+
+std::optional<std::string> CallOpener::read(int32_t token) {
+  if (tag_.empty() || token_) return token == token_ ? std::optional(std::string(tag_)) : std::nullopt;
+  tail_ += tokenizer_->token_bytes(token);
+  if (const size_t start = tail_.find(tag_); start != std::string::npos) return std::exchange(tail_, {}).substr(start);
+  tail_.erase(0, tail_.size() - std::min(tail_.size(), tag_.size()));
+  return std::nullopt;
 }
 
 ReplyStage first_stage(ReasoningSyntax syntax, const TokenIndex& index, std::span<const int32_t> prompt) {

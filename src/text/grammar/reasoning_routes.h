@@ -4,7 +4,9 @@
 // Constraints follow it to know where the grammar starts, and the thinking budget to close the reasoning.
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "text/grammar/token_index.h"
@@ -33,6 +35,23 @@ struct ReplyStage {
 struct ReplyStage::Route {
   std::vector<int32_t> tokens;  // not empty
   ReplyStage destination;
+};
+
+// Watches for the tag with which a model may go from its reasoning straight to a call. As for the parsers, a tag that
+// is a token goes by its id, and any other by its spelling.
+class CallOpener {
+ public:
+  CallOpener() = default;
+  CallOpener(ToolSyntax syntax, const TokenIndex& index);
+
+  // If the token completes the tag, the text from the tag's start on.
+  std::optional<std::string> read(int32_t token);
+
+ private:
+  const Tokenizer* tokenizer_ = nullptr;
+  std::string_view tag_;
+  std::optional<int32_t> token_;
+  std::string tail_;
 };
 
 // The stage at the end of the prompt. Of a chat's prompt, give only ChatPrompt::reply_opening.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "text/grammar/regex_parser.h"
-
 namespace nybble {
 namespace {
 
@@ -189,9 +187,9 @@ class SubsetBuilder {
 
 }  // namespace
 
-Automaton regex_automaton(std::string_view pattern, CompileBudget& budget) {
+Automaton regex_automaton(std::string_view pattern, CompileBudget& budget, RegexMatch match) {
   budget.spend(8 * pattern.size());
-  return SubsetBuilder(budget).build(parse_regex(pattern), true);
+  return SubsetBuilder(budget).build(parse_regex(pattern, match), true);
 }
 
 }  // namespace nybble

@@ -15,6 +15,7 @@ using enum Regex::Kind;
 
 constexpr int kMaxGroupDepth = 32;
 constexpr int kMaxCategories = 64;  // each has up to some hundred ranges
+constexpr int kMaxFoldedLetters = 1 << 20;
 constexpr int32_t kMaxRepeats = 10'000;
 
 CharacterSet only(char32_t character) { return {{character, character}}; }
@@ -28,6 +29,28 @@ CharacterSet complement(const CharacterSet& set) {
   }
   if (next <= kLastCharacter) others.emplace_back(next, kLastCharacter);
   return others;
+}
+
+CharacterSet without_overlaps(CharacterSet ranges) {
+  std::ranges::sort(ranges);
+  return complement(complement(ranges));
+}
+
+// Not ranges, but each letter with one of its other cases. In order.
+const CharacterSet& case_pairs() {
+  static const CharacterSet kPairs = [] {
+    constexpr utf8proc_int32_t kEndOfLetters = 0x20000;
+    CharacterSet pairs;
+    for (utf8proc_int32_t letter = 0; letter < kEndOfLetters; ++letter) {
+      const utf8proc_int32_t lower = utf8proc_tolower(letter);
+      if (lower == letter) continue;
+      pairs.emplace_back(letter, lower);
+      pairs.emplace_back(lower, letter);
+    }
+    std::ranges::sort(pairs);
+    return pairs;
+  }();
+  return kPairs;
 }
 
 CharacterSet digits() { return {{'0', '9'}}; }
@@ -79,16 +102,16 @@ class Parser {
  public:
   explicit Parser(std::u32string_view pattern) : rest_(pattern) {}
 
-  Regex whole() {
+  Regex whole(RegexMatch match) {
     Regex all = {kAlternatives};
     do {
       Regex& branch = all.parts.emplace_back();
-      if (!take(U"^")) branch.parts.push_back(any_text());
+      if (!take(U"^") && match == RegexMatch::kAnywhere) branch.parts.push_back(any_text());
       // The usual anchors cost nothing this way.
       std::vector<Regex>& parts = branch.parts.emplace_back(sequence(0)).parts;
       if (!parts.empty() && is_text_end(parts.back())) {
         parts.pop_back();
-      } else {
+      } else if (match == RegexMatch::kAnywhere) {
         branch.parts.push_back(any_text());
       }
     } while (take(U"|"));
@@ -97,6 +120,11 @@ class Parser {
   }
 
  private:
+  struct Flags {
+    bool ignores_case = false;
+    bool dot_takes_all = false;
+  };
+
   bool take(std::u32string_view text) {
     if (!rest_.starts_with(text)) return false;
     rest_.remove_prefix(text.size());
@@ -124,24 +152,32 @@ class Parser {
     if (take(U"$") || take(U"\\Z") || take(U"\\z")) return text_end();
     if (take(U"(")) return group(depth + 1);
     if (take(U"[")) return one_of(bracketed_class());
-    if (take(U".")) return one_of(complement(line_ends()));
-    return one_of(character_or_escape());
+    if (take(U".")) return one_of(complement(flags_.dot_takes_all ? CharacterSet() : line_ends()));
+    return one_of(in_any_case(character_or_escape()));
   }
 
   Regex group(int depth) {
     if (depth > kMaxGroupDepth) fail("nests more than {} groups", kMaxGroupDepth);
+    const Flags outer = flags_;
     const bool looks_behind = rest_.starts_with(U"?<=") || rest_.starts_with(U"?<!");
     const Regex::Kind kind = take(U"?=") ? kAhead : take(U"?!") ? kNotAhead : kAlternatives;
     if (!looks_behind && (take(U"?<") || take(U"?P<"))) {
       while (!take(U">")) next();
-    } else if (!take(U"?:") && at_any_of(U"?")) {
-      fail("has a look-behind or a flag, which is not supported");
+    } else if (take(U"?")) {
+      for (; at_any_of(U"isu"); next()) {
+        flags_.ignores_case = flags_.ignores_case || at_any_of(U"i");
+        flags_.dot_takes_all = flags_.dot_takes_all || at_any_of(U"s");
+      }
+      // These flags hold for the rest of the group around them.
+      if (take(U")")) return {};
+      if (!take(U":")) fail("has a look-behind or a flag other than i and s, which is not supported");
     }
     Regex all = {kAlternatives};
     do {
       all.parts.push_back(sequence(depth));
     } while (take(U"|"));
     if (!take(U")")) fail("has a group that is not closed");
+    flags_ = outer;
     if (kind == kAlternatives) return all;
     Regex rest = around(kSequence, std::move(all));
     rest.parts.push_back(any_text());
@@ -194,8 +230,21 @@ class Parser {
       }
       all.insert(all.end(), item.begin(), item.end());
     } while (!take(U"]"));
-    std::ranges::sort(all);
-    return negated ? complement(all) : complement(complement(all));  // which joins ranges that overlap
+    all = in_any_case(without_overlaps(std::move(all)));
+    return negated ? complement(all) : all;
+  }
+
+  CharacterSet in_any_case(CharacterSet set) {
+    if (!flags_.ignores_case) return set;
+    const CharacterSet& pairs = case_pairs();
+    for (const auto& [first, last] : CharacterSet(set)) {
+      for (auto pair = std::ranges::lower_bound(pairs, first, {}, &CharacterSet::value_type::first);
+           pair != pairs.end() && pair->first <= last; ++pair) {
+        if (++folded_letters_ > kMaxFoldedLetters) fail("has too many large classes for the flag i");
+        set.emplace_back(pair->second, pair->second);
+      }
+    }
+    return without_overlaps(std::move(set));
   }
 
   CharacterSet character_or_escape() {
@@ -205,7 +254,8 @@ class Parser {
     if (letter == 'w' || letter == 'W') return letter == 'w' ? word_characters() : complement(word_characters());
     if (letter == 's' || letter == 'S') return letter == 's' ? spaces() : complement(spaces());
     if (letter == 'p' || letter == 'P') return letter == 'p' ? category() : complement(category());
-    if (letter == 'x' || letter == 'u') return only(hexadecimal(letter == 'x' ? 2 : 4));
+    if (const size_t kind = std::u32string_view(U"xuU").find(letter); kind != rest_.npos)
+      return only(hexadecimal(2 << kind));
     if (const size_t index = std::u32string_view(U"tnvfr").find(letter); index != rest_.npos) return only('\t' + index);
     if (letter < 0x80 && std::isalnum(letter)) fail("has \\{}, which is not supported", static_cast<char>(letter));
     return only(letter);
@@ -226,16 +276,18 @@ class Parser {
   char32_t hexadecimal(int length) {
     std::string text;
     while (text.size() < length && at_any_of(U"0123456789abcdefABCDEF")) text += static_cast<char>(next());
-    if (text.size() < length) fail("has a bad hexadecimal escape");
+    if (text.size() < length || std::stoul(text, nullptr, 16) > kLastCharacter) fail("has a bad hexadecimal escape");
     return std::stoi(text, nullptr, 16);
   }
 
   std::u32string_view rest_;
   int categories_ = 0;
+  int folded_letters_ = 0;
+  Flags flags_;
 };
 
 }  // namespace
 
-Regex parse_regex(std::string_view pattern) { return Parser(characters_of(pattern)).whole(); }
+Regex parse_regex(std::string_view pattern, RegexMatch match) { return Parser(characters_of(pattern)).whole(match); }
 
 }  // namespace nybble

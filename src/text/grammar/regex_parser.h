@@ -21,9 +21,11 @@ struct Regex {
   int32_t most = 0;
 };
 
-// The whole texts in which an ECMAScript pattern finds a match. Knows classes, Unicode's general categories, groups,
-// alternatives, quantifiers, anchors and look-aheads; anything else is an error. The one part of a look-ahead describes
-// the whole rest of the text.
-Regex parse_regex(std::string_view pattern);
+enum class RegexMatch { kAnywhere, kWhole };
+
+// The whole texts in which an ECMAScript pattern finds such a match. Knows classes, Unicode's general categories,
+// groups, alternatives, quantifiers, anchors, look-aheads and the flags i and s; anything else is an error. The one
+// part of a look-ahead describes the whole rest of the text.
+Regex parse_regex(std::string_view pattern, RegexMatch match);
 
 }  // namespace nybble

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "base/json_value.h"
 #include "text/grammar/regex.h"
@@ -15,6 +16,10 @@ namespace {
 constexpr const char* kFraction = R"(^-?\d{1,9}\.\d{0,5}[1-9]$)";
 // Few enough that a double is still a multiple.
 constexpr const char* kShortNumber = R"(^-?\d{1,12}(\.\d+)?$)";
+
+// One spelling for each number, with few enough digits that no two are the same double. Constants pass too.
+constexpr const char* kOneInteger = R"(^(0|-?[1-9]\d*|[a-z]+)$)";
+constexpr const char* kOneFraction = R"(^(?!-0\.0$)(-?\d{1,9}\.(0|\d{0,5}[1-9])|[a-z]+)$)";
 
 // What is left of a range between some numbers.
 std::vector<NumberRange> ranges_without(NumberRange range, std::span<const Json* const> excluded) {
@@ -70,20 +75,39 @@ void ScalarCompiler::add_numbers(const SchemaFacts& facts, std::vector<NodeId>& 
   }
 }
 
-std::optional<NodeId> ScalarCompiler::open_ended_node(const SchemaFacts& facts) {
-  if (facts.values || !facts.excluded.empty()) return std::nullopt;
-  if (facts.written_types() == kStringType) {
-    StringNode string = string_node(facts);
-    string.has_one_spelling = true;
-    if (string.freedom == StringNode::Freedom::kAnyText && string.max_length == kUnbounded)
-      return builder_.add(std::move(string));
+std::vector<NodeId> ScalarCompiler::set_item_nodes(const SchemaFacts& facts) {
+  const bool has_fractions = (facts.written_types() & kFractionType) != 0;
+  std::vector<NodeId> items = facts.values ? builder_.constants(listed_values(facts)) : nodes(facts);
+  for (NodeId& item : items) {
+    Node node = builder_.grammar().node(item);
+    if (auto* string = std::get_if<StringNode>(&node)) {
+      string->has_one_spelling = true;
+    } else if (!facts.values) {
+      auto& bytes = std::get<WordNode>(node).bytes;
+      const Automaton& spellings = *automaton_for(has_fractions ? kOneFraction : kOneInteger, document_.root());
+      bytes = std::make_shared<Automaton>(Automaton::intersect(*bytes, spellings, budget_));
+    }
+    item = builder_.add(std::move(node));
   }
-  // Above a negative bound, a minus sign could come when all negative numbers have been used.
-  const bool is_open =
-      !facts.range.upper && (!facts.range.lower || facts.range.lower->value > -1) && facts.steps.empty();
-  if (facts.written_types() != kIntegerType || !is_open) return std::nullopt;
-  // A node of its own, since the tracker knows an item by that.
-  return builder_.add(Node(builder_.grammar().node(builder_.number(facts.range, true))));
+  return items;
+}
+
+int32_t ScalarCompiler::count_texts(NodeId node, int32_t enough) {
+  const auto* word = std::get_if<WordNode>(&builder_.grammar().node(node));
+  const StringNode string =
+      word != nullptr ? StringNode{word->bytes} : std::get<StringNode>(builder_.grammar().node(node));
+  int64_t count = 0;
+  std::map<int32_t, int64_t> ways = {{0, 1}};  // to each state, with texts of one length
+  for (int32_t length = 0; length <= string.max_length && !ways.empty() && count < enough; ++length) {
+    for (const auto& [id, own] : std::exchange(ways, {})) {
+      const Automaton::State& state = string.content->states()[id];
+      budget_.spend(1 + state.edges.size());
+      if (state.accepting && length >= string.min_length) count += own;
+      for (const Automaton::Edge& edge : state.edges)
+        ways[edge.target] = std::min<int64_t>(ways[edge.target] + own * (edge.last - edge.first + 1), enough);
+    }
+  }
+  return static_cast<int32_t>(std::min<int64_t>(count, enough));
 }
 
 Automaton ScalarCompiler::multiples_of(const Json& step) {

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,9 +20,10 @@ class ScalarCompiler {
   // For facts that list no values.
   std::vector<NodeId> nodes(const SchemaFacts& facts);
   StringNode string_node(const SchemaFacts& facts);
-  // For the items of an open set: strings or integers of which each has one spelling, and can be made longer to differ
-  // from an earlier one. Nothing for other facts.
-  std::optional<NodeId> open_ended_node(const SchemaFacts& facts);
+  // For the items of an open set: copies of the nodes of scalars, in which each value has one spelling.
+  std::vector<NodeId> set_item_nodes(const SchemaFacts& facts);
+  // How many texts the node of a scalar allows, or `enough` if there are more.
+  int32_t count_texts(NodeId node, int32_t enough);
   // For facts that list values: the ones that fit the other keywords.
   std::vector<const Json*> listed_values(const SchemaFacts& facts);
   // Errors point at `source`.

@@ -84,33 +84,53 @@ class SchemaCompiler {
   }
 
   ArrayNode set_node(const SchemaFacts& facts) {
-    std::map<std::string, const Json*> choices;
-    bool is_listed = facts.first_items.empty();
-    const std::vector<ExclusiveCase> cases = expand_exclusive_cases(facts.other_items, document_, budget_);
-    for (const ExclusiveCase& one : cases) {
+    std::vector<SchemaFacts> kinds;
+    for (const ExclusiveCase& one : expand_exclusive_cases(facts.other_items, document_, budget_)) {
       SchemaFacts item = read_facts(one.schemas, document_, budget_);
-      const std::optional<NodeId> open = is_listed && cases.size() == 1 ? scalars_.open_ended_node(item) : std::nullopt;
-      if (open)
-        return {.other_items = grammar_.add_value({*open}),
-                .min_items = facts.min_items,
-                .max_items = facts.max_items,
-                .is_open_set = true};
-      is_listed = is_listed && (item.values || item.types == 0) && !(item.types & (kArrayType | kObjectType));
-      if (!is_listed || !item.values) continue;
+      // Items that may be anything are scalars.
+      if (!item.names_types && !item.values && item.mentioned_types == 0) item.types &= ~(kArrayType | kObjectType);
+      if (item.written_types() & (kArrayType | kObjectType))
+        document_.reject(*facts.unique_items, "is supported only for items that are no arrays or objects");
+      if (item.types != 0) kinds.push_back(std::move(item));
+    }
+    if (!facts.first_items.empty()) document_.reject(*facts.unique_items, "is not supported beside prefixItems");
+    const bool is_listed = std::ranges::all_of(kinds, [](const SchemaFacts& item) { return item.values.has_value(); });
+    return is_listed ? listed_set_node(facts, kinds) : open_set_node(facts, kinds);
+  }
+
+  ArrayNode listed_set_node(const SchemaFacts& facts, std::span<SchemaFacts> kinds) {
+    std::map<std::string, const Json*> choices;
+    for (SchemaFacts& item : kinds) {
       const std::vector<const Json*> kept = scalars_.listed_values(item);
       const std::set<const Json*> is_kept(kept.begin(), kept.end());
       std::erase_if(*item.values, [&](const auto& entry) { return !is_kept.contains(entry.second); });
       choices.merge(*item.values);
     }
-    if (!is_listed)
-      document_.reject(*facts.unique_items,
-                       "is supported only for listed scalars, for strings with no pattern or maxLength, and for "
-                       "integers with no maximum");
     ArrayNode set = {
         .min_items = facts.min_items, .max_items = std::min<int32_t>(facts.max_items, choices.size()), .is_set = true};
     for (const auto& [spelling, value] : choices)
       set.first_items.push_back(grammar_.add_value(builder_.constants({&value, 1})));
     return set;
+  }
+
+  ArrayNode open_set_node(const SchemaFacts& facts, std::span<const SchemaFacts> kinds) {
+    // 1 and 1.0 would pass for two items.
+    if (std::ranges::count_if(kinds, [](const SchemaFacts& item) { return item.written_types() & kNumberTypes; }) > 1)
+      document_.reject(*facts.unique_items, "is not supported for several alternatives that are numbers");
+    if (kinds.size() > kMaxAlternativePatterns)
+      document_.reject(*facts.unique_items, fmt::format("is supported for {} alternatives", kMaxAlternativePatterns));
+    std::vector<NodeId> items;
+    int64_t count = 0;  // or fewer: alternatives may overlap
+    for (const SchemaFacts& item : kinds) {
+      int64_t own = 0;
+      for (const NodeId node : scalars_.set_item_nodes(item))
+        own += scalars_.count_texts(items.emplace_back(node), facts.min_items);
+      count = std::max(count, own);
+    }
+    return {.other_items = grammar_.add_value(std::move(items)),
+            .min_items = facts.min_items,
+            .max_items = count < facts.min_items ? 0 : facts.max_items,
+            .is_open_set = true};
   }
 
   struct PatternRule {

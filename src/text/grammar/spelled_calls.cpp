@@ -30,7 +30,7 @@ struct SpelledGrammar final : ReplyGrammar, std::enable_shared_from_this<Spelled
   bool only_at_start = false;  // of the answer, and then white space in a trigger does not count
   bool is_llama = false;       // whose calls may also follow each other, or its tag
   std::optional<int32_t> python_tag;
-  std::optional<int32_t> ends_reasoning;
+  CallOpener opener;
   Grammar grammar;
   NodeId root = 0;  // which starts with the trigger
 };
@@ -39,6 +39,7 @@ class SpelledConstraint final : public TokenConstraint {
  public:
   SpelledConstraint(std::shared_ptr<const SpelledGrammar> calls, std::span<const int32_t> prompt)
       : calls_(std::move(calls)), matcher_(calls_->grammar, *calls_->index, calls_->end_tokens, calls_->markup) {
+    state_.opener = calls_->opener;
     // Gemma may reason again later, and its call counts wherever it stands.
     if (calls_->reasoning != ReasoningSyntax::kGemma)
       state_.stage = first_stage(calls_->reasoning, *calls_->index, prompt);
@@ -63,7 +64,12 @@ class SpelledConstraint final : public TokenConstraint {
       return;
     }
     const Tokenizer& tokenizer = calls_->index->tokenizer();
-    if (token == calls_->ends_reasoning) state_.stage = {};
+    if (state_.stage.kind == ReplyStage::Kind::kReasoning) {
+      if (const std::optional<std::string> opened = state_.opener.read(token)) {
+        state_.stage = {};
+        return read_free_text(*opened);
+      }
+    }
     if (state_.stage.follow(token) || state_.stage.kind == ReplyStage::Kind::kReasoning) return;
     if (token == calls_->python_tag) {
       state_ = {};
@@ -88,6 +94,7 @@ class SpelledConstraint final : public TokenConstraint {
  private:
   struct State {
     ReplyStage stage;
+    CallOpener opener;
     std::string held;  // the start of a trigger
     bool is_past_start = false;
     bool in_call = false;
@@ -152,7 +159,7 @@ std::shared_ptr<const ReplyGrammar> compile_spelled_calls(const ConstraintSpec& 
   calls->reasoning = spec.syntax.reasoning;
   calls->only_at_start = style.trigger.empty();
   calls->is_llama = style.arguments == CallStyle::Arguments::kLlama;
-  calls->ends_reasoning = calls->index->find(tag_that_ends_reasoning(style.syntax));
+  calls->opener = CallOpener(style.syntax, *calls->index);
   if (calls->is_llama) {
     // JSON that starts in another way is an answer.
     calls->python_tag = calls->index->find(kPythonTag);

@@ -127,7 +127,8 @@ std::unique_ptr<TokenConstraint> CallGrammar::start(std::span<const int32_t> /*p
 }  // namespace
 
 bool wants_strict_calls(const ConstraintSpec& spec) {
-  return spec.tools && spec.syntax.tools != ToolSyntax::kNone && has_strict_tool(*spec.tools);
+  return spec.tools && spec.syntax.tools != ToolSyntax::kNone &&
+         (spec.only_these_tools || has_strict_tool(*spec.tools));
 }
 
 std::shared_ptr<const ReplyGrammar> compile_strict_calls(const ConstraintSpec& spec,
@@ -135,7 +136,9 @@ std::shared_ptr<const ReplyGrammar> compile_strict_calls(const ConstraintSpec& s
                                                          std::vector<int32_t> end_tokens) {
   const CallMarks* marks = marks_of(spec.syntax.tools);
   const auto is_token = [&](std::string_view mark) { return mark.empty() || index->find(mark); };
-  if (marks == nullptr || !is_token(marks->header) || !is_token(marks->opener) || !is_token(marks->closer)) {
+  // A header is free, and so could name any tool.
+  if (marks == nullptr || !is_token(marks->header) || !is_token(marks->opener) || !is_token(marks->closer) ||
+      (spec.only_these_tools && !marks->header.empty())) {
     const CallStyle* style = find_call_style(spec.syntax.tools);
     if (style == nullptr) fail("a strict tool needs the tokens of the tool-call parser, and the model lacks them");
     return compile_spelled_calls(spec, *style, std::move(index), std::move(end_tokens));

@@ -8,7 +8,7 @@
 
 namespace nybble {
 
-// Whether some tool is strict, and calls are looked for in the reply.
+// Whether some tool is strict or not all may be called, and calls are looked for in the reply.
 bool wants_strict_calls(const ConstraintSpec& spec);
 
 // Replies that are free until the model starts a call in its own syntax.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/reply/calls/syntaxes.h"
 #include "text/reply/muse_messages.h"
 #include "text/reply/spaces.h"
 
@@ -20,10 +19,9 @@ class ThinkingBudget final : public TokenConstraint {
                      : syntax.reasoning == ReasoningSyntax::kMuse  ? index_->find(kMuseMessageEnd)
                                                                    : std::nullopt),
         is_gemma_(syntax.reasoning == ReasoningSyntax::kGemma),
-        calls_opener_(index_->find(tag_that_ends_reasoning(syntax.tools))),
         between_parts_(
             first_stage(syntax.reasoning, *index_, message_end_ ? std::vector{*message_end_} : std::vector<int32_t>{})),
-        state_{first_stage(syntax.reasoning, *index_, prompt), budget} {
+        state_{first_stage(syntax.reasoning, *index_, prompt), CallOpener(syntax.tools, *index_), budget} {
     if (between_parts_.routes.empty())
       fail("thinking_token_budget needs a model whose reasoning has tokens of its own");
     if (state_.stage.after_tag) state_.stage = between_parts_;
@@ -65,6 +63,7 @@ class ThinkingBudget final : public TokenConstraint {
 
   struct State {
     ReplyStage stage;
+    CallOpener opener;  // which ends the reasoning too
     int tokens_left = 0;
     bool is_closing = false;  // by markup of several tokens, some of which have been forced
   };
@@ -76,7 +75,7 @@ class ThinkingBudget final : public TokenConstraint {
   }
 
   void take_text(int32_t token) {
-    if (state_.stage.kind == Kind::kReasoning && token != calls_opener_) {
+    if (state_.stage.kind == Kind::kReasoning && !state_.opener.read(token)) {
       --state_.tokens_left;
     } else if (is_gemma_) {
       state_.stage = between_parts_;
@@ -87,9 +86,8 @@ class ThinkingBudget final : public TokenConstraint {
 
   std::shared_ptr<const TokenIndex> index_;
   std::unique_ptr<TokenConstraint> answer_;
-  std::optional<int32_t> message_end_;   // harmony's or Muse's, after which any kind of message may come
-  bool is_gemma_;                        // which may reason again after its answer has begun
-  std::optional<int32_t> calls_opener_;  // which ends the reasoning too
+  std::optional<int32_t> message_end_;  // harmony's or Muse's, after which any kind of message may come
+  bool is_gemma_;                       // which may reason again after its answer has begun
   ReplyStage between_parts_;
   State state_;
   State marked_;

@@ -1,6 +1,7 @@
 #include "text/grammar/token_index.h"
 
 #include <algorithm>
+#include <array>
 
 #include "text/tokenizer/unicode.h"
 
@@ -64,8 +65,11 @@ TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
     if (bytes.empty() || tokenizer_.is_special(id)) continue;
     allow_token(text_mask_, id);
     if (bytes.size() > kMaxTokenBytes) continue;
-    // Gemma's strings end in '>', and the integer 0 with itself.
-    if (bytes.find_first_of("\",]>") != bytes.npos || bytes.find_first_not_of("[-0123456789 \t\n") == bytes.npos)
+    // Gemma's strings end in '>', and a number or a constant with itself.
+    const std::string_view word = bytes.substr(std::min(bytes.find_first_not_of("[ \t\n"), bytes.size()));
+    const auto starts = [&](std::string_view constant) { return constant.starts_with(word); };
+    if (bytes.find_first_of("\",]>") != bytes.npos || bytes.find_first_not_of("[-.0123456789 \t\n") == bytes.npos ||
+        std::ranges::any_of(std::array{"true", "false", "null"}, starts))
       item_enders_.push_back(id);
     all.emplace_back(bytes, id);
     if (const std::optional<int32_t> length = plain_length(bytes)) {
@@ -81,6 +85,13 @@ TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
 std::optional<int32_t> TokenIndex::find(std::string_view token) const {
   const std::optional<int32_t> id = tokenizer_.find(token);
   return id && *id < vocabulary_ ? id : std::nullopt;
+}
+
+void TokenIndex::add_special_tokens_in(std::string_view text, std::vector<int32_t>& tokens) const {
+  for (const int32_t token : tokenizer_.encode(text, false)) {
+    if (token < vocabulary_ && tokenizer_.is_special(token) && std::ranges::count(tokens, token) == 0)
+      tokens.push_back(token);
+  }
 }
 
 std::vector<int32_t> TokenIndex::tokens_extending(std::string_view bytes) const {
@@ -99,6 +110,18 @@ std::vector<int32_t> TokenIndex::tokens_extending(std::string_view bytes) const 
     if (all_tokens_[begin].token >= 0) tokens.push_back(all_tokens_[begin].token);
   }
   return tokens;
+}
+
+void TokenIndex::for_each_token_starting(std::string_view bytes, FunctionRef<void(int32_t)> visit) const {
+  size_t end = all_tokens_.size();
+  for (size_t at = 0; at < end && all_tokens_[at].position < bytes.size();) {
+    const TrieNode& node = all_tokens_[at];
+    const bool fits = node.byte == static_cast<uint8_t>(bytes[node.position]);
+    if (fits && node.token >= 0) visit(node.token);
+    // A node with none below it may be followed by another of the same bytes.
+    if (fits && node.end > at + 1) end = node.end;
+    at = fits ? at + 1 : node.end;
+  }
 }
 
 void TokenIndex::fill_with_any_token(std::span<uint32_t> mask) const { fill_from(known_mask_, mask); }

@@ -14,6 +14,9 @@
 namespace nybble {
 
 inline void allow_token(std::span<uint32_t> mask, int32_t token) { mask[token / 32] |= 1U << (token % 32); }
+inline bool allows_token(std::span<const uint32_t> mask, int32_t token) {
+  return (mask[token / 32] >> (token % 32) & 1) != 0;
+}
 inline void forbid_token(std::span<uint32_t> mask, int32_t token) { mask[token / 32] &= ~(1U << (token % 32)); }
 
 // A vocabulary's tokens of text, arranged for finding all that a grammar allows.
@@ -37,15 +40,21 @@ class TokenIndex {
   TokenIndex(Tokenizer tokenizer, int vocabulary);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
+  size_t mask_words() const { return text_mask_.size(); }
   // As Tokenizer::find(), among the tokens that the model can write.
   std::optional<int32_t> find(std::string_view token) const;
+  // Those that the text spells, and that are not among `tokens` yet.
+  void add_special_tokens_in(std::string_view text, std::vector<int32_t>& tokens) const;
   const Trie& all_tokens() const { return all_tokens_; }
   const Trie& tokens_not_plain() const { return tokens_not_plain_; }
 
-  // The text tokens that may end a string or an integer in an array.
+  // The text tokens that may start or end a scalar in an array.
   std::span<const int32_t> item_enders() const { return item_enders_; }
   // Those of all_tokens() that are longer than these bytes, and start with them.
   std::vector<int32_t> tokens_extending(std::string_view bytes) const;
+
+  // Those of all_tokens() with which these bytes start.
+  void for_each_token_starting(std::string_view bytes, FunctionRef<void(int32_t)> visit) const;
 
   // These write the whole mask.
   void fill_with_any_token(std::span<uint32_t> mask) const;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "text/grammar/rule_machine.h"
+
 namespace nybble {
 namespace {
 
@@ -12,22 +14,22 @@ constexpr size_t kVisitsWorthKeeping = 1024;
 
 }  // namespace
 
-void ValueMatcher::start(NodeId root) {
+template <typename Machine>
+void Matcher<Machine>::start(NodeId root) {
   machine_.begin_token();
   make_room({});
   state_ = machine_.start(root);
   in_sets_ = {.first = in_sets_.end, .end = in_sets_.end};
 }
 
-void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers) {
+template <typename Machine>
+void Matcher<Machine>::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> closers) {
   machine_.begin_token();
-  if (state_ == ByteMachine::kRefused) {
+  if (state_ == Machine::kRefused) {
     std::ranges::fill(mask, 0);
   } else {
     find_text_tokens(mask);
-    for (const int32_t token : has_sets_ ? index_.item_enders() : std::span<const int32_t>()) {
-      if ((mask[token / 32] >> (token % 32) & 1) != 0 && !takes(token)) forbid_token(mask, token);
-    }
+    if (has_sets_) forbid_repeats(mask);
     for (const int32_t token : markup_) {
       if (takes(token)) allow_token(mask, token);
     }
@@ -36,37 +38,60 @@ void ValueMatcher::fill_mask(std::span<uint32_t> mask, std::span<const int32_t> 
   // The vocabulary may lack a byte that the value needs, or have it only as an end token. Then the value is cut short.
   const bool stuck = std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
   if (!stuck && !machine_.is_complete(state_)) return;
+  if (has_sets_ && !is_over()) fail("the answer cannot be finished without repeating an item under uniqueItems");
   for (const int32_t token : closers) allow_token(mask, token);
 }
 
-bool ValueMatcher::takes(int32_t token) {
+template <typename Machine>
+bool Matcher<Machine>::takes(int32_t token) {
   std::array<StateId, 2> ends = {state_, state_};
   SetTracker::Place place = in_sets_;
   for (const char byte : index_.tokenizer().token_bytes(token)) {
-    if (ends[1] == ByteMachine::kRefused) break;
+    if (ends[1] == Machine::kRefused) break;
     make_room(ends);
     ends[1] = step(ends[1], byte, place);
   }
   state_ = ends[0];
-  return ends[1] != ByteMachine::kRefused;
+  return ends[1] != Machine::kRefused;
 }
 
-void ValueMatcher::accept(std::string_view bytes) {
+template <typename Machine>
+void Matcher<Machine>::accept(std::string_view bytes) {
   machine_.begin_token();
   for (const char byte : bytes) {
-    if (state_ == ByteMachine::kRefused) return;
+    if (state_ == Machine::kRefused) return;
     make_room({&state_, 1});
     state_ = step(state_, byte, in_sets_);
   }
 }
 
-ValueMatcher::StateId ValueMatcher::step(StateId state, uint8_t byte, SetTracker::Place& place) {
+template <typename Machine>
+typename Machine::StateId Matcher<Machine>::step(StateId state, uint8_t byte, SetTracker::Place& place) {
   const StateId next = machine_.next(state, byte);
-  if (!has_sets_ || next == ByteMachine::kRefused) return next;
-  return sets_.follow(place, machine_, state, byte, next) ? next : ByteMachine::kRefused;
+  if constexpr (kTracksSets) {
+    if (has_sets_ && next != Machine::kRefused && !sets_.follow(place, machine_, state, byte, next))
+      return Machine::kRefused;
+  }
+  return next;
 }
 
-void ValueMatcher::find_text_tokens(std::span<uint32_t> mask) {
+// Any other token leaves its item open, and unlike every earlier one.
+template <typename Machine>
+void Matcher<Machine>::forbid_repeats(std::span<uint32_t> mask) {
+  std::vector<int32_t> doubtful;
+  for (const std::string_view rest : sets_.rests(in_sets_))
+    index_.for_each_token_starting(rest, [&](int32_t token) { doubtful.push_back(token); });
+  std::ranges::sort(doubtful);
+  doubtful.erase(std::unique(doubtful.begin(), doubtful.end()), doubtful.end());
+  for (const std::span<const int32_t> tokens : {index_.item_enders(), std::span<const int32_t>(doubtful)}) {
+    for (const int32_t token : tokens) {
+      if (allows_token(mask, token) && !takes(token)) forbid_token(mask, token);
+    }
+  }
+}
+
+template <typename Machine>
+void Matcher<Machine>::find_text_tokens(std::span<uint32_t> mask) {
   if (const auto kept = masks_.find(state_); kept != masks_.end() && kept->second.size() == mask.size()) {
     std::ranges::copy(kept->second, mask.begin());
     return;
@@ -79,14 +104,15 @@ void ValueMatcher::find_text_tokens(std::span<uint32_t> mask) {
 }
 
 // Allows the tokens that the machine takes, and returns the number of nodes visited.
-size_t ValueMatcher::walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask) {
+template <typename Machine>
+size_t Matcher<Machine>::walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask) {
   std::array<StateId, TokenIndex::kMaxTokenBytes + 1> path = {state_};
   size_t visits = 0;
   for (size_t i = 0; i < trie.size(); ++visits) {
     const TokenIndex::TrieNode& node = trie[i];
     make_room(std::span(path).first(node.position + 1));
     const StateId next = machine_.next(path[node.position], node.byte);
-    if (next == ByteMachine::kRefused) {
+    if (next == Machine::kRefused) {
       i = node.end;
       continue;
     }
@@ -98,14 +124,18 @@ size_t ValueMatcher::walk(const TokenIndex::Trie& trie, std::span<uint32_t> mask
   return visits;
 }
 
-void ValueMatcher::make_room(std::span<StateId> kept) {
+template <typename Machine>
+void Matcher<Machine>::make_room(std::span<StateId> kept) {
   if (!machine_.is_full()) return;
   std::vector<StateId> all(kept.begin(), kept.end());
-  if (marked_ != ByteMachine::kRefused) all.push_back(marked_);
+  if (marked_ != Machine::kRefused) all.push_back(marked_);
   machine_.forget_all_but(all);
   std::copy_n(all.begin(), kept.size(), kept.begin());
-  if (marked_ != ByteMachine::kRefused) marked_ = all.back();
+  if (marked_ != Machine::kRefused) marked_ = all.back();
   masks_.clear();
 }
+
+template class Matcher<ByteMachine>;
+template class Matcher<RuleMachine>;
 
 }  // namespace nybble

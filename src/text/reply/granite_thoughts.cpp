@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "text/reply/spaces.h"
 
@@ -23,9 +24,17 @@ constexpr std::array<std::string_view, 8> kGraniteTags = {"<think>",
 
 class GraniteThoughts final : public Markup {
  public:
-  std::span<const std::string_view> tags() const override { return kGraniteTags; }
+  explicit GraniteThoughts(std::string_view answer_opener) : answer_opener_(answer_opener) {
+    if (!answer_opener.empty()) tags_.push_back(answer_opener);
+  }
+
+  std::span<const std::string_view> tags() const override { return tags_; }
 
   ReplyPiece read_tag(std::string_view tag) override {
+    if (tag == answer_opener_) {
+      place_ = Place::kAnswer;
+      return read_text(tag);
+    }
     const auto group = (std::ranges::find(kGraniteTags, tag) - kGraniteTags.begin()) / 3;
     if (place_ == Place::kStart && group == 0) {
       in_think_tags_ = tag == kGraniteTags.front();
@@ -65,6 +74,8 @@ class GraniteThoughts final : public Markup {
     return {in_reasoning() ? ReplyPart::kReasoning : ReplyPart::kAnswer, "", true};
   }
 
+  std::string_view answer_opener_;
+  std::vector<std::string_view> tags_ = {kGraniteTags.begin(), kGraniteTags.end()};
   Place place_ = Place::kStart;
   bool in_think_tags_ = false;
   bool in_response_ = false;
@@ -74,6 +85,8 @@ class GraniteThoughts final : public Markup {
 
 }  // namespace
 
-std::unique_ptr<Markup> granite_markup() { return std::make_unique<GraniteThoughts>(); }
+std::unique_ptr<Markup> granite_markup(std::string_view answer_opener) {
+  return std::make_unique<GraniteThoughts>(answer_opener);
+}
 
 }  // namespace nybble

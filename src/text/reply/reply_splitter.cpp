@@ -39,10 +39,11 @@ std::unique_ptr<Markup> make_markup(const Tokenizer& tokenizer, const ReplyOptio
     return harmony_markup(tokenizer, prompt, tools == ToolSyntax::kHarmony);
   }
   if (reasoning == ReasoningSyntax::kMuse || tools == ToolSyntax::kMuse) return muse_markup(tokenizer, prompt);
-  if (reasoning == ReasoningSyntax::kGranite) return granite_markup();
   if (reasoning == ReasoningSyntax::kNone) return std::make_unique<NoMarkup>();
-  // A grammar that forces calls waits for the reasoning's own end.
-  const std::string_view opener = options.forced_calls ? "" : tag_that_ends_reasoning(tools);
+  std::string_view opener = tag_that_ends_reasoning(tools);
+  // A grammar of the whole answer follows only a tag that is a token. Otherwise it waits for the reasoning's own end.
+  if ((options.forced_calls || options.binds_answer) && !tokenizer.find(opener)) opener = "";
+  if (reasoning == ReasoningSyntax::kGranite) return granite_markup(opener);
   if (reasoning == ReasoningSyntax::kGemma) return thought_channel_markup(tokenizer, prompt, opener == kGemmaCallBegin);
   return think_tag_markup(tokenizer, prompt, opener.empty() ? std::nullopt : std::optional(opener));
 }
@@ -109,7 +110,9 @@ struct ReplySplitter::Stages {
         reader(tokenizer, markup->tags()),
         writer(tokenizer, TextStream(tokenizer, std::move(options.stop_strings), true, options.include_stop_string),
                options.forced_calls || options.syntax.tools != ToolSyntax::kNone),
-        calls(make_call_parser(options, writer)) {}
+        calls(make_call_parser(options, writer)) {
+    if (calls && options.binds_answer && !options.answer_holds_calls) calls->expect_calls_only_at_start();
+  }
 
   bool skips(int32_t id) const {
     if (!skip_special_tokens || !tokenizer.is_special(id) || reader.is_tag(id)) return false;

@@ -24,6 +24,9 @@ struct ReplyOptions {
   // A grammar makes the answer nothing but calls, in `syntax.forced`.
   bool forced_calls = false;
   int min_tokens = 0;  // in which no stop string counts
+  // A grammar holds the answer to some form. Unless that form describes the calls too, the reply is calls or an answer.
+  bool binds_answer = false;
+  bool answer_holds_calls = false;
 };
 
 // Turns the ids of a reply into reasoning, answer and tool calls as they come. No sequence of ids is an error, and

@@ -2,10 +2,16 @@
 
 #include <utility>
 
+#include "text/reply/spaces.h"
+
 namespace nybble {
 
 void CallParser::read(std::string_view bytes) {
-  for (const Lexeme& lexeme : scanner_.scan(bytes)) lexeme.is_tag ? read_tag(lexeme.bytes) : read_as_text(lexeme.bytes);
+  for (const Lexeme& lexeme : scanner_.scan(bytes)) {
+    if (tags_count_ == TagsCount::kIfFirst && !is_blank(lexeme.bytes))
+      tags_count_ = lexeme.is_tag ? TagsCount::kAlways : TagsCount::kNever;
+    lexeme.is_tag&& tags_count_ == TagsCount::kAlways ? read_tag(lexeme.bytes) : read_as_text(lexeme.bytes);
+  }
 }
 
 void CallParser::end_message(bool complete) {

@@ -23,6 +23,9 @@ class CallParser {
   // What follows is read as a new answer. A message that is not `complete` was cut short.
   void end_message(bool complete);
 
+  // From now on, a tag is text unless the answer starts with one.
+  void expect_calls_only_at_start() { tags_count_ = TagsCount::kIfFirst; }
+
   std::span<const std::string_view> tags() const { return scanner_.tags(); }
 
  protected:
@@ -46,9 +49,12 @@ class CallParser {
   ReplyWriter& writer() const { return writer_; }
 
  private:
+  enum class TagsCount { kAlways, kIfFirst, kNever };
+
   ReplyWriter& writer_;
   TagScanner scanner_;
   std::string held_;
+  TagsCount tags_count_ = TagsCount::kAlways;
 };
 
 }  // namespace nybble

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include "text/reply/calls/call_parser.h"
 #include "text/reply/calls/tool_schemas.h"
@@ -22,8 +23,29 @@ inline constexpr std::string_view kGemmaCallBegin = "<|tool_call>";
 // The tag with which these models may go from their reasoning straight to a call. Empty if they have none.
 constexpr std::string_view tag_that_ends_reasoning(ToolSyntax syntax) {
   using enum ToolSyntax;
-  if (syntax == kHermes || syntax == kQwen3Coder || syntax == kGlm45 || syntax == kGlm47) return kToolCallBegin;
-  return syntax == kKimi ? kKimiSectionBegin : syntax == kGemma ? kGemmaCallBegin : "";
+  constexpr std::pair<ToolSyntax, std::string_view> kTags[] = {
+      {kHermes, kToolCallBegin},
+      {kQwen3Coder, kToolCallBegin},
+      {kGlm45, kToolCallBegin},
+      {kGlm47, kToolCallBegin},
+      {kKimi, kKimiSectionBegin},
+      {kGemma, kGemmaCallBegin},
+      {kMiniMax, kMiniMaxMarker},
+      {kMiniMaxM2, "<minimax:tool_call>"},
+      {kMistral, "[TOOL_CALLS]"},
+      {kMistralList, "[TOOL_CALLS]"},
+      {kGranite, "<|tool_call|>"},
+      {kNemotron, "<TOOLCALL>"},
+      {kDeepSeekV3, "<｜tool▁calls▁begin｜>"},
+      {kDeepSeekV31, "<｜tool▁calls▁begin｜>"},
+      {kDeepSeekV32, "<｜DSML｜function_calls>"},
+      {kDeepSeekV4, "<｜DSML｜tool_calls>"},
+      {kDeepSeekV41, "<｜DSML｜ calls>"},
+  };
+  for (const auto& [owner, tag] : kTags) {
+    if (owner == syntax) return tag;
+  }
+  return "";
 }
 
 // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
