@@ -13,6 +13,7 @@
 #include "server/access_log.h"
 #include "server/json_response.h"
 #include "server/page.h"
+#include "server/protocols/json_text.h"
 #include "server/protocols/model_routes.h"
 #include "server/protocols/protocols.h"
 #include "serving/dispatcher.h"
@@ -35,6 +36,7 @@ struct Upload {
 
   Setting read(const ServedModel& model) {
     claim.resize(kMemoryPerBodyByte * text.size(), "reading the request");
+    mend_lone_surrogates(text);
     Setting body = Setting::parse(std::exchange(text, {}), "the request");
     if (!body.is_object()) fail("the request must be a JSON object");
     model.require_name(body["model"].value_or<std::string>(""));

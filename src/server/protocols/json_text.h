@@ -16,6 +16,10 @@ namespace nybble::server {
 // One line, with any bytes that are not UTF-8 replaced.
 std::string to_text(const Json& value);
 
+// Replaces each escape of half a surrogate pair with that of U+FFFD. A client in JavaScript writes one where it cuts a
+// tool's output inside a character, and then sends it again with every turn.
+void mend_lone_surrogates(std::string& json);
+
 // The arguments of a call that a model wrote; null if they are not JSON.
 Json parse_arguments(const std::string& text);
 
