@@ -91,6 +91,23 @@ def test_a_call_beside_a_response_format(reciting, parser):
         assert (json.loads(answer), *rest) == ([1], [], "stop")
 
 
+HARMONY = ["<|channel|>", "commentary", " to=functions.tide", "<|message|>", '{"pier": 3}', "<|call|>"]
+ATEM = (
+    '<atem:function_calls>\n<atem:invoke name="tide">\n<atem:parameter name="pier">3</atem:parameter>\n</atem:invoke>'
+)
+MUSE = [" to=tide", "<|message|>", ATEM, "\n</atem:function_calls>", "<|eot|>"]
+
+
+@pytest.mark.parametrize(("call", "end"), [(HARMONY, "<|end|>"), (MUSE, "<|eom|>")])
+def test_a_call_that_is_a_message_beside_a_response_format(nybble, tmp_path, call, end):
+    special = ["<|start|>", end, *(token for token in call if token.startswith("<|"))]
+    model = reciter(tmp_path, ["assistant", *call], "{{ messages }}{{ tools }}<|start|>assistant", special)
+    with Server(nybble, model, *SMALL) as server:
+        assert reply(server, tools=[tool()], **formatted(HIGH)) == ("", "", *CALLED)
+        assert reply(server, **allowed("auto", "tide")) == ("", "", *CALLED)
+        assert "tide" not in dict(reply(server, **allowed("auto", "wind"), max_tokens=5)[2])
+
+
 def test_an_answer_beside_tools_may_quote_a_call(reciting):
     quoted = "".join(HERMES)
     with reciting(["<go>", "Say ", *HERMES], "--tool-call-parser hermes") as server:

@@ -31,6 +31,7 @@ struct SpelledGrammar final : ReplyGrammar, std::enable_shared_from_this<Spelled
   bool is_llama = false;       // whose calls may also follow each other, or its tag
   std::optional<int32_t> python_tag;
   CallOpener opener;
+  std::vector<int32_t> bad_calls;  // tokens that hold a whole trigger, and go on with what is no call
   Grammar grammar;
   NodeId root = 0;  // which starts with the trigger
 };
@@ -50,7 +51,9 @@ class SpelledConstraint final : public TokenConstraint {
       matcher_.fill_mask(mask, calls_->end_tokens);
       return true;
     }
-    const std::vector<int32_t> forbidden = bad_starts();
+    std::vector<int32_t> forbidden = bad_starts();
+    if (state_.stage.kind != ReplyStage::Kind::kReasoning)
+      std::ranges::copy(calls_->bad_calls, std::back_inserter(forbidden));
     if (forbidden.empty()) return false;
     calls_->index->fill_with_any_token(mask);
     for (const int32_t token : forbidden) forbid_token(mask, token);
@@ -146,6 +149,22 @@ std::unique_ptr<TokenConstraint> SpelledGrammar::start(std::span<const int32_t> 
   return std::make_unique<SpelledConstraint>(shared_from_this(), prompt);
 }
 
+std::vector<int32_t> find_bad_calls(const SpelledGrammar& calls) {
+  std::vector<int32_t> tokens;
+  ValueMatcher matcher(calls.grammar, *calls.index, calls.end_tokens);
+  for (const int32_t token : calls.index->tag_holders()) {
+    const std::string_view bytes = calls.index->tokenizer().token_bytes(token);
+    for (const std::string& trigger : calls.triggers) {
+      const size_t start = bytes.find(trigger);
+      if (start == std::string_view::npos) continue;
+      matcher.start(calls.root);
+      matcher.accept(bytes.substr(start));
+      if (matcher.has_refused()) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
 }  // namespace
 
 std::shared_ptr<const ReplyGrammar> compile_spelled_calls(const ConstraintSpec& spec, const CallStyle& style,
@@ -178,6 +197,7 @@ std::shared_ptr<const ReplyGrammar> compile_spelled_calls(const ConstraintSpec& 
   calls->root = builder.root(spell_strict_call(style, tools, builder), 0, 1);
   calls->bytes = builder.budget().bytes();
   calls->grammar = std::move(builder.grammar());
+  if (!calls->only_at_start) calls->bad_calls = find_bad_calls(*calls);
   return calls;
 }
 

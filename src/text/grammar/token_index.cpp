@@ -71,6 +71,8 @@ TokenIndex::TokenIndex(Tokenizer tokenizer, int vocabulary)
     if (bytes.find_first_of("\",]>") != bytes.npos || bytes.find_first_not_of("[-.0123456789 \t\n") == bytes.npos ||
         std::ranges::any_of(std::array{"true", "false", "null"}, starts))
       item_enders_.push_back(id);
+    // Every such tag has a bracket, and none is shorter than Qwen's <function=.
+    if (bytes.size() > 10 && bytes.find_first_of("<[") != bytes.npos) tag_holders_.push_back(id);
     all.emplace_back(bytes, id);
     if (const std::optional<int32_t> length = plain_length(bytes)) {
       for (int32_t most = *length; most <= kMaxPlainLength; ++most) allow_token(plain_masks_[most], id);

@@ -50,6 +50,8 @@ class TokenIndex {
 
   // The text tokens that may start or end a scalar in an array.
   std::span<const int32_t> item_enders() const { return item_enders_; }
+  // The text tokens that could hold the tag that opens a call, and more.
+  std::span<const int32_t> tag_holders() const { return tag_holders_; }
   // Those of all_tokens() that are longer than these bytes, and start with them.
   std::vector<int32_t> tokens_extending(std::string_view bytes) const;
 
@@ -67,6 +69,7 @@ class TokenIndex {
   Trie all_tokens_;
   Trie tokens_not_plain_;
   std::vector<int32_t> item_enders_;
+  std::vector<int32_t> tag_holders_;
   std::vector<uint32_t> text_mask_;
   std::vector<uint32_t> known_mask_;                // with the special tokens
   std::vector<std::vector<uint32_t>> plain_masks_;  // by greatest length

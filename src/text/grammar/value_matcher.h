@@ -35,8 +35,9 @@ class Matcher {
   void accept(std::string_view bytes);
   // Whether the value may go on with this token.
   bool takes(int32_t token);
-  // Whether it is complete, or has been given bytes that it refuses.
-  bool is_over() { return state_ == Machine::kRefused || machine_.is_complete(state_); }
+  // Whether it has been given bytes that it refuses.
+  bool has_refused() const { return state_ == Machine::kRefused; }
+  bool is_over() { return has_refused() || machine_.is_complete(state_); }
   void mark() {
     marked_ = state_;
     marked_in_sets_ = in_sets_;
