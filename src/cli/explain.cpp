@@ -43,6 +43,7 @@ std::vector<std::string> fused_ops(const GroupedLinear& grouped) {
     ops.emplace_back(problem.scheme.transform.rotation ? "rotation" : "input transform");
   if (problem.scheme.activations) ops.emplace_back("rounding");
   ops.emplace_back(grouped.routing ? "grouped GEMM" : "GEMM");
+  if (grouped.routing && grouped.routing->shared != SharedExpert::kNone) ops.emplace_back("shared expert");
   if (problem.epilogue != Epilogue::kStore) ops.emplace_back(problem.epilogue == Epilogue::kGated ? "gate" : "add");
   return ops.size() > 1 ? ops : std::vector<std::string>{};
 }

@@ -74,7 +74,7 @@ class Fuser {
         Fusion fusion{node.inputs, node.output};
         take_norm(index, fusion);
         fusion.reads_tokens =
-            gemm->routing && !fusion.norm && program_.value_of(fusion.inputs[0]).rows_each != gemm->routing->top_k;
+            gemm->routing && !fusion.norm && program_.value_of(fusion.inputs[0]).rows_each != gemm->routing->places();
         if (runs.size() == 1 && take_epilogue(index, fusion)) ++index;
         emit(node, *gemm, runs, fusion);
       } else if (const auto* batched = node.as<BatchedGemmOp>()) {

@@ -27,7 +27,8 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
                        const MemoryBudget& budget) {
   const uint64_t available = budget.available;
   const bool sparing = budget.is_shared && !budget.kv_bytes && !budget.kv_tokens;
-  MemoryPlan plan{.activations = model.activation_bytes(limits, activation_type), .available = available};
+  const uint64_t activations = model.activation_bytes(limits, activation_type);
+  MemoryPlan plan{.available = available, .spare_pages = budget.pads_steps ? 1 : 0};
   for (const LinearSlot& slot : model.linears) (slot.offloaded ? plan.offloaded : plan.weights) += slot.selection.bytes;
 
   // Sizes every pool for `pages` pages of context over all sequences. A window needs less, however long they grow.
@@ -38,15 +39,24 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
       plan.kv_kinds.push_back({window, window == 0 ? pages : static_cast<int>(std::min<int64_t>(pages, sliding))});
     }
     plan.kv = 0;
-    const auto add_cache = [&](uint64_t bytes) {
+    plan.activations = activations;
+    const auto add_cache = [&](uint64_t page_bytes, int kind) {
+      const uint64_t bytes = page_bytes * plan.kv_kinds[kind].pages;
       plan.kv += bytes;
+      plan.activations += page_bytes * plan.spare_pages;
       return budget.largest_buffer == 0 || bytes <= budget.largest_buffer;
     };
+    uint64_t widened = 0;
     for (const AttentionSlot& slot : model.attentions) {
-      if (!add_cache(slot.selection.bytes * plan.kv_kinds[slot.layer.kv_kind].pages)) return false;
+      if (!add_cache(slot.selection.bytes, slot.layer.kv_kind)) return false;
+      if (slot.selection.widens_kv && slot.layer.problem.fp8)
+        widened = std::max(
+            widened, 2 * slot.selection.bytes * std::min(plan.pages_of(slot.layer.kv_kind), limits.prompt_pages()));
     }
+    plan.activations += widened;
     for (const OpSlot& slot : model.ops) {
-      if (slot.problem.op->cached_columns() > 0 && !add_cache(slot.selection.bytes * plan.units_of(slot))) return false;
+      const PortableOp& op = *slot.problem.op;
+      if (op.cached_columns() > 0 && !add_cache(slot.selection.bytes, op.kv_kind())) return false;
     }
     const uint64_t spared = sparing && pages > ceil_div(limits.context, kPageTokens) ? plan.kv : 0;
     return (available == 0 || plan.total() + spared <= available) && plan.kv <= budget.kv_bytes.value_or(plan.kv) &&

@@ -20,14 +20,17 @@ struct MemoryPlan {
   uint64_t state = 0;      // of running sequences, their drafts and the prefix cache's snapshots
   uint64_t available = 0;  // 0 if unknown
   std::vector<KvKind> kv_kinds;
+  int spare_pages = 0;  // after those of each pool, for the rows that pad a step
   int state_slots = 0;
   int longest_context = 0;  // that the pages hold: the limit asked for, or less where memory is short
 
   uint64_t total() const { return weights + activations + kv + state; }
+  // That a layer allocates.
+  int pages_of(int kv_kind) const { return kv_kinds[kv_kind].pages + spare_pages; }
   // The pages of an op with a cache, or else the slots.
   int units_of(const OpSlot& slot) const {
     const PortableOp& op = *slot.problem.op;
-    return op.cached_columns() > 0 ? kv_kinds[op.kv_kind()].pages : state_slots;
+    return op.cached_columns() > 0 ? pages_of(op.kv_kind()) : state_slots;
   }
 };
 
@@ -40,6 +43,7 @@ struct MemoryBudget {
   bool is_shared = false;
   uint64_t largest_buffer = 0;  // which holds a layer's KV; 0 if there is no such limit
   bool keeps_snapshots = false;
+  bool pads_steps = false;
 };
 
 // For a model whose kernels are selected. State and KV get what the limits can use. If memory is short, state gets half

@@ -12,7 +12,7 @@ struct Model::Links {
   std::vector<std::pair<size_t, const EmbeddingOp*>> look_ups;
 };
 
-Model::Model(Program program, const Placement& own, const ChainTest& is_claimed)
+Model::Model(Program program, const Placement& own, const ChainTest& is_claimed, const ExpansionTest& is_offered)
     : placement(own),
       architecture(program.architecture),
       layers(program.layers),
@@ -25,6 +25,8 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed)
       })) {
   gather_early(program);
   shard(program, placement);
+  choose_mla_forms(program, is_offered);
+  if (placement.folds_shared_experts) fold_shared_experts(program);
   fuse(program);
   drop_unused(program);
   fuse_chains(program, is_claimed);
@@ -59,6 +61,23 @@ size_t Model::table_of(const EmbeddingOp& embedding, Links& links) {
   return found->second;
 }
 
+// The calls of the absorbed form stand just before: its routes by head, and a GEMM on each side of attention.
+Model::Call Model::add_expansion(const ExpandedMlaOp& expanded, const std::string& prefix) {
+  const size_t attention = attentions.size() - 1;
+  attentions.back().expanded = expanded.head;
+  for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
+    if (call->kind != Call::Kind::kAttention) call->mla = attention;
+    if (call->kind == Call::Kind::kRoute) break;
+  }
+  const Part& part = expanded.expansion;
+  const LinearLayer layer{{part.scheme, part.outputs(), part.inputs()}, {part.values}};
+  linears.push_back({{prefix + part.module},
+                     GroupedLinear::of(layer),
+                     GemmRole::kFolded,
+                     to_string(part.scheme) + ": keys and values, for long chunks of a prompt"});
+  return {.kind = Call::Kind::kExpandedMla, .slot = linears.size() - 1, .mla = attention};
+}
+
 Model::Call Model::add_slot(const Node& node, Links& links) {
   using enum Call::Kind;
   const bool on_host = values_[node.output.value].on_host;
@@ -83,6 +102,7 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
     attentions.push_back({prefix + node.module, attention->layer});
     return {kAttention, attentions.size() - 1};
   }
+  if (const auto* expanded = node.as<ExpandedMlaOp>()) return add_expansion(*expanded, prefix);
   if (const auto* route = node.as<RouteOp>()) {
     routers.push_back({.module = prefix + node.module, .routing = route->routing, .offloaded = on_host});
     return {kRoute, links.routers[node.output.value] = routers.size() - 1};
@@ -150,8 +170,12 @@ Matrix Model::matrix_of(const View& view, int count) const {
 
 void Model::run(Range calls, Pass pass, int tokens, int outputs) {
   for (const Call& call : std::span(calls_).subspan(calls.begin, calls.size())) {
-    const int count = values_[call.output.value].of_outputs ? outputs : tokens;
-    if (count > 0 && (call.passes & only(pass)) != 0) run(call, count);
+    if ((call.passes & only(pass)) == 0) continue;
+    int count = values_[call.output.value].of_outputs ? outputs : tokens;
+    const ExpandingAttention* expander = call.mla ? attentions[*call.mla].expander : nullptr;
+    if (call.kind == Call::Kind::kExpandedMla && expander == nullptr) continue;
+    if (call.kind != Call::Kind::kExpandedMla && expander != nullptr) count = expander->absorbed_rows();
+    if (count > 0) run(call, count);
   }
 }
 
@@ -168,6 +192,8 @@ void Model::run(const Call& call, int count) {
       return linears[call.slot].kernel->look_up(output, call.first_token);
     case kAttention:
       return attentions[call.slot].kernel->apply(inputs[0], output);
+    case kExpandedMla:
+      return attentions[call.mla.value()].expander->attend_expanded(*linears[call.slot].kernel, inputs[0], output);
     case kRoute:
       return routers[call.slot].kernel->route(inputs[0], count);
     case kCombine:

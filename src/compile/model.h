@@ -17,7 +17,8 @@ namespace nybble {
 class Model {
  public:
   Model() = default;
-  explicit Model(Program program, const Placement& own = {}, const ChainTest& is_claimed = {});
+  explicit Model(Program program, const Placement& own = {}, const ChainTest& is_claimed = {},
+                 const ExpansionTest& is_offered = {});
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -53,7 +54,19 @@ class Model {
  private:
   // A node, with the slot that runs it.
   struct Call {
-    enum class Kind { kGemm, kLookUp, kAttention, kRoute, kCombine, kOp, kSample, kAllReduce, kAllGather, kTransfer };
+    enum class Kind {
+      kGemm,
+      kLookUp,
+      kAttention,
+      kExpandedMla,
+      kRoute,
+      kCombine,
+      kOp,
+      kSample,
+      kAllReduce,
+      kAllGather,
+      kTransfer
+    };
 
     Kind kind = Kind::kOp;
     size_t slot = 0;
@@ -62,10 +75,12 @@ class Model {
     View output;
     Passes passes = 0;
     Neighbours neighbours;
+    std::optional<size_t> mla;  // the attention slot of either form of MLA, if it has both
   };
   struct Links;
 
   Call add_slot(const Node& node, Links& links);
+  Call add_expansion(const ExpandedMlaOp& expanded, const std::string& prefix);
   size_t table_of(const EmbeddingOp& embedding, Links& links);
   Backend& backend_of(const View& view) const { return values_[view.value].on_host ? *host_ : *device_; }
   Matrix matrix_of(const View& view, int count) const;

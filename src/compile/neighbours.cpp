@@ -36,6 +36,11 @@ bool repeats_norm(const Node& before, const Node& node, const BufferLayout& layo
          !changes_input(before, node, layout);
 }
 
+bool are_independent(const Node& one, const Node& other, const BufferLayout& layout) {
+  return !changes_input(one, other, layout) && !changes_input(other, one, layout) &&
+         !share_memory(one.output, other.output, layout);
+}
+
 }  // namespace
 
 std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayout& layout) {
@@ -56,8 +61,12 @@ std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayo
       last_gemm = nullptr;
     } else {
       all[index].follows_router = std::exchange(has_new_routes, false);
-      all[index].repeats_norm =
-          last_gemm != nullptr && run_together(*last_gemm, node) && repeats_norm(*last_gemm, node, layout);
+      if (last_gemm != nullptr && run_together(*last_gemm, node)) {
+        all[index].repeats_norm = repeats_norm(*last_gemm, node, layout);
+        // Only two at a time, since a third would have to be independent of both.
+        all[index].is_beside_last = all[index - 1].is_beside_next =
+            !all[index].follows_router && !all[index - 1].is_beside_last && are_independent(*last_gemm, node, layout);
+      }
       last_gemm = &node;
     }
   }

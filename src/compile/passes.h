@@ -18,6 +18,7 @@ struct Placement {
   bool whole_experts = false;  // ranks share out the experts, and not the width of each
   uint64_t offload_bytes = 0;  // layers give their experts to the host until so much has gone
   bool is_alone = false;       // it is timed without the other ranks, whose terms count as zeros
+  bool folds_shared_experts = false;
 };
 
 // Moves each GatherRowsOp up past the ops that treat every row alone, so that the last MLP sees only sampled rows.
@@ -26,6 +27,15 @@ void gather_early(Program& program);
 // Cuts the ops and values to one rank's part. A GEMM that sums over a sharded axis leaves a partial sum, which gets its
 // all-reduce when something next reads it. All ranks get the same collectives.
 void shard(Program& program, const Placement& placement);
+
+// Whether the kernel that will be selected for an attention layer has MLA's expanded form too.
+using ExpansionTest = std::function<bool(const AttentionProblem&, const MlaHead&)>;
+// Drops each ExpandedMlaOp that fails the test, or all if there is none.
+void choose_mla_forms(Program& program, const ExpansionTest& is_offered);
+
+// Makes each shared expert that has the shape and the scheme of the routed ones their last member. That changes the
+// order of sums, and only CUDA's router takes it.
+void fold_shared_experts(Program& program);
 
 // Drops the nodes that neither logits nor a collective depend on.
 void drop_unused(Program& program);

@@ -39,6 +39,14 @@ ChainTest claimed_chains(const Platform& platform, const Arithmetic& arithmetic,
   };
 }
 
+ExpansionTest offered_expansions(const Platform& platform, const Arithmetic& arithmetic,
+                                 const KernelOverrides& overrides) {
+  return [&](const AttentionProblem& problem, const MlaHead& head) {
+    const MlaTest expands = select_attention(kernel_table(), platform, problem, arithmetic, overrides).expands;
+    return expands != nullptr && !expands(platform, problem, head, arithmetic);
+  };
+}
+
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides) {
   const KernelTable& table = kernel_table();

@@ -6,8 +6,10 @@
 
 namespace nybble {
 
-// For a Model's constructor. The test keeps its arguments by reference.
+// For a Model's constructor. The tests keep their arguments by reference.
 ChainTest claimed_chains(const Platform& platform, const Arithmetic& arithmetic, const KernelOverrides& overrides);
+ExpansionTest offered_expansions(const Platform& platform, const Arithmetic& arithmetic,
+                                 const KernelOverrides& overrides);
 
 // `overrides` have been through resolve_overrides().
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,

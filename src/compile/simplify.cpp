@@ -1,9 +1,10 @@
-// The two passes that only take work away.
+// The passes that only take work away.
 
 #include <algorithm>
 #include <utility>
 
 #include "compile/passes.h"
+#include "ops/device_ops.h"
 #include "ops/gather_rows/gather_rows.h"
 
 namespace nybble {
@@ -57,6 +58,15 @@ void gather_early(Program& program) {
     }
     std::rotate(nodes.begin() + place, nodes.begin() + gather, nodes.begin() + gather + 1);
   }
+}
+
+void choose_mla_forms(Program& program, const ExpansionTest& is_offered) {
+  AttentionProblem last_attention;
+  std::erase_if(program.nodes, [&](const Node& node) {
+    if (const auto* attention = node.as<AttentionOp>()) last_attention = attention->layer.problem;
+    const auto* expanded = node.as<ExpandedMlaOp>();
+    return expanded != nullptr && !(is_offered && is_offered(last_attention, expanded->head));
+  });
 }
 
 void drop_unused(Program& program) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/expanded_mla.h"
 #include "ops/gemm.h"
 #include "ops/selection.h"
 
@@ -30,7 +31,9 @@ struct AttentionSlot {
   AttentionLayer layer;
   Selection selection;
   std::unique_ptr<Attention> kernel;
-  int sharers = 0;  // later layers that run on its kernel and its cache
+  int sharers = 0;                         // later layers that run on its kernel and its cache
+  std::optional<MlaHead> expanded;         // if long chunks take MLA's expanded form
+  ExpandingAttention* expander = nullptr;  // the kernel, once it does that
 };
 
 struct RouterSlot {

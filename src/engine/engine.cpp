@@ -40,7 +40,7 @@ Engine::Engine(Plan plan, const KernelLoader& loader)
     : limits_(plan.backend.limits),
       speculation_(plan.options.speculation),
       masks_(limits_.mask_words()),
-      scheduler_(limits_, plan.memory.kv_kinds, plan.memory.state_slots, plan.prefix_caching, masks_),
+      scheduler_(limits_, plan.memory.kv_kinds, plan.memory.state_slots, plan.prefix_caching, plan.pacing, masks_),
       runner_(announced(std::move(plan)), loader),
       proposer_(make_proposer(speculation_, runner_, scheduler_, limits_)),
       draft_stats_{limits_.drafts} {}

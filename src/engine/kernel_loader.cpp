@@ -16,7 +16,12 @@ void load_kernels(Model& model, Backend& backend, Backend* host, const KernelLoa
     slot.grouped.members = {};
     progress.update(loaded += slot.selection.bytes, model.placement.rank.leads() ? total : 0);
   }
-  for (AttentionSlot& slot : model.attentions) slot.kernel = loader.attention(backend, slot);
+  for (AttentionSlot& slot : model.attentions) {
+    slot.kernel = loader.attention(backend, slot);
+    // A kernel that the loader has wrapped keeps to the absorbed form.
+    if (slot.expanded) slot.expander = dynamic_cast<ExpandingAttention*>(slot.kernel.get());
+    if (slot.expander != nullptr) slot.expander->expand_prompts(*slot.expanded);
+  }
   for (RouterSlot& slot : model.routers) slot.kernel = backend_of(slot).load_router(slot.routing);
   for (OpSlot& slot : model.ops) slot.kernel = loader.op(backend_of(slot), slot);
 }

@@ -19,8 +19,10 @@ int usual_rows(Device device) {
 }
 
 StepLimits step_limits(const Model& model, const Platform& platform, const EngineOptions& options) {
-  // A scored row keeps a whole row of logits, so few are scored at a time.
-  constexpr int kScoredRows = 128;
+  // A scored row keeps a whole row of logits, so few are scored at a time. CUDA has kernels of their own for longer
+  // chunks, which scores should go through too.
+  const int scored_rows =
+      platform.device == Device::kCuda ? std::clamp((1 << 26) / model.main.vocabulary, 128, 1024) : 128;
   // So does a draft, and a step with more rows than this is bound by arithmetic, where drafts gain nothing.
   constexpr int kMaxRowsWithDrafts = 1024;
   StepLimits limits{.sequences = options.max_num_seqs,
@@ -38,7 +40,7 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
   const int rows = options.max_num_batched_tokens.value_or(usual_rows(platform.device));
   limits.rows = static_cast<int>(std::min<int64_t>(rows, int64_t{limits.context} * limits.sequences));
   const int with_drafts = std::min(limits.sequences * (1 + limits.drafts), kMaxRowsWithDrafts);
-  limits.outputs = std::min(limits.rows, std::max({limits.sequences, with_drafts, options.scores ? kScoredRows : 1}));
+  limits.outputs = std::min(limits.rows, std::max({limits.sequences, with_drafts, options.scores ? scored_rows : 1}));
   return limits;
 }
 
@@ -95,15 +97,19 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
                           int rank) {
   using enum SpeculationOptions::Method;
   Checkpoint checkpoint(folder, options.checkpoint);
-  const Placement placement = {
-      {rank, options.ranks.count}, options.ranks.whole_experts, options.offload_bytes, options.ranks.leader_alone};
+  const Placement placement = {{rank, options.ranks.count},
+                               options.ranks.whole_experts,
+                               options.offload_bytes,
+                               options.ranks.leader_alone,
+                               platform.device == Device::kCuda && options.offload_bytes == 0};
   Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len);
   Description description;
   description.notices = checkpoint.notices();
   description.dtype = checkpoint.dtype();
   if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
   description.model = std::make_unique<Model>(std::move(program), placement,
-                                              claimed_chains(platform, options.arithmetic, options.kernels));
+                                              claimed_chains(platform, options.arithmetic, options.kernels),
+                                              offered_expansions(platform, options.arithmetic, options.kernels));
   select_kernels(*description.model, platform, options.arithmetic, options.kernels);
   choose_tiles(*description.model, platform, options);
   return description;
@@ -126,11 +132,18 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
                   options.checkpoint.dummy};
   const double share =
       (on_gpu ? options.gpu_memory_utilization : 1) / ceil_div(options.ranks.on_host, platform.devices);
+  // Only CUDA records graphs. A drafter's steps follow from the rows of the model's, which therefore stay as they are.
+  const bool pads_steps =
+      platform.device == Device::kCuda && options.offload_bytes == 0 && plan.backend.limits.drafts == 0;
   plan.memory = plan_memory(
       *plan.model, plan.backend.limits, platform.activation_type(),
       {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes, options.kv_cache_tokens,
-       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching});
+       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching, pads_steps});
   plan.prefix_caching = options.prefix_caching;
+  // About 30 ms of an H100. Other devices have small steps anyway.
+  constexpr double kPacedMultiplies = 7e12;
+  if (platform.device == Device::kCuda && !options.max_num_batched_tokens)
+    plan.pacing = Pacing::of(*plan.model, kPacedMultiplies);
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;
   return plan;

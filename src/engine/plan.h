@@ -11,6 +11,7 @@
 #include "compile/memory_plan.h"
 #include "compile/model.h"
 #include "compile/select.h"
+#include "engine/pacing.h"
 #include "engine/speculation/options.h"
 #include "ops/tile_table.h"
 
@@ -59,6 +60,7 @@ struct Plan {
   BackendOptions backend;
   std::unique_ptr<Model> model;  // with a kernel selected for every slot
   MemoryPlan memory;
+  Pacing pacing;
   std::vector<std::string> notices;
   bool context_is_required = false;  // if not, it may shrink to what memory allows
   bool converts_half = false;        // fp16 was stored or asked for, and the device computes in bf16

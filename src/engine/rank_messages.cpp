@@ -69,7 +69,7 @@ struct Reader {
 void transfer_plan(auto&& visit, auto& plan) {
   auto& [name, device, simd, capability, memory, devices, index, driver, extensions, largest_buffer] = plan.platform;
   visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer);
-  visit(plan.backend, plan.memory.kv_kinds, plan.memory.state_slots);
+  visit(plan.backend, plan.memory.kv_kinds, plan.memory.spare_pages, plan.memory.state_slots);
   // Bindings, so that a new field is not forgotten.
   auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv] = plan.options.checkpoint;
   visit(quantization, activations, overrides, rotation, threads, dummy, fp8_kv);

@@ -4,6 +4,7 @@
 #include "base/interruption.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "engine/padding.h"
 #include "engine/rank_messages.h"
 #include "ops/device_error.h"
 #include "ranks/leader.h"
@@ -59,10 +60,12 @@ void Runner::load(Plan& plan, const KernelLoader& loader) {
   model_ = std::move(plan.model);
   load_kernels(*model_, *backend_, host_backend_.get(), loader);
   for (const AttentionSlot& slot : model_->attentions)
-    slot.kernel->allocate_cache(plan.memory.kv_kinds[slot.layer.kv_kind].pages);
+    slot.kernel->allocate_cache(plan.memory.pages_of(slot.layer.kv_kind));
   for (const OpSlot& slot : model_->ops) {
     if (slot.selection.bytes > 0) slot.kernel->allocate_state(plan.memory.units_of(slot));
   }
+  limits_ = options.limits;
+  if (plan.memory.spare_pages > 0) padded_pools_ = plan.memory.kv_kinds;
   model_->allocate_activations(*backend_, host_backend_.get(), options.limits);
   if (ranks_ != nullptr) ranks_->meet();
 }
@@ -80,18 +83,22 @@ void Runner::in_step_with_ranks(FunctionRef<void()> work) {
   }
 }
 
-void Runner::start(const Step& step) {
+void Runner::start(const Step& planned) {
+  const bool pads = !padded_pools_.empty() && pad_to_bucket(planned, limits_, padded_pools_, padded_);
+  const Step& step = pads ? padded_ : planned;
   if (led_ranks_) write_step(step, message_);
   in_step_with_ranks([&] {
     if (led_ranks_) led_ranks_->broadcast(message_);
     backend_->start_step(step, [&] { model_->forward(step); });
   });
+  outputs_[started_++ % 2] = planned.outputs();
 }
 
 std::span<const int32_t> Runner::finish() {
   std::span<const int32_t> tokens;
+  const int outputs = outputs_[finished_++ % 2];
   in_step_with_ranks([&] { tokens = backend_->finish_step(); });
-  return tokens;
+  return tokens.first(outputs);
 }
 
 // Every rank gets the same logits and draws the same tokens, so nothing comes back to the leader.

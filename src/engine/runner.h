@@ -3,6 +3,7 @@
 // The model runner, which executes steps on this rank's back end. The Engine owns the leader's, which also sends each
 // step to the other ranks; `nybble rank` runs follow().
 
+#include <array>
 #include <memory>
 #include <span>
 
@@ -29,7 +30,7 @@ class Runner {
 
   // As Backend::start_step() and finish_step(). Among ranks every failure is a DeviceError, since they are then out of
   // step.
-  void start(const Step& step);
+  void start(const Step& planned);
   std::span<const int32_t> finish();
 
  private:
@@ -43,6 +44,12 @@ class Runner {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Backend> host_backend_;
   std::unique_ptr<Model> model_;
+  StepLimits limits_;
+  std::vector<KvKind> padded_pools_;  // empty if steps are not padded
+  Step padded_;
+  std::array<int, 2> outputs_{};  // of the unfinished steps, without their padding
+  uint64_t started_ = 0;
+  uint64_t finished_ = 0;
 };
 
 // The whole life of a follower, until the leader closes the group. `folder` holds the model, if not where the leader's

@@ -11,8 +11,13 @@ uint64_t id_of(const std::shared_ptr<Sequence>& sequence) { return sequence->id;
 }  // namespace
 
 Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
-                     MaskMaker& masks)
-    : limits_(limits), pages_(kinds), states_(state_slots), prefix_caching_(prefix_caching), masks_(masks) {
+                     const Pacing& pacing, MaskMaker& masks)
+    : limits_(limits),
+      pages_(kinds),
+      states_(state_slots),
+      prefix_caching_(prefix_caching),
+      pacing_(pacing),
+      masks_(masks) {
   std::random_device source;
   std::uniform_int_distribution<uint64_t> any;
   cache_secret_ = {any(source), any(source)};
@@ -156,19 +161,35 @@ void Scheduler::plan_decodes(PlannedStep& planned) {
   }
 }
 
+// Full steps get through prompts fastest. So they stay when nothing decodes, and when prompts have piled up.
+int Scheduler::rows_of_step(const Step& decodes) const {
+  constexpr int kStepsInPile = 4;
+  const auto pile = static_cast<int>(std::min<int64_t>(int64_t{kStepsInPile} * limits_.rows, 1 << 30));
+  // One long prompt is no pile, so none counts for more than a step.
+  int64_t waiting_rows = waiting_.rows_up_to(limits_.rows, free_slots(), pile);
+  int context = 0;
+  for (const auto& sequence : prompts_) {
+    waiting_rows += std::min(sequence->rows_left(), limits_.rows);
+    context = std::max(context, sequence->computed);
+  }
+  if (decodes.rows() == 0 || waiting_rows >= pile) return limits_.rows;
+  const int paced = pacing_.rows_after(context);
+  return std::min(limits_.rows, std::max(paced, decodes.rows() + paced / 2));
+}
+
 void Scheduler::plan_prompts(PlannedStep& planned) {
   const Step& step = planned.step;
   std::erase_if(prompts_, [](const auto& sequence) { return !sequence->is_running; });
+  const Room all = {rows_of_step(step), limits_.outputs};
   if (can_admit() && (prompts_.empty() || waiting_.oldest().id < prompts_.front()->id)) {
-    admit(waiting_.oldest().id, room_of_oldest(waiting_.oldest().expected_rows, true, step), planned);
+    admit(waiting_.oldest().id, room_of_oldest(all, waiting_.oldest().expected_rows, true, step), planned);
   } else if (!prompts_.empty()) {
-    advance(prompts_.front(), room_of_oldest(prompts_.front()->rows_left(), false, step), {}, planned);
+    advance(prompts_.front(), room_of_oldest(all, prompts_.front()->rows_left(), false, step), {}, planned);
     prompts_.erase(prompts_.begin());
   }
 
-  const Room all = {limits_.rows, limits_.outputs};
   std::ranges::stable_sort(prompts_, {}, [](const auto& sequence) { return sequence->rows_left(); });
-  for (auto next = prompts_.begin(); step.rows() < limits_.rows;) {
+  for (auto next = prompts_.begin(); step.rows() < all.rows;) {
     if (can_admit() && (next == prompts_.end() || waiting_.shortest().expected_rows < (*next)->rows_left())) {
       admit(waiting_.shortest().id, all, planned);
     } else if (next != prompts_.end()) {
@@ -180,13 +201,13 @@ void Scheduler::plan_prompts(PlannedStep& planned) {
 }
 
 // All that is left of the step, but for what shorter prompts can use of its other half.
-Scheduler::Room Scheduler::room_of_oldest(int own_rows, bool takes_slot, const Step& step) const {
-  const int half = (limits_.rows - step.rows()) / 2;
+Scheduler::Room Scheduler::room_of_oldest(Room all, int own_rows, bool takes_slot, const Step& step) const {
+  const int half = (all.rows - step.rows()) / 2;
   int64_t wanted = can_admit() ? waiting_.rows_of_shorter(own_rows, free_slots() - (takes_slot ? 1 : 0), half) : 0;
   for (const auto& sequence : prompts_) wanted += sequence->rows_left() < own_rows ? sequence->rows_left() : 0;
   const int rows = static_cast<int>(std::min<int64_t>(wanted, half));
   // A prompt that is scored would otherwise take every output.
-  return {limits_.rows - rows, limits_.outputs - std::min(rows, (limits_.outputs - step.outputs()) / 2)};
+  return {all.rows - rows, all.outputs - std::min(rows, (all.outputs - step.outputs()) / 2)};
 }
 
 // A sequence whose masks are late is admitted with no rows.
@@ -243,7 +264,7 @@ void Scheduler::preempt(const std::shared_ptr<Sequence>& sequence) {
 int Scheduler::rows_for(const Sequence& sequence, Room room, const Step& step) const {
   const int outputs_left = room.outputs - step.outputs();
   const bool ended = !sequence.request.score && sequence.length() >= sequence.max_length;
-  if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() > limits_.seen()) return 0;
+  if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() >= limits_.seen()) return 0;
   const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.max_rows});
   const int rows_without_output = sequence.first_unscored() - sequence.computed;
   return rows <= rows_without_output ? rows : std::min(rows, rows_without_output + outputs_left);
@@ -281,8 +302,6 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
     step.tokens.push_back(known ? sequence->tokens[position] : token_sampled_before(sequence->last_output));
     const bool scores = position == sequence->first_unscored();
     if (!scores && position + 1 < sequence->length()) continue;
-    sequence->last_output = step.outputs();
-    step.output_rows.push_back(step.rows() - 1);
     planned.owners.push_back({sequence, position, scores});
     if (!scores) {
       step.sampling.push_back(sequence->sampling_row(step));
@@ -292,6 +311,8 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
       step.sampling.push_back(
           {.logprobs = request.sampling.prompt_logprobs.value(), .target = sequence->tokens[position + 1]});
     }
+    sequence->last_output = step.outputs();
+    step.output_rows.push_back(step.rows() - 1);
     ++(scores ? sequence->scored : sequence->awaited);
   }
   sequence->computed = span.context();

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "engine/pacing.h"
 #include "engine/sequence.h"
 #include "engine/waiting_queue.h"
 
@@ -55,7 +56,7 @@ struct SchedulerStats {
 class Scheduler {
  public:
   Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
-            MaskMaker& masks);
+            const Pacing& pacing, MaskMaker& masks);
 
   // The choices of one client's request, in the order of their ids. Neighbours with the same prompt share its full
   // pages, which the first computes. Together they leave a quarter of the running sequences to other requests.
@@ -110,8 +111,9 @@ class Scheduler {
   void forget(std::span<const PageKey> keys);
 
   void plan_decodes(PlannedStep& planned);
+  int rows_of_step(const Step& decodes) const;
   void plan_prompts(PlannedStep& planned);
-  Room room_of_oldest(int own_rows, bool takes_slot, const Step& step) const;
+  Room room_of_oldest(Room all, int own_rows, bool takes_slot, const Step& step) const;
   int free_slots() const { return limits_.sequences - static_cast<int>(running_.size()); }
   bool can_admit() const { return !short_of_room_ && !waiting_.empty() && free_slots() > 0; }
   void admit(uint64_t id, Room room, PlannedStep& planned);
@@ -128,6 +130,7 @@ class Scheduler {
   KvPages pages_;
   StateSlots states_;
   bool prefix_caching_;
+  Pacing pacing_;
   PageKey cache_secret_;
   MaskMaker& masks_;
   Groups groups_;

@@ -65,8 +65,9 @@ SamplingRow Sequence::sampling_row(Step& step, int after_drafts) const {
   for (const int32_t draft : std::span(drafts).first(params.penalizes() ? after_drafts : 0)) {
     auto entry = std::ranges::find(step.seen.begin() + first_seen, step.seen.end(), draft, &SeenToken::token);
     if (entry == step.seen.end()) entry = step.seen.insert(entry, {draft});
-    entry->generated = std::max(entry->generated, 0) + 1;
+    *entry = entry->generated_again();
   }
+  if (params.penalizes() && awaited > 0) step.seen.push_back({token_sampled_before(last_output)});
   SamplingRow row = plain_sampling(after_drafts);
   row.repetition_penalty = std::clamp(params.repetition_penalty, 1 / kStrongestPenalty, kStrongestPenalty);
   row.presence_penalty = params.presence_penalty;
@@ -89,8 +90,8 @@ void Sequence::accept(int32_t token) {
   tokens.push_back(token);
   --awaited;
   if (!request.sampling.penalizes()) return;
-  SeenToken& entry = seen[token];
-  entry = {token, std::max(entry.generated, 0) + 1, entry.bias};
+  SeenToken& entry = seen.try_emplace(token, SeenToken{token}).first->second;
+  entry = entry.generated_again();
 }
 
 // The secret keeps anyone from making up a prompt whose key is that of another.

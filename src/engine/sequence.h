@@ -21,10 +21,8 @@ struct Sequence {
 
   int length() const { return static_cast<int>(tokens.size()) + awaited; }
   int rows_left() const { return length() - computed; }
-  // Whether its logits must stay in place, or its next draw needs a token that is still on the device.
-  bool waits_for_host() const {
-    return request.reads_logits() || (awaited > 0 && (request.sampling.penalizes() || masks));
-  }
+  // Whether its logits must stay in place, or its next mask needs a token that is still on the device.
+  bool waits_for_host() const { return request.reads_logits() || (awaited > 0 && masks); }
   // Positions from here on need an output of their own, up to the end of the prompt. Past the end if none does.
   int first_unscored() const;
 

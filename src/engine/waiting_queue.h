@@ -2,6 +2,7 @@
 
 // The sequences that the scheduler has not admitted yet, or has preempted, in the two orders that it takes them in.
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <set>
@@ -42,6 +43,14 @@ class WaitingQueue {
     int64_t sum = 0;
     for (auto one = by_rows_.begin(); one != by_rows_.end() && one->first < rows && count-- > 0 && sum < enough; ++one)
       sum += one->first;
+    return sum;
+  }
+
+  // The same of any `count` sequences, with at most `rows` for each.
+  int64_t rows_up_to(int rows, int count, int enough) const {
+    int64_t sum = 0;
+    for (auto one = by_rows_.begin(); one != by_rows_.end() && count-- > 0 && sum < enough; ++one)
+      sum += std::min(one->first, rows);
     return sum;
   }
 

@@ -12,6 +12,7 @@
 #include "layers/decoder.h"
 #include "ops/copy/copy.h"
 #include "ops/device_ops.h"
+#include "ops/expanded_mla.h"
 #include "ops/rotary/rotary.h"
 #include "ops/sparse_mla/sparse_mla.h"
 
@@ -198,6 +199,11 @@ void Decoder::add_mla(int layer, Indexer indexer) {
     program_.add(AttentionOp(std::move(attention)), {absorbed}, heads_of(attended), name);
   }
   program_.add(by_head(expansion, shape, fold_values, "values", shape.rotary), {attended}, values, name);
+  if (!sparse) {
+    program_.add(ExpandedMlaOp({shape.plain, shape.rotary, shape.value, shape.interleaved},
+                               {expansion.module, {expansion.scheme.weights}, expansion.values}),
+                 {heads_of(plain_queries)}, heads_of(values), name);
+  }
   add_to_residual(
       project(read_output({name + ".o_proj", hidden, shape.heads * shape.value}, biased), heads_of(values)));
 }

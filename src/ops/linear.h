@@ -109,7 +109,7 @@ struct GroupedLinear {
   bool has_one_scheme() const;
   const LinearProblem& problem() const { return members[present().front()].problem; }
   LinearLayer member(int index) const { return {members[index].problem, members[index].parts, norm}; }
-  int pairs_a_token() const { return routing ? routing->top_k : 1; }
+  int pairs_a_token() const { return routing ? routing->places() : 1; }
   int pairs_an_input() const { return norm || reads_tokens ? pairs_a_token() : 1; }
 };
 

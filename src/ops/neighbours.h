@@ -10,6 +10,9 @@ struct Neighbours {
   bool follows_router = false;
   // The last GEMM normed the same input in the same way, and neither of the two transforms or rounds it.
   bool repeats_norm = false;
+  // It reads nothing that the GEMM just before it writes, and writes nothing that that one reads or writes.
+  bool is_beside_last = false;
+  bool is_beside_next = false;  // the next call says so of this one
 };
 
 }  // namespace nybble

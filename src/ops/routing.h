@@ -1,7 +1,7 @@
 #pragma once
 
 // How tokens choose experts. A token and the place of one of its choices are a pair, whose number is
-// token * top_k + place, so that no order of grouping shows outside a back end.
+// token * places() + place, so that no order of grouping shows outside a back end.
 
 #include <vector>
 
@@ -15,6 +15,13 @@ enum class Scoring : uint8_t {
   kEveryExpert,  // place e is expert e, and there are no logits: a GEMM for each head of attention
 };
 
+// A shared expert that runs as one more member of the grouped GEMMs, in a last place of every token.
+enum class SharedExpert : uint8_t {
+  kNone,
+  kWhole,
+  kGated,  // weighed by the sigmoid of the logit that follows the experts'
+};
+
 // The best top_k are chosen, and of equals the first. Their weights are their scores, without the choice bias.
 struct RoutingRule {
   int experts = 0;
@@ -25,6 +32,10 @@ struct RoutingRule {
   // Runs of consecutive experts, which score the sum of their two best. Only the kept ones may be chosen from.
   int groups = 1;
   int kept_groups = 1;
+  SharedExpert shared = SharedExpert::kNone;  // only CUDA and the host's emulation take one
+
+  NYBBLE_SHARED int members() const { return experts + (shared == SharedExpert::kNone ? 0 : 1); }
+  NYBBLE_SHARED int places() const { return top_k + (shared == SharedExpert::kNone ? 0 : 1); }
 };
 
 struct Routing : RoutingRule {

@@ -22,6 +22,8 @@ struct SeenToken {
   int32_t token = 0;
   int32_t generated = 0;  // how often; 0 if it is only in the prompt, and -1 if it is not to be penalized
   float bias = 0;         // kBannedLogit bans it
+
+  NYBBLE_SHARED SeenToken generated_again() const { return {token, generated < 0 ? 1 : generated + 1, bias}; }
 };
 
 inline constexpr int kMaxLogprobs = 20;
@@ -51,7 +53,8 @@ struct SamplingRow {
   float repetition_penalty = 1;
   float presence_penalty = 0;
   float frequency_penalty = 0;
-  Range seen;  // in Step::seen; no token twice
+  // In Step::seen, with no token twice. The last may be a token_sampled_before(), which is then counted once more.
+  Range seen;
   uint64_t noise_key = 0;
   int32_t mask = -1;      // the word of Step::masks where a bit for each allowed token starts
   int32_t logprobs = -1;  // if not negative, the row gets TokenScores with so many of the likeliest

@@ -65,10 +65,12 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
     }
     selection.kernel = kernel.name;
     selection.loader = kernel.load;
+    selection.expands = kernel.expands;
     selection.description = kernel.describe(platform, problem, arithmetic);
     selection.bytes = kernel.bytes(platform, problem, arithmetic);
     selection.tolerance = kernel.tolerance(platform, problem, arithmetic);
     selection.folds_activations = kernel.folds_activations;
+    selection.widens_kv = kernel.widens_kv;
     return selection;
   }
   fail("no kernel is left for it");

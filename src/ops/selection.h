@@ -27,6 +27,10 @@ using AttentionLoader = std::unique_ptr<Attention> (*)(Backend&, const Attention
 using OpLoader = std::unique_ptr<OpKernel> (*)(Backend&, const OpProblem&);
 using Loader = std::variant<LinearLoader, AttentionLoader, OpLoader>;
 
+struct MlaHead;
+// Whether an attention kernel also has MLA's expanded form for such heads.
+using MlaTest = Refusal (*)(const Platform&, const AttentionProblem&, const MlaHead&, const Arithmetic&);
+
 // A row of the kernel table. Rows know nothing of each other.
 template <typename Problem>
 struct Kernel {
@@ -39,8 +43,11 @@ struct Kernel {
   uint64_t (*bytes)(const Platform&, const Problem&, const Arithmetic&);
   // The relative error of a row of its output, beside the host's emulation, that its arithmetic can explain.
   double (*tolerance)(const Platform&, const Problem&, const Arithmetic&);
+  MlaTest expands = nullptr;
   // Its FP8 GEMMs may round MX activations that are under 2^-13 of their token's largest.
   bool folds_activations = false;
+  // It copies the FP8 pages of one layer that a step's prompts see, StepLimits::prompt_pages() at most, to bf16.
+  bool widens_kv = false;
   std::string_view op{};  // the portable op that it is for; empty if it takes any
 };
 
@@ -83,11 +90,13 @@ struct RefusedKernel {
 struct Selection {
   std::string kernel;
   Loader loader;
+  MlaTest expands = nullptr;
   std::string description;
   uint64_t bytes = 0;
   std::vector<RefusedKernel> refused;  // every row above the chosen one
   double tolerance = 0;
   bool folds_activations = false;
+  bool widens_kv = false;
   bool forced = false;
   TileChoices tiles{};  // of a linear layer, where a table has them
 

@@ -62,13 +62,17 @@ struct StepLimits {
   int drafts = 0;  // after a decode token
 
   int mask_words() const { return ceil_div(vocabulary, 32); }
+  // Enough for one whole context, or for all the new rows of a step.
+  int prompt_pages() const { return ceil_div(context, kPageTokens) + ceil_div(rows, kPageTokens); }
   // Entries of Step::pages, and of Step::masks.
   size_t pages() const { return size_t{1} * sequences * kv_kinds * ceil_div(context, kPageTokens); }
   size_t masks() const {
     return std::min<size_t>(outputs, size_t{1} * sequences * (1 + drafts)) * (mask_words() + kMaxLogprobs);
   }
   // Entries of Step::seen. Sequences wait their turn in the rare step that would need more.
-  size_t seen() const { return std::min<size_t>(size_t{1} * sequences * vocabulary, std::max(vocabulary, 1 << 21)); }
+  size_t seen() const {
+    return std::min<size_t>(size_t{1} * sequences * (vocabulary + 1), std::max(vocabulary + 1, 1 << 21));
+  }
 };
 
 }  // namespace nybble

@@ -14,11 +14,13 @@ namespace {
 using testing::EndsWith;
 using testing::HasSubstr;
 
-Program compiled(const std::filesystem::path& name, const Placement& placement = {}) {
-  Checkpoint checkpoint("tests/checkpoints" / name, {.dummy = true});
+Program compiled(const std::filesystem::path& name, const Placement& placement = {},
+                 const std::string& overrides = "") {
+  Checkpoint checkpoint("tests/checkpoints" / name, {.config_overrides = overrides, .dummy = true});
   Program program = describe_model(checkpoint);
   gather_early(program);
   shard(program, placement);
+  if (placement.folds_shared_experts) fold_shared_experts(program);
   fuse(program);
   drop_unused(program);
   offload(program, placement.offload_bytes);
@@ -88,12 +90,26 @@ TEST(Passes, OffloadedExpertsTakeTheResidualStreamThereAndBack) {
   EXPECT_THAT(text, EndsWith("route norm+gemm+gate gemm combine norm+gemm sample"));
 }
 
+TEST(Passes, ASharedExpertOfTheSameShapeJoinsTheGroupedGemms) {
+  const auto moe = [](Placement placement, int shared_experts) {
+    placement.folds_shared_experts = true;
+    const std::string overrides = R"({"first_k_dense_replace": 0, "moe_intermediate_size": 64, "n_shared_experts": )";
+    return listing(compiled("../engine/mla", placement, overrides + std::to_string(shared_experts) + "}"));
+  };
+  EXPECT_THAT(moe({}, 1), HasSubstr("route norm+gemm+gate gemm combine"));
+  EXPECT_THAT(moe({{1, 2}}, 1), HasSubstr("route norm+gemm+gate gemm clear combine all_reduce"));
+  EXPECT_THAT(moe({}, 2), HasSubstr("route norm+gemm+gate gemm norm+gemm+gate gemm+add combine"));
+  EXPECT_THAT(moe({{0, 2}, true}, 1), HasSubstr("gemm norm+gemm+gate gemm+add combine all_reduce"));
+}
+
 TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
   const auto marks = [](const Program& program) {
     std::string letters;
     for (const Neighbours& one : find_neighbours(program, lay_out_buffers(program))) {
       if (one.follows_router) letters += 'r';
       if (one.repeats_norm) letters += 'n';
+      if (one.is_beside_next) letters += '(';
+      if (one.is_beside_last) letters += ')';
     }
     return letters;
   };
@@ -106,6 +122,8 @@ TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
   fuse(program);
   drop_unused(program);
   EXPECT_EQ(marks(program), "rnrn");
+  // Its q, k and v are of different schemes, and so take more than one kernel.
+  EXPECT_THAT(marks(compiled("qwen3-quark-mixed")), HasSubstr("()"));
 }
 
 TEST(Passes, NoValueIsOverwrittenWhileItIsNeededAndBuffersAreFew) {

@@ -219,6 +219,24 @@ TEST_P(EngineTest, SeedsRepeatAndPenaltiesAct) {
   EXPECT_GT(distinct(reply({.temperature = 0, .repetition_penalty = 100})), plain);
 }
 
+// A request that watches its logits keeps every step from being planned ahead.
+TEST_P(EngineTest, PenaltiesAreTheSameWhenStepsArePlannedAhead) {
+  const auto replies = [&](bool waits) {
+    Engine engine(plan(24, 64));
+    for (int i = 0; i < 21; ++i) {
+      Request request = request_number(i);
+      request.sampling.repetition_penalty = i % 2 == 0 ? 1.3F : 1;
+      request.sampling.frequency_penalty = i % 3 == 0 ? 0.7F : 0;
+      request.sampling.logit_bias = {{i, 4}};
+      request.sampling.logprobs = 0;
+      if (waits) request.watch = [](int, std::span<const float>) {};
+      engine.add(std::move(request));
+    }
+    return drain_scores(engine);
+  };
+  EXPECT_TRUE(replies(false) == replies(true));
+}
+
 TEST_P(EngineTest, ARefusedOrCancelledRequestLeavesNothingBehind) {
   Engine engine(plan(2, 16));
   EXPECT_ERROR(engine.add({}), "the prompt is empty");

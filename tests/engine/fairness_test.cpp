@@ -60,6 +60,32 @@ TEST(Fairness, ALongPromptKeepsHalfOfEachStepUnderAFloodOfShortOnes) {
   EXPECT_EQ(steps, 640 / (kStepRows / 2));
 }
 
+TEST(Fairness, PromptsTakeSmallerStepsWhileOthersDecodeUnlessTheyPileUp) {
+  const auto steps_of_a_prompt = [](bool others_decode, int prompts) {
+    Plan plan = make_plan(
+        "tests/checkpoints/qwen2-awq-gemm", detect_platform("cpu"),
+        {.max_model_len = 1024, .max_num_batched_tokens = 1000, .max_num_seqs = 8, .allows_long_context = true});
+    plan.pacing = {.rows = 600};
+    Engine engine(std::move(plan));
+    if (others_decode) engine.add({Tokens(3, 1), {.max_tokens = 20}});
+    engine.step();
+    const uint64_t first = engine.add(prompt_of(900, 2));
+    for (int i = 1; i < prompts; ++i) engine.add(prompt_of(900, 2));
+    return steps_until_token(engine, first);
+  };
+  EXPECT_EQ(steps_of_a_prompt(false, 1), 1);
+  EXPECT_EQ(steps_of_a_prompt(true, 1), 2);
+  EXPECT_EQ(steps_of_a_prompt(true, 5), 1);
+}
+
+TEST(Fairness, PacingCountsTheKeysThatAPromptAttendsTo) {
+  const Pacing pacing = {.rows = 2100, .cost_of_a_key = 1e-4};
+  EXPECT_EQ(pacing.rows_after(0), 2048);
+  EXPECT_EQ(pacing.rows_after(10000), 1024);
+  EXPECT_EQ(pacing.rows_after(1000000), 512);
+  EXPECT_GT(Pacing{}.rows_after(1000000), 1000000);
+}
+
 TEST(Fairness, ChoicesShareOnePrefillAndKeepTheirBits) {
   std::vector<Request> choices(6, prompt_of(641, 3));
   for (size_t i = 0; i < choices.size(); ++i) choices[i].sampling = {.seed = i, .max_tokens = 3};

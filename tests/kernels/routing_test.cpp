@@ -15,7 +15,7 @@ using testing::Pointwise;
 // Each token's weight for every expert, read from a layer whose expert e puts out the e-th unit vector.
 std::vector<float> weights_of(const Platform& platform, const Routing& routing, const std::vector<float>& logits) {
   constexpr int kInputs = 32;
-  const int experts = routing.experts;
+  const int experts = routing.members();
   const int tokens = static_cast<int>(logits.size()) / experts;
   GroupedLinear grouped{.routing = routing};
   for (int expert = 0; expert < experts; ++expert) {
@@ -28,11 +28,11 @@ std::vector<float> weights_of(const Platform& platform, const Routing& routing, 
   const Rig rig(platform, {});
   const auto router = rig->load_router(routing);
   const auto linear = rig.load(select_experts(kernel_table(), platform, grouped.problem(), {}, {}).kernel, grouped);
-  const Matrix outputs = rig.poisoned(rig->activation_type(), tokens * routing.top_k, experts);
+  const Matrix outputs = rig.poisoned(rig->activation_type(), tokens * routing.places(), experts);
   const Matrix sums = rig.matrix(kF32, experts, std::vector<float>(logits.size()));
   router->route(rig.matrix(kF32, experts, logits), tokens);
   linear->apply(
-      rig.matrix(rig->activation_type(), kInputs, std::vector<float>(size_t{kInputs} * tokens * routing.top_k)),
+      rig.matrix(rig->activation_type(), kInputs, std::vector<float>(size_t{kInputs} * tokens * routing.places())),
       outputs, tokens);
   router->combine(outputs, sums, tokens);
   return rig.read(sums, tokens);
@@ -74,6 +74,21 @@ TEST_P(Routers, MatchTheEmulationAtTheSizesOfRealModels) {
           1e-5)
           << routing.experts << " experts, " << tokens << " tokens";
     }
+  }
+}
+
+TEST_P(Routers, GiveEveryTokenToASharedExpert) {
+  if (GetParam() == "opencl") GTEST_SKIP() << "OpenCL runs a shared expert apart";
+  const std::vector<float> logits = {0, std::log(3.0F), -1, std::log(4.0F)};
+  EXPECT_THAT(weights({{.experts = 3, .top_k = 2, .shared = SharedExpert::kWhole}}, logits),
+              Pointwise(FloatNear(1e-6), {0.25F, 0.75F, 0.0F, 1.0F}));
+  EXPECT_THAT(weights({{.experts = 3, .top_k = 2, .shared = SharedExpert::kGated}}, logits),
+              Pointwise(FloatNear(1e-6), {0.25F, 0.75F, 0.0F, 0.8F}));
+  const Routing routing = {{.experts = 256, .top_k = 8, .shared = SharedExpert::kGated}};
+  for (const int tokens : {1, 2, 9, 70, 601}) {
+    const std::vector<float> many = random_values(size_t{257} * tokens, tokens, 2);
+    EXPECT_LT(worst_row_error(weights(routing, many), weights_of({.name = "the host"}, routing, many), 257), 1e-5)
+        << tokens;
   }
 }
 

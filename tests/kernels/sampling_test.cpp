@@ -93,6 +93,40 @@ TEST_P(Sampling, AppliesPenaltiesAsVllmDoes) {
             (std::vector<int32_t>{2, 2, 1, 1, 0}));
 }
 
+TEST_P(Sampling, PenalizesTheTokenThatTheLastStepDrew) {
+  const Rig rig(platforms_.front(), {});
+  const auto run = [&](const Step& step, const std::vector<float>& logits) {
+    const Matrix matrix = rig.matrix(Element::kF32, 3, logits);
+    return rig.run(step, [&] { rig->sample(matrix); });
+  };
+  ASSERT_EQ(run(step_of({{}, {}}), {0, 0, 1, 0, 1, 0}), (std::vector<int32_t>{2, 1}));
+  // Token 1 is new to the first row. The second has seen token 2 once before, and the third has only a bias for it.
+  Step step = step_of({{.frequency_penalty = 1, .seen = {0, 2}, .logprobs = 0},
+                       {.frequency_penalty = 1, .seen = {2, 4}},
+                       {.frequency_penalty = 1, .seen = {4, 6}}});
+  step.seen = {{0, 1},     {token_sampled_before(1)}, {2, 1}, {token_sampled_before(0)},
+               {2, -1, 1}, {token_sampled_before(0)}};
+  EXPECT_EQ(run(step, {0, 1.5F, 0, 0, 0.5F, 2, 0, 0.5F, 0}), (std::vector<int32_t>{1, 1, 1}));
+  EXPECT_NEAR(rig->scores(0).chosen.logprob, 1.5 - std::log(2 + std::exp(1.5)), 1e-6);
+}
+
+TEST_P(Sampling, FiltersWhatAMaskLeavesOfALargeVocabulary) {
+  Step step = step_of({{.temperature = 1, .top_k = 5, .noise_key = 1, .mask = 0},
+                       {.temperature = 2, .top_p = 0.8F, .noise_key = 2, .mask = 0},
+                       {.mask = 0}});
+  for (int word = 0; word < kLimits.mask_words(); ++word)
+    step.masks.push_back(word / 16 % 3 == 0 ? static_cast<uint32_t>(random_bits(3, word)) : 0);
+  std::vector<float> logits = random_values(size_t{3} * kLimits.vocabulary, 4, 2);
+  const std::vector<int32_t> tokens = sample(step, logits);
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const std::span<float> row(&logits[i * kLimits.vocabulary], kLimits.vocabulary);
+    for (size_t token = 0; token < row.size(); ++token) {
+      if ((step.masks[token / 32] >> token % 32 & 1) == 0) row[token] = kMaskedLogit;
+    }
+    EXPECT_EQ(tokens[i], reference::draw_token(row, step.sampling[i])) << i;
+  }
+}
+
 TEST_P(Sampling, ScoresTokensBeforeBiasesAndMasks) {
   Step step = step_of({{.temperature = 0, .seen = {0, 2}, .logprobs = 20},
                        {.temperature = 9, .top_p = 0.9F, .mask = 0, .logprobs = 0},

@@ -221,12 +221,11 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
     };
     const bool cpu = platform.device == Device::kCpu;
     const std::string paged = gpu ? "cuda_paged" : (cpu ? "cpu_paged" : "opencl_paged");
-    for (const int head_dim : {64, 80, 128}) {
+    for (const int head_dim : {64, 80, 128, 256}) {
       EXPECT_EQ(pick(head_dim, {.linear = "emulation"}),
                 platform.compute_capability == 90 ? "cuda_wgmma_paged" : paged);
       EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged"}}), paged);
     }
-    EXPECT_EQ(pick(256, {}), paged);
     EXPECT_EQ(pick(512, {}), paged);
     EXPECT_EQ(pick(1024, {}), cpu ? paged : "emulation");
     EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");

@@ -7,9 +7,9 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp delta_net.cpp driver.cpp input_stage.cpp linear.cpp nccl.cpp portable_op.cpp repack.cpp
-  rms_norm.cpp router.cpp runtime.cpp step_upload.cpp warpgroup_args.cpp
-  device/attention_warpgroups.cu device/mla_warpgroups.cu)
+  attention.cpp backend.cpp delta_net.cpp driver.cpp expanded_mla.cpp input_stage.cpp linear.cpp nccl.cpp
+  portable_op.cpp repack.cpp rms_norm.cpp router.cpp runtime.cpp step_upload.cpp tensor_map.cpp warpgroup_args.cpp
+  device/attention_warpgroups.cu device/expanded_mla.cu device/mla_warpgroups.cu device/widen_pages.cu)
 set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/mla_decode.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu

@@ -1,5 +1,6 @@
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/expanded_mla.h"
 #include "backends/cuda/loaders.h"
 #include "backends/cuda/wide_head_launches.h"
 
@@ -8,7 +9,7 @@ namespace {
 
 using AttentionLaunch = decltype(&launch_attention);
 
-class PagedAttention : public Attention {
+class PagedAttention : public ExpandingAttention {
  public:
   // `channels` is the width of a head in the cache.
   PagedAttention(Context& context, const AttentionLayer& layer, AttentionLaunch launch, int channels)
@@ -54,6 +55,11 @@ class PagedAttention : public Attention {
   void allocate_cache(int pages) override {
     cache_ = DeviceBuffer(pages * kv_page_bytes(args_.shape, args_.channels));
     args_.cache = cache_.as<uint8_t>();
+    if (widens()) {
+      widened_pages_ = std::min(pages, context_.options.limits.prompt_pages());
+      context_.widened_cache.reserve(2 * kv_page_bytes(args_.shape, args_.channels) * widened_pages_);
+      context_.widened_tables.reserve(sizeof(int32_t) * context_.options.limits.pages());
+    }
     if (sparse()) index_cache_ = DeviceBuffer(sizeof(uint16_t) * pages * kPageTokens * args_.index.channels);
     args_.index.cache = index_cache_.as<uint16_t>();
   }
@@ -67,20 +73,75 @@ class PagedAttention : public Attention {
     args_.index.queries = context_.index_queries.as<uint16_t>();
     args_.index.block_keys = context_.block_keys.as<uint32_t>();
     args_.index.kept = context_.kept_blocks.as<int32_t>();
-    check(launch_rope_and_store(context_.queue, args_));
-    if (sparse()) check(launch_block_index(context_.queue, args_));
-    check(launch_(context_.queue, args_));
+    AttentionArgs own = args_;
+    if (expander_) own.step = expander_->absorbed_step();
+    if (own.step.rows < args_.step.rows) store_keys();
+    if (own.step.rows == 0) return;
+    check(launch_rope_and_store(context_.queue, own));
+    if (sparse()) check(launch_block_index(context_.queue, own));
+    if (!widens()) return check(launch_(context_.queue, own));
+    attend_widened();
+    if (own.step.decoding > 0) check(launch_decode_attention(context_.queue, own));
+  }
+
+  void expand_prompts(const MlaHead& head) override {
+    expander_.emplace(context_, args_.shape.heads, head);
+    args_.expands = true;
+  }
+  int absorbed_rows() const override { return expander_.value().absorbed_step().rows; }
+  void attend_expanded(Linear& expansion, const Matrix& queries, const Matrix& output) override {
+    expander_.value().attend(args_, expansion, queries, output);
   }
 
  private:
   bool sparse() const { return args_.shape.index.dim > 0; }
 
+  bool widens() const { return args_.shape.fp8 && launch_ == launch_warpgroup_attention; }
+
+  // The step's prompts, as many at a time as the copy holds the pages of.
+  void attend_widened() const {
+    Widening widening{.cache = context_.widened_cache.as<uint16_t>(),
+                      .page_tables = context_.widened_tables.as<int32_t>()};
+    AttentionArgs wide = args_;
+    wide.shape.fp8 = false;
+    wide.is_widened = true;
+    wide.cache = widening.cache;
+    wide.step.pages = widening.page_tables;
+    wide.step.query_tiles = wide.step.decoding = 0;
+    int used = 0;
+    const auto attend = [&] {
+      check(launch_widening(context_.queue, args_, widening));
+      check(launch_(context_.queue, wide));
+      wide.step.tiles += std::exchange(wide.step.query_tiles, 0);
+      widening.sequences = used = 0;
+    };
+    for (const SequenceSpan& span : context_.prompts) {
+      const int first = args_.shape.first_visible(span.first_position) / kPageTokens;
+      const int pages = ceil_div(span.context(), kPageTokens) - first;
+      if (widening.sequences == Widening::kMaxSequences || used + pages > widened_pages_) attend();
+      widening.runs[widening.sequences++] = {span.page_table(args_.kv_kind) + first, pages, used};
+      used += pages;
+      wide.step.query_tiles += ceil_div(span.rows, kQueryTileRows);
+    }
+    if (widening.sequences > 0) attend();
+  }
+
+  // Of all rows, as a layer with no query heads would.
+  void store_keys() const {
+    AttentionArgs keys = args_;
+    keys.shape.heads = 0;
+    keys.qkv = args_.qkv.slice({args_.shape.output_columns(), args_.qkv.columns});
+    check(launch_rope_and_store(context_.queue, keys));
+  }
+
   Context& context_;
-  decltype(&launch_attention) launch_;
+  AttentionLaunch launch_;
   std::vector<DeviceBuffer> constants_;
   DeviceBuffer cache_;
   DeviceBuffer index_cache_;
+  int widened_pages_ = 0;
   AttentionArgs args_;
+  std::optional<MlaExpander> expander_;
 };
 
 }  // namespace

@@ -3,9 +3,11 @@
 // What the host asks of the attention kernels under device/. Pointers are to device memory.
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/attention_layout.h"
-#include "backends/cuda/launches.h"
+#include "backends/cuda/device_step.h"
+#include "backends/cuda/queue.h"
 
 namespace nybble::cuda {
 
@@ -51,6 +53,8 @@ struct AttentionArgs {
   // For each of partial_blocks(), [kHeadsInTile][partial_floats()]. For segments, [row][KV head][segment][head][...].
   float* partials = nullptr;
   int max_segments = 0;
+  bool expands = false;          // MLA's long chunks are left to its expanded form
+  bool is_widened = false;       // the cache and the page tables are a copy that the last kernel makes
   uint32_t* arrivals = nullptr;  // zero between launches
   Matrix output;
 };
@@ -69,6 +73,24 @@ cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& arg
 cudaError_t launch_mla_decode(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_mla_warpgroups(const Queue& queue, const AttentionArgs& args);
+
+// The pages of some sequences, to be copied from an FP8 cache into one of bf16. That has page tables of its own, laid
+// out as the step's.
+struct Widening {
+  static constexpr int kMaxSequences = 64;
+  struct Run {
+    int first_entry;  // of the page tables
+    int pages;
+    int first_copy;
+  };
+
+  std::array<Run, kMaxSequences> runs;
+  int sequences = 0;
+  uint16_t* cache = nullptr;
+  int32_t* page_tables = nullptr;
+};
+cudaError_t launch_widening(const Queue& queue, const AttentionArgs& args, const Widening& widening);
+
 cudaError_t launch_plain_attention(const Queue& queue, const AttentionArgs& args);
 
 }  // namespace nybble::cuda

@@ -8,7 +8,9 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/quantizer_launches.h"
+#include "backends/cuda/sampling_launches.h"
 #include "backends/cuda/step_upload.h"
+#include "backends/gpu/gpu_backend.h"
 #include "base/error.h"
 
 namespace nybble::cuda {
@@ -44,7 +46,7 @@ Graph record(cudaStream_t stream, FunctionRef<void()> ops) {
   return Graph(graph);
 }
 
-class CudaBackend : public Backend {
+class CudaBackend : public gpu::GpuBackend {
  public:
   CudaBackend(const Platform& platform, const BackendOptions& options)
       : stream_(make_stream()),
@@ -55,10 +57,15 @@ class CudaBackend : public Backend {
         upload_(options.limits),
         sampled_(sizeof(int32_t) * options.limits.outputs, stream_.get()),
         draws_(sizeof(DrawState) * options.limits.outputs, stream_.get()),
+        segments_(sizeof(LogitSegment) * options.limits.outputs * ceil_div(options.limits.vocabulary, kSegmentTokens)),
+        bins_(sizeof(unsigned long long) * kCutBins * options.limits.outputs, stream_.get()),
         scores_(sizeof(TokenScores) * options.limits.outputs, stream_.get()) {
+    context_.spans.reserve(options.limits.sequences);
+    context_.prompts.reserve(options.limits.sequences);
     context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());
-    for (Result& result : results_)
-      result = {allocate_pinned(sampled_.size()), allocate_pinned(scores_.size()), make_event()};
+    allocate_results(options.limits, [&](size_t bytes) {
+      return std::span(static_cast<std::byte*>(pinned_.emplace_back(allocate_pinned(bytes)).get()), bytes);
+    });
     if (options.ranks != nullptr) communicator_.emplace(*options.ranks, platform.devices, context_.queue);
   }
   ~CudaBackend() override {
@@ -112,46 +119,6 @@ class CudaBackend : public Backend {
     return cuda::load_router(context_for_loading(), routing);
   }
 
-  void start_step(const Step& step, FunctionRef<void()> ops) override {
-    upload_.send(step, context_);
-    context_.step.sampled = sampled_.as<int32_t>();
-    context_.step.scores = scores_.as<TokenScores>();
-    if (comes_again(step)) {
-      const DeviceStep& sent = context_.step;
-      CachedGraph& cached = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding,
-                                     sent.penalizes, sent.filters, sent.reports}];
-      cached.last_step = started_;
-      if (!cached.graph) cached.graph = record(stream_.get(), ops);
-      check(cudaGraphLaunch(cached.graph.get(), stream_.get()));
-      if (graphs_.size() > kMaxGraphs)
-        graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& one) { return one.second.last_step; }));
-    } else {
-      ops();
-    }
-    Result& result = results_[started_++ % 2];
-    result.count = step.outputs();
-    check(cudaMemcpyAsync(result.tokens.get(), sampled_.as<void>(), sizeof(int32_t) * result.count,
-                          cudaMemcpyDeviceToHost, stream_.get()));
-    if (context_.step.reports) {
-      check(cudaMemcpyAsync(result.scores.get(), scores_.as<void>(), sizeof(TokenScores) * result.count,
-                            cudaMemcpyDeviceToHost, stream_.get()));
-    }
-    check(cudaEventRecord(result.ready.get(), stream_.get()));
-  }
-
-  std::span<const int32_t> finish_step() override {
-    const Result& result = results_[finished_++ % 2];
-    if (communicator_) communicator_->wait_for(result.ready.get());
-    check(cudaEventSynchronize(result.ready.get()));
-    return {static_cast<const int32_t*>(result.tokens.get()), result.count};
-  }
-
-  const TokenScores& scores(int output) const override {
-    return static_cast<const TokenScores*>(results_[(finished_ - 1) % 2].scores.get())[output];
-  }
-
-  bool is_asynchronous() const override { return true; }
-
   void all_reduce(const Matrix& matrix, int rows) override {
     communicator_.value().all_reduce(context_.queue, matrix, rows);
   }
@@ -159,7 +126,8 @@ class CudaBackend : public Backend {
     communicator_.value().all_gather(context_.queue, matrix, rows);
   }
   void sample(const Matrix& logits) override {
-    check(launch_sampling(context_.queue, context_.step, logits, draws_.as<DrawState>()));
+    check(launch_sampling(context_.queue, context_.step, logits,
+                          {draws_.as<DrawState>(), segments_.as<LogitSegment>(), bins_.as<unsigned long long>()}));
   }
 
   void quantize(const Matrix& weights, const PackedMatrix& packed) override {
@@ -201,22 +169,43 @@ class CudaBackend : public Backend {
   }
 
  private:
-  struct Result {
-    PinnedMemory tokens;
-    PinnedMemory scores;
-    Event ready;
-    size_t count = 0;
-  };
-
   struct CachedGraph {
     Graph graph;
-    uint64_t last_step = 0;
+    uint64_t last_use = 0;
   };
 
   // Each takes memory on the device that the plan does not count. The one that was used least recently goes.
   static constexpr size_t kMaxGraphs = 512;
 
   static size_t bytes_of(Element type, size_t count) { return count * bit_width(type) / 8; }
+
+  void queue_step(const Step& step, FunctionRef<void()> ops) override {
+    upload_.send(step, context_);
+    context_.step.sampled = sampled_.as<int32_t>();
+    context_.step.scores = scores_.as<TokenScores>();
+    if (!comes_again(step)) return ops();
+    const DeviceStep& sent = context_.step;
+    CachedGraph& cached = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding,
+                                   sent.penalizes, sent.filters, sent.reports}];
+    cached.last_use = ++replays_;
+    if (!cached.graph) cached.graph = record(stream_.get(), ops);
+    check(cudaGraphLaunch(cached.graph.get(), stream_.get()));
+    if (graphs_.size() > kMaxGraphs)
+      graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& one) { return one.second.last_use; }));
+  }
+
+  void queue_reading(const Results& to, int set) override {
+    for (const auto& [bytes, from] : {std::pair(to.tokens, &sampled_), std::pair(to.scores, &scores_)}) {
+      if (!bytes.empty())
+        check(cudaMemcpyAsync(bytes.data(), from->as<void>(), bytes.size(), cudaMemcpyDeviceToHost, stream_.get()));
+    }
+    check(cudaEventRecord(marks_[set].get(), stream_.get()));
+  }
+
+  void wait_for_reading(int set) override {
+    if (communicator_) communicator_->wait_for(marks_[set].get());
+    check(cudaEventSynchronize(marks_[set].get()));
+  }
 
   // Whether a step is worth a graph. With drafts the shapes are many, and a large step hides its launches anyway.
   bool comes_again(const Step& step) const {
@@ -233,13 +222,15 @@ class CudaBackend : public Backend {
   StepUpload upload_;
   DeviceBuffer sampled_;
   DeviceBuffer draws_;
+  DeviceBuffer segments_;
+  DeviceBuffer bins_;
   DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
   std::optional<Communicator> communicator_;
   std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool>, CachedGraph> graphs_;
-  std::array<Result, 2> results_;
-  uint64_t started_ = 0;
-  uint64_t finished_ = 0;
+  uint64_t replays_ = 0;
+  std::vector<PinnedMemory> pinned_;
+  std::array<Event, 2> marks_ = {make_event(), make_event()};
 };
 
 }  // namespace

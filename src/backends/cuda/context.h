@@ -38,6 +38,8 @@ struct Context {
   ThreadPool pool;  // for repacking
   Queue queue;
   DeviceStep step;
+  std::vector<SequenceSpan> spans;    // the step's, on the host
+  std::vector<SequenceSpan> prompts;  // those that have query tiles, in the order of these
   gpu::PortableStep portable_step{options.limits};
   const int32_t* portable_words = nullptr;  // on the device
   Scratch activations;                      // a GEMM's prepared input, or attention's queries
@@ -50,6 +52,8 @@ struct Context {
   DeviceRoutes routes;
   // The least of any grouped GEMM, which limits the router's tiles.
   TensorCores expert_cores = TensorCores::kWarpgroups;
+  Scratch widened_cache;  // a bf16 copy of the FP8 pages that prompts attend to
+  Scratch widened_tables;
   Scratch index_queries;
   Scratch block_keys;
   Scratch kept_blocks;

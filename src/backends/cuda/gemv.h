@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backends/cuda/launches.h"
+#include "backends/cuda/prologue_launches.h"
 #include "backends/cuda/warpgroup_tiles.h"
 
 namespace nybble::cuda {
@@ -13,9 +14,16 @@ inline constexpr int kChunk = 8;  // the inputs that a thread of a prologue take
 // Every block repeats the prologue, which for a longer input takes more time than a kernel of its own.
 inline constexpr int kMaxFusedInputs = 8192;
 
-// A plain prologue reads its inputs in order, and rounds them to an MX format or not at all.
+// To E4M3 or int8, with a float scale and no zero point.
+constexpr bool is_plain_byte(const ActivationRounding& rounding) {
+  return (rounding.element == Element::kE4M3 || rounding.element == Element::kInt8) && rounding.stored_zero == 0 &&
+         (rounding.rule == ScaleRule::kAbsMax || rounding.rule == ScaleRule::kStatic);
+}
+
+// A plain prologue reads its inputs in order, and rounds them to an MX format, to plain bytes or not at all.
 constexpr bool is_plain(const PrologueArgs& args) {
-  return args.of_experts == nullptr && args.constants.order == nullptr && (!args.rounds || is_mx(args.rounding));
+  return args.of_experts == nullptr && args.constants.order == nullptr &&
+         (!args.rounds || is_mx(args.rounding) || is_plain_byte(args.rounding));
 }
 
 // Only batch invariance keeps to the segments.

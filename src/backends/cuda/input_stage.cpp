@@ -15,38 +15,24 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped)
     : context_(context),
       inputs_(grouped.problem().inputs),
       stride_(round_up(inputs_, kTileInputs)),
-      pairs_an_input_(grouped.pairs_an_input()) {
+      plan_(grouped, stride_) {
   const Scheme& scheme = grouped.problem().scheme;
-  needed_ = grouped.norm || scheme.activations || !scheme.transform.empty() || stride_ != inputs_;
-  if (!needed_) return;
-  const std::vector<int> present = grouped.present();
-  const bool shared = grouped.has_one_scheme();
-  rows_a_token_ = grouped.pairs_a_token() / (shared ? pairs_an_input_ : 1);
-
+  if (!plan_.is_needed) return;
   std::vector<InputConstants> first;
   std::vector<InputConstants> last;
-  for (const int index : shared ? std::vector{present.front()} : present) {
-    // Pairs of other grouped GEMMs' experts get the constants of a neighbour, and are not used.
-    add_member(grouped.member(index), first, last);
-    first.resize(index + 1, first.back());
-    last.resize(index + 1, last.back());
-  }
-  first.resize(grouped.members.size(), first.back());
-  last.resize(grouped.members.size(), last.back());
+  for (const int member : plan_.members) add_member(grouped.member(member), first, last);
   first_.constants = first.front();
   first_.normalizes = grouped.norm.has_value();
   first_.epsilon = grouped.norm ? grouped.norm->epsilon : 0;
-  if (!shared) {
-    first_.of_experts = keep(first);
-    first_.rows_an_input = std::exchange(pairs_an_input_, 1);
-  }
+  first_.of_experts = plan_.is_for_each_pair ? keep(first) : nullptr;
+  first_.rows_an_input = plan_.rows_an_input;
   if (dense_ == 0) last_ = first_;
   last_.constants = last.front();
-  last_.of_experts = shared ? nullptr : keep(last);
+  last_.of_experts = plan_.is_for_each_pair ? keep(last) : nullptr;
   last_.rounds = scheme.activations.has_value();
   last_.rounding = scheme.activations.value_or(ActivationRounding{});
 
-  const size_t rows = size_t{1} * context.options.limits.rows * rows_a_token_;
+  const size_t rows = size_t{1} * context.options.limits.rows * plan_.rows_a_token;
   context.activations.reserve(sizeof(uint16_t) * rows * stride_);
   const int groups = has_step_scales(last_.rounding) ? ceil_div(inputs_, kByteStepInputs) : 1;
   context.input_scales.reserve(sizeof(float) * round_up(rows, size_t{kMaxByteRows}) * groups);
@@ -85,9 +71,9 @@ void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants
 
 void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, bool repeats_norm) const {
   gemm.input = input;
-  gemm.pairs_an_input = pairs_an_input_;
-  if (!needed_) return;
-  const int rows = tokens * rows_a_token_;
+  gemm.pairs_an_input = plan_.pairs_a_row;
+  if (!plan_.is_needed) return;
+  const int rows = tokens * plan_.rows_a_token;
   PrologueArgs last = last_;
   last.input = input;
   last.choices = context_.routes.choices;
@@ -116,18 +102,13 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& 
 }
 
 std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, GemmArgs& gemm) const {
-  // FP8 with a stored scale needs no statistic either. Its own prologue sums a norm's squares in another order.
-  PrologueArgs rest = last_;
-  const ActivationRounding& rounding = rest.rounding;
-  if (rounding.rule == ScaleRule::kStatic && !is_integer(rounding.element) && !context_.queue.batch_invariant)
-    rest.rounds = false;
-  if (!needed_ || dense_ > 0 || !is_plain(rest) || inputs_ > kMaxFusedInputs || inputs_ % kChunk != 0) {
+  if (!plan_.is_needed || dense_ > 0 || !is_plain(last_) || inputs_ > kMaxFusedInputs || inputs_ % kChunk != 0) {
     apply(input, 1, Element::kBF16, gemm, false);
     return std::nullopt;
   }
   PrologueArgs prologue = last_;
   gemm.input = prologue.input = input;
-  gemm.pairs_an_input = pairs_an_input_;
+  gemm.pairs_an_input = plan_.pairs_a_row;
   return prologue;
 }
 

@@ -4,12 +4,13 @@
 // linear.cpp keeps one for each layer, and device/prologue.cu has the kernels.
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/prologue_launches.h"
+#include "backends/gpu/gemm_plan.h"
 
 namespace nybble::cuda {
 
 // All that a linear layer does before its GEMM: the norm, the input transform and the activation rounding.
-// That is one kernel, or three for a rotation that a warp cannot do in its registers. Experts that agree share the work
-// for a token; where they differ in a scale, a matrix or an order, it is done for each pair.
+// That is one kernel, or three for a rotation that a warp cannot do in its registers.
 class InputStage {
  public:
   InputStage(Context& context, const GroupedLinear& grouped);
@@ -30,9 +31,7 @@ class InputStage {
   Context& context_;
   int inputs_;
   int stride_;
-  int pairs_an_input_;
-  int rows_a_token_ = 1;  // rows of output: 1, or one for each pair
-  bool needed_;
+  gpu::ProloguePlan plan_;
   int dense_ = 0;  // the size of the matrix between the first and the last kernel; 0 if they are one
   PrologueArgs first_;
   PrologueArgs last_;

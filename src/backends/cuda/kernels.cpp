@@ -4,11 +4,13 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/delta_net_layout.h"
+#include "backends/cuda/expanded_mla_layout.h"
 #include "backends/cuda/loaders.h"
 #include "backends/cuda/norm_limits.h"
 #include "backends/cuda/weight_layout.h"
 #include "backends/cuda/wide_heads.h"
 #include "ops/delta_net.h"
+#include "ops/expanded_mla.h"
 #include "ops/rms_norm/rms_norm.h"
 
 namespace nybble::cuda {
@@ -76,7 +78,19 @@ constexpr Kernel<LinearProblem> kWgmma = {
     },
     kMma.bytes,
     kMma.tolerance,
+    nullptr,
     true};
+
+Refusal expands_mla(const Platform& platform, const AttentionProblem& problem, const MlaHead& head,
+                    const Arithmetic& arithmetic) {
+  if (Refusal refusal = needs_hopper(platform)) return refusal;
+  if (arithmetic.batch_invariant) return "rounds otherwise than a decode step, and --batch-invariant is set";
+  if (problem.head_dim == kWidestLatent && head.rotary == kMlaRotary && head.plain == kMlaPlain &&
+      head.value == kMlaValue)
+    return std::nullopt;
+  return fmt::format("takes a latent cache of {}, keys of {} + {} and values of {}", kWidestLatent, kMlaPlain,
+                     kMlaRotary, kMlaValue);
+}
 
 constexpr Kernel<AttentionProblem> kPaged = {
     "cuda_paged",
@@ -96,7 +110,8 @@ constexpr Kernel<AttentionProblem> kPaged = {
     [](const Platform&, const AttentionProblem& problem, const Arithmetic&) -> uint64_t {
       return kv_page_bytes(problem, cached_channels(problem)) + sizeof(uint16_t) * kPageTokens * padded_index(problem);
     },
-    [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; }};
+    [](const Platform&, const AttentionProblem&, const Arithmetic&) { return kBf16AttentionTolerance; },
+    expands_mla};
 
 constexpr Kernel<AttentionProblem> kWgmmaPaged = {
     "cuda_wgmma_paged",
@@ -104,17 +119,23 @@ constexpr Kernel<AttentionProblem> kWgmmaPaged = {
     [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Refusal {
       if (Refusal refusal = needs_hopper(platform)) return refusal;
       if (Refusal refusal = kPaged.supports(platform, problem, arithmetic)) return refusal;
-      if (problem.fp8) return "takes a bf16 cache";
+      if (problem.fp8 && (problem.latent || problem.index.dim > 0))
+        return "takes a latent cache, or one with an index, only in bf16";
+      if (arithmetic.batch_invariant && !problem.latent && (problem.fp8 || problem.head_dim > 128))
+        return "takes only a bf16 cache and heads of up to 128 channels under --batch-invariant";
       if (problem.index.dim > 0 && (problem.index.block != kRunKeys || padded_head(problem) != 128))
         return "takes an index only for blocks of 128 keys and heads of 128 channels";
       if (problem.latent && padded_head(problem) == kWidestLatent) return std::nullopt;
       if (problem.latent) return fmt::format("takes a latent cache of {}, not {}", kWidestLatent, problem.head_dim);
-      if (problem.head_dim <= 128) return std::nullopt;
-      return fmt::format("heads of {} channels are wider than 128", problem.head_dim);
+      if (problem.head_dim <= kWidestHead) return std::nullopt;
+      return fmt::format("heads of {} channels are wider than {}", problem.head_dim, kWidestHead);
     },
     kPaged.describe,
     kPaged.bytes,
-    kPaged.tolerance};
+    kPaged.tolerance,
+    expands_mla,
+    false,
+    true};
 
 constexpr Kernel<OpProblem> kDeltaNet = {
     .name = "cuda_delta_net",

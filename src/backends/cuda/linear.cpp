@@ -74,12 +74,8 @@ class PreparedLinear : public Linear {
         routed_(grouped.routing.has_value()),
         input_stage_(context, grouped) {
     const LinearProblem& problem = grouped.problem();
-    const std::vector<int> present = grouped.present();
-    if (present.size() < grouped.members.size()) {
-      std::vector<int32_t> members(grouped.members.size(), -1);
-      for (int member = 0; member < std::ssize(present); ++member) members[present[member]] = member;
-      member_of_expert_ = copy_to_device(members, context.queue.stream);
-    }
+    if (grouped.present().size() < grouped.members.size())
+      member_of_expert_ = copy_to_device(gpu::places_of_members(grouped), context.queue.stream);
     constant_ = {.outputs = problem.outputs,
                  .epilogue = problem.epilogue,
                  .gating = problem.gating,
@@ -216,6 +212,8 @@ class FusedLinear : public PreparedLinear {
     const GemmCut cut = cut_for(tokens);
     if (cores_ != TensorCores::kMma && takes_gemv(shape_of(tokens))) {
       const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, gemm);
+      gemm.is_beside_next = neighbours.is_beside_next;
+      gemm.is_beside_last = neighbours.is_beside_last && context().queue.ends_in_gemv;
       with_element(layout_.element, [&]<Element kElement>() {
         return launch_gemv_of<kElement>(context().queue, gemm, prologue, cut.segments);
       });

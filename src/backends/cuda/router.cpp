@@ -1,4 +1,5 @@
 #include "backends/cuda/context.h"
+#include "backends/cuda/routing_launches.h"
 
 namespace nybble::cuda {
 namespace {
@@ -7,13 +8,13 @@ class DeviceRouter : public Router {
  public:
   DeviceRouter(Context& context, const Routing& routing)
       : context_(context), rule_(routing), choice_bias_(copy_to_device(routing.choice_bias, context.queue.stream)) {
-    const size_t pairs = size_t{1} * context.options.limits.rows * routing.top_k;
-    context.route_tiles.reserve(sizeof(RowTile) * (routing.experts + pairs / 2));
+    const size_t pairs = size_t{1} * context.options.limits.rows * routing.places();
+    context.route_tiles.reserve(sizeof(RowTile) * (routing.members() + pairs / 2));
     context.route_pairs.reserve(3 * sizeof(int32_t) * pairs);
   }
 
   void route(const Matrix& logits, int tokens) override {
-    const size_t pairs = size_t{1} * tokens * rule_.top_k;
+    const size_t pairs = size_t{1} * tokens * rule_.places();
     const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_cores);
     context_.routes = {.choices = context_.route_pairs.as<int32_t>(),
                        .pairs = context_.route_pairs.as<int32_t>() + pairs,
@@ -26,7 +27,7 @@ class DeviceRouter : public Router {
   }
 
   void combine(const Matrix& pair_outputs, const Matrix& residual, int tokens) override {
-    check(launch_combine(context_.queue, context_.routes, rule_.top_k, pair_outputs, residual, tokens));
+    check(launch_combine(context_.queue, context_.routes, rule_.places(), pair_outputs, residual, tokens));
   }
 
   void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) override {

@@ -3,20 +3,18 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/error.h"
+#include "backends/gpu/step_writer.h"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 14;
+constexpr size_t kArrays = 15;
 
 size_t step_bytes(const StepLimits& limits) {
-  return (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs + 2 * sizeof(int32_t) * limits.rows +
-         sizeof(SequenceSpan) * limits.sequences + sizeof(QueryTile) * limits.rows + sizeof(int32_t) * limits.pages() +
-         sizeof(SeenToken) * (limits.seen() + 1) + sizeof(uint32_t) * limits.masks() +
-         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + (sizeof(DeltaChunk) + sizeof(int32_t)) * limits.rows +
-         (sizeof(DeltaRun) + sizeof(int32_t)) * limits.sequences + kArrays * kAlignment;
+  return gpu::common_step_bytes(limits) + (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs +
+         (3 * sizeof(int32_t) + sizeof(QueryTile) + sizeof(DeltaChunk)) * limits.rows +
+         (sizeof(SequenceSpan) + sizeof(DeltaRun) + sizeof(int32_t)) * limits.sequences + kArrays * kAlignment;
 }
 
 }  // namespace
@@ -37,12 +35,18 @@ void StepUpload::send(const Step& step, Context& context) {
   tiles_.clear();
   // Drafts are few and see many keys, like single tokens. Only the kernels that split keys freely can take them apart.
   const int max_alone = queue.batch_invariant ? 1 : 1 + drafts_;
+  context.spans = step.sequences;
+  context.prompts.clear();
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
-    const int rows = step.sequences[index].rows;
-    sequence_of_row_.insert(sequence_of_row_.end(), rows, index);
-    if (rows <= max_alone) continue;
-    // The last rows see the most keys, so they start first.
-    for (int tile = ceil_div(rows, kQueryTileRows); tile-- > 0;) tiles_.push_back({index, tile * kQueryTileRows});
+    const SequenceSpan& span = step.sequences[index];
+    sequence_of_row_.insert(sequence_of_row_.end(), span.rows, index);
+    if (span.rows > max_alone) context.prompts.push_back(span);
+  }
+  // The longest sequences start first, and of each the last rows, which see the most keys.
+  std::ranges::sort(context.prompts, std::greater(), &SequenceSpan::rows);
+  for (const SequenceSpan& span : context.prompts) {
+    for (int tile = ceil_div(span.rows, kQueryTileRows); tile-- > 0;)
+      tiles_.push_back({sequence_of_row_[span.first_row], tile * kQueryTileRows});
   }
   const int query_tiles = std::ssize(tiles_);
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
@@ -50,13 +54,9 @@ void StepUpload::send(const Step& step, Context& context) {
     for (int row = 0; row < rows && rows <= max_alone; ++row) tiles_.push_back({index, row});
   }
 
-  auto* staging = static_cast<uint8_t*>(staging_[sent_++ % 2].get());
-  size_t used = 0;
-  const auto place = [&]<typename T>(const std::vector<T>& array) {
-    const size_t at = std::exchange(used, round_up(used + sizeof(T) * array.size(), kAlignment));
-    if (used > device_.size()) fail("a step is larger than the limits that the GPU was set up for");
-    std::ranges::copy(array, reinterpret_cast<T*>(staging + at));
-    return reinterpret_cast<T*>(device_.as<uint8_t>() + at);
+  gpu::StepWriter writer({static_cast<std::byte*>(staging_[sent_++ % 2].get()), device_.size()});
+  const auto place = [&]<typename T>(const std::vector<T>& array, size_t alignment = kAlignment) {
+    return reinterpret_cast<T*>(device_.as<std::byte>() + writer.add<T>(array, alignment));
   };
   // The arrays of changing length come last. Masks and seen tokens follow the pages, where the sampler finds them
   // through the offsets in its rows.
@@ -92,14 +92,14 @@ void StepUpload::send(const Step& step, Context& context) {
   sent.masks = device_.as<uint32_t>();
   sent.seen = device_.as<SeenToken>();
   const auto mask_offset = static_cast<int>(place(step.masks) - sent.masks);
-  used = round_up(used, sizeof(SeenToken));
-  const auto offset = static_cast<int>(place(step.seen) - sent.seen);
-  for (SamplingRow& row : std::span(reinterpret_cast<SamplingRow*>(staging), step.sampling.size())) {
+  const auto offset = static_cast<int>(place(step.seen, sizeof(SeenToken)) - sent.seen);
+  const std::span<std::byte> staged = writer.written();
+  for (SamplingRow& row : std::span(reinterpret_cast<SamplingRow*>(staged.data()), step.sampling.size())) {
     row.seen = {row.seen.begin + offset, row.seen.end + offset};
     if (row.mask >= 0) row.mask += mask_offset;
     if (row.listed >= 0) row.listed += mask_offset;
   }
-  check(cudaMemcpyAsync(device_.as<void>(), staging, used, cudaMemcpyHostToDevice, queue.stream));
+  check(cudaMemcpyAsync(device_.as<void>(), staged.data(), staged.size(), cudaMemcpyHostToDevice, queue.stream));
   context.step = sent;
 }
 

@@ -38,7 +38,7 @@ bool fits_clusters(Tile tile) { return tile.rows <= kMaxClusterRows; }
 bool is_legal(const GemmShape& shape, Tile tile, int segments) {
   if (takes_gemv(shape)) return false;
   if (shape.expert_rows > 0) return tile.rows == shape.expert_rows;
-  if (shape.bytes && tile.rows > kMaxByteRows) return false;
+  if (shape.bytes && shape.layout.element != Element::kInt8 && tile.rows > kMaxByteRows) return false;
   return shape.batch_invariant || (shape.rows > kMaxFewRows && (segments == 1 || fits_clusters(tile)));
 }
 
@@ -138,7 +138,8 @@ int max_expert_tiles(const RoutingRule& rule, int tokens, int tile_rows) {
   if (rule.scoring == Scoring::kEveryExpert) return rule.experts * ceil_div(tokens, tile_rows);
   const int pairs = tokens * rule.top_k;
   const int used = std::min(pairs, rule.experts);
-  return tokens <= tile_rows ? used : used + (pairs - used) / tile_rows;
+  const int shared = rule.shared == SharedExpert::kNone ? 0 : ceil_div(tokens, tile_rows);
+  return shared + (tokens <= tile_rows ? used : used + (pairs - used) / tile_rows);
 }
 
 }  // namespace nybble::cuda

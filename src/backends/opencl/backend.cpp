@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/gpu/gpu_backend.h"
 #include "backends/opencl/context.h"
 #include "backends/opencl/sampler.h"
 #include "base/stopwatch.h"
@@ -9,14 +10,11 @@
 namespace nybble::opencl {
 namespace {
 
-class OpenClBackend : public Backend {
+class OpenClBackend : public gpu::GpuBackend {
  public:
   OpenClBackend(const Platform& platform, const BackendOptions& options)
       : context_{options, ThreadPool(options.threads), Queue(platform)} {
-    for (Result& result : results_) {
-      result.tokens = queue_.allocate_pinned(context_.sampled.bytes);
-      result.scores = queue_.allocate_pinned(sampler_.scores().bytes);
-    }
+    allocate_results(options.limits, [&](size_t bytes) { return queue_.allocate_pinned(bytes); });
   }
 
   Context& context() { return context_; }
@@ -43,37 +41,6 @@ class OpenClBackend : public Backend {
   std::unique_ptr<OpKernel> load_portable(const OpProblem& problem) override {
     return load_portable_op(context_, problem);
   }
-
-  void start_step(const Step& step, FunctionRef<void()> ops) override {
-    context_.step.send(step);
-    try {
-      ops();
-    } catch (...) {
-      // The next step may then fill either half of the staging memory.
-      queue_.finish();
-      throw;
-    }
-    Result& result = results_[started_ % 2];
-    result.count = step.outputs();
-    if (context_.step.reports)
-      queue_.start_read(sampler_.scores(), result.scores.first(sizeof(TokenScores) * result.count));
-    queue_.start_read(context_.sampled, result.tokens.first(sizeof(int32_t) * result.count));
-    result.ready = queue_.mark();
-    ++started_;
-  }
-
-  std::span<const int32_t> finish_step() override {
-    const Result& result = results_[finished_++ % 2];
-    cl_event ready = result.ready.get();
-    check(cl().wait(1, &ready), "finish a step");
-    return {reinterpret_cast<const int32_t*>(result.tokens.data()), result.count};
-  }
-
-  const TokenScores& scores(int output) const override {
-    return reinterpret_cast<const TokenScores*>(results_[(finished_ - 1) % 2].scores.data())[output];
-  }
-
-  bool is_asynchronous() const override { return true; }
 
   // Both go through the host, as many rows at a time as fit there.
   void all_reduce(const Matrix& matrix, int rows) override {
@@ -114,12 +81,27 @@ class OpenClBackend : public Backend {
   }
 
  private:
-  struct Result {
-    std::span<std::byte> tokens;
-    std::span<std::byte> scores;
-    Owned<cl_event> ready;
-    size_t count = 0;
-  };
+  void queue_step(const Step& step, FunctionRef<void()> ops) override {
+    context_.step.send(step);
+    try {
+      ops();
+    } catch (...) {
+      // The next step may then fill either half of the staging memory.
+      queue_.finish();
+      throw;
+    }
+  }
+
+  void queue_reading(const Results& to, int set) override {
+    if (!to.scores.empty()) queue_.start_read(sampler_.scores(), to.scores);
+    queue_.start_read(context_.sampled, to.tokens);
+    marks_[set] = queue_.mark();
+  }
+
+  void wait_for_reading(int set) override {
+    cl_event mark = marks_[set].get();
+    check(cl().wait(1, &mark), "finish a step");
+  }
 
   static Matrix from_row(const Matrix& matrix, int row) {
     return {matrix.row<float>(row), matrix.type, matrix.columns, matrix.stride};
@@ -133,9 +115,7 @@ class OpenClBackend : public Backend {
   Queue& queue_ = context_.queue;
   Sampler sampler_{context_};
   std::vector<float> staged_;
-  std::array<Result, 2> results_;
-  uint64_t started_ = 0;
-  uint64_t finished_ = 0;
+  std::array<Owned<cl_event>, 2> marks_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "backends/gpu/step_writer.h"
 
 namespace nybble::opencl {
 namespace {
@@ -10,9 +10,7 @@ namespace {
 static_assert(sizeof(SeenToken) == 3 * sizeof(int32_t), "sampling.cl has its twin");
 
 size_t step_bytes(const StepLimits& limits) {
-  return sizeof(RowPlace) * limits.rows + sizeof(Draw) * limits.outputs +
-         sizeof(int32_t) * gpu::PortableStep::max_words(limits) + sizeof(int32_t) * limits.pages() +
-         sizeof(SeenToken) * limits.seen() + sizeof(uint32_t) * limits.masks();
+  return gpu::common_step_bytes(limits) + sizeof(RowPlace) * limits.rows + sizeof(Draw) * limits.outputs;
 }
 
 Draw draw_of(const SamplingRow& row) {
@@ -33,32 +31,6 @@ Draw draw_of(const SamplingRow& row) {
           row.listed};
 }
 
-class WordWriter {
- public:
-  explicit WordWriter(std::span<std::byte> memory) : memory_(memory) {}
-
-  int place() const { return static_cast<int>(used_ / sizeof(int32_t)); }
-  std::span<const std::byte> written() const { return memory_.first(used_); }
-
-  // Returns where they start.
-  template <typename T>
-  int add(std::span<const T> values) {
-    if (used_ + values.size_bytes() > memory_.size())
-      fail("a step is larger than the limits that the GPU was set up for");
-    const int first = place();
-    std::ranges::copy(std::as_bytes(values), memory_.data() + std::exchange(used_, used_ + values.size_bytes()));
-    return first;
-  }
-  template <typename T>
-  void add_one(const T& value) {
-    add<T>({&value, 1});
-  }
-
- private:
-  std::span<std::byte> memory_;
-  size_t used_ = 0;
-};
-
 }  // namespace
 
 DeviceStep::DeviceStep(Queue& queue, const StepLimits& limits)
@@ -75,22 +47,27 @@ void DeviceStep::send(const Step& step) {
   reports = step.reports();
   longest_context = 0;
 
-  WordWriter writer(staging_[sent_++ % 2]);
+  gpu::StepWriter writer(staging_[sent_++ % 2]);
+  const auto next_word = [&] { return static_cast<int>(writer.written().size() / sizeof(int32_t)); };
+  const auto add_one = [&]<typename T>(const T& value) { writer.add<T>({&value, 1}); };
   portable.fill(step);
   writer.add<int32_t>(portable.words());
-  places.rows = writer.place();
+  places.rows = next_word();
   for (const SequenceSpan& span : step.sequences) {
     longest_context = std::max(longest_context, span.context());
     for (int row = 0; row < span.rows; ++row) {
-      writer.add_one(RowPlace{step.tokens[span.first_row + row], span.first_position + row, span.first_page,
-                              span.page_table(1) - span.first_page});
+      add_one(RowPlace{step.tokens[span.first_row + row], span.first_position + row, span.first_page,
+                       span.page_table(1) - span.first_page});
     }
   }
-  places.draws = writer.place();
-  for (const SamplingRow& row : step.sampling) writer.add_one(draw_of(row));
-  places.pages = writer.add<int32_t>(step.pages);
-  places.seen = writer.add<SeenToken>(step.seen);
-  places.masks = writer.add<uint32_t>(step.masks);
+  places.draws = next_word();
+  for (const SamplingRow& row : step.sampling) add_one(draw_of(row));
+  places.pages = next_word();
+  writer.add<int32_t>(step.pages);
+  places.seen = next_word();
+  writer.add<SeenToken>(step.seen);
+  places.masks = next_word();
+  writer.add<uint32_t>(step.masks);
   queue_.start_write(words, writer.written());
 }
 

@@ -53,15 +53,15 @@ void add_constants(const LinearLayer& layer, std::vector<float>& constants) {
 }  // namespace
 
 InputStage::InputStage(Context& context, const GroupedLinear& grouped, bool keeps_codes)
-    : context_(context), keeps_codes_(keeps_codes), pairs_an_input_(grouped.pairs_an_input()) {
+    : context_(context), keeps_codes_(keeps_codes), plan_(grouped, round_up(grouped.problem().inputs, int{kChunk})) {
   const Scheme& scheme = grouped.problem().scheme;
   const auto& [prescale, rotation, order] = scheme.transform;
   const int inputs = grouped.problem().inputs;
   const int padded = round_up(inputs, int{kChunk});
-  if (!grouped.norm && !scheme.activations && scheme.transform.empty() && padded == inputs) return;
+  if (!plan_.is_needed) return;
   args_ = {.inputs = inputs,
            .padded = padded,
-           .rows_an_input = 1,
+           .rows_an_input = plan_.rows_an_input,
            .normalizes = grouped.norm.has_value(),
            .epsilon = grouped.norm ? grouped.norm->epsilon : 0,
            .sylvester = rotation ? rotation->sylvester() : 1,
@@ -69,22 +69,13 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped, bool keep
            .reorders = !order.empty(),
            .rounding = rounding_args(scheme.activations.value_or(ActivationRounding{}), padded)};
 
-  // Where experts differ, each pair gets a row. Those of other grouped GEMMs' experts borrow constants, and are not
-  // used.
-  const std::vector<int> present = grouped.present();
-  const bool shared = grouped.has_one_scheme();
   std::vector<float> constants;
-  for (int index = 0; index < (shared ? 1 : std::ssize(grouped.members)); ++index)
-    add_constants(grouped.member(grouped.members[index].parts.empty() ? present.front() : index), constants);
-  if (!shared) {
-    args_.constants_an_expert = static_cast<int>(constants.size() / grouped.members.size());
-    args_.rows_an_input = std::exchange(pairs_an_input_, 1);
-  }
-  rows_a_token_ = grouped.pairs_a_token() / pairs_an_input_;
+  for (const int member : plan_.members) add_constants(grouped.member(member), constants);
+  if (plan_.is_for_each_pair) args_.constants_an_expert = static_cast<int>(constants.size() / plan_.members.size());
 
   Queue& queue = context.queue;
   const bool transforms = rotation || args_.reorders;
-  const size_t rows = size_t{1} * context.options.limits.rows * rows_a_token_;
+  const size_t rows = size_t{1} * context.options.limits.rows * plan_.rows_a_token;
   constants_ = queue.constants(constants);
   queue.reserve(context.prepared, sizeof(float) * rows * padded);
   if (transforms) queue.reserve(context.spare, sizeof(float) * rows * padded);
@@ -98,7 +89,7 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped, bool keep
 Rows InputStage::apply(const Matrix& input, int tokens) {
   if (!prepare_) return context_.queue.rows_of(input);
   const Buffer none;
-  (*prepare_)({tokens * rows_a_token_}, args_, input, constants_, context_.routes.choices, context_.prepared,
+  (*prepare_)({tokens * plan_.rows_a_token}, args_, input, constants_, context_.routes.choices, context_.prepared,
               context_.spare, context_.input_scales, keeps_codes_ ? context_.input_codes : none);
   return {context_.prepared.memory.get(), {0, args_.padded}};
 }

@@ -3,6 +3,7 @@
 // Launches the prologue of an OpenCL GEMM, which makes its input from the layer's. linear.cpp keeps one for each layer,
 // and device/prologue.cl has the kernel.
 
+#include "backends/gpu/gemm_plan.h"
 #include "backends/opencl/context.h"
 
 namespace nybble::opencl {
@@ -18,14 +19,13 @@ class InputStage {
   Rows apply(const Matrix& input, int tokens);
 
   // How many token-expert pairs read each of those rows.
-  int pairs_an_input() const { return pairs_an_input_; }
+  int pairs_an_input() const { return plan_.pairs_a_row; }
   int rounding_group() const { return args_.rounding.group; }
 
  private:
   Context& context_;
   bool keeps_codes_;
-  int pairs_an_input_;
-  int rows_a_token_ = 1;
+  gpu::ProloguePlan plan_;
   PrologueArgs args_{};
   Buffer constants_;
   std::optional<Launcher> prepare_;

@@ -61,15 +61,6 @@ std::vector<StoredPiece> store_weights(Context& context, const GroupedLinear& gr
   return stored;
 }
 
-// Where each expert stands among those that are present, or -1.
-std::vector<int32_t> slots_of(const GroupedLinear& grouped) {
-  std::vector<int32_t> slots(grouped.routing ? grouped.members.size() : 0, -1);
-  for (int index = 0, next = 0; index < std::ssize(slots); ++index) {
-    if (!grouped.members[index].parts.empty()) slots[index] = next++;
-  }
-  return slots;
-}
-
 class DeviceLinear : public Linear {
  public:
   DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates)
@@ -86,7 +77,7 @@ class DeviceLinear : public Linear {
               .accumulates = grouped.problem().epilogue == Epilogue::kAccumulate,
               .gating = args_of(grouped.problem().gating)},
         pieces_(store_weights(context, grouped, layout_)),
-        slots_(context.queue.constants(slots_of(grouped))),
+        slots_(context.queue.constants(grouped.routing ? gpu::places_of_members(grouped) : std::vector<int32_t>{})),
         one_row_(few_rows_gemm(1, group_for_one_row())),
         few_rows_(few_rows_gemm(kFewRows, kWideGroup)),
         look_up_(context.queue, "look_up", kWideGroup) {

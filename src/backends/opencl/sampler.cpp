@@ -12,6 +12,7 @@ Sampler::Sampler(Context& context)
       raw_logits_(context.queue.allocate(sizeof(float) * context.options.limits.seen())),
       scores_(context.queue.allocate(sizeof(TokenScores) * context.options.limits.outputs)),
       report_(context.queue, "report", kWideGroup),
+      count_awaited_(context.queue, "count_awaited", kWideGroup),
       adjust_(context.queue, "adjust", kWideGroup),
       filter_(context.queue, "filter", kWideGroup),
       draw_part_(context.queue, "draw_part", kWideGroup),
@@ -26,6 +27,7 @@ void Sampler::sample(const Matrix& logits) {
   };
   const int parts = std::min<int>(kDrawParts, draw_part_.groups_for(ceil_div(logits.columns, kTokensAnItem)));
   if (step.reports) launch(report_, 1);
+  if (step.adjusts) launch(count_awaited_, 1);
   if (step.adjusts) launch(adjust_, parts);
   if (step.filters) launch(filter_, 1);
   launch(draw_part_, parts);

@@ -22,6 +22,7 @@ class Sampler {
   Buffer raw_logits_;
   Buffer scores_;
   Launcher report_;
+  Launcher count_awaited_;
   Launcher adjust_;
   Launcher filter_;
   Launcher draw_part_;

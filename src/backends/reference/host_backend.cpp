@@ -15,6 +15,23 @@ bool all_finite(std::span<const float> values) {
   return std::isfinite(largest);
 }
 
+void adjust_seen(const SamplingRow& row, std::span<const SeenToken> seen, const int32_t* sampled_before,
+                 std::span<float> logits) {
+  SeenToken awaited = {-1};
+  if (!seen.empty() && seen.back().token < 0) {
+    awaited.token = resolve_token(seen.back().token, sampled_before);
+    seen = seen.first(seen.size() - 1);
+  }
+  for (const SeenToken& entry : seen) {
+    if (entry.token == awaited.token) {
+      awaited = entry;
+    } else {
+      logits[entry.token] = row.adjust(logits[entry.token], entry);
+    }
+  }
+  if (awaited.token >= 0) logits[awaited.token] = row.adjust(logits[awaited.token], awaited.generated_again());
+}
+
 class ReferenceOp : public OpKernel {
  public:
   ReferenceOp(HostBackend& backend, std::shared_ptr<const PortableOp> op) : backend_(backend), op_(std::move(op)) {}
@@ -88,9 +105,8 @@ void HostBackend::sample(const Matrix& logits) {
     const SamplingRow& row = step_->sampling[output];
     const std::span<float> values(logits.row<float>(output), logits.columns);
     if (row.logprobs >= 0) raw_logits_[worker].assign(values.begin(), values.end());
-    for (const SeenToken& seen : std::span(step_->seen).subspan(row.seen.begin, row.seen.size())) {
-      values[seen.token] = row.adjust(values[seen.token], seen);
-    }
+    adjust_seen(row, std::span(step_->seen).subspan(row.seen.begin, row.seen.size()), sampled_[started_ % 2].data(),
+                values);
     for (int token = 0; row.mask >= 0 && token < logits.columns; ++token) {
       if ((step_->masks[row.mask + token / 32] >> (token % 32) & 1) == 0) values[token] = kMaskedLogit;
     }

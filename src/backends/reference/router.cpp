@@ -62,33 +62,38 @@ class HostRouter : public Router {
  public:
   HostRouter(HostBackend& backend, Routing routing) : backend_(backend), routing_(std::move(routing)) {
     Routes& routes = backend.routes();
-    const size_t pairs = std::max(routes.pairs.size(), size_t{1} * backend.options().limits.rows * routing_.top_k);
+    const size_t pairs = std::max(routes.pairs.size(), size_t{1} * backend.options().limits.rows * routing_.places());
     routes.choices.resize(pairs);
     routes.weights.resize(pairs);
     routes.pairs.resize(pairs);
-    routes.starts.reserve(routing_.experts + 1);
+    routes.starts.reserve(routing_.members() + 1);
   }
 
   void route(const Matrix& logits, int tokens) override {
     Routes& routes = backend_.routes();
-    const int top_k = routing_.top_k;
+    const int places = routing_.places();
     backend_.pool().run(tokens, [&](int token, int) {
-      int32_t* choices = &routes.choices[token * top_k];
-      if (routing_.scoring == Scoring::kEveryExpert) return std::iota(choices, choices + top_k, 0);
-      choose(routing_, {logits.row<float>(token), size_t{1} * routing_.experts}, choices,
-             &routes.weights[token * top_k]);
+      int32_t* choices = &routes.choices[token * places];
+      if (routing_.scoring == Scoring::kEveryExpert) return std::iota(choices, choices + places, 0);
+      const float* own = logits.row<float>(token);
+      float* weights = &routes.weights[token * places];
+      choose(routing_, {own, size_t{1} * routing_.experts}, choices, weights);
+      if (routing_.shared == SharedExpert::kNone) return;
+      choices[places - 1] = routing_.experts;
+      weights[places - 1] =
+          routing_.shared == SharedExpert::kGated ? 1 / (1 + std::exp(-double{own[routing_.experts]})) : 1;
     });
     // A counting sort, which fills each expert's range from its end.
-    routes.starts.assign(routing_.experts + 1, 0);
-    for (int pair = 0; pair < tokens * top_k; ++pair) ++routes.starts[routes.choices[pair]];
+    routes.starts.assign(routing_.members() + 1, 0);
+    for (int pair = 0; pair < tokens * places; ++pair) ++routes.starts[routes.choices[pair]];
     std::partial_sum(routes.starts.begin(), routes.starts.end(), routes.starts.begin());
-    for (int pair = tokens * top_k; pair-- > 0;) routes.pairs[--routes.starts[routes.choices[pair]]] = pair;
+    for (int pair = tokens * places; pair-- > 0;) routes.pairs[--routes.starts[routes.choices[pair]]] = pair;
   }
 
   void combine(const Matrix& pair_outputs, const Matrix& residual, int tokens) override {
     backend_.pool().run(tokens, [&](int token, int) {
       float* sums = residual.row<float>(token);
-      for (int pair = token * routing_.top_k; pair < (token + 1) * routing_.top_k; ++pair) {
+      for (int pair = token * routing_.places(); pair < (token + 1) * routing_.places(); ++pair) {
         const float weight = backend_.routes().weights[pair];
         const float* values = pair_outputs.row<float>(pair);
         for (int i = 0; i < residual.columns; ++i) sums[i] += weight * values[i];

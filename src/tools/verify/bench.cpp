@@ -24,9 +24,6 @@ std::vector<float> cycled(const std::vector<float>& values, size_t columns, int 
   return rows;
 }
 
-// From -2 to 2.
-float noise(uint64_t key, uint64_t index) { return static_cast<float>(random_bits(key, index) >> 40) * 0x1p-22F - 2; }
-
 int values_a_token(const Recording& recording) {
   int widest = recording.routers.empty() ? 0 : std::max(kMaxExperts, 64 * kMaxChoices);
   for (const auto& [slot, rows] : recording.linears) {
@@ -39,6 +36,8 @@ int values_a_token(const Recording& recording) {
 }
 
 }  // namespace
+
+float noise(uint64_t key, uint64_t index) { return static_cast<float>(random_bits(key, index) >> 40) * 0x1p-22F - 2; }
 
 Bench::Bench(const Platform& platform, const BackendOptions& options, const Recording& recording)
     : backend_(create_backend(platform, options)),
@@ -53,16 +52,17 @@ Matrix Bench::shaped(const Matrix& room, bool wide, int columns) const {
 std::unique_ptr<Router> Bench::route(const GroupedLinear& grouped, Range tokens) const {
   if (!grouped.routing) return nullptr;
   const RoutingRule& rule = *grouped.routing;
+  const Scoring scoring = rule.scoring == Scoring::kEveryExpert ? rule.scoring : Scoring::kSoftmax;
   std::unique_ptr<Router> router = backend_->load_router(
-      {{rule.experts, rule.top_k, rule.scoring == Scoring::kEveryExpert ? rule.scoring : Scoring::kSoftmax}});
+      {{.experts = rule.experts, .top_k = rule.top_k, .scoring = scoring, .shared = rule.shared}});
   std::vector<float> logits;
   for (int token = tokens.begin; token < tokens.end; ++token) {
-    for (int expert = 0; expert < rule.experts; ++expert) {
+    for (int expert = 0; expert < rule.members(); ++expert) {
       logits.push_back(noise(token % kRecordedLinearRows, expert) -
                        (grouped.members[expert].parts.empty() ? 8.0F : 0.0F));
     }
   }
-  const Matrix scores = shaped(output_, true, rule.experts);
+  const Matrix scores = shaped(output_, true, rule.members());
   backend_->upload(logits, scores);
   router->route(scores, tokens.size());
   return router;
@@ -115,13 +115,13 @@ std::vector<float> Bench::mix(const Routing& routing, int tokens, int columns) c
     backend_->upload(values, matrix);
   };
   const std::unique_ptr<Router> router = backend_->load_router(routing);
-  const Matrix logits = shaped(output_, true, routing.experts);
+  const Matrix logits = shaped(output_, true, routing.members());
   upload_noise(logits, tokens, false);
   router->route(logits, tokens);
   const Matrix pairs = shaped(input_, false, columns);
   const Matrix sums = shaped(output_, true, columns);
   std::vector<float> results(size_t{1} * tokens * columns);
-  upload_noise(pairs, tokens * routing.top_k, true);
+  upload_noise(pairs, tokens * routing.places(), true);
   backend_->upload(results, sums);
   router->combine(pairs, sums, tokens);
   backend_->download(sums, results);

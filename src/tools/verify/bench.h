@@ -36,4 +36,7 @@ class Bench {
   Matrix output_;
 };
 
+// From -2 to 2.
+float noise(uint64_t key, uint64_t index);
+
 }  // namespace nybble

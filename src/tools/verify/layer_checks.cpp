@@ -82,9 +82,17 @@ GroupedLinear with_few_experts(GroupedLinear grouped) {
   return grouped;
 }
 
+std::vector<float> noise_rows(size_t columns) {
+  std::vector<float> rows(kRecordedLinearRows * columns);
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = round_to_bf16(noise(0, i));
+  return rows;
+}
+
 LayerCheck check(const Recorded<LinearSlot>& recorded, const Bench& device, const Bench& host,
                  const KernelLoader& loader) {
-  const auto& [slot, rows] = recorded;
+  const LinearSlot& slot = recorded.slot;
+  // MLA's expansion runs only for long chunks, and so may have no recording.
+  const std::vector<float> rows = recorded.rows.empty() ? noise_rows(slot.grouped.problem().inputs) : recorded.rows;
   const GroupedLinear grouped = with_few_experts(slot.grouped);
   const LinearProblem& problem = grouped.problem();
   const size_t columns = problem.output_columns();

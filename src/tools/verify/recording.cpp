@@ -35,6 +35,10 @@ class RecordedLinear : public Linear {
     recorder_.record(input);
     kernel_->apply(input, output, rows);
   }
+  void apply_among(const Neighbours& neighbours, const Matrix& input, const Matrix& output, int rows) override {
+    recorder_.record(input);
+    kernel_->apply_among(neighbours, input, output, rows);
+  }
   void look_up(const Matrix& output, int first_token) override { kernel_->look_up(output, first_token); }
 
  private:
@@ -42,7 +46,7 @@ class RecordedLinear : public Linear {
   Recorder recorder_;
 };
 
-class RecordedAttention : public Attention {
+class RecordedAttention : public ExpandingAttention {
  public:
   RecordedAttention(std::unique_ptr<Attention> kernel, Recorder recorder)
       : kernel_(std::move(kernel)), recorder_(recorder) {}
@@ -52,8 +56,16 @@ class RecordedAttention : public Attention {
     recorder_.record(qkv);
     kernel_->apply(qkv, output);
   }
+  void expand_prompts(const MlaHead& head) override { expander().expand_prompts(head); }
+  int absorbed_rows() const override { return expander().absorbed_rows(); }
+  void attend_expanded(Linear& expansion, const Matrix& queries, const Matrix& output) override {
+    expander().attend_expanded(expansion, queries, output);
+  }
 
  private:
+  // Only a layer whose kernel has the expanded form is asked for it.
+  ExpandingAttention& expander() const { return dynamic_cast<ExpandingAttention&>(*kernel_); }
+
   std::unique_ptr<Attention> kernel_;
   Recorder recorder_;
 };

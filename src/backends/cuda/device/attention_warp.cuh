@@ -51,6 +51,12 @@ NYBBLE_DEVICE uint32_t widen_odd_bytes(uint32_t codes) {
 }
 NYBBLE_DEVICE uint32_t widen_even_bytes(uint32_t codes) { return widen_odd_bytes(codes << 8); }
 
+// 16 channels of the cache, to bf16 in their plain order.
+NYBBLE_DEVICE void widen_chunk(const uint4& codes, uint4* to) {
+  to[0] = {widen_even_bytes(codes.x), widen_even_bytes(codes.y), widen_even_bytes(codes.z), widen_even_bytes(codes.w)};
+  to[1] = {widen_odd_bytes(codes.x), widen_odd_bytes(codes.y), widen_odd_bytes(codes.z), widen_odd_bytes(codes.w)};
+}
+
 // A page of one KV head in shared memory: swizzled rows, first the keys and then the values.
 template <typename Stored, int kChannels>
 struct SharedPage {

@@ -1,10 +1,10 @@
 // Paged attention on Hopper's wgmma.
 //
 // The queries of a sequence that share a KV head are numbered [token][head], and a block takes bundle after bundle of
-// 128. One warpgroup streams their keys and values through a ring, a run of 128 at a time. A stage is the keys or the
-// values of a run, as [64 channels][token] in swizzled rows. The other two warpgroups take 64 queries each, so the
-// softmax of one runs beside the products of the other. Runs start at multiples of 128 and are taken in order, so a
-// query's bits depend neither on its bundle nor on how its prompt was cut.
+// them. One warpgroup streams their keys and values through a ring, a run at a time; a stage is the keys or the values
+// of a run. The other warpgroups take 64 queries each, in the loop of flash_pipeline.cuh. The tensor cores bound it,
+// but for heads of 64, whose exponentials take as long. Runs start at multiples of their length and are taken in order,
+// so a query's bits depend neither on its bundle nor on how its prompt was cut.
 //
 // With an index, a run is a block. A bundle takes those that any of its tokens keeps, and hides the others from each.
 //
@@ -13,30 +13,37 @@
 //
 // The tensor cores and the softmax beside them bound a prompt, as in FlashAttention-3.
 
-#include "backends/cuda/device/ring.cuh"
-#include "backends/cuda/device/warpgroup_softmax.cuh"
-#include "backends/cuda/device/wgmma.cuh"
+#include "backends/cuda/device/flash_pipeline.cuh"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kBundleQueries = 128;
-constexpr int kPanelBytes = 128 * kRunKeys;
+// The last two are for batch invariance.
+enum class Use { kPrompts, kPromptsInSegments, kOneToken };
 
-template <int kHeadChannels, bool kForOneToken, bool kWithIndex>
+// Shared memory holds the queries, the ring, and the earlier segments' sums as [8 channels][thread].
+template <int kHeadChannels, Use kUse, bool kWithIndex = false>
 struct KvRing {
   static constexpr int kChannels = kHeadChannels;
-  static constexpr bool kOneToken = kForOneToken;
+  static constexpr int kKeyChannels = kHeadChannels;
+  static constexpr bool kOneToken = kUse == Use::kOneToken;
+  static constexpr bool kInSegments = kUse != Use::kPrompts;
   static constexpr bool kSparse = kWithIndex;
-  static constexpr int kWarps = kOneToken ? 4 : 8;  // that multiply
-  static constexpr int kQueryThreads = (kOneToken ? 1 : kWarps) * kWarp;
+  static constexpr int kGroups = kOneToken ? 1 : 2;  // that multiply
+  static constexpr int kWarps = 4 * kGroups;
+  static constexpr int kCopyingRegisters = kOneToken || kSparse ? 56 : 40;
+  static constexpr int kMultiplyingRegisters = kOneToken ? 200 : (kSparse ? 224 : 232);
+  static constexpr int kKeys = kChannels > 128 ? kRunKeys / 2 : kRunKeys;
+  static constexpr int kPanelBytes = 128 * kKeys;
   static constexpr int kStageBytes = kChannels / 64 * kPanelBytes;
-  // After the ring come the queries' operands, [16 channels][thread], and the earlier segments' sums, [8
-  // channels][thread].
-  static constexpr int kQueriesAt = (kOneToken ? 96 : 128) * 1024;
-  static constexpr int kStages = kQueriesAt / kStageBytes;
-  static constexpr int kParkedAt = kQueriesAt + kChannels * kQueryThreads;
-  static constexpr int kBarriersAt = kParkedAt + 2 * kChannels * kQueryThreads;
+  // With one token only the first warp has queries. The others multiply whatever follows, and write nothing.
+  static constexpr int kQueryThreads = (kOneToken ? 1 : kWarps) * kWarp;
+  static constexpr int kQueryPanelBytes = 128 * kQueryThreads / 2;
+  static constexpr int kRingAt = kChannels / 64 * kQueryPanelBytes;
+  static constexpr int kParkedBytes = kInSegments ? 2 * kChannels * kQueryThreads : 0;
+  static constexpr int kStages = std::min(8, ((kOneToken ? 112 : 226) * 1024 - kRingAt - kParkedBytes) / kStageBytes);
+  static constexpr int kParkedAt = kRingAt + kStages * kStageBytes;
+  static constexpr int kBarriersAt = kParkedAt + kParkedBytes - kRingAt;
   using State = AttentionWarp<uint16_t, kChannels>;
 };
 
@@ -47,10 +54,12 @@ struct Bundles {
   int of_a_tile;
   int of_a_share;
   int shares;  // blocks that take turns at a bundle's segments
-  bool in_segments;
 };
 
+template <typename Shape>
 struct Bundle {
+  static constexpr int kBundleQueries = 64 * Shape::kGroups;
+
   SequenceSpan span;
   int kv_head;
   Range queries;
@@ -70,15 +79,15 @@ struct Bundle {
     queries.end = in_tile ? min(queries.begin + kBundleQueries, span.rows * bundles.group) : 0;
     rows = {span.first_row + queries.begin / bundles.group, span.first_row + ceil_div(queries.end, bundles.group)};
     keys = {args.shape.first_visible(position_of(span, rows.begin)), position_of(span, rows.end)};
-    if (bundles.in_segments) segments = {segment_of(keys.begin), segment_of(keys.end - 1) + 1};
-    first_segment = segments.begin + index / bundles.of_a_share;
+    if (Shape::kInSegments) segments = {segment_of(keys.begin), segment_of(keys.end - 1) + 1};
+    first_segment = segments.begin + (Shape::kOneToken ? index / bundles.of_a_share : 0);
   }
 
   NYBBLE_DEVICE bool empty() const { return queries.end <= queries.begin || first_segment >= segments.end; }
 
   // From the start of its first run.
   NYBBLE_DEVICE Range keys_of(int segment) const {
-    return {max(segment_start(segment), keys.begin / kRunKeys * kRunKeys),
+    return {max(segment_start(segment), keys.begin / Shape::kKeys * Shape::kKeys),
             segment + 1 == segments.end ? keys.end : segment_start(segment + 1)};
   }
 };
@@ -97,79 +106,98 @@ NYBBLE_DEVICE uint32_t kept_bits(const AttentionArgs& args, Range rows, int kv_h
   return reduce_lanes(bits, kLanes, [](uint32_t a, uint32_t b) { return a | b; });
 }
 
-// Calls `action` with the first key of each run of a segment that the bundle needs. A whole warp calls this. With an
-// index, `enter` learns of each word of kept_bits() before its runs.
-template <bool kSparse>
-NYBBLE_DEVICE void for_each_run(const AttentionArgs& args, const Bundle& bundle, int segment, const auto& enter,
-                                const auto& action) {
-  const Range keys = bundle.keys_of(segment);
-  uint32_t needed = 0;
+// The runs of a segment that a bundle needs, in order. A whole warp goes through them.
+template <typename Shape>
+class Runs {
+ public:
+  NYBBLE_DEVICE Runs(const Bundle<Shape>& bundle, int segment)
+      : first(bundle.keys_of(segment).begin - Shape::kKeys), end_(bundle.keys_of(segment).end) {}
+
+  // Moves to the next, if there is one. With an index, `enter` learns of each word of kept_bits() before its runs.
+  NYBBLE_DEVICE bool advance(const AttentionArgs& args, const Bundle<Shape>& bundle, const auto& enter) {
 #pragma unroll 1
-  for (uint32_t run = keys.begin / kRunKeys; run * kRunKeys < keys.end; ++run) {
-    if (kSparse && (run % 32 == 0 || run * kRunKeys == keys.begin)) {
-      needed = kept_bits<kWarp>(args, bundle.rows, bundle.kv_head, run / 32);
-      enter(run / 32);
+    while ((first += Shape::kKeys) < end_) {
+      if (const int word = first / kRunKeys / 32; Shape::kSparse && word != word_) {
+        needed_ = kept_bits<kWarp>(args, bundle.rows, bundle.kv_head, word_ = word);
+        enter(word);
+      }
+      if (!Shape::kSparse || (needed_ >> first / kRunKeys % 32 & 1) != 0) return true;
     }
-    if (!kSparse || (needed >> run % 32 & 1) != 0) action(static_cast<int>(run * kRunKeys));
+    return false;
+  }
+
+  int first;  // of the present run's keys
+
+ private:
+  int end_;
+  int word_ = -1;
+  uint32_t needed_ = 0;
+};
+
+// Calls `action` for each stage of this block's share of a bundle, in the order of attend_runs(). It gets the run's
+// first key, and 0 for its keys or 1 for its values.
+template <typename Shape>
+NYBBLE_DEVICE void for_each_stage(const AttentionArgs& args, const Bundle<Shape>& bundle, int shares,
+                                  const auto& action) {
+#pragma unroll 1
+  for (int segment = bundle.first_segment; segment < bundle.segments.end; segment += shares) {
+    Runs<Shape> runs(bundle, segment);
+    int last = -1;
+#pragma unroll 1
+    for (bool goes_on = true; goes_on; last = runs.first) {
+      goes_on = runs.advance(args, bundle, [](int) {});
+#pragma unroll 1
+      for (int part = goes_on ? 0 : 1; part < (last < 0 ? 1 : 2); ++part) action(part == 0 ? runs.first : last, part);
+    }
   }
 }
 
-template <bool kSparse>
-NYBBLE_DEVICE void for_own_runs(const AttentionArgs& args, const Bundle& bundle, int shares, const auto& action) {
-#pragma unroll 1
-  for (int segment = bundle.first_segment; segment < bundle.segments.end; segment += shares)
-    for_each_run<kSparse>(args, bundle, segment, [](int) {}, action);
-}
-
 // The longest bundles come first, so blocks take each round of them in the opposite order to the last.
+template <typename Shape>
 NYBBLE_DEVICE void for_own_bundles(const AttentionArgs& args, const Bundles& bundles, const auto& action) {
 #pragma unroll 1
   for (int round = 0;; ++round) {
     const int index = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
     if (index >= bundles.shares * bundles.of_a_share) return;
-    if (const Bundle bundle(args, bundles, index); !bundle.empty()) action(bundle);
+    if (const Bundle<Shape> bundle(args, bundles, index); !bundle.empty()) action(bundle);
   }
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, const Bundle& bundle,
+NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, const Bundle<Shape>& bundle,
                              RingCursor<Shape>& ring) {
   constexpr int kChannels = Shape::kChannels;
   constexpr int kChunks = kChannels / 8;
   constexpr int kRowsAtOnce = kWarpgroup / kChunks;
   const int own_row = threadIdx.x / kChunks;
-  const uint32_t own_place = threadIdx.x % kChunks / 8 * kPanelBytes + swizzled<128>(own_row, threadIdx.x % 8);
-  const Range pages = {bundle.keys.begin / kPageTokens, ceil_div(bundle.keys.end, kPageTokens)};
-  for_own_runs<Shape::kSparse>(args, bundle, bundles.shares, [&](int first) {
-    const uint16_t* from[kRunKeys / kPageTokens];
+  const uint32_t own_panel = threadIdx.x % kChunks / 8 * Shape::kPanelBytes;
+  for_each_stage(args, bundle, bundles.shares, [&](int first, int part) {
+    const uint16_t* from[Shape::kKeys / kPageTokens];
 #pragma unroll
-    for (int i = 0; i < kRunKeys / kPageTokens; ++i) {
-      const int page = max(pages.begin, min(first / kPageTokens + i, pages.end - 1));
-      from[i] = page_at<uint16_t>(args, bundle.span, page, bundle.kv_head) + 8 * threadIdx.x;
+    for (int i = 0; i < Shape::kKeys / kPageTokens; ++i) {
+      const uint32_t key = max(bundle.keys.begin, min(first + i * kPageTokens, bundle.keys.end - 1));
+      from[i] = page_at<uint16_t>(args, bundle.span, key / kPageTokens, bundle.kv_head) +
+                (part * kPageTokens * kChannels + 8 * threadIdx.x);
     }
-    if (first + kRunKeys > first_fresh_key(bundle.span)) wait_for_last_kernel();
-#pragma unroll 1
-    for (int part = 0; part < 2; ++part, ring.advance()) {
-      ring.wait_until_emptied();
+    if (first + Shape::kKeys > first_fresh_key(bundle.span)) wait_for_last_kernel();
+    ring.wait_until_emptied();
 #pragma unroll
-      for (int row = 0; row < kRunKeys; row += kRowsAtOnce) {
-        // Other tokens become zeros: they may hold NaN, which a weight of zero would not cancel.
-        const int key = first + row + own_row;
-        copy_async(ring.data() + own_place + 128 * row,
-                   from[row / kPageTokens] + (part * kPageTokens + row % kPageTokens) * kChannels,
-                   key >= bundle.keys.begin && key < bundle.keys.end ? 16 : 0);
-      }
-      arrive_after_copies(ring.filled());
+    for (int row = 0; row < Shape::kKeys; row += kRowsAtOnce) {
+      // Other tokens become zeros: they may hold NaN, which a weight of zero would not cancel.
+      const uint32_t place = first + row + own_row - bundle.keys.begin;
+      copy_async(ring.data() + own_panel + swizzled<128>(own_row + row % 8, threadIdx.x % 8) + 128 * (row / 8 * 8),
+                 from[row / kPageTokens] + row % kPageTokens * kChannels, place < bundle.keys.size() ? 16 : 0);
     }
+    arrive_after_copies(ring.filled());
+    ring.advance();
   });
 }
 
 // `positions` are those of the lane's two queries.
 template <typename Shape>
-NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, int segment, const int (&positions)[2],
-                               RingCursor<Shape>& ring, typename Shape::State& state, int thread) {
-  constexpr int kChannels = Shape::kChannels;
-  const int lane = thread % kWarp;
+NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle<Shape>& bundle, int segment,
+                               const int (&positions)[2], RingCursor<Shape>& ring, const Turns<Shape::kGroups>& turns,
+                               typename Shape::State& state) {
   uint32_t own_bits[2] = {};
   const auto enter = [&](int word) {
 #pragma unroll
@@ -178,52 +206,43 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle& bundle, 
       own_bits[query] = kept_bits<4>(args, {row, row + 1}, bundle.kv_head, word);
     }
   };
-  for_each_run<Shape::kSparse>(args, bundle, segment, enter, [&](int first) {
-    const auto keeps = [&](int query) {
-      return !Shape::kSparse || (own_bits[query] >> first / kRunKeys % 32 & 1) != 0;
-    };
-    // ptxas 13.0 overwrites an operand of wgmma that stays in registers from one turn of a loop to the next.
-#pragma unroll
-    for (int i = 0; i < kChannels / 16; ++i) {
-      state.queries[i] = !Shape::kOneToken || thread < Shape::kQueryThreads
-                             ? load_shared(ring.base + Shape::kQueriesAt + 16 * (i * Shape::kQueryThreads + thread))
-                             : uint4{};
-    }
-    float4 scores[kRunKeys / 8];
-    ring.wait_until_filled();
-    pin(state.queries);
-    wgmma_fence();
-    multiply_add_async<Element::kBF16, Sums::kAnew>(scores, state.queries[0], swizzled_rows(ring.data()));
-#pragma unroll
-    for (int i = 1; i < kChannels / 16; ++i)
-      multiply_add_async(scores, state.queries[i], swizzled_rows(ring.data()) + (i / 4 * kPanelBytes / 16 + i % 4 * 2));
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(scores);
-    if (lane == 0) arrive(ring.emptied());
-    ring.advance();
+  // The first keys of the runs that the whole warp sees all of.
+  const Range open = {__reduce_max_sync(kAllLanes, args.shape.first_visible(positions[1])),
+                      __reduce_min_sync(kAllLanes, positions[0] + 2 - Shape::kKeys)};
+  const float scale = args.score_scale * kLog2E;
+  Runs<Shape> runs(bundle, segment);
+  attend_runs<Shape>(
+      state, ring.base - Shape::kRingAt + turns.group * 64 * 128, ring, ring, turns,
+      [&] { return runs.advance(args, bundle, enter); },
+      [&](float4(&scores)[Shape::kKeys / 8]) {
+        const auto keeps = [&](int query) {
+          return !Shape::kSparse || (own_bits[query] >> runs.first / kRunKeys % 32 & 1) != 0;
+        };
+        if (runs.first < open.begin || runs.first >= open.end)
+          hide_keys(args, scores, positions, runs.first + threadIdx.x % 4 * 2);
+        return exponentiate(state, scores, scale, highest_scores(scores, scale), {keeps(0), keeps(1)});
+      });
+}
 
-    if (__any_sync(kAllLanes, first + kRunKeys > positions[0] + 1 || first < args.shape.first_visible(positions[1])))
-      hide_keys(args, scores, positions, first + lane % 4 * 2);
-    const float scale = args.score_scale * kLog2E;
-    uint4 weights[kRunKeys / 16];
-    weigh_scores(state, scores, scale, highest_scores(scores, scale), {keeps(0), keeps(1)}, weights);
-
-    ring.wait_until_filled();
-    pin(weights);
-    pin(state.sums);
-    wgmma_fence();
+// Two lanes copy each of a warp's 16 queries. Queries past the end repeat the last one.
+template <typename Shape>
+NYBBLE_DEVICE void load_queries(const AttentionArgs& args, const Bundle<Shape>& bundle, int group, uint32_t panels,
+                                int thread) {
+  const auto meet_warpgroup = [&] {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + Shape::kGroups + thread / kWarpgroup) : "memory");
+  };
+  const int own = min(bundle.queries.begin + thread / 2, bundle.queries.end - 1);
+  const uint16_t* from = query_at(args, bundle.span.first_row + own / group, bundle.kv_head * group + own % group);
+  meet_warpgroup();
 #pragma unroll
-    for (int i = 0; i < kRunKeys / 16; ++i) {
-      multiply_add_async<Element::kBF16, Sums::kKept, /*kTransposed=*/true>(
-          state.sums, weights[i], swizzled_rows(ring.data(), kPanelBytes) + i * 128);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(state.sums);
-    if (lane == 0) arrive(ring.emptied());
-    ring.advance();
-  });
+  for (int chunk = 0; chunk < Shape::kChannels / 8 && thread < Shape::kQueryThreads; chunk += 2) {
+    copy_async(panels + chunk / 8 * Shape::kQueryPanelBytes + swizzled<128>(thread / 2, chunk % 8 + thread % 2),
+               from + 8 * (chunk + thread % 2));
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  fence_for_async_units();
+  meet_warpgroup();
 }
 
 // The result of a bundle's earlier segments, with its sums in shared memory.
@@ -275,8 +294,9 @@ NYBBLE_DEVICE bool warpgroup_arrives_last(uint32_t* arrivals, uint32_t blocks, i
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundles, const Bundle& bundle,
-                                 uint8_t* shared, RingCursor<Shape>& ring, int thread) {
+NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundles, const Bundle<Shape>& bundle,
+                                 uint8_t* shared, RingCursor<Shape>& ring, const Turns<Shape::kGroups>& turns,
+                                 int thread) {
   constexpr int kChannels = Shape::kChannels;
   const int group = bundles.group;
   const int lane = thread % kWarp;
@@ -288,13 +308,7 @@ NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundl
   const auto head_of = [&](int query) { return bundle.kv_head * group + (own + 8 * query) % group; };
   const int positions[2] = {bundle.span.first_position + token_of(0), bundle.span.first_position + token_of(1)};
   wait_for_last_kernel();
-  if (has_queries) {
-    typename Shape::State state;
-    state.load_queries(query_at(args, row_of(0), head_of(0)), query_at(args, row_of(1), head_of(1)), lane);
-#pragma unroll
-    for (int i = 0; i < kChannels / 16; ++i)
-      store_shared(ring.base + Shape::kQueriesAt + 16 * (i * Shape::kQueryThreads + thread), state.queries[i]);
-  }
+  load_queries(args, bundle, group, ring.base - Shape::kRingAt, thread);
 
   const int blocks = Shape::kOneToken ? min(bundles.shares, bundle.segments.size()) : 1;
   const int unit = blocks > 1 ? blockIdx.x % bundles.of_a_share : 0;
@@ -304,7 +318,7 @@ NYBBLE_DEVICE void attend_bundle(const AttentionArgs& args, const Bundles& bundl
 #pragma unroll 1
   for (int segment = bundle.first_segment; segment < bundle.segments.end; segment += blocks) {
     typename Shape::State state;
-    attend_keys(args, bundle, segment, positions, ring, state, thread);
+    attend_keys(args, bundle, segment, positions, ring, turns, state);
     if (!has_queries) continue;
     if (blocks == 1 && segment > bundle.segments.begin) earlier.merge_into(state, lane);
     if (blocks == 1 && segment + 1 < bundle.segments.end) {
@@ -339,28 +353,27 @@ template <typename Shape>
 __global__ void __launch_bounds__(kWarpgroup + Shape::kWarps * kWarp, Shape::kOneToken ? 2 : 1)
     attend_warpgroups(const __grid_constant__ AttentionArgs args, const __grid_constant__ Bundles bundles) {
   extern __shared__ __align__(1024) uint8_t ring_memory[];
-  auto ring = RingCursor<Shape>::start(ring_memory, kWarpgroup, Shape::kWarps);
+  auto ring = RingCursor<Shape>::start(ring_memory + Shape::kRingAt, kWarpgroup, Shape::kWarps);
   let_next_kernel_start();
-  if (Shape::kSparse) wait_for_last_kernel();
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) - kWarpgroup / kWarp;
-  if (warp < 0) {
-    shrink_registers<Shape::kOneToken ? 56 : 72>();
-    for_own_bundles(args, bundles, [&](const Bundle& bundle) { fill_ring(args, bundles, bundle, ring); });
+  if (Shape::kSparse || args.is_widened) wait_for_last_kernel();
+  const int group = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0) - 1;
+  if (group < 0) {
+    shrink_registers<Shape::kCopyingRegisters>();
+    for_own_bundles<Shape>(args, bundles, [&](const Bundle<Shape>& bundle) { fill_ring(args, bundles, bundle, ring); });
     commit_copies();
     wait_for_copies<0>();
   } else {
-    grow_registers<Shape::kOneToken ? 200 : 216>();
-    const int lane = threadIdx.x % kWarp;
-    for_own_bundles(args, bundles, [&](const Bundle& bundle) {
-      if (Shape::kOneToken || warp < 4 || bundle.queries.size() > kBundleQueries / 2) {
-        attend_bundle(args, bundles, bundle, ring_memory, ring, warp * kWarp + lane);
+    grow_registers<Shape::kMultiplyingRegisters>();
+    Turns<Shape::kGroups>{group}.start();
+    for_own_bundles<Shape>(args, bundles, [&](const Bundle<Shape>& bundle) {
+      if (Shape::kOneToken || 64 * group < bundle.queries.size()) {
+        const Turns<Shape::kGroups> turns{group, 64 * (Shape::kGroups - 1) < bundle.queries.size()};
+        attend_bundle(args, bundles, bundle, ring_memory, ring, turns, threadIdx.x - kWarpgroup);
       } else {
-        for_own_runs<Shape::kSparse>(args, bundle, 1, [&](int) {
-          for (int part = 0; part < 2; ++part, ring.advance()) {
-            ring.wait_until_filled();
-            __syncwarp();
-            if (lane == 0) arrive(ring.emptied());
-          }
+        for_each_stage(args, bundle, 1, [&](int, int) {
+          const TakenStage stage(ring);
+          __syncwarp();
+          stage.release();
         });
       }
     });
@@ -369,35 +382,43 @@ __global__ void __launch_bounds__(kWarpgroup + Shape::kWarps * kWarp, Shape::kOn
 
 // `tiles` of the step, each of up to `rows` rows. Some block of the grid always has work, and waits for the last
 // kernel.
-template <bool kOneToken>
-cudaError_t launch_bundles(const Queue& queue, const AttentionArgs& args, Range tiles, int rows) {
-  if (tiles.size() == 0) return cudaSuccess;
+template <typename Shape>
+cudaError_t launch_shape(const Queue& queue, const AttentionArgs& args, Range tiles, int rows) {
   const int group = args.shape.heads / args.shape.kv_heads;
-  const int of_a_tile = ceil_div(rows * group, kBundleQueries);
+  const int of_a_tile = ceil_div(rows * group, Bundle<Shape>::kBundleQueries);
   const int count = tiles.size() * of_a_tile * args.shape.kv_heads;
-  const int max_blocks = kOneToken ? partial_blocks(queue) : queue.multiprocessors;
+  const int max_blocks = Shape::kOneToken ? partial_blocks(queue) : queue.multiprocessors;
   // A short window has too few keys to share out.
   const bool short_window = args.shape.window > 0 && args.shape.window <= 2 * kRunKeys;
-  const int shares = kOneToken && !short_window ? std::clamp(max_blocks / count, 1, args.max_segments) : 1;
-  const Bundles bundles{group, tiles.begin, of_a_tile, count, shares, queue.batch_invariant};
-  const auto launch_shape = [&]<typename Shape>(Shape) {
-    return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, max_blocks),
-                  kWarpgroup + Shape::kWarps * kWarp, Shape::kBarriersAt + 16 * Shape::kStages, args, bundles);
-  };
-  if (args.shape.index.dim > 0) return launch_shape(KvRing<128, kOneToken, true>{});
-  return args.channels == 64 ? launch_shape(KvRing<64, kOneToken, false>{})
-                             : launch_shape(KvRing<128, kOneToken, false>{});
+  const int shares = Shape::kOneToken && !short_window ? std::clamp(max_blocks / count, 1, args.max_segments) : 1;
+  return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, max_blocks),
+                kWarpgroup + Shape::kWarps * kWarp, Shape::kRingAt + Shape::kBarriersAt + 16 * Shape::kStages, args,
+                Bundles{group, tiles.begin, of_a_tile, count, shares});
+}
+
+template <Use kUse>
+cudaError_t launch_bundles(const Queue& queue, const AttentionArgs& args, Range tiles, int rows) {
+  if (tiles.size() == 0) return cudaSuccess;
+  if (args.shape.index.dim > 0) return launch_shape<KvRing<128, kUse, true>>(queue, args, tiles, rows);
+  if constexpr (kUse == Use::kPrompts) {
+    if (args.channels == 256) return launch_shape<KvRing<256, kUse>>(queue, args, tiles, rows);
+  }
+  return (args.channels == 64 ? launch_shape<KvRing<64, kUse>> : launch_shape<KvRing<128, kUse>>)(queue, args, tiles,
+                                                                                                  rows);
 }
 
 }  // namespace
 
 cudaError_t launch_warpgroup_attention(const Queue& queue, const AttentionArgs& args) {
-  const cudaError_t status = launch_bundles<false>(queue, args, {0, args.step.query_tiles}, kQueryTileRows);
+  const cudaError_t status =
+      (queue.batch_invariant ? launch_bundles<Use::kPromptsInSegments>
+                             : launch_bundles<Use::kPrompts>)(queue, args, {0, args.step.query_tiles}, kQueryTileRows);
   if (status != cudaSuccess || args.step.decoding == 0) return status;
   if (!queue.batch_invariant) return launch_decode_attention(queue, args);
   const Range tiles = {args.step.query_tiles, args.step.query_tiles + args.step.decoding};
-  return (args.shape.heads <= kHeadsInTile * args.shape.kv_heads ? launch_bundles<true>
-                                                                 : launch_bundles<false>)(queue, args, tiles, 1);
+  return (args.shape.heads <= kHeadsInTile * args.shape.kv_heads
+              ? launch_bundles<Use::kOneToken>
+              : launch_bundles<Use::kPromptsInSegments>)(queue, args, tiles, 1);
 }
 
 }  // namespace nybble::cuda

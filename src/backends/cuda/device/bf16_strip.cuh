@@ -4,6 +4,7 @@
 // single weights and not whole operands, in emulation.cu and rows.cu.
 
 #include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/weight_layout.h"
 
 namespace nybble::cuda {
 

@@ -6,6 +6,7 @@
 // are, and the prologue reorders the tokens: the two halves of every 16 inputs alternate.
 
 #include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/weight_layout.h"
 
 namespace nybble::cuda {
 

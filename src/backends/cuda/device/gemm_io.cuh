@@ -4,6 +4,7 @@
 // tokens waste little. All GEMM kernels share these.
 
 #include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/launches.h"
 
 namespace nybble::cuda {
 

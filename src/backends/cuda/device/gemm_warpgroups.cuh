@@ -380,7 +380,8 @@ template <typename Reader, size_t kIndex = 0>
 cudaError_t launch_tile(const Queue& queue, const WarpgroupArgs& args) {
   if constexpr (kIndex == kWarpgroupTiles.size()) {
     return cudaErrorInvalidValue;
-  } else if constexpr (Reader::kOperand != Element::kBF16 && kWarpgroupTiles[kIndex].rows > kMaxByteRows) {
+  } else if constexpr (Reader::kOperand != Element::kBF16 && Reader::kOperand != Element::kInt8 &&
+                       kWarpgroupTiles[kIndex].rows > kMaxByteRows) {
     return launch_tile<Reader, kIndex + 1>(queue, args);
   } else {
     constexpr Tile kTile = kWarpgroupTiles[kIndex];

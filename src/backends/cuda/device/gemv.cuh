@@ -25,8 +25,8 @@
 namespace nybble::cuda {
 
 // A deeper ring only lengthens the queues in which the small loads of other kernels wait.
-inline constexpr int kOneRowStages = 2;
-inline constexpr int kStagesInBlock = kOneRowWarps * kOneRowStages;
+inline constexpr int kGemvStages = 2;
+inline constexpr int kStagesInBlock = kGemvWarps * kGemvStages;
 inline constexpr int kPairsInStrip = kStripRows / 2;
 
 enum class Order { kFastest, kChains, kRelay };
@@ -159,7 +159,7 @@ class RunShares {
   static constexpr bool kChains = kOrder == Order::kChains;
 
   NYBBLE_DEVICE RunShares(const GemvArgs& args, int strips)
-      : args_(args), all_(strips * args.runs), runs_a_warp_(max(1, ceil_div(all_, kOneRowWarps))) {}
+      : args_(args), all_(strips * args.runs), runs_a_warp_(max(1, ceil_div(all_, kGemvWarps))) {}
 
   NYBBLE_DEVICE int first_run(int warp) const {
     if (!kChains) return min(all_, warp * runs_a_warp_);
@@ -190,14 +190,14 @@ class RunShares {
 };
 
 template <typename Reader, Order kOrder>
-__global__ void __launch_bounds__(kOneRowThreads, 2) gemv(const __grid_constant__ GemvArgs args) {
+__global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   const GemmArgs& gemm = args.gemm;
   const WeightLayout& layout = gemm.layout;
   // The shuffle tells the compiler that all lanes agree, which moves the addresses to uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const int lane = threadIdx.x % kWarp;
-  const int stages = kOrder == Order::kChains ? args.stages : kOneRowStages;
+  const int stages = kOrder == Order::kChains ? args.stages : kGemvStages;
   const uint32_t barriers = shared_address(shared) + args.barriers_at + warp * stages * sizeof(uint64_t);
   if (lane < stages) init_barrier(barriers + lane * sizeof(uint64_t), 1);
   fence_for_async_units();
@@ -248,12 +248,12 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) gemv(const __grid_constant_
   int part = shares.first_part(warp);
   int part_end = shares.end_of(part);
   // The next kernel starts before the last has ended, unless that makes routes, which the next would take for old.
-  if (!gemm.routes_are_old) wait_for_last_kernel();
+  if (!gemm.routes_are_old || gemm.is_beside_next) wait_for_last_kernel();
   let_next_kernel_start();
-  wait_for_last_kernel();
+  if (!gemm.is_beside_last) wait_for_last_kernel();
   if (!waits_for_routes) input.load(BlockWork::input_row(gemm, row));
-  const float3 before = output.read(gemm, own_row);
-  input.finish();
+  float3 before = output.read(gemm, own_row);
+  before.x *= input.finish();
 
   auto* parts = reinterpret_cast<float2*>(shared + args.sums_at);
   float2 sums = {};
@@ -290,6 +290,8 @@ __global__ void __launch_bounds__(kOneRowThreads, 2) gemv(const __grid_constant_
     }
   }
   __syncthreads();
+  // The next kernel waits for this one alone, which therefore may not end before the last.
+  if (gemm.is_beside_last && blockIdx.x == 0 && threadIdx.x == kGemvThreads - 1) wait_for_last_kernel();
   if (own_strip >= strips) return;
 #pragma unroll 4
   for (int other = own_parts.begin; other < own_parts.end; ++other) {
@@ -307,16 +309,17 @@ cudaError_t launch_gemv(const Queue& queue, const GemmArgs& gemm, const std::opt
   const int row_tiles = gemm.routes.tiles == nullptr ? 1 : gemm.routes.max_tiles;
   const int strips = ceil_div(gemm.outputs, kStripRows);
   const int runs = ceil_div(layout.tiles, kRun);
-  const int max_strips = kOneRowThreads / kPairsInStrip;
-  const int blocks = round_up(ceil_div(strips, max_strips), std::max(1, queue.multiprocessors / row_tiles));
+  const int max_strips = kGemvThreads / kPairsInStrip;
+  const int spread = round_up(ceil_div(strips, max_strips), std::max(1, queue.multiprocessors / row_tiles));
+  const int blocks = gemm.is_beside_last ? std::min(spread, strips) : spread;
   const int strips_a_block = ceil_div(strips, blocks);
   const int record_shift = std::bit_width(layout.tiles_per_record - 1U);
   const int stage_bytes = kRun * Reader::kCodeBytes + std::max(1, kRun >> record_shift) * layout.record_bytes;
-  const bool relays = queue.batch_invariant && segments.count == 1 && strips / blocks >= kOneRowWarps;
+  const bool relays = queue.batch_invariant && segments.count == 1 && strips / blocks >= kGemvWarps;
   const bool chains = queue.batch_invariant && !relays;
-  const int parts = chains ? strips_a_block * segments.count : strips_a_block + kOneRowWarps;
-  const int segments_a_warp = ceil_div(parts, kOneRowWarps);
-  const int stages = chains ? kStagesInBlock / ceil_div(parts, segments_a_warp) : kOneRowStages;
+  const int parts = chains ? strips_a_block * segments.count : strips_a_block + kGemvWarps;
+  const int segments_a_warp = ceil_div(parts, kGemvWarps);
+  const int stages = chains ? kStagesInBlock / ceil_div(parts, segments_a_warp) : kGemvStages;
   const int rings_at = runs * kRun * kTokenBytes;
   const int sums_at = rings_at + kStagesInBlock * stage_bytes;
   const int barriers_at = sums_at + parts * kStripRows * sizeof(float);
@@ -337,11 +340,11 @@ cudaError_t launch_gemv(const Queue& queue, const GemmArgs& gemm, const std::opt
   // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Behind a GEMM
   // that has kept them apart, there is room for just one block on each anyway.
   const int least_bytes = queue.ends_in_gemv ? 0 : kLoneBlockBytes;
-  const int bytes = std::max<int>(least_bytes, barriers_at + kOneRowWarps * stages * sizeof(uint64_t));
+  const int bytes = std::max<int>(least_bytes, barriers_at + kGemvWarps * stages * sizeof(uint64_t));
   auto* kernel = chains ? gemv<Reader, Order::kChains> : gemv<Reader, Order::kFastest>;
-  const cudaError_t status = launch(queue, relays ? gemv<Reader, Order::kRelay> : kernel, dim3(blocks, row_tiles),
-                                    kOneRowThreads, bytes, args);
-  queue.ends_in_gemv = true;
+  const cudaError_t status =
+      launch(queue, relays ? gemv<Reader, Order::kRelay> : kernel, dim3(blocks, row_tiles), kGemvThreads, bytes, args);
+  queue.ends_in_gemv = blocks == spread;
   return status;
 }
 

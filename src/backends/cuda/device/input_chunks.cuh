@@ -3,6 +3,8 @@
 // The steps that prepare a GEMM's input. A thread takes eight consecutive inputs, so a rounding group or a Hadamard
 // block is a run of lanes. prologue.cu and the GEMV share them.
 
+#include <cuda_fp16.h>
+
 #include "backends/cuda/device/primitives.cuh"
 #include "backends/cuda/gemv.h"
 
@@ -21,11 +23,17 @@ struct Prologue : PrologueArgs {
       : PrologueArgs(args),
         element(minifloat(rounding.element)),
         carry(exponent_carry(element, rounding.rule)),
-        inverse_inputs(1.0F / input.columns) {}
+        inverse_inputs(1.0F / input.columns),
+        rounds_to_mx(rounds && is_mx(rounding)),
+        rounds_to_bytes(rounds && is_plain_byte(rounding)),
+        scales_tokens(rounds_to_bytes && rounding.rule == ScaleRule::kAbsMax && rounding.group == 0) {}
 
   Minifloat element;
   uint32_t carry;
   float inverse_inputs;
+  bool rounds_to_mx;
+  bool rounds_to_bytes;
+  bool scales_tokens;
 };
 
 NYBBLE_DEVICE Chunk load_floats(const float* from) {
@@ -99,6 +107,65 @@ NYBBLE_DEVICE void round_to_mx(const Prologue& args, Chunk& chunk) {
   const float inverse = decode_e8m0(254 - byte);
 #pragma unroll
   for (int j = 0; j < kChunk; ++j) chunk.values[j] = args.element.round(chunk.values[j] * inverse) * step;
+}
+
+// ActivationRounding::scale() for plain bytes, without the code of the other rules.
+NYBBLE_DEVICE float byte_step(const Prologue& args, uint32_t largest) {
+  const ActivationRounding& rounding = args.rounding;
+  if (largest >= 0x7F800000) return NAN;
+  if (rounding.rule == ScaleRule::kStatic) return rounding.stored_scale;
+  const float step =
+      fmaxf(bits_float(largest) / (rounding.element == Element::kInt8 ? 127.5F : 448), rounding.least_scale);
+  return step == 0 ? 1 : step;
+}
+
+NYBBLE_DEVICE float2 round_to_e4m3(float low, float high) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t halves;
+  asm("{\n.reg .b16 codes;\ncvt.rn.satfinite.e4m3x2.f32 codes, %1, %2;\ncvt.rn.f16x2.e4m3x2 %0, codes;\n}"
+      : "=r"(halves)
+      : "f"(high), "f"(low));
+  return __half22float2(reinterpret_cast<const __half2&>(halves));
+#else
+  return {minifloat(Element::kE4M3).round(low), minifloat(Element::kE4M3).round(high)};
+#endif
+}
+
+// Leaves the codes of plain bytes, and returns the step. `step` is the token's or the stored one, unless each group has
+// its own. With `is_stored_in_bytes`, the store rounds to E4M3.
+NYBBLE_DEVICE float round_to_bytes(const Prologue& args, float step, bool is_stored_in_bytes, Chunk& chunk) {
+  const ActivationRounding& rounding = args.rounding;
+  if (rounding.group > 0) step = byte_step(args, reduce_lanes(largest_bits(chunk), rounding.group / kChunk, Larger()));
+  float* v = chunk.values;
+  if (rounding.element == Element::kInt8 && rounding.by_reciprocal) {
+    const float inverse = 1 / step;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) chunk.values[j] *= inverse;
+  } else {
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) chunk.values[j] /= step;
+  }
+  if (rounding.element == Element::kInt8) {
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j)
+      chunk.values[j] = chunk.values[j] > 127 ? 127 : (chunk.values[j] < -128 ? -128 : rintf(chunk.values[j]));
+  } else if (!is_stored_in_bytes) {
+#pragma unroll
+    for (int i = 0; i < kChunk; i += 2) {
+      const float2 two = round_to_e4m3(v[i], v[i + 1]);
+      v[i] = two.x;
+      v[i + 1] = two.y;
+    }
+  }
+  return step;
+}
+
+// The same for bf16, which holds a group's values with their step, and others without.
+NYBBLE_DEVICE void round_to_bytes_in_bf16(const Prologue& args, float step, Chunk& chunk) {
+  step = round_to_bytes(args, step, false, chunk);
+  if (args.rounding.group == 0 || args.rounding.rule == ScaleRule::kStatic) return;
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) chunk.values[j] *= step;
 }
 
 }  // namespace nybble::cuda

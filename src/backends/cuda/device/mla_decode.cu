@@ -6,6 +6,7 @@
 // Blocks in z split the pages, and the last to finish merges them.
 
 #include "backends/cuda/device/attention_warp.cuh"
+#include "backends/cuda/expanded_mla_layout.h"
 
 namespace nybble::cuda {
 namespace {
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(kWidestLatent / kLatentSlice * kWarp) attend_m
   const int all_pages = position / kPageTokens + 1;
   const int pages_a_split = max(2, ceil_div(all_pages, static_cast<int>(gridDim.z)));
   const int splits = ceil_div(all_pages, pages_a_split);
-  if (blockIdx.z >= splits) return;
+  if (blockIdx.z >= splits || (args.expands && span.rows >= kMinExpandedRows)) return;
   const Range pages = {static_cast<int>(blockIdx.z) * pages_a_split,
                        min(all_pages, static_cast<int>(blockIdx.z + 1) * pages_a_split)};
 

@@ -131,8 +131,8 @@ NYBBLE_DEVICE void attend(const AttentionArgs& args, const Queries& queries, uin
     const float2 other_top = trade(shared, kHalf, thread, own_top);
     uint4 weights[kRows / 16];
     auto& own_weights = reinterpret_cast<uint4(&)[kOwnKeys / 16]>(weights[kHalf * kOwnKeys / 16]);
-    weigh_scores(state, scores, scale, {fmaxf(own_top.x, other_top.x), fmaxf(own_top.y, other_top.y)}, {true, true},
-                 own_weights);
+    const float2 top = {fmaxf(own_top.x, other_top.x), fmaxf(own_top.y, other_top.y)};
+    make_operand(state, scores, exponentiate(state, scores, scale, top, {true, true}), own_weights);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
       if (i / (kOwnKeys / 16) == kHalf) all_weights[i * kWarpgroup] = weights[i];

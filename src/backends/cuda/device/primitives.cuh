@@ -6,7 +6,10 @@
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
-#include "backends/cuda/launches.h"
+#include <algorithm>
+
+#include "backends/cuda/queue.h"
+#include "ops/linear.h"
 
 #define NYBBLE_DEVICE __device__ __forceinline__
 

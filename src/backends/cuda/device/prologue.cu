@@ -99,7 +99,7 @@ NYBBLE_DEVICE void round_by_any_rule(const Prologue& args, GroupScale scale, int
   if (rounding.group > 0) {
     Extent own;
 #pragma unroll
-    for (const float value : chunk.values) own.add(value);
+    for (int j = 0; j < kChunk; ++j) own.add(chunk.values[j]);
     scale = rounding.scale(
         joined(rounding, own, [&](uint32_t bits) { return reduce_lanes(bits, rounding.group / kChunk, Larger()); }));
   }
@@ -109,10 +109,10 @@ NYBBLE_DEVICE void round_by_any_rule(const Prologue& args, GroupScale scale, int
   // store_bytes() rounds to E4M3 in one instruction.
   if (args.output.type == Element::kE4M3 && rounding.element == Element::kE4M3 && !is_mx(rounding)) {
 #pragma unroll
-    for (float& value : chunk.values) value /= scale.step;
+    for (int j = 0; j < kChunk; ++j) chunk.values[j] /= scale.step;
   } else {
 #pragma unroll
-    for (float& value : chunk.values) value = rounding.quantize(value, scale) * factor;
+    for (int j = 0; j < kChunk; ++j) chunk.values[j] = rounding.quantize(chunk.values[j], scale) * factor;
   }
 }
 
@@ -132,7 +132,8 @@ NYBBLE_DEVICE float sum_of_squares(const Chunk (&chunks)[kHeld]) {
 }
 
 // For a plain prologue of whole chunks. A thread reads kHeld of them at once, and they stay in its registers.
-template <int kHeld, bool kBytes>
+// `kBytes` is how they are stored, and `kRoundsToBytes` that they are rounded to plain bytes and not to MX.
+template <int kHeld, bool kBytes, bool kRoundsToBytes>
 __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_constant__ Prologue args) {
   const int row = blockIdx.x;
   const float* gains = args.constants.gains;
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
     const float inverse_norm = inverse_root_mean(args, sum_of_squares(chunks));
     for_own_chunks([&](int i, int /*first*/) {
 #pragma unroll
-      for (float& value : chunks[i].values) value *= inverse_norm;
+      for (int j = 0; j < kChunk; ++j) chunks[i].values[j] *= inverse_norm;
     });
   }
   if (gains != nullptr) {
@@ -170,19 +171,33 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
   if (args.sylvester > 1 || args.constants.rotation_factor != 1)
     for_own_chunks([&](int i, int /*first*/) { multiply_by_sylvester(args, chunks[i]); });
 
-  float inverse_base = 1;
-  if constexpr (kBytes) {
+  float step = args.rounding.stored_scale;
+  if ((kBytes || kRoundsToBytes) && args.token_scales != nullptr) {
     uint32_t largest = 0;
     for_own_chunks([&](int i, int /*first*/) { largest = max(largest, largest_bits(chunks[i])); });
-    const float base = base_of_token(bits_float(reduce_block(largest, 0U, Larger())));
-    if (threadIdx.x == 0) args.token_scales[row] = base;
-    inverse_base = __frcp_rn(base);
+    largest = reduce_block(largest, 0U, Larger());
+    step = !kRoundsToBytes ? base_of_token(bits_float(largest)) : byte_step(args, largest);
+    const bool is_stored = args.rounding.rule == ScaleRule::kStatic && !isnan(step);
+    if (threadIdx.x == 0) args.token_scales[row] = is_stored ? 1 : step;
   }
   for_own_chunks([&](int i, int first) {
-    if (kBytes || args.rounds) round_to_mx(args, chunks[i]);
-    kBytes ? store_bytes(args.output, Element::kE4M3, row, first, chunks[i], inverse_base)
-           : store_chunk(args.output, row, first, chunks[i]);
+    if (!kRoundsToBytes && args.rounds) round_to_mx(args, chunks[i]);
+    if constexpr (!kBytes) {
+      if (kRoundsToBytes) round_to_bytes_in_bf16(args, step, chunks[i]);
+      store_chunk(args.output, row, first, chunks[i]);
+    } else {
+      const float own_step = !kRoundsToBytes ? step : round_to_bytes(args, step, true, chunks[i]);
+      if (kRoundsToBytes && args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride)
+        args.group_scales[first / kByteStepInputs * args.group_scales_stride + row] = own_step;
+      store_bytes(args.output, args.output.type, row, first, chunks[i], kRoundsToBytes ? 1 : __frcp_rn(step));
+    }
   });
+}
+
+template <int kHeld>
+auto* plain_kernel(bool bytes, bool rounds_to_bytes) {
+  if (rounds_to_bytes) return bytes ? plain_prologue<kHeld, true, true> : plain_prologue<kHeld, false, true>;
+  return bytes ? plain_prologue<kHeld, true, false> : plain_prologue<kHeld, false, false>;
 }
 
 template <bool kWholeRows, bool kBytes = false>
@@ -236,7 +251,7 @@ __global__ void __launch_bounds__(kWholeRows ? kMaxThreads : kSplitThreads) any_
     for (int first = own; first < end; first += stride) {
       const Chunk chunk = transformed_at(first);
 #pragma unroll
-      for (const float value : chunk.values) extent.add(value);
+      for (int j = 0; j < kChunk; ++j) extent.add(chunk.values[j]);
     }
     const auto largest_in_block = [](uint32_t bits) { return reduce_block(bits, 0U, Larger()); };
     if (args.rounding.group > 0) {
@@ -289,7 +304,7 @@ __global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matr
 }  // namespace
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
-  const bool whole_rows = args.normalizes || args.token_scales != nullptr || args.group_scales != nullptr;
+  bool whole_rows = args.normalizes || args.token_scales != nullptr;
   const bool bytes = bit_width(args.output.type) == 8;
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap.
@@ -302,11 +317,12 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   constexpr int kMaxHeld = 4;
   const bool fits = !whole_rows || chunks <= kMaxThreads * (args.normalizes ? 1 : kMaxHeld);
   if (is_plain(args) && args.input.columns % kChunk == 0 && fits) {
+    const bool to_bytes = args.rounds && is_plain_byte(args.rounding);
     if (many || (whole_rows && chunks > kMaxThreads))
-      return launch_blocks(bytes ? plain_prologue<kMaxHeld, true> : plain_prologue<kMaxHeld, false>, kMaxHeld,
-                           kMaxThreads);
-    return launch_blocks(bytes ? plain_prologue<1, true> : plain_prologue<1, false>, 1, kMaxThreads);
+      return launch_blocks(plain_kernel<kMaxHeld>(bytes, to_bytes), kMaxHeld, kMaxThreads);
+    return launch_blocks(plain_kernel<1>(bytes, to_bytes), 1, kMaxThreads);
   }
+  whole_rows = whole_rows || bytes;
   // Here a block's size sets the order of a norm's sum.
   const int max_threads = many && !(args.normalizes && queue.batch_invariant) ? 256 : kMaxThreads;
   return launch_blocks(bytes ? any_prologue<true, true> : (whole_rows ? any_prologue<true> : any_prologue<false>), 1,

@@ -70,6 +70,7 @@ NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int r
   float inverse_norm = 1;
   if (norm != nullptr) {
     float squares = 0;
+#pragma unroll 4
     for (int i = lane; i < head.size; i += kWarp) squares += decode_bf16(from[i]) * decode_bf16(from[i]);
     inverse_norm = rsqrtf(reduce_lanes(squares, kWarp, Add()) / head.size + head.norm.epsilon);
   }
@@ -83,7 +84,17 @@ NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int r
     store(i, (first * turn.x - second * turn.y) * args.rope_factor);
     store(i + pairs, (second * turn.x + first * turn.y) * args.rope_factor);
   }
-  for (int i = 2 * pairs + lane; i < head.channels; i += kWarp) store(i, i < head.size ? channel(i) : 0);
+  // A load may not pass a store, so each batch is read before it is written.
+  constexpr int kBatch = 4;
+  for (int first = 2 * pairs + lane; first < head.channels; first += kBatch * kWarp) {
+    float values[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) values[i] = first + i * kWarp < head.size ? channel(first + i * kWarp) : 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kWarp < head.channels) store(first + i * kWarp, values[i]);
+    }
+  }
 }
 
 template <typename Stored>
@@ -99,6 +110,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   for (int index = blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape);
        index += gridDim.y * kWarps) {
     const Head head = head_at<Stored>(args, span, row, index);
+    // Each line of a norm's weights would otherwise come from memory in its turn.
+    if (head.norm.weight != nullptr && 8 * lane < head.size)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(head.norm.weight + 8 * lane));
     wait_for_last_kernel();
     store_head<Stored>(args, head, row, position, early_turns);
   }

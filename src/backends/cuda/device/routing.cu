@@ -3,12 +3,14 @@
 // each token's weighted outputs. The data are small, so latency bounds the choice, and memory that sum.
 
 #include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/routing_launches.h"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarp;
+constexpr int kHeld = 8;  // logits that a lane loads at once
 
 NYBBLE_DEVICE float key_value(uint32_t key) { return bits_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
 
@@ -30,26 +32,60 @@ NYBBLE_DEVICE void drop_worse_groups(const RoutingRule& rule, uint32_t* keys, in
   __syncwarp();
 }
 
-// Lane p returns the expert in place p.
+// Lane p returns the expert in place p. Up to kHeld keys a lane stay in registers.
+NYBBLE_DEVICE int take_choices(const RoutingRule& rule, uint32_t* keys, int lane) {
+  uint32_t held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = i * kWarp + lane < rule.experts ? keys[i * kWarp + lane] : 0;
+  int own = 0;
+#pragma unroll 1
+  for (int place = 0; place < rule.top_k; ++place) {
+    int expert = rule.experts;
+    if (rule.experts > kHeld * kWarp) {
+      expert = take_best(keys, rule.experts, lane);
+    } else {
+      uint32_t best = 0;
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) best = max(best, held[i]);
+      best = __reduce_max_sync(kAllLanes, best);
+#pragma unroll
+      for (int i = kHeld - 1; i >= 0; --i) expert = held[i] == best ? i * kWarp + lane : expert;
+      expert = __reduce_min_sync(kAllLanes, expert);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) held[i] = i * kWarp + lane == expert ? 0 : held[i];
+    }
+    if (place == lane) own = expert;
+  }
+  return own;
+}
+
+// Writes a token's choices and weights, and returns as take_choices() does.
 NYBBLE_DEVICE int choose(const RouteArgs& args, int token, uint32_t* keys, int lane) {
   const RoutingRule& rule = args.rule;
   const float* logits = args.logits.row<float>(token);
   const bool softmax = rule.scoring == Scoring::kSoftmax;
+  const float shared_logit = rule.shared == SharedExpert::kGated ? logits[rule.experts] : INFINITY;
   float highest = -INFINITY;
-  for (int expert = lane; expert < rule.experts; expert += kWarp) {
-    const float logit = logits[expert];
-    highest = fmaxf(highest, logit);
-    keys[expert] = choice_key((softmax ? logit : 1 / (1 + expf(-logit))) +
-                              (args.choice_bias != nullptr ? __ldg(args.choice_bias + expert) : 0));
+#pragma unroll 1
+  for (int first = lane; first < rule.experts; first += kHeld * kWarp) {
+    float values[kHeld];
+    float biases[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int expert = min(first + i * kWarp, rule.experts - 1);
+      values[i] = logits[expert];
+      biases[i] = args.choice_bias != nullptr ? __ldg(args.choice_bias + expert) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld && first + i * kWarp < rule.experts; ++i) {
+      highest = fmaxf(highest, values[i]);
+      keys[first + i * kWarp] = choice_key((softmax ? values[i] : 1 / (1 + expf(-values[i]))) + biases[i]);
+    }
   }
   highest = reduce_lanes(highest, kWarp, Larger());
   __syncwarp();
   if (rule.kept_groups < rule.groups) drop_worse_groups(rule, keys, lane);
-  int own = 0;
-  for (int place = 0; place < rule.top_k; ++place) {
-    const int expert = take_best(keys, rule.experts, lane);
-    if (place == lane) own = expert;
-  }
+  int own = take_choices(rule, keys, lane);
   const float score = lane >= rule.top_k ? 0 : (softmax ? expf(logits[own] - highest) : 1 / (1 + expf(-logits[own])));
   float total = score;
   if (softmax && !rule.renormalizes) {
@@ -57,36 +93,39 @@ NYBBLE_DEVICE int choose(const RouteArgs& args, int token, uint32_t* keys, int l
     for (int expert = lane; expert < rule.experts; expert += kWarp) total += expf(logits[expert] - highest);
   }
   total = softmax || rule.renormalizes ? reduce_lanes(total, kWarp, Add()) + 1e-20F : 1;
-  if (lane < rule.top_k) {
-    args.routes.choices[token * rule.top_k + lane] = own;
-    args.routes.weights[token * rule.top_k + lane] = score / total * rule.factor;
+  if (lane >= rule.top_k) own = rule.experts;
+  if (lane < rule.places()) {
+    args.routes.choices[token * rule.places() + lane] = own;
+    args.routes.weights[token * rule.places() + lane] =
+        lane < rule.top_k ? score / total * rule.factor : 1 / (1 + expf(-shared_logit));
   }
   return own;
 }
 
 NYBBLE_DEVICE void sort_pairs(const RouteArgs& args, int* counts) {
   const DeviceRoutes& routes = args.routes;
-  const int pairs = args.tokens * args.rule.top_k;
-  int* places = counts + args.rule.experts;
-  int* first_tiles = places + args.rule.experts;
+  const int members = args.rule.members();
+  const int pairs = args.tokens * args.rule.places();
+  int* places = counts + members;
+  int* first_tiles = places + members;
   __shared__ int used_tiles;
-  for (int expert = threadIdx.x; expert < args.rule.experts; expert += kThreads) counts[expert] = 0;
+  for (int expert = threadIdx.x; expert < members; expert += kThreads) counts[expert] = 0;
   __syncthreads();
 #pragma unroll 8
   for (int pair = threadIdx.x; pair < pairs; pair += kThreads) atomicAdd(counts + __ldcg(routes.choices + pair), 1);
   __syncthreads();
   if (threadIdx.x < kWarp) {
     int2 before = {};
-    for (int first = 0; first < args.rule.experts; first += kWarp) {
+    for (int first = 0; first < members; first += kWarp) {
       const int expert = first + threadIdx.x;
-      const int count = expert < args.rule.experts ? counts[expert] : 0;
+      const int count = expert < members ? counts[expert] : 0;
       const int2 own = {count, ceil_div(count, routes.tile_rows)};
       int2 sum = own;
       for (int distance = 1; distance < kWarp; distance *= 2) {
         const int2 other = {__shfl_up_sync(kAllLanes, sum.x, distance), __shfl_up_sync(kAllLanes, sum.y, distance)};
         if (threadIdx.x >= distance) sum = {sum.x + other.x, sum.y + other.y};
       }
-      if (expert < args.rule.experts) {
+      if (expert < members) {
         places[expert] = before.x + sum.x - own.x;
         first_tiles[expert] = before.y + sum.y - own.y;
       }
@@ -96,7 +135,7 @@ NYBBLE_DEVICE void sort_pairs(const RouteArgs& args, int* counts) {
     if (threadIdx.x == 0) used_tiles = before.y;
   }
   __syncthreads();
-  for (int expert = threadIdx.x; expert < args.rule.experts; expert += kThreads) {
+  for (int expert = threadIdx.x; expert < members; expert += kThreads) {
     for (int done = 0, tile = first_tiles[expert]; done < counts[expert]; done += routes.tile_rows, ++tile) {
       routes.tiles[tile] = {expert, places[expert] + done, min(routes.tile_rows, counts[expert] - done)};
     }
@@ -118,7 +157,7 @@ __global__ void __launch_bounds__(kThreads) route(const RouteArgs args) {
   const int expert = token < args.tokens ? choose(args, token, keys + warp * args.rule.experts, lane) : 0;
   if (args.tokens == 1) {
     // One token's experts all differ.
-    if (threadIdx.x >= args.rule.top_k) return;
+    if (threadIdx.x >= args.rule.places()) return;
     args.routes.pairs[lane] = lane;
     args.routes.tiles[lane] = {expert, lane, 1};
     return;
@@ -174,7 +213,7 @@ cudaError_t launch_route(const Queue& queue, const RouteArgs& args) {
   if (args.rule.scoring == Scoring::kEveryExpert) {
     return launch(queue, route_to_every_expert, ceil_div(args.tokens * args.rule.experts, kThreads), kThreads, 0, args);
   }
-  return launch(queue, route, ceil_div(args.tokens, kWarps), kThreads, sizeof(uint32_t) * kWarps * args.rule.experts,
+  return launch(queue, route, ceil_div(args.tokens, kWarps), kThreads, sizeof(uint32_t) * kWarps * args.rule.members(),
                 args);
 }
 

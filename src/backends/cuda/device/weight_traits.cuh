@@ -4,6 +4,7 @@
 // and GEMV kernel is a template over these readers.
 
 #include "backends/cuda/device/primitives.cuh"
+#include "backends/cuda/weight_layout.h"
 
 namespace nybble::cuda {
 

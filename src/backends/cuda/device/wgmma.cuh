@@ -23,7 +23,7 @@ NYBBLE_DEVICE void pin(float4& r) { asm volatile("" : "+f"(r.x), "+f"(r.y), "+f"
 template <typename T, int kCount>
 NYBBLE_DEVICE void pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (T& each : registers) pin(each);
+  for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
 
 // Operand B: rows of 128 bytes, placed by swizzled<128>() from a multiple of 1,024. `address` may be inside the first.
@@ -77,12 +77,17 @@ NYBBLE_WGMMA(16, "128", "{%64,%65,%66,%67}, %68, %69", "%70")
 NYBBLE_WGMMA(20, "160", "{%80,%81,%82,%83}, %84, %85", "%86")
 NYBBLE_WGMMA(24, "192", "{%96,%97,%98,%99}, %100, %101", "%102")
 
-// The same in bf16 for 32 columns, with operand A in shared memory too.
-template <Sums kSums = Sums::kKept>
-NYBBLE_DEVICE void multiply_shared_async(float4 (&sums)[4], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" NYBBLE_NAMES_4 "}, %16, %17, %18, 1, 1, 0, 0;"
-               : NYBBLE_SUMS_4("+f", 0)
-               : "l"(a), "l"(b), "n"(int{kSums == Sums::kKept}));
-}
+// The same in bf16, with operand A in shared memory too.
+#define NYBBLE_SHARED_WGMMA(n, columns, operands)                                                                   \
+  template <Sums kSums = Sums::kKept>                                                                               \
+  NYBBLE_DEVICE void multiply_shared_async(float4(&sums)[n], uint64_t a, uint64_t b) {                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32.bf16.bf16 {" NYBBLE_NAMES_##n "}, " operands  \
+                                                                                                    ", 1, 1, 0, 0;" \
+                 : NYBBLE_SUMS_##n("+f", 0)                                                                         \
+                 : "l"(a), "l"(b), "n"(int{kSums == Sums::kKept}));                                                 \
+  }
+NYBBLE_SHARED_WGMMA(4, "32", "%16, %17, %18")
+NYBBLE_SHARED_WGMMA(8, "64", "%32, %33, %34")
+NYBBLE_SHARED_WGMMA(16, "128", "%64, %65, %66")
 
 }  // namespace nybble::cuda

@@ -110,6 +110,7 @@ KERNEL adjust(SAMPLING_PARAMETERS) {
   const int stride = get_num_groups(1) * GROUP;
   for (int i = draw.first_seen + first; i < draw.end_seen; i += stride) {
     const struct Seen seen = ((global const struct Seen*)(step + places.seen))[i];
+    if (seen.token < 0) continue;
     const bool allowed = is_allowed(step, places, draw, seen.token);
     const float logit = allowed ? values[seen.token] : MASKED_LOGIT;
     if (draw.logprobs >= 0) raw[i] = logit;
@@ -229,5 +230,28 @@ KERNEL pick(SAMPLING_PARAMETERS, int parts) {
   const float logit = entry > 0 ? raw[draw.first_seen + entry - 1] : ROW(logits, get_group_id(0))[best.index];
   const struct Scored chosen = {best.index, logit - state->highest - state->log_total};
   scores[get_group_id(0)].chosen = chosen;
+}
+#endif
+
+#if defined(ENTRY_count_awaited)
+// Where a row's seen tokens end in one that the last step sampled, this counts it. That entry is then either the
+// token's own, or stays negative and is passed over.
+KERNEL count_awaited(SAMPLING_PARAMETERS) {
+  REDUCTION_SCRATCH(scratch);
+  const struct Draw draw = draw_of(step, places);
+  global struct Seen* seen = (global struct Seen*)(step + places.seen) + draw.first_seen;
+  const int count = draw.end_seen - draw.first_seen;
+  const int last = count > 0 ? seen[count - 1].token : 0;
+  const int token = last < 0 ? max(sampled[-1 - last], 0) : 0;
+  uint entry = 0;  // of the token, from 1
+  SHARED_LOOP (i, last < 0 ? count : 0) {
+    if (seen[i].token == token) entry = i + 1;
+  }
+  entry = group_max(entry, scratch);
+  barrier(CLK_GLOBAL_MEM_FENCE);
+  if (last >= 0 || get_local_id(0) > 0) return;
+  global struct Seen* own = seen + (entry > 0 ? entry : count) - 1;
+  own->token = token;
+  own->generated = max(own->generated, 0) + 1;
 }
 #endif

@@ -1,0 +1,18 @@
+#pragma once
+
+// Where and how kernels are launched. Every launch under device/ takes one.
+
+#include <cuda_runtime_api.h>
+
+namespace nybble::cuda {
+
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  // A kernel may start before the last one ends, and loads what is constant until it must wait for it.
+  bool overlaps = false;
+  bool batch_invariant = false;
+  mutable bool ends_in_gemv = false;  // the last launch was a GEMV, with a block on every multiprocessor
+};
+
+}  // namespace nybble::cuda
