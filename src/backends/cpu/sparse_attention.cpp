@@ -6,6 +6,7 @@
 // bit.
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cpu/op_kernels.h"
 #include "ops/indexer/indexer.h"
@@ -145,63 +146,111 @@ class IndexerKernel final : public StatefulKernel<IndexerOp> {
   int max_entries_;
 };
 
-// The running softmax of one group of heads of a row.
+// The running softmax of one group of heads of a row. It takes keys one at a time, and attends to them in blocks.
 class HeadGroup {
  public:
   static size_t floats(int channels) { return size_t{1} * (2 * channels + kBlockKeys + 2) * kHeads; }
 
-  HeadGroup(float* memory, int own_channels)
-      : channels(own_channels),
-        queries(memory),
-        sums(queries + channels * kHeads),
-        highest(sums + channels * kHeads),
-        totals(highest + kHeads),
-        weights_(totals + kHeads) {}
+  // It starts with no terms. A key's value starts `values_at` floats after it.
+  HeadGroup(float* memory, const Step& step, const Matrix& queries, int row, Range heads, int channels, float scale,
+            int values_at = 0)
+      : span(*std::prev(std::ranges::upper_bound(step.sequences, row, {}, &SequenceSpan::first_row))),
+        position(span.first_position + row - span.first_row),
+        row_(row),
+        heads_(heads),
+        channels_(channels),
+        scale_(scale),
+        values_at_(values_at),
+        queries_(memory),
+        sums_(queries_ + channels * kHeads),
+        highest_(sums_ + channels * kHeads),
+        totals_(highest_ + kHeads),
+        weights_(totals_ + kHeads) {
+    turn(queries.row<float>(row) + heads.begin * channels, channels, heads.size(), channels, queries_);
+    std::fill_n(sums_, channels * kHeads, 0.0F);
+    std::fill_n(highest_, kHeads, kNoScore);
+    std::fill_n(totals_, kHeads, 0.0F);
+  }
 
-  // A key's value starts `values_at` floats after it.
-  void attend(std::array<const float*, kBlockKeys>& keys, int count, float scale, int values_at = 0) const {
-    std::fill(keys.begin() + count, keys.end(), keys.front());
-    score_block(keys, count, queries, channels, weights_);
-    Floats shrink[2];
-    for (int half = 0; half < 2; ++half) shrink[half] = weigh(half * kLanes, count, scale);
-    for (int first = 0; first < channels; first += kTile) {
-      RegisterTile tile;
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2 * kTile; ++i)
-        tile[i / 2][i % 2] = hn::Mul(hn::LoadU(kF32, sums + first * kHeads + i * kLanes), shrink[i % 2]);
-      multiply_add(tile, count, weights_, [&](int key, int channel) { return keys[key][values_at + first + channel]; });
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2 * kTile; ++i) hn::StoreU(tile[i / 2][i % 2], kF32, sums + first * kHeads + i * kLanes);
+  // A sink, or an unfinished output, is a first term of weight 1.
+  void start_from(const std::vector<float>& sinks) {
+    std::copy_n(&sinks[heads_.begin], heads_.size(), highest_);
+    std::fill_n(totals_, kHeads, 1.0F);
+  }
+  void start_from(const Matrix& unfinished) {
+    const int stride = channels_ + 1;  // the last column lands in highest_
+    turn(unfinished.row<float>(row_) + heads_.begin * stride, stride, heads_.size(), stride, sums_);
+    std::fill_n(totals_, kHeads, 1.0F);
+  }
+
+  void add(const float* key) {
+    keys_[count_++] = key;
+    if (count_ == kBlockKeys) attend();
+  }
+
+  void finish(const Matrix& output, bool is_unfinished = false) {
+    if (count_ > 0) attend();
+    for (int head = 0; head < heads_.size(); ++head) {
+      float* own = output.row<float>(row_) + (heads_.begin + head) * (channels_ + (is_unfinished ? 1 : 0));
+      const float inverse = totals_[head] == 0 ? 0 : 1 / totals_[head];
+      for (int i = 0; i < channels_; ++i) own[i] = sums_[i * kHeads + head] * inverse;
+      if (is_unfinished) own[channels_] = highest_[head] + std::log(totals_[head]);
     }
   }
 
-  int channels;
-  float* queries;
-  float* sums;
-  float* highest;
-  float* totals;
+  const SequenceSpan& span;
+  int position;
 
  private:
+  void attend() {
+    const int count = std::exchange(count_, 0);
+    std::fill(keys_.begin() + count, keys_.end(), keys_.front());
+    score_block(keys_, count, queries_, channels_, weights_);
+    Floats shrink[2];
+    for (int half = 0; half < 2; ++half) shrink[half] = weigh(half * kLanes, count);
+    for (int first = 0; first < channels_; first += kTile) {
+      RegisterTile tile;
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kTile; ++i)
+        tile[i / 2][i % 2] = hn::Mul(hn::LoadU(kF32, sums_ + first * kHeads + i * kLanes), shrink[i % 2]);
+      multiply_add(tile, count, weights_,
+                   [&](int key, int channel) { return keys_[key][values_at_ + first + channel]; });
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kTile; ++i) hn::StoreU(tile[i / 2][i % 2], kF32, sums_ + first * kHeads + i * kLanes);
+    }
+  }
+
   // Turns the scores of a vector of heads into weights, and returns the factor that the earlier sums now need.
-  Floats weigh(int head, int count, float scale) const {
+  Floats weigh(int head, int count) const {
     const auto score = [&](int key) HWY_ATTR {
-      return hn::Mul(hn::LoadU(kF32, weights_ + key * kHeads + head), hn::Set(kF32, scale));
+      return hn::Mul(hn::LoadU(kF32, weights_ + key * kHeads + head), hn::Set(kF32, scale_));
     };
-    Floats top = hn::LoadU(kF32, highest + head);
+    Floats top = hn::LoadU(kF32, highest_ + head);
     for (int key = 0; key < count; ++key) top = hn::Max(top, score(key));
-    const Floats shrink = exp_nonpositive(hn::Sub(hn::LoadU(kF32, highest + head), top));
-    Floats total = hn::Mul(hn::LoadU(kF32, totals + head), shrink);
+    const Floats shrink = exp_nonpositive(hn::Sub(hn::LoadU(kF32, highest_ + head), top));
+    Floats total = hn::Mul(hn::LoadU(kF32, totals_ + head), shrink);
     for (int key = 0; key < count; ++key) {
       const Floats weight = exp_nonpositive(hn::Sub(score(key), top));
       hn::StoreU(weight, kF32, weights_ + key * kHeads + head);
       total = hn::Add(total, weight);
     }
-    hn::StoreU(top, kF32, highest + head);
-    hn::StoreU(total, kF32, totals + head);
+    hn::StoreU(top, kF32, highest_ + head);
+    hn::StoreU(total, kF32, totals_ + head);
     return shrink;
   }
 
+  int row_;
+  Range heads_;
+  int channels_;
+  float scale_;
+  int values_at_;
+  float* queries_;
+  float* sums_;
+  float* highest_;
+  float* totals_;
   float* weights_;
+  std::array<const float*, kBlockKeys> keys_{};
+  int count_ = 0;
 };
 
 class SparseMlaKernel final : public StatefulKernel<SparseMlaOp> {
@@ -218,46 +267,14 @@ class SparseMlaKernel final : public StatefulKernel<SparseMlaOp> {
     own.pool.run(call.rows * groups, [&](int task, int worker) HWY_ATTR {
       const int row = task / groups;
       const int first = task % groups * kHeads;
-      const SequenceSpan& span =
-          *std::prev(std::ranges::upper_bound(own.step->sequences, row, {}, &SequenceSpan::first_row));
-      attend(call, span, row, {first, std::min(heads, first + kHeads)},
-             HeadGroup(context().workspace.of_worker(worker), op().head_dim));
+      HeadGroup group(context().workspace.of_worker(worker), *own.step, call.inputs[0], row,
+                      {first, std::min(heads, first + kHeads)}, op().head_dim, op().score_scale);
+      if (!op().sinks.empty()) group.start_from(op().sinks);
+      if (op().continues) group.start_from(call.inputs[op().is_listed ? 2 : 1]);
+      op().for_each_entry(call, row, group.position,
+                          [&](int entry) { group.add(op().cached(own, group.span, (entry + 1) * op().group - 1)); });
+      group.finish(call.output, op().is_unfinished);
     });
-  }
-
- private:
-  // A sink, or the output so far, is a first term of weight 1.
-  void start(const OpCall& call, int row, Range heads, const HeadGroup& group) const {
-    const int dim = op().head_dim;
-    turn(call.inputs[0].row<float>(row) + heads.begin * dim, dim, heads.size(), dim, group.queries);
-    std::fill_n(group.totals, kHeads, op().continues || !op().sinks.empty() ? 1.0F : 0.0F);
-    if (op().continues)
-      return turn(call.inputs[op().is_listed ? 2 : 1].row<float>(row) + heads.begin * (dim + 1), dim + 1, heads.size(),
-                  dim + 1, group.sums);
-    std::fill_n(group.sums, dim * kHeads, 0.0F);
-    std::fill_n(group.highest, kHeads, kNoScore);
-    if (!op().sinks.empty()) std::copy_n(&op().sinks[heads.begin], heads.size(), group.highest);
-  }
-
-  void attend(const OpCall& call, const SequenceSpan& span, int row, Range heads, const HeadGroup& group) const {
-    start(call, row, heads, group);
-    const OpHost own = host();
-    std::array<const float*, kBlockKeys> keys{};
-    int count = 0;
-    op().for_each_entry(call, row, span.first_position + row - span.first_row, [&](int entry) {
-      keys[count++] = op().cached(own, span, (entry + 1) * op().group - 1);
-      if (count == kBlockKeys) group.attend(keys, std::exchange(count, 0), op().score_scale);
-    });
-    if (count > 0) group.attend(keys, count, op().score_scale);
-
-    const int dim = op().head_dim;
-    for (int head = 0; head < heads.size(); ++head) {
-      float* output = call.output.row<float>(row) + (heads.begin + head) * (dim + (op().is_unfinished ? 1 : 0));
-      const float total = group.totals[head];
-      const float inverse = total == 0 ? 0 : 1 / total;
-      for (int i = 0; i < dim; ++i) output[i] = group.sums[i * kHeads + head] * inverse;
-      if (op().is_unfinished) output[dim] = group.highest[head] + std::log(total);
-    }
   }
 };
 
@@ -275,35 +292,17 @@ class SparseGqaKernel final : public StatefulKernel<SparseGqaOp> {
     own.pool.run(call.rows * op().kv_heads * groups, [&](int task, int worker) HWY_ATTR {
       const int kv_head = task / groups % op().kv_heads;
       const int first = kv_head * sharers + task % groups * kHeads;
-      attend(call, task / groups / op().kv_heads, kv_head, {first, std::min((kv_head + 1) * sharers, first + kHeads)},
-             HeadGroup(context().workspace.of_worker(worker), op().head_dim));
+      const int row = task / groups / op().kv_heads;
+      const int dim = op().head_dim;
+      HeadGroup group(context().workspace.of_worker(worker), *own.step, call.inputs[0], row,
+                      {first, std::min((kv_head + 1) * sharers, first + kHeads)}, dim, op().score_scale,
+                      op().kv_heads * dim);
+      for (const float position : std::span(call.inputs[1].row<float>(row), call.inputs[1].columns)) {
+        if (position >= 0 && position < static_cast<float>(group.position + 1))
+          group.add(op().cached(own, group.span, static_cast<int>(position)) + kv_head * dim);
+      }
+      group.finish(call.output);
     });
-  }
-
- private:
-  void attend(const OpCall& call, int row, int kv_head, Range heads, const HeadGroup& group) const {
-    const OpHost own = host();
-    const int dim = op().head_dim;
-    const SequenceSpan& span =
-        *std::prev(std::ranges::upper_bound(own.step->sequences, row, {}, &SequenceSpan::first_row));
-    turn(call.inputs[0].row<float>(row) + heads.begin * dim, dim, heads.size(), dim, group.queries);
-    std::fill_n(group.sums, dim * kHeads, 0.0F);
-    std::fill_n(group.highest, kHeads, kNoScore);
-    std::fill_n(group.totals, kHeads, 0.0F);
-    const auto tokens = static_cast<float>(span.first_position + row - span.first_row + 1);
-    std::array<const float*, kBlockKeys> keys{};
-    int count = 0;
-    for (const float position : std::span(call.inputs[1].row<float>(row), call.inputs[1].columns)) {
-      if (position >= 0 && position < tokens)
-        keys[count++] = op().cached(own, span, static_cast<int>(position)) + kv_head * dim;
-      if (count == kBlockKeys) group.attend(keys, std::exchange(count, 0), op().score_scale, op().kv_heads * dim);
-    }
-    if (count > 0) group.attend(keys, count, op().score_scale, op().kv_heads * dim);
-    for (int head = 0; head < heads.size(); ++head) {
-      float* output = call.output.row<float>(row) + (heads.begin + head) * dim;
-      const float inverse = group.totals[head] == 0 ? 0 : 1 / group.totals[head];
-      for (int i = 0; i < dim; ++i) output[i] = group.sums[i * kHeads + head] * inverse;
-    }
   }
 };
 
