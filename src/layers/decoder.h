@@ -199,6 +199,9 @@ class Decoder {
   void add_mla(int layer, Indexer indexer = Indexer::kNone);
   void add_mlp(int layer, int width, const MlpStyle& style, std::string_view module = "mlp");
   void add_moe(int layer, const MoeStyle& style);
+  // One of those two, as `types` says, which is mlp_layer_types in families that read it. Without an entry there, a
+  // layer is dense if it is below `first_sparse`, or no multiple of `period`.
+  void add_mlp_or_moe(int layer, const MoeStyle& style, const Setting& types, int first_sparse, int period = 1);
   // Hyper-connections make the residual four streams, from the first of these calls to the last. `add_block` is any
   // that reads residual() and adds to it, and `block` is "attn" or "ffn". The streams end as their mean, or weighted.
   void start_streams();
@@ -288,8 +291,11 @@ class Decoder {
   bool is_sparse() const;
   IndexerOp read_indexer(const std::string& name, int group);
   View choose_tokens(const std::string& name, Indexer kind, const View& input, const View& query_latent);
-  View pool_keys(const std::string& name, int group, bool overlaps, const RotaryOp& rotary, const View& input);
-  View choose_groups(const std::string& attention, int group, const Rope& rope, const View& input,
+  std::string indexer_of(const std::string& attention) const;
+  // The values and gates of attention's pool, and then those of any indexer with the weights of its heads.
+  View project_for_pools(const std::string& attention, int dim, bool indexed, const View& input);
+  View pool_keys(const std::string& name, int group, bool overlaps, const RotaryOp& rotary, const View& projected);
+  View choose_groups(const std::string& attention, int group, const Rope& rope, const View& projected,
                      const View& query_latent);
   View experts_of_tokens(const std::string& table, const RoutingRule& rule);
   void add_sparse_attention(const std::string& name, const AttentionLayer& attention, const View& absorbed,

@@ -133,6 +133,13 @@ void Decoder::add_moe(int layer, const MoeStyle& style) {
   add_experts(layer, style, normed(residual(), name_in(layer, "post_attention_layernorm")));
 }
 
+void Decoder::add_mlp_or_moe(int layer, const MoeStyle& style, const Setting& types, int first_sparse, int period) {
+  const Setting type = layer < layers() ? of_layer(types, layer) : Setting();
+  if (type ? is_one_of(type, {"dense"}, {"sparse"}) : layer < first_sparse || layer % period != 0)
+    return add_mlp(layer, read_size(config()["intermediate_size"]), style.mlp);
+  add_moe(layer, style);
+}
+
 // The router and the shared expert still read the whole input.
 void Decoder::add_latent_experts(const std::string& name, MoeParts parts, const View& input) {
   const int width = parts.experts.front().up.inputs();

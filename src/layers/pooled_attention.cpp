@@ -44,32 +44,55 @@ RotaryOp turn_last_channels(const Rope& rope, int head_dim) {
 
 }  // namespace
 
+std::string Decoder::indexer_of(const std::string& attention) const {
+  return checkpoint_.first_stored({attention + ".indexer", attention + ".compressor.indexer"});
+}
+
+View Decoder::project_for_pools(const std::string& attention, int dim, bool indexed, const View& input) {
+  std::vector<Part> parts;
+  int columns = 0;
+  const auto read = [&](const std::string& module, int outputs) {
+    parts.push_back(with_bias({module}, checkpoint_.router({module, outputs, input.size()}), false));
+    columns += outputs;
+  };
+  const auto read_pool = [&](const std::string& name, int width) {
+    read(checkpoint_.first_stored({name + ".wkv", name + ".kv_proj"}), width);
+    read(checkpoint_.first_stored({name + ".wgate", name + ".gate_proj"}), width);
+  };
+  read_pool(attention + ".compressor", indexed ? 2 * dim : dim);
+  if (indexed) {
+    const std::string name = indexer_of(attention);
+    const bool is_published = name == attention + ".indexer";
+    read_pool(is_published ? name + ".compressor" : name, 2 * read_indexer(name, 1).dim);
+    read(name + (is_published ? ".weights_proj" : ".scorer.weights_proj"),
+         read_size(config()["index_n_heads"], 0, 1024));
+  }
+  return program_.add(GemmOp(std::move(parts)), {input},
+                      program_.add_value("values and gates", ValueType::kActivation, columns), attention);
+}
+
 // The entry of a group has the position of its first token.
-View Decoder::pool_keys(const std::string& name, int group, bool overlaps, const RotaryOp& rotary, const View& input) {
+View Decoder::pool_keys(const std::string& name, int group, bool overlaps, const RotaryOp& rotary,
+                        const View& projected) {
   const auto either = [&](const char* published, const char* in_memory) {
     return checkpoint_.first_stored({name + published, name + in_memory});
   };
   const int dim = rotary.head_dim;
   const int width = overlaps ? 2 * dim : dim;
-  std::vector<Part> parts;
-  for (const std::string& module : {either(".wkv", ".kv_proj"), either(".wgate", ".gate_proj")})
-    parts.push_back(with_bias({module}, checkpoint_.router({module, width, input.size()}), false));
-  const View projected = program_.add_value("values and gates", ValueType::kActivation, 2 * width);
   const View pooled = program_.add_value("pooled", ValueType::kFloat32, dim);
   const View entry = program_.add_value("entry", ValueType::kActivation, dim);
-  program_.add(GemmOp(std::move(parts)), {input}, projected, name);
   program_.add(GatedPoolOp(group, checkpoint_.array(either(".ape", ".position_bias"), {group, width}, 0), overlaps,
                            program_.kv_kind(overlaps ? 2 * group : group)),
-               {projected}, pooled, name);
+               {projected.slice({0, 2 * width})}, pooled, name);
   add_norm(name, read_norm(either(".norm", ".kv_norm"), dim), pooled, entry);
   RotaryOp at_start = rotary;
   at_start.earlier = group - 1;
   return program_.add(std::move(at_start), {}, entry, name);
 }
 
-View Decoder::choose_groups(const std::string& attention, int group, const Rope& rope, const View& input,
+View Decoder::choose_groups(const std::string& attention, int group, const Rope& rope, const View& projected,
                             const View& query_latent) {
-  const std::string name = checkpoint_.first_stored({attention + ".indexer", attention + ".compressor.indexer"});
+  const std::string name = indexer_of(attention);
   const bool is_published = name == attention + ".indexer";
   IndexerOp indexer = read_indexer(name, group);
   indexer.lists_tokens = false;
@@ -77,13 +100,12 @@ View Decoder::choose_groups(const std::string& attention, int group, const Rope&
   const RotaryOp rotary = turn_last_channels(rope, indexer.dim);
   if (rotary.first_channel < 0) config()["index_head_dim"].reject("is less than the channels that RoPE turns");
 
-  const Module scorer{name + (is_published ? ".weights_proj" : ".scorer.weights_proj"), heads, input.size()};
-  const View weights = project(with_bias(scorer, checkpoint_.router(scorer), false), input);
-  const View key = pool_keys(is_published ? name + ".compressor" : name, group, true, rotary, input);
   const View queries = program_.add_value("index queries", ValueType::kActivation, heads * indexer.dim);
   const Module of_queries{name + (is_published ? ".wq_b" : ".q_b_proj"), queries.size(), query_latent.size()};
   program_.add(GemmOp({read_part(of_queries, false)}), {query_latent}, queries, name);
   program_.add(rotary, {}, queries, name);
+  const View key = pool_keys(is_published ? name + ".compressor" : name, group, true, rotary, projected);
+  const View weights = projected.slice({projected.size() - heads, projected.size()});
   const int chosen = read_size(config()["index_topk"], 0, IndexerOp::kMaxChosen);
   return program_.add(std::move(indexer), {queries, weights, key},
                       program_.add_value("chosen groups", ValueType::kFloat32, chosen), name);
@@ -123,12 +145,19 @@ View Decoder::pooled_attention(int layer, int group, bool indexed, const View& i
   program_.add(GemmOp({read_part({either(".wq_a", ".q_a_proj"), rank, input.size()}, false),
                        read_part({either(".wkv", ".kv_proj"), dim, input.size()}, false)}),
                {input}, compressed, name);
+  // GEMMs of one input stand together, since a GPU runs two at once, and each norm stands before its RoPE.
+  const View for_pools = group > 0 ? project_for_pools(name, dim, indexed, input) : View{};
   add_norm(name, read_norm(either(".q_norm", ".q_a_norm"), rank), compressed.slice({0, rank}), query_latent);
-  add_norm(name, read_norm(either(".kv_norm", ".norm"), dim), compressed.slice({rank, rank + dim}), key);
   program_.add(GemmOp({read_part({either(".wq_b", ".q_b_proj"), heads * dim, rank}, false)}), {query_latent}, queries,
                name);
+  std::vector<View> inputs = {queries};
+  if (indexed)
+    inputs.push_back(
+        choose_groups(name, group, rotary.rope, for_pools.slice({4 * dim, for_pools.size()}), query_latent));
+  add_norm(name, read_norm(either(".kv_norm", ".norm"), dim), compressed.slice({rank, rank + dim}), key);
+  program_.add(rotary, {}, key, name);
   add_norm(name, {std::vector<float>(dim, 1), epsilon_}, queries, queries);
-  for (const View& turned : {queries, key}) program_.add(rotary, {}, turned, name);
+  program_.add(rotary, {}, queries, name);
 
   const float score_scale = 1 / std::sqrt(static_cast<float>(dim));
   SparseMlaOp recent(dim, score_scale, program_.kv_kind(window()));
@@ -139,9 +168,7 @@ View Decoder::pooled_attention(int layer, int group, bool indexed, const View& i
   if (group == 0) {
     program_.add(std::move(recent), {queries, key}, outputs, name);
   } else {
-    std::vector<View> inputs = {queries};
-    if (indexed) inputs.push_back(choose_groups(name, group, rotary.rope, input, query_latent));
-    const View entry = pool_keys(name + ".compressor", group, indexed, rotary, input);
+    const View entry = pool_keys(name + ".compressor", group, indexed, rotary, for_pools);
     const View so_far =
         program_.add_sharded("heads so far", axis, {{kUnit, heads / groups * (dim + 1)}}, ValueType::kFloat32);
     inputs.insert(inputs.end(), {program_.add(std::move(recent), {queries, key}, so_far, name), entry});

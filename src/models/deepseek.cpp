@@ -18,11 +18,8 @@ void describe(Decoder decoder) {
   const MoeStyle moe = decoder.deepseek_moe(Scoring::kSigmoid);
   const auto add_layer = [&](int layer) {
     decoder.add_mla(layer);
-    if (layer < config["first_k_dense_replace"].value_or(3) || layer % read_size(config["moe_layer_freq"], 1) != 0) {
-      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
-    } else {
-      decoder.add_moe(layer, moe);
-    }
+    decoder.add_mlp_or_moe(layer, moe, {}, config["first_k_dense_replace"].value_or(3),
+                           read_size(config["moe_layer_freq"], 1));
   };
   for (int layer = 0; layer < decoder.layers(); ++layer) add_layer(layer);
   decoder.finish();

@@ -33,12 +33,7 @@ void describe_sparse(Decoder decoder, Indexer own) {
   const auto add_layer = [&](int layer) {
     const bool drafts = layer == decoder.layers();
     decoder.add_mla(layer, !drafts && shares_choice(decoder, layer) ? Indexer::kShared : own);
-    const Setting type = drafts ? Setting() : decoder.of_layer(config["mlp_layer_types"], layer);
-    if (type ? is_one_of(type, {"dense"}, {"sparse"}) : layer < config["first_k_dense_replace"].value_or(3)) {
-      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
-    } else {
-      decoder.add_moe(layer, moe);
-    }
+    decoder.add_mlp_or_moe(layer, moe, config["mlp_layer_types"], config["first_k_dense_replace"].value_or(3));
   };
   for (int layer = 0; layer < decoder.layers(); ++layer) add_layer(layer);
   decoder.finish();

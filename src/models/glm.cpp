@@ -27,12 +27,7 @@ void describe_glm(Decoder& decoder, const Setting& mlp_types, FunctionRef<void(i
   const MoeStyle moe = decoder.deepseek_moe(Scoring::kSigmoid);
   const auto add_layer = [&](int layer) {
     add_attention(layer);
-    const Setting type = layer < decoder.layers() ? decoder.of_layer(mlp_types, layer) : Setting();
-    if (type ? is_one_of(type, {"dense"}, {"sparse"}) : layer < config["first_k_dense_replace"].as<int>()) {
-      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
-    } else {
-      decoder.add_moe(layer, moe);
-    }
+    decoder.add_mlp_or_moe(layer, moe, mlp_types, config["first_k_dense_replace"].as<int>());
   };
   for (int layer = 0; layer < decoder.layers(); ++layer) add_layer(layer);
   decoder.finish();

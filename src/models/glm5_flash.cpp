@@ -44,11 +44,8 @@ void describe_glm5_flash(const Blueprint& blueprint) {
       }
       decoder.add_mla(layer, Indexer::kPooled);
     });
-    decoder.add_between_streams(layer, "ffn", [&] {
-      const Setting type = decoder.of_layer(config["mlp_layer_types"], layer);
-      if (type ? is_one_of(type, {"sparse"}, {"dense"}) : layer >= 3) return decoder.add_moe(layer, moe);
-      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
-    });
+    decoder.add_between_streams(layer, "ffn",
+                                [&] { decoder.add_mlp_or_moe(layer, moe, config["mlp_layer_types"], 3); });
   }
   decoder.finish_streams(false);
   decoder.finish();

@@ -63,11 +63,7 @@ void describe_mistral4(const Blueprint& blueprint) {
   const MoeStyle moe = decoder.deepseek_moe(Scoring::kSoftmax);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     decoder.add_mla(layer);
-    if (layer < config["first_k_dense_replace"].value_or(0)) {
-      decoder.add_mlp(layer, read_size(config["intermediate_size"]), moe.mlp);
-    } else {
-      decoder.add_moe(layer, moe);
-    }
+    decoder.add_mlp_or_moe(layer, moe, {}, config["first_k_dense_replace"].value_or(0));
   }
   decoder.finish();
 }
