@@ -34,9 +34,19 @@ class Chainer {
     return node.as<PortableOp>() != nullptr && !node.op->accumulates() && !node.inputs.empty() && !node.is_of_experts;
   }
 
-  // The value between them must be nobody else's, since a chain does not write it.
+  static bool is_same(const View& one, const View& other) {
+    return one.value == other.value && one.columns.begin == other.columns.begin && one.size() == other.size();
+  }
+
+  static bool changes_in_place(const Node& node, const View& view) {
+    return node.as<PortableOp>() != nullptr && node.op->accumulates() && node.inputs.empty() &&
+           is_same(node.output, view);
+  }
+
+  // The value between them must be nobody else's, since a chain does not write it, unless the second overwrites it.
   bool links(const Node& node, const Node& next) const {
-    if (!may_link(node) || !may_link(next) || node.passes != next.passes) return false;
+    if (!may_link(node) || node.passes != next.passes) return false;
+    if (!may_link(next)) return changes_in_place(next, node.output);
     const Value& between = program_.value_of(node.output);
     const Value& after = program_.value_of(next.output);
     return next.inputs.front().value == node.output.value && uses_[node.output.value] == 2 &&
@@ -49,13 +59,17 @@ class Chainer {
     chain.inputs = {nodes.front().inputs.front()};
     std::vector<OpProblem> problems;
     for (const Node& node : nodes) {
-      chain.inputs.insert(chain.inputs.end(), node.inputs.begin() + 1, node.inputs.end());
+      if (!node.inputs.empty()) chain.inputs.insert(chain.inputs.end(), node.inputs.begin() + 1, node.inputs.end());
       problems.push_back(problem_of(node, program_.values));
     }
     const OpProblem whole = OpChain::of(std::move(problems));
     chain.op = whole.op;
-    const bool works_in_place = std::ranges::count(chain.inputs, chain.output.value, &View::value) > 0;
-    if (works_in_place || chain.inputs.size() > kMaxOpInputs || !is_claimed(whole)) return std::nullopt;
+    // It may work in place only where its first op did.
+    const int allowed =
+        is_same(chain.inputs.front(), nodes.front().output) && is_same(chain.output, nodes.front().output) ? 1 : 0;
+    if (std::ranges::count(chain.inputs, chain.output.value, &View::value) > allowed ||
+        chain.inputs.size() > kMaxOpInputs || !is_claimed(whole))
+      return std::nullopt;
     return chain;
   }
 

@@ -27,6 +27,7 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed,
   shard(program, placement);
   choose_mla_forms(program, is_offered);
   if (placement.folds_shared_experts) fold_shared_experts(program);
+  drop_clears(program);
   fuse(program);
   drop_unused(program);
   fuse_chains(program, is_claimed);
@@ -129,7 +130,7 @@ uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_ty
     scratch = std::max<uint64_t>(scratch, slot.layer.problem.input_columns());
   for (const OpSlot& slot : ops) {
     const auto* chain = dynamic_cast<const OpChain*>(slot.problem.op.get());
-    if (chain != nullptr)
+    if (chain != nullptr && chain->state_floats() > 0)
       scratch = std::max<uint64_t>(scratch, chain->links().front().output.columns + slot.problem.output.columns);
   }
   uint64_t bytes = sizeof(float) * scratch * limits.rows;

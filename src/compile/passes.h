@@ -37,6 +37,9 @@ void choose_mla_forms(Program& program, const ExpansionTest& is_offered);
 // order of sums, and only CUDA's router takes it.
 void fold_shared_experts(Program& program);
 
+// Where a sum starts from zero, its first term is copied in place of both the clear and the add.
+void drop_clears(Program& program);
+
 // Drops the nodes that neither logits nor a collective depend on.
 void drop_unused(Program& program);
 

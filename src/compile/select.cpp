@@ -23,7 +23,6 @@ std::vector<RefusedKernel> refusals_of_chains(const Model& model, size_t first, 
   const std::string start = fmt::format("{}+", links.front().op->name());
   if (std::ranges::none_of(kernel_table().ops, [&](const auto& row) { return row.op.starts_with(start); })) return {};
   for (size_t next = first + 1; next < model.ops.size() && model.ops[next].module == model.ops[first].module; ++next) {
-    if (model.ops[next].problem.inputs.empty()) break;
     links.push_back(model.ops[next].problem);
     const Selection selection = select_op(kernel_table(), platform, OpChain::of(links), arithmetic, overrides);
     refusals.insert(refusals.begin(), selection.refused.begin(), selection.refused.end());

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "compile/passes.h"
+#include "ops/add/add.h"
+#include "ops/clear/clear.h"
+#include "ops/copy/copy.h"
 #include "ops/device_ops.h"
 #include "ops/gather_rows/gather_rows.h"
 
@@ -67,6 +70,22 @@ void choose_mla_forms(Program& program, const ExpansionTest& is_offered) {
     const auto* expanded = node.as<ExpandedMlaOp>();
     return expanded != nullptr && !(is_offered && is_offered(last_attention, expanded->head));
   });
+}
+
+void drop_clears(Program& program) {
+  std::vector<Node>& nodes = program.nodes;
+  for (auto clear = nodes.begin(); clear != nodes.end(); ++clear) {
+    if (clear->as<ClearOp>() == nullptr) continue;
+    const int sum = clear->output.value;
+    const auto first = std::find_if(clear + 1, nodes.end(),
+                                    [&](const Node& node) { return node.output.value == sum || node.reads(sum); });
+    if (first == nodes.end() || first->passes != clear->passes || first->inputs.size() != 1 ||
+        first->inputs.front().value == sum || !program.is_whole(first->output) || !program.is_whole(clear->output))
+      continue;
+    if (first->as<AddOp>() != nullptr) first->op = std::make_shared<CopyOp>();
+    if (first->as<CopyOp>() != nullptr) clear->op.reset();
+  }
+  std::erase_if(nodes, [](const Node& node) { return node.op == nullptr; });
 }
 
 void drop_unused(Program& program) {

@@ -7,10 +7,6 @@
 namespace nybble {
 namespace {
 
-const OpProblem& link_of(const OpProblem& chain, int index) {
-  return dynamic_cast<const OpChain&>(*chain.op).links()[index];
-}
-
 std::vector<float> made_up_weights(int count, float middle) {
   std::vector<float> weights(count);
   for (int i = 0; i < count; ++i) weights[i] = middle + std::sin(static_cast<float>(i));
@@ -20,10 +16,10 @@ std::vector<float> made_up_weights(int count, float middle) {
 }  // namespace
 
 DeltaNet::DeltaNet(const OpProblem& problem)
-    : conv(dynamic_cast<const CausalConvOp&>(*link_of(problem, 0).op)),
-      rule(dynamic_cast<const GatedDeltaRuleOp&>(*link_of(problem, 1).op)),
-      norm(dynamic_cast<const RmsNormOp&>(*link_of(problem, 2).op)),
-      is_gated(link_of(problem, 2).inputs.size() > 1) {}
+    : conv(op_of<CausalConvOp>(problem)),
+      rule(op_of<GatedDeltaRuleOp>(problem, 1)),
+      norm(op_of<RmsNormOp>(problem, 2)),
+      is_gated(links_of(problem)[2].inputs.size() > 1) {}
 
 std::optional<std::string> DeltaNet::mismatch(bool needs_gate) const {
   if (!conv.biases.empty()) return "takes only a convolution without a bias";

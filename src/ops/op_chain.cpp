@@ -9,8 +9,9 @@ namespace nybble {
 
 OpProblem OpChain::of(std::vector<OpProblem> links) {
   OpProblem whole{nullptr, {links.front().inputs.front()}, links.back().output};
-  for (const OpProblem& link : links)
-    whole.inputs.insert(whole.inputs.end(), link.inputs.begin() + 1, link.inputs.end());
+  for (const OpProblem& link : links) {
+    if (!link.inputs.empty()) whole.inputs.insert(whole.inputs.end(), link.inputs.begin() + 1, link.inputs.end());
+  }
   whole.op = std::make_shared<OpChain>(std::move(links));
   return whole;
 }
@@ -49,12 +50,16 @@ void OpChain::reference(const OpCall& call, const OpHost& host) const {
     last = &link == &links_.back()
                ? call.output
                : Matrix{between.emplace_back(size_t{1} * call.rows * columns).data(), Element::kF32, columns, columns};
+    if (link.inputs.empty()) {
+      for (int row = 0; row < call.rows; ++row) std::copy_n(inputs[0].row<float>(row), columns, last.row<float>(row));
+      inputs.clear();
+    }
 
     const int64_t floats = link.op->state_floats();
     std::vector<float> state(slots * floats);
     const auto place_of = [&](int slot) { return host.state + slot * state_floats() + first; };
     for (int slot = 0; slot < slots; ++slot) std::copy_n(place_of(slot), floats, state.data() + slot * floats);
-    link.op->reference({inputs, last, call.rows}, {host.pool, host.step, state.data()});
+    link.op->reference({inputs, last, call.rows}, {host.pool, host.step, floats > 0 ? state.data() : host.state});
     for (int slot = 0; slot < slots; ++slot) std::copy_n(state.data() + slot * floats, floats, place_of(slot));
     first += floats;
   }
@@ -62,6 +67,11 @@ void OpChain::reference(const OpCall& call, const OpHost& host) const {
 
 PortableLaunch OpChain::launch(const OpCall& /*call*/, int /*sequences*/) const {
   fail("{} has no portable kernel", name_);
+}
+
+std::span<const OpProblem> links_of(const OpProblem& problem) {
+  const auto* chain = dynamic_cast<const OpChain*>(problem.op.get());
+  return chain != nullptr ? std::span(chain->links()) : std::span(&problem, 1);
 }
 
 }  // namespace nybble

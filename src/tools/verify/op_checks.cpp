@@ -44,19 +44,25 @@ std::vector<Step> steps_to_check() {
 }
 
 // For an op with a cache: three sequences that grow, on pages that are out of order. The third starts on the first's
-// pages, in the step that fills them.
+// pages, in the step that fills them. Then two have a step each to themselves, and all go on from there.
 std::vector<Step> paged_steps_to_check(int kv_kind) {
   const std::vector<std::vector<int32_t>> tables = {{6, 2, 7, 0, 4}, {5}, {6, 3, 1}};
   std::vector<Step> steps = {step_of({{0, 139, -1}, {0, 1, -1}, {32, 2, -1}}),
                              step_of({{139, 5, -1}, {1, 3, -1}, {34, 40, -1}}),
-                             step_of({{144, 1, -1}, {4, 1, -1}, {74, 1, -1}})};
-  for (Step& step : steps) {
-    for (size_t index = 0; index < tables.size(); ++index) {
-      SequenceSpan& span = step.sequences[index];
+                             step_of({{144, 1, -1}, {4, 1, -1}, {74, 1, -1}}),
+                             step_of({{145, 2, -1}}),
+                             step_of({{147, 1, -1}}),
+                             step_of({{75, 14, -1}}),
+                             step_of({{148, 1, -1}, {5, 1, -1}, {89, 3, -1}})};
+  const std::vector<size_t> first_tables = {0, 0, 0, 0, 0, 2, 0};
+  for (size_t number = 0; number < steps.size(); ++number) {
+    Step& step = steps[number];
+    size_t index = first_tables[number];
+    for (SequenceSpan& span : step.sequences) {
+      const std::vector<int32_t>& table = tables[index++];
       span.first_page = static_cast<int32_t>(step.pages.size());
       step.pages.resize(span.page_table(kv_kind), -1);
-      step.pages.insert(step.pages.end(), tables[index].begin(),
-                        tables[index].begin() + ceil_div(span.context(), kPageTokens));
+      step.pages.insert(step.pages.end(), table.begin(), table.begin() + ceil_div(span.context(), kPageTokens));
     }
   }
   return steps;
