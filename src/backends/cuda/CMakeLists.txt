@@ -1,6 +1,7 @@
 # The rows of the kernel table are always built, so that any machine can explain a GPU.
-nybble_layer(cuda SOURCES kernels.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_gpu)
-set_source_files_properties(kernels.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_IS_BUILT=$<IF:$<BOOL:${NYBBLE_HAS_CUDA}>,true,false>)
+nybble_layer(cuda SOURCES kernels.cpp op_rows.cpp warpgroup_tiles.cpp weight_layout.cpp USES nybble_gpu)
+set_source_files_properties(kernels.cpp op_rows.cpp PROPERTIES
+  COMPILE_DEFINITIONS NYBBLE_IS_BUILT=$<IF:$<BOOL:${NYBBLE_HAS_CUDA}>,true,false>)
 if(NOT NYBBLE_HAS_CUDA)
   target_sources(nybble_cuda PRIVATE not_built.cpp)
   return()
@@ -14,6 +15,9 @@ set(portable_kernels
   device/attention.cu device/block_index.cu device/emulation.cu device/mla_decode.cu device/prologue.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu
   device/delta_chunks.cu device/delta_steps.cu device/rms_norm.cu device/wide_attention.cu)
+# What op_rows.cpp loads.
+target_sources(nybble_cuda PRIVATE sparse_attention.cpp device/sparse_mla.cu)
+list(APPEND portable_kernels device/entries.cu device/indexer.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
 foreach(op ${ops})
   string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")

@@ -7,6 +7,7 @@
 #include "backends/cuda/expanded_mla_layout.h"
 #include "backends/cuda/loaders.h"
 #include "backends/cuda/norm_limits.h"
+#include "backends/cuda/op_rows.h"
 #include "backends/cuda/weight_layout.h"
 #include "backends/cuda/wide_heads.h"
 #include "ops/delta_net.h"
@@ -183,7 +184,7 @@ KernelTable kernels() {
   return {{kWgmma, kMma},
           {kWgmmaPaged, kPaged},
           {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")},
-          {kDeltaNet, kNorm}};
+          with_op_rows({kDeltaNet, kNorm})};
 }
 
 }  // namespace nybble::cuda

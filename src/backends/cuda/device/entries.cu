@@ -1,0 +1,165 @@
+// What makes the queries and the cached entries of sparse attention. A warp norms a head and turns it, in registers,
+// with the weights and the angles ready before the last kernel ends. Where tokens are pooled, a block pools a group
+// first. Latency bounds a single row, and memory a prompt.
+
+#include "backends/cuda/device/op_cache.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kHeadWarps = 4;
+constexpr int kHeldPairs = kMaxTurnedHead / 2 / kWarp;
+constexpr int kPoolBatch = 8;  // tokens whose loads overlap
+
+NYBBLE_DEVICE float2 pair_at(const uint16_t* values, int pair) {
+  return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162*>(values)[pair]);
+}
+
+// A lane has pairs lane, lane + 32, ... of a head, of which at most one turns.
+class TurnedNorm {
+ public:
+  NYBBLE_DEVICE TurnedNorm(const TurnedNormArgs& args, int position) : args_(args) {
+    const int pair = (lane_ - args.turn.first_pair) & (kWarp - 1);
+    turned_pair_ = pair < args.turn.pairs ? args.turn.first_pair + pair : -1;
+    turn_ = turn_of(args.turn, position, min(pair, args.turn.pairs - 1));
+    for_own_pairs([&](int k, int own) { weights_[k] = reinterpret_cast<const float2*>(args.weights)[own]; });
+  }
+
+  NYBBLE_DEVICE void apply(const auto& read_pair, uint16_t* output) const {
+    float2 values[kHeldPairs] = {};
+    for_own_pairs([&](int k, int own) { values[k] = read_pair(own); });
+    float squares = 0;
+#pragma unroll
+    for (const float2& two : values) squares = fmaf(two.x, two.x, fmaf(two.y, two.y, squares));
+    const float inverse = rsqrtf(__fdividef(reduce_lanes(squares, kWarp, Add()), args_.size) + args_.epsilon);
+    for_own_pairs([&](int k, int own) {
+      float2 two = {values[k].x * inverse * weights_[k].x, values[k].y * inverse * weights_[k].y};
+      if (own == turned_pair_) two = turned(two, turn_);
+      reinterpret_cast<uint32_t*>(output)[own] = make_pair(two.x, two.y);
+    });
+  }
+
+ private:
+  NYBBLE_DEVICE void for_own_pairs(const auto& action) const {
+#pragma unroll
+    for (int k = 0; k < kHeldPairs; ++k) {
+      if (const int own = k * kWarp + lane_; 2 * own < args_.size) action(k, own);
+    }
+  }
+
+  const TurnedNormArgs& args_;
+  int lane_ = threadIdx.x % kWarp;
+  int turned_pair_;
+  float2 turn_;
+  float2 weights_[kHeldPairs] = {};
+};
+
+template <bool kReadsFloats>
+__global__ void __launch_bounds__(kHeadWarps* kWarp) turned_norm(const __grid_constant__ TurnedNormArgs args) {
+  let_next_kernel_start();
+  const int row = blockIdx.x;
+  const TurnedNorm norm(args, RowsCache(args.cache, row).position);
+  wait_for_last_kernel();
+  const Matrix& input = args.cache.fresh;
+#pragma unroll 1
+  for (int first = (blockIdx.y * kHeadWarps + threadIdx.x / kWarp) * args.size; first < args.output.columns;
+       first += gridDim.y * kHeadWarps * args.size) {
+    const auto read_pair = [&](int pair) {
+      return kReadsFloats ? reinterpret_cast<const float2*>(input.row<float>(row) + first)[pair]
+                          : pair_at(input.row<uint16_t>(row) + first, pair);
+    };
+    norm.apply(read_pair, args.output.row<uint16_t>(row) + first);
+  }
+}
+
+// The running softmax of one channel.
+struct Pool {
+  NYBBLE_DEVICE void add(float gate, float value) {
+    const float top = fmaxf(highest, gate);
+    const float kept = __expf(highest - top);
+    const float weight = __expf(gate - top);
+    total = fmaf(total, kept, weight);
+    sum = fmaf(sum, kept, weight * value);
+    highest = top;
+  }
+
+  float highest = -1e30F;
+  float total = 0;
+  float sum = 0;
+};
+
+// A thread pools a pair of channels.
+__global__ void __launch_bounds__(kMaxTurnedHead / 2) turned_pool(const __grid_constant__ TurnedNormArgs args) {
+  __shared__ float2 pooled[kMaxTurnedHead / 2];
+  let_next_kernel_start();
+  const RowsCache cache(args.cache, blockIdx.x);
+  const int end = cache.position + 1;
+  const int pair = min(threadIdx.x, args.size / 2 - 1);
+  uint16_t* output = args.output.row<uint16_t>(blockIdx.x);
+  if (end % args.group != 0) {
+    wait_for_last_kernel();
+    reinterpret_cast<uint32_t*>(output)[pair] = 0;
+    return cache.store_own();
+  }
+  const TurnedNorm norm(args, cache.position);
+  const int width = args.cache.fresh.columns / 2;
+  Pool pools[2];
+#pragma unroll 1
+  for (int first = max(0, end - (args.overlaps ? 2 : 1) * args.group); first < end; first += kPoolBatch) {
+    const uint16_t* rows[kPoolBatch];
+    float2 biases[kPoolBatch];
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      const int token = min(first + i, end - 1);
+      const int in_group = token - (end - args.group);
+      const int half = args.overlaps && in_group >= 0 ? args.size : 0;
+      rows[i] = cache.at(cache.place_of(token)) + half;
+      biases[i] = reinterpret_cast<const float2*>(
+          args.biases + (in_group < 0 ? in_group + args.group : in_group) * width + half)[pair];
+    }
+    wait_for_last_kernel();
+    float2 values[kPoolBatch];
+    float2 gates[kPoolBatch];
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      values[i] = pair_at(rows[i], pair);
+      gates[i] = pair_at(rows[i] + width, pair);
+    }
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      pools[0].add(first + i < end ? gates[i].x + biases[i].x : -INFINITY, values[i].x);
+      pools[1].add(first + i < end ? gates[i].y + biases[i].y : -INFINITY, values[i].y);
+    }
+  }
+  pooled[threadIdx.x] = {__fdividef(pools[0].sum, pools[0].total), __fdividef(pools[1].sum, pools[1].total)};
+  __syncthreads();
+  if (threadIdx.x < kWarp) norm.apply([&](int own) { return pooled[own]; }, output);
+  cache.store_own();
+}
+
+__global__ void __launch_bounds__(128) fill_cache(const __grid_constant__ CacheArgs args) {
+  let_next_kernel_start();
+  const RowsCache cache(args, blockIdx.x);
+  wait_for_last_kernel();
+  cache.store_own();
+}
+
+}  // namespace
+
+cudaError_t launch_fill_cache(const Queue& queue, const CacheArgs& cache, int rows) {
+  return launch(queue, fill_cache, rows, 128, 0, cache);
+}
+
+cudaError_t launch_turned_norm(const Queue& queue, const TurnedNormArgs& args, int rows) {
+  // Where rows fill the GPU, a warp keeps its weights and angles for several heads.
+  const int blocks =
+      std::min(ceil_div(args.output.columns / args.size, kHeadWarps), ceil_div(16 * queue.multiprocessors, rows));
+  return launch(queue, args.cache.fresh.type == Element::kF32 ? turned_norm<true> : turned_norm<false>,
+                dim3(rows, blocks), kHeadWarps * kWarp, 0, args);
+}
+
+cudaError_t launch_turned_pool(const Queue& queue, const TurnedNormArgs& args, int rows) {
+  return launch(queue, turned_pool, rows, round_up(args.size / 2, kWarp), 0, args);
+}
+
+}  // namespace nybble::cuda

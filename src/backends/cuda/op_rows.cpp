@@ -1,0 +1,118 @@
+#include "backends/cuda/op_rows.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "backends/cuda/op_limits.h"
+#include "ops/causal_conv/causal_conv.h"
+#include "ops/indexer/indexer.h"
+#include "ops/kimi_delta_rule/kimi_delta_rule.h"
+#include "ops/op_chain.h"
+#include "ops/rms_norm/rms_norm.h"
+#include "ops/rotary/rotary.h"
+#include "ops/selective_scan/selective_scan.h"
+#include "ops/sparse_mla/sparse_mla.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr bool kHasOpKernels = NYBBLE_IS_BUILT;
+constexpr double kBf16OutputTolerance = 0x1p-8;
+
+// Whether a kernel takes an op's shapes, on a platform that it runs on.
+using ShapeTest = Refusal (*)(const OpProblem&);
+
+template <ShapeTest kTakes, bool kNeedsHopper = false>
+Refusal on_cuda(const Platform& platform, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
+  if (platform.device != Device::kCuda) return "needs an NVIDIA GPU";
+  if (kNeedsHopper && platform.compute_capability != 90)
+    return fmt::format("needs sm_90, not sm_{}", platform.compute_capability);
+  return kTakes(problem);
+}
+
+uint64_t page_bytes(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return problem.op->state_bytes(Element::kBF16);
+}
+
+Refusal takes_turn(const RotaryOp& rotary, int head_dim) {
+  if (rotary.interleaved && rotary.head_dim == head_dim && rotary.first_channel % 2 == 0 && rotary.pairs() > 0 &&
+      rotary.pairs() <= kMaxTurnedPairs)
+    return std::nullopt;
+  return fmt::format("takes RoPE of up to {} pairs of neighbours in each head", kMaxTurnedPairs);
+}
+
+Refusal takes_sparse_mla(const OpProblem& problem) {
+  const auto& op = op_of<SparseMlaOp>(problem);
+  if (op.head_dim != kPlainLatent && op.head_dim != kLatentWithRope)
+    return fmt::format("takes a latent cache of {} or {}", kPlainLatent, kLatentWithRope);
+  const auto between = std::span(problem.inputs).subspan(1, problem.inputs.size() - 2);
+  if (problem.inputs.front().is_fp32 || problem.inputs.back().is_fp32 || problem.output.is_fp32 != op.is_unfinished ||
+      !std::ranges::all_of(between, &OperandShape::is_fp32))
+    return "takes lists and unfinished outputs in fp32, and all else in bf16";
+  if (links_of(problem).size() == 1) return std::nullopt;
+  if (op.is_unfinished) return "turns no unfinished output";
+  return takes_turn(op_of<RotaryOp>(problem, 1), op.head_dim);
+}
+
+constexpr Kernel<OpProblem> kSparseMla = {
+    .name = "cuda_sparse_mla",
+    .load = kHasOpKernels ? load_sparse_mla : nullptr,
+    .supports = on_cuda<takes_sparse_mla, true>,
+    .describe = [](const Platform&, const OpProblem&,
+                   const Arithmetic&) { return std::string("bf16 tensor cores, online softmax in fp32"); },
+    .bytes = page_bytes,
+    .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16AttentionTolerance; },
+    .op = "sparse_mla"};
+
+Refusal takes_indexer(const OpProblem& problem) {
+  if (op_of<IndexerOp>(problem).dim != kIndexDim || problem.inputs[1].columns > kMaxIndexHeads)
+    return fmt::format("takes up to {} heads of {} channels", kMaxIndexHeads, kIndexDim);
+  if (problem.inputs[0].is_fp32 || problem.inputs[2].is_fp32) return "takes queries and keys in bf16";
+  return std::nullopt;
+}
+
+constexpr Kernel<OpProblem> kIndexer = {
+    .name = "cuda_indexer",
+    .load = kHasOpKernels ? load_indexer : nullptr,
+    .supports = on_cuda<takes_indexer>,
+    .describe = [](const Platform&, const OpProblem&,
+                   const Arithmetic&) { return std::string("bf16 tensor cores, fp32 scores, a radix search"); },
+    .bytes = page_bytes,
+    .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
+    .op = "indexer"};
+
+Refusal takes_turned_norm(const OpProblem& problem) {
+  const int links = static_cast<int>(links_of(problem).size());
+  const auto& norm = op_of<RmsNormOp>(problem, links - 2);
+  if (norm.size() % 8 != 0 || norm.size() > kMaxTurnedHead)
+    return fmt::format("takes heads of up to {} channels, a multiple of 8", kMaxTurnedHead);
+  if (problem.inputs.size() > 1 || problem.output.is_fp32) return "takes no gate, and writes bf16";
+  if (links > 2 && (problem.inputs[0].is_fp32 || problem.output.columns != norm.size()))
+    return "pools one head, from bf16";
+  return takes_turn(op_of<RotaryOp>(problem, links - 1), norm.size());
+}
+
+constexpr Kernel<OpProblem> kTurnedNorm = {
+    .name = "cuda_turned_norm",
+    .load = kHasOpKernels ? load_turned_norm : nullptr,
+    .supports = on_cuda<takes_turned_norm>,
+    .describe = [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("one pass, in fp32"); },
+    .bytes = page_bytes,
+    .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
+    .op = "rms_norm+rotary"};
+
+constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
+  row.op = chain;
+  return row;
+}
+
+}  // namespace
+
+std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
+  rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
+  rows.insert(rows.end(), {kTurnedNorm, claiming(kTurnedNorm, "gated_pool+rms_norm+rotary")});
+  return rows;
+}
+
+}  // namespace nybble::cuda

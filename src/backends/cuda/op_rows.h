@@ -1,0 +1,16 @@
+#pragma once
+
+// The rows of the kernel table for the ops of sparse attention, recurrent layers and hyper-connections, and what they
+// load. kernels.cpp appends them to its own.
+
+#include "ops/selection.h"
+
+namespace nybble::cuda {
+
+std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows);
+
+std::unique_ptr<OpKernel> load_sparse_mla(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_indexer(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_turned_norm(Backend& backend, const OpProblem& problem);
+
+}  // namespace nybble::cuda
