@@ -42,6 +42,10 @@ OpProblem norm_of_heads(int heads, int dim, bool reads_fp32) {
   return problem_for(RmsNormOp({wave(dim, 1), 0.1F}), {{heads * dim, reads_fp32}}, {heads * dim});
 }
 
+OpProblem convolution(int channels, bool biased) {
+  return problem_for(CausalConvOp(wave(4 * channels), 4, wave(biased ? channels : 0)), {{channels}}, {channels});
+}
+
 class CudaOps : public DeviceTest {
  protected:
   void SetUp() override {
@@ -154,6 +158,26 @@ TEST_P(CudaOps, NormsWithRope) {
           OpChain::of({problem_for(GatedPoolOp(group, wave(group * width), overlaps, 1), {{2 * width}}, {dim, true}),
                        norm_of_heads(1, dim, true), turn_of_last_channels(1, dim, 32)}));
   }
+}
+
+TEST_P(CudaOps, Mamba) {
+  for (const ScanShape& shape : {ScanShape{6, 64, 2, 128}, ScanShape{3, 128, 1, 128}}) {
+    std::vector<SelectiveScanOp::Head> heads;
+    for (const float angle : wave(shape.heads))
+      heads.push_back({0.002F * std::pow(20.0F, static_cast<float>(heads.size() % 4)), 2 * angle, 1 - angle});
+    const auto limits = shape.groups == 1 ? SelectiveScanOp::TimeLimits{0.3F, 1.5F} : SelectiveScanOp::TimeLimits{};
+    check("cuda_mamba", OpChain::of({convolution(shape.input_columns(), shape.groups > 1),
+                                     problem_for(SelectiveScanOp(shape, heads, limits),
+                                                 {{shape.input_columns()}, {shape.heads}, {shape.channels()}},
+                                                 {shape.channels(), true})}));
+  }
+}
+
+TEST_P(CudaOps, KimiDelta) {
+  constexpr int kChannels = 3 * 128;
+  check("cuda_kimi_delta", OpChain::of({convolution(3 * kChannels, false),
+                                        problem_for(KimiDeltaRuleOp({0.5F, 1.5F, 2.5F}, wave(kChannels, -3, 3), -5),
+                                                    {{3 * kChannels}, {kChannels}, {3}}, {kChannels})}));
 }
 
 NYBBLE_TEST_ON_DEVICES(CudaOps);

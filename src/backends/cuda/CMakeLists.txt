@@ -18,6 +18,8 @@ set(portable_kernels
 # What op_rows.cpp loads.
 target_sources(nybble_cuda PRIVATE sparse_attention.cpp device/sparse_mla.cu)
 list(APPEND portable_kernels device/entries.cu device/indexer.cu)
+target_sources(nybble_cuda PRIVATE recurrent.cpp)
+list(APPEND portable_kernels device/recurrent_steps.cu device/mamba_chunks.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
 foreach(op ${ops})
   string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")

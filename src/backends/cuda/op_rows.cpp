@@ -102,6 +102,56 @@ constexpr Kernel<OpProblem> kTurnedNorm = {
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
     .op = "rms_norm+rotary"};
 
+Refusal takes_units(const OpProblem& problem) {
+  if (op_of<CausalConvOp>(problem).taps != kUnitTaps) return fmt::format("takes a convolution of {} taps", kUnitTaps);
+  if (std::ranges::any_of(problem.inputs, &OperandShape::is_fp32)) return "takes inputs in bf16";
+  return std::nullopt;
+}
+
+uint64_t bytes_of_units(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return sizeof(float) * kUnitFloats * (problem.output.columns / kUnitValues);
+}
+
+Refusal takes_mamba(const OpProblem& problem) {
+  const ScanShape& shape = op_of<SelectiveScanOp>(problem, 1).shape;
+  if (shape.state_dim != kUnitKeys || shape.head_dim % kUnitValues != 0)
+    return fmt::format("takes a state of {} and heads of a multiple of {} channels", kUnitKeys, kUnitValues);
+  if (!problem.output.is_fp32) return "writes fp32";
+  return takes_units(problem);
+}
+
+constexpr Kernel<OpProblem> kMamba = {
+    .name = "cuda_mamba",
+    .load = kHasOpKernels ? load_mamba : nullptr,
+    .supports = on_cuda<takes_mamba>,
+    .describe = [](const Platform&, const OpProblem&, const Arithmetic& arithmetic) -> std::string {
+      return arithmetic.batch_invariant ? "fp32, one token at a time"
+                                        : "fp32 state; prompts in chunks on bf16 tensor cores, single tokens in fp32";
+    },
+    .bytes = bytes_of_units,
+    .tolerance =
+        [](const Platform&, const OpProblem&, const Arithmetic& arithmetic) {
+          return arithmetic.batch_invariant ? kFp32Tolerance : kBf16AttentionTolerance;
+        },
+    .op = "causal_conv+selective_scan"};
+
+Refusal takes_kimi_delta(const OpProblem& problem) {
+  if (op_of<KimiDeltaRuleOp>(problem, 1).dim() != kUnitKeys)
+    return fmt::format("takes heads of {} channels", kUnitKeys);
+  if (problem.output.is_fp32) return "writes bf16";
+  return takes_units(problem);
+}
+
+constexpr Kernel<OpProblem> kKimiDelta = {
+    .name = "cuda_kimi_delta",
+    .load = kHasOpKernels ? load_kimi_delta : nullptr,
+    .supports = on_cuda<takes_kimi_delta>,
+    .describe = [](const Platform&, const OpProblem&,
+                   const Arithmetic&) { return std::string("fp32, one token at a time"); },
+    .bytes = bytes_of_units,
+    .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
+    .op = "causal_conv+kimi_delta_rule"};
+
 constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
   row.op = chain;
   return row;
@@ -112,6 +162,7 @@ constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view cha
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
   rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
   rows.insert(rows.end(), {kTurnedNorm, claiming(kTurnedNorm, "gated_pool+rms_norm+rotary")});
+  rows.insert(rows.end(), {kMamba, kKimiDelta});
   return rows;
 }
 
