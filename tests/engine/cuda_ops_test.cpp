@@ -180,6 +180,16 @@ TEST_P(CudaOps, KimiDelta) {
                                                     {{3 * kChannels}, {kChannels}, {3}}, {kChannels})}));
 }
 
+TEST_P(CudaOps, HyperWrite) {
+  HyperWriteOp op;
+  op.post_scale = 0.7F;
+  op.matrix_scale = 1.3F;
+  op.biases = wave(HyperWriteOp::kLogits);
+  op.rounds = 20;
+  op.epsilon = 0.01F;
+  check("cuda_hyper_write", problem_for(op, {{4100, true}, {HyperWriteOp::kLogits, true}}, {kStreams * 4100, true}));
+}
+
 NYBBLE_TEST_ON_DEVICES(CudaOps);
 
 }  // namespace

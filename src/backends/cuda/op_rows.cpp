@@ -152,6 +152,20 @@ constexpr Kernel<OpProblem> kKimiDelta = {
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
     .op = "causal_conv+kimi_delta_rule"};
 
+Refusal takes_hyper_write(const OpProblem& problem) {
+  if (problem.inputs[0].columns % 4 != 0) return "takes streams of a multiple of 4 channels";
+  if (problem.output.is_fp32 && std::ranges::all_of(problem.inputs, &OperandShape::is_fp32)) return std::nullopt;
+  return "takes operands in fp32";
+}
+
+constexpr Kernel<OpProblem> kHyperWrite = {.name = "cuda_hyper_write",
+                                           .load = kHasOpKernels ? load_hyper_write : nullptr,
+                                           .supports = on_cuda<takes_hyper_write>,
+                                           .describe = kTurnedNorm.describe,
+                                           .bytes = page_bytes,
+                                           .tolerance = kIndexer.tolerance,
+                                           .op = "hyper_write"};
+
 constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
   row.op = chain;
   return row;
@@ -163,6 +177,7 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
   rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
   rows.insert(rows.end(), {kTurnedNorm, claiming(kTurnedNorm, "gated_pool+rms_norm+rotary")});
   rows.insert(rows.end(), {kMamba, kKimiDelta});
+  rows.push_back(kHyperWrite);
   return rows;
 }
 
