@@ -97,7 +97,9 @@ TEST_P(LinearKernels, MatchTheEmulationForFewTokensOnLargeLayers) {
       random_layer({{kInt4, kBF16, 0, true}}, {140003}, 192, Epilogue::kStore, true),
       random_layer({{kInt4, kBF16, 128, true}}, {2400, 2400}, 2944, Epilogue::kGated, true),
       random_layer({{kInt4, kBF16, 128, true}}, {3500}, 448, Epilogue::kAccumulate, false),
-      random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true)};
+      random_layer(odd_groups, {50}, 2880, Epilogue::kStore, true),
+      random_layer({{kBF16}}, {24}, 16384, Epilogue::kStore, true),
+      random_layer({{kBF16}}, {19}, 19008, Epilogue::kAccumulate, true)};
   for (const Scheme& scheme : schemes()) {
     // Among so many inputs, the last bit of a norm would flip some code of a rounding that follows it.
     layers.push_back(random_layer(scheme, {35}, 6208, Epilogue::kStore, !scheme.activations));

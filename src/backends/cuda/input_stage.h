@@ -22,6 +22,9 @@ class InputStage {
   // The same for the GEMV, which does a plain prologue itself: that is returned, and not launched.
   std::optional<PrologueArgs> hand_over(const Matrix& input, GemmArgs& gemm) const;
 
+  // The constants of its last kernel, or of its only one.
+  const PrologueArgs& last() const { return last_; }
+
  private:
   // Adds the constants of one member to each kernel's.
   void add_member(const LinearLayer& layer, std::vector<InputConstants>& first, std::vector<InputConstants>& last);

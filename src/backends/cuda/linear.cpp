@@ -4,6 +4,7 @@
 #include "backends/cuda/gemv.h"
 #include "backends/cuda/input_stage.h"
 #include "backends/cuda/loaders.h"
+#include "backends/cuda/narrow_gemv.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/warpgroup_args.h"
 #include "base/log.h"
@@ -124,6 +125,7 @@ class FusedLinear : public PreparedLinear {
         cores_(!warpgroups ? TensorCores::kMma
                            : (fits_fp8_gemm(grouped) ? TensorCores::kByteWarpgroups : TensorCores::kWarpgroups)),
         outputs_(grouped.problem().outputs),
+        is_narrow_(is_narrow(grouped) && !context.queue.batch_invariant),
         routing_(grouped.routing),
         layout_(layout_for(grouped.problem().scheme.weights, grouped.problem().inputs).value()),
         weights_(layout_.bytes(grouped.problem().outputs) * grouped.present().size()) {
@@ -209,6 +211,7 @@ class FusedLinear : public PreparedLinear {
     gemm.weights = weights_.as<uint8_t>();
     gemm.layout = layout_;
     gemm.member_bytes = layout_.bytes(outputs_);
+    if (is_narrow_ && tokens == 1) return check(launch_narrow_gemv(context().queue, gemm, input, input_stage().last()));
     const GemmCut cut = cut_for(tokens);
     if (cores_ != TensorCores::kMma && takes_gemv(shape_of(tokens))) {
       const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, gemm);
@@ -232,6 +235,7 @@ class FusedLinear : public PreparedLinear {
 
   TensorCores cores_;
   int outputs_;
+  bool is_narrow_;
   std::optional<RoutingRule> routing_;
   WeightLayout layout_;
   DeviceBuffer weights_;
