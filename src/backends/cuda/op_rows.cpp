@@ -166,6 +166,20 @@ constexpr Kernel<OpProblem> kHyperWrite = {.name = "cuda_hyper_write",
                                            .tolerance = kIndexer.tolerance,
                                            .op = "hyper_write"};
 
+Refusal takes_softplus_choice(const OpProblem& problem) {
+  if (problem.inputs.size() > 1) return "takes no list of experts";
+  if (problem.inputs[0].is_fp32 && problem.output.is_fp32) return std::nullopt;
+  return "takes operands in fp32";
+}
+
+constexpr Kernel<OpProblem> kSoftplusChoice = {.name = "cuda_softplus_choice",
+                                               .load = kHasOpKernels ? load_softplus_choice : nullptr,
+                                               .supports = on_cuda<takes_softplus_choice>,
+                                               .describe = kTurnedNorm.describe,
+                                               .bytes = page_bytes,
+                                               .tolerance = kIndexer.tolerance,
+                                               .op = "softplus_choice"};
+
 constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
   row.op = chain;
   return row;
@@ -178,6 +192,7 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
   rows.insert(rows.end(), {kTurnedNorm, claiming(kTurnedNorm, "gated_pool+rms_norm+rotary")});
   rows.insert(rows.end(), {kMamba, kKimiDelta});
   rows.push_back(kHyperWrite);
+  rows.push_back(kSoftplusChoice);
   return rows;
 }
 

@@ -15,5 +15,6 @@ std::unique_ptr<OpKernel> load_turned_norm(Backend& backend, const OpProblem& pr
 std::unique_ptr<OpKernel> load_mamba(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_kimi_delta(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_hyper_write(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_softplus_choice(Backend& backend, const OpProblem& problem);
 
 }  // namespace nybble::cuda
