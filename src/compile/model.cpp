@@ -31,7 +31,8 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed,
   fuse(program);
   drop_unused(program);
   fuse_chains(program, is_claimed);
-  offloaded_bytes = offload(program, placement.offload_bytes);
+  offloaded_bytes = offload(program, placement);
+  uses_host = std::ranges::any_of(program.values, &Value::on_host);
   layout_ = lay_out_buffers(program);
   const std::vector<Neighbours> neighbours = find_neighbours(program, layout_);
   values_ = std::move(program.values);

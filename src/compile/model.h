@@ -31,6 +31,7 @@ class Model {
   std::vector<int> kv_windows;   // one a kind of KV; 0 keeps every token
   bool has_state = false;        // on any rank
   uint64_t offloaded_bytes = 0;  // as stored
+  bool uses_host = false;        // beside a GPU
 
   // Deques, so that calls can point into them.
   std::deque<LinearSlot> linears;
@@ -39,6 +40,10 @@ class Model {
   std::deque<OpSlot> ops;
 
   bool has_experts() const { return std::ranges::count(linears, LinearSlot::Role::kExperts, &LinearSlot::role) > 0; }
+  // An op on the host reads the step's tokens, so none may still be on the device.
+  bool reads_tokens_on_host() const {
+    return std::ranges::any_of(ops, [](const OpSlot& slot) { return slot.offloaded && slot.problem.op->mixes_rows(); });
+  }
 
   uint64_t activation_bytes(const StepLimits& limits, Element activation_type) const;
   // `host` runs what is offloaded. Both outlive the model.

@@ -19,6 +19,7 @@ struct Placement {
   uint64_t offload_bytes = 0;  // layers give their experts to the host until so much has gone
   bool is_alone = false;       // it is timed without the other ranks, whose terms count as zeros
   bool folds_shared_experts = false;
+  bool is_on_gpu = false;
 };
 
 // Moves each GatherRowsOp up past the ops that treat every row alone, so that the last MLP sees only sampled rows.
@@ -63,8 +64,9 @@ void fuse_chains(Program& program, const ChainTest& is_claimed);
 // Of a node whose op is portable.
 OpProblem problem_of(const Node& node, const std::vector<Value>& values);
 
-// Moves the experts of the first layers to the host, and adds the transfers. Returns their bytes, as stored.
-uint64_t offload(Program& program, uint64_t wanted_bytes);
+// Moves the experts of the first layers to the host, and from a GPU the ops of n-gram tables too, and adds the
+// transfers. Returns the bytes of those experts, as stored.
+uint64_t offload(Program& program, const Placement& placement);
 
 // Values that are never alive together share a buffer.
 struct BufferLayout {

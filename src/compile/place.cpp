@@ -3,6 +3,7 @@
 
 #include "compile/passes.h"
 #include "ops/device_ops.h"
+#include "ops/ngrams/ngrams.h"
 
 namespace nybble {
 namespace {
@@ -70,8 +71,12 @@ class Placer {
 
 }  // namespace
 
-uint64_t offload(Program& program, uint64_t wanted_bytes) {
-  if (wanted_bytes == 0) return 0;
+uint64_t offload(Program& program, const Placement& placement) {
+  const uint64_t wanted_bytes = placement.offload_bytes;
+  const auto needs_host = [&](const Node& node) {
+    return placement.is_on_gpu && (node.as<NgramLookUpOp>() != nullptr || node.as<NgramMixOp>() != nullptr);
+  };
+  if (wanted_bytes == 0 && std::ranges::none_of(program.nodes, needs_host)) return 0;
   Placer placer(program);
   uint64_t moved = 0;
   bool moves_layer = false;
@@ -79,7 +84,7 @@ uint64_t offload(Program& program, uint64_t wanted_bytes) {
   for (Node& node : std::exchange(program.nodes, {})) {
     if (node.is_of_experts && std::exchange(layer, node.module) != node.module)
       moves_layer = moved < wanted_bytes && node.passes == only(Pass::kMain);
-    const bool on_host = node.is_of_experts && moves_layer;
+    const bool on_host = (node.is_of_experts && moves_layer) || needs_host(node);
     if (const auto* gemm = node.as<FusedGemmOp>(); gemm != nullptr && on_host) {
       const LinearProblem& problem = gemm->slot->grouped.problem();
       moved +=

@@ -49,7 +49,7 @@ ExpansionTest offered_expansions(const Platform& platform, const Arithmetic& ari
 void select_kernels(Model& model, const Platform& platform, const Arithmetic& arithmetic,
                     const KernelOverrides& overrides) {
   const KernelTable& table = kernel_table();
-  const Platform host = model.offloaded_bytes > 0 ? detect_platform("cpu") : platform;
+  const Platform host = model.uses_host ? detect_platform("cpu") : platform;
   std::string module;
   try {
     for (LinearSlot& slot : model.linears) {

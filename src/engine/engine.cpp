@@ -87,7 +87,7 @@ std::vector<Output> Engine::step() {
   end_failed_constraints(outputs);
   if (finished_steps_ < started_steps_) {
     // Drafts follow from the last token.
-    if (runner_.backend().is_asynchronous() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
+    if (runner_.may_run_ahead() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
     end_failed_constraints(outputs);
     finish_step(outputs);
   } else if (outputs.empty() && busy()) {

@@ -101,7 +101,8 @@ Description describe_rank(const std::filesystem::path& folder, const Platform& p
                                options.ranks.whole_experts,
                                options.offload_bytes,
                                options.ranks.leader_alone,
-                               platform.device == Device::kCuda && options.offload_bytes == 0};
+                               platform.device == Device::kCuda && options.offload_bytes == 0,
+                               platform.device != Device::kCpu};
   Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len);
   Description description;
   description.notices = checkpoint.notices();
@@ -133,8 +134,8 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
   const double share =
       (on_gpu ? options.gpu_memory_utilization : 1) / ceil_div(options.ranks.on_host, platform.devices);
   // Only CUDA records graphs. A drafter's steps follow from the rows of the model's, which therefore stay as they are.
-  const bool pads_steps =
-      platform.device == Device::kCuda && options.offload_bytes == 0 && plan.backend.limits.drafts == 0;
+  const bool pads_steps = platform.device == Device::kCuda && options.offload_bytes == 0 && !plan.model->uses_host &&
+                          plan.backend.limits.drafts == 0;
   plan.memory = plan_memory(
       *plan.model, plan.backend.limits, platform.activation_type(),
       {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes, options.kv_cache_tokens,

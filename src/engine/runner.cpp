@@ -52,12 +52,12 @@ void Runner::load(Plan& plan, const KernelLoader& loader) {
   };
   const Interruption watch(check_ranks);
   BackendOptions options = plan.backend;
-  const bool offloads = plan.model->offloaded_bytes > 0;
-  if (offloads) host_backend_ = create_backend(detect_platform("cpu"), options);
+  if (plan.model->uses_host) host_backend_ = create_backend(detect_platform("cpu"), options);
   options.ranks = ranks_;
-  options.replays_steps = plan.options.offload_bytes == 0;
+  options.replays_steps = plan.options.offload_bytes == 0 && !plan.model->uses_host;
   backend_ = create_backend(plan.platform, options);
   model_ = std::move(plan.model);
+  may_run_ahead_ = backend_->is_asynchronous() && !model_->reads_tokens_on_host();
   load_kernels(*model_, *backend_, host_backend_.get(), loader);
   for (const AttentionSlot& slot : model_->attentions)
     slot.kernel->allocate_cache(plan.memory.pages_of(slot.layer.kv_kind));
@@ -89,7 +89,10 @@ void Runner::start(const Step& planned) {
   if (led_ranks_) write_step(step, message_);
   in_step_with_ranks([&] {
     if (led_ranks_) led_ranks_->broadcast(message_);
-    backend_->start_step(step, [&] { model_->forward(step); });
+    const auto run = [&] { backend_->start_step(step, [&] { model_->forward(step); }); };
+    if (host_backend_ == nullptr) return run();
+    host_backend_->start_step(step, run);
+    host_backend_->finish_step();
   });
   outputs_[started_++ % 2] = planned.outputs();
 }

@@ -25,6 +25,8 @@ class Runner {
 
   const Model& model() const { return *model_; }
   Backend& backend() const { return *backend_; }
+  // Whether a step may start before the one before it has finished, and gains by that.
+  bool may_run_ahead() const { return may_run_ahead_; }
   // See RankGroup::loss().
   std::exception_ptr lost_rank() const { return ranks_ == nullptr ? nullptr : ranks_->loss(); }
 
@@ -40,6 +42,7 @@ class Runner {
   std::unique_ptr<RankGroup> led_ranks_;
   RankGroup* ranks_ = nullptr;
   bool is_in_step_ = true;
+  bool may_run_ahead_ = false;
   std::string message_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Backend> host_backend_;

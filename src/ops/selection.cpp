@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "ops/ngrams/ngrams.h"
 #include "ops/op_chain.h"
 
 namespace nybble {
@@ -120,8 +119,6 @@ Selection select_attention(const KernelTable& table, const Platform& platform, c
 
 Selection select_op(const KernelTable& table, const Platform& platform, const OpProblem& problem,
                     const Arithmetic& arithmetic, const KernelOverrides& overrides) {
-  if (platform.device != Device::kCpu && dynamic_cast<const NgramLookUpOp*>(problem.op.get()) != nullptr)
-    fail("n-gram tables stay in mapped host memory, which a GPU does not read; use --device cpu");
   const bool is_chain = dynamic_cast<const OpChain*>(problem.op.get()) != nullptr;
   std::vector<Kernel<OpProblem>> rows = table.ops;
   std::erase_if(rows, [&](const Kernel<OpProblem>& row) {

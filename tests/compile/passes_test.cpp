@@ -23,7 +23,7 @@ Program compiled(const std::filesystem::path& name, const Placement& placement =
   if (placement.folds_shared_experts) fold_shared_experts(program);
   fuse(program);
   drop_unused(program);
-  offload(program, placement.offload_bytes);
+  offload(program, placement);
   return program;
 }
 

@@ -45,6 +45,22 @@ def test_float32_beside_transformers(nybble, tmp_path, family):
         assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4
 
 
+@pytest.mark.parametrize("flags", [[], ["-tp", 2], ["--cpu-offload-gb", 1]], ids=["alone", "ranks", "offloaded"])
+def test_ngram_tables_stay_on_the_host(nybble, tmp_path, flags):
+    """The host hashes each sampled token, so no step may start before the last one's tokens have come back."""
+    model = tiny_models.build("qwen3.8-flash")
+    prompts = [LONG_IDS[:45], LONG_IDS[3:6]]
+    request = {"prompt": prompts, "max_tokens": 9, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    folder = tiny_models.save(model, tmp_path)
+    assert (
+        distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), tiny_models.logits_of(model, LONG_IDS)).max() < 1e-4
+    )
+    with Server(nybble, folder, *EXACT, *flags) as server:
+        replies = [own["token_ids"] for own in server.json("/v1/completions", request)["choices"]]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert reply == tiny_models.logits_of(model, prompt + reply[:-1])[-9:].argmax(-1).tolist()
+
+
 def test_a_long_decode_does_not_drift(nybble):
     overrides = '{"max_position_embeddings": 8192, "num_hidden_layers": 1}'
     flags = ["--load-format", "dummy", "--hf-overrides", overrides, "--device", "opencl", "--tokens", 1024]

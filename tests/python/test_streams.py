@@ -30,7 +30,8 @@ def test_stored_hashes_win_and_bad_tables_are_named(nybble, tmp_path):
     model.state_dict()[f"{TABLES}.layer_multipliers"].mul_(-977)  # so that products overflow
     folder = tiny_models.save(model, tmp_path)
     assert_agrees(nybble, folder, model)
-    assert "mapped host memory" in nybble.error("explain", folder, "--platform", "h100")
+    ops = nybble.json("explain", folder, "--platform", "h100")["ops"]
+    assert {op["kernel"] for op in ops if op["scheme"].startswith("ngram_")} == {"reference"}
 
     stored, part = load_file(folder / "model.safetensors"), f"{TABLES}.ngram_embedding.shard_10.weight"
     stored = {key: value.clone() for key, value in stored.items()}

@@ -281,7 +281,7 @@ FAMILIES = {
     "nemotron-h": ("NemotronHForCausalLM", NEMOTRON | {"moe_latent_size": 32}),
     "glm5-flash": ("Glm5NextForConditionalGeneration", {"text_config": GLM_FLASH, "vision_config": GLM_TOWER}),
     "deepseek-v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
-    "qwen3.8-flash-without-ngrams": ("Qwen4ExpForCausalLM", QWEN_FLASH),  # which a GPU can run
+    "qwen3.8-flash-without-ngrams": ("Qwen4ExpForCausalLM", QWEN_FLASH),
     "glm5": ("GlmMoeDsaForCausalLM", SPARSE | {"indexer_types": ["full", "shared"]}),
 }
 # The same layers under other names and configs, which only test_families.py and test_config_fields.py run.

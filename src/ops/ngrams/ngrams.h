@@ -1,7 +1,7 @@
 #pragma once
 
 // The two ops of Qwen3.8-Flash-Next's n-gram tables. The tables are larger than a GPU and stay in the checkpoint's
-// mapped files, so these ops have no portable kernel, and selection refuses them on any device but the CPU.
+// mapped files, so these ops have no portable kernel, and beside a GPU compile/ places them on the host.
 
 #include <functional>
 
