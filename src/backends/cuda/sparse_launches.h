@@ -47,7 +47,9 @@ struct SparseMlaArgs {
   Matrix output;   // fp32 if it is unfinished, and otherwise bf16
   int splits = 1;  // the launch chooses it
 };
-cudaError_t launch_sparse_mla(const Queue& queue, const SparseMlaArgs& args, int rows);
+// The first shares out a few rows' entries, and calls the second for more rows.
+cudaError_t launch_sparse_mla(const Queue& queue, SparseMlaArgs args, int rows);
+cudaError_t launch_sparse_mla_warpgroups(const Queue& queue, const SparseMlaArgs& args, int rows);
 
 struct IndexerArgs {
   CacheArgs cache;

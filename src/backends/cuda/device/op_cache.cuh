@@ -30,13 +30,13 @@ class RowsCache {
     return place < 0 ? args_.fresh.row<uint16_t>(-1 - place) : cached(place);
   }
 
-  // As a whole block.
-  NYBBLE_DEVICE void store_own() const {
+  // As the block's first `threads`.
+  NYBBLE_DEVICE void store_own(int threads = blockDim.x) const {
     if (args_.is_filled || (position + 1) % args_.entry_tokens != 0) return;
     const auto* from = reinterpret_cast<const uint4*>(args_.fresh.row<uint16_t>(row_));
     auto* to = reinterpret_cast<uint4*>(cached(cache_row(position)));
 #pragma unroll 1
-    for (int chunk = threadIdx.x; chunk < args_.fresh.columns / 8; chunk += blockDim.x) to[chunk] = from[chunk];
+    for (int chunk = threadIdx.x; chunk < args_.fresh.columns / 8; chunk += threads) to[chunk] = from[chunk];
   }
 
   int position;
@@ -52,6 +52,12 @@ class RowsCache {
   int first_fresh_;
   const int32_t* table_;
 };
+
+// How many entries a row's list has. Without a list it sees the last so many.
+NYBBLE_DEVICE int candidates_of(const SparseMlaArgs& args, const RowsCache& cache) {
+  if (args.listed.data != nullptr) return args.listed.columns;
+  return args.window > 0 ? min(args.window, cache.entries()) : cache.entries();
+}
 
 // The cosine and the sine, each times the factor.
 NYBBLE_DEVICE float2 turn_of(const TurnArgs& turn, int position, int pair) {
