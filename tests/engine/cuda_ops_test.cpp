@@ -173,10 +173,11 @@ TEST_P(CudaOps, Mamba) {
   }
 }
 
+// Its channels range from those that keep nearly all to those that always decay by the bound.
 TEST_P(CudaOps, KimiDelta) {
   constexpr int kChannels = 3 * 128;
   check("cuda_kimi_delta", OpChain::of({convolution(3 * kChannels, false),
-                                        problem_for(KimiDeltaRuleOp({0.5F, 1.5F, 2.5F}, wave(kChannels, -3, 3), -5),
+                                        problem_for(KimiDeltaRuleOp({0.5F, 1.5F, 2.5F}, wave(kChannels, -1, 5), -5),
                                                     {{3 * kChannels}, {kChannels}, {3}}, {kChannels})}));
 }
 

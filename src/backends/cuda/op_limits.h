@@ -19,5 +19,7 @@ inline constexpr int kUnitValues = 64;
 inline constexpr int kUnitTaps = 4;
 inline constexpr int kUnitChannels = 2 * kUnitKeys + kUnitValues;
 inline constexpr int kUnitFloats = kUnitValues * kUnitKeys + (kUnitTaps - 1) * kUnitChannels;
+// Of the logarithm of a token's decay in Kimi delta attention. A float must hold that of 16 tokens.
+inline constexpr float kLeastKimiDecay = -5.4F;
 
 }  // namespace nybble::cuda

@@ -138,19 +138,23 @@ constexpr Kernel<OpProblem> kMamba = {
 Refusal takes_kimi_delta(const OpProblem& problem) {
   if (op_of<KimiDeltaRuleOp>(problem, 1).dim() != kUnitKeys)
     return fmt::format("takes heads of {} channels", kUnitKeys);
+  if (op_of<KimiDeltaRuleOp>(problem, 1).least < kLeastKimiDecay)
+    return fmt::format("takes a gate_lower_bound of {} or more", kLeastKimiDecay);
   if (problem.output.is_fp32) return "writes bf16";
   return takes_units(problem);
 }
 
-constexpr Kernel<OpProblem> kKimiDelta = {
-    .name = "cuda_kimi_delta",
-    .load = kHasOpKernels ? load_kimi_delta : nullptr,
-    .supports = on_cuda<takes_kimi_delta>,
-    .describe = [](const Platform&, const OpProblem&,
-                   const Arithmetic&) { return std::string("fp32, one token at a time"); },
-    .bytes = bytes_of_units,
-    .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
-    .op = "causal_conv+kimi_delta_rule"};
+constexpr Kernel<OpProblem> kKimiDelta = {.name = "cuda_kimi_delta",
+                                          .load = kHasOpKernels ? load_kimi_delta : nullptr,
+                                          .supports = on_cuda<takes_kimi_delta>,
+                                          .describe = kMamba.describe,
+                                          .bytes = bytes_of_units,
+                                          .tolerance =
+                                              [](const Platform&, const OpProblem&, const Arithmetic& arithmetic) {
+                                                return arithmetic.batch_invariant ? kBf16OutputTolerance
+                                                                                  : kBf16AttentionTolerance;
+                                              },
+                                          .op = "causal_conv+kimi_delta_rule"};
 
 Refusal takes_hyper_write(const OpProblem& problem) {
   if (problem.inputs[0].columns % 4 != 0) return "takes streams of a multiple of 4 channels";

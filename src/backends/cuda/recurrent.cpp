@@ -39,9 +39,9 @@ class RecurrentKernel : public OpKernel {
     args_.gates = call.inputs[is_mamba_ ? 2 : 1];
     args_.of_heads = call.inputs[is_mamba_ ? 1 : 2];
     args_.output = call.output;
-    if (!is_mamba_) return check(launch_kimi_steps(context_.queue, args_, call.rows));
-    if (step.run_count < step.sequences) check(launch_mamba_steps(context_.queue, args_, call.rows));
-    if (step.run_count > 0) check(launch_mamba_chunks(context_.queue, args_));
+    if (step.run_count < step.sequences)
+      check((is_mamba_ ? launch_mamba_steps : launch_kimi_steps)(context_.queue, args_, call.rows));
+    if (step.run_count > 0) check((is_mamba_ ? launch_mamba_chunks : launch_kimi_chunks)(context_.queue, args_));
   }
 
  private:

@@ -32,10 +32,10 @@ struct RecurrentArgs {
   Matrix output;
 };
 
-// The first takes the sequences that have no chunks, and the second the others.
+// Of each two, the first takes the sequences that have no chunks, and the second the others.
 cudaError_t launch_mamba_steps(const Queue& queue, const RecurrentArgs& args, int rows);
 cudaError_t launch_mamba_chunks(const Queue& queue, const RecurrentArgs& args);
-// It takes all sequences.
 cudaError_t launch_kimi_steps(const Queue& queue, const RecurrentArgs& args, int rows);
+cudaError_t launch_kimi_chunks(const Queue& queue, const RecurrentArgs& args);
 
 }  // namespace nybble::cuda

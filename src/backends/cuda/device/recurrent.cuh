@@ -8,7 +8,8 @@
 namespace nybble::cuda::recurrent {
 
 inline constexpr int kPast = kUnitTaps - 1;
-inline constexpr int kFirstValue = 2 * kUnitKeys;  // among a unit's channels
+inline constexpr int kFirstValue = 2 * kUnitKeys;           // among a unit's channels
+inline constexpr float kQueryScale = 0.08838834764831845F;  // Kimi's: 1 / sqrt(kUnitKeys)
 
 NYBBLE_DEVICE float* state_of(const RecurrentArgs& args, int slot) {
   return args.state + (static_cast<size_t>(slot) * args.units + blockIdx.y) * kUnitFloats;

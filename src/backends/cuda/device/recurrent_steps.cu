@@ -1,4 +1,5 @@
-// Mamba-2 and Kimi delta attention with their convolutions, one token at a time and in fp32.
+// Mamba-2 and Kimi delta attention with their convolutions, one token at a time and in fp32: for decoding and drafts,
+// and for all rows under batch invariance.
 //
 // A block takes one unit of one sequence and keeps its state in registers, which it loads while the GEMM before it
 // still runs. Eight lanes share two values, each with 16 of the keys, so a token needs no barrier. A tile of tokens is
@@ -14,7 +15,6 @@ constexpr int kThreads = 2 * kUnitKeys;
 constexpr int kSharers = 8;                       // lanes with the same values
 constexpr int kFours = kUnitKeys / kSharers / 4;  // of a lane's keys
 constexpr int kLongTile = 8;
-constexpr float kQueryScale = 0.08838834764831845F;  // 1 / sqrt(kUnitKeys)
 
 // A token, ready for the state.
 struct alignas(16) Token {
@@ -86,7 +86,6 @@ NYBBLE_DEVICE float2 pair_of(const float* of_values) {
 // others a second input: the upper half of the block has its gates, and the rest what belongs to the head.
 class Mamba {
  public:
-  static constexpr bool kHasChunks = true;
   static constexpr int kGates = kUnitValues;
 
   NYBBLE_DEVICE explicit Mamba(const RecurrentArgs& args) : args_(args), head_(args) {}
@@ -119,7 +118,6 @@ class Mamba {
 
 class Kimi {
  public:
-  static constexpr bool kHasChunks = false;
   static constexpr int kGates = kUnitKeys;
 
   NYBBLE_DEVICE explicit Kimi(const RecurrentArgs& args)
@@ -185,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 2) steps(const __grid_constant__ Rec
   __shared__ Token tiles[2][kTile];
   let_next_kernel_start();
   const SequenceSpan span = args.step.spans[blockIdx.x];
-  if (Rule::kHasChunks && span.rows > args.step.max_stepped_rows) return wait_for_last_kernel();
+  if (span.rows > args.step.max_stepped_rows) return wait_for_last_kernel();
 
   const int loaded = args.step.loaded_slots[blockIdx.x];
   const bool has_value = threadIdx.x < kUnitValues;
