@@ -47,6 +47,7 @@ class Chainer {
   bool links(const Node& node, const Node& next) const {
     if (!may_link(node) || node.passes != next.passes) return false;
     if (!may_link(next)) return changes_in_place(next, node.output);
+    if (is_same(next.output, node.output)) return is_same(next.inputs.front(), node.output);
     const Value& between = program_.value_of(node.output);
     const Value& after = program_.value_of(next.output);
     return next.inputs.front().value == node.output.value && uses_[node.output.value] == 2 &&

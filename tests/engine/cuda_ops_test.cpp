@@ -14,6 +14,7 @@
 #include "ops/rms_norm/rms_norm.h"
 #include "ops/rotary/rotary.h"
 #include "ops/selective_scan/selective_scan.h"
+#include "ops/sigmoid_gate/sigmoid_gate.h"
 #include "ops/sparse_mla/sparse_mla.h"
 #include "tools/verify/op_checks.h"
 
@@ -148,13 +149,15 @@ TEST_P(CudaOps, IndexerOverALongContext) {
   EXPECT_TRUE(run(platforms_.front()) == run(detect_platform("cpu")));
 }
 
-TEST_P(CudaOps, NormsWithRope) {
-  check("cuda_turned_norm", OpChain::of({norm_of_heads(63, 512, false), turn_of_last_channels(63, 512, 32)}));
-  check("cuda_turned_norm", OpChain::of({norm_of_heads(1, 88, true), turn_of_last_channels(1, 88, 21)}));
+TEST_P(CudaOps, NormsOfHeads) {
+  check("cuda_head_norm",
+        OpChain::of({norm_of_heads(7, 128, false), problem_for(SigmoidGateOp(), {{7 * 128}, {7 * 128}}, {7 * 128})}));
+  check("cuda_head_norm", OpChain::of({norm_of_heads(63, 512, false), turn_of_last_channels(63, 512, 32)}));
+  check("cuda_head_norm", OpChain::of({norm_of_heads(1, 88, true), turn_of_last_channels(1, 88, 21)}));
   for (const auto& [group, dim, overlaps] :
        {std::tuple(4, 512, true), std::tuple(2, 88, true), std::tuple(64, 128, false)}) {
     const int width = overlaps ? 2 * dim : dim;
-    check("cuda_turned_norm",
+    check("cuda_head_norm",
           OpChain::of({problem_for(GatedPoolOp(group, wave(group * width), overlaps, 1), {{2 * width}}, {dim, true}),
                        norm_of_heads(1, dim, true), turn_of_last_channels(1, dim, 32)}));
   }

@@ -7,7 +7,7 @@ namespace nybble::cuda {
 inline constexpr int kPlainLatent = 512;  // the two widths of sparse MLA
 inline constexpr int kLatentWithRope = 576;
 inline constexpr int kMaxTurnedPairs = 32;  // of a head
-inline constexpr int kMaxTurnedHead = 512;
+inline constexpr int kMaxNormedHead = 512;
 
 inline constexpr int kIndexDim = 128;
 inline constexpr int kMaxIndexHeads = 64;

@@ -82,21 +82,24 @@ constexpr Kernel<OpProblem> kIndexer = {
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
     .op = "indexer"};
 
-Refusal takes_turned_norm(const OpProblem& problem) {
+Refusal takes_head_norm(const OpProblem& problem) {
   const int links = static_cast<int>(links_of(problem).size());
   const auto& norm = op_of<RmsNormOp>(problem, links - 2);
-  if (norm.size() % 8 != 0 || norm.size() > kMaxTurnedHead)
-    return fmt::format("takes heads of up to {} channels, a multiple of 8", kMaxTurnedHead);
-  if (problem.inputs.size() > 1 || problem.output.is_fp32) return "takes no gate, and writes bf16";
+  if (norm.size() % 8 != 0 || norm.size() > kMaxNormedHead)
+    return fmt::format("takes heads of up to {} channels, a multiple of 8", kMaxNormedHead);
+  if (links_of(problem)[links - 2].inputs.size() > 1) return "takes no SiLU gate";
+  if (problem.output.is_fp32) return "writes bf16";
+  if (links_of(problem).back().op->name() == "sigmoid_gate")
+    return std::ranges::any_of(problem.inputs, &OperandShape::is_fp32) ? Refusal("takes inputs in bf16") : std::nullopt;
   if (links > 2 && (problem.inputs[0].is_fp32 || problem.output.columns != norm.size()))
     return "pools one head, from bf16";
   return takes_turn(op_of<RotaryOp>(problem, links - 1), norm.size());
 }
 
-constexpr Kernel<OpProblem> kTurnedNorm = {
-    .name = "cuda_turned_norm",
-    .load = kHasOpKernels ? load_turned_norm : nullptr,
-    .supports = on_cuda<takes_turned_norm>,
+constexpr Kernel<OpProblem> kHeadNorm = {
+    .name = "cuda_head_norm",
+    .load = kHasOpKernels ? load_head_norm : nullptr,
+    .supports = on_cuda<takes_head_norm>,
     .describe = [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("one pass, in fp32"); },
     .bytes = page_bytes,
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
@@ -165,7 +168,7 @@ Refusal takes_hyper_write(const OpProblem& problem) {
 constexpr Kernel<OpProblem> kHyperWrite = {.name = "cuda_hyper_write",
                                            .load = kHasOpKernels ? load_hyper_write : nullptr,
                                            .supports = on_cuda<takes_hyper_write>,
-                                           .describe = kTurnedNorm.describe,
+                                           .describe = kHeadNorm.describe,
                                            .bytes = page_bytes,
                                            .tolerance = kIndexer.tolerance,
                                            .op = "hyper_write"};
@@ -179,7 +182,7 @@ Refusal takes_softplus_choice(const OpProblem& problem) {
 constexpr Kernel<OpProblem> kSoftplusChoice = {.name = "cuda_softplus_choice",
                                                .load = kHasOpKernels ? load_softplus_choice : nullptr,
                                                .supports = on_cuda<takes_softplus_choice>,
-                                               .describe = kTurnedNorm.describe,
+                                               .describe = kHeadNorm.describe,
                                                .bytes = page_bytes,
                                                .tolerance = kIndexer.tolerance,
                                                .op = "softplus_choice"};
@@ -193,7 +196,8 @@ constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view cha
 
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
   rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
-  rows.insert(rows.end(), {kTurnedNorm, claiming(kTurnedNorm, "gated_pool+rms_norm+rotary")});
+  rows.insert(rows.end(), {kHeadNorm, claiming(kHeadNorm, "gated_pool+rms_norm+rotary")});
+  rows.push_back(claiming(kHeadNorm, "rms_norm+sigmoid_gate"));
   rows.insert(rows.end(), {kMamba, kKimiDelta});
   rows.push_back(kHyperWrite);
   rows.push_back(kSoftplusChoice);

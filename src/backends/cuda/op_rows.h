@@ -11,7 +11,7 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
 
 std::unique_ptr<OpKernel> load_sparse_mla(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_indexer(Backend& backend, const OpProblem& problem);
-std::unique_ptr<OpKernel> load_turned_norm(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_head_norm(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_mamba(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_kimi_delta(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_hyper_write(Backend& backend, const OpProblem& problem);

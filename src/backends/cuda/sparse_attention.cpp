@@ -1,4 +1,4 @@
-// The host's side of the kernels for sparse attention: MLA over chosen entries, the indexer, and norms with RoPE.
+// The host's side of the kernels for sparse attention: MLA over chosen entries, the indexer, and norms of heads.
 
 #include <algorithm>
 
@@ -126,15 +126,13 @@ class IndexerKernel : public PagedKernel {
   size_t room_ = 0;  // in scores
 };
 
-class TurnedNormKernel : public PagedKernel {
+class HeadNormKernel : public PagedKernel {
  public:
-  TurnedNormKernel(Context& context, const OpProblem& problem) : PagedKernel(context, problem) {
+  HeadNormKernel(Context& context, const OpProblem& problem) : PagedKernel(context, problem) {
     const int links = static_cast<int>(links_of(problem).size());
     const auto& norm = op_of<RmsNormOp>(problem, links - 2);
-    args_ = {.size = norm.size(),
-             .weights = keep(norm.norm.weight),
-             .epsilon = norm.norm.epsilon,
-             .turn = keep(op_of<RotaryOp>(problem, links - 1))};
+    args_ = {.size = norm.size(), .weights = keep(norm.norm.weight), .epsilon = norm.norm.epsilon};
+    if (problem.inputs.size() == 1) args_.turn = keep(op_of<RotaryOp>(problem, links - 1));
     if (links == 2) return;
     const auto& pool = op_of<GatedPoolOp>(problem);
     args_.group = pool.group;
@@ -143,13 +141,14 @@ class TurnedNormKernel : public PagedKernel {
   }
 
   void apply(const OpCall& call) override {
-    args_.cache = open_cache(call);
+    args_.cache = open_cache({call.inputs.first(1), call.output, call.rows});
+    if (call.inputs.size() > 1) args_.gates = call.inputs[1];
     args_.output = call.output;
-    check((args_.group > 0 ? launch_turned_pool : launch_turned_norm)(context().queue, args_, call.rows));
+    check((args_.group > 0 ? launch_pooled_norm : launch_head_norm)(context().queue, args_, call.rows));
   }
 
  private:
-  TurnedNormArgs args_;
+  HeadNormArgs args_;
 };
 
 }  // namespace
@@ -162,8 +161,8 @@ std::unique_ptr<OpKernel> load_indexer(Backend& backend, const OpProblem& proble
   return std::make_unique<IndexerKernel>(context_for_loading(backend), problem);
 }
 
-std::unique_ptr<OpKernel> load_turned_norm(Backend& backend, const OpProblem& problem) {
-  return std::make_unique<TurnedNormKernel>(context_for_loading(backend), problem);
+std::unique_ptr<OpKernel> load_head_norm(Backend& backend, const OpProblem& problem) {
+  return std::make_unique<HeadNormKernel>(context_for_loading(backend), problem);
 }
 
 }  // namespace nybble::cuda

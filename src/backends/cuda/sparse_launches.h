@@ -66,19 +66,20 @@ struct IndexerArgs {
 cudaError_t launch_index_scores(const Queue& queue, const IndexerArgs& args);
 cudaError_t launch_index_choice(const Queue& queue, const IndexerArgs& args);
 
-// An RMS norm of each head and then RoPE, of the input or of what a GatedPoolOp makes of it.
-struct TurnedNormArgs {
+// An RMS norm of each head and then RoPE or a sigmoid gate, of the input or of what a GatedPoolOp makes of it.
+struct HeadNormArgs {
   CacheArgs cache;  // without pooling, only its step and its input, of either type
   int size = 0;     // of a head
   const float* weights = nullptr;
   float epsilon = 0;
   TurnArgs turn;
+  Matrix gates;  // with no data, or of bf16 as the input then is
   Matrix output;
   int group = 0;  // of pooled tokens
   bool overlaps = false;
   const float* biases = nullptr;
 };
-cudaError_t launch_turned_norm(const Queue& queue, const TurnedNormArgs& args, int rows);
-cudaError_t launch_turned_pool(const Queue& queue, const TurnedNormArgs& args, int rows);
+cudaError_t launch_head_norm(const Queue& queue, const HeadNormArgs& args, int rows);
+cudaError_t launch_pooled_norm(const Queue& queue, const HeadNormArgs& args, int rows);
 
 }  // namespace nybble::cuda

@@ -1,6 +1,7 @@
 // What makes the queries and the cached entries of sparse attention. A warp norms a head and turns it, in registers,
 // with the weights and the angles ready before the last kernel ends. Where tokens are pooled, a block pools a group
-// first. Latency bounds a single row, and memory a prompt.
+// first. The same norm, with a gate in place of RoPE, follows Kimi delta attention. Latency bounds a single row, and
+// memory a prompt.
 
 #include "backends/cuda/device/op_cache.cuh"
 
@@ -8,7 +9,7 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kHeadWarps = 4;
-constexpr int kHeldPairs = kMaxTurnedHead / 2 / kWarp;
+constexpr int kHeldPairs = kMaxNormedHead / 2 / kWarp;
 constexpr int kPoolBatch = 8;  // tokens whose loads overlap
 
 NYBBLE_DEVICE float2 pair_at(const uint16_t* values, int pair) {
@@ -16,18 +17,22 @@ NYBBLE_DEVICE float2 pair_at(const uint16_t* values, int pair) {
 }
 
 // A lane has pairs lane, lane + 32, ... of a head, of which at most one turns.
-class TurnedNorm {
+class HeadNorm {
  public:
-  NYBBLE_DEVICE TurnedNorm(const TurnedNormArgs& args, int position) : args_(args) {
+  NYBBLE_DEVICE HeadNorm(const HeadNormArgs& args, int position) : args_(args) {
     const int pair = (lane_ - args.turn.first_pair) & (kWarp - 1);
     turned_pair_ = pair < args.turn.pairs ? args.turn.first_pair + pair : -1;
-    turn_ = turn_of(args.turn, position, min(pair, args.turn.pairs - 1));
+    if (pair < args.turn.pairs) turn_ = turn_of(args.turn, position, pair);
     for_own_pairs([&](int k, int own) { weights_[k] = reinterpret_cast<const float2*>(args.weights)[own]; });
   }
 
-  NYBBLE_DEVICE void apply(const auto& read_pair, uint16_t* output) const {
+  NYBBLE_DEVICE void apply(const auto& read_pair, uint16_t* output, const uint16_t* gates = nullptr) const {
     float2 values[kHeldPairs] = {};
-    for_own_pairs([&](int k, int own) { values[k] = read_pair(own); });
+    uint32_t own_gates[kHeldPairs] = {};
+    for_own_pairs([&](int k, int own) {
+      values[k] = read_pair(own);
+      if (gates != nullptr) own_gates[k] = reinterpret_cast<const uint32_t*>(gates)[own];
+    });
     float squares = 0;
 #pragma unroll
     for (const float2& two : values) squares = fmaf(two.x, two.x, fmaf(two.y, two.y, squares));
@@ -35,6 +40,10 @@ class TurnedNorm {
     for_own_pairs([&](int k, int own) {
       float2 two = {values[k].x * inverse * weights_[k].x, values[k].y * inverse * weights_[k].y};
       if (own == turned_pair_) two = turned(two, turn_);
+      if (gates != nullptr) {
+        const float2 gate = __bfloat1622float2(as_pair(own_gates[k]));
+        two = {__fdividef(two.x, 1 + __expf(-gate.x)), __fdividef(two.y, 1 + __expf(-gate.y))};
+      }
       reinterpret_cast<uint32_t*>(output)[own] = make_pair(two.x, two.y);
     });
   }
@@ -47,18 +56,18 @@ class TurnedNorm {
     }
   }
 
-  const TurnedNormArgs& args_;
+  const HeadNormArgs& args_;
   int lane_ = threadIdx.x % kWarp;
   int turned_pair_;
-  float2 turn_;
+  float2 turn_ = {};
   float2 weights_[kHeldPairs] = {};
 };
 
-template <bool kReadsFloats>
-__global__ void __launch_bounds__(kHeadWarps* kWarp) turned_norm(const __grid_constant__ TurnedNormArgs args) {
+template <bool kReadsFloats, bool kGates = false>
+__global__ void __launch_bounds__(kHeadWarps* kWarp) head_norm(const __grid_constant__ HeadNormArgs args) {
   let_next_kernel_start();
   const int row = blockIdx.x;
-  const TurnedNorm norm(args, RowsCache(args.cache, row).position);
+  const HeadNorm norm(args, RowsCache(args.cache, row).position);
   wait_for_last_kernel();
   const Matrix& input = args.cache.fresh;
 #pragma unroll 1
@@ -68,7 +77,8 @@ __global__ void __launch_bounds__(kHeadWarps* kWarp) turned_norm(const __grid_co
       return kReadsFloats ? reinterpret_cast<const float2*>(input.row<float>(row) + first)[pair]
                           : pair_at(input.row<uint16_t>(row) + first, pair);
     };
-    norm.apply(read_pair, args.output.row<uint16_t>(row) + first);
+    norm.apply(read_pair, args.output.row<uint16_t>(row) + first,
+               kGates ? args.gates.row<uint16_t>(row) + first : nullptr);
   }
 }
 
@@ -89,8 +99,8 @@ struct Pool {
 };
 
 // A thread pools a pair of channels.
-__global__ void __launch_bounds__(kMaxTurnedHead / 2) turned_pool(const __grid_constant__ TurnedNormArgs args) {
-  __shared__ float2 pooled[kMaxTurnedHead / 2];
+__global__ void __launch_bounds__(kMaxNormedHead / 2) pooled_norm(const __grid_constant__ HeadNormArgs args) {
+  __shared__ float2 pooled[kMaxNormedHead / 2];
   let_next_kernel_start();
   const RowsCache cache(args.cache, blockIdx.x);
   const int end = cache.position + 1;
@@ -101,7 +111,7 @@ __global__ void __launch_bounds__(kMaxTurnedHead / 2) turned_pool(const __grid_c
     reinterpret_cast<uint32_t*>(output)[pair] = 0;
     return cache.store_own();
   }
-  const TurnedNorm norm(args, cache.position);
+  const HeadNorm norm(args, cache.position);
   const int width = args.cache.fresh.columns / 2;
   Pool pools[2];
 #pragma unroll 1
@@ -150,16 +160,17 @@ cudaError_t launch_fill_cache(const Queue& queue, const CacheArgs& cache, int ro
   return launch(queue, fill_cache, rows, 128, 0, cache);
 }
 
-cudaError_t launch_turned_norm(const Queue& queue, const TurnedNormArgs& args, int rows) {
+cudaError_t launch_head_norm(const Queue& queue, const HeadNormArgs& args, int rows) {
   // Where rows fill the GPU, a warp keeps its weights and angles for several heads.
   const int blocks =
       std::min(ceil_div(args.output.columns / args.size, kHeadWarps), ceil_div(16 * queue.multiprocessors, rows));
-  return launch(queue, args.cache.fresh.type == Element::kF32 ? turned_norm<true> : turned_norm<false>,
-                dim3(rows, blocks), kHeadWarps * kWarp, 0, args);
+  auto* ungated = args.cache.fresh.type == Element::kF32 ? head_norm<true> : head_norm<false>;
+  return launch(queue, args.gates.data != nullptr ? head_norm<false, true> : ungated, dim3(rows, blocks),
+                kHeadWarps * kWarp, 0, args);
 }
 
-cudaError_t launch_turned_pool(const Queue& queue, const TurnedNormArgs& args, int rows) {
-  return launch(queue, turned_pool, rows, round_up(args.size / 2, kWarp), 0, args);
+cudaError_t launch_pooled_norm(const Queue& queue, const HeadNormArgs& args, int rows) {
+  return launch(queue, pooled_norm, rows, round_up(args.size / 2, kWarp), 0, args);
 }
 
 }  // namespace nybble::cuda
