@@ -21,12 +21,14 @@ void HyperReadOp::reference(const OpCall& call, const OpHost& host) const {
 }
 
 PortableLaunch HyperReadOp::launch(const OpCall& call, int /*sequences*/) const {
-  return {.blocks = block_for_each_run(call), .floats = {scale, epsilon}};
+  constexpr int kValuesOfThread = 4;
+  return {.blocks = {call.rows, ceil_div(call.output.columns, kValuesOfThread * threads()), 1},
+          .floats = {scale, epsilon}};
 }
 
 std::vector<OpProblem> hyper_read_examples() {
   const auto op = std::make_shared<HyperReadOp>(0.7F, std::vector{0.5F, -1.0F, 2.0F, 0.0F}, 0.01F);
-  return {{op, {{kStreams * 301, true}, {kStreams, true}}, {301, true}}, {op, {{kStreams * 9, true}}, {9, true}}};
+  return {{op, {{kStreams * 1301, true}, {kStreams, true}}, {1301, true}}, {op, {{kStreams * 9, true}}, {9, true}}};
 }
 
 }  // namespace nybble
