@@ -43,8 +43,10 @@ struct Solution {
   float query_factors[kRows];
 };
 
+using Turns = ChunkTurns<Stage, kStages, kThreads>;
+
 struct Shared {
-  Stage stages[kStages];
+  Turns::Memory of_turns;
   PlainQueries queries[2];
   Solution solutions[2];
   float key_products[kRows][kRows];
@@ -223,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 1) kimi_chunks(const __grid_constant
   extern __shared__ Shared shared[];
   let_next_kernel_start();
   const int head = blockIdx.y / (kUnitKeys / kUnitValues);
-  const ChunkTurns<Stage, kStages, kThreads> turns(args, shared->stages, head, head * kUnitKeys);
+  const Turns turns(args, shared->of_turns, head, head * kUnitKeys);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp < kStateWarps) {
     WarpState state(args, turns.loaded_slot(), 1 / kShifted);

@@ -27,8 +27,10 @@ struct Decays {
   float lasting[kRows];  // the factor of a token's x in the next state
 };
 
+using Turns = ChunkTurns<Stage, kStages, kThreads>;
+
 struct Shared {
-  Stage stages[kStages];
+  Turns::Memory of_turns;
   Decays decays[2];
 };
 static_assert(sizeof(Shared) <= kMaxSharedBytes);
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1) mamba_chunks(const __grid_constan
   extern __shared__ Shared shared[];
   let_next_kernel_start();
   const MambaHead head(args);
-  const ChunkTurns<Stage, kStages, kThreads> turns(args, shared->stages, head.index, blockIdx.y * kUnitValues);
+  const Turns turns(args, shared->of_turns, head.index, blockIdx.y * kUnitValues);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp < kStateWarps) {
     WarpState state(args, turns.loaded_slot(), 1);

@@ -138,8 +138,19 @@ class ChannelPair {
 template <typename Stage, int kStages, int kThreads>
 class ChunkTurns {
  public:
-  NYBBLE_DEVICE ChunkTurns(const RecurrentArgs& args, Stage* stages, int head, int first_gate)
-      : args_(args), run_(args.step.runs[blockIdx.x]), stages_(stages), head_(head), first_gate_(first_gate) {}
+  static constexpr int kListed = 8;
+  struct Memory {
+    Stage stages[kStages];
+    // These are fetched too. A plain load would wait behind the copies before it.
+    DeltaChunk chunks[kListed];
+  };
+
+  NYBBLE_DEVICE ChunkTurns(const RecurrentArgs& args, Memory& memory, int head, int first_gate)
+      : args_(args), run_(args.step.runs[blockIdx.x]), memory_(memory), head_(head), first_gate_(first_gate) {
+    static_assert(kStages + kFirstLag <= kListed);
+    if (threadIdx.x < kFirstLag) listed(threadIdx.x) = whole(threadIdx.x);
+    __syncthreads();
+  }
 
   NYBBLE_DEVICE int loaded_slot() const { return args_.step.loaded_slots[whole(0).sequence]; }
 
@@ -152,34 +163,32 @@ class ChunkTurns {
         source.row<uint16_t>(0) +
         (channel < kUnitChannels ? column_of(args_, channel) : first_gate_ + channel - kUnitChannels);
     const int count = run_.chunks * kParts;
-    DeltaChunk fetched = whole(0);
-    DeltaChunk own = fetched;
     wait_for_last_kernel();
 #pragma unroll 1
     for (int turn = 0; turn < count + kStages - 1; ++turn) {
-      const DeltaChunk next_fetched = whole(turn + 1);
-      const DeltaChunk next_own = whole(turn + 1 - lag);
-      if (turn < count) fetch(stages_[turn % kStages], part_of(fetched, turn), column, stride);
+      if (turn < count) fetch(memory_.stages[turn % kStages], part_at(turn), column, stride);
+      if (threadIdx.x == kThreads - 1) copy_async(shared_address(&listed(turn + kFirstLag)), &whole(turn + kFirstLag));
       commit_copies();
       if (const int index = turn - lag; index >= 0 && index < count)
-        work(index, stages_[index % kStages], part_of(own, index));
-      fetched = next_fetched;
-      own = next_own;
+        work(index, memory_.stages[index % kStages], part_at(index));
       wait_for_copies<kFirstLag - 1>();
       // The warps reach it in different loops.
       asm volatile("barrier.sync 0;" ::: "memory");
     }
+    wait_for_copies<0>();
   }
 
  private:
   static constexpr int kParts = kDeltaChunkRows / Stage::kRows;
 
-  NYBBLE_DEVICE DeltaChunk whole(int index) const {
-    return args_.step.chunks[run_.first_chunk + min(max(index, 0) / kParts, run_.chunks - 1)];
+  NYBBLE_DEVICE const DeltaChunk& whole(int index) const {
+    return args_.step.chunks[run_.first_chunk + min(index / kParts, run_.chunks - 1)];
   }
+  NYBBLE_DEVICE DeltaChunk& listed(unsigned index) const { return memory_.chunks[index % kListed]; }
 
   // An empty part has a first row that exists.
-  static NYBBLE_DEVICE DeltaChunk part_of(const DeltaChunk& chunk, int index) {
+  NYBBLE_DEVICE DeltaChunk part_at(int index) const {
+    const DeltaChunk chunk = listed(index);
     const int before = index % kParts * Stage::kRows;
     return {chunk.first_row + min(before, chunk.rows - 1), min(max(chunk.rows - before, 0), Stage::kRows),
             index % kParts == kParts - 1 ? chunk.stored_slot : -1};
@@ -203,7 +212,7 @@ class ChunkTurns {
 
   const RecurrentArgs& args_;
   DeltaRun run_;
-  Stage* stages_;
+  Memory& memory_;
   int head_;
   int first_gate_;
 };

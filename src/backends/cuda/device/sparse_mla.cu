@@ -146,8 +146,10 @@ class Attender {
       float highest = kNoScore;
 #pragma unroll
       for (int other = 0; other < kMaxSplits; ++other) {
-        const auto* part =
-            static_cast<const float*>(__cluster_map_shared_rank(parts + head * kStride, min(other, args_.splits - 1)));
+        softmaxes[other] = {kNoScore, 0};
+        sums[other] = {};
+        if (other >= args_.splits) continue;
+        const auto* part = static_cast<const float*>(__cluster_map_shared_rank(parts + head * kStride, other));
         softmaxes[other] = *reinterpret_cast<const float2*>(part + kDim);
         sums[other] = *reinterpret_cast<const float4*>(part + at);
       }
@@ -157,7 +159,7 @@ class Attender {
       float4 sum = {};
 #pragma unroll
       for (int other = 0; other < kMaxSplits; ++other) {
-        const float kept = other < args_.splits ? exp2f(softmaxes[other].x - highest) : 0;
+        const float kept = exp2f(softmaxes[other].x - highest);
         total = fmaf(kept, softmaxes[other].y, total);
         sum += {kept * sums[other].x, kept * sums[other].y, kept * sums[other].z, kept * sums[other].w};
       }
