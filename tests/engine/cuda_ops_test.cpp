@@ -7,6 +7,7 @@
 #include "kernels/rig.h"
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/gated_pool/gated_pool.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/hyper_write/hyper_write.h"
 #include "ops/indexer/indexer.h"
 #include "ops/kimi_delta_rule/kimi_delta_rule.h"
@@ -150,6 +151,8 @@ TEST_P(CudaOps, IndexerOverALongContext) {
 }
 
 TEST_P(CudaOps, NormsOfHeads) {
+  const GroupedRmsNormOp grouped(std::vector<GroupedRmsNormOp::Group>(7, {512}), wave(7 * 512, 1), 0.1F);
+  check("cuda_head_norm", problem_for(grouped, {{7 * 512, true}}, {7 * 512}));
   check("cuda_head_norm",
         OpChain::of({norm_of_heads(7, 128, false), problem_for(SigmoidGateOp(), {{7 * 128}, {7 * 128}}, {7 * 128})}));
   check("cuda_head_norm", OpChain::of({norm_of_heads(63, 512, false), turn_of_last_channels(63, 512, 32)}));

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/op_limits.h"
 #include "ops/causal_conv/causal_conv.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/indexer/indexer.h"
 #include "ops/kimi_delta_rule/kimi_delta_rule.h"
 #include "ops/op_chain.h"
@@ -105,6 +106,26 @@ constexpr Kernel<OpProblem> kHeadNorm = {
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
     .op = "rms_norm+rotary"};
 
+Refusal takes_grouped_norm(const OpProblem& problem) {
+  const auto& norm = op_of<GroupedRmsNormOp>(problem);
+  const int size = norm.groups.front().columns;
+  const auto is_like_first = [&](const GroupedRmsNormOp::Group& group) {
+    return group.columns == size && group.mean_factor == GroupedRmsNormOp::Group{size}.mean_factor;
+  };
+  if (norm.stage != GroupedRmsNormOp::Stage::kWhole || size == 0 || size % 8 != 0 || size > kMaxNormedHead ||
+      !std::ranges::all_of(norm.groups, is_like_first))
+    return fmt::format("takes whole groups of one size, a multiple of 8 up to {}", kMaxNormedHead);
+  return problem.output.is_fp32 ? Refusal("writes bf16") : std::nullopt;
+}
+
+constexpr Kernel<OpProblem> kGroupedNorm = {.name = kHeadNorm.name,
+                                            .load = kHeadNorm.load,
+                                            .supports = on_cuda<takes_grouped_norm>,
+                                            .describe = kHeadNorm.describe,
+                                            .bytes = page_bytes,
+                                            .tolerance = kHeadNorm.tolerance,
+                                            .op = "grouped_rms_norm"};
+
 Refusal takes_units(const OpProblem& problem) {
   if (op_of<CausalConvOp>(problem).taps != kUnitTaps) return fmt::format("takes a convolution of {} taps", kUnitTaps);
   if (std::ranges::any_of(problem.inputs, &OperandShape::is_fp32)) return "takes inputs in bf16";
@@ -198,6 +219,7 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
   rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
   rows.insert(rows.end(), {kHeadNorm, claiming(kHeadNorm, "gated_pool+rms_norm+rotary")});
   rows.push_back(claiming(kHeadNorm, "rms_norm+sigmoid_gate"));
+  rows.push_back(kGroupedNorm);
   rows.insert(rows.end(), {kMamba, kKimiDelta});
   rows.push_back(kHyperWrite);
   rows.push_back(kSoftplusChoice);

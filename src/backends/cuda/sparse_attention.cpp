@@ -6,6 +6,7 @@
 #include "backends/cuda/op_rows.h"
 #include "backends/cuda/sparse_launches.h"
 #include "ops/gated_pool/gated_pool.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/indexer/indexer.h"
 #include "ops/op_chain.h"
 #include "ops/rms_norm/rms_norm.h"
@@ -130,6 +131,14 @@ class HeadNormKernel : public PagedKernel {
  public:
   HeadNormKernel(Context& context, const OpProblem& problem) : PagedKernel(context, problem) {
     const int links = static_cast<int>(links_of(problem).size());
+    if (links == 1) {
+      const auto& norm = op_of<GroupedRmsNormOp>(problem);
+      args_ = {.size = norm.groups.front().columns,
+               .weights = keep(norm.weights),
+               .has_own_weights = true,
+               .epsilon = norm.epsilon};
+      return;
+    }
     const auto& norm = op_of<RmsNormOp>(problem, links - 2);
     args_ = {.size = norm.size(), .weights = keep(norm.norm.weight), .epsilon = norm.norm.epsilon};
     if (problem.inputs.size() == 1) args_.turn = keep(op_of<RotaryOp>(problem, links - 1));

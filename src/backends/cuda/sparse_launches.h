@@ -66,11 +66,12 @@ struct IndexerArgs {
 cudaError_t launch_index_scores(const Queue& queue, const IndexerArgs& args);
 cudaError_t launch_index_choice(const Queue& queue, const IndexerArgs& args);
 
-// An RMS norm of each head and then RoPE or a sigmoid gate, of the input or of what a GatedPoolOp makes of it.
+// An RMS norm of each head and then any RoPE or sigmoid gate, of the input or of what a GatedPoolOp makes of it.
 struct HeadNormArgs {
   CacheArgs cache;  // without pooling, only its step and its input, of either type
   int size = 0;     // of a head
   const float* weights = nullptr;
+  bool has_own_weights = false;  // each head has
   float epsilon = 0;
   TurnArgs turn;
   Matrix gates;  // with no data, or of bf16 as the input then is

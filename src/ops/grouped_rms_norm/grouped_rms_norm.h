@@ -32,7 +32,6 @@ struct GroupedRmsNormOp : PortableOp {
   std::shared_ptr<const Op> shard(const OpShard& shard) const override;
   // Each group's first column, count of columns and mean factor, and then the weights.
   std::vector<float> constants() const override;
-  int threads() const override { return weights.size() <= 512 * groups.size() ? 64 : 256; }
   void reference(const OpCall& call, const OpHost& host) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 

@@ -1,7 +1,7 @@
-// What makes the queries and the cached entries of sparse attention. A warp norms a head and turns it, in registers,
-// with the weights and the angles ready before the last kernel ends. Where tokens are pooled, a block pools a group
-// first. The same norm, with a gate in place of RoPE, follows Kimi delta attention. Latency bounds a single row, and
-// memory a prompt.
+// Norms of heads, and what else makes the cached entries of sparse attention. A warp norms a head and turns it, in
+// registers, with the weights and the angles ready before the last kernel ends. Where tokens are pooled, a block pools
+// a group first. The same norm, with a gate in place of RoPE, follows Kimi delta attention. Latency bounds a single
+// row, and memory a prompt.
 
 #include "backends/cuda/device/op_cache.cuh"
 
@@ -19,11 +19,12 @@ NYBBLE_DEVICE float2 pair_at(const uint16_t* values, int pair) {
 // A lane has pairs lane, lane + 32, ... of a head, of which at most one turns.
 class HeadNorm {
  public:
-  NYBBLE_DEVICE HeadNorm(const HeadNormArgs& args, int position) : args_(args) {
+  NYBBLE_DEVICE HeadNorm(const HeadNormArgs& args, int position, int first_weight = 0) : args_(args) {
     const int pair = (lane_ - args.turn.first_pair) & (kWarp - 1);
     turned_pair_ = pair < args.turn.pairs ? args.turn.first_pair + pair : -1;
     if (pair < args.turn.pairs) turn_ = turn_of(args.turn, position, pair);
-    for_own_pairs([&](int k, int own) { weights_[k] = reinterpret_cast<const float2*>(args.weights)[own]; });
+    for_own_pairs(
+        [&](int k, int own) { weights_[k] = reinterpret_cast<const float2*>(args.weights + first_weight)[own]; });
   }
 
   NYBBLE_DEVICE void apply(const auto& read_pair, uint16_t* output, const uint16_t* gates = nullptr) const {
@@ -67,12 +68,13 @@ template <bool kReadsFloats, bool kGates = false>
 __global__ void __launch_bounds__(kHeadWarps* kWarp) head_norm(const __grid_constant__ HeadNormArgs args) {
   let_next_kernel_start();
   const int row = blockIdx.x;
-  const HeadNorm norm(args, RowsCache(args.cache, row).position);
+  const int own_first = (blockIdx.y * kHeadWarps + threadIdx.x / kWarp) * args.size;
+  const HeadNorm norm(args, args.turn.pairs > 0 ? RowsCache(args.cache, row).position : 0,
+                      args.has_own_weights && own_first < args.output.columns ? own_first : 0);
   wait_for_last_kernel();
   const Matrix& input = args.cache.fresh;
 #pragma unroll 1
-  for (int first = (blockIdx.y * kHeadWarps + threadIdx.x / kWarp) * args.size; first < args.output.columns;
-       first += gridDim.y * kHeadWarps * args.size) {
+  for (int first = own_first; first < args.output.columns; first += gridDim.y * kHeadWarps * args.size) {
     const auto read_pair = [&](int pair) {
       return kReadsFloats ? reinterpret_cast<const float2*>(input.row<float>(row) + first)[pair]
                           : pair_at(input.row<uint16_t>(row) + first, pair);
@@ -162,8 +164,8 @@ cudaError_t launch_fill_cache(const Queue& queue, const CacheArgs& cache, int ro
 
 cudaError_t launch_head_norm(const Queue& queue, const HeadNormArgs& args, int rows) {
   // Where rows fill the GPU, a warp keeps its weights and angles for several heads.
-  const int blocks =
-      std::min(ceil_div(args.output.columns / args.size, kHeadWarps), ceil_div(16 * queue.multiprocessors, rows));
+  const int most = ceil_div(args.output.columns / args.size, kHeadWarps);
+  const int blocks = args.has_own_weights ? most : std::min(most, ceil_div(16 * queue.multiprocessors, rows));
   auto* ungated = args.cache.fresh.type == Element::kF32 ? head_norm<true> : head_norm<false>;
   return launch(queue, args.gates.data != nullptr ? head_norm<false, true> : ungated, dim3(rows, blocks),
                 kHeadWarps * kWarp, 0, args);
