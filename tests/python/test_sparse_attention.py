@@ -38,7 +38,7 @@ TRUE_WIDTHS = {
         {"kv_lora_rank": 512, "index_head_dim": 128, "linear_head_dim": 128},
         "sparse_mla indexer causal_conv+kimi_delta_rule rms_norm+sigmoid_gate hyper_write",
     ),
-    "nemotron-h": ({"mamba_head_dim": 64, "ssm_state_size": 128}, "causal_conv+selective_scan grouped_rms_norm"),
+    "nemotron-h": ({"mamba_head_dim": 64, "ssm_state_size": 128}, "causal_conv+selective_scan grouped_rms_norm squared_relu"),
 }
 
 

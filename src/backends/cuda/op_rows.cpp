@@ -208,6 +208,20 @@ constexpr Kernel<OpProblem> kSoftplusChoice = {.name = "cuda_softplus_choice",
                                                .tolerance = kIndexer.tolerance,
                                                .op = "softplus_choice"};
 
+Refusal takes_squared_relu(const OpProblem& problem) {
+  if (problem.output.columns % 8 == 0 && !problem.inputs[0].is_fp32 && !problem.output.is_fp32) return std::nullopt;
+  return "takes a multiple of 8 values in bf16";
+}
+
+constexpr Kernel<OpProblem> kSquaredRelu = {
+    .name = "cuda_squared_relu",
+    .load = kHasOpKernels ? load_squared_relu : nullptr,
+    .supports = on_cuda<takes_squared_relu>,
+    .describe = [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("one pass, in bf16"); },
+    .bytes = page_bytes,
+    .tolerance = kHeadNorm.tolerance,
+    .op = "squared_relu"};
+
 constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
   row.op = chain;
   return row;
@@ -223,6 +237,7 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
   rows.insert(rows.end(), {kMamba, kKimiDelta});
   rows.push_back(kHyperWrite);
   rows.push_back(kSoftplusChoice);
+  rows.push_back(kSquaredRelu);
   return rows;
 }
 

@@ -16,5 +16,6 @@ std::unique_ptr<OpKernel> load_mamba(Backend& backend, const OpProblem& problem)
 std::unique_ptr<OpKernel> load_kimi_delta(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_hyper_write(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_softplus_choice(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_squared_relu(Backend& backend, const OpProblem& problem);
 
 }  // namespace nybble::cuda

@@ -10,11 +10,10 @@ void SquaredReluOp::reference(const OpCall& call, const OpHost& host) const {
   });
 }
 
-PortableLaunch SquaredReluOp::launch(const OpCall& call, int /*sequences*/) const {
-  constexpr int kValuesOfThread = 8;
-  return {{call.rows, ceil_div(call.output.columns, kValuesOfThread * threads()), 1}};
-}
+PortableLaunch SquaredReluOp::launch(const OpCall& call, int /*sequences*/) const { return {block_for_each_run(call)}; }
 
-std::vector<OpProblem> squared_relu_examples() { return {{std::make_shared<SquaredReluOp>(), {{2301}}, {2301}}}; }
+std::vector<OpProblem> squared_relu_examples() {
+  return {{std::make_shared<SquaredReluOp>(), {{301}}, {301}}, {std::make_shared<SquaredReluOp>(), {{2312}}, {2312}}};
+}
 
 }  // namespace nybble
