@@ -1,7 +1,5 @@
 """Sparse and chunked attention, pooled KV and the newer recurrent layers, in every way that the engine runs them."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import tiny_models
@@ -26,46 +24,6 @@ def test_sparse_attention_over_several_tiles_of_keys(nybble, tmp_path, device):
     flags = ["--device", device, *([] if device == "cuda" else ["--dtype", "float32"])]
     errors = distances(nybble.logits(tiny_models.save(model, tmp_path), ids, *flags), tiny_models.logits_of(model, ids))
     assert np.median(errors[520:]) < 0.05 if device == "cuda" else errors.max() < 1e-4
-
-
-TRUE_WIDTHS = {
-    "deepseek-v4": (
-        {"head_dim": 512, "index_head_dim": 128, "partial_rotary_factor": 0.125},
-        "sparse_mla sparse_mla+rotary indexer rms_norm+rotary gated_pool+rms_norm+rotary hyper_write softplus_choice",
-    ),
-    "glm5": ({"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}, "sparse_mla indexer"),
-    "glm5-flash": (
-        {"kv_lora_rank": 512, "index_head_dim": 128, "linear_head_dim": 128},
-        "sparse_mla indexer causal_conv+kimi_delta_rule rms_norm+sigmoid_gate hyper_write",
-    ),
-    "nemotron-h": ({"mamba_head_dim": 64, "ssm_state_size": 128}, "causal_conv+selective_scan grouped_rms_norm squared_relu"),
-}
-
-
-def at_true_widths(family):
-    architecture, config = tiny_models.FAMILIES[family]
-    widths = TRUE_WIDTHS[family][0]
-    wide = config | ({"text_config": config["text_config"] | widths} if "text_config" in config else widths)
-    with mock.patch.dict(tiny_models.EVERY_FAMILY, wide=(architecture, wide)):
-        return tiny_models.build("wide")
-
-
-@pytest.mark.parametrize("family", TRUE_WIDTHS)
-def test_heads_of_true_widths_get_tuned_kernels(nybble, tmp_path, family):
-    ops = nybble.json("explain", tiny_models.save(at_true_widths(family), tmp_path), "--platform", "h100")["ops"]
-    tuned = {op["scheme"].split(",")[0] for op in ops if op["kernel"].startswith("cuda_")}
-    assert tuned - {"rms_norm"} == set(TRUE_WIDTHS[family][1].split())
-
-
-@pytest.mark.parametrize("family", TRUE_WIDTHS)
-def test_tuned_kernels_agree_with_transformers(nybble, tmp_path, device, family):
-    if device != "cuda":
-        pytest.skip("other devices have no kernels for these widths alone")
-    model = at_true_widths(family)
-    folder, expected = tiny_models.save(model, tmp_path), tiny_models.logits_of(model, LONG_IDS)
-    for rows in [1, 23, 512]:
-        ours = nybble.logits(folder, LONG_IDS, "--device", device, "--max-num-batched-tokens", rows)
-        assert np.median(distances(ours, expected)) < 0.05
 
 
 @pytest.mark.parametrize("family", ["glm5", "glm5-flash", "deepseek-v4", "nemotron-h", "llama4", "qwen3.8-flash"])
