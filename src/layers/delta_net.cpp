@@ -65,8 +65,10 @@ View Decoder::delta_net(int layer, DeltaNetLayout layout, const View& input) {
   const Run value = {kUnit, heads.value_dim};
   const View projected =
       program_.add_sharded("q, k, v, z, b and a", axis, {key, key, value, value, {kUnit, 1}, {kUnit, 1}});
-  const View mixed = program_.add_sharded("convolved", axis, {key, key, value});
-  const View recalled = program_.add_sharded("recalled", axis, {value});
+  // A head that forgets quickly puts out (q . k) v, and its norm magnifies any error in that product. So these two stay
+  // in fp32, as they do in the registers of a fused kernel.
+  const View mixed = program_.add_sharded("convolved", axis, {key, key, value}, ValueType::kFloat32);
+  const View recalled = program_.add_sharded("recalled", axis, {value}, ValueType::kFloat32);
   const View gated = program_.add_sharded("heads", axis, {value});
   program_.add(GemmOp(std::move(parts)), {input}, projected, name);
   program_.add(std::move(conv), {program_.runs_of(projected, {0, 3})}, mixed, name);

@@ -55,8 +55,9 @@ def test_float32(nybble, saved, family):
 @pytest.mark.parametrize("family", ["gemma3", "gemma4-experts", "gemma4-edge"])
 def test_default_arithmetic(nybble, saved, device, family):
     model = saved[family]
-    for rows in [512, 7, 1]:
-        logits = nybble.logits(model.published, LONG_IDS, "--device", device, "--max-num-batched-tokens", rows)
+    for rows, ranks in [(512, 1), (7, 1), (1, 1), (37, 2)]:
+        flags = ["--device", device, "--max-num-batched-tokens", rows, "-tp", ranks]
+        logits = nybble.logits(model.published, LONG_IDS, *flags)
         # A close choice of experts may flip for a few tokens.
         assert np.quantile(distances(logits, model.logits), 0.9 if "experts" in family else 1) < 0.05
     flags = ["--device", device, "--tokens", 100, "-q", "mxfp4", "--activations", "mxfp4", "--kv-cache-dtype", "fp8"]

@@ -48,6 +48,13 @@ def test_every_token(nybble, device, tmp_path, family):
         assert worst < 0.05, rows
 
 
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "nemotron-h", "deepseek-v4"])
+def test_every_token_on_two_ranks(nybble, device, tmp_path, family):
+    folder, expected = made(family, tmp_path, LONG_IDS)
+    flags = ["--device", device, "--max-num-batched-tokens", 37, "-tp", 2]
+    assert distances(nybble.logits(folder, LONG_IDS, *flags), expected).max() < 0.05
+
+
 @pytest.mark.parametrize("interleaved", [True, False])
 def test_mla_at_its_true_widths_in_long_chunks(nybble, device, tmp_path, interleaved):
     ids = [int(token) for token in np.random.default_rng(1).integers(4, 128, 700)]
