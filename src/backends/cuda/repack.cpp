@@ -65,8 +65,8 @@ void pack_fragment(const WeightLayout& layout, const Fragment& f, int step, uint
     words[step] = f[0] | f[1] << 4 | f[2] << 8 | f[3] << 12;
   } else if (bit_width(element) == 8) {
     const uint32_t to_signed = element == Element::kInt8 ? 0x80808080 : 0;
-    words[2 * step] = (f[0] | f[1] << 8) ^ to_signed;
-    words[2 * step + 1] = (f[2] | f[3] << 8) ^ to_signed;
+    words[2 * step] = (f[0] | f[2] << 8) ^ to_signed;
+    words[2 * step + 1] = (f[1] | f[3] << 8) ^ to_signed;
   } else {
     constexpr uint32_t kMask = 0x81C081C0;
     const Fragment b = as_bf16(element, f);

@@ -24,11 +24,7 @@ class ByteReader {
     for (int step = 0; step < 4; ++step) words_[step] = reinterpret_cast<const uint4*>(tiles)[step * kWarp + lane];
   }
 
-  NYBBLE_DEVICE uint4 operand(int step) const {
-    const uint4& w = words_[step];
-    return {__byte_perm(w.x, w.y, 0x6240), __byte_perm(w.x, w.y, 0x7351), __byte_perm(w.z, w.w, 0x6240),
-            __byte_perm(w.z, w.w, 0x7351)};
-  }
+  NYBBLE_DEVICE uint4 operand(int step) const { return words_[step]; }
 
  private:
   uint4 words_[4];

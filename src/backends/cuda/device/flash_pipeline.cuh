@@ -13,24 +13,6 @@
 
 namespace nybble::cuda {
 
-// The order in which warpgroups issue. It uses the named barriers from 1 to kGroups.
-template <int kGroups>
-struct Turns {
-  int group;
-  bool are_taken = true;  // not while some warpgroup has no queries
-
-  NYBBLE_DEVICE void start() const {
-    if (group == kGroups - 1) pass();
-  }
-  NYBBLE_DEVICE void wait() const {
-    if (kGroups > 1 && are_taken) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-  }
-  NYBBLE_DEVICE void pass() const {
-    if (kGroups > 1 && are_taken)
-      asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == kGroups ? 1 : 2 + group) : "memory");
-  }
-};
-
 // A filled stage of a ring.
 struct TakenStage {
   template <typename Shape>

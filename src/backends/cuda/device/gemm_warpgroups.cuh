@@ -34,6 +34,7 @@ struct Warpgroups {
   // wgmmas that are issued together: enough to outlast their latency, if two groups of operands fit the registers.
   static constexpr int kGroup = kTokens > 160 ? 1 : (kTokens > 128 ? 2 : (kTokens == 64 ? 4 * kStrips : 4));
 
+  static constexpr bool kFolds = Reader::kOperand == Element::kE5M2;
   static constexpr bool kScalesSteps = std::is_same_v<Reader, BlockByteReader>;
   static constexpr int kTokenScaleBytes = kScalesSteps ? kTokens * sizeof(float) : 0;
   static constexpr int kCodesAt = kTokens * kTokenBytes;
@@ -243,8 +244,9 @@ NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4
   }
 }
 
-// FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup decodes each operand while the last
-// one is multiplied, and widens a strip while the other warpgroup has the tensor cores.
+// FP8 sums keep only 14 bits, so they move to fp32 after every stage. A warpgroup widens a strip while the other has
+// the tensor cores. E4M3 codes are operands as they are. MXFP4 is folded an operand at a time, while the last one is
+// multiplied, and takes long enough that the warpgroups gain from taking turns.
 template <typename Shape>
 NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
                                       typename Shape::AllSums& sums) {
@@ -252,6 +254,7 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, RingCursor<Shap
   const auto read = [&](int strip) {
     return read_strip<Shape>(args, ring.bytes(), warp * Shape::kStrips + strip, lane);
   };
+  const Turns<2> turns{warp / 4, Shape::kFolds};
   ring.wait_until_filled();
   Reader reader = read(0);
   uint4 weights[4] = {reader.operand(0)};
@@ -262,25 +265,34 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, RingCursor<Shap
     for (int i = 0; i < Shape::kStrips; ++i) {
       const bool ends_stage = i == Shape::kStrips - 1;
       float4 parts[Shape::kTokens / 8];
-      pin(weights[0]);
+#pragma unroll
+      for (int step = 0; step < (Shape::kFolds ? 1 : 4); ++step) {
+        if (step > 0) weights[step] = reader.operand(step);
+        pin(weights[step]);
+      }
+      turns.wait();
       wgmma_fence();
       multiply_add_async<Reader::kOperand, Sums::kAnew>(parts, weights[0], swizzled_rows(stage.data()));
 #pragma unroll
       for (int step = 1; step < 4; ++step) {
-        weights[step] = reader.operand(step);
-        pin(weights[step]);
-        wgmma_fence();
+        if constexpr (Shape::kFolds) {
+          weights[step] = reader.operand(step);
+          pin(weights[step]);
+          wgmma_fence();
+        }
         multiply_add_async<Reader::kOperand>(parts, weights[step], swizzled_rows(stage.data()) + 2 * step);
       }
       wgmma_commit();
+      turns.pass();
       if (ends_stage && left > 1) {
         ring.advance();
         ring.wait_until_filled();
       }
-      reader = read(ends_stage ? 0 : i + 1);
+      if (Shape::kFolds) reader = read(ends_stage ? 0 : i + 1);
       wgmma_wait<0>();
       pin(parts);
       pin(weights);
+      if (!Shape::kFolds) reader = read(ends_stage ? 0 : i + 1);
       weights[0] = reader.operand(0);
       widen<Shape>(stage.bytes(), warp * Shape::kStrips + i, lane, parts, sums[i]);
       pin(sums[i]);
@@ -359,6 +371,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
   } else {
     grow_registers<Shape::kMultiplyingRegisters>();
     const int lane = threadIdx.x % kWarp;
+    Turns<2>{warp / 4, Shape::kFolds}.start();
     wait_for_last_kernel();
     let_next_kernel_start();
     for (int item = blockIdx.x; item < args.row_tiles * args.weight_blocks; item += gridDim.x) {

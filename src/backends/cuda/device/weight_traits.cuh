@@ -40,7 +40,7 @@ struct Codec<Element::kInt8> {
   }
   static NYBBLE_DEVICE uint4 decode(const uint32_t* words, int step) {
     const uint32_t* own = words + 2 * step;
-    return {pair(own[0]), pair(own[0] >> 8), pair(own[1]), pair(own[1] >> 8)};
+    return {pair(own[0]), pair(own[1]), pair(own[0] >> 8), pair(own[1] >> 8)};
   }
   static NYBBLE_DEVICE uint32_t zero(uint32_t bytes, int odd) {
     return pair(__byte_perm(bytes ^ 0x8080, 0, odd ? 0x1111 : 0));
@@ -93,7 +93,7 @@ struct Codec<kElement> {
       return mask_or(bits, 0x80008000, (bits >> kShift) & (0x7F007F00 >> kShift));
     };
     const uint32_t* own = words + 2 * step;
-    return {high_bytes(own[0] << 8), high_bytes(own[0]), high_bytes(own[1] << 8), high_bytes(own[1])};
+    return {high_bytes(own[0] << 8), high_bytes(own[1] << 8), high_bytes(own[0]), high_bytes(own[1])};
   }
 };
 

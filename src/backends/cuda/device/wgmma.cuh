@@ -33,6 +33,24 @@ NYBBLE_DEVICE uint64_t swizzled_rows(uint32_t address, uint32_t panel_bytes = 16
   return uint64_t{1} << 62 | kEightRows << 32 | (panel_bytes / 16 << 16 | (address & 0x3FFFF) / 16);
 }
 
+// The order in which warpgroups issue. It uses the named barriers from 1 to kGroups.
+template <int kGroups>
+struct Turns {
+  int group;
+  bool are_taken = true;  // not while some warpgroup has no queries
+
+  NYBBLE_DEVICE void start() const {
+    if (group == kGroups - 1) pass();
+  }
+  NYBBLE_DEVICE void wait() const {
+    if (kGroups > 1 && are_taken) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+  }
+  NYBBLE_DEVICE void pass() const {
+    if (kGroups > 1 && are_taken)
+      asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == kGroups ? 1 : 2 + group) : "memory");
+  }
+};
+
 enum class Sums { kAnew, kKept };
 
 // sums (64 x 8n) += a (64 x k) times b (k x 8n), k being 32 bytes. A warp holds 16 rows, laid out as in n of mma.sync's
