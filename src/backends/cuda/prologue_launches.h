@@ -8,6 +8,7 @@
 
 namespace nybble::cuda {
 
+inline constexpr int kChunk = 8;  // the inputs that a thread of a prologue takes
 inline constexpr int kWidestSylvester = 256;
 
 // What may differ between the experts of a grouped GEMM.

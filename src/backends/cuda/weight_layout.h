@@ -114,7 +114,9 @@ constexpr bool is_mx(const ActivationRounding& rounding) {
 
 // Whether FP8 activations have a float scale for each step of the 8-bit GEMMs.
 constexpr bool has_step_scales(const ActivationRounding& rounding) {
-  return rounding.element == Element::kE4M3 && rounding.rule == ScaleRule::kAbsMax && rounding.group == kByteStepInputs;
+  return rounding.element == Element::kE4M3 &&
+         (rounding.rule == ScaleRule::kAbsMax || rounding.rule == ScaleRule::kRceil) &&
+         rounding.group == kByteStepInputs;
 }
 
 // Whether both sides of a GEMM fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.

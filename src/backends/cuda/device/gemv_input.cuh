@@ -37,14 +37,13 @@ class GemvInput {
     for (int chunk = threadIdx.x; !args_.prepares && chunk < args_.chunks; chunk += kGemvThreads)
       copy_async(shared_address(shared_) + input_chunk_at(chunk), input.row<uint16_t>(row) + chunk * kChunk);
     commit_copies();
-    for_own_chunks([&](int turn, int first) {
-      values_[turn] = first < input.columns ? load_whole_chunk(input, row, first) : Chunk{};
-    });
+    for_own_chunks([&](int turn, int first) { pending_[turn] = PendingChunk(input, row, first); });
   }
 
   // Returns the token's scale, which is applied to the sums.
   NYBBLE_DEVICE float finish() {
     const Prologue& prologue = args_.prologue;
+    for_own_chunks([&](int turn, int) { values_[turn] = pending_[turn].values(prologue.input); });
     const float factor = prologue.normalizes ? inverse_norm() : 1;
     uint32_t largest = 0;
     for_own_chunks([&](int turn, int) {
@@ -59,6 +58,7 @@ class GemvInput {
     for_own_chunks([&](int turn, int first) {
       Chunk& chunk = values_[turn];
       if (prologue.rounds_to_mx) round_to_mx(prologue, chunk);
+      if (prologue.rounds_to_nvfp4) round_to_nvfp4(prologue, chunk);
       if (prologue.rounds_to_bytes) round_to_bytes_in_bf16(prologue, step, chunk);
       if (first / kChunk < args_.chunks)
         *reinterpret_cast<uint4*>(shared_ + input_chunk_at(first / kChunk)) = narrowed(chunk);
@@ -107,6 +107,7 @@ class GemvInput {
   uint8_t* shared_;
   int warp_;
   Chunk gains_[kTurns] = {{{1, 1, 1, 1, 1, 1, 1, 1}}, {{1, 1, 1, 1, 1, 1, 1, 1}}};
+  PendingChunk pending_[kTurns];
   Chunk values_[kTurns];
 };
 

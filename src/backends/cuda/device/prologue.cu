@@ -10,12 +10,13 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxRoundingThreads = 640;
 constexpr int kSplitThreads = 128;
+constexpr int kMaxHeld = 4;  // chunks in a thread's registers
 
 // Zeros past the end of the row.
 NYBBLE_DEVICE Chunk load_chunk(const Matrix& matrix, int row, int first) {
-  if (first >= matrix.columns) return {};
-  Chunk chunk = load_whole_chunk(matrix, row, first);
+  Chunk chunk = PendingChunk(matrix, row, first).values(matrix);
 #pragma unroll
   for (int i = 1; i < kChunk; ++i) chunk.values[i] = first + i < matrix.columns ? chunk.values[i] : 0;
   return chunk;
@@ -55,27 +56,28 @@ NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const C
   }
 }
 
-// The values, times `factor`, are E4M3 or int8. Two neighbouring lanes interleave their chunks.
-NYBBLE_DEVICE void store_bytes(const Matrix& matrix, Element type, int row, int first, const Chunk& chunk,
-                               float factor) {
-  const auto two = [&](int i) -> uint32_t {
-    const float low = chunk.values[i] * factor;
-    const float high = chunk.values[i + 1] * factor;
-    if (type == Element::kInt8) return __byte_perm(__float2int_rn(low), __float2int_rn(high), 0x40);
+// Rounds the values, times `factor`, to the nearest E4M3 or int8.
+NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
+  const auto four_integers = [&](int i) {
+    const auto code = [&](int j) { return __float2int_rn(chunk.values[i + j] * factor); };
+    uint32_t codes;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(codes) : "r"(code(3)), "r"(code(2)));
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(codes) : "r"(code(1)), "r"(code(0)));
+    return codes;
+  };
+  const auto two_floats = [&](int i) {
     uint16_t codes = 0;
 #if __CUDA_ARCH__ >= 900
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(codes)
+        : "f"(chunk.values[i + 1] * factor), "f"(chunk.values[i] * factor));
 #endif
     return codes;
   };
-  const uint32_t words[2] = {__byte_perm(two(0), two(2), 0x5410), __byte_perm(two(4), two(6), 0x5410)};
-  const bool odd = threadIdx.x % 2 != 0;
-  const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? words[0] : words[1], 1);
-  const uint32_t lower = odd ? other : words[0];
-  const uint32_t upper = odd ? words[1] : other;
-  if (first >= matrix.stride) return;
-  *reinterpret_cast<uint2*>(matrix.row<uint8_t>(row) + first) = {__byte_perm(lower, upper, 0x5140),
-                                                                 __byte_perm(lower, upper, 0x7362)};
+  const auto four_floats = [&](int i) { return __byte_perm(two_floats(i), two_floats(i + 2), 0x5410); };
+  const uint2 bytes = interleaved(matrix.type == Element::kInt8 ? uint2{four_integers(0), four_integers(4)}
+                                                                : uint2{four_floats(0), four_floats(4)});
+  if (first < matrix.stride) *reinterpret_cast<uint2*>(matrix.row<uint8_t>(row) + first) = bytes;
 }
 
 // The power of two that brings the largest magnitude of a token to 128 or more, so that E4M3 holds all of its MX
@@ -131,6 +133,62 @@ NYBBLE_DEVICE float sum_of_squares(const Chunk (&chunks)[kHeld]) {
   return reduce_lanes(lane < kHeld * warps ? parts[lane] : 0, kWarp, Add());
 }
 
+// Writes the scale of a token, and returns the step for its values.
+NYBBLE_DEVICE float keep_step(const Prologue& args, int row, float step) {
+  const bool is_stored = args.rounding.rule == ScaleRule::kStatic && !isnan(step);
+  if (threadIdx.x == 0) args.token_scales[row] = is_stored ? 1 : step;
+  return step;
+}
+
+// To plain bytes, which without `kBytes` are stored as bf16.
+template <bool kBytes>
+NYBBLE_DEVICE void round_and_store(const Prologue& args, float step, int row, int first, Chunk& chunk) {
+  if constexpr (!kBytes) {
+    round_to_bytes_in_bf16(args, step, chunk);
+    return store_chunk(args.output, row, first, chunk);
+  }
+  step = round_to_bytes(args, step, true, chunk);
+  if (args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride)
+    args.group_scales[first / kByteStepInputs * args.group_scales_stride + row] = step;
+  store_bytes(args.output, row, first, chunk, 1);
+}
+
+// Only rounds bf16 to plain bytes, as before the output and down GEMMs. The values stay packed until their turn, so
+// that a multiprocessor holds several long rows, whose waits overlap. Few rows are shared out over blocks in z, each of
+// which finds the row's scale by itself.
+template <bool kBytes>
+__global__ void __launch_bounds__(kMaxRoundingThreads, 2) rounding_prologue(const __grid_constant__ Prologue args) {
+  const int row = blockIdx.x;
+  const auto first_of = [&](int i) {
+    return static_cast<int>((blockIdx.y * kMaxHeld + i) * blockDim.x + threadIdx.x) * kChunk;
+  };
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  uint4 held[kMaxHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kMaxHeld; ++i) {
+    if (first_of(i) < args.input.columns)
+      held[i] = *reinterpret_cast<const uint4*>(args.input.row<uint16_t>(row) + first_of(i));
+  }
+  float step = args.rounding.stored_scale;
+  if (args.token_scales != nullptr) {
+    __nv_bfloat162 two = as_pair(0);
+#pragma unroll
+    for (int i = 0; i < kMaxHeld; ++i) {
+      const auto larger = [&](uint32_t pair) { two = __hmax2_nan(two, __habs2(as_pair(pair))); };
+      larger(held[i].x), larger(held[i].y), larger(held[i].z), larger(held[i].w);
+    }
+    const uint32_t own = max(as_bits(two) << 16, as_bits(two) & 0xFFFF0000);
+    step = keep_step(args, row, byte_step(args, reduce_block(own, 0U, Larger())));
+  }
+#pragma unroll
+  for (int i = 0; i < kMaxHeld; ++i) {
+    if (gridDim.z > 1 && blockIdx.z != i) continue;
+    Chunk chunk = widened(held[i]);
+    round_and_store<kBytes>(args, step, row, first_of(i), chunk);
+  }
+}
+
 // For a plain prologue of whole chunks. A thread reads kHeld of them at once, and they stay in its registers.
 // `kBytes` is how they are stored, and `kRoundsToBytes` that they are rounded to plain bytes and not to MX.
 template <int kHeld, bool kBytes, bool kRoundsToBytes>
@@ -149,10 +207,10 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
   };
   if (kHeld == 1) for_own_chunks(fetch_gains);
   wait_for_last_kernel();
+  PendingChunk pending[kHeld];
+  for_own_chunks([&](int i, int first) { pending[i] = PendingChunk(args.input, row, first); });
   Chunk chunks[kHeld];
-  for_own_chunks([&](int i, int first) {
-    chunks[i] = first < args.input.columns ? load_whole_chunk(args.input, row, first) : Chunk{};
-  });
+  for_own_chunks([&](int i, int /*first*/) { chunks[i] = pending[i].values(args.input); });
 
   if (args.normalizes) {
     const float inverse_norm = inverse_root_mean(args, sum_of_squares(chunks));
@@ -176,20 +234,16 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
     uint32_t largest = 0;
     for_own_chunks([&](int i, int /*first*/) { largest = max(largest, largest_bits(chunks[i])); });
     largest = reduce_block(largest, 0U, Larger());
-    step = !kRoundsToBytes ? base_of_token(bits_float(largest)) : byte_step(args, largest);
-    const bool is_stored = args.rounding.rule == ScaleRule::kStatic && !isnan(step);
-    if (threadIdx.x == 0) args.token_scales[row] = is_stored ? 1 : step;
+    step = keep_step(args, row, !kRoundsToBytes ? base_of_token(bits_float(largest)) : byte_step(args, largest));
   }
   for_own_chunks([&](int i, int first) {
-    if (!kRoundsToBytes && args.rounds) round_to_mx(args, chunks[i]);
-    if constexpr (!kBytes) {
-      if (kRoundsToBytes) round_to_bytes_in_bf16(args, step, chunks[i]);
-      store_chunk(args.output, row, first, chunks[i]);
+    if constexpr (kRoundsToBytes) {
+      round_and_store<kBytes>(args, step, row, first, chunks[i]);
     } else {
-      const float own_step = !kRoundsToBytes ? step : round_to_bytes(args, step, true, chunks[i]);
-      if (kRoundsToBytes && args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride)
-        args.group_scales[first / kByteStepInputs * args.group_scales_stride + row] = own_step;
-      store_bytes(args.output, args.output.type, row, first, chunks[i], kRoundsToBytes ? 1 : __frcp_rn(step));
+      if (args.rounds_to_mx) round_to_mx(args, chunks[i]);
+      if (!kBytes && args.rounds_to_nvfp4) round_to_nvfp4(args, chunks[i]);
+      kBytes ? store_bytes(args.output, row, first, chunks[i], __frcp_rn(step))
+             : store_chunk(args.output, row, first, chunks[i]);
     }
   });
 }
@@ -267,8 +321,7 @@ __global__ void __launch_bounds__(kWholeRows ? kMaxThreads : kSplitThreads) any_
   for (int first = own; first < end; first += stride) {
     Chunk chunk = transformed_at(first);
     if (args.rounds) round_by_any_rule(args, scale, row, first, chunk);
-    kBytes ? store_bytes(args.output, args.output.type, row, first, chunk, inverse_base)
-           : store_chunk(args.output, row, first, chunk);
+    kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
     if (!kWholeRows) break;
   }
 }
@@ -301,6 +354,11 @@ __global__ void __launch_bounds__(128) mix(const PrologueArgs before, const Matr
   }
 }
 
+bool only_rounds(const PrologueArgs& args) {
+  return args.input.type == Element::kBF16 && !args.normalizes && args.constants.gains == nullptr &&
+         args.sylvester == 1 && args.constants.rotation_factor == 1;
+}
+
 }  // namespace
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
@@ -309,17 +367,20 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap.
   const bool many = rows > 2 * queue.multiprocessors;
-  const auto launch_blocks = [&](auto* kernel, int held, int max_threads) {
+  const auto launch_blocks = [&](auto* kernel, int held, int max_threads, int shares = 1) {
     const int threads = std::min(whole_rows ? max_threads : kSplitThreads, round_up(ceil_div(chunks, held), kWarp));
-    return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, held * threads)), threads, 0,
+    return launch(queue, kernel, dim3(rows, whole_rows ? 1 : ceil_div(chunks, held * threads), shares), threads, 0,
                   Prologue(args));
   };
-  constexpr int kMaxHeld = 4;
   const bool fits = !whole_rows || chunks <= kMaxThreads * (args.normalizes ? 1 : kMaxHeld);
   if (is_plain(args) && args.input.columns % kChunk == 0 && fits) {
     const bool to_bytes = args.rounds && is_plain_byte(args.rounding);
-    if (many || (whole_rows && chunks > kMaxThreads))
-      return launch_blocks(plain_kernel<kMaxHeld>(bytes, to_bytes), kMaxHeld, kMaxThreads);
+    const bool holds_several = many || (whole_rows && chunks > kMaxThreads);
+    if (holds_several && to_bytes && only_rounds(args) && (!whole_rows || chunks <= kMaxRoundingThreads * kMaxHeld)) {
+      return launch_blocks(bytes ? rounding_prologue<true> : rounding_prologue<false>, kMaxHeld, kMaxRoundingThreads,
+                           kMaxHeld * rows <= queue.multiprocessors ? kMaxHeld : 1);
+    }
+    if (holds_several) return launch_blocks(plain_kernel<kMaxHeld>(bytes, to_bytes), kMaxHeld, kMaxThreads);
     return launch_blocks(plain_kernel<1>(bytes, to_bytes), 1, kMaxThreads);
   }
   whole_rows = whole_rows || bytes;
