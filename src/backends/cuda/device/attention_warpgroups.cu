@@ -2,18 +2,20 @@
 //
 // The queries of a sequence that share a KV head are numbered [token][head], and a block takes bundle after bundle of
 // them. One warpgroup streams their keys and values through a ring, a run at a time; a stage is the keys or the values
-// of a run. The other warpgroups take 64 queries each, in the loop of flash_pipeline.cuh. The tensor cores bound it,
-// but for heads of 64, whose exponentials take as long. Runs start at multiples of their length and are taken in order,
-// so a query's bits depend neither on its bundle nor on how its prompt was cut.
+// of a run. TMA brings whole runs, and cp.async those at either end. The other warpgroups take 64 queries each, in the
+// loop of flash_pipeline.cuh. The tensor cores bound it, but for heads of 64, whose exponentials take as long. Runs
+// start at multiples of their length and are taken in order, so a query's bits depend neither on its bundle nor on how
+// its prompt was cut.
 //
 // With an index, a run is a block. A bundle takes those that any of its tokens keeps, and hides the others from each.
 //
 // Under batch invariance single tokens come here too. Their blocks are half as large, with the queries in one warp, and
 // several may share out a token's segments.
-//
-// The tensor cores and the softmax beside them bound a prompt, as in FlashAttention-3.
+
+#include <climits>
 
 #include "backends/cuda/device/flash_pipeline.cuh"
+#include "backends/cuda/tensor_map.h"
 
 namespace nybble::cuda {
 namespace {
@@ -29,10 +31,11 @@ struct KvRing {
   static constexpr bool kOneToken = kUse == Use::kOneToken;
   static constexpr bool kInSegments = kUse != Use::kPrompts;
   static constexpr bool kSparse = kWithIndex;
-  static constexpr int kGroups = kOneToken ? 1 : 2;  // that multiply
+  // Warpgroups that multiply. With heads of 64, two would leave the tensor cores idle while both exponentiate.
+  static constexpr int kGroups = kOneToken ? 1 : (kChannels == 64 && !kInSegments ? 3 : 2);
   static constexpr int kWarps = 4 * kGroups;
-  static constexpr int kCopyingRegisters = kOneToken || kSparse ? 56 : 40;
-  static constexpr int kMultiplyingRegisters = kOneToken ? 200 : (kSparse ? 224 : 232);
+  static constexpr int kCopyingRegisters = kOneToken || kSparse ? 56 : (kGroups == 3 ? 32 : 40);
+  static constexpr int kMultiplyingRegisters = kOneToken ? 200 : (kSparse ? 224 : (kGroups == 3 ? 160 : 232));
   static constexpr int kKeys = kChannels > 128 ? kRunKeys / 2 : kRunKeys;
   static constexpr int kPanelBytes = 128 * kKeys;
   static constexpr int kStageBytes = kChannels / 64 * kPanelBytes;
@@ -49,7 +52,8 @@ struct KvRing {
 
 // How the bundles of a launch are numbered: [share][query tile][bundle][KV head].
 struct Bundles {
-  int group;  // heads of one GQA group
+  CUtensorMap cache;  // a row is the keys or the values of a token's head, and a box 64 channels of a page
+  int group;          // heads of one GQA group
   int first_tile;
   int of_a_tile;
   int of_a_share;
@@ -163,6 +167,29 @@ NYBBLE_DEVICE void for_own_bundles(const AttentionArgs& args, const Bundles& bun
   }
 }
 
+// A warp asks for a page.
+template <typename Shape>
+NYBBLE_DEVICE void fetch_whole_run(const AttentionArgs& args, const Bundles& bundles, const Bundle<Shape>& bundle,
+                                   int first, int part, RingCursor<Shape>& ring) {
+  constexpr int kPages = Shape::kKeys / kPageTokens;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const int page = args.step.pages[bundle.span.page_table(args.kv_kind) + first / kPageTokens + warp % kPages];
+  const int row = ((page * args.shape.kv_heads + bundle.kv_head) * 2 + part) * kPageTokens;
+  if (first + Shape::kKeys > first_fresh_key(bundle.span)) wait_for_last_kernel();
+  ring.wait_until_emptied();
+  if (warp < kPages && is_elected()) {
+    arrive_expecting(ring.filled(), Shape::kStageBytes / kPages);
+#pragma unroll
+    for (int panel = 0; panel < Shape::kChannels / 64; ++panel) {
+      copy_box(ring.data() + panel * Shape::kPanelBytes + warp * 128 * kPageTokens, bundles.cache, 64 * panel, row,
+               ring.filled());
+    }
+  } else {
+    arrive(ring.filled());
+  }
+  ring.advance();
+}
+
 template <typename Shape>
 NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, const Bundle<Shape>& bundle,
                              RingCursor<Shape>& ring) {
@@ -172,6 +199,8 @@ NYBBLE_DEVICE void fill_ring(const AttentionArgs& args, const Bundles& bundles, 
   const int own_row = threadIdx.x / kChunks;
   const uint32_t own_panel = threadIdx.x % kChunks / 8 * Shape::kPanelBytes;
   for_each_stage(args, bundle, bundles.shares, [&](int first, int part) {
+    if (first >= bundle.keys.begin && first + Shape::kKeys <= bundle.keys.end)
+      return fetch_whole_run(args, bundles, bundle, first, part, ring);
     const uint16_t* from[Shape::kKeys / kPageTokens];
 #pragma unroll
     for (int i = 0; i < Shape::kKeys / kPageTokens; ++i) {
@@ -391,9 +420,12 @@ cudaError_t launch_shape(const Queue& queue, const AttentionArgs& args, Range ti
   // A short window has too few keys to share out.
   const bool short_window = args.shape.window > 0 && args.shape.window <= 2 * kRunKeys;
   const int shares = Shape::kOneToken && !short_window ? std::clamp(max_blocks / count, 1, args.max_segments) : 1;
+  const CUtensorMap cache =
+      tensor_map(args.cache, CU_TENSOR_MAP_DATA_TYPE_UINT16, {Shape::kChannels, INT_MAX},
+                 sizeof(uint16_t) * Shape::kChannels, {64, kPageTokens}, CU_TENSOR_MAP_SWIZZLE_128B);
   return launch(queue, attend_warpgroups<Shape>, std::min(shares * count, max_blocks),
                 kWarpgroup + Shape::kWarps * kWarp, Shape::kRingAt + Shape::kBarriersAt + 16 * Shape::kStages, args,
-                Bundles{group, tiles.begin, of_a_tile, count, shares});
+                Bundles{cache, group, tiles.begin, of_a_tile, count, shares});
 }
 
 template <Use kUse>
