@@ -12,7 +12,8 @@ struct Queue {
   // A kernel may start before the last one ends, and loads what is constant until it must wait for it.
   bool overlaps = false;
   bool batch_invariant = false;
-  mutable bool ends_in_gemv = false;  // the last launch was a GEMV, with a block on every multiprocessor
+  mutable bool ends_in_gemv = false;  // the last launch was a GEMV, spread over the multiprocessors
+  mutable bool leaves_gaps = false;   // but some of them have no block of it
 };
 
 }  // namespace nybble::cuda

@@ -338,13 +338,16 @@ cudaError_t launch_gemv(const Queue& queue, const GemmArgs& gemm, const std::opt
                          .sums_at = sums_at,
                          .barriers_at = barriers_at};
   // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Behind a GEMM
-  // that has kept them apart, there is room for just one block on each anyway.
-  const int least_bytes = queue.ends_in_gemv ? 0 : kLoneBlockBytes;
+  // that has kept them apart, there is room for just one block on each anyway. If that left gaps, a small layer
+  // would still rather start early.
+  const bool is_large = gemm.member_bytes > 32'000'000 && row_tiles == 1;
+  const int least_bytes = queue.ends_in_gemv && !(queue.leaves_gaps && is_large) ? 0 : kLoneBlockBytes;
   const int bytes = std::max<int>(least_bytes, barriers_at + kGemvWarps * stages * sizeof(uint64_t));
   auto* kernel = chains ? gemv<Reader, Order::kChains> : gemv<Reader, Order::kFastest>;
   const cudaError_t status =
       launch(queue, relays ? gemv<Reader, Order::kRelay> : kernel, dim3(blocks, row_tiles), kGemvThreads, bytes, args);
   queue.ends_in_gemv = blocks == spread;
+  queue.leaves_gaps = blocks * row_tiles % queue.multiprocessors != 0;
   return status;
 }
 
