@@ -149,7 +149,7 @@ TEST(WarpgroupTiles, ExpertsGetRowsThatTheirKernelHas) {
         EXPECT_LE(cuda::expert_tile_rows(rule, tokens, invariant, cuda::TensorCores::kByteWarpgroups),
                   cuda::kMaxByteRows);
         const int rows = cuda::expert_tile_rows(rule, tokens, invariant, cuda::TensorCores::kWarpgroups);
-        EXPECT_EQ(cuda::legal_tiles({.expert_rows = rows}).empty(), tokens <= 8 && !invariant);
+        EXPECT_EQ(cuda::legal_tiles({.expert_rows = rows}).empty(), tokens == 1 && !invariant);
       }
     }
   }

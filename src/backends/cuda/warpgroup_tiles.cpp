@@ -122,7 +122,9 @@ int expert_tile_rows(const RoutingRule& rule, int tokens, bool batch_invariant, 
     if (mean > 24 || batch_invariant) return 64;
     if (tokens > 8 && mean > 4) return 16;
   }
-  if (!warpgroups || (tokens <= 8 && !batch_invariant)) return tokens > 2 ? 8 : 2;
+  // From two tokens on, persistent blocks read the experts faster than many short ones. Heads of MLA are too small.
+  const int few = rule.scoring == Scoring::kEveryExpert ? 8 : 1;
+  if (!warpgroups || (tokens <= few && !batch_invariant)) return tokens > 2 ? 8 : 2;
   // Every tile reads its expert's weights, which costs about as much as 64 rows do. Most experts get fewer rows than
   // two deviations above the mean.
   const int most = std::min(tokens, static_cast<int>(mean + 2 * std::sqrt(mean)) + 1);
