@@ -103,6 +103,17 @@ def interrupt(user, name, count):
     user.hub.requests.clear()
 
 
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "tekken.json"])
+def test_tekken_comes_only_in_place_of_a_tokenizer(user, hub, tokenizer):
+    hub.files["tekken.json"] = b"{}"
+    if tokenizer == "tekken.json":
+        del hub.files["tokenizer.json"]
+    user.assert_holds(user.resolve(MODEL, "text"), TEXT - {"tokenizer.json"} | {tokenizer})
+    hub.requests.clear()
+    user.resolve(MODEL, "text")
+    assert not hub.requests
+
+
 @pytest.mark.parametrize("redirects", [True, False])
 def test_each_level_fetches_its_files_once(user, hub, redirects):
     hub.redirects = redirects

@@ -32,6 +32,9 @@ constexpr std::array kConfigFiles = {"quant_config.json", "quantize_config.json"
 constexpr std::array kTextFiles = {"chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
                                    "added_tokens.json",   "generation_config.json", "tokenizer_config.json",
                                    "tiktoken.model",      "tokenizer.json"};
+// Mistral's own tokenizer is large, and is read only where the others are absent.
+constexpr const char* kTekken = "tekken.json";
+constexpr std::array kTokenizers = {"tiktoken.model", "tokenizer.json"};
 
 std::vector<std::string> small_files(Fetch fetch) {
   std::vector<std::string> names(kConfigFiles.begin(), kConfigFiles.end());
@@ -84,6 +87,9 @@ std::string missing_file(const Snapshot& snapshot, Fetch fetch) {
 bool is_complete(const Snapshot& snapshot, Fetch fetch) {
   if (!missing_file(snapshot, fetch).empty()) return false;
   const auto known = [&](const std::string& name) { return snapshot.state(name) != State::kUnknown; };
+  const auto lacks = [&](const std::string& name) { return snapshot.state(name) == State::kNotInRepository; };
+  const bool needs_tekken = fetch != Fetch::kConfig && std::ranges::all_of(kTokenizers, lacks);
+  if (needs_tekken && !lacks(kTekken) && snapshot.state(kTekken) != State::kCached) return false;
   if (std::ranges::all_of(small_files(fetch), known)) return true;
 
   // transformers leaves no word on files that it never asks for. A model that it loaded whole has none that matter.
@@ -139,7 +145,10 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options,
     file ? files.push_back(*file) : absent.push_back(name);
     return file.has_value();
   };
-  for (const std::string& name : small_files(fetch)) want(name);
+  bool has_tokenizer = false;
+  for (const std::string& name : small_files(fetch))
+    has_tokenizer |= want(name) && std::ranges::count(kTokenizers, name) > 0;
+  if (fetch != Fetch::kConfig && !has_tokenizer) want(kTekken);
   if (fetch == Fetch::kEverything) {
     std::vector<RemoteFile> small = std::exchange(files, {});
     // A single file goes before an index, as in transformers: some exporters leave their source's index behind.
