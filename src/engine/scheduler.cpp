@@ -116,6 +116,7 @@ void Scheduler::clear() {
   waiting_.clear();
   groups_.clear();
   held_ = 0;
+  has_pile_ = false;
   pages_.clear();
   states_.clear();
 }
@@ -161,8 +162,8 @@ void Scheduler::plan_decodes(PlannedStep& planned) {
   }
 }
 
-// Full steps get through prompts fastest. So they stay when nothing decodes, and when prompts have piled up.
-int Scheduler::rows_of_step(const Step& decodes) const {
+// Full steps get through prompts fastest. So they stay when nothing decodes, and until a pile of prompts is gone.
+int Scheduler::rows_of_step(const Step& decodes) {
   constexpr int kStepsInPile = 4;
   const auto pile = static_cast<int>(std::min<int64_t>(int64_t{kStepsInPile} * limits_.rows, 1 << 30));
   // One long prompt is no pile, so none counts for more than a step.
@@ -172,7 +173,8 @@ int Scheduler::rows_of_step(const Step& decodes) const {
     waiting_rows += std::min(sequence->rows_left(), limits_.rows);
     context = std::max(context, sequence->computed);
   }
-  if (decodes.rows() == 0 || waiting_rows >= pile) return limits_.rows;
+  has_pile_ = waiting_rows >= pile || (has_pile_ && waiting_rows > 0);
+  if (decodes.rows() == 0 || has_pile_) return limits_.rows;
   const int paced = pacing_.rows_after(context);
   return std::min(limits_.rows, std::max(paced, decodes.rows() + paced / 2));
 }

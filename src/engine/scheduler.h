@@ -111,7 +111,7 @@ class Scheduler {
   void forget(std::span<const PageKey> keys);
 
   void plan_decodes(PlannedStep& planned);
-  int rows_of_step(const Step& decodes) const;
+  int rows_of_step(const Step& decodes);
   void plan_prompts(PlannedStep& planned);
   Room room_of_oldest(Room all, int own_rows, bool takes_slot, const Step& step) const;
   int free_slots() const { return limits_.sequences - static_cast<int>(running_.size()); }
@@ -137,6 +137,7 @@ class Scheduler {
   Sequences running_;  // by id
   WaitingQueue waiting_;
   int held_ = 0;
+  bool has_pile_ = false;
   SchedulerStats totals_;
 
   // Of the step that is being planned.

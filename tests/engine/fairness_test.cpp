@@ -78,6 +78,21 @@ TEST(Fairness, PromptsTakeSmallerStepsWhileOthersDecodeUnlessTheyPileUp) {
   EXPECT_EQ(steps_of_a_prompt(true, 5), 1);
 }
 
+TEST(Fairness, APileOfPromptsKeepsFullStepsToItsEnd) {
+  Plan plan = make_plan(
+      "tests/checkpoints/qwen2-awq-gemm", detect_platform("cpu"),
+      {.max_model_len = 1024, .max_num_batched_tokens = 1000, .max_num_seqs = 8, .allows_long_context = true});
+  plan.pacing = {.rows = 600};
+  Engine engine(std::move(plan));
+  engine.add({Tokens(3, 1), {.max_tokens = 40}});
+  engine.step();
+  uint64_t last = 0;
+  for (int i = 0; i < 5; ++i) last = engine.add(prompt_of(900, 2));
+  EXPECT_EQ(steps_until_token(engine, last), 5);
+  engine.step();
+  EXPECT_EQ(steps_until_token(engine, engine.add(prompt_of(900, 2))), 2);
+}
+
 TEST(Fairness, PacingCountsTheKeysThatAPromptAttendsTo) {
   const Pacing pacing = {.rows = 2100, .cost_of_a_key = 1e-4};
   EXPECT_EQ(pacing.rows_after(0), 2048);
