@@ -16,7 +16,9 @@ class TypedRequest : public testing::Test {
   const ServedModel& model() const { return model_; }
 
   static GenerationRequest chat_with(const Json& definition) {
-    Conversation conversation{.messages = {{"user", "hi"}}, .tools = {{"f"}, {"g"}}};
+    Conversation conversation;
+    conversation.messages = {{"user", "hi"}};
+    conversation.tools = {{"f"}, {"g"}};
     conversation.tools[0].definition = definition;
     conversation.tools[1].definition = Json::object();
     return {.input = conversation, .truncation = {.max_tokens = 8}, .stopping = {.max_tokens = 4}};
