@@ -64,7 +64,7 @@ void fuse_chains(Program& program, const ChainTest& is_claimed);
 // Of a node whose op is portable.
 OpProblem problem_of(const Node& node, const std::vector<Value>& values);
 
-// Moves the experts of the first layers to the host, and from a GPU the ops of n-gram tables too, and adds the
+// Moves the experts of the first layers to the host, and from a GPU the look-up of n-grams too, and adds the
 // transfers. Returns the bytes of those experts, as stored.
 uint64_t offload(Program& program, const Placement& placement);
 

@@ -73,9 +73,7 @@ class Placer {
 
 uint64_t offload(Program& program, const Placement& placement) {
   const uint64_t wanted_bytes = placement.offload_bytes;
-  const auto needs_host = [&](const Node& node) {
-    return placement.is_on_gpu && (node.as<NgramLookUpOp>() != nullptr || node.as<NgramMixOp>() != nullptr);
-  };
+  const auto needs_host = [&](const Node& node) { return placement.is_on_gpu && node.as<NgramLookUpOp>() != nullptr; };
   if (wanted_bytes == 0 && std::ranges::none_of(program.nodes, needs_host)) return 0;
   Placer placer(program);
   uint64_t moved = 0;

@@ -5,11 +5,10 @@
 
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
-#include "ops/add/add.h"
 #include "ops/clear/clear.h"
-#include "ops/copy/copy.h"
+#include "ops/gated_read/gated_read.h"
+#include "ops/gated_write/gated_write.h"
 #include "ops/grouped_rms_norm/grouped_rms_norm.h"
-#include "ops/hyper_read/hyper_read.h"
 #include "ops/sigmoid_gate/sigmoid_gate.h"
 
 namespace nybble {
@@ -35,19 +34,17 @@ View Decoder::read_gated_streams(const std::string& module, bool injects, const 
     const Module own{module + part, outputs, inputs};
     return with_bias(own, checkpoint_.router(own), false);
   };
-  std::vector<Part> parts = {read(".input_mix_weight_down", rank, width)};
-  if (injects) parts.push_back(read(".block_inject_weight", kStreams, width));
+  std::vector<Part> parts = {read(".input_mix_weight_down", rank, width).times(1.0F / kStreams)};
+  if (injects) parts.push_back(read(".block_inject_weight", kStreams, width).times(1.0F / kStreams));
   if (!injects) checkpoint_.leave_unread(module + ".block_inject_weight", "no block follows the last gates");
   const View input = normed_streams(streams_, module + ".hc_norm");
   const View logits = program_.add_value("streams' logits", ValueType::kFloat32, rank + (injects ? kStreams : 0));
   const View narrow = program_.add_value("gates' latent", ValueType::kActivation, rank);
-  const View gates = program_.add_value("gated streams", ValueType::kFloat32, width);
+  const View gates = program_.add_value("streams' gates", ValueType::kFloat32, width);
   program_.add(GemmOp(std::move(parts), GemmRole::kRouter), {input}, logits, module);
-  program_.add(CopyOp(1.0F / kStreams), {logits}, logits, module);
   program_.add(SigmoidGateOp(), {logits.slice({0, rank}), logits.slice({0, rank})}, narrow, module);
   program_.add(GemmOp({read(".input_mix_weight_up", width, rank)}, GemmRole::kRouter), {narrow}, gates, module);
-  program_.add(SigmoidGateOp(), {input, gates}, gates, module);
-  program_.add(HyperReadOp(1, {}, 0), {gates}, output, module);
+  program_.add(GatedReadOp(), {input, gates}, output, module);
   return logits.slice({rank, logits.size()});
 }
 
@@ -61,9 +58,7 @@ void Decoder::add_between_gated_streams(int layer, std::string_view block, Funct
   block_sum_ = program_.add(ClearOp(), {}, result, name);
   add_block(input);
   block_sum_.reset();
-  program_.add(CopyOp(2), {result}, result, name);
-  for (int i = 0; i < kStreams; ++i)
-    program_.add(AddOp(), {result, logits.slice({i, i + 1})}, streams_.slice({i * hidden, (i + 1) * hidden}), name);
+  program_.add(GatedWriteOp(), {result, logits}, streams_, name);
 }
 
 void Decoder::finish_gated_streams() { read_gated_streams(body_ + "hyper_connection_mixer", false, residual()); }

@@ -11,6 +11,9 @@
 #include "checkpoint/config.h"
 #include "checkpoint/stored_weights.h"
 #include "layers/decoder.h"
+#include "ops/add/add.h"
+#include "ops/causal_conv/causal_conv.h"
+#include "ops/key_gate/key_gate.h"
 
 namespace nybble {
 namespace {
@@ -103,6 +106,21 @@ NgramLookUpOp read_tables(Checkpoint& checkpoint, const Setting& config, const s
   return op;
 }
 
+// A dilated convolution is a longer one with zeros between its taps.
+CausalConvOp read_dilated(Checkpoint& checkpoint, const Setting& config, const std::string& name, int channels,
+                          int dilation) {
+  const int taps = read_size(config["ple_conv_kernel_size"], 4, CausalConvOp::kMaxTaps);
+  if (taps == 1) config["ple_conv_kernel_size"].reject("must be at least 2");
+  const int span = (taps - 1) * dilation + 1;
+  if (span > CausalConvOp::kMaxTaps)
+    fail("{}: ple_conv_kernel_size and ngram_size make a convolution over {} tokens, and it may span at most {}", name,
+         span, CausalConvOp::kMaxTaps);
+  const std::vector<float> stored = checkpoint.array(name + ".conv1d.weight", {channels, 1, taps}, 0);
+  std::vector<float> weights(size_t{1} * channels * span);
+  for (size_t i = 0; i < stored.size(); ++i) weights[i / taps * span + i % taps * dilation] = stored[i];
+  return {std::move(weights), span};
+}
+
 }  // namespace
 
 void Decoder::add_ngrams(int layer, int index) {
@@ -111,12 +129,7 @@ void Decoder::add_ngrams(int layer, int index) {
   const int channels = streams_.size();
   const int width = read_size(config()["ple_embed_dim"], hidden);
   NgramLookUpOp look_up = read_tables(checkpoint_, config(), name + ".ple_embedding", index, width);
-  NgramMixOp mix;
-  mix.norm = read_norm(name + ".norm_conv", channels);
-  mix.taps = read_size(config()["ple_conv_kernel_size"], 4, 64);
-  if (mix.taps == 1) config()["ple_conv_kernel_size"].reject("must be at least 2");
-  mix.dilation = static_cast<int>(look_up.multipliers.size());
-  mix.weights = checkpoint_.array(name + ".conv1d.weight", {channels, 1, mix.taps}, 0);
+  CausalConvOp conv = read_dilated(checkpoint_, config(), name, channels, static_cast<int>(look_up.multipliers.size()));
 
   const View rows = program_.add_value("n-grams", ValueType::kActivation, width);
   const View projected = program_.add_value("n-grams' keys and value", ValueType::kFloat32, channels + hidden);
@@ -126,7 +139,11 @@ void Decoder::add_ngrams(int layer, int index) {
                {rows}, projected, name);
   const View keys = normed_streams(projected.slice({0, channels}), name + ".norm_key");
   const View queries = normed_streams(streams_, name + ".norm_query");
-  program_.add(std::move(mix), {keys, queries, projected.slice({channels, projected.size()})}, streams_, name);
+  const View gated = program_.add(KeyGateOp(), {keys, queries, projected.slice({channels, projected.size()})},
+                                  program_.add_value("gated n-grams", ValueType::kFloat32, channels), name);
+  const View convolved = program_.add(std::move(conv), {normed_streams(gated, name + ".norm_conv")},
+                                      program_.add_value("convolved n-grams", ValueType::kFloat32, channels), name);
+  for (const View& term : {gated, convolved}) program_.add(AddOp(), {term}, streams_, name);
 }
 
 }  // namespace nybble

@@ -17,8 +17,9 @@ namespace nybble {
 
 struct DeltaNet {
   static constexpr std::string_view kChain = "causal_conv+gated_delta_rule+rms_norm";
+  static constexpr std::string_view kChainWithSigmoid = "causal_conv+gated_delta_rule+rms_norm+sigmoid_gate";
 
-  // The problem's op is a chain of that name, and outlives this.
+  // The problem's op is a chain of either name, and outlives this.
   explicit DeltaNet(const OpProblem& problem);
 
   // Why those ops do not make a delta net, if they do not.
@@ -27,10 +28,11 @@ struct DeltaNet {
   const CausalConvOp& conv;
   const GatedDeltaRuleOp& rule;
   const RmsNormOp& norm;
+  bool has_sigmoid;  // in place of the SiLU of its gate
   bool is_gated;
 };
 
 // For tests: one with made-up weights.
-OpProblem delta_net_example(const DeltaHeads& heads, int taps);
+OpProblem delta_net_example(const DeltaHeads& heads, int taps, bool has_sigmoid = false);
 
 }  // namespace nybble

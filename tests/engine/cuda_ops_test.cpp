@@ -16,6 +16,7 @@
 #include "ops/rotary/rotary.h"
 #include "ops/selective_scan/selective_scan.h"
 #include "ops/sigmoid_gate/sigmoid_gate.h"
+#include "ops/sparse_gqa/sparse_gqa.h"
 #include "ops/sparse_mla/sparse_mla.h"
 #include "tools/verify/op_checks.h"
 
@@ -74,6 +75,16 @@ TEST_P(CudaOps, SparseMlaOverLists) {
        {std::tuple(576, 67, 75), std::tuple(512, 3, 2400), std::tuple(576, 17, 301)}) {
     check("cuda_sparse_mla",
           problem_for(SparseMlaOp(dim, 0.1F, 0), {{heads * dim}, {listed, true, 150}, {dim}}, {heads * dim}));
+  }
+}
+
+TEST_P(CudaOps, SparseGqa) {
+  if (!is_hopper()) GTEST_SKIP() << "needs sm_90";
+  constexpr int kDim = 256;
+  for (const auto& [heads, kv_heads, listed] :
+       {std::tuple(24, 2, 301), std::tuple(57, 3, 75), std::tuple(1, 1, 2400)}) {
+    check("cuda_sparse_gqa", problem_for(SparseGqaOp(kv_heads, kDim, 0.1F, 0),
+                                         {{heads * kDim}, {listed, true, 150}, {2 * kv_heads * kDim}}, {heads * kDim}));
   }
 }
 

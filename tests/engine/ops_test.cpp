@@ -37,9 +37,10 @@ TEST_P(PortableOps, MatchTheirReference) {
 // Batch invariance takes other kernels for long sequences.
 TEST_P(PortableOps, FusedDeltaNetsMatchTheirReference) {
   int claimed = 0;
-  for (const OpProblem& problem : {delta_net_example({2, 6, 128, 128}, 4), delta_net_example({2, 2, 128, 128}, 4),
-                                   delta_net_example({2, 10, 128, 128}, 4), delta_net_example({2, 4, 21, 45}, 2),
-                                   delta_net_example({1, 1, 8, 3}, 7)}) {
+  for (const OpProblem& problem :
+       {delta_net_example({2, 6, 128, 128}, 4), delta_net_example({2, 2, 128, 128}, 4),
+        delta_net_example({2, 10, 128, 128}, 4), delta_net_example({1, 3, 128, 128}, 4, true),
+        delta_net_example({2, 4, 21, 45}, 2), delta_net_example({1, 1, 8, 3}, 7)}) {
     for (const Platform& platform : platforms_) {
       for (const Arithmetic& arithmetic : {Arithmetic{}, Arithmetic{.batch_invariant = true}}) {
         const OpSlot slot{"", problem, select_op(kernel_table(), platform, problem, arithmetic, {})};

@@ -17,6 +17,10 @@ TRUE_WIDTHS = {
         {"kv_lora_rank": 512, "index_head_dim": 128, "linear_head_dim": 128},
         "sparse_mla indexer causal_conv+kimi_delta_rule rms_norm+sigmoid_gate hyper_write",
     ),
+    "qwen3.8-flash": (
+        {"head_dim": 256, "indexer_head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        "sparse_gqa indexer causal_conv+gated_delta_rule+rms_norm+sigmoid_gate grouped_rms_norm",
+    ),
     "nemotron-h": (
         {"mamba_head_dim": 64, "ssm_state_size": 128},
         "causal_conv+selective_scan grouped_rms_norm squared_relu",
@@ -25,7 +29,7 @@ TRUE_WIDTHS = {
 
 
 def at_true_widths(family):
-    architecture, config = tiny_models.FAMILIES[family]
+    architecture, config = tiny_models.EVERY_FAMILY[family]
     widths = TRUE_WIDTHS[family][0]
     wide = config | ({"text_config": config["text_config"] | widths} if "text_config" in config else widths)
     with mock.patch.dict(tiny_models.EVERY_FAMILY, wide=(architecture, wide)):

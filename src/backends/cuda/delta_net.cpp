@@ -19,7 +19,8 @@ class DeltaNetKernel : public OpKernel {
                   .rates = rates_.as<float>(),
                   .norm_weight = norm_weight_.as<float>(),
                   .length_epsilon = GatedDeltaRuleOp::kEpsilon,
-                  .norm_epsilon = net.norm.norm.epsilon} {
+                  .norm_epsilon = net.norm.norm.epsilon,
+                  .has_sigmoid = net.has_sigmoid} {
     if (context.queue.batch_invariant) return;
     const size_t rows = context.options.limits.rows;
     context.delta_mixed.reserve(sizeof(uint16_t) * rows * net.conv.channels());

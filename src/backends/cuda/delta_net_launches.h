@@ -28,6 +28,7 @@ struct DeltaNetArgs {
   const float* norm_weight = nullptr;
   float length_epsilon = 0;
   float norm_epsilon = 0;
+  bool has_sigmoid = false;  // as the gate of the norm, in place of SiLU
   float* state = nullptr;
 
   DeltaStep step;

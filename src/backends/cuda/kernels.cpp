@@ -184,7 +184,7 @@ KernelTable kernels() {
   return {{kWgmma, kMma},
           {kWgmmaPaged, kPaged},
           {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")},
-          with_op_rows({kDeltaNet, kNorm})};
+          with_op_rows({kDeltaNet, claiming(kDeltaNet, DeltaNet::kChainWithSigmoid), kNorm})};
 }
 
 }  // namespace nybble::cuda

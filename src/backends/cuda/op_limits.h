@@ -4,6 +4,7 @@
 
 namespace nybble::cuda {
 
+inline constexpr int kSparseGqaDim = 256;
 inline constexpr int kPlainLatent = 512;  // the two widths of sparse MLA
 inline constexpr int kLatentWithRope = 576;
 inline constexpr int kMaxTurnedPairs = 32;  // of a head

@@ -13,6 +13,7 @@
 #include "ops/rms_norm/rms_norm.h"
 #include "ops/rotary/rotary.h"
 #include "ops/selective_scan/selective_scan.h"
+#include "ops/sparse_gqa/sparse_gqa.h"
 #include "ops/sparse_mla/sparse_mla.h"
 
 namespace nybble::cuda {
@@ -65,6 +66,22 @@ constexpr Kernel<OpProblem> kSparseMla = {
     .bytes = page_bytes,
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16AttentionTolerance; },
     .op = "sparse_mla"};
+
+Refusal takes_sparse_gqa(const OpProblem& problem) {
+  if (op_of<SparseGqaOp>(problem).head_dim != kSparseGqaDim)
+    return fmt::format("takes heads of {} channels", kSparseGqaDim);
+  if (problem.inputs[0].is_fp32 || !problem.inputs[1].is_fp32 || problem.inputs[2].is_fp32 || problem.output.is_fp32)
+    return "takes a list in fp32, and all else in bf16";
+  return std::nullopt;
+}
+
+constexpr Kernel<OpProblem> kSparseGqa = {.name = "cuda_sparse_gqa",
+                                          .load = kHasOpKernels ? load_sparse_gqa : nullptr,
+                                          .supports = on_cuda<takes_sparse_gqa, true>,
+                                          .describe = kSparseMla.describe,
+                                          .bytes = page_bytes,
+                                          .tolerance = kSparseMla.tolerance,
+                                          .op = "sparse_gqa"};
 
 Refusal takes_indexer(const OpProblem& problem) {
   if (op_of<IndexerOp>(problem).dim != kIndexDim || problem.inputs[1].columns > kMaxIndexHeads)
@@ -222,15 +239,10 @@ constexpr Kernel<OpProblem> kSquaredRelu = {
     .tolerance = kHeadNorm.tolerance,
     .op = "squared_relu"};
 
-constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
-  row.op = chain;
-  return row;
-}
-
 }  // namespace
 
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
-  rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kIndexer});
+  rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer});
   rows.insert(rows.end(), {kHeadNorm, claiming(kHeadNorm, "gated_pool+rms_norm+rotary")});
   rows.push_back(claiming(kHeadNorm, "rms_norm+sigmoid_gate"));
   rows.push_back(kGroupedNorm);

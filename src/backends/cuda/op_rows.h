@@ -7,9 +7,16 @@
 
 namespace nybble::cuda {
 
+// The same kernel, for another chain.
+constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view chain) {
+  row.op = chain;
+  return row;
+}
+
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows);
 
 std::unique_ptr<OpKernel> load_sparse_mla(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_sparse_gqa(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_indexer(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_head_norm(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_mamba(Backend& backend, const OpProblem& problem);

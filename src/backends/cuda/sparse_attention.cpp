@@ -1,4 +1,5 @@
-// The host's side of the kernels for sparse attention: MLA over chosen entries, the indexer, and norms of heads.
+// The host's side of the kernels for sparse attention: MLA and GQA over chosen entries, the indexer, and norms of
+// heads.
 
 #include <algorithm>
 
@@ -11,6 +12,7 @@
 #include "ops/op_chain.h"
 #include "ops/rms_norm/rms_norm.h"
 #include "ops/rotary/rotary.h"
+#include "ops/sparse_gqa/sparse_gqa.h"
 #include "ops/sparse_mla/sparse_mla.h"
 
 namespace nybble::cuda {
@@ -81,6 +83,27 @@ class SparseMlaKernel : public PagedKernel {
  private:
   const SparseMlaOp& op_;
   SparseMlaArgs args_;
+};
+
+class SparseGqaKernel : public PagedKernel {
+ public:
+  SparseGqaKernel(Context& context, const OpProblem& problem)
+      : PagedKernel(context, problem), op_(op_of<SparseGqaOp>(problem)) {}
+
+  void apply(const OpCall& call) override {
+    check(launch_sparse_gqa(context().queue,
+                            {.cache = open_cache(call),
+                             .heads = call.output.columns / op_.head_dim,
+                             .kv_heads = op_.kv_heads,
+                             .score_scale = op_.score_scale,
+                             .queries = call.inputs[0],
+                             .listed = call.inputs[1],
+                             .output = call.output},
+                            call.rows));
+  }
+
+ private:
+  const SparseGqaOp& op_;
 };
 
 // The scratch holds the scores of one whole context at least. Rows take turns where theirs are more than that.
@@ -164,6 +187,10 @@ class HeadNormKernel : public PagedKernel {
 
 std::unique_ptr<OpKernel> load_sparse_mla(Backend& backend, const OpProblem& problem) {
   return std::make_unique<SparseMlaKernel>(context_for_loading(backend), problem);
+}
+
+std::unique_ptr<OpKernel> load_sparse_gqa(Backend& backend, const OpProblem& problem) {
+  return std::make_unique<SparseGqaKernel>(context_for_loading(backend), problem);
 }
 
 std::unique_ptr<OpKernel> load_indexer(Backend& backend, const OpProblem& problem) {

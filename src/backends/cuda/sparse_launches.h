@@ -37,6 +37,7 @@ struct TurnArgs {
 struct SparseMlaArgs {
   CacheArgs cache;
   int heads = 0;
+  int kv_heads = 1;  // more only in GQA
   float score_scale = 0;
   int window = 0;
   const float* sinks = nullptr;
@@ -50,6 +51,8 @@ struct SparseMlaArgs {
 // The first shares out a few rows' entries, and calls the second for more rows.
 cudaError_t launch_sparse_mla(const Queue& queue, SparseMlaArgs args, int rows);
 cudaError_t launch_sparse_mla_warpgroups(const Queue& queue, const SparseMlaArgs& args, int rows);
+// The first one's kernel over a cache of [keys | values], for any number of rows.
+cudaError_t launch_sparse_gqa(const Queue& queue, SparseMlaArgs args, int rows);
 
 struct IndexerArgs {
   CacheArgs cache;

@@ -2,7 +2,7 @@
 // window. The sequence may store into the slot that holds that window, so one thread, that of its first row, reads the
 // window, makes those rows and does all the stores.
 
-enum { kConvMaxTaps = 8 };
+enum { kConvMaxTaps = 10 };
 
 // The input at an offset from the sequence's first row. The old window ends at offset -1.
 DEVICE_FUNCTION float conv_input(Tensor input, const float* window, int first_row, int offset, int channel) {

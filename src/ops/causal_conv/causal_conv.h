@@ -10,7 +10,7 @@
 namespace nybble {
 
 struct CausalConvOp : PortableOp {
-  static constexpr int kMaxTaps = 8;
+  static constexpr int kMaxTaps = 10;
 
   // With at least two taps.
   CausalConvOp(std::vector<float> own_weights, int own_taps, std::vector<float> own_biases = {})

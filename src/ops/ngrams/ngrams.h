@@ -1,11 +1,10 @@
 #pragma once
 
-// The two ops of Qwen3.8-Flash-Next's n-gram tables. The tables are larger than a GPU and stay in the checkpoint's
-// mapped files, so these ops have no portable kernel, and beside a GPU compile/ places them on the host.
+// The look-up in Qwen3.8-Flash-Next's n-gram tables. They are larger than a GPU and stay in the checkpoint's mapped
+// files, so this op has no portable kernel, and beside a GPU compile/ places it on the host.
 
 #include <functional>
 
-#include "ops/linear.h"
 #include "ops/portable_op.h"
 
 namespace nybble {
@@ -28,27 +27,6 @@ struct NgramLookUpOp : PortableOp {
   std::vector<int64_t> offsets;
   int end_of_text = 0;
   std::function<void(int64_t row, std::span<float> values)> read_row;  // from any thread
-};
-
-// Adds what was looked up to the residual streams. The inputs are a key and a query for each stream, and one value:
-//
-//   gated = sigmoid(the signed root of (key . query / sqrt(channels))) * value
-//   stream += gated + silu(a dilated causal convolution of rms_norm(gated))
-//
-// Its state is the window of the convolution's inputs, the oldest first.
-struct NgramMixOp : PortableOp {
-  std::string_view name() const override { return "ngram_mix"; }
-  bool accumulates() const override { return true; }
-  int64_t state_floats() const override { return past() * std::ssize(norm.weight); }
-  void reference(const OpCall& call, const OpHost& host) const override;
-  PortableLaunch launch(const OpCall& /*call*/, int /*sequences*/) const override { return {}; }
-
-  int past() const { return (taps - 1) * dilation; }
-
-  RmsNorm norm;                // of each stream, with a weight for each channel of all
-  std::vector<float> weights;  // [channels, taps]; the last tap is for the token itself
-  int taps = 2;
-  int dilation = 1;
 };
 
 }  // namespace nybble

@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(kTileThreads) delta_norm(const __grid_constant
     const Eight gate = widened(gates[i]);
     const float factor = rsqrtf(squares_of_row(own) / kDeltaDim + args.norm_epsilon);
 #pragma unroll
-    for (int j = 0; j < kLaneValues; ++j) own.values[j] *= weights.values[j] * silu(gate.values[j]);
+    for (int j = 0; j < kLaneValues; ++j) own.values[j] *= weights.values[j] * norm_gate(args, gate.values[j]);
     if (first_own_row() + i < chunk.rows) *place(args.output, i) = narrowed(own, factor);
   }
 }

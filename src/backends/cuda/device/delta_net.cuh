@@ -58,6 +58,7 @@ struct WarpState {
 
 NYBBLE_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
+NYBBLE_DEVICE float norm_gate(const DeltaNetArgs& args, float x) { return (args.has_sigmoid ? 1 : x) * sigmoid(x); }
 
 // `time` has its bias.
 NYBBLE_DEVICE float log_decay(float rate, float time) { return -rate * (fmaxf(time, 0) + log1pf(expf(-fabsf(time)))); }

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kStepThreads, 2) delta_steps(const __grid_cons
     __syncthreads();
 
     const float mean = (sum_of(output_squares[0]) + sum_of(output_squares[1])) / (2 * kDeltaDim);
-    const float gated = output * rsqrtf(mean + args.norm_epsilon) * norm_weight * silu(inputs.norm_gate);
+    const float gated = output * rsqrtf(mean + args.norm_epsilon) * norm_weight * norm_gate(args, inputs.norm_gate);
     if (lane % 4 < 2) args.output.row<uint16_t>(row)[head * kDeltaDim + own_value] = to_bf16(gated);
   }
 }

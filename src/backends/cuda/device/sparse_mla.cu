@@ -2,6 +2,8 @@
 // of one row, shares out its entries, and merges its sums in shared memory. A block lists where the entries lie, and
 // gathers its own in tiles of 32. Warps share out a tile's scores by keys, and its weighted sum by channels. The
 // latency of those steps bounds it.
+//
+// Sparse GQA is the same with a row of [key | value] in shared memory, for 16 heads that share a KV head.
 
 #include "backends/cuda/device/op_cache.cuh"
 
@@ -66,10 +68,11 @@ NYBBLE_DEVICE int list_places(const SparseMlaArgs& args, const RowsCache& cache,
 
 // The running softmax of a block, with scores as powers of two. Lane 4g + t of a warp has heads g (x, y) and g + 8, and
 // channels 2t and 2t + 1 of each eight of the warp's.
-template <int kDim>
+template <int kDim, bool kIsGqa = false>
 class Attender {
  public:
-  static constexpr int kRowBytes = 2 * kDim + 16;  // the padding puts rows on different banks
+  static constexpr int kValuesAt = kIsGqa ? 2 * kDim : 0;      // in a row
+  static constexpr int kRowBytes = kValuesAt + 2 * kDim + 16;  // the padding puts rows on different banks
   static constexpr int kKeysAt = kHeads * kRowBytes;
   static constexpr int kWeightsAt = kKeysAt + kStages * kKeys * kRowBytes;
   static constexpr int kPlacesAt = kWeightsAt + kHeads * kWeightRowBytes;
@@ -79,7 +82,7 @@ class Attender {
   NYBBLE_DEVICE Attender(const SparseMlaArgs& args, int row, uint8_t* shared, bool leads)
       : args_(args), row_(row), shared_(shared) {
     if (const int head = threadIdx.x / 8; head < kHeads) {
-      const bool exists = first_head_ + head < args.heads;
+      const bool exists = first_head_ + head < end_head_;
       copy_row(head * kRowBytes, args.queries.row<uint16_t>(row) + (exists ? first_head_ + head : 0) * kDim, exists);
     }
     const int low = min(first_head_ + lane_ / 4, args.heads - 1);
@@ -108,8 +111,10 @@ class Attender {
       }
       const int fetched = tile + kStages - 1;
       if (const int key = fetched * kKeys + threadIdx.x / 8; fetched * kKeys < count) {
-        copy_row(kKeysAt + (fetched % kStages * kKeys + threadIdx.x / 8) * kRowBytes,
-                 cache.at(places[min(key, count - 1)]), key < count);
+        const int to = kKeysAt + (fetched % kStages * kKeys + threadIdx.x / 8) * kRowBytes;
+        const uint16_t* from = cache.at(places[min(key, count - 1)]) + kv_head_ * kDim;
+        copy_row(to, from, key < count);
+        if (kIsGqa) copy_row(to + kValuesAt, from + args_.kv_heads * kDim, key < count);
       }
       commit_copies();
       // Only now, so that the first copies did not wait for what the constructor loads.
@@ -118,7 +123,7 @@ class Attender {
       if (tile < 0) continue;
       const uint32_t keys = shared_address(shared_) + kKeysAt + tile % kStages * kKeys * kRowBytes;
       weigh(keys, count - tile * kKeys);
-      add_values(keys);
+      add_values(keys + kValuesAt);
     }
     wait_for_copies<0>();
     __syncthreads();
@@ -163,7 +168,7 @@ class Attender {
         total = fmaf(kept, softmaxes[other].y, total);
         sum += {kept * sums[other].x, kept * sums[other].y, kept * sums[other].z, kept * sums[other].w};
       }
-      if (first_head_ + head < args_.heads) write(first_head_ + head, at, sum, highest, total, turns);
+      if (first_head_ + head < end_head_) write(first_head_ + head, at, sum, highest, total, turns);
     }
     // No block may end while another reads it.
     __cluster_barrier_arrive_relaxed();
@@ -270,13 +275,16 @@ class Attender {
   uint8_t* shared_;
   int warp_ = threadIdx.x / kWarp;
   int lane_ = threadIdx.x % kWarp;
-  int first_head_ = blockIdx.y * kHeads;
+  int kv_head_ = kIsGqa ? blockIdx.z : 0;
+  int group_ = kIsGqa ? args_.heads / args_.kv_heads : args_.heads;
+  int first_head_ = kv_head_ * group_ + blockIdx.y * kHeads;
+  int end_head_ = (kv_head_ + 1) * group_;
   float4 sums_[kChannelTiles] = {};
   float4 totals_ = {};  // the product with a column of ones
   float2 highest_ = {kNoScore, kNoScore};
 };
 
-template <int kDim>
+template <int kDim, bool kIsGqa = false>
 __global__ void __launch_bounds__(kThreads, 1) sparse_mla(const __grid_constant__ SparseMlaArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   __shared__ float2 turns[kMaxTurnedPairs];
@@ -286,12 +294,12 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla(const __grid_constant_
   const RowsCache cache(args.cache, row);
   if (threadIdx.x < args.turn.pairs) turns[threadIdx.x] = turn_of(args.turn, cache.position, threadIdx.x);
   const int candidates = candidates_of(args, cache);
-  auto* places = reinterpret_cast<int*>(shared + Attender<kDim>::kPlacesAt);
+  auto* places = reinterpret_cast<int*>(shared + Attender<kDim, kIsGqa>::kPlacesAt);
   if (args.listed.data != nullptr) wait_for_last_kernel();
   int count = list_places(args, cache, row, 0, candidates, places);
   wait_for_last_kernel();
 
-  Attender<kDim> attender(args, row, shared, rank == 0);
+  Attender<kDim, kIsGqa> attender(args, row, shared, rank == 0);
 #pragma unroll 1
   for (int first = 0;;) {
     const int share = round_up(ceil_div(count, args.splits), kKeys);
@@ -301,18 +309,33 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_mla(const __grid_constant_
     count = list_places(args, cache, row, first, candidates, places);
   }
   attender.finish(rank, turns);
-  if (rank == args.splits - 1 && blockIdx.y == 0) cache.store_own();
+  if (rank == args.splits - 1 && blockIdx.y == 0 && blockIdx.z == 0) cache.store_own();
+}
+
+// How many blocks may share out the entries of each of `count` groups of heads. Clusters cannot use every
+// multiprocessor.
+int splits_for(const Queue& queue, int count) {
+  const int room = queue.multiprocessors * 7 / 8 / count;
+  if (queue.batch_invariant || room < kMaxSplits / 2) return 1;
+  return room < kMaxSplits ? kMaxSplits / 2 : kMaxSplits;
 }
 
 }  // namespace
 
+cudaError_t launch_sparse_gqa(const Queue& queue, SparseMlaArgs args, int rows) {
+  const int head_groups = ceil_div(args.heads / args.kv_heads, kHeads);
+  args.splits = splits_for(queue, rows * head_groups * args.kv_heads);
+  return launch_in_clusters(queue, sparse_mla<kSparseGqaDim, true>,
+                            dim3(rows * args.splits, head_groups, args.kv_heads), args.splits, kThreads,
+                            Attender<kSparseGqaDim, true>::kBytes, args);
+}
+
 cudaError_t launch_sparse_mla(const Queue& queue, SparseMlaArgs args, int rows) {
   const int head_groups = ceil_div(args.heads, kHeads);
-  // Clusters cannot use every multiprocessor.
-  const int room = queue.multiprocessors * 7 / 8 / (rows * head_groups);
-  if (queue.batch_invariant || room < kMaxSplits / 2) return launch_sparse_mla_warpgroups(queue, args, rows);
+  args.splits = splits_for(queue, rows * head_groups);
+  if (args.splits == 1) return launch_sparse_mla_warpgroups(queue, args, rows);
   const bool is_short = args.listed.data == nullptr && args.window > 0 && args.window <= kMaxSplits / 2 * kKeys;
-  args.splits = is_short || room < kMaxSplits ? kMaxSplits / 2 : kMaxSplits;
+  if (is_short) args.splits = kMaxSplits / 2;
   const bool is_plain = args.cache.fresh.columns == kPlainLatent;
   return launch_in_clusters(queue, is_plain ? sparse_mla<kPlainLatent> : sparse_mla<kLatentWithRope>,
                             dim3(rows * args.splits, head_groups), args.splits, kThreads,
