@@ -64,6 +64,7 @@ Json template_variables(const ServedModel& model, Conversation conversation) {
 std::shared_ptr<const Json> Conversation::callable_tools() const {
   if (!may_call()) return nullptr;
   std::vector<Tool> allowed;
+  allowed.reserve(tool_choice.allowed.size());
   for (const size_t index : tool_choice.allowed) allowed.push_back(tools.at(index));
   return std::make_shared<const Json>(template_tools(allowed.empty() ? tools : allowed));
 }
