@@ -66,10 +66,18 @@ std::vector<const Simd*> supported_simd() {
   return supported;
 }
 
-// Zen 4 reads one stream a quarter faster than four. Ice Lake reads four a third faster than one.
+// Zen 4 reads one stream a quarter faster than four. Zen 5 decodes FP8 from two almost half as fast again as from one.
+// Ice Lake reads four a third faster than one.
 int usual_streams() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_is("amd")) return 1;
+  // Asked once, since a virtual machine traps the instruction.
+  static const bool kIsFromZen5On = [] {
+    constexpr unsigned kZen5Family = 0x1A;
+    std::array<unsigned, 4> words{};
+    __get_cpuid(1, words.data(), &words[1], &words[2], &words[3]);
+    return (words[0] >> 8 & 0xF) + (words[0] >> 20 & 0xFF) >= kZen5Family;
+  }();
+  if (__builtin_cpu_is("amd")) return kIsFromZen5On ? 2 : 1;
 #endif
   return 4;
 }
