@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "compile/passes.h"
+#include "compile/views.h"
 #include "ops/op_chain.h"
 
 namespace nybble {
@@ -34,20 +35,16 @@ class Chainer {
     return node.as<PortableOp>() != nullptr && !node.op->accumulates() && !node.inputs.empty() && !node.is_of_experts;
   }
 
-  static bool is_same(const View& one, const View& other) {
-    return one.value == other.value && one.columns.begin == other.columns.begin && one.size() == other.size();
-  }
-
   static bool changes_in_place(const Node& node, const View& view) {
     return node.as<PortableOp>() != nullptr && node.op->accumulates() && node.inputs.empty() &&
-           is_same(node.output, view);
+           is_same_view(node.output, view);
   }
 
   // The value between them must be nobody else's, since a chain does not write it, unless the second overwrites it.
   bool links(const Node& node, const Node& next) const {
     if (!may_link(node) || node.passes != next.passes) return false;
     if (!may_link(next)) return changes_in_place(next, node.output);
-    if (is_same(next.output, node.output)) return is_same(next.inputs.front(), node.output);
+    if (is_same_view(next.output, node.output)) return is_same_view(next.inputs.front(), node.output);
     const Value& between = program_.value_of(node.output);
     const Value& after = program_.value_of(next.output);
     return next.inputs.front().value == node.output.value && uses_[node.output.value] == 2 &&
@@ -67,7 +64,9 @@ class Chainer {
     chain.op = whole.op;
     // It may work in place only where its first op did.
     const int allowed =
-        is_same(chain.inputs.front(), nodes.front().output) && is_same(chain.output, nodes.front().output) ? 1 : 0;
+        is_same_view(chain.inputs.front(), nodes.front().output) && is_same_view(chain.output, nodes.front().output)
+            ? 1
+            : 0;
     if (std::ranges::count(chain.inputs, chain.output.value, &View::value) > allowed ||
         chain.inputs.size() > kMaxOpInputs || !is_claimed(whole))
       return std::nullopt;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "compile/passes.h"
+#include "compile/views.h"
 #include "ops/add/add.h"
 #include "ops/clear/clear.h"
 #include "ops/copy/copy.h"
@@ -15,10 +16,6 @@ namespace {
 
 // The places of a MoE block's nodes, as layers/moe.cpp adds them. After these comes the shared expert's term.
 enum Place { kRoute, kGateUp, kGate, kDown, kSharedGateUp, kSharedGate, kSharedDown, kTerm };
-
-bool is_same_view(const View& one, const View& other) {
-  return one.value == other.value && one.columns.begin == other.columns.begin && one.size() == other.size();
-}
 
 // It must not cost the experts their common prologue, or split a GEMM that is one.
 bool can_join(const Node& experts_node, const Node& shared_node) {
