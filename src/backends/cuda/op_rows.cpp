@@ -242,14 +242,10 @@ constexpr Kernel<OpProblem> kSquaredRelu = {
 }  // namespace
 
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
-  rows.insert(rows.end(), {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer});
-  rows.insert(rows.end(), {kHeadNorm, claiming(kHeadNorm, "gated_pool+rms_norm+rotary")});
-  rows.push_back(claiming(kHeadNorm, "rms_norm+sigmoid_gate"));
-  rows.push_back(kGroupedNorm);
-  rows.insert(rows.end(), {kMamba, kKimiDelta});
-  rows.push_back(kHyperWrite);
-  rows.push_back(kSoftplusChoice);
-  rows.push_back(kSquaredRelu);
+  rows.insert(rows.end(),
+              {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer, kHeadNorm,
+               claiming(kHeadNorm, "gated_pool+rms_norm+rotary"), claiming(kHeadNorm, "rms_norm+sigmoid_gate"),
+               kGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kSoftplusChoice, kSquaredRelu});
   return rows;
 }
 
