@@ -1,6 +1,7 @@
 #include "cli/http_options.h"
 
 #include "base/json_value.h"
+#include "base/log.h"
 #include "base/strings.h"
 #include "options/usage_error.h"
 #include "options/values.h"
@@ -43,6 +44,30 @@ std::vector<std::string> read_hosts(std::vector<std::string> names) {
   return names;
 }
 
+// A flag that asks for TLS must never leave the server in the clear.
+std::optional<server::TlsOptions> read_tls(const options::ListenFlags& flags) {
+  if (flags.ssl_certfile.empty()) {
+    for (const auto& [name, is_given] : {std::pair{"--ssl-keyfile", !flags.ssl_keyfile.empty()},
+                                         {"--ssl-ca-certs", !flags.ssl_ca_certs.empty()},
+                                         {"--ssl-cert-reqs", flags.ssl_cert_reqs != 0},
+                                         {"--ssl-ciphers", !flags.ssl_ciphers.empty()},
+                                         {"--enable-ssl-refresh", flags.refreshes_ssl}}) {
+      if (is_given) fail_usage("{} needs --ssl-certfile", name);
+    }
+    return std::nullopt;
+  }
+  if (flags.ssl_cert_reqs != 0 && flags.ssl_ca_certs.empty())
+    fail_usage("--ssl-cert-reqs {} needs --ssl-ca-certs, to check clients' certificates by", flags.ssl_cert_reqs);
+  if (flags.ssl_cert_reqs == 0 && !flags.ssl_ca_certs.empty())
+    warning("--ssl-ca-certs keeps no client out without --ssl-cert-reqs 2");
+  return server::TlsOptions{.certificate_file = flags.ssl_certfile,
+                            .key_file = flags.ssl_keyfile,
+                            .authorities_file = flags.ssl_ca_certs,
+                            .client_certificate = static_cast<server::ClientCertificate>(flags.ssl_cert_reqs),
+                            .ciphers = flags.ssl_ciphers,
+                            .refreshes = flags.refreshes_ssl};
+}
+
 }  // namespace
 
 server::Options http_options(const options::ListenFlags& flags) {
@@ -54,7 +79,8 @@ server::Options http_options(const options::ListenFlags& flags) {
           .header_seconds = flags.header_seconds,
           .drain_seconds = flags.drain_seconds,
           .logs_requests = !flags.disables_access_log,
-          .unlogged_paths = split_list(flags.unlogged_paths)};
+          .unlogged_paths = split_list(flags.unlogged_paths),
+          .tls = read_tls(flags)};
 }
 
 }  // namespace nybble::cli

@@ -5,7 +5,7 @@
 namespace nybble::cli {
 
 void serve(const ModelOptions& model, const ServingOptions& serving, const server::Options& options) {
-  server::HttpServer http(options.host, options.port, options.header_seconds);
+  server::HttpServer http(options);
   auto [plan, served] = options::ServeSetup::make(model, serving);
   const server::PlanFacts facts{plan_json(plan), std::ranges::max(plan.memory.kv_kinds, {}, &KvKind::pages).pages,
                                 plan.prefix_caching};

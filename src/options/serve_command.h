@@ -25,6 +25,12 @@ struct ListenFlags {
   double drain_seconds = 30;
   bool disables_access_log = false;
   std::string unlogged_paths = "/health,/ping,/metrics";
+  std::string ssl_certfile;
+  std::string ssl_keyfile;
+  std::string ssl_ca_certs;
+  int ssl_cert_reqs = 0;
+  std::string ssl_ciphers;
+  bool refreshes_ssl = false;
 };
 
 struct ServeCommand {

@@ -87,6 +87,17 @@ void add_server_flags(CLI::App& app, ListenFlags& listen, ServingOptions& servin
   add_timeout("--drain-timeout,--shutdown-timeout", listen.drain_seconds, 0, "Seconds for requests to end at shutdown");
 }
 
+void add_tls_flags(CLI::App& app, ListenFlags& listen) {
+  app.option_defaults()->group(kServerGroup);
+  app.add_option("--ssl-certfile", listen.ssl_certfile, "Serve HTTPS with the certificate chain in this PEM file");
+  app.add_option("--ssl-keyfile", listen.ssl_keyfile, "Its private key, unless that file holds it too");
+  app.add_option("--ssl-cert-reqs", listen.ssl_cert_reqs, "A client's certificate is 0 unasked, 1 optional, 2 required")
+      ->check(CLI::Range(0, 2).description(""));
+  app.add_option("--ssl-ca-certs", listen.ssl_ca_certs, "A PEM file of the authorities that sign those");
+  app.add_option("--ssl-ciphers", listen.ssl_ciphers, "The ciphers of TLS 1.2, in OpenSSL's syntax");
+  app.add_flag("--enable-ssl-refresh", listen.refreshes_ssl, "Read these files again when they change");
+}
+
 void add_text_flags(CLI::App& app, ServingOptions& serving, IndirectFlags& indirect) {
   app.option_defaults()->group("Prompts and replies");
   app.add_option("--tokenizer", serving.tokenizer, "A directory or a Hugging Face id; default: the model's");
@@ -127,6 +138,7 @@ struct DeclaredFlags {
     app.add_option("--model", command.model.model, "A directory or a Hugging Face id, as MODEL is");
     app.add_option("--config", "A YAML file of flags; the command line wins")->type_name("FILE");
     add_server_flags(app, command.listen, command.serving);
+    add_tls_flags(app, command.listen);
     add_text_flags(app, command.serving, indirect);
     add_cache_flags(app, command.model.engine, indirect);
     add_hub_flags(app, command.model);

@@ -68,8 +68,8 @@ const std::vector<Flag>& vllm_flags() {
        "disable-uvicorn-access-log disable-access-log-for-endpoints="},
       {kImplied, "trust-remote-code enable-auto-tool-choice language-model-only"},
       {kRefused, "enable-lora lora-modules... default-mm-loras{}", "LoRA adapters are not supported"},
-      {kRefused, "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= enable-ssl-refresh",
-       "TLS is left to a proxy"},
+      {kHonoured,
+       "ssl-keyfile=None ssl-certfile=None ssl-ca-certs=None ssl-cert-reqs=0 ssl-ciphers=None enable-ssl-refresh"},
       {kRefused,
        "middleware= logits-processors... tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= "
        "worker-cls=auto worker-extension-cls= scheduler-cls= model-class-overrides{}",

@@ -1,8 +1,7 @@
 #include "server/connection.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
+#include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
@@ -18,7 +17,6 @@ namespace {
 
 namespace asio = boost::asio;
 namespace http = boost::beast::http;
-using asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
 constexpr double kIdleSeconds = 75;
@@ -45,8 +43,9 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
   }
 
  public:
-  BeastConnection(tcp::socket socket, HttpHandler& handler, double header_seconds)
+  BeastConnection(Socket socket, TlsSession tls, HttpHandler& handler, double header_seconds)
       : socket_(std::move(socket)),
+        transport_(socket_, std::move(tls)),
         timer_(socket_.get_executor()),
         handler_(handler),
         header_seconds_(header_seconds),
@@ -59,7 +58,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     parser_->header_limit(kMaxHeaderBytes);
     parser_->body_limit(kMaxBodyBytes);
     cancel_after(header_seconds_);
-    http::async_read_header(socket_, input_, *parser_, guarded([this](ErrorCode error, size_t bytes) {
+    http::async_read_header(transport_, input_, *parser_, guarded([this](ErrorCode error, size_t bytes) {
                               // The parser's own limit is for each line, or each read.
                               screen(!error && bytes > kMaxHeaderBytes ? http::error::header_limit : error);
                             }));
@@ -173,7 +172,7 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     if (parser_->is_done()) return dispatch();
     if (timer_.expiry() <= asio::steady_timer::clock_type::now()) return refuse(asio::error::operation_aborted);
     if (parser_->content_length_remaining().value_or(0) >= kReadBytes) input_.reserve(kReadBytes);
-    http::async_read_some(socket_, input_, *parser_,
+    http::async_read_some(transport_, input_, *parser_,
                           guarded([this](ErrorCode error, size_t) { error ? refuse(error) : read_body(); }));
   }
 
@@ -191,10 +190,12 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     const bool late = error == asio::error::operation_aborted && parser_->got_some();
     const bool malformed =
         error.category() == make_error_code(http::error::bad_method).category() && error != http::error::end_of_stream;
-    if (!late && !malformed) return close();
+    const bool is_plain = error == Transport::kNotTls;
+    if (!late && !malformed && !is_plain) return close();
     request_.path = parsed_path();
     keep_alive_ = false;
     open_exchange();
+    if (is_plain) return respond(error_response(request_, ApiError(400, "this port speaks TLS: use https://")));
     if (late) return respond(error_response(request_, ApiError(408, "the request did not arrive in time")));
     if (error == http::error::body_limit)
       return respond(
@@ -221,11 +222,11 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
 
   // Notices a client that leaves while nothing is being written. The next request of one that pipelines hides that.
   void watch() {
-    socket_.async_wait(tcp::socket::wait_read, guarded([this, number = finished_](ErrorCode error) {
+    socket_.async_wait(Socket::wait_read, guarded([this, number = finished_](ErrorCode error) {
                          if (error || number != finished_ || has_left()) return;
-                         char byte = 0;
-                         const ssize_t count = ::recv(socket_.native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-                         if (count <= 0) count < 0 && errno == EAGAIN ? watch() : close();
+                         const Transport::Input input = transport_.peek();
+                         if (input == Transport::Input::kNone) watch();
+                         if (input == Transport::Input::kEnded) close();
                        }));
   }
 
@@ -265,14 +266,14 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     ErrorCode error;
     for (size_t sent = 0; !error && !backlog_.empty();) {
       if (sent >= kBytesPerTurn) return flush_later();
-      const size_t count = socket_.write_some(asio::buffer(backlog_.front()), error);
+      const size_t count = transport_.write_some(backlog_.front(), error);
       backlog_.drop(count);
       sent += count;
     }
     if (error == asio::error::would_block) {
       is_blocked_ = true;
       cancel_after(kTransferSeconds);
-      return socket_.async_wait(tcp::socket::wait_write, guarded([this](ErrorCode failure) {
+      return socket_.async_wait(Socket::wait_write, guarded([this](ErrorCode failure) {
                                   stop_timer();
                                   failure ? close() : flush();
                                 }));
@@ -293,14 +294,14 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     ErrorCode ignored;
     socket_.cancel(ignored);
     if (!keep_alive_) {
-      socket_.shutdown(tcp::socket::shutdown_send, ignored);
+      transport_.end_output();
       cancel_after(kLingerSeconds);
       return linger();
     }
-    if (input_.size() > 0) return read_header();
+    if (input_.size() > 0 || transport_.holds_input()) return read_header();
     input_.shrink_to_fit();
     cancel_after(kIdleSeconds);
-    socket_.async_wait(tcp::socket::wait_read, guarded([this](ErrorCode error) { error ? close() : read_header(); }));
+    socket_.async_wait(Socket::wait_read, guarded([this](ErrorCode error) { error ? close() : read_header(); }));
   }
 
   // Closing with a body unread would reset the connection before the client has seen its error.
@@ -320,7 +321,8 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
     if (callback) callback();
   }
 
-  tcp::socket socket_;
+  Socket socket_;
+  Transport transport_;
   asio::steady_timer timer_;
   HttpHandler& handler_;
   double header_seconds_;
@@ -347,11 +349,12 @@ class BeastConnection : public Connection, public std::enable_shared_from_this<B
 
 }  // namespace
 
-std::shared_ptr<Connection> start_connection(tcp::socket socket, HttpHandler& handler, double header_seconds) {
+std::shared_ptr<Connection> start_connection(Socket socket, TlsSession tls, HttpHandler& handler,
+                                             double header_seconds) {
   ErrorCode ignored;
-  socket.set_option(tcp::no_delay(true), ignored);
+  socket.set_option(asio::ip::tcp::no_delay(true), ignored);
   socket.non_blocking(true, ignored);
-  const auto connection = std::make_shared<BeastConnection>(std::move(socket), handler, header_seconds);
+  const auto connection = std::make_shared<BeastConnection>(std::move(socket), std::move(tls), handler, header_seconds);
   connection->read_header();
   return connection;
 }

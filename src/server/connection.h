@@ -4,9 +4,7 @@
 // starts one for each socket that it accepts.
 
 #include "server/http.h"
-
-// After our header: Asio 1.74 forgets to include <utility>.
-#include <boost/asio/ip/tcp.hpp>
+#include "server/transport.h"
 
 namespace nybble::server {
 
@@ -18,7 +16,7 @@ class Connection : public Exchange {
   virtual void close_if_orphaned() = 0;
 };
 
-std::shared_ptr<Connection> start_connection(boost::asio::ip::tcp::socket socket, HttpHandler& handler,
+std::shared_ptr<Connection> start_connection(Socket socket, TlsSession tls, HttpHandler& handler,
                                              double header_seconds);
 
 }  // namespace nybble::server

@@ -9,6 +9,7 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <cstring>
 #include <sstream>
 
 #include "base/error.h"
@@ -45,10 +46,10 @@ std::string_view HttpRequest::header(std::string_view name) const {
 class HttpServer::State {
  public:
   void accept() {
-    acceptor.async_accept([this, token = new_token(accepting)](ErrorCode error, tcp::socket socket) {
+    acceptor.async_accept([this, token = new_token(accepting)](ErrorCode error, Socket socket) {
       if (error) return;  // out of files, most likely
       std::weak_ptr<Connection>& place = connections.emplace_back();
-      place = start_connection(std::move(socket), *handler, header_seconds);
+      place = start_connection(std::move(socket), tls ? tls->new_session() : nullptr, *handler, header_seconds);
       accept();
     });
   }
@@ -72,6 +73,7 @@ class HttpServer::State {
       if (connection) connection->close_if_orphaned();
       return !connection;
     });
+    if (tls) tls->refresh();
     handler->tick();
   }
 
@@ -83,8 +85,10 @@ class HttpServer::State {
 
   HttpHandler* handler = nullptr;
   double header_seconds = 0;
+  std::optional<TlsContext> tls;
+  std::string url;
   asio::io_context io{1};
-  tcp::acceptor acceptor{io};
+  asio::basic_socket_acceptor<Socket::protocol_type> acceptor{io};
   asio::steady_timer ticker{io};
   asio::signal_set signals{io};
   WorkPool workers{kMaxSlowRequests};
@@ -93,30 +97,32 @@ class HttpServer::State {
   std::weak_ptr<void> awaiting_signal;
 };
 
-HttpServer::HttpServer(const std::string& host, int port, double header_seconds) : state_(std::make_unique<State>()) {
-  state_->header_seconds = header_seconds;
+HttpServer::HttpServer(const Options& options) : state_(std::make_unique<State>()) {
+  state_->header_seconds = options.header_seconds;
+  if (options.tls) state_->tls.emplace(*options.tls);
   allow_many_files();
   try {
-    const auto found = tcp::resolver(state_->io).resolve(host, std::to_string(port), tcp::resolver::passive);
+    const auto found =
+        tcp::resolver(state_->io).resolve(options.host, std::to_string(options.port), tcp::resolver::passive);
     // For a name such as localhost, most clients try IPv4.
     const auto ipv4 =
         std::find_if(found.begin(), found.end(), [](const auto& entry) { return entry.endpoint().address().is_v4(); });
-    const tcp::endpoint endpoint = *(ipv4 == found.end() ? found.begin() : ipv4);
+    tcp::endpoint endpoint = *(ipv4 == found.end() ? found.begin() : ipv4);
     state_->acceptor.open(endpoint.protocol());
     state_->acceptor.set_option(tcp::acceptor::reuse_address(true));
     state_->acceptor.bind(endpoint);
+    std::memcpy(endpoint.data(), state_->acceptor.local_endpoint().data(), endpoint.size());  // for a port of 0
+    std::ostringstream text;
+    text << (options.tls ? "https://" : "http://") << endpoint;
+    state_->url = text.str();
   } catch (const boost::system::system_error& error) {
-    fail("cannot listen on {}, port {}: {}", host, port, error.code().message());
+    fail("cannot listen on {}, port {}: {}", options.host, options.port, error.code().message());
   }
 }
 
 HttpServer::~HttpServer() = default;
 
-std::string HttpServer::url() const {
-  std::ostringstream text;
-  text << "http://" << state_->acceptor.local_endpoint();
-  return text.str();
-}
+std::string HttpServer::url() const { return state_->url; }
 
 void HttpServer::run(HttpHandler& handler) {
   State& state = *state_;

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/options.h"
 #include "serving/executor.h"
 #include "serving/recipient.h"
 
@@ -78,8 +79,8 @@ class HttpHandler {
 
 class HttpServer : public Executor {
  public:
-  // Takes the port, so that a busy one fails before the model loads.
-  HttpServer(const std::string& host, int port, double header_seconds);
+  // Takes the port and reads the files of TLS, so that these fail before the model loads.
+  explicit HttpServer(const Options& options);
   ~HttpServer() override;
 
   std::string url() const;

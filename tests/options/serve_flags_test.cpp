@@ -135,8 +135,8 @@ TEST(ServeFlags, Refusals) {
             "1: cannot honour --enable-lora (LoRA adapters are not supported), --pipeline-parallel-size other than 1 "
             "(one copy of the model is served, split by -tp alone; mpirun spreads that over machines)");
   for (const std::string flag :
-       {"--speculative-model m", "--ssl-keyfile k", "--middleware a.b", "--data-parallel-size 2", "--runner pooling",
-        "--task embed", "--logits-processors a b", "--kv-offloading-size 4", "--max-logprobs 21", "--max-logprobs -1",
+       {"--speculative-model m", "--middleware a.b", "--data-parallel-size 2", "--runner pooling", "--task embed",
+        "--logits-processors a b", "--kv-offloading-size 4", "--max-logprobs 21", "--max-logprobs -1",
         "--load-format gguf", "--tokenizer-revision v2"}) {
     EXPECT_THAT(outcome("m " + flag), StartsWith("1: cannot honour " + flag.substr(0, flag.find_first_of(" ."))));
   }

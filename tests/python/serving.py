@@ -40,7 +40,9 @@ def events_of(text):
 
 
 class Server:
-    def __init__(self, nybble, *arguments, env=None, status=0):
+    def __init__(self, nybble, *arguments, env=None, status=0, tls=None):
+        """`tls` is the client's SSLContext."""
+        self.tls = tls
         self.status = status
         self.command = [nybble.path, "serve", *map(str, arguments), "--port", "0"]
         self.env = os.environ | (env or {})
@@ -51,7 +53,7 @@ class Server:
 
         def listening():
             assert self.process.poll() is None, self.log()
-            return re.search(r"listening on (http://127\.0\.0\.1:(\d+))\n", self.log())
+            return re.search(r"listening on (https?://127\.0\.0\.1:(\d+))\n", self.log())
 
         found = wait_for(listening)
         self.url, self.port = found[1], int(found[2])
@@ -73,6 +75,7 @@ class Server:
     def request(self, path, body=None, headers=None, method=None):
         """The response, whose `text` has been read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection.sock = self.connect(seconds=120)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         response = connection.getresponse()
@@ -98,8 +101,11 @@ class Server:
         assert set(error) == {"message", "type", "param", "code"} and error["code"] == status
         return error["message"]
 
-    def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), timeout=60)
+    def connect(self, tls=None, session=None, seconds=60):
+        plain = socket.create_connection(("127.0.0.1", self.port), timeout=seconds)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tls = tls or self.tls
+        return tls.wrap_socket(plain, server_hostname="127.0.0.1", session=session) if tls else plain
 
     def begin(self, path, body):
         """A socket on which a request has been sent."""
