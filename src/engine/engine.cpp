@@ -86,8 +86,11 @@ std::vector<Output> Engine::step() {
   if (finished_steps_ == started_steps_) start_step();
   end_failed_constraints(outputs);
   if (finished_steps_ < started_steps_) {
-    // Drafts follow from the last token.
-    if (runner_.may_run_ahead() && !proposer_ && scheduler_.can_plan_ahead()) start_step();
+    if (proposer_) {
+      proposer_->follow(steps_[finished_steps_ % 2]);
+    } else if (runner_.may_run_ahead() && scheduler_.can_plan_ahead()) {
+      start_step();
+    }
     end_failed_constraints(outputs);
     finish_step(outputs);
   } else if (outputs.empty() && busy()) {
@@ -111,7 +114,7 @@ void Engine::finish_step(std::vector<Output>& outputs) {
     }
     if (tokens[i] == kNonFiniteLogits) scheduler_.forget(sequence);
   }
-  if (proposer_) proposer_->propose(planned);
+  if (proposer_) proposer_->propose(planned, tokens);
   for (const auto& sequence : planned.sequences) {
     if (!sequence->finished && sequence->awaited == 0) masks_.order(*sequence);
   }
@@ -149,7 +152,9 @@ bool Engine::settle_draft(const PlannedStep& planned, int output) {
 
 // The prefix cache goes too, since it takes pages before the step that fills them has run.
 void Engine::abandon() {
-  for (; finished_steps_ < started_steps_; ++finished_steps_) runner_.finish();
+  runner_.finish_all();
+  finished_steps_ = started_steps_;
+  if (proposer_) proposer_->abandon();
   for (PlannedStep& planned : steps_) {
     planned.owners.clear();
     planned.sequences.clear();

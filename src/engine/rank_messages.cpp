@@ -81,8 +81,8 @@ void transfer_plan(auto&& visit, auto& plan) {
 }
 
 void transfer_step(auto&& visit, auto& step) {
-  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, loaded_slots, stored_slots] = step;
-  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, loaded_slots, stored_slots);
+  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots] = step;
+  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots);
 }
 
 }  // namespace

@@ -34,6 +34,9 @@ class Runner {
   // step.
   void start(const Step& planned);
   std::span<const int32_t> finish();
+  void finish_all() {
+    while (finished_ < started_) finish();
+  }
 
  private:
   void load(Plan& plan, const KernelLoader& loader);

@@ -349,7 +349,7 @@ int Scheduler::append_drafts(const std::shared_ptr<Sequence>& sequence, int firs
     const int position = sequence->computed + count;
     const bool has_room = step.rows() < room.rows && step.outputs() < room.outputs &&
                           step.seen.size() + sequence->seen.size() + count < limits_.seen();
-    const bool ends = std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
+    const bool ends = draft >= 0 && std::ranges::binary_search(sequence->request.sampling.stop_token_ids, draft);
     if (!has_room || ends || !pages_.extend(sequence->pages, first_position, position + 1)) break;
     if (!states_.extend_for_draft(sequence->state, position, step)) break;
     step.output_rows.push_back(step.rows());

@@ -63,6 +63,10 @@ SamplingRow Sequence::sampling_row(Step& step, int after_drafts) const {
     if (too_soon && std::ranges::binary_search(params.stop_token_ids, token)) step.seen.back().bias = kBannedLogit;
   }
   for (const int32_t draft : std::span(drafts).first(params.penalizes() ? after_drafts : 0)) {
+    if (draft < 0) {
+      step.seen.push_back({draft});
+      continue;
+    }
     auto entry = std::ranges::find(step.seen.begin() + first_seen, step.seen.end(), draft, &SeenToken::token);
     if (entry == step.seen.end()) entry = step.seen.insert(entry, {draft});
     *entry = entry->generated_again();

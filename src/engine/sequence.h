@@ -65,7 +65,7 @@ struct Sequence {
   int shareable_pages = 0;
   int published_pages = 0;
 
-  std::vector<int32_t> drafts;  // guesses at the tokens after the last
+  std::vector<int32_t> drafts;  // guesses at the tokens after the last; see Proposer::propose()
   int drafter_computed = 0;     // positions whose KV a drafter has written, the last maybe for drafts
   NgramIndex ngrams;
 

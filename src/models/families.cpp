@@ -1,5 +1,7 @@
 #include "models/families.h"
 
+#include <numeric>
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -9,6 +11,7 @@
 #include "base/strings.h"
 #include "checkpoint/config.h"
 #include "ops/portable_op.h"
+#include "ops/spread_logits/spread_logits.h"
 
 namespace nybble {
 namespace {
@@ -119,6 +122,27 @@ Program describe_model(Checkpoint& checkpoint, bool with_mtp, std::optional<int>
   return program;
 }
 
+namespace {
+
+// Has the drafter sample among the model's tokens.
+void spread_draft_logits(Program& program, Stack& drafter) {
+  std::vector<int32_t> tokens = std::move(drafter.token_of_logit);
+  if (tokens.empty()) {
+    if (drafter.vocabulary == program.main.vocabulary) return;
+    tokens.resize(drafter.vocabulary);
+    std::iota(tokens.begin(), tokens.end(), 0);
+  }
+  Node sample = program.nodes.back();
+  program.nodes.pop_back();
+  drafter.vocabulary = program.main.vocabulary;
+  const View all = program.add_value({"logits of all tokens", ValueType::kFloat32, drafter.vocabulary, 1, true});
+  program.add(SpreadLogitsOp(tokens, drafter.vocabulary), {drafter.logits}, all, sample.module);
+  sample.output = drafter.logits = all;
+  program.nodes.push_back(std::move(sample));
+}
+
+}  // namespace
+
 void add_drafter(Program& program, Checkpoint& checkpoint, std::optional<int> max_model_len) {
   // Models of one tokenizer may pad their tables differently.
   constexpr int kMaxPadding = 1024;
@@ -130,6 +154,7 @@ void add_drafter(Program& program, Checkpoint& checkpoint, std::optional<int> ma
   (is_eagle3(checkpoint.config()) ? describe_eagle3 : family_of(checkpoint.config()).describe)(
       {checkpoint, program, *program.drafter, false, max_model_len});
   checkpoint.finish();
+  spread_draft_logits(program, *program.drafter);
   for (const Node& node : program.nodes) {
     const auto* op = node.as<PortableOp>();
     if (node.passes == kDraftPasses && op != nullptr && op->state_floats() > 0)

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
+#include "ops/draft_check.h"
 #include "ops/sampling.h"
 #include "ops/sequence_span.h"
 
@@ -28,6 +30,7 @@ struct Step {
   std::vector<SamplingRow> sampling;  // one an output
   std::vector<SeenToken> seen;
   std::vector<uint32_t> masks;  // and the lists of tokens to score
+  std::vector<DraftCheck> checks;
   // For a model with recurrent layers, and otherwise empty. A sequence starts from the state in its loaded slot, or
   // from zeros if that is -1. The state after a row goes to that row's stored slot, unless that is -1. A sequence may
   // store into the slot that it loads, but into none that another one loads.
@@ -46,10 +49,23 @@ struct Step {
   }
   // Keeps the memory.
   void clear() {
-    [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks,
+    [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks, checks,
                                                  loaded_slots, stored_slots);
   }
 };
+
+// Puts in what the step before sampled, wherever the tokens and the checks name that.
+inline void settle(Step& step, std::span<const int32_t> sampled_before) {
+  for (int32_t& token : step.tokens) token = resolve_token(token, sampled_before.data());
+  int rejected = -1;
+  for (const DraftCheck& check : step.checks) {
+    if (sampled_before[check.sampled] != check.draft) rejected = check.output;
+    if (check.output == rejected) continue;
+    ++step.output_rows[check.output];
+    step.sampling[check.output].noise_key = check.noise_key;
+  }
+  step.checks.clear();
+}
 
 // The most that any step will hold, so that nothing need be allocated inside one.
 struct StepLimits {

@@ -94,6 +94,25 @@ TEST_P(Speculation, AModelAcceptsAllOfItsOwnDrafts) {
   }
 }
 
+// A request that reads logits has the host accept its drafts. A wrong row or noise on the device would change them.
+TEST_P(Speculation, TheDeviceAcceptsAsTheHostDoes) {
+  const auto stats = [&](bool reads_logits) {
+    Engine engine(plan(proposers()[2], 4, 128));
+    for (int i = 0; i < 8; ++i) {
+      Request request{request_number(i).prompt, {.temperature = 0.3F, .seed = i, .max_tokens = 30}};
+      if (reads_logits) request.watch = [](int /*position*/, std::span<const float> /*logits*/) {};
+      engine.add(std::move(request));
+    }
+    drain(engine);
+    return engine.stats().drafts;
+  };
+  const DraftStats on_host = stats(true);
+  const DraftStats on_device = stats(false);
+  EXPECT_GT(on_host.accepted_at[1], 0);
+  EXPECT_EQ(on_device.drafted, on_host.drafted);
+  EXPECT_EQ(on_device.accepted_at, on_host.accepted_at);
+}
+
 // Without batch invariance a GPU checks drafts with other kernels, whose bits differ.
 TEST_P(Speculation, GreedyRepliesFollowAFreshPrefill) {
   for (const SpeculationOptions& speculation : proposers()) {

@@ -26,7 +26,9 @@ def drive(programs, model, prompt, length, config, *flags):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    return result, [int(length) for length in result["rounds"]], np.array(list(result["rounds"].values()))
+    logits = np.array(list(result["rounds"].values()))
+    known = logits[0] > -1e29  # the drafter's own tokens
+    return result, [int(length) for length in result["rounds"]], logits[:, known]
 
 
 def eagle_errors(programs, folder, drafts, *flags):

@@ -126,8 +126,9 @@ class CudaBackend : public gpu::GpuBackend {
     communicator_.value().all_gather(context_.queue, matrix, rows);
   }
   void sample(const Matrix& logits) override {
-    check(launch_sampling(context_.queue, context_.step, logits,
-                          {draws_.as<DrawState>(), segments_.as<LogitSegment>(), bins_.as<unsigned long long>()}));
+    check(launch_sampling(
+        context_.queue, context_.step, logits,
+        {draws_.as<DrawState>(), segments_.as<LogitSegment>(), bins_.as<unsigned long long>(), upload_.delivery()}));
   }
 
   void quantize(const Matrix& weights, const PackedMatrix& packed) override {
@@ -179,8 +180,11 @@ class CudaBackend : public gpu::GpuBackend {
 
   static size_t bytes_of(Element type, size_t count) { return count * bit_width(type) / 8; }
 
-  void queue_step(const Step& step, FunctionRef<void()> ops) override {
-    upload_.send(step, context_);
+  void queue_step(const Step& step, const Results& to, FunctionRef<void()> ops) override {
+    upload_.send(step, reinterpret_cast<int32_t*>(to.tokens.data()), context_);
+    if (!step.checks.empty()) {
+      check(launch_accept_drafts(context_.queue, upload_.checks(), sampled_.as<int32_t>()));
+    }
     context_.step.sampled = sampled_.as<int32_t>();
     context_.step.scores = scores_.as<TokenScores>();
     if (!comes_again(step)) return ops();
@@ -194,10 +198,11 @@ class CudaBackend : public gpu::GpuBackend {
       graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& one) { return one.second.last_use; }));
   }
 
+  // The sampler has delivered the tokens itself, since a copy would hold up the next step.
   void queue_reading(const Results& to, int set) override {
-    for (const auto& [bytes, from] : {std::pair(to.tokens, &sampled_), std::pair(to.scores, &scores_)}) {
-      if (!bytes.empty())
-        check(cudaMemcpyAsync(bytes.data(), from->as<void>(), bytes.size(), cudaMemcpyDeviceToHost, stream_.get()));
+    if (!to.scores.empty()) {
+      check(cudaMemcpyAsync(to.scores.data(), scores_.as<void>(), to.scores.size(), cudaMemcpyDeviceToHost,
+                            stream_.get()));
     }
     check(cudaEventRecord(marks_[set].get(), stream_.get()));
   }

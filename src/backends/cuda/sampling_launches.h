@@ -4,6 +4,7 @@
 
 #include "backends/cuda/device_step.h"
 #include "backends/cuda/queue.h"
+#include "ops/draft_check.h"
 
 namespace nybble::cuda {
 
@@ -35,8 +36,19 @@ struct SamplingMemory {
   DrawState* states = nullptr;
   LogitSegment* segments = nullptr;    // [output][segment]
   unsigned long long* bins = nullptr;  // [output][kCutBins], zero between steps
+  // Where on the host the tokens go too. Steps differ in that, so a graph finds it in the step's memory.
+  int32_t* const* delivery = nullptr;
 };
 cudaError_t launch_sampling(const Queue& queue, const DeviceStep& step, const Matrix& logits,
                             const SamplingMemory& memory);
+
+// Applies a step's checks to its rows of outputs and its noise, before its other kernels.
+struct DraftChecks {
+  const DraftCheck* checks = nullptr;
+  int count = 0;
+  int32_t* output_rows = nullptr;
+  SamplingRow* sampling = nullptr;
+};
+cudaError_t launch_accept_drafts(const Queue& queue, const DraftChecks& checks, const int32_t* sampled);
 
 }  // namespace nybble::cuda

@@ -9,7 +9,7 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 15;
+constexpr size_t kArrays = 18;
 
 size_t step_bytes(const StepLimits& limits) {
   return gpu::common_step_bytes(limits) + (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs +
@@ -29,7 +29,7 @@ StepUpload::StepUpload(const StepLimits& limits)
   delta_.runs.reserve(limits.sequences);
 }
 
-void StepUpload::send(const Step& step, Context& context) {
+void StepUpload::send(const Step& step, int32_t* delivered, Context& context) {
   const Queue& queue = context.queue;
   sequence_of_row_.clear();
   tiles_.clear();
@@ -71,10 +71,11 @@ void StepUpload::send(const Step& step, Context& context) {
                   .sequences = place(step.sequences),
                   .tokens = place(step.tokens),
                   .sequence_of_row = place(sequence_of_row_),
-                  .tiles = place(tiles_),
-                  .output_rows = place(step.output_rows)};
+                  .tiles = place(tiles_)};
+  delivery_ = reinterpret_cast<int32_t**>(device_.as<std::byte>() + writer.add<int32_t*>({&delivered, 1}, kAlignment));
   context.portable_step.fill(step);
-  context.portable_words = place(context.portable_step.words());
+  int32_t* words = place(context.portable_step.words());
+  context.portable_words = words;
   // Chunks round otherwise than single tokens do.
   const int max_stepped_rows =
       queue.batch_invariant ? std::numeric_limits<int>::max() : std::max(kMaxSteppedRows, 1 + drafts_);
@@ -89,6 +90,7 @@ void StepUpload::send(const Step& step, Context& context) {
                         .chunks = place(delta_.chunks),
                         .runs = place(delta_.runs)};
   sent.pages = place(step.pages);
+  checks_ = {place(step.checks), static_cast<int>(step.checks.size()), words, device_.as<SamplingRow>()};
   sent.masks = device_.as<uint32_t>();
   sent.seen = device_.as<SeenToken>();
   const auto mask_offset = static_cast<int>(place(step.masks) - sent.masks);

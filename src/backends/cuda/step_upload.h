@@ -7,6 +7,7 @@
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/delta_chunks.h"
+#include "backends/cuda/sampling_launches.h"
 
 namespace nybble::cuda {
 
@@ -16,8 +17,13 @@ class StepUpload {
  public:
   explicit StepUpload(const StepLimits& limits);
 
-  // Makes it the context's running step. The step before the last must have finished.
-  void send(const Step& step, Context& context);
+  // Makes it the context's running step. The step before the last must have finished. Its tokens are to go to
+  // `delivered`, which is pinned.
+  void send(const Step& step, int32_t* delivered, Context& context);
+
+  // Of the step that was sent last.
+  int32_t* const* delivery() const { return delivery_; }
+  const DraftChecks& checks() const { return checks_; }
 
  private:
   int drafts_;
@@ -27,6 +33,8 @@ class StepUpload {
   std::vector<int32_t> sequence_of_row_;
   std::vector<QueryTile> tiles_;
   DeltaChunks delta_;
+  int32_t* const* delivery_ = nullptr;
+  DraftChecks checks_;
 };
 
 }  // namespace nybble::cuda

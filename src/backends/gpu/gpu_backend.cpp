@@ -8,12 +8,12 @@ void GpuBackend::allocate_results(const StepLimits& limits, FunctionRef<std::spa
 }
 
 void GpuBackend::start_step(const Step& step, FunctionRef<void()> ops) {
-  queue_step(step, ops);
   const auto set = static_cast<int>(started_ % 2);
   const size_t outputs = outputs_[set] = step.outputs();
-  queue_reading({results_[set].tokens.first(sizeof(int32_t) * outputs),
-                 results_[set].scores.first(step.reports() ? sizeof(TokenScores) * outputs : 0)},
-                set);
+  const Results results = {results_[set].tokens.first(sizeof(int32_t) * outputs),
+                           results_[set].scores.first(step.reports() ? sizeof(TokenScores) * outputs : 0)};
+  queue_step(step, results, ops);
+  queue_reading(results, set);
   ++started_;
 }
 

@@ -28,8 +28,9 @@ class GpuBackend : public Backend {
   void allocate_results(const StepLimits& limits, FunctionRef<std::span<std::byte>(size_t)> allocate);
 
   // Sends the step to the device, and queues its kernels.
-  virtual void queue_step(const Step& step, FunctionRef<void()> ops) = 0;
-  // Queues copies of the sampler's results, which may be empty, and then a mark for `set` to wait for.
+  virtual void queue_step(const Step& step, const Results& to, FunctionRef<void()> ops) = 0;
+  // Queues copies of those results that the kernels do not write there themselves, and then a mark for `set` to wait
+  // for.
   virtual void queue_reading(const Results& to, int set) = 0;
   virtual void wait_for_reading(int set) = 0;
 

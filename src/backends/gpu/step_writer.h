@@ -13,7 +13,7 @@ namespace nybble::gpu {
 // Of the arrays that every back end sends as they are.
 inline size_t common_step_bytes(const StepLimits& limits) {
   return sizeof(int32_t) * (PortableStep::max_words(limits) + limits.pages() + limits.masks()) +
-         sizeof(SeenToken) * limits.seen();
+         sizeof(SeenToken) * limits.seen() + sizeof(DraftCheck) * limits.outputs;
 }
 
 class StepWriter {

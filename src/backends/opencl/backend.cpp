@@ -81,9 +81,10 @@ class OpenClBackend : public gpu::GpuBackend {
   }
 
  private:
-  void queue_step(const Step& step, FunctionRef<void()> ops) override {
+  void queue_step(const Step& step, const Results& /*to*/, FunctionRef<void()> ops) override {
     context_.step.send(step);
     try {
+      sampler_.accept_drafts();
       ops();
     } catch (...) {
       // The next step may then fill either half of the staging memory.

@@ -7,7 +7,8 @@
 namespace nybble::opencl {
 namespace {
 
-static_assert(sizeof(SeenToken) == 3 * sizeof(int32_t), "sampling.cl has its twin");
+static_assert(sizeof(SeenToken) == 3 * sizeof(int32_t) && sizeof(DraftCheck) == 6 * sizeof(int32_t),
+              "sampling.cl has their twins");
 
 size_t step_bytes(const StepLimits& limits) {
   return gpu::common_step_bytes(limits) + sizeof(RowPlace) * limits.rows + sizeof(Draw) * limits.outputs;
@@ -66,6 +67,9 @@ void DeviceStep::send(const Step& step) {
   writer.add<int32_t>(step.pages);
   places.seen = next_word();
   writer.add<SeenToken>(step.seen);
+  checks = static_cast<int>(step.checks.size());
+  checks_at = next_word();
+  writer.add<DraftCheck>(step.checks);
   places.masks = next_word();
   writer.add<uint32_t>(step.masks);
   queue_.start_write(words, writer.written());

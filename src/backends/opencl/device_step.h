@@ -22,6 +22,8 @@ class DeviceStep {
   int rows = 0;
   int outputs = 0;
   int longest_context = 0;
+  int checks = 0;
+  int checks_at = 0;
   bool adjusts = false;
   bool filters = false;
   bool reports = false;

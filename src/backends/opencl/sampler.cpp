@@ -11,12 +11,19 @@ Sampler::Sampler(Context& context)
       states_(context.queue.allocate(sizeof(DrawState) * context.options.limits.outputs)),
       raw_logits_(context.queue.allocate(sizeof(float) * context.options.limits.seen())),
       scores_(context.queue.allocate(sizeof(TokenScores) * context.options.limits.outputs)),
+      accept_drafts_(context.queue, "accept_drafts", kWideGroup),
       report_(context.queue, "report", kWideGroup),
       count_awaited_(context.queue, "count_awaited", kWideGroup),
       adjust_(context.queue, "adjust", kWideGroup),
       filter_(context.queue, "filter", kWideGroup),
       draw_part_(context.queue, "draw_part", kWideGroup),
       pick_(context.queue, "pick", kDrawParts) {}
+
+void Sampler::accept_drafts() {
+  const DeviceStep& step = context_.step;
+  accept_drafts_({accept_drafts_.groups_for(step.checks), 1}, step.words, step.places, step.checks_at, step.checks,
+                 context_.sampled);
+}
 
 void Sampler::sample(const Matrix& logits) {
   constexpr int kTokensAnItem = 4;

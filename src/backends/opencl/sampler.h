@@ -12,6 +12,8 @@ class Sampler {
  public:
   explicit Sampler(Context& context);
 
+  // Applies the running step's checks.
+  void accept_drafts();
   void sample(const Matrix& logits);
   // A TokenScores for each output.
   const Buffer& scores() const { return scores_; }
@@ -21,6 +23,7 @@ class Sampler {
   Buffer states_;
   Buffer raw_logits_;
   Buffer scores_;
+  Launcher accept_drafts_;
   Launcher report_;
   Launcher count_awaited_;
   Launcher adjust_;

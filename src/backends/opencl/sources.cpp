@@ -86,7 +86,7 @@ std::string source_of(std::string_view kernel) {
       {{"store_heads"}, {kKvCache, kRope}},
       {{"score_blocks", "keep_blocks"}, {kKvCache, kBlockIndex}},
       {{"attend", "attend_plainly", "merge_parts"}, {kKvCache, kAttention}},
-      {{"report", "count_awaited", "adjust", "filter", "draw_part", "pick"}, {kSampling}}};
+      {{"accept_drafts", "report", "count_awaited", "adjust", "filter", "draw_part", "pick"}, {kSampling}}};
   for (const auto& [kernels, files] : programs) {
     if (std::ranges::count(kernels, kernel) == 0) continue;
     std::string text = fmt::format("#define ENTRY_{}\n{}{}{}{}", kernel, constants(), kArguments, kCommon, kCodecs);

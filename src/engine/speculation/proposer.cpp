@@ -8,7 +8,7 @@ class NgramProposer : public Proposer {
  public:
   explicit NgramProposer(SpeculationOptions options) : options_(std::move(options)) {}
 
-  void propose(const PlannedStep& planned) override {
+  void propose(const PlannedStep& planned, std::span<const int32_t> /*sampled*/) override {
     for (const auto& sequence : planned.sequences) {
       const int room = sequence->room_for_drafts(options_.drafts);
       if (room == 0) continue;
@@ -27,7 +27,7 @@ class DummyProposer : public Proposer {
  public:
   explicit DummyProposer(const StepLimits& limits) : limits_(limits) {}
 
-  void propose(const PlannedStep& planned) override {
+  void propose(const PlannedStep& planned, std::span<const int32_t> /*sampled*/) override {
     for (const auto& sequence : planned.sequences) {
       sequence->drafts.resize(sequence->room_for_drafts(limits_.drafts));
       for (int32_t& draft : sequence->drafts) draft = static_cast<int32_t>(mix_bits(++drawn_) % limits_.vocabulary);

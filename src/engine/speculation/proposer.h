@@ -19,9 +19,13 @@ class Proposer {
  public:
   virtual ~Proposer() = default;
 
-  // Gets every step of the main pass, once its tokens are accepted and before another is planned. Sets the drafts of
-  // those of its sequences that have room for any.
-  virtual void propose(const PlannedStep& planned) = 0;
+  // Both get every step of the main pass. This one comes while the step still runs, and may queue work behind it.
+  virtual void follow(PlannedStep& /*planned*/) {}
+  // This one comes once its tokens are accepted, and before another is planned. It sets the drafts of those of its
+  // sequences that have room for any. The last may be a token_sampled_before(), until follow() puts it in.
+  virtual void propose(const PlannedStep& planned, std::span<const int32_t> sampled) = 0;
+  // Forgets the work that it has queued, which the caller waits for.
+  virtual void abandon() {}
 };
 
 // Runs the model's drafter.

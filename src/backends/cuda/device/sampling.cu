@@ -315,6 +315,7 @@ __global__ void __launch_bounds__(kFilterThreads)
 __global__ void __launch_bounds__(kDrawThreads)
     draw(const DeviceStep step, const Matrix logits, const SamplingMemory memory) {
   const SamplingRow row = step.sampling[blockIdx.x];
+  int32_t* delivered = *memory.delivery;
   wait_for_last_kernel();
   DrawState& state = memory.states[blockIdx.x];
   unsigned long long best = 0;
@@ -331,7 +332,7 @@ __global__ void __launch_bounds__(kDrawThreads)
   if (threadIdx.x == 0) atomicMax(&state.best, best);
   if (!arrives_last(&state.arrivals, gridDim.y) || threadIdx.x != 0) return;
   best = atomicExch(&state.best, 0);
-  step.sampled[blockIdx.x] = best == kNotFinite ? kNonFiniteLogits : token_of(best);
+  delivered[blockIdx.x] = step.sampled[blockIdx.x] = best == kNotFinite ? kNonFiniteLogits : token_of(best);
 }
 
 __global__ void report(const DeviceStep step, const Matrix logits, const SamplingMemory memory) {
@@ -348,10 +349,27 @@ __global__ void report(const DeviceStep step, const Matrix logits, const Samplin
   if (raw == -INFINITY) raw = logits.row<float>(blockIdx.x)[token];
   const float logprob = raw - memory.states[blockIdx.x].raw_highest - memory.states[blockIdx.x].log_total;
   step.scores[blockIdx.x].chosen = {token, logprob};
-  if (!isfinite(logprob)) step.sampled[blockIdx.x] = kNonFiniteLogits;
+  if (!isfinite(logprob)) (*memory.delivery)[blockIdx.x] = step.sampled[blockIdx.x] = kNonFiniteLogits;
+}
+
+// The thread of an output's first check takes all of them.
+__global__ void accept_drafts(const DraftChecks args, const int32_t* sampled) {
+  wait_for_last_kernel();
+  const DraftCheck* checks = args.checks;
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= args.count || (i > 0 && checks[i - 1].output == checks[i].output)) return;
+  const int output = checks[i].output;
+  for (; i < args.count && checks[i].output == output && sampled[checks[i].sampled] == checks[i].draft; ++i) {
+    ++args.output_rows[output];
+    args.sampling[output].noise_key = checks[i].noise_key;
+  }
 }
 
 }  // namespace
+
+cudaError_t launch_accept_drafts(const Queue& queue, const DraftChecks& checks, const int32_t* sampled) {
+  return launch(queue, accept_drafts, ceil_div(checks.count, kDrawThreads), kDrawThreads, 0, checks, sampled);
+}
 
 cudaError_t launch_sampling(const Queue& queue, const DeviceStep& step, const Matrix& logits,
                             const SamplingMemory& memory) {

@@ -255,3 +255,29 @@ KERNEL count_awaited(SAMPLING_PARAMETERS) {
   own->generated = max(own->generated, 0) + 1;
 }
 #endif
+
+#if defined(ENTRY_accept_drafts)
+// A DraftCheck.
+struct Check {
+  uint noise_low;
+  uint noise_high;
+  int output;
+  int sampled;
+  int draft;
+  int padding;
+};
+
+// As settle() in ops/step.h, before a step's other kernels. The item of an output's first check takes all of them.
+KERNEL accept_drafts(global int* step, struct StepPlaces places, int first_word, int count, global const int* sampled) {
+  global const struct Check* checks = (global const struct Check*)(step + first_word);
+  int i = get_global_id(0);
+  if (i >= count || (i > 0 && checks[i - 1].output == checks[i].output)) return;
+  const int output = checks[i].output;
+  global struct Draw* draw = (global struct Draw*)(step + places.draws) + output;
+  for (; i < count && checks[i].output == output && sampled[checks[i].sampled] == checks[i].draft; ++i) {
+    ++step[output];
+    draw->noise_low = checks[i].noise_low;
+    draw->noise_high = checks[i].noise_high;
+  }
+}
+#endif
