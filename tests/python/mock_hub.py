@@ -59,7 +59,8 @@ class Handler(BaseHTTPRequestHandler):
 class MockHub:
     """Large files redirect to a second server, and small ones within the first, unless `redirects` is off."""
 
-    def __init__(self, files):
+    def __init__(self, files, tls=None):
+        self.tls = tls
         self.files = files
         self.commit = "c0" * 20
         self.revisions = {"main"}
@@ -73,9 +74,12 @@ class MockHub:
     def start(self, role):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.hub, server.role = self, role
+        server.socket.listen(64)
+        if self.tls:
+            server.socket = self.tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         self.servers.append(server)
-        return f"http://127.0.0.1:{server.server_port}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{server.server_port}"
 
     def stop(self):
         for server in self.servers:
@@ -121,5 +125,6 @@ class MockHub:
         content = self.files[request.name]
         if "Range" not in request.headers:
             return 200, headers, content
-        start = int(request.headers["Range"].removeprefix("bytes=").removesuffix("-"))
-        return 206, headers | {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"}, content[start:]
+        first, _, last = request.headers["Range"].removeprefix("bytes=").partition("-")
+        start, end = int(first), int(last or len(content) - 1)
+        return 206, headers | {"Content-Range": f"bytes {start}-{end}/{len(content)}"}, content[start : end + 1]

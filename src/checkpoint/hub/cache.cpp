@@ -95,17 +95,17 @@ void catch_up(ContentHash& hash, const RemoteFile& file, const fs::path& path, u
 }
 
 // False if the whole turns out to have the wrong hash. Wrong bytes are not kept.
-bool complete_file(const fs::path& path, const RemoteFile& file, Client& client, FunctionRef<void(uint64_t)> progress) {
+bool complete_file(const fs::path& path, const RemoteFile& file, Downloader& downloader,
+                   Downloader::Progress progress) {
   if (size_of(path) > file.size) fs::remove(path);
   const WritableFile partial(path);
   ContentHash hash(file);
-  const bool right_size = client.download(file, fs::file_size(path), [&](uint64_t offset, std::string_view bytes) {
+  const auto append = [&](uint64_t offset, std::string_view bytes) {
     catch_up(hash, file, path, offset);
     partial.write_at(offset, bytes);
     hash.add(bytes);
-    progress(offset + bytes.size());
-  });
-  if (!right_size) {
+  };
+  if (!downloader.download(file, fs::file_size(path), append, progress)) {
     fs::remove(path);
     fail("the server sent something other than the {} bytes of {}", file.size, file.name);
   }
@@ -154,14 +154,14 @@ uint64_t Snapshot::bytes_to_download(const RemoteFile& file) const {
   return present <= file.size ? file.size - present : file.size;
 }
 
-void Snapshot::store(const RemoteFile& file, Client& client, FunctionRef<void(uint64_t)> progress) const {
+void Snapshot::store(const RemoteFile& file, Downloader& downloader, Downloader::Progress progress) const {
   const WritableFile guard(repository_.parent_path() / ".locks" / repository_.filename() / (file.etag + ".lock"));
   guard.lock(file.name);
 
   if (size_of(blob_path(file)) != file.size && state(file.name) != State::kCached) {
     const fs::path path = partial_path(file);
     // The fault may lie in what an earlier run left, or in one bad transfer.
-    for (int attempt = 1; !complete_file(path, file, client, progress); ++attempt) {
+    for (int attempt = 1; !complete_file(path, file, downloader, progress); ++attempt) {
       if (attempt == 2) fail("{} arrived twice with another hash than {}, so it was not kept", file.name, file.etag);
       notice("{} has the wrong hash, and is downloaded again", file.name);
     }

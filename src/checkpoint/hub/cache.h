@@ -7,9 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "base/function_ref.h"
 #include "base/json.h"
-#include "checkpoint/hub/client.h"
+#include "checkpoint/hub/downloader.h"
 
 namespace nybble::hub {
 
@@ -37,8 +36,9 @@ class Snapshot {
   State state(const std::string& name) const;
   uint64_t bytes_to_download(const RemoteFile& file) const;
 
-  // Downloads what is missing of the file, telling `progress` how many of its bytes are there.
-  void store(const RemoteFile& file, Client& client, FunctionRef<void(uint64_t)> progress) const;
+  // Downloads what is missing of the file, telling `progress` how many of its bytes are there. Several threads may
+  // each store a file.
+  void store(const RemoteFile& file, Downloader& downloader, Downloader::Progress progress) const;
   void record_absent(const std::string& name) const;
   void record_revision(const std::string& revision) const;
 

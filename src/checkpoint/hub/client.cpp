@@ -82,6 +82,12 @@ bool may_pass(CURLcode code) {
   return std::ranges::count(kCodes, code) > 0;
 }
 
+std::string explain_failure(CURLcode code) {
+  const bool is_of_trust = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+  return fmt::format("{}{}", curl_easy_strerror(code),
+                     is_of_trust ? "; install ca-certificates, or set SSL_CERT_FILE to a file of those to trust" : "");
+}
+
 // The hub writes its limit as `RateLimit: "resolvers";r=0;t=55`.
 double asked_wait(CURL* curl) {
   const std::string limit = header(curl, "ratelimit");
@@ -108,8 +114,11 @@ bool is_hash(std::string_view text) {
          std::ranges::all_of(text, [](unsigned char c) { return std::isxdigit(c) || c == '-'; });
 }
 
-Client::Client(std::string id, HubOptions options)
-    : id_(std::move(id)), options_(std::move(options)), curl_(curl_easy_init(), curl_easy_cleanup) {
+Client::Client(std::string id, HubOptions options, bool has_answered)
+    : id_(std::move(id)),
+      options_(std::move(options)),
+      curl_(curl_easy_init(), curl_easy_cleanup),
+      has_answered_(has_answered) {
   if (!curl_) fail("cannot start libcurl");
   while (options_.endpoint.ends_with('/')) options_.endpoint.pop_back();
   const bool secure = ascii_lower(options_.endpoint).starts_with("https://");
@@ -128,19 +137,27 @@ Client::Client(std::string id, HubOptions options)
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::receive);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Receiver::poll);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  if (!options_.ca_bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
+  if (!options_.ca_bundle.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
+    curl_easy_setopt(curl, CURLOPT_PROXY_CAINFO, options_.ca_bundle.c_str());
+  }
+  if (!options_.ca_folder.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, options_.ca_folder.c_str());
 }
 
-Client::Reply Client::request(const std::string& revision, const std::string& name, uint64_t offset, const Body* body) {
+std::string Client::url_of(const std::string& revision, const std::string& name) const {
+  return fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, id_, url_encode(revision), url_encode(name));
+}
+
+Client::Reply Client::request(std::string url, const std::string& range, const Body* body) {
   CURL* curl = curl_.get();
   Receiver receiver{curl, body};
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &receiver);
   curl_easy_setopt(curl, body != nullptr ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
-  curl_easy_setopt(curl, CURLOPT_RANGE, offset > 0 ? fmt::format("{}-", offset).c_str() : nullptr);
+  curl_easy_setopt(curl, CURLOPT_RANGE, range.empty() ? nullptr : range.c_str());
 
-  std::string url = fmt::format("{}/{}/resolve/{}/{}", options_.endpoint, id_, url_encode(revision), url_encode(name));
-  const std::string origin = url.substr(0, url.find('/', url.find("//") + 2) + 1);
+  const std::string& hub = options_.endpoint;
+  const std::string origin = hub.substr(0, hub.find('/', hub.find("//") + 2)) + "/";
   Reply reply;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     const bool send_token = !options_.token.empty() && url.starts_with(origin);
@@ -149,7 +166,7 @@ Client::Reply Client::request(const std::string& revision, const std::string& na
     const CURLcode code = curl_easy_perform(curl);
     has_answered_ |= status_of(curl) != 0;
     if (receiver.error) std::rethrow_exception(receiver.error);
-    if (code != CURLE_OK) return {.failure = curl_easy_strerror(code), .may_pass = may_pass(code)};
+    if (code != CURLE_OK) return {.failure = explain_failure(code), .may_pass = may_pass(code)};
 
     reply.status = status_of(curl);
     for (const char* key : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-error-code", "x-error-message"}) {
@@ -160,7 +177,10 @@ Client::Reply Client::request(const std::string& revision, const std::string& na
     // The redirect to a large file's storage describes that file.
     if (next == nullptr || (body == nullptr && !reply.headers["x-linked-size"].empty())) {
       for (const char* key : {"etag", "content-length"}) reply.headers[key] = header(curl, key);
-      if (next != nullptr) reply.status = 200;
+      if (next != nullptr) {
+        reply.status = 200;
+        reply.location = next;
+      }
       reply.may_pass = std::ranges::count(kPassingStatuses, reply.status) > 0;
       reply.asked_wait = asked_wait(curl);
       return reply;
@@ -201,8 +221,8 @@ void Client::check(Reply& reply, const std::string& revision, const std::string&
 }
 
 std::optional<RemoteFile> Client::find(const std::string& revision, const std::string& name) {
-  Reply reply = request(revision, name);
-  for (int retries = 0; back_off(reply, name, retries); ++retries) reply = request(revision, name);
+  Reply reply = request(url_of(revision, name));
+  for (int retries = 0; back_off(reply, name, retries); ++retries) reply = request(url_of(revision, name));
   const std::string& code = reply.headers["x-error-code"];
   if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
   check(reply, revision, name);
@@ -218,11 +238,25 @@ std::optional<RemoteFile> Client::find(const std::string& revision, const std::s
   const bool sized = size && *size <= kMaxFileBytes;
   const char* lacking = !is_hash(commit) ? "commit" : !is_hash(etag) ? "etag" : !sized ? "size" : nullptr;
   if (lacking != nullptr) fail("{} gave no valid {} for {} of {}", options_.endpoint, lacking, name, id_);
-  return RemoteFile{name, commit, etag, *size};
+  return RemoteFile{name, commit, etag, *size, reply.location};
 }
 
-bool Client::download(const RemoteFile& file, uint64_t offset, Sink sink) {
-  for (int retries = 0; offset < file.size;) {
+// The hub limits how often it is asked, so the thousands of ranges of a model go straight to its storage while they
+// may.
+Client::Reply Client::request_bytes(const RemoteFile& file, uint64_t offset, uint64_t end, Body body) {
+  std::string range;
+  if (end < file.size) range = fmt::format("{}-{}", offset, end - 1);
+  if (end == file.size && offset > 0) range = fmt::format("{}-", offset);
+  if (!file.location.empty() && file.location != refused_location_) {
+    Reply reply = request(file.location, range, &body);
+    if (reply.status / 100 != 4 || reply.may_pass) return reply;
+    refused_location_ = file.location;
+  }
+  return request(url_of(file.commit, file.name), range, &body);
+}
+
+std::optional<uint64_t> Client::download(const RemoteFile& file, uint64_t offset, uint64_t end, Sink sink) {
+  for (int retries = 0; offset < end;) {
     std::optional<uint64_t> position;
     bool overlong = false;
     const auto receive = [&](std::string_view bytes) {
@@ -238,18 +272,19 @@ bool Client::download(const RemoteFile& file, uint64_t offset, Sink sink) {
       *position += bytes.size();
       return true;
     };
-    const Body body = receive;
-    Reply reply = request(file.commit, file.name, offset, &body);
-    if (overlong) return false;
+    Reply reply = request_bytes(file, offset, end, receive);
+    if (overlong) return std::nullopt;
     if (!reply.failure.empty() && position.value_or(0) > offset) {
       offset = *position;
       retries = 0;
     } else if (!back_off(reply, file.name, retries++)) {
+      if (file.size > options_.xet_bytes && reply.status >= 400 && !reply.may_pass)
+        throw NeedsXet(fmt::format("HTTP status {} for {}", reply.status, file.name));
       check(reply, file.commit, file.name);
-      return position == file.size;
+      return position >= end ? position : std::nullopt;
     }
   }
-  return true;
+  return offset;
 }
 
 }  // namespace nybble::hub

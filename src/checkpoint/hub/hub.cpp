@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cctype>
+#include <numeric>
 #include <set>
 #include <utility>
 #include <vector>
@@ -13,7 +15,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "checkpoint/hub/cache.h"
-#include "checkpoint/hub/client.h"
+#include "checkpoint/hub/downloader.h"
 
 namespace nybble {
 namespace {
@@ -26,6 +28,8 @@ using State = Snapshot::State;
 constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
+
+constexpr size_t kShardsAtOnce = 4;
 
 // In the order of download. What a model cannot do without comes last, so that it vouches for the files before it.
 constexpr std::array kConfigFiles = {"quant_config.json", "quantize_config.json", "hf_quant_config.json", kConfig};
@@ -100,7 +104,7 @@ bool is_complete(const Snapshot& snapshot, Fetch fetch) {
 }
 
 void store_all(const std::vector<RemoteFile>& files, const std::string& id, const Snapshot& snapshot,
-               hub::Client& client) {
+               hub::Downloader& downloader, size_t at_once = 1) {
   uint64_t total = 0;
   uint64_t to_download = 0;
   for (const RemoteFile& file : files) {
@@ -114,10 +118,37 @@ void store_all(const std::vector<RemoteFile>& files, const std::string& id, cons
   }
 
   ProgressBar bar("downloading " + id, to_download < 1'000'000 ? 5 : 0);
-  uint64_t done = 0;
-  for (const RemoteFile& file : files) {
-    snapshot.store(file, client, [&](uint64_t bytes) { bar.update(done + bytes, total); });
-    done += file.size;
+  std::vector<std::atomic<uint64_t>> done(files.size());
+  const auto store = [&](size_t index) {
+    snapshot.store(files[index], downloader, [&](uint64_t bytes) { done[index] = bytes; });
+  };
+  const auto show = [&] { bar.update(std::accumulate(done.begin(), done.end(), uint64_t{0}), total); };
+  downloader.for_each_file(files.size(), at_once, store, show);
+  show();
+}
+
+std::string shell_word(const std::string& text) {
+  std::string word = "'";
+  for (const char byte : text) word += byte == '\'' ? "'\\''" : std::string(1, byte);
+  return word + "'";
+}
+
+// The largest go first: the connections then stay busy to the end, and a refusal comes before the others' bytes.
+void store_weights(std::vector<RemoteFile> files, const std::string& id, const Snapshot& snapshot,
+                   hub::Downloader& downloader, const HubOptions& options) {
+  std::ranges::stable_sort(files, std::greater(), &RemoteFile::size);
+  try {
+    store_all(files, id, snapshot, downloader, kShardsAtOnce);
+  } catch (const hub::NeedsXet& refusal) {
+    std::vector<std::string> names;
+    for (const RemoteFile& file : files) {
+      if (file.size > options.xet_bytes) names.push_back(file.name);
+    }
+    fail(
+        "{} has files above {:g} GB, which the hub may serve only through Xet ({}); fetch them with huggingface_hub's "
+        "program, and start again: hf download {} {} --revision {} --cache-dir {}",
+        id, static_cast<double>(options.xet_bytes) / 1e9, refusal.what(), id, join(names, " "), files.front().commit,
+        shell_word(options.cache.string()));
   }
 }
 
@@ -130,9 +161,9 @@ void check_before_weights(const DownloadCheck& check, const fs::path& folder) {
 }
 
 fs::path download(const std::string& id, Fetch fetch, const HubOptions& options, const DownloadCheck& check) {
-  hub::Client client(id, options);
+  hub::Downloader downloader(id, options);
   // Every later request names this commit, so that a push in between cannot mix two versions.
-  const std::optional<RemoteFile> config = client.find(options.revision, kConfig);
+  const std::optional<RemoteFile> config = downloader.find(options.revision, kConfig);
   if (!config) fail("{} is neither a directory nor a model with a config.json at {}", id, options.endpoint);
   const Snapshot snapshot(options.cache, id, config->commit);
 
@@ -141,7 +172,7 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options,
   const auto want = [&](const std::string& name) {
     if (snapshot.state(name) == State::kCached) return true;
     if (snapshot.state(name) == State::kNotInRepository) return false;
-    const std::optional<RemoteFile> file = name == kConfig ? config : client.find(config->commit, name);
+    const std::optional<RemoteFile> file = name == kConfig ? config : downloader.find(config->commit, name);
     file ? files.push_back(*file) : absent.push_back(name);
     return file.has_value();
   };
@@ -156,13 +187,15 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options,
     if (is_sharded && !want(kIndex))
       fail("{} has neither {} nor {}; only safetensors weights can be read", id, kWeights, kIndex);
     if (is_sharded) std::ranges::move(std::exchange(files, {}), std::back_inserter(small));
-    store_all(small, id, snapshot, client);
+    store_all(small, id, snapshot, downloader);
     for (const std::string& name : is_sharded ? shard_names(snapshot) : std::set<std::string>{}) {
       if (!want(name)) fail("{} lacks {}, which its index names", id, name);
     }
     if (!files.empty()) check_before_weights(check, snapshot.folder());
+    store_weights(files, id, snapshot, downloader, options);
+  } else {
+    store_all(files, id, snapshot, downloader);
   }
-  store_all(files, id, snapshot, client);
   for (const std::string& name : absent) snapshot.record_absent(name);
   snapshot.record_revision(options.revision);
   return snapshot.folder();

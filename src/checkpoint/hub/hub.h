@@ -16,16 +16,23 @@ struct HubOptions {
   std::string token;
   bool offline = false;
   std::string revision = "main";
-  std::string ca_bundle;            // empty for the system's
-  int timeout_seconds = 30;         // how long the server may stay silent
-  int retries = 5;                  // of a request that may pass later
-  double first_wait_seconds = 0.5;  // which doubles with each retry
+  std::string ca_bundle;                // a file of trusted certificates; empty for libcurl's own
+  std::string ca_folder;                // and a folder of them
+  int timeout_seconds = 30;             // how long the server may stay silent
+  int retries = 5;                      // of a request that may pass later
+  double first_wait_seconds = 0.5;      // which doubles with each retry
+  uint64_t range_bytes = 16 << 20;      // of a large file, that one request asks for
+  uint64_t xet_bytes = 50'000'000'000;  // the hub may serve a larger file only through Xet
 
   // Drops the white space that a file or a paste brings along.
   void set_token(std::string text);
   // Reads the variables and the token file that huggingface_hub reads.
   static HubOptions from_environment();
 };
+
+// The file in which this system keeps the certificates that it trusts, or nothing. libcurl knows only where the
+// distribution that built it does.
+std::string system_ca_bundle(const std::filesystem::path& root = "/");
 
 // Each value includes those before it.
 enum class Fetch : uint8_t {
