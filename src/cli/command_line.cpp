@@ -208,6 +208,7 @@ void start_server(const std::vector<std::string>& arguments) {
   }
   const server::Options http = http_options(command.listen);
   for (const std::string& line : command.notices) notice("{}", line);
+  if (command.replicas > 1) return serve_replicas(command, arguments, http);
   command.model.engine.ranks.owns_process = true;
   lead_or_follow(command.model, [&] { serve(command.model, command.serving, http); });
 }
@@ -279,8 +280,9 @@ int run_command_line(const std::vector<std::string>& arguments) {
   std::signal(SIGXFSZ, SIG_IGN);  // a file that grows past its limit is then an error, as on a full disk
   try {
     const std::string first = arguments.empty() ? "" : arguments.front();
-    if (first != "serve" && first != "rank") return run_other_command(arguments);
-    (first == "serve" ? start_server : rank)({arguments.begin() + 1, arguments.end()});
+    if (first != "serve" && first != "rank" && first != "replica") return run_other_command(arguments);
+    const auto command = first == "serve" ? start_server : first == "rank" ? rank : replica;
+    command({arguments.begin() + 1, arguments.end()});
     return 0;
   } catch (const UsageError& error) {
     log_line("error", fmt::format("{}; see --help", error.what()));

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "options/model_options.h"
+#include "options/serve_command.h"
 #include "server/options.h"
 #include "serving/generation_request.h"
 #include "serving/options.h"
@@ -42,6 +42,11 @@ struct RunOptions {
 void run(const ModelOptions& model, const RunOptions& options);
 
 void serve(const ModelOptions& model, const ServingOptions& serving, const server::Options& options);
+// With --data-parallel-size. Each replica reads the `arguments` of `serve` again.
+void serve_replicas(const options::ServeCommand& command, const std::vector<std::string>& arguments,
+                    const server::Options& options);
+// One of those, which the front has started.
+void replica(const std::vector<std::string>& arguments);
 
 struct ScoreOptions {
   std::string text_file;

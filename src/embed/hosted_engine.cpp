@@ -66,6 +66,7 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   environment.erase("VLLM_API_KEY");  // nothing listens, so an empty one does no harm
   options::ServeCommand command = options::parse_serve_command(arguments, environment);
   if (command.wants_help) options::fail_usage("`nybble serve --help` lists the flags");
+  if (command.replicas > 1) fail("cannot honour --data-parallel-size other than 1 (only `nybble serve` has replicas)");
   for (const std::string& line : command.notices) notice("{}", line);
   // The caller holds its own queue in memory anyway.
   command.serving.max_queued = std::numeric_limits<int>::max();

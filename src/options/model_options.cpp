@@ -47,7 +47,7 @@ Platform ModelOptions::platform() const {
     notice("another rank's device has less free memory, so the plan counts on {} of the first one's {}",
            format_bytes(least), format_bytes(own.memory_bytes));
   }
-  own.memory_bytes = std::min(own.memory_bytes, least);
+  own.memory_bytes = std::min({own.memory_bytes, least, memory_share.value_or(least)});
   return own;
 }
 

@@ -29,6 +29,8 @@ struct ModelOptions {
   EngineOptions engine;
   // Under mpirun: the least that any rank has of its own device's memory.
   std::optional<uint64_t> least_rank_memory;
+  // In a replica: the most that it may count on of a device's memory.
+  std::optional<uint64_t> memory_share;
 
   // The device that --device names. All ranks follow one memory plan, so its memory is that of the one with the least.
   Platform platform() const;

@@ -38,6 +38,7 @@ struct ServeCommand {
   ModelOptions model;       // with max_num_seqs = 0 unless it was given
   ServingOptions serving;
   ListenFlags listen;
+  int replicas = 1;
   std::vector<std::string> notices;
 };
 

@@ -32,6 +32,7 @@ constexpr const char* kServerGroup = "Server";
 struct IndirectFlags {
   std::optional<int> blocks;
   int block_size = 16;
+  std::optional<int> local_replicas;
   std::optional<std::string> tokenizer_revision;
 };
 
@@ -98,6 +99,13 @@ void add_tls_flags(CLI::App& app, ListenFlags& listen) {
   app.add_flag("--enable-ssl-refresh", listen.refreshes_ssl, "Read these files again when they change");
 }
 
+void add_replica_flags(CLI::App& app, int& replicas, IndirectFlags& indirect) {
+  app.option_defaults()->group("Replicas");
+  app.add_option("--data-parallel-size", replicas, "Engines behind the server's port, each of -tp ranks; also -dp")
+      ->check(CLI::Range(1, 256).description(""));
+  app.add_option("--data-parallel-size-local", indirect.local_replicas, "Must equal --data-parallel-size");
+}
+
 void add_text_flags(CLI::App& app, ServingOptions& serving, IndirectFlags& indirect) {
   app.option_defaults()->group("Prompts and replies");
   app.add_option("--tokenizer", serving.tokenizer, "A directory or a Hugging Face id; default: the model's");
@@ -139,6 +147,7 @@ struct DeclaredFlags {
     app.add_option("--config", "A YAML file of flags; the command line wins")->type_name("FILE");
     add_server_flags(app, command.listen, command.serving);
     add_tls_flags(app, command.listen);
+    add_replica_flags(app, command.replicas, indirect);
     add_text_flags(app, command.serving, indirect);
     add_cache_flags(app, command.model.engine, indirect);
     add_hub_flags(app, command.model);
@@ -246,6 +255,8 @@ void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& comman
     throw UsageError(error.what());
   }
   apply_indirect_flags(declared.indirect, command.model);
+  if (declared.indirect.local_replicas.value_or(command.replicas) != command.replicas)
+    fail("cannot honour --data-parallel-size-local other than --data-parallel-size (a router joins machines)");
   command.serving.generation.config_overrides = command.model.engine.checkpoint.config_overrides;
   if (command.serving.max_logprobs < 0 || command.serving.max_logprobs > kMaxLogprobs) {
     fail("cannot honour --max-logprobs {} (the most is {})", command.serving.max_logprobs, kMaxLogprobs);

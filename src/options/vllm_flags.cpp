@@ -74,14 +74,15 @@ const std::vector<Flag>& vllm_flags() {
        "middleware= logits-processors... tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin= "
        "worker-cls=auto worker-extension-cls= scheduler-cls= model-class-overrides{}",
        "no Python code is loaded"},
+      {kHonoured, "data-parallel-size=1 data-parallel-size-local=None"},
       {kRefused,
-       "pipeline-parallel-size=1 data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 "
+       "pipeline-parallel-size=1 data-parallel-rank=0 "
        "data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb "
        "data-parallel-multi-port-external-lb decode-context-parallel-size=1 prefill-context-parallel-size=1 "
        "nnodes=1 node-rank=0 headless headless-client-handshake-address= enable-elastic-ep "
        "kv-transfer-config{} kv-events-config{} ec-transfer-config{} ec-events-config{} "
        "weight-transfer-config{}",
-       "one copy of the model is served, split by -tp alone; mpirun spreads that over machines"},
+       "a model is split by -tp alone; mpirun spreads that over machines, and a router spreads replicas"},
       {kRefused, "device-ids=0", "choose GPUs with CUDA_VISIBLE_DEVICES"},
       {kRefused, "offload-group-size=0 kv-offloading-size=0", "only experts are offloaded, by --cpu-offload-gb"},
       {kRefused,

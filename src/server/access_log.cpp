@@ -44,7 +44,8 @@ void AccessLog::write(std::string_view method, std::string_view path, const Outc
   ++dropped_;  // until it is written
   if (!log_has_room()) return;
   try {
-    log_line("request", access_line(method, path, outcome));
+    const std::string replica = options_.replica ? fmt::format(" replica={}", *options_.replica) : "";
+    log_line("request", access_line(method, path, outcome) + replica);
     if (--dropped_ > 0) notice("{} earlier requests were not logged, for lack of room", dropped_);
     dropped_ = 0;
   } catch (const std::bad_alloc&) {

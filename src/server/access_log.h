@@ -1,6 +1,6 @@
 #pragma once
 
-// A line on standard error for each request, with its route, status, counts and times, and none of its text. server.cpp
+// A line on standard error for each request, with its route, status, counts and times, and none of its text. The Gate
 // calls it on the HTTP thread when an exchange ends.
 
 #include "server/http.h"

@@ -16,6 +16,7 @@
 #include "base/log.h"
 #include "base/work_pool.h"
 #include "server/connection.h"
+#include "server/replicas/process.h"
 
 namespace nybble::server {
 namespace {
@@ -48,6 +49,7 @@ class HttpServer::State {
   void accept() {
     acceptor.async_accept([this, token = new_token(accepting)](ErrorCode error, Socket socket) {
       if (error) return;  // out of files, most likely
+      if (is_replica && !is_own_user(socket.native_handle())) return accept();
       std::weak_ptr<Connection>& place = connections.emplace_back();
       place = start_connection(std::move(socket), tls ? tls->new_session() : nullptr, *handler, header_seconds);
       accept();
@@ -87,6 +89,7 @@ class HttpServer::State {
   double header_seconds = 0;
   std::optional<TlsContext> tls;
   std::string url;
+  bool is_replica = false;
   asio::io_context io{1};
   asio::basic_socket_acceptor<Socket::protocol_type> acceptor{io};
   asio::steady_timer ticker{io};
@@ -101,6 +104,12 @@ HttpServer::HttpServer(const Options& options) : state_(std::make_unique<State>(
   state_->header_seconds = options.header_seconds;
   if (options.tls) state_->tls.emplace(*options.tls);
   allow_many_files();
+  if (options.replica) {
+    state_->is_replica = true;
+    state_->url = "a replica's socket";
+    state_->acceptor.assign({AF_UNIX, 0}, kReplicaSocket);
+    return;
+  }
   try {
     const auto found =
         tcp::resolver(state_->io).resolve(options.host, std::to_string(options.port), tcp::resolver::passive);
@@ -133,7 +142,7 @@ void HttpServer::run(HttpHandler& handler) {
   state.signals.add(SIGTERM);
   state.signals.add(SIGINT);
   const auto keeps_running = asio::make_work_guard(state.io);
-  notice("listening on {}", url());
+  if (!state.is_replica) notice("listening on {}", url());
   while (!state.io.stopped()) {
     try {
       state.tick();
@@ -153,6 +162,8 @@ int HttpServer::open_exchanges() const {
     return connection && connection->owes_response();
   }));
 }
+
+asio::io_context& HttpServer::io() { return state_->io; }
 
 void HttpServer::post(std::function<void()> work) { asio::post(state_->io, std::move(work)); }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // HTTP/1.1 on one thread, which never waits. Nothing here is thread-safe but post() and offload(). server.cpp is its
-// handler.
+// handler, or else the front of replicas.
 
 #include <functional>
 #include <memory>
@@ -13,6 +13,10 @@
 #include "server/options.h"
 #include "serving/executor.h"
 #include "serving/recipient.h"
+
+namespace boost::asio {
+class io_context;  // NOLINT(readability-identifier-naming): Asio's name.
+}
 
 namespace nybble::server {
 
@@ -33,6 +37,7 @@ struct HttpRequest {
   std::string path;  // without the query
   Headers headers;   // names in lower case
   std::string body;
+  bool is_logged_by_replica = false;
 
   // Empty if it is absent.
   std::string_view header(std::string_view name) const;
@@ -89,6 +94,9 @@ class HttpServer : public Executor {
   void stop();
   // Requests whose response has not all been sent.
   int open_exchanges() const;
+
+  // For the front's calls to its replicas, which share this thread.
+  boost::asio::io_context& io();
 
   void post(std::function<void()> work) override;
   void offload(std::function<void()> work) override;

@@ -33,6 +33,7 @@ struct Options {
   bool logs_requests = false;
   std::vector<std::string> unlogged_paths;  // while they succeed
   std::optional<TlsOptions> tls;
+  std::optional<int> replica;  // its number, in a server that listens to a front and on no port
 };
 
 }  // namespace nybble::server

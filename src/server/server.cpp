@@ -9,10 +9,8 @@
 #include "base/json_value.h"
 #include "base/log.h"
 #include "base/work_pool.h"
-#include "server/access.h"
-#include "server/access_log.h"
+#include "server/gate.h"
 #include "server/json_response.h"
-#include "server/page.h"
 #include "server/protocols/json_text.h"
 #include "server/protocols/model_routes.h"
 #include "server/protocols/protocols.h"
@@ -20,13 +18,6 @@
 
 namespace nybble::server {
 namespace {
-
-// With a response's id after it.
-constexpr std::string_view kStoredResponses = "/v1/responses/";
-
-bool needs_key(std::string_view path) {
-  return path != "/health" && path != "/ping" && path != "/metrics" && !path.starts_with("/page/");
-}
 
 // A body on its way to a worker.
 struct Upload {
@@ -44,20 +35,19 @@ struct Upload {
   }
 };
 
-class Server : public HttpHandler {
+class Server : public Gate {
  public:
   Server(HttpServer& http, Engine& engine, const ServedModel& model, const PlanFacts& plan,
          const ServingOptions& serving, const Options& options)
-      : http_(http),
+      : Gate(http, options),
         engine_(engine),
         model_(model),
         serving_(serving),
-        options_(options),
         dispatcher_(engine, http, model, serving) {
     const auto constant = [&](const char* path, const HttpResponse& response) {
       answer("GET", path, [response] { return response; });
     };
-    for (const auto& [path, file] : page_) constant(path.c_str(), file);
+    for (const auto& [path, file] : page()) constant(path.c_str(), file);
     constant("/explain", {200, "application/json", plan.explanation});
     constant("/version", json_response({{"version", NYBBLE_VERSION}}));
     const Json models = list_models(model, std::time(nullptr));
@@ -95,17 +85,7 @@ class Server : public HttpHandler {
   }
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override {
-    if (std::optional<HttpResponse> refusal = sites_.refusal(request)) return refusal;
-    // A browser sends no key with its preflight.
-    if (request.method == "OPTIONS") return HttpResponse{};
-    if (needs_key(request.path) && !has_valid_key(request, options_)) {
-      HttpResponse refusal = error_response(request, ApiError(401, "the request has no valid API key"));
-      if (request.path != "/" || request.header("accept").find("text/html") == std::string_view::npos) return refusal;
-      // The page holds nothing of the server's, and asks for the key.
-      HttpResponse asking = page_.at("/");
-      asking.status = refusal.status;
-      return asking;
-    }
+    if (std::optional<HttpResponse> early = Gate::screen(request)) return early;
     if (request.path.starts_with(kStoredResponses)) return stored_response(request);
     const auto route = routes_.find(request.path);
     if (route == routes_.end())
@@ -119,36 +99,12 @@ class Server : public HttpHandler {
     guarded(*exchange, [&] { routes_.at(exchange->request().path).handle(exchange); });
   }
 
-  Headers common_headers(const HttpRequest& request) override {
-    Headers headers = cors_headers(request, options_);
-    if (const std::string_view id = request.header("x-request-id"); !id.empty() && id.size() <= 256)
-      headers.emplace_back("X-Request-Id", id);
-    return headers;
-  }
-
-  void record(const HttpRequest& request, const Outcome& outcome) override {
-    // Whoever knows a stored response's id can read its text.
-    const std::string_view path = request.path;
-    log_.write(request.method, path.starts_with(kStoredResponses) ? "/v1/responses/ID" : path, outcome);
-  }
-
   std::shared_ptr<RequestMemory> memory() override { return model_.request_memory; }
 
   void tick() override {
     dispatcher_.tick();
-    if (!draining_ && engine_.lost_rank()) draining_.emplace();
-    if (!draining_) return;
-    const double overtime = draining_->seconds() - drain_seconds_;
-    is_out_of_time_ = overtime > 0;
-    if (overtime > 0) dispatcher_.fail_all("the server has shut down");
-    if (http_.open_exchanges() == 0 || overtime > 1) http_.stop();
-  }
-
-  // A second signal does not wait.
-  void interrupt() override {
-    drain_seconds_ = draining_ ? 0 : options_.drain_seconds;
-    if (!draining_) notice("shutting down, after {} open requests", http_.open_exchanges());
-    draining_.emplace();
+    if (engine_.lost_rank()) give_up();
+    drain([&] { dispatcher_.fail_all("the server has shut down"); });
   }
 
   // A step that never ends, as on a device that hangs, would keep the process from ending too.
@@ -169,14 +125,6 @@ class Server : public HttpHandler {
     std::string method;
     std::function<void(const std::shared_ptr<Exchange>&)> handle;
   };
-
-  static void guarded(Exchange& exchange, FunctionRef<void()> work) {
-    try {
-      work();
-    } catch (const std::exception&) {
-      exchange.fail(RequestError::current());
-    }
-  }
 
   static HttpResponse wrong_method(const HttpRequest& request, const std::string& allowed) {
     HttpResponse refusal =
@@ -201,7 +149,7 @@ class Server : public HttpHandler {
   void require_health() {
     if (const std::optional<std::string> trouble = dispatcher_.trouble())
       throw RequestError(RequestError::Kind::kUnavailable, *trouble);
-    if (draining_) throw RequestError(RequestError::Kind::kUnavailable, "the server is shutting down");
+    refuse_if_draining();
   }
 
   void answer(const char* method, const char* path, std::function<HttpResponse()> make) {
@@ -220,7 +168,7 @@ class Server : public HttpHandler {
       std::function<void(const std::shared_ptr<Exchange>&)> then;
       try {
         const auto stop_if_unwanted = [&] {
-          if (upload->is_abandoned || is_out_of_time_) throw Cancelled();
+          if (upload->is_abandoned || is_out_of_time()) throw Cancelled();
         };
         const Interruption interruption(stop_if_unwanted);
         stop_if_unwanted();
@@ -263,20 +211,12 @@ class Server : public HttpHandler {
                      }};
   }
 
-  HttpServer& http_;
   const Engine& engine_;
   const ServedModel& model_;
   const ServingOptions& serving_;
-  const Options& options_;
-  const SiteFilter sites_{options_, http_.url()};
-  const std::map<std::string, HttpResponse> page_ = page_files();
-  AccessLog log_{options_};
   const std::shared_ptr<ResponseStore> responses_ = std::make_shared<ResponseStore>(serving_.response_store_bytes);
   Dispatcher dispatcher_;
   std::map<std::string, Route> routes_;
-  std::optional<Stopwatch> draining_;
-  double drain_seconds_ = 0;
-  std::atomic<bool> is_out_of_time_ = false;  // workers read it
 };
 
 }  // namespace

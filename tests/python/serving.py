@@ -24,7 +24,7 @@ def wait_for(condition, seconds=60):
 
 
 def followers_of(pid):
-    """By rank, from 1."""
+    """A leader's ranks by their number, from 1, or a front's replicas, from 0."""
     children = [
         int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
     ]

@@ -5,11 +5,18 @@ import {$} from "./dom.js";
 
 const PERIOD_MS = 1000;
 
-// Each sample's value by its name, which the labels follow.
+// Each metric's value by its name, which the labels follow. Over replicas, counts add up and shares are averaged.
 async function readMetrics() {
   const lines = (await (await request("metrics")).text()).split("\n").filter(line => line.startsWith("vllm:"));
-  const sample = line => [line.slice("vllm:".length, line.indexOf("{")), Number(line.slice(line.lastIndexOf(" ")))];
-  return {...Object.fromEntries(lines.map(sample)), time: performance.now()};
+  const replicas = lines.filter(line => line.startsWith("vllm:num_requests_running{")).length;
+  if (!replicas) return null;
+  const metrics = {time: performance.now()};
+  for (const line of lines) {
+    const name = line.slice("vllm:".length, line.indexOf("{"));
+    const value = Number(line.slice(line.lastIndexOf(" ")));
+    metrics[name] = (metrics[name] ?? 0) + (/_(perc|rate)$/.test(name) ? value / replicas : value);
+  }
+  return metrics;
 }
 
 function describe(now, before) {
