@@ -119,7 +119,7 @@ class RunningServer : KernelLoader {
   Hook hook_;
   std::optional<Engine> engine_;
   server::PlanFacts facts_;
-  server::HttpServer http_{"127.0.0.1", 0, 600};
+  server::HttpServer http_{server::Options{.host = "127.0.0.1", .header_seconds = 600}};
   sockaddr_in address_{};
   std::thread thread_;
 };
