@@ -1,7 +1,7 @@
 nybble_layer(cpu
-  SOURCES attention.cpp backend.cpp bf16_linear.cpp ceilings.cpp delta_net.cpp float_linear.cpp input_stage.cpp
-          int8_linear.cpp kernels.cpp packing.cpp recurrences.cpp sampler.cpp simd.cpp sparse_attention.cpp
-          workspace.cpp
+  SOURCES attention.cpp backend.cpp bf16_linear.cpp ceilings.cpp delta_net.cpp elementwise.cpp float_linear.cpp
+          input_stage.cpp int8_linear.cpp kernels.cpp packing.cpp recurrences.cpp sampler.cpp simd.cpp
+          sparse_attention.cpp workspace.cpp
   USES nybble_ops
   PRIVATE_USES nybble_reference hwy::hwy)
 set_target_properties(nybble_cpu PROPERTIES UNITY_BUILD OFF)  # a file of kernels includes itself for each target

@@ -20,7 +20,8 @@ void GatedReadOp::reference(const OpCall& call, const OpHost& host) const {
 PortableLaunch GatedReadOp::launch(const OpCall& call, int /*sequences*/) const { return {block_for_each_run(call)}; }
 
 std::vector<OpProblem> gated_read_examples() {
-  return {{std::make_shared<GatedReadOp>(), {{kStreams * 301}, {kStreams * 301, true}}, {301}}};
+  return {{std::make_shared<GatedReadOp>(), {{kStreams * 48}, {kStreams * 48, true, 9}}, {48}},
+          {std::make_shared<GatedReadOp>(), {{kStreams * 301}, {kStreams * 301, true}}, {301}}};
 }
 
 }  // namespace nybble

@@ -13,7 +13,7 @@ void SquaredReluOp::reference(const OpCall& call, const OpHost& host) const {
 PortableLaunch SquaredReluOp::launch(const OpCall& call, int /*sequences*/) const { return {block_for_each_run(call)}; }
 
 std::vector<OpProblem> squared_relu_examples() {
-  return {{std::make_shared<SquaredReluOp>(), {{301}}, {301}}, {std::make_shared<SquaredReluOp>(), {{2312}}, {2312}}};
+  return {{std::make_shared<SquaredReluOp>(), {{301}}, {301}}, {std::make_shared<SquaredReluOp>(), {{2320}}, {2320}}};
 }
 
 }  // namespace nybble
