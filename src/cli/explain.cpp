@@ -159,6 +159,9 @@ std::string plan_text(const Plan& plan) {
   if (const int ranks = plan.options.ranks.count; ranks > 1)
     text += fmt::format("Shapes and sizes are those of the first of {} ranks, whose share is the largest.\n\n", ranks);
   text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan)) + groups_text(op_groups(plan));
+  text += plan.is_batch_invariant() ? "Batch invariance\n  yes: a request gets the same bits under any load\n\n"
+                                    : "Batch invariance\n  no: GEMMs and attention add in the order that is fastest "
+                                      "for each step; see --batch-invariant\n\n";
   text += fmt::format("Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n",
                       format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv),
                       memory.longest_context);
@@ -178,6 +181,7 @@ std::string plan_json(const Plan& plan) {
   const Json document = {{"architecture", plan.model->architecture},
                          {"platform", plan.platform.name},
                          {"ranks", plan.options.ranks.count},
+                         {"batch_invariant", plan.is_batch_invariant()},
                          {"layers", groups_json(linear_groups(*plan.model))},
                          {"attention", groups_json(attention_groups(plan))},
                          {"ops", groups_json(op_groups(plan))},

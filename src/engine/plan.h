@@ -68,6 +68,8 @@ struct Plan {
   std::optional<std::string> shortage;  // why it does not fit, and what would
 
   bool fits() const { return memory.longest_context >= backend.limits.context; }
+  // Whether a request gets the same bits under any load.
+  bool is_batch_invariant() const { return platform.device == Device::kCpu || backend.arithmetic.batch_invariant; }
 };
 
 void choose_tiles(Model& model, const Platform& platform, const EngineOptions& options);

@@ -85,6 +85,12 @@ def test_explain_asks_about_any_machine(nybble):
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
 
 
+def test_explain_says_whether_the_model_is_batch_invariant(nybble):
+    for flags, expected in [(["avx2"], True), (["h100"], False), (["h100", "--batch-invariant"], True)]:
+        assert nybble.json("explain", AWQ, "--platform", *flags)["batch_invariant"] == expected
+        assert ("Batch invariance\n  yes" in nybble("explain", AWQ, "--platform", *flags).stdout) == expected
+
+
 def test_explain_needs_no_weights(nybble, tmp_path):
     (tmp_path / "config.json").symlink_to(AWQ / "config.json")
     assert nybble.json("explain", tmp_path)["layers"] == nybble.json("explain", AWQ)["layers"]

@@ -88,7 +88,7 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
   tokens.resize(std::min<size_t>(tokens.size(), options.continues ? std::min(kOpeningTokens, length / 2) : length));
   const int opening = std::min<int>(kOpeningTokens, tokens.size());
 
-  const bool same_bits = platform.device == Device::kCpu || backend.arithmetic.batch_invariant;
+  const bool same_bits = plan.is_batch_invariant();
   Verification result{.decode_tolerance = same_bits ? 0 : kBf16Divergence};
   std::optional<StoredLogits> prefilled;
   const bool rounds = rounds_activations(*plan.model) || engine_options.checkpoint.fp8_kv;
