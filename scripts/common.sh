@@ -109,7 +109,7 @@ warn_if_gpu_unused() {
   [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1 || return 0
   local cause rule
   cause=$(cached_setting NYBBLE_CUDA_PROBLEM)
-  [[ $(cached_setting NYBBLE_CUDA) == ON && -n $cause ]] || return 0
+  [[ $(cached_setting NYBBLE_CUDA) != OFF && -n $cause ]] || return 0
   rule=$(printf '=%.0s' {1..100})
   say "$rule" \
     "WARNING: this machine has an NVIDIA GPU, but nybble was built for the CPU alone:" \

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from program import ROOT
@@ -105,6 +106,25 @@ def test_the_first_nvcc_that_is_new_enough_is_tried(tmp_path):
     for release in ["12.5", "12.10"]:
         new = mock_nvcc(tmp_path / release, release)
         assert f"{new} cannot compile a test program" in configure_with([old, new], tmp_path, tmp_path / "build")
+
+
+def test_a_native_build_tries_cuda_only_with_a_gpu_or_when_asked(tmp_path):
+    if Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine's GPU cannot be hidden")
+    lines = ["cmake_minimum_required(VERSION 3.22)", "project(p NONE)", f"include({ROOT}/cmake/Cuda.cmake)"]
+    lines += ["nybble_choose_cuda_compiler()", 'message(STATUS "${NYBBLE_CUDA_PROBLEM}")']
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    nvcc = mock_nvcc(tmp_path / "bin", "13.0")
+
+    def is_tried(*options, gpus=0):
+        (smi := nvcc.with_name("nvidia-smi")).write_text(f"#!/bin/sh\n[ {gpus} != 0 ]\n")
+        smi.chmod(0o755)
+        log = configure_with([nvcc], tmp_path, tmp_path / "build", "-DNYBBLE_NATIVE=ON", "-DNYBBLE_CUDA=AUTO", *options)
+        assert ("cannot compile a test program" in log) != ("has no NVIDIA GPU" in log)
+        return "cannot compile a test program" in log
+
+    assert not is_tried()
+    assert is_tried(gpus=1) and is_tried("-DNYBBLE_CUDA=ON") and is_tried("-DNYBBLE_NATIVE=OFF")
 
 
 def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):

@@ -12,4 +12,18 @@ endif()
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
   # With a check at each access, all targets would take over ten minutes to compile. They share their source.
   target_compile_definitions(nybble_cpu PRIVATE NYBBLE_X86_TARGETS=HWY_AVX2)
+elseif(NYBBLE_NATIVE AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND NOT CMAKE_CROSSCOMPILING)
+  # Highway is asked, as the program will ask it. The answer is not kept, since a build folder may move to another CPU.
+  include(CheckCXXSourceRuns)
+  set(CMAKE_REQUIRED_LIBRARIES hwy::hwy)
+  set(CMAKE_REQUIRED_QUIET ON)
+  foreach(target HWY_AVX3 HWY_AVX2 HWY_SSE4)
+    unset(NYBBLE_RUNS_TARGET CACHE)
+    check_cxx_source_runs("#include <hwy/targets.h>\nint main() { return (hwy::SupportedTargets() & ${target}) == 0; }"
+                          NYBBLE_RUNS_TARGET)
+    if(NYBBLE_RUNS_TARGET)
+      target_compile_definitions(nybble_cpu PRIVATE NYBBLE_X86_TARGETS=${target})
+      break()
+    endif()
+  endforeach()
 endif()

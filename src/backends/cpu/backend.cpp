@@ -40,7 +40,7 @@ const Simd& require_simd(std::string_view setting, std::string_view name) {
     if (simd->name == ascii_lower(name)) return *simd;
   }
   const std::vector<std::string> names = runnable_simd();
-  fail("{} {} is {}; this CPU runs {}", setting, escape_controls(name),
+  fail("{} {} is {}; on this CPU, this build runs {}", setting, escape_controls(name),
        find_simd(ascii_lower(name)) == nullptr ? "unknown" : "not supported", names.empty() ? "none" : join(names));
 }
 
