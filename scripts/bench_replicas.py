@@ -3,7 +3,8 @@
 Usage: scripts/bench_replicas.py PROGRAM MODEL [--replicas 2] [SERVE_FLAG...]
 
 It prints the output tokens a second and the share of prompt tokens that came from the prefix cache. The processor
-seconds of each process show whether the replicas were evenly busy, and what the front cost.
+seconds of each process show whether the replicas were evenly busy, and what the front cost. Those of all others, this
+client among them, show whether the run was disturbed.
 """
 
 import argparse
@@ -47,6 +48,12 @@ def processor_seconds(pid: int) -> list[float]:
     return [(int(own[11]) + int(own[12])) / os.sysconf("SC_CLK_TCK") for own in fields]
 
 
+def busy_seconds() -> float:
+    """Of the whole machine, with those that its host has taken."""
+    user, nice, system, _, _, interrupts, soft, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return (user + nice + system + interrupts + soft + stolen) / os.sysconf("SC_CLK_TCK")
+
+
 def measure(replicas: int, options: argparse.Namespace, flags: list[str]) -> dict[str, object]:
     command = [options.program, "serve", options.model, *flags, "--device", "cpu", "--port", "0"]
     command += ["-dp", str(replicas), "--threads", str(replicas), "--disable-uvicorn-access-log"]
@@ -57,10 +64,11 @@ def measure(replicas: int, options: argparse.Namespace, flags: list[str]) -> dic
                 if not server.stderr or not (line := server.stderr.readline()):
                     raise SystemExit(log)
                 log += line
-            before, start = processor_seconds(server.pid), time.perf_counter()
+            before, busy, start = processor_seconds(server.pid), busy_seconds(), time.perf_counter()
             with ThreadPoolExecutor(options.concurrency) as pool:
                 chats = list(pool.map(lambda seed: chat(found[1], seed, options), range(options.chats)))
             seconds, after = time.perf_counter() - start, processor_seconds(server.pid)
+            others = busy_seconds() - busy - sum(after) + sum(before)
         finally:
             server.terminate()
     prompt, cached, output = (sum(turn[kind] for turns in chats for turn in turns) for kind in range(3))
@@ -70,6 +78,7 @@ def measure(replicas: int, options: argparse.Namespace, flags: list[str]) -> dic
         "cached_share": round(cached / prompt, 4),
         "seconds": round(seconds, 2),
         "processor_seconds": [round(now - then, 2) for now, then in zip(after, before, strict=True)],
+        "others_processor_seconds": round(others, 2),
     }
 
 
