@@ -286,7 +286,8 @@ def test_what_stops_the_start_is_said_once(nybble, tmp_path):
 
     assert "config.json" in nybble.error("serve", tmp_path, "-dp", 3, "--port", 0, "--device", "cpu")
     assert "opencl" in nybble.error("serve", MODEL, "-dp", 2, "--device", "opencl:99").lower()
-    assert "--data-parallel-size" in nybble.error("serve", MODEL, "-dp", 0, status=2)
+    for count in [0, 257]:
+        assert "--data-parallel-size" in nybble.error("serve", MODEL, "-dp", count, status=2)
     assert "not by hand" in nybble.error("replica", 0)
     with pytest.raises(ValueError, match="only `nybble serve` has replicas"):
         library.LLM(str(MODEL), data_parallel_size=2)
