@@ -14,6 +14,7 @@ endfunction()
 
 add_subdirectory(base)
 add_subdirectory(hub)
+add_subdirectory(media)
 add_subdirectory(tokenizer)
 add_subdirectory(grammar)
 add_subdirectory(reply)

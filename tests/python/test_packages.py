@@ -59,7 +59,8 @@ def test_missing_dependencies_come_with_the_line_that_installs_them(tmp_path):
     without = ["-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON"]
     log = run(*configure, tmp_path / "a", *without, env={"PKG_CONFIG_LIBDIR": "/nowhere"}, status=1)
     assert (
-        "sudo apt-get install libfmt-dev libhwy-dev libnuma-dev libpcre2-dev libutf8proc-dev libyaml-cpp-dev\n" in log
+        "sudo apt-get install libfmt-dev libhwy-dev libnuma-dev libpcre2-dev libsndfile1-dev libsoxr-dev "
+        "libutf8proc-dev libwebp-dev libyaml-cpp-dev\n" in log
     )
     assert "sudo apt-get install g++\n" in run(*configure, tmp_path / "b", env={"CXX": "/nowhere"}, status=1)
 

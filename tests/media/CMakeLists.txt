@@ -1,0 +1,2 @@
+add_executable(media_driver media_driver.cpp)
+target_link_libraries(media_driver PRIVATE nybble_compile_flags nybble_media)
