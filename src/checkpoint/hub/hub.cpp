@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/progress.h"
@@ -36,6 +37,8 @@ constexpr std::array kConfigFiles = {"quant_config.json", "quantize_config.json"
 constexpr std::array kTextFiles = {"chat_template.jinja", "chat_template.json",     "special_tokens_map.json",
                                    "added_tokens.json",   "generation_config.json", "tokenizer_config.json",
                                    "tiktoken.model",      "tokenizer.json"};
+// A model answers text without these, so a cache that lacks them still serves where the hub cannot be reached.
+constexpr std::array kProcessorFiles = {"preprocessor_config.json", "processor_config.json"};
 // Mistral's own tokenizer is large, and is read only where the others are absent.
 constexpr const char* kTekken = "tekken.json";
 constexpr std::array kTokenizers = {"tiktoken.model", "tokenizer.json"};
@@ -88,12 +91,20 @@ std::string missing_file(const Snapshot& snapshot, Fetch fetch) {
   return fetch == Fetch::kEverything ? missing_weights(snapshot) : "";
 }
 
+bool has_towers(const Snapshot& snapshot) {
+  return read_file(snapshot.folder() / kConfig).find("\"vision_config\"") != std::string::npos;
+}
+
 bool is_complete(const Snapshot& snapshot, Fetch fetch) {
   if (!missing_file(snapshot, fetch).empty()) return false;
   const auto known = [&](const std::string& name) { return snapshot.state(name) != State::kUnknown; };
   const auto lacks = [&](const std::string& name) { return snapshot.state(name) == State::kNotInRepository; };
   const bool needs_tekken = fetch != Fetch::kConfig && std::ranges::all_of(kTokenizers, lacks);
   if (needs_tekken && !lacks(kTekken) && snapshot.state(kTekken) != State::kCached) return false;
+  const auto is_settled = [&](const std::string& name) {
+    return lacks(name) || snapshot.state(name) == State::kCached;
+  };
+  if (!std::ranges::all_of(kProcessorFiles, is_settled) && has_towers(snapshot)) return false;
   if (std::ranges::all_of(small_files(fetch), known)) return true;
 
   // transformers leaves no word on files that it never asks for. A model that it loaded whole has none that matter.
@@ -176,6 +187,7 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options,
     file ? files.push_back(*file) : absent.push_back(name);
     return file.has_value();
   };
+  std::ranges::for_each(kProcessorFiles, want);
   bool has_tokenizer = false;
   for (const std::string& name : small_files(fetch))
     has_tokenizer |= want(name) && std::ranges::count(kTokenizers, name) > 0;
