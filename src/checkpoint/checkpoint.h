@@ -45,12 +45,17 @@ class Checkpoint {
   // Lets a module's tensors go unused, with a notice if there are any.
   void leave_unread(const std::string& module, const std::string& reason);
 
+  // Skip lists name a tower's layers in every engine's spelling, so those that match nothing get no notice.
+  void excuse_skips_in(const std::string& module) { not_run_.push_back(module); }
+
   // A linear layer of a block, which --quantization and --activations act on.
   ModuleWeights linear(const Module& module);
   // A layer that those flags leave alone, such as the head. Only --activations none holds for it too.
   ModuleWeights as_stored(const Module& module);
   // An MoE's router, which is floats unless it is stored quantized.
   ModuleWeights router(const Module& module);
+  // The same for a layer of an image or a sound encoder.
+  ModuleWeights of_encoder(const Module& module) { return tensors_ ? router(module) : floats(module); }
   // A matrix that must be stored as floats, such as the embedding table.
   ModuleWeights floats(const Module& module);
   // The same where the tensor's whole name is the module's.

@@ -48,8 +48,7 @@ std::vector<std::string> fused_ops(const GroupedLinear& grouped) {
   return ops.size() > 1 ? ops : std::vector<std::string>{};
 }
 
-std::vector<LayerGroup> linear_groups(const Model& model) {
-  std::vector<LayerGroup> groups;
+void add_linear_groups(const Model& model, std::vector<LayerGroup>& groups) {
   for (const LinearSlot& slot : model.linears) {
     if (slot.role == LinearSlot::Role::kEmbedding) continue;
     const std::vector<int> present = slot.grouped.present();
@@ -63,6 +62,12 @@ std::vector<LayerGroup> linear_groups(const Model& model) {
                 fused_ops(slot.grouped));
     }
   }
+}
+
+std::vector<LayerGroup> linear_groups(const Plan& plan) {
+  std::vector<LayerGroup> groups;
+  add_linear_groups(*plan.model, groups);
+  for (const EncoderPlan& encoder : plan.encoders) add_linear_groups(*encoder.model, groups);
   return groups;
 }
 
@@ -76,17 +81,26 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
       scheme += fmt::format(", the best {} blocks of {} keys", shape.index.kept_blocks, shape.index.block);
     if (!slot.layer.sinks.empty()) scheme += ", sinks";
     if (shape.window > 0) scheme += fmt::format(", {} {}", shape.chunked ? "chunks of" : "window", shape.window);
+    if (shape.both_ways) scheme += ", both ways within a picture";
     if (slot.sharers > 0) scheme += fmt::format(", KV shared by {} layers", 1 + slot.sharers);
     if (slot.layer.kv_scales != KvScales{}) scheme += ", stored KV scales";
     add_layer(groups, slot.module, scheme, slot.selection,
               slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);
+  }
+  for (const EncoderPlan& encoder : plan.encoders) {
+    const AttentionSlot& slot = encoder.model->attentions.front();
+    const AttentionProblem& shape = slot.layer.problem;
+    add_layer(
+        groups, slot.module,
+        fmt::format("{} heads of {}, both ways, over up to {} rows", shape.heads, shape.head_dim, encoder.buffers.rows),
+        slot.selection, slot.selection.bytes * encoder.pages, encoder.model->layers);
   }
   return groups;
 }
 
 std::vector<LayerGroup> op_groups(const Plan& plan) {
   std::vector<LayerGroup> groups;
-  for (const OpSlot& slot : plan.model->ops) {
+  const auto add = [&](const OpSlot& slot) {
     const PortableOp& op = *slot.problem.op;
     const std::string details = op.describe();
     std::vector<std::string> fused;
@@ -95,7 +109,9 @@ std::vector<LayerGroup> op_groups(const Plan& plan) {
     }
     add_layer(groups, slot.module, fmt::format("{}{}{}", op.name(), details.empty() ? "" : ", ", details),
               slot.selection, slot.selection.bytes * plan.memory.units_of(slot), 1, fused);
-  }
+  };
+  std::ranges::for_each(plan.model->ops, add);
+  for (const EncoderPlan& encoder : plan.encoders) std::ranges::for_each(encoder.model->ops, add);
   return groups;
 }
 
@@ -158,13 +174,15 @@ std::string plan_text(const Plan& plan) {
   std::string text = fmt::format("{} on {}\n\n", plan.model->architecture, plan.platform.name);
   if (const int ranks = plan.options.ranks.count; ranks > 1)
     text += fmt::format("Shapes and sizes are those of the first of {} ranks, whose share is the largest.\n\n", ranks);
-  text += groups_text(linear_groups(*plan.model)) + groups_text(attention_groups(plan)) + groups_text(op_groups(plan));
+  text += groups_text(linear_groups(plan)) + groups_text(attention_groups(plan)) + groups_text(op_groups(plan));
   text += plan.is_batch_invariant() ? "Batch invariance\n  yes: a request gets the same bits under any load\n\n"
                                     : "Batch invariance\n  no: GEMMs and attention add in the order that is fastest "
                                       "for each step; see --batch-invariant\n\n";
   text += fmt::format("Memory\n  weights      {}\n  activations  {}\n  KV           {} for {} tokens\n",
                       format_bytes(memory.weights), format_bytes(memory.activations), format_bytes(memory.kv),
                       memory.longest_context);
+  if (memory.encoders > 0)
+    text += fmt::format("  encoders     {}, with their activations\n", format_bytes(memory.encoders));
   if (memory.state_slots > 0)
     text += fmt::format("  state        {} in {} slots\n", format_bytes(memory.state), memory.state_slots);
   text += fmt::format("  total        {}{}\n", format_bytes(memory.total()),
@@ -182,13 +200,14 @@ std::string plan_json(const Plan& plan) {
                          {"platform", plan.platform.name},
                          {"ranks", plan.options.ranks.count},
                          {"batch_invariant", plan.is_batch_invariant()},
-                         {"layers", groups_json(linear_groups(*plan.model))},
+                         {"layers", groups_json(linear_groups(plan))},
                          {"attention", groups_json(attention_groups(plan))},
                          {"ops", groups_json(op_groups(plan))},
                          {"memory",
                           {{"weights", memory.weights},
                            {"offloaded", memory.offloaded},
                            {"activations", memory.activations},
+                           {"encoders", memory.encoders},
                            {"kv", memory.kv},
                            {"state", memory.state},
                            {"state_slots", memory.state_slots},

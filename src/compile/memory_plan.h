@@ -16,6 +16,7 @@ struct MemoryPlan {
   uint64_t weights = 0;
   uint64_t offloaded = 0;  // more weights, in the host's memory
   uint64_t activations = 0;
+  uint64_t encoders = 0;  // of images and sound, with their own activations
   uint64_t kv = 0;
   uint64_t state = 0;      // of running sequences, their drafts and the prefix cache's snapshots
   uint64_t available = 0;  // 0 if unknown
@@ -24,7 +25,7 @@ struct MemoryPlan {
   int state_slots = 0;
   int longest_context = 0;  // that the pages hold: the limit asked for, or less where memory is short
 
-  uint64_t total() const { return weights + activations + kv + state; }
+  uint64_t total() const { return weights + activations + encoders + kv + state; }
   // That a layer allocates.
   int pages_of(int kv_kind) const { return kv_kinds[kv_kind].pages + spare_pages; }
   // The pages of an op with a cache, or else the slots.
@@ -44,6 +45,7 @@ struct MemoryBudget {
   uint64_t largest_buffer = 0;  // which holds a layer's KV; 0 if there is no such limit
   bool keeps_snapshots = false;
   bool pads_steps = false;
+  uint64_t encoders = 0;
 };
 
 // For a model whose kernels are selected. State and KV get what the limits can use. If memory is short, state gets half

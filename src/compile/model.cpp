@@ -1,5 +1,6 @@
 #include "compile/model.h"
 
+#include "ops/add/add.h"
 #include "ops/device_ops.h"
 #include "ops/op_chain.h"
 
@@ -113,6 +114,12 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
     ops.push_back({.module = prefix + node.module, .problem = problem_of(node, values_), .offloaded = on_host});
     return {kOp, ops.size() - 1};
   }
+  if (const auto* media = node.as<MediaOp>()) {
+    if (media->output == 0) return {kMedia};
+    const OperandShape shape = {node.output.size(), true};
+    ops.push_back({.module = node.module, .problem = {std::make_shared<AddOp>(), {shape}, shape}});
+    return {.kind = kMedia, .slot = ops.size() - 1, .encoder_output = media->output};
+  }
   if (node.as<CombineOp>() != nullptr) return {kCombine, links.routers.at(node.inputs.back().value)};
   if (node.as<SampleOp>() != nullptr) return {kSample};
   if (node.as<TransferOp>() != nullptr) return {kTransfer};
@@ -170,9 +177,33 @@ Matrix Model::matrix_of(const View& view, int count) const {
   return matrix.slice(view.columns);
 }
 
-void Model::run(Range calls, Pass pass, int tokens, int outputs) {
+std::vector<Range> Model::calls_by_attention() const {
+  std::vector<Range> runs;
+  for (int index = 0; index < call_count(); ++index) {
+    if (calls_[index].kind != Call::Kind::kAttention) continue;
+    if (!runs.empty()) runs.back().end = index;
+    runs.push_back({runs.empty() ? 0 : index, call_count()});
+  }
+  return runs;
+}
+
+void Model::put_media(const Call& call, const MediaRows& media) {
+  if (call.encoder_output >= std::ssize(media.embeddings->outputs)) return;
+  Matrix rows = matrix_of(call.output);
+  rows.data = rows.row<float>(media.rows.begin);
+  const std::span<const float> values = media.embeddings->rows(call.encoder_output, media.first, media.rows.size());
+  if (call.encoder_output == 0) return device_->upload(values, rows);
+  const Matrix term = matrix_of(call.inputs.front());
+  device_->upload(values, term);
+  ops[call.slot].kernel->apply({{&term, 1}, rows, media.rows.size()});
+}
+
+void Model::run(Range calls, Pass pass, int tokens, int outputs, std::span<const MediaRows> media) {
   for (const Call& call : std::span(calls_).subspan(calls.begin, calls.size())) {
     if ((call.passes & only(pass)) == 0) continue;
+    if (call.kind == Call::Kind::kMedia) {
+      for (const MediaRows& rows : media) put_media(call, rows);
+    }
     int count = values_[call.output.value].of_outputs ? outputs : tokens;
     const ExpandingAttention* expander = call.mla ? attentions[*call.mla].expander : nullptr;
     if (call.kind == Call::Kind::kExpandedMla && expander == nullptr) continue;
@@ -202,6 +233,8 @@ void Model::run(const Call& call, int count) {
       return routers[call.slot].kernel->combine(inputs[0], output, count);
     case kOp:
       return ops[call.slot].kernel->apply({std::span(inputs).first(call.inputs.size()), output, rows});
+    case kMedia:
+      return;
     case kSample:
       return device_->sample(output);
     case kAllReduce:

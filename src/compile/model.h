@@ -52,9 +52,11 @@ class Model {
   Matrix matrix_of(const View& view) const;
 
   // The calls of one step.
-  void forward(const Step& step) { run({0, call_count()}, step.pass, step.rows(), step.outputs()); }
+  void forward(const Step& step) { run({0, call_count()}, step.pass, step.rows(), step.outputs(), step.media); }
   int call_count() const { return static_cast<int>(calls_.size()); }
-  void run(Range calls, Pass pass, int tokens, int outputs);
+  // All calls, cut before each attention but the first.
+  std::vector<Range> calls_by_attention() const;
+  void run(Range calls, Pass pass, int tokens, int outputs, std::span<const MediaRows> media = {});
 
  private:
   // A node, with the slot that runs it.
@@ -67,6 +69,7 @@ class Model {
       kRoute,
       kCombine,
       kOp,
+      kMedia,
       kSample,
       kAllReduce,
       kAllGather,
@@ -76,6 +79,7 @@ class Model {
     Kind kind = Kind::kOp;
     size_t slot = 0;
     int first_token = 0;       // of a look-up
+    int encoder_output = 0;    // of media
     std::vector<View> inputs;  // without routes
     View output;
     Passes passes = 0;
@@ -90,6 +94,7 @@ class Model {
   Backend& backend_of(const View& view) const { return values_[view.value].on_host ? *host_ : *device_; }
   Matrix matrix_of(const View& view, int count) const;
   void run(const Call& call, int count);
+  void put_media(const Call& call, const MediaRows& media);
 
   std::vector<Value> values_;
   BufferLayout layout_;

@@ -40,10 +40,14 @@ Engine::Engine(Plan plan, const KernelLoader& loader)
     : limits_(plan.backend.limits),
       speculation_(plan.options.speculation),
       masks_(limits_.mask_words()),
-      scheduler_(limits_, plan.memory.kv_kinds, plan.memory.state_slots, plan.prefix_caching, plan.pacing, masks_),
+      encoders_(std::move(plan.encoders), plan.platform, plan.options.media.cache_tokens),
+      scheduler_(limits_, plan.memory.kv_kinds, plan.memory.state_slots, plan.prefix_caching, plan.pacing, masks_,
+                 encoders_),
       runner_(announced(std::move(plan)), loader),
       proposer_(make_proposer(speculation_, runner_, scheduler_, limits_)),
-      draft_stats_{limits_.drafts} {}
+      draft_stats_{limits_.drafts} {
+  encoders_.load(loader);
+}
 
 SchedulerStats Engine::stats() const {
   SchedulerStats stats = scheduler_.stats();
@@ -62,6 +66,10 @@ void Engine::add(uint64_t first_id, std::vector<Request> choices) {
   std::vector<std::shared_ptr<Sequence>> sequences;
   for (Request& request : choices) {
     request.validate(limits_);
+    for (const MediaSpan& span : request.media) {
+      if (!encoders_.takes(span.input->modality))
+        fail("this engine has no {} encoder", to_string(span.input->modality));
+    }
     if (request.reads_logits()) scored_logits_.resize(vocabulary());
     const uint64_t seed = request.sampling.seed.value_or(seeds_());
     sequences.push_back(std::make_shared<Sequence>(first_id + sequences.size(), std::move(request), seed, limits_));
@@ -73,6 +81,9 @@ void Engine::start_step() {
   // Most masks take microseconds. A step waits for them, but never long enough for other streams to notice.
   constexpr double kShortestPatienceSeconds = 0.0005;
   masks_.set_patience(std::max(kShortestPatienceSeconds, last_step_seconds_ / 4));
+  // Encoders get as much time as steps do, and enough for a GPU to finish a usual picture at one go.
+  constexpr double kShortestEncoderSeconds = 0.03;
+  encoders_.set_patience(std::max(kShortestEncoderSeconds, last_step_seconds_));
   PlannedStep& planned = steps_[started_steps_ % 2];
   scheduler_.plan(planned);
   if (planned.step.rows() == 0) return;
@@ -93,7 +104,7 @@ std::vector<Output> Engine::step() {
     }
     end_failed_constraints(outputs);
     finish_step(outputs);
-  } else if (outputs.empty() && busy()) {
+  } else if (outputs.empty() && busy() && !encoders_.has_worked()) {
     masks_.await_any();
   }
   return outputs;
@@ -120,6 +131,7 @@ void Engine::finish_step(std::vector<Output>& outputs) {
   }
   planned.owners.clear();
   planned.sequences.clear();
+  planned.step.media.clear();
 }
 
 // Anything but an Error, such as a lack of memory, fails the step as it would have on this thread.
@@ -160,6 +172,7 @@ void Engine::abandon() {
     planned.sequences.clear();
   }
   scheduler_.clear();
+  encoders_.clear();
   masks_.take_failures();
 }
 

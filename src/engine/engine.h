@@ -42,7 +42,8 @@ class Engine {
   void cancel(uint64_t id) { scheduler_.remove(id); }
 
   bool busy() const { return !scheduler_.empty() || finished_steps_ < started_steps_; }
-  // Finishes one step, or none while every request waits for a mask. With drafts, a request may get several outputs.
+  // Finishes one step, or none while every request waits for a mask or an encoder.
+  // With drafts, a request may get several outputs.
   std::vector<Output> step();
   // Drops all requests, after which an engine that has thrown anything but a DeviceError is as good as new.
   void abandon();
@@ -57,6 +58,7 @@ class Engine {
   StepLimits limits_;
   SpeculationOptions speculation_;
   MaskMaker masks_;
+  EncoderCache encoders_;
   Scheduler scheduler_;
   Runner runner_;
   std::unique_ptr<Proposer> proposer_;

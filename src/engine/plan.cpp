@@ -68,11 +68,58 @@ void check_offload(const Model& model, const MemoryPlan& memory, const EngineOpt
     fail("--cpu-offload-gb moves {} of experts to the host, which has {}", format_bytes(needed), format_bytes(there));
 }
 
+Description describe_with(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
+                          int rank, std::optional<Towers> towers) {
+  using enum SpeculationOptions::Method;
+  Checkpoint checkpoint(folder, options.checkpoint);
+  const Placement placement = {{rank, options.ranks.count},
+                               options.ranks.whole_experts,
+                               options.offload_bytes,
+                               options.ranks.leader_alone,
+                               platform.device == Device::kCuda && options.offload_bytes == 0,
+                               platform.device != Device::kCpu};
+  Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len,
+                                   towers ? &*towers : nullptr);
+  Description description;
+  description.notices = checkpoint.notices();
+  description.dtype = checkpoint.dtype();
+  if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
+  description.model = std::make_unique<Model>(std::move(program), placement,
+                                              claimed_chains(platform, options.arithmetic, options.kernels),
+                                              offered_expansions(platform, options.arithmetic, options.kernels));
+  select_kernels(*description.model, platform, options.arithmetic, options.kernels);
+  choose_tiles(*description.model, platform, options);
+  if (towers) description.encoders = plan_encoders(*std::move(towers), platform, options, description.notices);
+  return description;
+}
+
+// Encoders give way where they would keep a model from starting, or leave it little context.
+Plan plan_within_memory(const std::filesystem::path& folder, const Platform& platform, EngineOptions& options) {
+  constexpr int kEnoughContext = 8192;
+  constexpr int kSmallPictureTokens = 1024;
+  Plan plan = draft_plan(folder, platform, options);
+  int wanted =
+      plan.context_is_required ? plan.backend.limits.context : std::min(plan.model->max_context, kEnoughContext);
+  if (plan.encoders.empty() || plan.memory.longest_context >= wanted) return plan;
+  EngineOptions without = options;
+  without.media.lacks_memory = true;
+  Plan text = draft_plan(folder, platform, without);
+  wanted = std::min(wanted, text.memory.longest_context);
+  if (plan.fits() && plan.memory.longest_context >= wanted) return plan;
+  options.media.max_tokens = kSmallPictureTokens;
+  plan = draft_plan(folder, platform, options);
+  plan.notices.push_back(fmt::format("memory is short, so pictures are scaled down to {} tokens", kSmallPictureTokens));
+  if (plan.fits() && plan.memory.longest_context >= wanted) return plan;
+  options = without;
+  if (text.fits()) text.notices.emplace_back("memory is short, so only text is taken");
+  return text;
+}
+
 Plan checked_plan(const std::filesystem::path& folder, const Platform& platform, EngineOptions options) {
   if (platform.device == Device::kCpu && !options.kv_cache_bytes) options.kv_cache_bytes = options.cpu_kv_cache_bytes;
   if (platform.device == Device::kCpu) options.offload_bytes = 0;
   options.kernels = resolve_overrides(kernel_table(), options.kernels);
-  Plan plan = draft_plan(folder, platform, options);
+  Plan plan = plan_within_memory(folder, platform, options);
   check_offload(*plan.model, plan.memory, options);
   if (!plan.fits()) plan.shortage = describe_shortage(plan, folder, options);
   return plan;
@@ -93,27 +140,17 @@ std::string describe_refusals(const Selection& selection) {
   return join(reasons, "; ");
 }
 
+// A model whose towers cannot be read still answers text.
 Description describe_rank(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
                           int rank) {
-  using enum SpeculationOptions::Method;
-  Checkpoint checkpoint(folder, options.checkpoint);
-  const Placement placement = {{rank, options.ranks.count},
-                               options.ranks.whole_experts,
-                               options.offload_bytes,
-                               options.ranks.leader_alone,
-                               platform.device == Device::kCuda && options.offload_bytes == 0,
-                               platform.device != Device::kCpu};
-  Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len);
-  Description description;
-  description.notices = checkpoint.notices();
-  description.dtype = checkpoint.dtype();
-  if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
-  description.model = std::make_unique<Model>(std::move(program), placement,
-                                              claimed_chains(platform, options.arithmetic, options.kernels),
-                                              offered_expansions(platform, options.arithmetic, options.kernels));
-  select_kernels(*description.model, platform, options.arithmetic, options.kernels);
-  choose_tiles(*description.model, platform, options);
-  return description;
+  try {
+    return describe_with(folder, platform, options, rank, wanted_towers(folder, platform, options));
+  } catch (const Error& error) {
+    if (!options.media.is_wanted || std::string_view(error.what()).starts_with("--mm-processor-kwargs")) throw;
+    Description text = describe_with(folder, platform, options, rank, Towers{.why_skipped = "it cannot be used"});
+    text.notices.push_back(fmt::format("only text is taken, since an encoder cannot be used: {}", error.what()));
+    return text;
+  }
 }
 
 Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options) {
@@ -127,6 +164,9 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
   plan.platform = platform;
   plan.model = std::move(leader.model);
   plan.notices = std::move(leader.notices);
+  plan.encoders = std::move(leader.encoders);
+  uint64_t encoder_bytes = 0;
+  for (const EncoderPlan& encoder : plan.encoders) encoder_bytes += encoder.bytes;
   plan.context_is_required = options.max_model_len || options.longest_sequence;
   plan.converts_half = in_bf16 && (options.asked_for_half || leader.dtype == Element::kF16);
   plan.backend = {options.threads, options.arithmetic, step_limits(*plan.model, platform, options),
@@ -139,7 +179,7 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
   plan.memory = plan_memory(
       *plan.model, plan.backend.limits, platform.activation_type(),
       {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes, options.kv_cache_tokens,
-       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching, pads_steps});
+       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching, pads_steps, encoder_bytes});
   plan.prefix_caching = options.prefix_caching;
   // About 30 ms of an H100. Other devices have small steps anyway.
   constexpr double kPacedMultiplies = 7e12;

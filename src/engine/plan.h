@@ -11,6 +11,7 @@
 #include "compile/memory_plan.h"
 #include "compile/model.h"
 #include "compile/select.h"
+#include "engine/encoder_plan.h"
 #include "engine/pacing.h"
 #include "engine/speculation/options.h"
 #include "ops/tile_table.h"
@@ -46,6 +47,7 @@ struct EngineOptions {
   RankOptions ranks;
   uint64_t offload_bytes = 0;  // of experts that each rank keeps on the host
   SpeculationOptions speculation;
+  MediaOptions media;
   // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
   std::optional<int> longest_sequence;
   bool scores = false;
@@ -58,7 +60,8 @@ struct Plan {
   EngineOptions options;
   Platform platform;
   BackendOptions backend;
-  std::unique_ptr<Model> model;  // with a kernel selected for every slot
+  std::unique_ptr<Model> model;       // with a kernel selected for every slot
+  std::vector<EncoderPlan> encoders;  // which the leader alone runs
   MemoryPlan memory;
   Pacing pacing;
   std::vector<std::string> notices;
@@ -82,6 +85,7 @@ struct Description {
   std::unique_ptr<Model> model;
   std::vector<std::string> notices;
   Element dtype = Element::kBF16;
+  std::vector<EncoderPlan> encoders;
 };
 Description describe_rank(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
                           int rank);

@@ -77,12 +77,16 @@ void transfer_plan(auto&& visit, auto& plan) {
   visit(linear, moe, attention, disabled);
   auto& [method, drafts, shortest, longest, folder, draft_quantization, dummy_draft] = plan.options.speculation;
   visit(method, drafts, folder, draft_quantization, dummy_draft);
+  auto& [is_wanted, text_only, images, sounds, kwargs, cache_tokens, max_tokens, lacks_memory] = plan.options.media;
+  visit(is_wanted, text_only, images, sounds, kwargs, max_tokens, lacks_memory, plan.options.max_model_len);
   visit(plan.options.arithmetic, plan.options.threads, plan.options.ranks, plan.options.offload_bytes);
 }
 
 void transfer_step(auto&& visit, auto& step) {
-  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots] = step;
-  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots);
+  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots, media,
+         rope_positions] = step;
+  visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots,
+        rope_positions);
 }
 
 }  // namespace
@@ -107,9 +111,30 @@ Plan read_plan(const std::string& message) {
 
 void write_step(const Step& step, std::string& message) {
   message.clear();
-  transfer_step(Writer{message}, step);
+  Writer write{message};
+  transfer_step(write, step);
+  // Only the step's own rows of each encoder's outputs.
+  write(step.media.size());
+  for (const auto& [rows, first, embeddings] : step.media) {
+    write(rows, embeddings->outputs.size());
+    for (size_t output = 0; output < embeddings->outputs.size(); ++output) {
+      const std::span<const float> values = embeddings->rows(output, first, rows.size());
+      write(values.size());
+      message.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+    }
+  }
 }
 
-void read_step(const std::string& message, Step& step) { transfer_step(Reader{message}, step); }
+void read_step(const std::string& message, Step& step) {
+  Reader read{message};
+  transfer_step(read, step);
+  step.media.resize(read.next<size_t>());
+  for (MediaRows& media : step.media) {
+    auto embeddings = std::make_shared<Embeddings>();
+    read(media.rows, embeddings->outputs);
+    embeddings->tokens = media.rows.size();
+    media.embeddings = std::move(embeddings);
+  }
+}
 
 }  // namespace nybble

@@ -45,6 +45,18 @@ void Request::validate(const StepLimits& limits) const {
   for (const auto* tokens : {&prompt, &sampling.banned_tokens, &sampling.logprob_token_ids})
     std::ranges::for_each(*tokens, require_known);
   for (const auto& [token, bias] : sampling.logit_bias) require_known(token);
+  int end = 0;
+  for (const auto& [position, input] : media) {
+    if (position < end || position + input->tokens > length) fail("an image or a sound lies outside its prompt");
+    end = position + input->tokens;
+    require_known(input->use.token.value_or(0));
+    if (!input->use.attends_both_ways) continue;
+    if (input->tokens > std::min(limits.rows, max_rows))
+      fail("an image's {} tokens must be in one step, so --max-num-batched-tokens must be as many", input->tokens);
+    if ((score || sampling.prompt_logprobs) && input->tokens > limits.outputs)
+      fail("the prompt cannot be scored, since an image has {} tokens and a step scores {}", input->tokens,
+           limits.outputs);
+  }
 }
 
 }  // namespace nybble

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "media/encoder_input.h"
 #include "ops/step.h"
 #include "text/token_constraint.h"
 #include "text/tokenizer/text_stream.h"
@@ -55,7 +56,8 @@ struct Request {
   // The most rows of the prompt in one step. With 1, it goes through the decode kernels.
   int max_rows = std::numeric_limits<int>::max();
   std::shared_ptr<TokenConstraint> constraint;
-  uint64_t cache_salt = 0;  // only requests with the same one share pages
+  uint64_t cache_salt = 0;       // only requests with the same one share pages
+  std::vector<MediaSpan> media;  // in the order of the prompt
 
   bool reads_logits() const { return score || watch; }
   // Fails unless an engine with these limits can run it.

@@ -8,16 +8,22 @@ namespace {
 
 uint64_t id_of(const std::shared_ptr<Sequence>& sequence) { return sequence->id; }
 
+bool have_one_prompt(const Sequence& one, const Sequence& other) {
+  return one.tokens == other.tokens &&
+         std::ranges::equal(one.media, other.media, {}, &SequenceMedia::key, &SequenceMedia::key);
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
-                     const Pacing& pacing, MaskMaker& masks)
+                     const Pacing& pacing, MaskMaker& masks, EncoderCache& encoders)
     : limits_(limits),
       pages_(kinds),
       states_(state_slots),
       prefix_caching_(prefix_caching),
       pacing_(pacing),
-      masks_(masks) {
+      masks_(masks),
+      encoders_(encoders) {
   std::random_device source;
   std::uniform_int_distribution<uint64_t> any;
   cache_secret_ = {any(source), any(source)};
@@ -29,7 +35,7 @@ void Scheduler::add(const Sequences& choices) {
     Sequence& sequence = *choices[i];
     // One that scores its prompt must compute all of it.
     sequence.repeats_prompt =
-        i > 0 && sequence.tokens == choices[i - 1]->tokens && sequence.first_unscored() >= sequence.prompt_length;
+        i > 0 && have_one_prompt(sequence, *choices[i - 1]) && sequence.first_unscored() >= sequence.prompt_length;
     if (prefix_caching_) {
       sequence.shareable_pages = std::numeric_limits<int>::max();
     } else if (sequence.repeats_prompt) {
@@ -125,6 +131,7 @@ SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = totals_;
   stats.running = static_cast<int>(running_.size());
   stats.waiting = waiting_.size() + held_;
+  stats.encoded = encoders_.encoded();
   stats.kv_usage = pages_.usage();
   return stats;
 }
@@ -140,11 +147,13 @@ void Scheduler::plan(PlannedStep& planned) {
   ++step_number_;
   short_of_room_ = false;
   for (const auto& sequence : running_) {
-    if (sequence->rows_left() > 0 && masks_.await(*sequence))
+    if (sequence->rows_left() > 0 && is_ready(*sequence))
       (sequence->rows_left() == 1 ? decodes_ : prompts_).push_back(sequence);
   }
   plan_decodes(planned);
   plan_prompts(planned);
+  for (size_t i = 0; !planned.step.media.empty() && i < planned.sequences.size(); ++i)
+    add_rope_positions(planned.sequences[i]->media, planned.step.sequences[i], planned.step);
   decodes_.clear();
   prompts_.clear();
 }
@@ -212,7 +221,7 @@ Scheduler::Room Scheduler::room_of_oldest(Room all, int own_rows, bool takes_slo
   return {all.rows - rows, all.outputs - std::min(rows, (all.outputs - step.outputs()) / 2)};
 }
 
-// A sequence whose masks are late is admitted with no rows.
+// A sequence whose masks or embeddings are late is admitted with no rows.
 void Scheduler::admit(uint64_t id, Room room, PlannedStep& planned) {
   short_of_room_ = planned.step.rows() >= room.rows;
   if (short_of_room_) return;
@@ -225,7 +234,7 @@ void Scheduler::admit(uint64_t id, Room room, PlannedStep& planned) {
   sequence->published_pages = pages_.attach(sequence->pages, keys);
   states_.attach(sequence->state, keys);
   const int cached = sequence->computed = sequence->published_pages * kPageTokens;
-  if (masks_.await(*sequence)) {
+  if (is_ready(*sequence)) {
     const int rows = rows_for(*sequence, room, planned.step);
     short_of_room_ = rows == 0 || !try_append(sequence, rows, {}, planned);
   }
@@ -263,13 +272,19 @@ void Scheduler::preempt(const std::shared_ptr<Sequence>& sequence) {
   ++totals_.preemptions;
 }
 
-int Scheduler::rows_for(const Sequence& sequence, Room room, const Step& step) const {
+int Scheduler::rows_for(Sequence& sequence, Room room, const Step& step) const {
   const int outputs_left = room.outputs - step.outputs();
   const bool ended = !sequence.request.score && sequence.length() >= sequence.max_length;
   if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() >= limits_.seen()) return 0;
   const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.max_rows});
   const int rows_without_output = sequence.first_unscored() - sequence.computed;
-  return rows <= rows_without_output ? rows : std::min(rows, rows_without_output + outputs_left);
+  const auto within = [&](int count, int outputs) {
+    return count <= rows_without_output ? count : std::min(count, rows_without_output + outputs);
+  };
+  const int wanted = within(rows, outputs_left);
+  if (wanted <= 0 || sequence.media.empty()) return wanted;
+  return rows_with_whole_media(sequence.media_in({sequence.computed, sequence.computed + wanted}), sequence.computed,
+                               wanted, within(limits_.rows - step.rows(), limits_.outputs - step.outputs()));
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -317,6 +332,8 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
     step.output_rows.push_back(step.rows() - 1);
     ++(scores ? sequence->scored : sequence->awaited);
   }
+  span.rope_shift = sequence->rope_shift(span.first_position);
+  add_media_rows(sequence->media_in(positions), span, step);
   sequence->computed = span.context();
   sequence->last_step = step_number_;
   publish(*sequence);

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "engine/encoder_cache.h"
 #include "engine/pacing.h"
 #include "engine/sequence.h"
 #include "engine/waiting_queue.h"
@@ -46,6 +47,7 @@ struct SchedulerStats {
   uint64_t preemptions = 0;
   uint64_t prefix_queries = 0;
   uint64_t prefix_hits = 0;
+  uint64_t encoded = 0;  // inputs that went through an encoder
   DraftStats drafts;
 };
 
@@ -56,7 +58,7 @@ struct SchedulerStats {
 class Scheduler {
  public:
   Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds, int state_slots, bool prefix_caching,
-            const Pacing& pacing, MaskMaker& masks);
+            const Pacing& pacing, MaskMaker& masks, EncoderCache& encoders);
 
   // The choices of one client's request, in the order of their ids. Neighbours with the same prompt share its full
   // pages, which the first computes. Together they leave a quarter of the running sequences to other requests.
@@ -120,7 +122,8 @@ class Scheduler {
   bool advance(const std::shared_ptr<Sequence>& sequence, Room room, Room for_drafts, PlannedStep& planned);
   void preempt(const std::shared_ptr<Sequence>& sequence);
 
-  int rows_for(const Sequence& sequence, Room room, const Step& step) const;
+  bool is_ready(Sequence& sequence) { return masks_.await(sequence) && encoders_.await(sequence, limits_.rows); }
+  int rows_for(Sequence& sequence, Room room, const Step& step) const;
   bool try_append(const std::shared_ptr<Sequence>& sequence, int rows, Room for_drafts, PlannedStep& planned);
   int append_drafts(const std::shared_ptr<Sequence>& sequence, int first_position, Room room, PlannedStep& planned);
   void release(Sequence& sequence);
@@ -133,6 +136,7 @@ class Scheduler {
   Pacing pacing_;
   PageKey cache_secret_;
   MaskMaker& masks_;
+  EncoderCache& encoders_;
   Groups groups_;
   Sequences running_;  // by id
   WaitingQueue waiting_;

@@ -11,7 +11,8 @@ Sequence::Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, cons
       tokens(std::move(request.prompt)),
       prompt_length(static_cast<int>(tokens.size())),
       max_length(prompt_length +
-                 std::min(limits.context - prompt_length, request.sampling.max_tokens.value_or(limits.context))) {
+                 std::min(limits.context - prompt_length, request.sampling.max_tokens.value_or(limits.context))),
+      media(media_of_sequence(request.media, request.cache_salt)) {
   if (!request.constraint) return;
   masks = std::make_shared<Masks>();
   masks->constraint = std::move(request.constraint);
@@ -98,14 +99,33 @@ void Sequence::accept(int32_t token) {
   entry = entry.generated_again();
 }
 
+std::span<SequenceMedia> Sequence::media_in(Range positions) {
+  const auto first = std::ranges::partition_point(
+      media, [&](const SequenceMedia& one) { return one.positions.end <= positions.begin; });
+  return {first, std::find_if(first, media.end(),
+                              [&](const SequenceMedia& one) { return one.positions.begin >= positions.end; })};
+}
+
+int Sequence::rope_shift(int position) const {
+  const auto next =
+      std::ranges::partition_point(media, [&](const SequenceMedia& one) { return one.positions.end <= position; });
+  return next == media.begin() ? 0 : std::prev(next)->shift_after;
+}
+
 // The secret keeps anyone from making up a prompt whose key is that of another.
 void Sequence::extend_keys(const PageKey& secret) {
   for (size_t first = keys.size() * kPageTokens;
        first + kPageTokens <= tokens.size() && std::ssize(keys) < shareable_pages; first += kPageTokens) {
     PageKey key = keys.empty() ? PageKey{secret[0], random_bits(secret[1], request.cache_salt)} : keys.back();
-    for (const int32_t token : std::span(tokens).subspan(first, kPageTokens)) {
-      key[0] = mix_bits(key[0] + key[1] + token);
+    const auto mix_in = [&](uint64_t word) {
+      key[0] = mix_bits(key[0] + key[1] + word);
       key[1] = mix_bits(key[1] ^ secret[0]) + key[0];
+    };
+    for (const int32_t token : std::span(tokens).subspan(first, kPageTokens)) mix_in(token);
+    // All pictures of one size have the same tokens.
+    for (const SequenceMedia& one : media_in({static_cast<int>(first), static_cast<int>(first) + kPageTokens})) {
+      for (const uint64_t word : {one.input->digest[0], one.input->digest[1], uint64_t{1} * one.positions.begin})
+        mix_in(word);
     }
     keys.push_back(key);
   }

@@ -11,6 +11,7 @@
 #include "cache/state_slots.h"
 #include "engine/masks.h"
 #include "engine/request.h"
+#include "engine/sequence_media.h"
 #include "engine/speculation/ngram_index.h"
 
 namespace nybble {
@@ -38,6 +39,10 @@ struct Sequence {
   void accept(int32_t token);
   // Brings `keys` up to the tokens that are known, as far as their pages are shareable.
   void extend_keys(const PageKey& secret);
+  // Those with a token among these positions.
+  std::span<SequenceMedia> media_in(Range positions);
+  // Of the text at this position.
+  int rope_shift(int position) const;
   SnapshotKeys snapshot_keys() const { return {keys, shareable_pages, prompt_length}; }
 
   uint64_t id;
@@ -46,6 +51,7 @@ struct Sequence {
   std::vector<int32_t> tokens;  // the prompt and what has come back since
   int prompt_length;
   int max_length;
+  std::vector<SequenceMedia> media;
   std::map<int32_t, SeenToken> seen;  // kept only for biases, bans and penalties
   std::shared_ptr<Masks> masks;       // null without a constraint
 

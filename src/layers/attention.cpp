@@ -15,16 +15,6 @@
 namespace nybble {
 namespace {
 
-// Attention pairs channels that are half a head apart. Scores do not change if q and k are reordered alike.
-Part with_pairs_apart(const Part& part, int head_dim) {
-  std::vector<int> rows(part.outputs());
-  for (int row = 0; row < part.outputs(); ++row) {
-    const int channel = row % head_dim;
-    rows[row] = row - channel + channel % (head_dim / 2) * 2 + channel / (head_dim / 2);
-  }
-  return part.select(rows);
-}
-
 // RoPE changes the length of a head only by its factor, so a weightless norm may stand before it instead.
 void move_norms_before_rope(AttentionLayer& attention) {
   const float factor = std::exchange(attention.rope.factor, 1.0F);
@@ -33,6 +23,15 @@ void move_norms_before_rope(AttentionLayer& attention) {
 }
 
 }  // namespace
+
+Part with_pairs_apart(const Part& part, int head_dim) {
+  std::vector<int> rows(part.outputs());
+  for (int row = 0; row < part.outputs(); ++row) {
+    const int channel = row % head_dim;
+    rows[row] = row - channel + channel % (head_dim / 2) * 2 + channel / (head_dim / 2);
+  }
+  return part.select(rows);
+}
 
 // The rows of q, k and v, and then those of the output gate, if there is one.
 std::vector<Part> Decoder::read_qkv(const std::string& name, const AttentionProblem& shape, const AttentionStyle& style,
@@ -91,6 +90,8 @@ View Decoder::attention(int layer, const AttentionStyle& style, const View& inpu
   attention.problem.window = style.window;
   attention.problem.chunked = style.chunked;
   attention.problem.index = style.index;
+  attention.problem.both_ways =
+      towers_ != nullptr && (style.window > 0 ? towers_->opens_windows : towers_->opens_full_attention);
   attention.kv_kind = program_.kv_kind(style.window);
   read_kv_format(name, attention);
   if (style.head_norms) {

@@ -36,6 +36,7 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
       stack_(&blueprint.stack),
       with_mtp_(blueprint.with_mtp),
       max_model_len_(blueprint.max_model_len),
+      towers_(blueprint.towers),
       style_(style),
       defaults_(Setting::parse(style.rules.defaults, "the family's defaults")),
       config_(text_config(checkpoint_.config()).over(defaults_)),
@@ -59,6 +60,7 @@ Decoder::Decoder(const Blueprint& blueprint, const DecoderStyle& style)
     rope_ = style.rope_by_layer_type ? read_rope_of_layer_type(text_config(checkpoint_.config()), defaults_, true, use)
                                      : read_rope(text_config(checkpoint_.config()), defaults_, use);
   }
+  if (towers_ != nullptr && towers_->mrope) read_mrope(*towers_->mrope);
   stack_->residual = program_.add_value("residual", ValueType::kFloat32, stack_->hidden_size);
   if (!style.bare) {
     embedding_node_ = program_.nodes.size();
@@ -146,16 +148,17 @@ int Decoder::mtp_layers() const {
   return (config()["num_nextn_predict_layers"] | config()["num_mtp_layers"]).value_or(0);
 }
 
-void Decoder::leave_unread_what_is_not_text() {
+void Decoder::leave_unread_what_does_not_run() {
   constexpr std::array kTowers = {"vision_tower",          "visual",          "audio_tower",     "mm_projector",
                                   "multi_modal_projector", "patch_merge_mlp", "talker",          "token2wav",
                                   "embed_vision",          "embed_audio",     "vision_embedder", "vision_adapter",
-                                  "vision_projection",     "vision_model"};
+                                  "vision_projection",     "vision_model",    "connector"};
   constexpr std::array kParents = {"", "model.", "thinker.", "thinker.model."};
   for (const char* parent : kParents) {
     for (const char* tower : kTowers) {
-      if (!style_.wrapper.empty())
-        checkpoint_.leave_unread(fmt::format("{}{}", parent, tower), "only text is supported");
+      const std::string module = fmt::format("{}{}", parent, tower);
+      if (style_.wrapper.empty() || (towers_ != nullptr && std::ranges::count(towers_->modules, module) > 0)) continue;
+      checkpoint_.leave_unread(module, towers_ != nullptr ? towers_->why_skipped : "only text is read here");
     }
   }
   constexpr const char* kDrafts = "nothing is drafted";
@@ -187,6 +190,7 @@ void Decoder::norm_embedding() {
 }
 
 View Decoder::start_layer(int layer) {
+  take_media(layer);
   stack_->layer_starts.push_back(program_.nodes.size());
   return normed(residual(), name_in(layer, style_.names.input_norm));
 }
@@ -239,6 +243,7 @@ View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm&
 }
 
 void Decoder::finish(const HeadStyle& style) {
+  take_media(layers_);
   const Module table{checkpoint_.first_stored({body_ + style_.names.embedding, body_ + "embed_tokens"}),
                      stack_->vocabulary, stack_->hidden_size};
   const Module head{style_.wrapper.empty() || !style_.body.empty()
@@ -265,7 +270,7 @@ void Decoder::finish(const HeadStyle& style) {
     final_norm = read_norm(norm, stack_->hidden_size);
   }
   add_head(head_, norm, final_norm, tied ? stack_->embedding.get() : nullptr, style);
-  leave_unread_what_is_not_text();
+  leave_unread_what_does_not_run();
 }
 
 }  // namespace nybble

@@ -11,6 +11,7 @@
 #include "layers/config_check.h"
 #include "layers/moe.h"
 #include "layers/rope.h"
+#include "layers/towers.h"
 
 namespace nybble {
 
@@ -24,7 +25,14 @@ struct Blueprint {
   Stack& stack;           // one of the program's
   bool with_mtp = false;  // the checkpoint's own layer for multi-token prediction becomes the model's drafter
   std::optional<int> max_model_len;
+  Towers* towers = nullptr;  // null for text alone
 
+  // Each is absent unless that encoder is wanted.
+  Setting vision_config() const { return towers != nullptr && towers->images ? of_tower("vision_config") : Setting(); }
+  Setting audio_config() const { return towers != nullptr && towers->sounds ? of_tower("audio_config") : Setting(); }
+  Setting of_tower(const char* key) const {
+    return checkpoint.config()["thinker_config"][key] | checkpoint.config()[key];
+  }
   // Whether the language model's config stands inside another.
   bool has_towers() const { return static_cast<bool>(checkpoint.config()["text_config"]); }
 };
@@ -189,6 +197,9 @@ class Decoder {
   // Before the first layer. The embeddings are multiplied, or get a norm with no weights.
   void scale_embedding(float factor);
   void norm_embedding();
+  // Lets encoders' outputs into the residual stream, after so many layers. start_layer() sees to it, unless something
+  // reads the embeddings before that.
+  void take_media(int layers_done);
   // The output of every later block is multiplied, exactly and at no cost.
   void scale_blocks(float factor) { block_factor_ = factor; }
 
@@ -322,13 +333,15 @@ class Decoder {
   void start_mtp(const std::string& token_norm, const std::string& state_norm, const std::string& merger);
   void finish_mtp(const std::string& norm);
   int mtp_layers() const;
-  void leave_unread_what_is_not_text();
+  void leave_unread_what_does_not_run();
+  void read_mrope(const MRope& mrope);
 
   Checkpoint& checkpoint_;
   Program& program_;
   Stack* stack_;
   bool with_mtp_;
   std::optional<int> max_model_len_;
+  const Towers* towers_;
   DecoderStyle style_;
   Setting defaults_;
   Setting config_;
@@ -342,11 +355,16 @@ class Decoder {
   View streams_;
   std::optional<View> block_sum_;  // of a block between streams
   View chosen_tokens_;             // by the last indexer
+  int media_outputs_ = 0;          // that have their place
+  std::optional<View> media_term_;
   float epsilon_;
   float block_factor_ = 1;
   AttentionProblem heads_;
   RopeConfig rope_;
 };
+
+// Attention pairs channels that are half a head apart. Scores do not change if q and k are reordered alike.
+Part with_pairs_apart(const Part& part, int head_dim);
 
 // Whether the config gives a layer of sparse attention no indexer of its own.
 bool shares_choice(const Decoder& decoder, int layer);

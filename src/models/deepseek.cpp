@@ -1,6 +1,7 @@
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -34,6 +35,7 @@ void describe_kimi_k25(const Blueprint& blueprint) {
   // transformers builds whichever language model this names.
   const Setting type = text_config(blueprint.checkpoint.config())["model_type"];
   if (type) is_one_of(type, {"kimi_k2", "deepseek_v3"}, {"kimi_k25"});
+  describe_kimi_vision(blueprint);
   describe(Decoder(blueprint, {.wrapper = "language_model", .rules = kDeepseekRules}));
 }
 

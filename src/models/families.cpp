@@ -59,6 +59,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"Glm5NextForConditionalGeneration", "glm5_next", describe_glm5_flash},
     {"Phi3ForCausalLM", "phi3", describe_phi3},
     {"MuseGlimmerForConditionalGeneration", "muse_glimmer", describe_muse_glimmer},
+    {"Idefics3ForConditionalGeneration", "idefics3", describe_smolvlm},
 });
 
 // The same families, as other classes and releases call them.
@@ -78,6 +79,7 @@ constexpr auto kOtherNames = std::to_array<Family>({
     {"MinistralForCausalLM", "ministral", describe_mistral},
     {"Ministral3ForCausalLM", "ministral3", describe_ministral3},
     {"Llama4ForCausalLM", "llama4_text", describe_llama4},
+    {"SmolVLMForConditionalGeneration", "smolvlm", describe_smolvlm},
 });
 
 struct Unsupported {
@@ -111,10 +113,10 @@ const Family& family_of(const Setting& config) {
 
 }  // namespace
 
-Program describe_model(Checkpoint& checkpoint, bool with_mtp, std::optional<int> max_model_len) {
+Program describe_model(Checkpoint& checkpoint, bool with_mtp, std::optional<int> max_model_len, Towers* towers) {
   const Family& family = family_of(checkpoint.config());
   Program program;
-  family.describe({checkpoint, program, program.main, with_mtp, max_model_len});
+  family.describe({checkpoint, program, program.main, with_mtp, max_model_len, towers});
   program.architecture = family.architecture;
   if (with_mtp && !program.drafter)
     fail("the method mtp needs a model with a layer for multi-token prediction, such as DeepSeek-V3 or Qwen3.5");

@@ -7,8 +7,10 @@
 
 namespace nybble {
 
-// The model that a checkpoint's config names, with every tensor accounted for and no matrix read yet.
-Program describe_model(Checkpoint& checkpoint, bool with_mtp = false, std::optional<int> max_model_len = std::nullopt);
+// The model that a checkpoint's config names, with every tensor accounted for and no matrix read yet. `towers`
+// gets the encoders that it asks for and that the family has.
+Program describe_model(Checkpoint& checkpoint, bool with_mtp = false, std::optional<int> max_model_len = std::nullopt,
+                       Towers* towers = nullptr);
 // Gives it a drafter, which is an EAGLE-3 one or a model of any family. The names of its layers start with "draft.".
 void add_drafter(Program& program, Checkpoint& checkpoint, std::optional<int> max_model_len = std::nullopt);
 
@@ -16,6 +18,7 @@ bool is_eagle3(const Setting& config);
 
 void describe_eagle3(const Blueprint& blueprint);
 void describe_llama(const Blueprint& blueprint);
+void describe_smolvlm(const Blueprint& blueprint);
 void describe_qwen2(const Blueprint& blueprint);
 void describe_qwen2_5_omni(const Blueprint& blueprint);
 void describe_qwen3(const Blueprint& blueprint);

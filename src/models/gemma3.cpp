@@ -7,6 +7,7 @@
 #include "checkpoint/config.h"
 #include "layers/gemma_blocks.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -22,6 +23,7 @@ constexpr std::string_view kGemma3Defaults = R"({
 }  // namespace
 
 void describe_gemma3(const Blueprint& blueprint) {
+  describe_gemma3_vision(blueprint);
   // Beside towers, transformers leaves the logits uncapped and vLLM caps them, so there a cap is refused.
   const std::string reads = fmt::format("attention_bias, query_pre_attn_scalar, rope_local_base_freq{}",
                                         blueprint.has_towers() ? "" : ", final_logit_softcapping");

@@ -9,6 +9,7 @@
 #include "layers/gemma4_attention.h"
 #include "layers/gemma_blocks.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -50,6 +51,7 @@ void describe_gemma4_with(const Blueprint& blueprint, std::string_view own_defau
   }
   Gemma4Attention attention(decoder);
   decoder.scale_embedding(std::sqrt(static_cast<float>(decoder.residual().size())));
+  decoder.take_media(0);
   const std::optional<View> more_inputs = add_per_layer_inputs(decoder);
   for (int layer = 0; layer < decoder.layers(); ++layer) {
     const auto name = [&](const char* module) { return decoder.name_in(layer, module); };
@@ -70,6 +72,7 @@ void describe_gemma4_with(const Blueprint& blueprint, std::string_view own_defau
 }  // namespace
 
 void describe_gemma4(const Blueprint& blueprint) {
+  describe_gemma4_vision(blueprint);
   describe_gemma4_with(blueprint, R"("max_position_embeddings": 131072, "sliding_window": 512,
                                      "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144)");
 }

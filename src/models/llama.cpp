@@ -1,11 +1,14 @@
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
+namespace {
 
-void describe_llama(const Blueprint& blueprint) {
-  Decoder decoder(blueprint, {.rules = {.reads = "attention_bias, mlp_bias, bias, qkv_bias"}});
+constexpr ConfigRules kLlamaRules = {.reads = "attention_bias, mlp_bias, bias, qkv_bias"};
+
+void describe_llama_layers(Decoder decoder) {
   decoder.require_full_attention();
   const Setting& config = decoder.config();
   // vLLM also reads `bias` and `qkv_bias`, which models converted from InternLM have.
@@ -17,6 +20,16 @@ void describe_llama(const Blueprint& blueprint) {
                     {decoder.silu(), config["mlp_bias"].value_or(false)});
   }
   decoder.finish();
+}
+
+}  // namespace
+
+void describe_llama(const Blueprint& blueprint) { describe_llama_layers(Decoder(blueprint, {.rules = kLlamaRules})); }
+
+void describe_smolvlm(const Blueprint& blueprint) {
+  require_keyword(text_config(blueprint.checkpoint.config())["model_type"], "llama");
+  describe_smolvlm_vision(blueprint);
+  describe_llama_layers(Decoder(blueprint, {.wrapper = "model", .rules = kLlamaRules, .body = "model.text_model."}));
 }
 
 }  // namespace nybble

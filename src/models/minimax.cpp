@@ -3,6 +3,7 @@
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -57,6 +58,7 @@ bool has_experts(const Decoder& decoder, int layer) {
 }  // namespace
 
 void describe_minimax_m3(const Blueprint& blueprint) {
+  describe_minimax_vision(blueprint);
   Decoder decoder(blueprint, {.head_dim = 128, .norm_offset = 1, .wrapper = "language_model", .rules = kMinimaxRules});
   const Setting& config = decoder.config();
   decoder.require_full_attention({"indexed_attention", "minimax_m3_sparse"});

@@ -1,11 +1,11 @@
-// Qwen2 and Qwen3, dense and MoE, and the text path of those with towers. For text, the three positions of M-RoPE are
-// all the token's index, which is plain RoPE.
+// Qwen2 and Qwen3, dense and MoE, with and without towers.
 
 #include <algorithm>
 
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -81,6 +81,8 @@ void describe_qwen2(const Blueprint& blueprint) {
 }
 
 void describe_qwen2_5_omni(const Blueprint& blueprint) {
+  describe_qwen2_5_vision(blueprint, true);
+  describe_omni_audio(blueprint);
   describe_dense(Decoder(blueprint, {.wrapper = "thinker", .rules = {.defaults = kOmniDefaults, .fixed = kQwen2Fixed}}),
                  {.qkv_bias = true});
 }
@@ -95,14 +97,19 @@ void describe_qwen3_moe(const Blueprint& blueprint) {
 }
 
 void describe_qwen2_5_vl(const Blueprint& blueprint) {
+  describe_qwen2_5_vision(blueprint, false);
   const ConfigRules rules = {.defaults = kQwen2VlDefaults, .fixed = kQwen2Fixed};
   describe_dense(Decoder(blueprint, {.wrapper = "model", .rules = rules, .body = "model."}), {.qkv_bias = true});
 }
 
 void describe_qwen3_vl(const Blueprint& blueprint) {
+  describe_qwen3_vision(blueprint, true);
   describe_dense(Decoder(blueprint, qwen3_vl_style(128)), qwen3_attention(text_config(blueprint.checkpoint.config())));
 }
 
-void describe_qwen3_vl_moe(const Blueprint& blueprint) { describe_moe(Decoder(blueprint, qwen3_vl_style(0)), true); }
+void describe_qwen3_vl_moe(const Blueprint& blueprint) {
+  describe_qwen3_vision(blueprint, true);
+  describe_moe(Decoder(blueprint, qwen3_vl_style(0)), true);
+}
 
 }  // namespace nybble

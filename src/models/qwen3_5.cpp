@@ -1,11 +1,12 @@
 // Qwen3-Next, and Qwen3.5 with its successors: hybrids in which most layers are gated delta nets, and the others gated
-// attention. For text, M-RoPE is plain RoPE.
+// attention.
 
 #include <algorithm>
 
 #include "checkpoint/config.h"
 #include "layers/decoder.h"
 #include "models/families.h"
+#include "models/towers.h"
 
 namespace nybble {
 namespace {
@@ -62,12 +63,14 @@ void describe_hybrid(Decoder& decoder, DeltaNetLayout layout, FunctionRef<void(i
 }  // namespace
 
 void describe_qwen3_5(const Blueprint& blueprint) {
+  describe_qwen3_vision(blueprint, false);
   Decoder decoder(blueprint, qwen3_5_style(blueprint.checkpoint.config(), "attention_bias"));
   const int width = read_size(decoder.config()["intermediate_size"]);
   describe_hybrid(decoder, DeltaNetLayout::kApart, [&](int layer) { decoder.add_mlp(layer, width, {decoder.silu()}); });
 }
 
 void describe_qwen3_5_moe(const Blueprint& blueprint) {
+  describe_qwen3_vision(blueprint, false);
   Decoder decoder(blueprint,
                   qwen3_5_style(blueprint.checkpoint.config(), "attention_bias, shared_expert_intermediate_size"));
   const MoeStyle moe = hybrid_moe(decoder);

@@ -37,8 +37,9 @@ struct AttentionProblem {
   int window = 0;       // keys that a query sees, its own included; 0 for all before it
   bool latent = false;  // the keys are the values too, and are cached once
   BlockIndex index;
-  bool fp8 = false;      // keys and values are cached as E4M3; index keys never are
-  bool chunked = false;  // the window does not slide: it starts at the last multiple of its size, as in Llama 4
+  bool fp8 = false;        // keys and values are cached as E4M3; index keys never are
+  bool chunked = false;    // the window does not slide: it starts at the last multiple of its size, as in Llama 4
+  bool both_ways = false;  // it obeys SequenceSpan::open_keys; never with a latent cache or an index
 
   bool operator==(const AttentionProblem&) const = default;
 
@@ -46,6 +47,10 @@ struct AttentionProblem {
   NYBBLE_SHARED int first_visible(int position) const {
     if (window == 0 || position < window) return 0;
     return chunked ? position / window * window : position + 1 - window;
+  }
+  // And one past that of the last.
+  NYBBLE_SHARED int end_of_visible(int position, int open_keys) const {
+    return both_ways && open_keys > position ? open_keys : position + 1;
   }
   // A row of input is the query heads, key heads and value heads, then any index queries and the index key.
   NYBBLE_SHARED int value_heads() const { return latent ? 0 : kv_heads; }
@@ -73,8 +78,11 @@ struct AttentionProblem {
 struct Rope {
   std::vector<float> frequencies;
   float factor = 1;
+  // For M-RoPE and 2-D RoPE: which of a row's three positions each frequency goes by. Empty if all go by the first.
+  std::vector<uint8_t> axes;
 
   bool operator==(const Rope&) const = default;
+  int axis_of(size_t pair) const { return axes.empty() ? 0 : axes[pair]; }
 };
 
 // The order of work: norms over each head, RoPE, the write to the cache, causal attention over the cache.

@@ -31,6 +31,17 @@ struct AttentionOp : Op {
   std::string shares_with;
 };
 
+// Puts one of the encoders' outputs into the fp32 rows that Step::media names, and does nothing in other steps. The
+// first replaces them. Any other is added, and needs an input as wide as the output to pass through.
+struct MediaOp : Op {
+  explicit MediaOp(int own_output) : output(own_output) {}
+  std::string_view name() const override { return "media"; }
+  bool accumulates() const override { return true; }
+  bool mixes_rows() const override { return true; }
+
+  int output;
+};
+
 // From fp32 logits to routes. A back end holds one set of routes, so their readers must come before the next RouteOp.
 struct RouteOp : Op {
   explicit RouteOp(Routing own) : routing(std::move(own)) {}

@@ -44,6 +44,8 @@ class PortableOp : public Op {
  public:
   // Its parameters in a few words, for `explain`.
   virtual std::string describe() const { return ""; }
+  // Rows of its inputs that make one of its output.
+  virtual int inputs_a_row() const { return 1; }
   // Of recurrent state, for each slot that Step::loaded_slots and Step::stored_slots name.
   virtual int64_t state_floats() const { return 0; }
   // In place of that, an op may cache its last input for each token, in the activation type and in pages of this kind

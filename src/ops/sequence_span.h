@@ -14,6 +14,10 @@ struct SequenceSpan {
   int32_t rows = 0;
   int32_t first_position = 0;
   int32_t first_page = 0;  // in Step::pages, where its page tables stand one kind of KV after another
+  // What RoPE adds to these positions. Under M-RoPE a picture takes fewer of its positions than it has tokens.
+  int32_t rope_shift = 0;
+  // In layers that attend both ways, every row sees the keys before this position, which is context() at most.
+  int32_t open_keys = 0;
 
   NYBBLE_SHARED int context() const { return first_position + rows; }
   // Entry p of the table is the page of positions from p * kPageTokens. Pages that no query can see are -1.

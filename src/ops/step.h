@@ -3,7 +3,9 @@
 // What the scheduler hands a back end: the rows of one forward pass, and where their state lies.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -18,6 +20,27 @@ enum class Pass : uint8_t {
   kMain,
   kFollow,    // the drafter's, for the rows of the main pass before it
   kContinue,  // the drafter's, with a row for each output of its last pass
+};
+
+// Time, line and column. They are equal for text.
+using RopePosition = std::array<int32_t, 3>;
+
+// The outputs of an encoder for one input, each with a dense row for each token.
+struct Embeddings {
+  int tokens = 0;
+  std::vector<std::vector<float>> outputs;
+
+  std::span<const float> rows(size_t output, int first, int count) const {
+    const size_t width = outputs[output].size() / tokens;
+    return std::span(outputs[output]).subspan(width * first, width * count);
+  }
+};
+
+// Rows of a step that stand for a picture or a sound.
+struct MediaRows {
+  Range rows;
+  int first = 0;  // of the embeddings' rows
+  std::shared_ptr<const Embeddings> embeddings;
 };
 
 // A ragged batch over paged KV.
@@ -36,9 +59,18 @@ struct Step {
   // store into the slot that it loads, but into none that another one loads.
   std::vector<int32_t> loaded_slots;  // one a sequence
   std::vector<int32_t> stored_slots;  // one a row
+  // A step with either of these is never replayed.
+  std::vector<MediaRows> media;
+  std::vector<int32_t> rope_positions;  // three a row, in place of what the spans say; mostly empty
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
+  RopePosition rope_position(const SequenceSpan& span, int row) const {
+    if (!rope_positions.empty())
+      return {rope_positions[3 * row], rope_positions[3 * row + 1], rope_positions[3 * row + 2]};
+    const int32_t position = span.first_position + span.rope_shift + row - span.first_row;
+    return {position, position, position};
+  }
   // Which of the sampler's stages any output needs.
   bool adjusts() const {
     return !seen.empty() || std::ranges::any_of(sampling, [](const SamplingRow& row) { return row.mask >= 0; });
@@ -50,7 +82,7 @@ struct Step {
   // Keeps the memory.
   void clear() {
     [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks, checks,
-                                                 loaded_slots, stored_slots);
+                                                 loaded_slots, stored_slots, media, rope_positions);
   }
 };
 

@@ -128,7 +128,7 @@ def test_quantize_refuses_the_stacks_of_gpt_oss(nybble, saved, tmp_path):
 
 def test_towers_are_skipped_with_a_notice(nybble, saved, tmp_path):
     assert re.search(
-        "skipping vision_tower, .*mm_projector, since only text", nybble("explain", saved["kimi"][0]).stderr
+        "skipping vision_tower, .*mm_projector, since there is no preproc", nybble("explain", saved["kimi"][0]).stderr
     )
     copy = Copy(saved["deepseek"][0], tmp_path)
     copy.tensors["model.layers.2.enorm.weight"] = ("F32", [1], bytes(4))

@@ -178,7 +178,8 @@ class PagedAttention final : public Attention {
   }
 
   Range keys(const QueryTile& tile) const {
-    return {shape_.first_visible(tile.first_position), tile.first_position + tile.rows};
+    return {shape_.first_visible(tile.first_position),
+            shape_.end_of_visible(tile.first_position + tile.rows - 1, tile.span->open_keys)};
   }
   Range segments(const QueryTile& tile) const {
     return {keys(tile).begin / kSegment, ceil_div(keys(tile).end, kSegment)};
@@ -230,7 +231,7 @@ class PagedAttention final : public Attention {
     float* head = context_.workspace.of_worker(worker);
     for (int row = tile.first_row, position = tile.first_position; row < tile.first_row + tile.rows;
          ++row, ++position) {
-      const float* factors = rope_.factors(row, position);
+      const float* factors = rope_.factors(row, context_.backend.step().rope_position(*tile.span, row));
       float* source = qkv.row<float>(row);
       for (int h = 0; h < shape_.heads; ++h, source += size) {
         prepare_head(source, size, layer_.query_norm, factors, half, head);
@@ -318,7 +319,7 @@ class PagedAttention final : public Attention {
     for (int q = 0; q < queries(job); ++q) {
       const int position = tile.first_position + q / group_;
       const Range seen = {std::max(shape_.first_visible(position) - origin, used.begin),
-                          std::min(position + 1 - origin, used.end)};
+                          std::min(shape_.end_of_visible(position, tile.span->open_keys) - origin, used.end)};
       softmax_of(partial[q]) = weigh(own.scores[q], banded, seen);
     }
     // Only the tokens of the sequence are read: the rest of a page may hold NaN, which a weight of 0 would not hide.

@@ -100,6 +100,7 @@ int vector_size(const OpProblem& problem) {
   if (const auto* conv = dynamic_cast<const CausalConvOp*>(&op)) return conv->channels();
   if (const auto* scan = dynamic_cast<const SelectiveScanOp*>(&op)) return scan->shape.head_dim;
   if (const auto* kimi = dynamic_cast<const KimiDeltaRuleOp*>(&op)) return kimi->dim();
+  if (op.name() == "gelu") return 0;  // any
   return op.cached_columns() > 0 ? op.cached_columns() : problem.output.columns;
 }
 
@@ -195,7 +196,7 @@ KernelTable kernels() {
            op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),
            op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),
            op_row<load_elementwise>("cpu_squared_relu", "squared_relu"),
-           op_row<load_elementwise>("cpu_gated_read", "gated_read"),
+           op_row<load_elementwise>("cpu_gated_read", "gated_read"), op_row<load_gelu>("cpu_gelu", "gelu"),
            op_row<load_sparse_attention>("cpu_indexer", "indexer"),
            op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla"),
            op_row<load_sparse_attention>("cpu_sparse_gqa", "sparse_gqa")}};

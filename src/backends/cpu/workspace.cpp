@@ -6,14 +6,14 @@
 namespace nybble::cpu {
 
 RopeTable::RopeTable(Rope rope, int rows)
-    : rope_(std::move(rope)), positions_(rows, -1), factors_(sizeof(float) * rows * 2 * rope_.frequencies.size()) {}
+    : rope_(std::move(rope)), positions_(rows, {-1}), factors_(sizeof(float) * rows * 2 * rope_.frequencies.size()) {}
 
-const float* RopeTable::factors(int row, int position) {
+const float* RopeTable::factors(int row, const RopePosition& position) {
   const size_t half = rope_.frequencies.size();
   float* factors = factors_.as<float>() + row * 2 * half;
   if (std::exchange(positions_[row], position) == position) return factors;
   for (size_t i = 0; i < half; ++i) {
-    const double angle = static_cast<float>(position) * rope_.frequencies[i];
+    const double angle = static_cast<float>(position[rope_.axis_of(i)]) * rope_.frequencies[i];
     factors[i] = std::cos(angle) * rope_.factor;
     factors[half + i] = std::sin(angle) * rope_.factor;
   }

@@ -22,11 +22,11 @@ class RopeTable {
 
   const Rope& rope() const { return rope_; }
   // The cosines and then the sines, times Rope::factor. Threads may ask for different rows at once.
-  const float* factors(int row, int position);
+  const float* factors(int row, const RopePosition& position);
 
  private:
   Rope rope_;
-  std::vector<int> positions_;
+  std::vector<RopePosition> positions_;
   HostBuffer factors_;
 };
 

@@ -28,6 +28,7 @@ AttentionArgs attention_args(const AttentionLayer& layer, const BackendOptions& 
   const int octets = ceil_div(shape.head_dim, int{kOctet});
   const int index_octets = ceil_div(shape.index.dim, int{kOctet});
   keep(layer.rope.frequencies);
+  for (size_t pair = 0; pair < layer.rope.frequencies.size(); ++pair) constants.push_back(layer.rope.axis_of(pair));
   return {.heads = shape.heads,
           .kv_heads = shape.kv_heads,
           .value_heads = shape.value_heads(),
@@ -35,6 +36,7 @@ AttentionArgs attention_args(const AttentionLayer& layer, const BackendOptions& 
           .octets = octets,
           .window = shape.window,
           .chunked = shape.chunked ? 1 : 0,
+          .both_ways = shape.both_ways ? 1 : 0,
           .kv_kind = layer.kv_kind,
           .page_bytes = static_cast<unsigned>(shape.page_bytes(options.arithmetic, kOctet)),
           .query_floats = (shape.heads * octets + shape.kv_heads * index_octets) * kOctet,

@@ -57,8 +57,9 @@ void DeviceStep::send(const Step& step) {
   for (const SequenceSpan& span : step.sequences) {
     longest_context = std::max(longest_context, span.context());
     for (int row = 0; row < span.rows; ++row) {
+      const auto [time, line, column] = step.rope_position(span, span.first_row + row);
       add_one(RowPlace{step.tokens[span.first_row + row], span.first_position + row, span.first_page,
-                       span.page_table(1) - span.first_page});
+                       span.page_table(1) - span.first_page, span.open_keys, time, line, column});
     }
   }
   places.draws = next_word();

@@ -47,7 +47,7 @@ class EmulatedAttention : public Attention {
   void store(const SequenceSpan& span, int position, float* row) const {
     const auto prepare = [&](std::span<float> head, bool query, const std::optional<RmsNorm>& norm) {
       if (norm) normalize(*norm, head);
-      rotate(layer_.rope, position, head);
+      rotate(layer_.rope, backend_.step().rope_position(span, span.first_row + position - span.first_position), head);
       if (query && backend_.options().bf16_queries) std::ranges::transform(head, head.begin(), round_to_bf16);
     };
     for (int head = 0; head < shape_.heads + shape_.kv_heads; ++head) {
@@ -69,7 +69,7 @@ class EmulatedAttention : public Attention {
 
   std::vector<int> visible_keys(const SequenceSpan& span, int position, std::span<const float> index_query) const {
     const int first = shape_.first_visible(position);
-    std::vector<int> keys(position + 1 - first);
+    std::vector<int> keys(shape_.end_of_visible(position, span.open_keys) - first);
     std::iota(keys.begin(), keys.end(), first);
     if (index_.dim == 0) return keys;
     std::vector<uint32_t> scores(position / index_.block + 1);

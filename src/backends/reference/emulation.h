@@ -14,7 +14,7 @@ double dot(std::span<const float> a, std::span<const float> b);
 void normalize(const RmsNorm& norm, std::span<float> values);
 void transform_inputs(const InputTransform& transform, std::span<float> values);
 void round_activations(const ActivationRounding& rounding, std::span<float> values);
-void rotate(const Rope& rope, int position, std::span<float> head);
+void rotate(const Rope& rope, const RopePosition& position, std::span<float> head);
 // Scores the `listed` tokens if there are any, and else so many of the likeliest.
 TokenScores score_tokens(std::span<const float> logits, int32_t chosen, int likeliest,
                          std::span<const uint32_t> listed);

@@ -44,10 +44,10 @@ void round_activations(const ActivationRounding& rounding, std::span<float> valu
   }
 }
 
-void rotate(const Rope& rope, int position, std::span<float> head) {
+void rotate(const Rope& rope, const RopePosition& position, std::span<float> head) {
   const size_t half = rope.frequencies.size();
   for (size_t i = 0; i < half; ++i) {
-    const double angle = static_cast<float>(position) * rope.frequencies[i];
+    const double angle = static_cast<float>(position[rope.axis_of(i)]) * rope.frequencies[i];
     const double first = head[i];
     const double second = head[i + half];
     head[i] = (first * std::cos(angle) - second * std::sin(angle)) * rope.factor;

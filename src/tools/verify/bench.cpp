@@ -94,6 +94,10 @@ std::vector<float> Bench::run(Attention& kernel, const AttentionLayer& layer, co
   int position = 0;
   for (const int count : kAttentionSteps) {
     Step step{.tokens = std::vector<int32_t>(count), .sequences = {{.rows = count, .first_position = position}}};
+    // Layers that attend both ways do so within each chunk, and those with three positions get three.
+    if (layer.problem.both_ways && count > 1) step.sequences.front().open_keys = position + count;
+    for (int i = position; !layer.rope.axes.empty() && count > 1 && i < position + count; ++i)
+      step.rope_positions.insert(step.rope_positions.end(), {position, i / 16, i % 16});
     const int pages = ceil_div(position + count, kPageTokens);
     for (int i = 0; i < (layer.kv_kind + 1) * pages; ++i) step.pages.push_back(i % pages);
     const std::span<float> own =

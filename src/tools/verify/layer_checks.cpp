@@ -217,9 +217,13 @@ std::vector<LayerCheck> check_layers(const Recording& recording, const Platform&
     checks.push_back({fmt::format("{}, {}", slot.module, slot.problem.op->name()), slot.selection.kernel,
                       op_error(slot, platform, options.arithmetic, loader), slot.selection.tolerance});
   }
+  sort_worst_first(checks);
+  return checks;
+}
+
+void sort_worst_first(std::vector<LayerCheck>& checks) {
   std::ranges::stable_sort(checks, std::greater<>(),
                            [](const LayerCheck& one) { return one.error == 0 ? 0 : one.error / one.tolerance; });
-  return checks;
 }
 
 }  // namespace nybble

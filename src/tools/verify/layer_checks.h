@@ -24,5 +24,6 @@ struct LayerCheck {
 // Loads each recorded layer again, alone, and runs it beside the host's emulation. The worst come first.
 std::vector<LayerCheck> check_layers(const Recording& recording, const Platform& platform, BackendOptions options,
                                      const KernelLoader& loader);
+void sort_worst_first(std::vector<LayerCheck>& checks);
 
 }  // namespace nybble

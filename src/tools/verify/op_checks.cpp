@@ -78,13 +78,14 @@ std::vector<float> values_to_check(size_t count, uint64_t key, float spread = 2)
 
 // The rows of all steps with their margins, which are NaN.
 std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem& problem) {
-  const auto allocate = [&](const OperandShape& shape, int more) {
-    return backend.allocate(shape.is_fp32 ? Element::kF32 : backend.activation_type(), kOpLimits.rows,
+  const auto allocate = [&](const OperandShape& shape, int more, int rows_each = 1) {
+    return backend.allocate(shape.is_fp32 ? Element::kF32 : backend.activation_type(), rows_each * kOpLimits.rows,
                             shape.columns + more);
   };
+  const int inputs_a_row = problem.op->inputs_a_row();
   std::vector<Matrix> inputs;
   inputs.reserve(problem.inputs.size());
-  for (const OperandShape& shape : problem.inputs) inputs.push_back(allocate(shape, 0));
+  for (const OperandShape& shape : problem.inputs) inputs.push_back(allocate(shape, 0, inputs_a_row));
   const Matrix frame = allocate(problem.output, 2 * kMargin);
   const Matrix output = frame.slice({kMargin, frame.columns - kMargin});
   const bool is_paged = problem.op->cached_columns() > 0;
@@ -95,7 +96,8 @@ std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem
   for (const Step& step : is_paged ? paged_steps_to_check(problem.op->kv_kind()) : steps_to_check()) {
     const size_t rows = step.rows();
     for (size_t i = 0; i < inputs.size(); ++i)
-      backend.upload(values_to_check(rows * inputs[i].columns, ++key, problem.inputs[i].spread), inputs[i]);
+      backend.upload(values_to_check(rows * inputs_a_row * inputs[i].columns, ++key, problem.inputs[i].spread),
+                     inputs[i]);
     std::vector<float> values(rows * frame.columns, NAN);
     backend.upload(values, frame);
     if (problem.op->accumulates()) backend.upload(values_to_check(rows * output.columns, ++key), output);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "backends/registry/registry.h"
 #include "base/error.h"
+#include "base/interruption.h"
 #include "engine/engine.h"
 
 namespace nybble {
@@ -44,6 +46,29 @@ Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& t
                       },
                   .max_rows = max_rows});
   return stored.take_divergence();
+}
+
+// Each runs once on noise, and its layers are then checked as the language model's are.
+std::vector<LayerCheck> check_encoders(const std::filesystem::path& folder, const Platform& platform,
+                                       EngineOptions options, const KernelLoader& loader) {
+  options.media.is_wanted = true;
+  options.media.max_tokens = kOpeningTokens;
+  options.kernels = resolve_overrides(kernel_table(), options.kernels);
+  std::vector<LayerCheck> checks;
+  for (EncoderPlan& encoder : describe_rank(folder, platform, options, 0).encoders) {
+    const std::shared_ptr<const EncoderInput> input = encoder.layout.processor->sample();
+    if (input->tokens < 2) continue;
+    const BackendOptions backend = encoder.backend;
+    Recording recording;
+    {
+      EncoderRunner runner(std::move(encoder), platform,
+                           RecordingLoader(loader, std::min(kOpeningTokens, input->tokens), recording));
+      runner.start(input);
+      while (!runner.advance()) Interruption::check();
+    }
+    std::ranges::copy(check_layers(recording, platform, backend, loader), std::back_inserter(checks));
+  }
+  return checks;
 }
 
 bool rounds_activations(const Model& model) {
@@ -123,6 +148,8 @@ Verification verify_model(const std::filesystem::path& folder, const Platform& p
     result.decode_tolerance += 2 * compare_with_prefill(unrounded, tokens, *prefilled).worst_quarter_kl;
   }
   result.layers = check_layers(recording, platform, backend, loader);
+  std::ranges::copy(check_encoders(folder, platform, engine_options, loader), std::back_inserter(result.layers));
+  sort_worst_first(result.layers);
   if (float_plan && result.decode) {
     Engine engine(std::move(*float_plan));
     result.quantization = compare_with_prefill(engine, tokens, decoded);

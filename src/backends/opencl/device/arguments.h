@@ -122,6 +122,10 @@ struct RowPlace {
   int position;
   int first_page;
   int pages_a_kind;
+  int open_keys;
+  int rope_time;
+  int rope_line;
+  int rope_column;
 };
 
 struct HeadNorm {
@@ -138,13 +142,14 @@ struct AttentionArgs {
   int octets;
   int window;
   int chunked;
+  int both_ways;
   int kv_kind;
   unsigned page_bytes;
   int query_floats;  // of a token
   float score_scale;
   float key_scale;
   float value_scale;
-  int rotated_pairs;  // whose frequencies are the first constants
+  int rotated_pairs;  // whose frequencies are the first constants, and their axes the next
   float rope_factor;
   int sinks_at;  // or -1
   struct HeadNorm query_norm;

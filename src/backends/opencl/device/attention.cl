@@ -20,6 +20,8 @@ INLINE struct Keys keys_of(struct AttentionArgs args, global const int* step, gl
   keys.place = place_of(step, args.step, row);
   keys.first = args.window == 0 ? 0 : max(0, keys.place.position + 1 - args.window);
   if (args.chunked) keys.first = keys.place.position / args.window * args.window;
+  // From here on it stands for the last key that is seen.
+  if (args.both_ways) keys.place.position = max(keys.place.position, keys.place.open_keys - 1);
   keys.count = keys.place.position + 1 - keys.first;
   keys.blocks = kept;
   if (args.index_dim > 0) {

@@ -29,7 +29,9 @@ KERNEL store_heads(ATTENTION_PARAMETERS, MATRIX(qkv), global const float* consta
       both = both * factor * (float2)(constants[norm.weights_at + own], constants[norm.weights_at + partner]);
     float value = both.x;
     if (partner != own) {
-      const float angle = place.position * constants[min(own, partner)];
+      const float axis = constants[pairs + min(own, partner)];
+      const int position = axis == 0 ? place.rope_time : (axis == 1 ? place.rope_line : place.rope_column);
+      const float angle = position * constants[min(own, partner)];
       value = fma(both.x, cos(angle), (own < partner ? -both.y : both.y) * sin(angle)) * args.rope_factor;
     }
     if (channel >= channels) value = 0;
