@@ -27,6 +27,7 @@ class PagedAttention : public ExpandingAttention {
              .score_scale = layer.score_scale * layer.kv_scales.key,
              .kv_scales = layer.kv_scales,
              .frequencies = keep(layer.rope.frequencies),
+             .axes = constants_.emplace_back(copy_to_device(layer.rope.axes, context.queue.stream)).as<uint8_t>(),
              .rotated_pairs = static_cast<int>(layer.rope.frequencies.size()),
              .rope_factor = layer.rope.factor,
              .query_norm = norm_of(layer.query_norm),

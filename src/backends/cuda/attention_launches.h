@@ -41,6 +41,7 @@ struct AttentionArgs {
   float score_scale = 1;  // times the scale of the keys
   KvScales kv_scales;
   const float* frequencies = nullptr;
+  const uint8_t* axes = nullptr;  // as in Rope, or null
   int rotated_pairs = 0;
   float rope_factor = 1;
   HeadNorm query_norm;

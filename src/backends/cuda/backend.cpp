@@ -190,7 +190,7 @@ class CudaBackend : public gpu::GpuBackend {
     if (!comes_again(step)) return ops();
     const DeviceStep& sent = context_.step;
     CachedGraph& cached = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding,
-                                   sent.penalizes, sent.filters, sent.reports}];
+                                   sent.penalizes, sent.filters, sent.reports, sent.rope_positions != nullptr}];
     cached.last_use = ++replays_;
     if (!cached.graph) cached.graph = record(stream_.get(), ops);
     check(cudaGraphLaunch(cached.graph.get(), stream_.get()));
@@ -215,7 +215,7 @@ class CudaBackend : public gpu::GpuBackend {
   // Whether a step is worth a graph. With drafts the shapes are many, and a large step hides its launches anyway.
   bool comes_again(const Step& step) const {
     constexpr int kFewRows = 64;
-    if (!context_.options.replays_steps) return false;
+    if (!context_.options.replays_steps || !step.media.empty()) return false;
     const int longest = std::ranges::max(step.sequences, {}, &SequenceSpan::rows).rows;
     const int drafts = context_.options.limits.drafts;
     if (longest > 1 + drafts || step.outputs() < std::ssize(step.sequences)) return false;
@@ -232,7 +232,7 @@ class CudaBackend : public gpu::GpuBackend {
   DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
   std::optional<Communicator> communicator_;
-  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool>, CachedGraph> graphs_;
+  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool, bool>, CachedGraph> graphs_;
   uint64_t replays_ = 0;
   std::vector<PinnedMemory> pinned_;
   std::array<Event, 2> marks_ = {make_event(), make_event()};

@@ -31,6 +31,7 @@ struct DeviceStep {
   const QueryTile* tiles = nullptr;
   const int32_t* output_rows = nullptr;
   const int32_t* pages = nullptr;
+  const int32_t* rope_positions = nullptr;  // three a row; null where all are the rows' places in the cache
   SeenToken* seen = nullptr;
   const uint32_t* masks = nullptr;
   TokenScores* scores = nullptr;

@@ -101,7 +101,8 @@ constexpr Kernel<AttentionProblem> kPaged = {
       if (problem.head_dim % 2 != 0) return fmt::format("heads of {} channels are odd", problem.head_dim);
       if (problem.latent && (problem.kv_heads != 1 || problem.window != 0 || problem.index.dim != 0))
         return "takes a latent cache of one head, all of it seen";
-      const int widest = problem.latent ? kWidestLatent : (problem.index.dim > 0 ? kWidestHead : kWideHead);
+      const int widest =
+          problem.latent ? kWidestLatent : (problem.index.dim > 0 || problem.both_ways ? kWidestHead : kWideHead);
       if (problem.head_dim <= widest) return std::nullopt;
       return fmt::format("heads of {} channels are wider than {}", problem.head_dim, widest);
     },

@@ -9,11 +9,11 @@ namespace nybble::cuda {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kArrays = 18;
+constexpr size_t kArrays = 19;
 
 size_t step_bytes(const StepLimits& limits) {
   return gpu::common_step_bytes(limits) + (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs +
-         (3 * sizeof(int32_t) + sizeof(QueryTile) + sizeof(DeltaChunk)) * limits.rows +
+         (3 * sizeof(int32_t) + sizeof(RopePosition) + sizeof(QueryTile) + sizeof(DeltaChunk)) * limits.rows +
          (sizeof(SequenceSpan) + sizeof(DeltaRun) + sizeof(int32_t)) * limits.sequences + kArrays * kAlignment;
 }
 
@@ -25,6 +25,7 @@ StepUpload::StepUpload(const StepLimits& limits)
       staging_{allocate_pinned(device_.size()), allocate_pinned(device_.size())} {
   sequence_of_row_.reserve(limits.rows);
   tiles_.reserve(limits.rows);
+  rope_positions_.reserve(limits.rows);
   delta_.chunks.reserve(limits.rows);
   delta_.runs.reserve(limits.sequences);
 }
@@ -35,12 +36,13 @@ void StepUpload::send(const Step& step, int32_t* delivered, Context& context) {
   tiles_.clear();
   // Drafts are few and see many keys, like single tokens. Only the kernels that split keys freely can take them apart.
   const int max_alone = queue.batch_invariant ? 1 : 1 + drafts_;
+  const auto is_prompt = [&](const SequenceSpan& span) { return span.rows > (span.open_keys > 0 ? 1 : max_alone); };
   context.spans = step.sequences;
   context.prompts.clear();
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const SequenceSpan& span = step.sequences[index];
     sequence_of_row_.insert(sequence_of_row_.end(), span.rows, index);
-    if (span.rows > max_alone) context.prompts.push_back(span);
+    if (is_prompt(span)) context.prompts.push_back(span);
   }
   // The longest sequences start first, and of each the last rows, which see the most keys.
   std::ranges::sort(context.prompts, std::greater(), &SequenceSpan::rows);
@@ -50,8 +52,8 @@ void StepUpload::send(const Step& step, int32_t* delivered, Context& context) {
   }
   const int query_tiles = std::ssize(tiles_);
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
-    const int rows = step.sequences[index].rows;
-    for (int row = 0; row < rows && rows <= max_alone; ++row) tiles_.push_back({index, row});
+    const SequenceSpan& span = step.sequences[index];
+    for (int row = 0; row < span.rows && !is_prompt(span); ++row) tiles_.push_back({index, row});
   }
 
   gpu::StepWriter writer({static_cast<std::byte*>(staging_[sent_++ % 2].get()), device_.size()});
@@ -73,6 +75,12 @@ void StepUpload::send(const Step& step, int32_t* delivered, Context& context) {
                   .sequence_of_row = place(sequence_of_row_),
                   .tiles = place(tiles_)};
   delivery_ = reinterpret_cast<int32_t**>(device_.as<std::byte>() + writer.add<int32_t*>({&delivered, 1}, kAlignment));
+  if (!step.rope_positions.empty() || std::ranges::any_of(step.sequences, &SequenceSpan::rope_shift)) {
+    rope_positions_.clear();
+    for (int row = 0; row < step.rows(); ++row)
+      rope_positions_.push_back(step.rope_position(step.sequences[sequence_of_row_[row]], row));
+    sent.rope_positions = reinterpret_cast<const int32_t*>(place(rope_positions_));
+  }
   context.portable_step.fill(step);
   int32_t* words = place(context.portable_step.words());
   context.portable_words = words;

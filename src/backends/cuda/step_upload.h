@@ -12,7 +12,7 @@
 namespace nybble::cuda {
 
 // Sends steps to the device, each in one copy. The addresses depend only on a step's counts of rows, sequences and
-// outputs, so that a graph can be replayed on the next step of the same counts.
+// outputs, and on whether it has RoPE positions, so that a graph can be replayed on the next step of the same counts.
 class StepUpload {
  public:
   explicit StepUpload(const StepLimits& limits);
@@ -32,6 +32,7 @@ class StepUpload {
   uint64_t sent_ = 0;
   std::vector<int32_t> sequence_of_row_;
   std::vector<QueryTile> tiles_;
+  std::vector<RopePosition> rope_positions_;
   DeltaChunks delta_;
   int32_t* const* delivery_ = nullptr;
   DraftChecks checks_;

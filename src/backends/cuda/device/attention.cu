@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kPrefillStages = 3;
 
-NYBBLE_DEVICE Range visible_in_page(const AttentionArgs& args, int position, int page) {
-  return {args.shape.first_visible(position) - page * kPageTokens, position + 1 - page * kPageTokens};
+NYBBLE_DEVICE Range visible_in_page(const AttentionArgs& args, int position, int open_keys, int page) {
+  return {args.shape.first_visible(position) - page * kPageTokens, max(position + 1, open_keys) - page * kPageTokens};
 }
 
 // A block takes 64 rows of one head, 16 a warp, and streams their pages through shared memory. Pages are taken in
@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
   const QueryTile tile = args.step.tiles[blockIdx.x / args.shape.heads];
   const SequenceSpan span = args.step.sequences[tile.sequence];
   const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
-  const int end = span.first_position + min(span.rows, tile.first + kQueryTileRows);
+  const int open_keys = open_keys_of(args, span);
+  const int end = max(span.first_position + min(span.rows, tile.first + kQueryTileRows), open_keys);
   const Range pages = {args.shape.first_visible(span.first_position + tile.first) / kPageTokens,
                        ceil_div(end, kPageTokens)};
   const int warp_first = tile.first + threadIdx.x / kWarp * 16;
@@ -50,9 +51,10 @@ __global__ void __launch_bounds__(128) attend_prefill(const AttentionArgs args) 
     wait_for_copies<kPrefillStages - 2>();
     __syncthreads();
     fetch(page + kPrefillStages - 1);
-    if (warp_first >= span.rows || page * kPageTokens >= span.first_position + warp_first + 16) continue;
-    const Range visible[2] = {visible_in_page(args, span.first_position + rows[0], page),
-                              visible_in_page(args, span.first_position + rows[1], page)};
+    if (warp_first >= span.rows || page * kPageTokens >= max(span.first_position + warp_first + 16, open_keys))
+      continue;
+    const Range visible[2] = {visible_in_page(args, span.first_position + rows[0], open_keys, page),
+                              visible_in_page(args, span.first_position + rows[1], open_keys, page)};
     state.attend(base + page % kPrefillStages * Page::kBytes, args.score_scale, visible, lane);
   }
 

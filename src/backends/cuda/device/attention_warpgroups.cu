@@ -82,9 +82,14 @@ struct Bundle {
     const bool in_tile = queries.begin < (tile.first + kQueryTileRows) * bundles.group;
     queries.end = in_tile ? min(queries.begin + kBundleQueries, span.rows * bundles.group) : 0;
     rows = {span.first_row + queries.begin / bundles.group, span.first_row + ceil_div(queries.end, bundles.group)};
-    keys = {args.shape.first_visible(position_of(span, rows.begin)), position_of(span, rows.end)};
+    keys = {args.shape.first_visible(position_of(span, rows.begin)), max(position_of(span, rows.end), open_keys(args))};
     if (Shape::kInSegments) segments = {segment_of(keys.begin), segment_of(keys.end - 1) + 1};
     first_segment = segments.begin + (Shape::kOneToken ? index / bundles.of_a_share : 0);
+  }
+
+  // The kernels that never meet such a span have no register to spare for it.
+  NYBBLE_DEVICE int open_keys(const AttentionArgs& args) const {
+    return Shape::kOneToken || Shape::kSparse ? INT_MIN : open_keys_of(args, span);
   }
 
   NYBBLE_DEVICE bool empty() const { return queries.end <= queries.begin || first_segment >= segments.end; }
@@ -235,9 +240,10 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle<Shape>& b
       own_bits[query] = kept_bits<4>(args, {row, row + 1}, bundle.kv_head, word);
     }
   };
+  const int open_keys = bundle.open_keys(args);
   // The first keys of the runs that the whole warp sees all of.
   const Range open = {__reduce_max_sync(kAllLanes, args.shape.first_visible(positions[1])),
-                      __reduce_min_sync(kAllLanes, positions[0] + 2 - Shape::kKeys)};
+                      __reduce_min_sync(kAllLanes, max(positions[0] + 1, open_keys) + 1 - Shape::kKeys)};
   const float scale = args.score_scale * kLog2E;
   Runs<Shape> runs(bundle, segment);
   attend_runs<Shape>(
@@ -248,7 +254,7 @@ NYBBLE_DEVICE void attend_keys(const AttentionArgs& args, const Bundle<Shape>& b
           return !Shape::kSparse || (own_bits[query] >> runs.first / kRunKeys % 32 & 1) != 0;
         };
         if (runs.first < open.begin || runs.first >= open.end)
-          hide_keys(args, scores, positions, runs.first + threadIdx.x % 4 * 2);
+          hide_keys(args, scores, positions, runs.first + threadIdx.x % 4 * 2, open_keys);
         return exponentiate(state, scores, scale, highest_scores(scores, scale), {keeps(0), keeps(1)});
       });
 }

@@ -89,7 +89,7 @@ __global__ void attend(const AttentionArgs args) {
   for (int i = threadIdx.x; i < args.channels; i += kWarp) sums[i] = 0;
   float highest = args.sinks == nullptr ? -INFINITY : args.sinks[head];
   float total = args.sinks == nullptr ? 0 : 1;
-  for (int at = args.shape.first_visible(position); at <= position; ++at) {
+  for (int at = args.shape.first_visible(position); at < args.shape.end_of_visible(position, span.open_keys); ++at) {
     const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
     if (!is_kept(args, row, kv_head, position, at)) continue;
     const Stored* key = page_at<Stored>(args, span, at / kPageTokens, kv_head) + at % kPageTokens * args.channels;

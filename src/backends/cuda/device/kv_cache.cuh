@@ -44,6 +44,10 @@ NYBBLE_DEVICE SequenceSpan span_of(const AttentionArgs& args, int row) {
   return args.step.sequences[args.step.sequence_of_row[row]];
 }
 NYBBLE_DEVICE int position_of(const SequenceSpan& span, int row) { return span.first_position + row - span.first_row; }
+// All rows of the span see the keys before this one.
+NYBBLE_DEVICE int open_keys_of(const AttentionArgs& args, const SequenceSpan& span) {
+  return args.shape.both_ways ? span.open_keys : 0;
+}
 
 // For a grid with a block in x for every row of the step, or only for those that attend alone.
 NYBBLE_DEVICE int row_of_block(const AttentionArgs& args) {

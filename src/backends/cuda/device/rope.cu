@@ -52,8 +52,11 @@ NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, 
           value ? args.kv_scales.value : args.kv_scales.key};
 }
 
+// For the row that is the block's x, whose place in the cache is `position`.
 NYBBLE_DEVICE float2 turn_of(const AttentionArgs& args, int position, int pair) {
   float2 turn = {};
+  if (args.step.rope_positions != nullptr && pair < args.rotated_pairs)
+    position = args.step.rope_positions[3 * blockIdx.x + (args.axes != nullptr ? args.axes[pair] : 0)];
   if (pair < args.rotated_pairs) sincosf(__fmul_rn(position, __ldg(args.frequencies + pair)), &turn.y, &turn.x);
   return turn;
 }

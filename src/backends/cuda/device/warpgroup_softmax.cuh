@@ -3,6 +3,8 @@
 // A step of the online softmax on the scores that wgmma leaves in a lane: two queries, by eight keys at a time. The
 // wgmma kernels for attention and MLA share it.
 
+#include <climits>
+
 #include "backends/cuda/device/attention_warp.cuh"
 
 namespace nybble::cuda {
@@ -10,9 +12,10 @@ namespace nybble::cuda {
 // The lane's scores start at `first_key`.
 template <int kEights>
 NYBBLE_DEVICE void hide_keys(const AttentionArgs& args, float4 (&scores)[kEights], const int (&positions)[2],
-                             int first_key) {
-  const Range seen[2] = {{args.shape.first_visible(positions[0]) - first_key, positions[0] + 1 - first_key},
-                         {args.shape.first_visible(positions[1]) - first_key, positions[1] + 1 - first_key}};
+                             int first_key, int open_keys = INT_MIN) {
+  const Range seen[2] = {
+      {args.shape.first_visible(positions[0]) - first_key, max(positions[0] + 1, open_keys) - first_key},
+      {args.shape.first_visible(positions[1]) - first_key, max(positions[1] + 1, open_keys) - first_key}};
   const auto shown = [&](float score, int key, int query) {
     return key >= seen[query].begin && key < seen[query].end ? score : -INFINITY;
   };
