@@ -40,6 +40,12 @@ std::optional<ChatTemplate> template_for(const std::filesystem::path& folder, co
   return own;
 }
 
+std::string after_marks(const std::vector<MediaItem>& items, const std::string& text) {
+  std::string marks;
+  for (const MediaItem& item : items) marks += item.mark;
+  return marks + text;
+}
+
 // Keeps reasoning off standard output, so that a pipe gets the answer alone.
 class ReplyPrinter {
  public:
@@ -114,11 +120,23 @@ Chat::Chat(const std::filesystem::path& folder, const GenerationConfig& generati
     fail("--reasoning-effort needs a chat template that uses reasoning_effort, as that of gpt-oss does");
 }
 
+void Chat::attach(const ServedMedia& media, Modality modality, const std::string& file) {
+  const Processor* processor = media.processor_of(modality);
+  if (processor == nullptr) fail("--{0} needs a model with an {0} encoder", to_string(modality));
+  if (!template_) fail("--{} needs a chat template", to_string(modality));
+  const std::string bytes = read_file(file);
+  try {
+    attached_.push_back({processor, processor->process(bytes, {}, [](uint64_t) {}), new_media_mark()});
+  } catch (const Error& error) {
+    fail("{}: {}", file, error.what());
+  }
+}
+
 void Chat::answer(Engine& engine, const std::string& text, const std::atomic<bool>& stop) {
   const int context = engine.max_context();
   const size_t limit = context - std::min(context / 4, sampling_.max_tokens.value_or(context));
   size_t first_turn = first_turn_;
-  ChatPrompt prompt = render(system_, first_turn, text);
+  Rendered prompt = render(system_, first_turn, text);
   if (prompt.omits_instructions) fail("--system needs a chat template that shows a system message");
   if (template_ && prompt.tokens.size() > limit) {
     first_turn = trim(text, limit);
@@ -129,7 +147,7 @@ void Chat::answer(Engine& engine, const std::string& text, const std::atomic<boo
            first_turn, turns_.size());
   }
   std::optional<std::string> reply = stream(engine, std::move(prompt), stop);
-  if (reply) turns_.push_back({text, std::move(*reply)});
+  if (reply) turns_.push_back({text, std::move(*reply), std::exchange(attached_, {})});
   first_turn_ = first_turn;
 }
 
@@ -145,29 +163,36 @@ void Chat::clear() {
 }
 
 void Chat::save(const std::filesystem::path& file) const {
-  const Json body = {{"messages", messages(system_, 0)}};
+  const Json body = {{"messages", messages(system_, 0, false)}};
   AtomicFile saved(file);
   saved.write(body.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
   saved.commit();
 }
 
-Json Chat::messages(const std::optional<std::string>& system, size_t first_turn) const {
+Json Chat::messages(const std::optional<std::string>& system, size_t first_turn, bool with_marks) const {
   Json list = Json::array();
   if (system) list.push_back({{"role", "system"}, {"content", *system}});
   for (const Turn& turn : std::span(turns_).subspan(first_turn)) {
-    list.push_back({{"role", "user"}, {"content", turn.question}});
+    list.push_back(
+        {{"role", "user"}, {"content", with_marks ? after_marks(turn.items, turn.question) : turn.question}});
     list.push_back({{"role", "assistant"}, {"content", turn.answer}});
   }
   return list;
 }
 
-ChatPrompt Chat::render(const std::optional<std::string>& system, size_t first_turn,
-                        const std::string& question) const {
-  if (!template_) return {tokenizer_.encode(question, true)};
-  Json request = {{"messages", messages(system, first_turn)}};
-  request["messages"].push_back({{"role", "user"}, {"content", question}});
+Chat::Rendered Chat::render(const std::optional<std::string>& system, size_t first_turn,
+                            const std::string& question) const {
+  if (!template_) return {{tokenizer_.encode(question, true)}};
+  Json request = {{"messages", messages(system, first_turn, true)}};
+  request["messages"].push_back({{"role", "user"}, {"content", after_marks(attached_, question)}});
   if (reasoning_effort_) request["reasoning_effort"] = *reasoning_effort_;
-  return make_chat_prompt(*template_, tokenizer_, std::move(request));
+  std::vector<MediaItem> items = attached_;
+  for (const Turn& turn : std::span(turns_).subspan(first_turn))
+    items.insert(items.end(), turn.items.begin(), turn.items.end());
+  std::vector<MediaSpan> media;
+  ChatPrompt prompt = make_media_chat_prompt(*template_, tokenizer_, std::move(request), {}, items, media);
+  if (prompt.omission && !items.empty() && !prompt.omits_instructions) fail("{}", *prompt.omission);
+  return {std::move(prompt), std::move(media)};
 }
 
 // A trimmed prompt misses the prefix cache. Freeing half of the turns' room at once lets the next ones hit it again.
@@ -183,12 +208,13 @@ size_t Chat::trim(const std::string& question, size_t limit) const {
   return fitting;
 }
 
-std::optional<std::string> Chat::stream(Engine& engine, ChatPrompt prompt, const std::atomic<bool>& stop) const {
+std::optional<std::string> Chat::stream(Engine& engine, Rendered prompt, const std::atomic<bool>& stop) const {
   ReplySplitter splitter = template_ ? ReplySplitter(tokenizer_, stop_strings_, prompt.reply_opening)
                                      : ReplySplitter(tokenizer_, stop_strings_);
   ReplyPrinter printer;
   ReplyMeter meter(prompt.tokens.size());
-  const uint64_t request = engine.add({std::move(prompt.tokens), sampling_});
+  const uint64_t request =
+      engine.add({.prompt = std::move(prompt.tokens), .sampling = sampling_, .media = std::move(prompt.media)});
   Finish finish = Finish::kNotYet;
   while (finish == Finish::kNotYet && !stop) {
     for (const Output& output : engine.step()) {

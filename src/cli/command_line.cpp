@@ -47,6 +47,14 @@ void add_run(CLI::App& app, ModelOptions& model, RunOptions& options) {
   command.add_option("--reasoning-effort", options.reasoning_effort, "How long gpt-oss thinks before it answers")
       ->check(CLI::IsMember({"low", "medium", "high"}))
       ->excludes(raw);
+  command.add_option("--image", options.images, "A picture that goes with the first message; may be repeated")
+      ->allow_extra_args(false)
+      ->take_all()
+      ->excludes(raw);
+  command.add_option("--audio", options.sounds, "The same, for a sound")
+      ->allow_extra_args(false)
+      ->take_all()
+      ->excludes(raw);
   command.option_defaults()->group("Sampling (defaults come from the model's generation_config.json)");
   command.add_option("--generation-config", options.generation_config,
                      "Whose defaults: auto (the model's), vllm (none) or a folder");

@@ -38,6 +38,8 @@ struct RunOptions {
   std::optional<int> max_tokens;
   Sampling sampling;
   std::vector<std::string> stop;
+  std::vector<std::string> images;  // files, which go with the first message
+  std::vector<std::string> sounds;
 };
 void run(const ModelOptions& model, const RunOptions& options);
 

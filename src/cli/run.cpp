@@ -95,6 +95,7 @@ void answer_lines(Chat& chat, Engine& engine) {
 void run(const ModelOptions& model, const RunOptions& options) {
   EngineOptions engine_options = model.resolved();
   engine_options.prefix_caching = !options.prompt;  // each turn's prompt starts with the last one's
+  engine_options.media.is_wanted = !options.images.empty() || !options.sounds.empty();
   const Platform platform = model.platform();
   const std::filesystem::path folder =
       model.fetch_to_run(Fetch::kText, platform, engine_options, [](const auto& text) { Tokenizer::load(text); });
@@ -102,6 +103,9 @@ void run(const ModelOptions& model, const RunOptions& options) {
   const GenerationSources sources{.source = options.generation_config,
                                   .config_overrides = engine_options.checkpoint.config_overrides};
   Chat chat(folder, GenerationConfig::load(folder, sources), options);
+  const ServedMedia media = ServedMedia::of(plan);
+  for (const std::string& file : options.images) chat.attach(media, Modality::kImage, file);
+  for (const std::string& file : options.sounds) chat.attach(media, Modality::kAudio, file);
   Engine engine(std::move(plan));
   if (options.prompt) return chat.answer(engine, *options.prompt, wants_stop);
   if (::isatty(STDIN_FILENO) == 0) return answer_lines(chat, engine);

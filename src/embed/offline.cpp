@@ -5,6 +5,7 @@
 #include "server/protocols/choices_writer.h"
 #include "server/protocols/request_fields.h"
 #include "server/protocols/token_texts.h"
+#include "serving/media_prompt.h"
 
 namespace nybble::embed {
 namespace {
@@ -85,6 +86,32 @@ PromptInput read_offline_chat(const ServedModel& model, const Setting& body) {
   return render_conversation(model, std::move(conversation));
 }
 
+// As in vLLM, the prompt has the model's own placeholder for each picture and sound.
+PromptInput read_prompt_with_media(const ServedModel& model, const Setting& body) {
+  Attachments attachments;
+  attachments.processor_kwargs = read_processor_kwargs(body);
+  std::string marks;
+  for (const auto& [key, files] : body["multi_modal_data"].entries()) {
+    if (key != "image" && key != "audio") files.reject("is not supported; only image and audio are");
+    for (const Setting& file : files.items())
+      attachments.add(key == "image" ? Modality::kImage : Modality::kAudio, file, file, true, marks);
+  }
+  MemoryClaim memory(model.request_memory);
+  const std::vector<MediaItem> items = attachments.read(model.media, model.limits.context, memory);
+  const Setting text = body["prompt"];
+  const Tokenizer& tokenizer = model.require_tokenizer();
+  PromptInput prompt{.came_as_ids = !text.is_string()};
+  prompt.tokens = text.is_string() ? make_media_prompt(tokenizer, text.as<std::string>(), items, prompt.media)
+                                   : make_media_prompt(tokenizer, read_token_ids(text), items, prompt.media);
+  return prompt;
+}
+
+std::vector<PromptInput> read_offline_prompts(const ServedModel& model, const Setting& body) {
+  if (body["messages"]) return {read_offline_chat(model, body)};
+  if (body["multi_modal_data"]) return {read_prompt_with_media(model, body)};
+  return read_prompts(model, body["prompt"], true);
+}
+
 }  // namespace
 
 Job read_offline(const ServedModel& model, const Setting& body) {
@@ -97,8 +124,7 @@ Job read_offline(const ServedModel& model, const Setting& body) {
   // Here the tokens that are listed are scored even where `logprobs` is unset.
   if (!reporting.logprobs && !reporting.scored_tokens.empty()) reporting.logprobs = 0;
 
-  std::vector<PromptInput> prompts =
-      body["messages"] ? std::vector{read_offline_chat(model, body)} : read_prompts(model, body["prompt"], true);
+  std::vector<PromptInput> prompts = read_offline_prompts(model, body);
   if (prompts.size() != 1) body["prompt"].reject("must be one text, or one list of token ids");
   Json prompt = body["prompt"].is_string() ? body["prompt"].json() : Json();
   if (body["messages"]) prompt = model.decode(prompts.front().tokens);

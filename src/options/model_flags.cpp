@@ -41,6 +41,16 @@ void add_speculation_options(CLI::App& command, SpeculationFlags& flags) {
   command.add_option("--spec-tokens", flags.tokens, "Its num_speculative_tokens: drafts a step");
 }
 
+void add_media_options(CLI::App& command, ModelOptions& options) {
+  MediaOptions& media = options.engine.media;
+  command.option_defaults()->group("Images and sound");
+  command.add_flag("--language-model-only", media.language_model_only, "Load no encoder, and take only text");
+  command.add_option("--limit-mm-per-prompt", options.media_limits,
+                     R"(The most of each kind in a prompt, such as {"image": 4, "audio": 0})");
+  command.add_option("--mm-processor-kwargs", media.processor_kwargs,
+                     R"(Changes to preprocessor_config.json, such as {"max_pixels": 1000000})");
+}
+
 }  // namespace
 
 const CLI::Validator& count() {
@@ -125,6 +135,7 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
                   "The most of the GPU's free memory to use; default: 0.9")
       ->check(CLI::Range(0.01, 1.0).description(""));
   command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or fp8")->transform(lower);
+  add_media_options(command, options);
   add_placement_options(command, options);
   add_speculation_options(command, options.speculation);
   add_device_options(command, options);

@@ -35,6 +35,16 @@ bool batch_invariance_variable() {
   return *is_on;
 }
 
+// Each is a count, or an object with one. Video is never taken, so any limit on it is met.
+void read_media_limits(const Setting& limits, MediaOptions& media) {
+  for (const auto& [key, value] : limits.entries()) {
+    if (key != "image" && key != "audio") continue;
+    int& limit = key == "image" ? media.max_images : media.max_sounds;
+    limit = (value.is_object() ? value["count"] : value).value_or(limit);
+    if (limit < 0) value.reject("must be 0 or more");
+  }
+}
+
 }  // namespace
 
 Platform ModelOptions::platform() const {
@@ -62,6 +72,7 @@ EngineOptions ModelOptions::resolved() const {
   if (threads == 0 && options.ranks.under_mpirun) options.threads = ranks::cores_of_rank(ranks::mpi_launch().value());
   options.offload_bytes = static_cast<uint64_t>(std::ceil(std::ldexp(cpu_offload_gb, 30)));
   options.speculation = speculation.resolved([&] { return hub_options(); }, load_format == "dummy");
+  if (!media_limits.empty()) read_media_limits(Setting::parse(media_limits, "--limit-mm-per-prompt"), options.media);
   options.checkpoint.threads = options.threads;
   options.checkpoint.dummy = load_format == "dummy";
   options.checkpoint.fp8_kv = fp8_kv;
@@ -93,6 +104,7 @@ Plan ModelOptions::plan_from_headers(const Platform& platform) const {
   ModelOptions config_only = *this;
   config_only.load_format = "dummy";
   EngineOptions options = config_only.resolved();
+  options.media.is_wanted = true;
   const std::filesystem::path folder = config_only.fetch(Fetch::kConfig);
   const bool dummy = load_format == "dummy";
   const bool weights_absent = !dummy && !TensorStore::is_complete(folder);

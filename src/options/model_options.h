@@ -25,6 +25,7 @@ struct ModelOptions {
   int tensor_parallel_size = 1;
   int threads = 0;
   double cpu_offload_gb = 0;
+  std::string media_limits;  // --limit-mm-per-prompt
   SpeculationFlags speculation;
   EngineOptions engine;
   // Under mpirun: the least that any rank has of its own device's memory.

@@ -125,6 +125,15 @@ void add_text_flags(CLI::App& app, ServingOptions& serving, IndirectFlags& indir
       ->check(CLI::Range(-1, std::numeric_limits<int>::max()).description(""));
 }
 
+void add_media_flags(CLI::App& app, MediaOptions& media, MediaAccess& access) {
+  app.option_defaults()->group("Images and sound");
+  add_list(app, "--allowed-media-domains", access.domains, "Hosts that a request's URLs may name; default: none");
+  app.add_option("--allowed-local-media-path", access.local_path, "A folder that file:// URLs may name; default: none");
+  app.add_option("--encoder-cache-size", media.cache_tokens, "Tokens of encoders' outputs that are kept for reuse")
+      ->check(CLI::Range(0, 1 << 24).description(""))
+      ->capture_default_str();
+}
+
 void add_cache_flags(CLI::App& app, EngineOptions& engine, IndirectFlags& indirect) {
   app.option_defaults()->group("Batching and KV cache");
   app.add_option("--max-num-seqs", engine.max_num_seqs, "Sequences that run at once; default: by device")
@@ -150,6 +159,7 @@ struct DeclaredFlags {
     add_replica_flags(app, command.replicas, indirect);
     add_text_flags(app, command.serving, indirect);
     add_cache_flags(app, command.model.engine, indirect);
+    add_media_flags(app, command.model.engine.media, command.serving.media_access);
     add_hub_flags(app, command.model);
     add_model_options(app, command.model);
   }

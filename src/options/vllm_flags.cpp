@@ -66,7 +66,7 @@ const std::vector<Flag>& vllm_flags() {
        "enable-prefix-caching kv-cache-memory-bytes=None num-gpu-blocks-override=None block-size=None "
        "enable-expert-parallel cpu-offload-gb=0 speculative-config{} spec-method= spec-model= spec-tokens=0 "
        "disable-uvicorn-access-log disable-access-log-for-endpoints="},
-      {kImplied, "trust-remote-code enable-auto-tool-choice language-model-only"},
+      {kImplied, "trust-remote-code enable-auto-tool-choice"},
       {kRefused, "enable-lora lora-modules... default-mm-loras{}", "LoRA adapters are not supported"},
       {kHonoured,
        "ssl-keyfile=None ssl-certfile=None ssl-ca-certs=None ssl-cert-reqs=0 ssl-ciphers=None enable-ssl-refresh"},
@@ -118,13 +118,15 @@ const std::vector<Flag>& vllm_flags() {
        "offload-params... offload-prefetch-step= per-request-spec-decode-metrics= pp-microbatch-min-tokens= "
        "specialize-active-lora"},
       // Images, sound and video.
+      {kHonoured,
+       "allowed-local-media-path= allowed-media-domains... encoder-cache-size=None language-model-only "
+       "limit-mm-per-prompt{} mm-processor-kwargs{}"},
       {kIgnored,
-       "allowed-local-media-path= allowed-media-domains... disable-chunked-mm-input encoder-cache-size= "
-       "interleave-mm-strings limit-mm-per-prompt{} media-io-kwargs{} mm-device-do-normalize "
+       "disable-chunked-mm-input interleave-mm-strings media-io-kwargs{} mm-device-do-normalize "
        "mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
        "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= "
        "mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= "
-       "mm-processor-device= mm-processor-kwargs{} mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb= "
+       "mm-processor-device= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb= "
        "mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs video-pruning-method= video-pruning-rate="},
       // Logs, metrics and the web framework.
       {kIgnored,

@@ -11,7 +11,7 @@ target_compile_definitions(nybble_server PRIVATE NYBBLE_VERSION="${PROJECT_VERSI
 # Otherwise Asio's calls return their error code as well as setting it, and clang-tidy wants both looked at.
 set_source_files_properties(connection.cpp http.cpp transport.cpp replicas/call.cpp
                             PROPERTIES COMPILE_DEFINITIONS BOOST_ASIO_NO_DEPRECATED)
-foreach(file index.html style.css api.js chat.js dom.js explain.js load.js main.js markdown.js)
+foreach(file index.html style.css api.js chat.js dom.js explain.js load.js main.js markdown.js pictures.js)
   nybble_embed_file(nybble_server page/${file})
 endforeach()
 nybble_embed_file(nybble_server ${MARKED_JS})

@@ -43,6 +43,9 @@ std::map<std::string, HttpResponse> page_files() {
   add("/page/marked.js", "text/javascript",
 #include "marked.inc"
   );
+  add("/page/pictures.js", "text/javascript",
+#include "pictures.inc"
+  );
   return files;
 }
 

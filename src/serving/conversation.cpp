@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/template/chat_prompt.h"
+#include "serving/media_prompt.h"
 
 namespace nybble {
 namespace {
@@ -83,10 +83,16 @@ PromptInput render_conversation(const ServedModel& model, Conversation conversat
                                   .may_list_tools = conversation.must_call() || !conversation.may_call(),
                                   .ids_name_functions = model.syntax.tools == ToolSyntax::kKimi,
                                   .keeps_instructions_in_place = !conversation.tools.empty()};
-  ChatPrompt prompt = make_chat_prompt(chat_template, model.require_tokenizer(),
-                                       template_variables(model, std::move(conversation)), options);
+  MemoryClaim memory(model.request_memory);
+  const std::vector<MediaItem> items = conversation.attachments.read(model.media, model.limits.context, memory);
+  std::vector<MediaSpan> media;
+  ChatPrompt prompt = make_media_chat_prompt(chat_template, model.require_tokenizer(),
+                                             template_variables(model, std::move(conversation)), options, items, media);
   if (prompt.omission) fail("{}", *prompt.omission);
-  return {.tokens = std::move(prompt.tokens), .reply_opening = std::move(prompt.reply_opening), .is_chat = true};
+  return {.tokens = std::move(prompt.tokens),
+          .reply_opening = std::move(prompt.reply_opening),
+          .is_chat = true,
+          .media = std::move(media)};
 }
 
 void require_template_variables(const Setting& variables) {

@@ -54,6 +54,7 @@ struct Conversation {
   bool continues = false;           // or else the reply may go on with the last message
   bool adds_special_tokens = false;
   const ChatTemplate* chat_template = nullptr;  // in place of the model's
+  Attachments attachments;                      // whose marks stand in the texts of the messages
 
   bool may_call() const { return !tools.empty() && tool_choice.mode != ToolChoice::Mode::kNone; }
   bool must_call() const { return may_call() && tool_choice.mode != ToolChoice::Mode::kAuto; }

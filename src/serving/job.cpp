@@ -151,6 +151,8 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
     tokens += request.choices * input.tokens.size();
     if (tokens > kMaxPromptTokens) fail("a request may have {} tokens over all its choices' prompts", kMaxPromptTokens);
     each.prompt = input.tokens;
+    each.media = input.media;
+    for (const MediaSpan& span : input.media) bytes += span.input->bytes();
     each.validate(model.limits);
     if (!keeps_text) input.text = std::string();
     if (keeps_text && input.text.empty() && model.tokenizer) input.text = model.decode(input.tokens);
@@ -162,6 +164,7 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
   for (PromptInput& input : prompts) {
     const auto prompt = std::make_shared<const PromptInput>(std::move(input));
     each.prompt = prompt->tokens;
+    each.media = prompt->media;
     for (int choice = 0; choice < request.choices; ++choice) {
       Interruption::check();
       if (seed) each.sampling.seed = *seed + choice;

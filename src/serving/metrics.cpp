@@ -77,6 +77,7 @@ std::string Metrics::text(const std::string& model, const SchedulerStats& stats,
                      prefix_caching ? "True" : "False"));
   number("request_memory_bytes", "What requests hold of --max-request-memory.", request_bytes);
   number("num_preemptions_total", "Times that a request gave up its KV pages.", stats.preemptions);
+  number("encoder_inputs_total", "Pictures, tiles and stretches of sound that an encoder ran on.", stats.encoded);
   number("prompt_tokens_total", "Prompt tokens, cached ones included.", prompt_tokens);
   number("generation_tokens_total", "Tokens generated.", generation_tokens);
   number("corrupted_requests_total", "Requests whose logits were not finite.", corrupted_requests);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/generation_config.h"
+#include "media/source.h"
 
 namespace nybble {
 
@@ -21,6 +22,8 @@ struct ServingOptions {
   std::string chat_template_kwargs;  // a JSON object, or empty
   std::string reasoning_parser;      // chosen from the model if empty
   std::string tool_call_parser;
+
+  MediaAccess media_access;
 
   GenerationSources generation;
   std::optional<int64_t> seed;  // of the seeds of requests that have none

@@ -38,6 +38,16 @@ void truncate(const ServedModel& model, const Truncation& truncation, int reply_
   const Frame frame = frame_of(model, prompt);
   const int64_t head =
       cuts_end ? std::max(kept - frame.after, std::min(frame.before, kept)) : std::min(frame.before, kept);
+  // Pictures and sounds go with their tokens, but none can lose a part.
+  const int64_t cut = std::ssize(prompt.tokens) - kept;
+  std::erase_if(prompt.media, [&](const MediaSpan& span) {
+    return span.position >= head && span.position + span.input->tokens <= head + cut;
+  });
+  for (MediaSpan& span : prompt.media) {
+    if (span.position + span.input->tokens <= head) continue;
+    if (span.position < head + cut) fail("the prompt cannot be truncated, since that would cut an image or a sound");
+    span.position -= static_cast<int>(cut);
+  }
   prompt.tokens.erase(prompt.tokens.begin() + head, prompt.tokens.end() - (kept - head));
   prompt.tokens.shrink_to_fit();
   prompt.text.clear();

@@ -15,6 +15,7 @@ struct PromptInput {
   std::vector<int32_t> reply_opening;  // of a chat: the markup that parsers and grammars start from
   bool came_as_ids = false;
   bool is_chat = false;
+  std::vector<MediaSpan> media;
 };
 
 // How a long prompt is cut. By default it is not.

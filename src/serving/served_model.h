@@ -10,6 +10,7 @@
 
 #include "base/json.h"
 #include "engine/request.h"
+#include "serving/attachments.h"
 #include "serving/options.h"
 #include "serving/request_memory.h"
 #include "text/grammar/constraints.h"
@@ -48,6 +49,7 @@ struct ServedModel {
   Setting template_defaults;
   TokenizerSettings tokenizer_settings;
   ReplySyntax syntax;
+  ServedMedia media;
 };
 
 }  // namespace nybble

@@ -51,7 +51,7 @@ TEST(ServeFlags, TuningFlagsShareOneNotice) {
                        --enable-auto-tool-choice --language-model-only --tokenizer-mode auto)")
                   .notices,
               ElementsAre(EndsWith(": --enable-eplb, --async-scheduling, --swap-space, --enable-log-requests, "
-                                   "--limit-mm-per-prompt, --cudagraph-capture-sizes, --compilation-config")));
+                                   "--cudagraph-capture-sizes, --compilation-config")));
 }
 
 TEST(ServeFlags, ServerOptions) {

@@ -5,7 +5,8 @@ OBEYED = """
     continue_final_message documents ebnf echo extra_key frequency_penalty grammar ignore_eos include include_reasoning
     include_stop_str_in_output input input_ids instructions json json_object json_schema logit_bias logprob_start_len
     logprob_token_ids logprobs max_completion_tokens max_new_tokens max_output_tokens max_thinking_tokens max_tokens
-    messages min_new_tokens min_p min_tokens model n no_stop_trim parallel_tool_calls presence_penalty
+    messages min_new_tokens min_p min_tokens mm_processor_kwargs model n no_stop_trim parallel_tool_calls
+    presence_penalty
     previous_response_id prompt prompt_logprobs reasoning reasoning_effort regex repetition_detection repetition_penalty
     request_id response_format return_logprob return_prompt_text return_text_in_logprobs return_token_ids
     return_tokens_as_token_ids rid sampling_params sampling_seed seed skip_special_tokens stop stop_token_ids store
@@ -35,7 +36,7 @@ HARMLESS = {
     "qualifies something that is refused": """
         bootstrap_pair_key bootstrap_port bootstrap_room decode_tp_size ebnf_full_assistant encoder_handoff encoder_urls
         image_max_dynamic_patch images_config length_penalty max_dynamic_patch max_tool_calls media_io_kwargs
-        min_dynamic_patch mm_content_hashes mm_hashes mm_processor_kwargs mm_routing_labels modalities
+        min_dynamic_patch mm_content_hashes mm_hashes mm_routing_labels modalities
         routed_experts_prompt_start routed_experts_start_len use_audio_in_video video_config video_max_dynamic_patch
     """,
     "has no effect on these routes in vLLM either": """

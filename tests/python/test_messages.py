@@ -132,7 +132,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"max_tokens": 0}, "max_tokens must be from 1"),
         ({"messages": []}, "messages must be a list"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role must be"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0] is a block of the type 'image'"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content[0] is image input, but only text is supported"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type is one of Anthropic's"),
         ({"tool_choice": {"type": "any"}}, "tool_choice needs tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "rain"}}, "names none of the tools"),

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+from media_files import image_part, picture, saved
 from reciters import reciter
 from selenium import webdriver
 from selenium.webdriver import Keys
@@ -316,3 +317,18 @@ def test_the_page_asks_for_the_key(browser, nybble, model):
         page.shown("#message")
         assert (browser.execute_script("return localStorage.length"), browser.get_cookies()) == (0, [])
         assert not any("sesame" in request["url"] for request in page.requests())
+
+
+def test_a_pasted_picture_is_sent_and_goes_back_if_it_is_refused(page):
+    script = """const [box, bytes] = arguments;
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
+        box.dispatchEvent(new ClipboardEvent("paste", {clipboardData, cancelable: true}));"""
+    file = saved(picture(8, 6))
+    page.browser.execute_script(script, page.shown("#message"), list(file))
+    assert page.shown("#pictures img").get_property("naturalWidth") == 8
+    page.ask("What?")
+    assert page.last_body()["messages"][0]["content"] == [image_part(file), {"type": "text", "text": "What?"}]
+    assert "only text is supported" in page.text("#error") and page.draft() == "What?"
+    page.shown("#pictures button").click()
+    assert not page.all("#pictures img")

@@ -6,16 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from nybble import _native
+from nybble._media import media_files
 
 
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt
@@ -50,7 +55,12 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
     fields: dict[str, Any] = dict(prompt)
-    if fields.get("multi_modal_data") or fields.get("prompt_embeds") is not None:
-        raise ValueError("a prompt must be text or token ids: images, sounds and embeddings are not supported")
+    if fields.get("prompt_embeds") is not None:
+        raise ValueError("a prompt must be text or token ids: embeddings are not supported")
     ids = fields.get("prompt_token_ids")
-    return {"prompt": fields.get("prompt") if ids is None else ids, "cache_salt": fields.get("cache_salt")}
+    return {
+        "prompt": fields.get("prompt") if ids is None else ids,
+        "cache_salt": fields.get("cache_salt"),
+        "multi_modal_data": media_files(fields.get("multi_modal_data") or {}) or None,
+        "mm_processor_kwargs": fields.get("mm_processor_kwargs"),
+    }

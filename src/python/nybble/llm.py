@@ -12,6 +12,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from nybble import _native
+from nybble._media import with_inline_images
 from nybble._progress import UseTqdm, open_bar
 from nybble._requests import Conversation, Prompt, open_engine, prompt_fields, to_json
 from nybble.engine_args import EngineArgs
@@ -73,6 +74,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several. As in vLLM, reasoning and tool calls stay in the text."""
         shared = {
@@ -81,9 +83,11 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         batch = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        return self._run([shared | {"messages": own} for own in batch], sampling_params, use_tqdm)
+        chats = [[with_inline_images(one) for one in own] if isinstance(own, list | tuple) else own for own in batch]
+        return self._run([shared | {"messages": own} for own in chats], sampling_params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply where a call gives none."""

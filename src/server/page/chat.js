@@ -4,6 +4,7 @@
 import {eventsOf, request} from "./api.js";
 import {$, showError} from "./dom.js";
 import {showMarkdown} from "./markdown.js";
+import {setPictures, thumbnail, waitingPictures} from "./pictures.js";
 
 const fields = [...$("#composer").elements].filter(field => field.name);
 
@@ -16,16 +17,17 @@ class Turn {
   #isDue = false;
   #pauseMs = 0;
 
-  constructor({question, reasoning = "", answer = "", note = "", speed = "Waiting for the first token…"}) {
-    Object.assign(this, {question, reasoning, answer, note, speed});
+  constructor({question, pictures = [], reasoning = "", answer = "", note = "", speed = "Waiting for the first token…"}) {
+    Object.assign(this, {question, pictures, reasoning, answer, note, speed});
     $(".question", this.node).textContent = question;
+    $(".pictures", this.node).append(...pictures.map(thumbnail));
     $(".retry", this.node).onclick = retry;
     this.draw();
   }
 
   toJSON() {
-    const {question, reasoning, answer, note, speed} = this;
-    return {question, reasoning, answer, note, speed};
+    const {question, pictures, reasoning, answer, note, speed} = this;
+    return {question, pictures, reasoning, answer, note, speed};
   }
 
   // Keeps the end in view, unless the reader has scrolled away from it.
@@ -84,8 +86,10 @@ export function restoreChat() {
 // For the last turn, which has no answer yet.
 function chatRequest() {
   const system = $("#system").value.trim();
+  const content = ({question, pictures}) => pictures.length === 0 ? question
+    : [...pictures.map(url => ({type: "image_url", image_url: {url}})), {type: "text", text: question}];
   const messages = turns.flatMap(
-    ({question, answer}) => [{role: "user", content: question}, {role: "assistant", content: answer}]);
+    turn => [{role: "user", content: content(turn)}, {role: "assistant", content: turn.answer}]);
   const numbers = fields.filter(field => field.type === "number" && field.value !== "");
   return JSON.stringify({
     model: $("#model").textContent,
@@ -134,9 +138,9 @@ function setRunning(controller) {
 }
 
 // Asks after the turns `earlier`. If nothing comes of it, the chat is as it was and the result is false.
-async function ask(earlier, question) {
+async function ask(earlier, {question, pictures}) {
   const before = turns;
-  const turn = new Turn({question});
+  const turn = new Turn({question, pictures});
   setTurns([...earlier, turn]);
   $("#message").focus();
   $("#error").textContent = $("#announcement").textContent = "";
@@ -163,16 +167,21 @@ async function ask(earlier, question) {
 async function send() {
   const message = $("#message");
   const question = message.value;
-  if (running || !question.trim()) return;
+  const pictures = waitingPictures();
+  if (running || !(question.trim() || pictures.length)) return;
   message.value = "";
+  setPictures([]);
   // A question that got nothing goes back, to be edited or sent again.
-  if (!await ask(turns, question)) message.value = [question, message.value].filter(Boolean).join("\n");
+  if (!await ask(turns, {question, pictures})) {
+    message.value = [question, message.value].filter(Boolean).join("\n");
+    setPictures([...pictures, ...waitingPictures()]);
+  }
   saveChat();
 }
 
 async function retry() {
   if (running || !$("#composer").reportValidity()) return;
-  await ask(turns.slice(0, -1), turns.at(-1).question);
+  await ask(turns.slice(0, -1), turns.at(-1));
   saveChat();
 }
 

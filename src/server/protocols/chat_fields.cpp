@@ -33,22 +33,38 @@ Setting field_or_variable(const ServedModel& model, const Setting& body, const c
   return field | variable | model.template_defaults[name];
 }
 
+// Chat completions put a URL in an object, Responses beside the type, and vLLM takes parts without a type too.
+bool attach_part(const Setting& part, Attachments& attachments, std::string& text) {
+  if (!part.is_object()) return false;
+  if (part["file_id"]) part["file_id"].reject("is not supported; send the data inline");
+  for (const auto& [key, modality] : {std::pair("image_url", Modality::kImage), {"audio_url", Modality::kAudio}}) {
+    const Setting source = part[key];
+    if (!source && part["type"].keyword() != key) continue;
+    attachments.add(modality, part, source.is_object() ? source["url"] : source, false, text);
+    return true;
+  }
+  if (!part["input_audio"]) return false;
+  attachments.add(Modality::kAudio, part, part["input_audio"]["data"], true, text);
+  return true;
+}
+
 std::string read_part(const Setting& part) {
+  constexpr const char* kTaken = "but a part must be text, an image_url or an input_audio";
   if (part.is_string()) return part.as<std::string>();
-  for (const char* medium : {"image", "image_url", "audio_url", "input_audio", "video", "video_url", "file"}) {
-    if (part[medium]) part.reject(fmt::format("is {} input, but only text is supported", medium));
+  for (const char* medium : {"image", "video", "video_url", "file"}) {
+    if (part[medium]) part.reject(fmt::format("is {} input, {}", medium, kTaken));
   }
   const std::string type = part["type"].keyword(part["text"] ? "text" : "unknown");
   if (type == "refusal" || type == "thinking") return (part[type] | part["text"]).as<std::string>();
   if (type != "text" && type != "input_text" && type != "output_text") {
-    part.reject(fmt::format("is {:.40} input, but only text is supported", type));
+    part.reject(fmt::format("is {:.40} input, {}", type, kTaken));
   }
   return part["text"].as<std::string>();
 }
 
-Message read_message(const Setting& given) {
-  if (given["audio"]) given["audio"].reject("is not supported: only text is");
-  Message message{.role = given["role"].as<std::string>(), .text = read_content(given["content"])};
+Message read_message(const Setting& given, Attachments& attachments) {
+  if (given["audio"]) given["audio"].reject("is not supported: the model does not speak");
+  Message message{.role = given["role"].as<std::string>(), .text = read_content(given["content"], attachments)};
   if (const std::string refusal = given["refusal"].value_or<std::string>(""); !refusal.empty())
     message.text += message.text.empty() ? refusal : "\n" + refusal;
   for (const Setting& call : given["tool_calls"].items()) {
@@ -67,14 +83,14 @@ Message read_message(const Setting& given) {
   return message;
 }
 
-std::vector<Message> read_messages(const Setting& list) {
+std::vector<Message> read_messages(const Setting& list, Attachments& attachments) {
   const std::vector<Setting> items = list.items();
   if (!list.is_array() || items.empty()) list.reject("must be a list of one or more messages");
   std::vector<Message> messages;
   // OpenAI's older function_call, and the message of the role "function" that answers it, become a tool's.
   std::string older_call_id;
   for (const Setting& given : items) {
-    Message& message = messages.emplace_back(read_message(given));
+    Message& message = messages.emplace_back(read_message(given, attachments));
     if (!older_call_id.empty() && message.role == "function") {
       message.role = "tool";
       message.call_id = older_call_id;
@@ -90,8 +106,9 @@ std::vector<Message> read_messages(const Setting& list) {
 
 Conversation read_conversation(const ServedModel& model, const Setting& body) {
   model.require_tokenizer();  // first, since no change to the request would help
-  Conversation conversation{.messages = read_messages(body["messages"]),
-                            .effort = read_reasoning_effort(body["reasoning_effort"])};
+  Conversation conversation;
+  conversation.messages = read_messages(body["messages"], conversation.attachments);
+  conversation.effort = read_reasoning_effort(body["reasoning_effort"]);
   read_template_fields(model, body, conversation);
   for (const Setting& tool : field_or_variable(model, body, "tools").items()) {
     require_keyword(tool["type"], "function");
@@ -129,17 +146,24 @@ void read_template_fields(const ServedModel& model, const Setting& body, Convers
   conversation.opens_reply = field("add_generation_prompt").value_or(!conversation.continues);
   if (conversation.continues && conversation.opens_reply)
     field("continue_final_message").reject("excludes add_generation_prompt");
+  conversation.attachments.processor_kwargs = read_processor_kwargs(body);
   conversation.adds_special_tokens = body["add_special_tokens"].value_or(false);
 }
 
+Setting read_processor_kwargs(const Setting& body) {
+  Setting kwargs = body["mm_processor_kwargs"];
+  if (kwargs && !kwargs.is_object()) kwargs.reject("must be an object");
+  return kwargs;
+}
+
 // Parts are joined as vLLM joins them for a template that takes text.
-std::string read_content(const Setting& content) {
+std::string read_content(const Setting& content, Attachments& attachments) {
   if (!content.is_array()) return content.value_or<std::string>("");
-  std::vector<std::string> texts;
+  std::string text;
   for (const Setting& part : content.items()) {
-    if (std::string text = read_part(part); !text.empty()) texts.push_back(std::move(text));
+    if (!attach_part(part, attachments, text)) attachments.add_text(read_part(part), text);
   }
-  return join(texts, "\n");
+  return text;
 }
 
 PastCall read_call(std::string id, const Setting& function) {

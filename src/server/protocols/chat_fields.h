@@ -14,8 +14,8 @@ Conversation read_conversation(const ServedModel& model, const Setting& body);
 // vLLM's fields for the template: its variables, the documents, and how the prompt ends.
 void read_template_fields(const ServedModel& model, const Setting& body, Conversation& conversation);
 
-// A text, or a list of parts that are text.
-std::string read_content(const Setting& content);
+// A text, or a list of parts. A picture or a sound goes to `attachments`, and leaves its mark in the text.
+std::string read_content(const Setting& content, Attachments& attachments);
 // From an object with a name and arguments.
 PastCall read_call(std::string id, const Setting& function);
 // From an object with a name, a description and parameters.
@@ -28,5 +28,7 @@ ToolChoice choose_tools(const Setting& where, const std::vector<std::string>& na
 ToolChoice read_allowed_tools(const Setting& allowed, const std::vector<Tool>& tools,
                               FunctionRef<std::vector<std::string>(const Setting& entry)> names_of);
 std::optional<ReasoningEffort> read_reasoning_effort(const Setting& effort);
+// mm_processor_kwargs, whose keys are checked only where there is a picture or a sound.
+Setting read_processor_kwargs(const Setting& body);
 
 }  // namespace nybble::server

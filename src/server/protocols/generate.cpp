@@ -3,6 +3,7 @@
 #include "base/interruption.h"
 #include "base/json_value.h"
 #include "server/protocols/api_error.h"
+#include "server/protocols/chat_fields.h"
 #include "server/protocols/choices_writer.h"
 #include "server/protocols/protocols.h"
 #include "server/protocols/request_fields.h"
@@ -119,6 +120,7 @@ void refuse_unsupported_of_sglang(const Setting& body) {
                        "lora_path", "lora_id", "custom_logit_processor", "watermark", "session_params", "background",
                        "require_reasoning", "priority", "bootstrap_host", "decision_layout", "bidir_prefix_len",
                        "multi_item_delimiter_indices", "token_indices_to_pool"});
+  read_processor_kwargs(body);
   // These ask for more in the reply.
   refuse_fields(body, {"token_ids_logprob", "token_ids_logprob_rows", "return_sampling_mask", "return_hidden_states",
                        "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes",

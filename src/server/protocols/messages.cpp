@@ -31,6 +31,14 @@ std::string block_text(const Setting& block) {
   return (block.is_string() ? block : block["text"]).as<std::string>();
 }
 
+// A block of text, or a picture.
+void add_block(const Setting& block, Attachments& attachments, std::string& text) {
+  if (block_type(block) != "image") return attachments.add_text(block_text(block), text);
+  const Setting source = block["source"];
+  const bool is_inline = is_one_of(source["type"], {"base64"}, {"url"});
+  attachments.add(Modality::kImage, block, source[is_inline ? "data" : "url"], is_inline, text);
+}
+
 std::string read_system(const Setting& system) {
   std::string text;
   for (const Setting& block : blocks_of(system)) {
@@ -41,12 +49,15 @@ std::string read_system(const Setting& system) {
   return text;
 }
 
-Message read_tool_result(const Setting& result) {
+Message read_tool_result(const Setting& result, Attachments& attachments) {
   Message message{.role = "tool", .call_id = result["tool_use_id"].as<std::string>()};
   for (const Setting& block : blocks_of(result["content"])) {
     // A tool that the client has just loaded. Its definition comes among the request's tools.
-    const bool is_reference = block_type(block) == "tool_reference";
-    add_line(message.text, is_reference ? block["tool_name"].as<std::string>() : block_text(block));
+    if (block_type(block) == "tool_reference") {
+      add_line(message.text, block["tool_name"].as<std::string>());
+    } else {
+      add_block(block, attachments, message.text);
+    }
   }
   // Templates have no place for the flag.
   if (result["is_error"].value_or(false)) message.text.insert(0, "Error: ");
@@ -58,7 +69,7 @@ Message& turn_of(const std::string& role, std::vector<Message>& messages) {
   return !messages.empty() && messages.back().role == role ? messages.back() : messages.emplace_back(Message{role});
 }
 
-void add_turn(const Setting& turn, std::vector<Message>& messages) {
+void add_turn(const Setting& turn, std::vector<Message>& messages, Attachments& attachments) {
   const auto role = turn["role"].as<std::string>();
   if (role != "user" && role != "assistant" && role != "system")
     turn["role"].reject("must be user, assistant or system");
@@ -68,7 +79,7 @@ void add_turn(const Setting& turn, std::vector<Message>& messages) {
   for (const Setting& block : blocks) {
     const std::string type = block_type(block);
     if (role == "user" && type == "tool_result") {
-      messages.push_back(read_tool_result(block));
+      messages.push_back(read_tool_result(block, attachments));
     } else if (role == "assistant" && type == "tool_use") {
       PastCall call{block["id"].as<std::string>(), block["name"].as<std::string>()};
       call.arguments = block["input"].json();
@@ -77,7 +88,7 @@ void add_turn(const Setting& turn, std::vector<Message>& messages) {
       std::optional<std::string>& reasoning = turn_of(role, messages).reasoning;
       add_line(reasoning ? *reasoning : reasoning.emplace(), block["thinking"].as<std::string>());
     } else if (role != "assistant" || type != "redacted_thinking") {  // which only the model that wrote it can read
-      add_line(turn_of(role, messages).text, block_text(block));
+      add_block(block, attachments, turn_of(role, messages).text);
     }
   }
 }
@@ -129,7 +140,7 @@ Conversation read_turns(const ServedModel& model, const Setting& body) {
   std::vector<Message>& messages = conversation.messages;
   if (std::string system = read_system(body["system"]); !system.empty())
     messages.push_back({"system", std::move(system)});
-  for (const Setting& turn : turns.items()) add_turn(turn, messages);
+  for (const Setting& turn : turns.items()) add_turn(turn, messages, conversation.attachments);
   if (messages.empty()) turns.reject("holds nothing that the model can read");
   // A last turn of the assistant's is the start of the reply.
   conversation.continues = messages.back().role == "assistant" && messages.back().calls.empty();

@@ -32,6 +32,8 @@ void refuse_unsupported(const Setting& body) {
                        "audio", "functions", "web_search_options", "guided_whitespace_pattern", "watermarking",
                        "priority", "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "return_weight_versions"});
   refuse_fields(body["structured_outputs"], {"whitespace_pattern", "disable_any_whitespace"});
+  if (const Setting kinds = body["modalities"]; kinds.is_array() && std::ranges::count(kinds.json(), Json("audio")) > 0)
+    kinds.reject("has audio, but speech output is not supported");
   if (body["best_of"].value_or(1) > body["n"].value_or(1)) body["best_of"].reject("is not supported");
   if (body["verbosity"].keyword("medium") != "medium") body["verbosity"].reject("is not supported");
 }

@@ -14,14 +14,17 @@ namespace {
 class InputReader {
  public:
   InputReader(Conversation& conversation, ResponseTools& tools)
-      : messages_(conversation.messages), shown_tools_(conversation.tools), tools_(tools) {}
+      : messages_(conversation.messages),
+        attachments_(conversation.attachments),
+        shown_tools_(conversation.tools),
+        tools_(tools) {}
 
   void add(const Setting& item) {
     const std::string type = item["type"].keyword("message");
     if (type == "message") {
       const auto role = item["role"].as<std::string>();
       (role == "assistant" ? assistant_turn(true) : messages_.emplace_back(Message{role})).text =
-          read_content(item["content"]);
+          read_content(item["content"], attachments_);
       has_spoken_ = true;
     } else if (type == "reasoning") {
       std::optional<std::string>& reasoning = assistant_turn(true).reasoning;
@@ -36,7 +39,7 @@ class InputReader {
     } else if (type == "tool_search_call") {
       add_call(item, kToolSearchName, item["arguments"].json());
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-      add_result(item, read_content(item["output"]));
+      add_result(item, read_content(item["output"], attachments_));
     } else if (type == "tool_search_output") {
       add_result(item, load_tools(item["tools"]));
     } else if (type == "additional_tools") {
@@ -75,6 +78,7 @@ class InputReader {
   }
 
   std::vector<Message>& messages_;
+  Attachments& attachments_;
   std::vector<Tool>& shown_tools_;
   ResponseTools& tools_;
   bool has_spoken_ = false;  // the assistant's last turn has its text or a call, so more text begins another
@@ -137,7 +141,8 @@ Conversation read_input(const ServedModel& model, const Setting& body, const std
   return conversation;
 }
 
-// The other things that `include` can name belong to built-in tools, images and hidden reasoning, and there are none.
+// The other things that `include` can name belong to built-in tools, listed inputs and hidden reasoning, and there are
+// none.
 bool includes_logprobs(const Setting& body) {
   bool found = false;
   for (const Setting& name : body["include"].items()) {

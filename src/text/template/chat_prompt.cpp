@@ -238,6 +238,7 @@ class Renderer {
 ChatPrompt make_chat_prompt(const ChatTemplate& chat_template, const Tokenizer& tokenizer, Json request,
                             const ChatPromptOptions& options) {
   Rendering rendering = Renderer(chat_template, std::move(request), options).run();
+  if (options.finish) options.finish(rendering.prompt);
   const ControlTokens control_tokens(chat_template, rendering.prompt);
   const auto stays_text = [&](std::string_view token, Author author) {
     return control_tokens.stays_text(token, author);

@@ -4,6 +4,7 @@
 // nothing that the template leaves out goes unnoticed.
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,8 @@ struct ChatPromptOptions {
   // A system message later in the history stays in its place even where the template would move it to the start, which
   // costs an agent its whole cached prefix.
   bool keeps_instructions_in_place = false;
+  // If set, this may change what the template rendered, before that is tokenized.
+  std::function<void(Prompt&)> finish;
 };
 
 struct ChatPrompt {

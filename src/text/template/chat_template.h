@@ -16,6 +16,9 @@
 
 namespace nybble {
 
+// Of a part of a message, by which the caller says that the model will get that picture or sound.
+inline constexpr const char* kAttachedKey = "attached";
+
 // Values of a request, with the numbers from 1 that the spans of their strings get as a source.
 using TrackedValues = std::unordered_map<const Json*, uint32_t>;
 
@@ -30,7 +33,7 @@ class ChatTemplate {
 
   // `request` is an object of the template's variables: "messages", and optionally "tools", "add_generation_prompt"
   // (true if absent) and any others. All its strings come out as the user's, but for the well-known roles.
-  // A message with an image, a sound, a video or a file in it is an error.
+  // A message with an image, a sound, a video or a file in it is an error, unless that part has kAttachedKey.
   Prompt render(const Json& request, const TrackedValues& tracked = {}) const;
 
   // Whether the template for requests without tools reads this variable anywhere.

@@ -56,7 +56,7 @@ void require_text(const Json& content) {
   if (content.is_array()) {
     for (const Json& part : content) require_text(part);
   }
-  if (!content.is_object()) return;
+  if (!content.is_object() || content.contains(kAttachedKey)) return;
   const auto refuse_media = [](std::string_view name) {
     for (const char* medium : {"image", "audio", "video", "file", "document"}) {
       if (name.find(medium) != std::string_view::npos)

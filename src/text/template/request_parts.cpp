@@ -19,7 +19,7 @@ std::string_view without_leading_space(std::string_view text) { return text.subs
 // The first string in the value that is not blank; empty if there is none.
 std::string_view first_text(const Json& value) {
   if (value.is_string()) return without_leading_space(value.get_ref<const std::string&>());
-  if (!value.is_structured()) return {};
+  if (!value.is_structured() || (value.size() == 2 && value.contains(kAttachedKey))) return {};
   for (const Json& inner : value) {
     if (const std::string_view text = first_text(inner); !text.empty()) return text;
   }
