@@ -8,7 +8,7 @@ build_packages=(
   ca-certificates cmake g++ ninja-build pkgconf
   libboost-dev libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libedit-dev libfmt-dev libhwy-dev
   libjs-marked libnuma-dev libpcre2-dev libssl-dev libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev opencl-c-headers
-  libgif-dev libjpeg-dev libpng-dev libsndfile1-dev libsoxr-dev libwebp-dev
+  libgif-dev libjpeg-dev libopenblas0 libpng-dev libsndfile1-dev libsoxr-dev libwebp-dev
 )
 test_packages=(
   ccache clang-19 clang-format-19 clang-tidy-19 git libclang-rt-19-dev libgmock-dev libgtest-dev librapidcheck-dev

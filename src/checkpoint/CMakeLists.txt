@@ -8,7 +8,8 @@ nybble_layer(checkpoint
     dialects/gptq.cpp dialects/layer_overrides.cpp dialects/modelopt.cpp dialects/module_reader.cpp dialects/mxfp4.cpp
     dialects/names.cpp dialects/producer_fields.cpp dialects/quark.cpp dialects/quark_rotations.cpp
     dialects/skip_list.cpp dialects/word_layouts.cpp
-    export/companions.cpp export/export.cpp export/safetensors_writer.cpp export/spelling.cpp export/stacks.cpp
+    export/choices.cpp export/companions.cpp export/export.cpp export/safetensors_writer.cpp export/spelling.cpp
+    export/stacks.cpp
   USES nybble_formats
   PRIVATE_USES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2)
 

@@ -119,10 +119,31 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
   CLI::App& command =
       add_command(app, model, "quantize", "Write a low-bit checkpoint that other engines read too",
                   "  nybble quantize HuggingFaceTB/SmolLM2-135M-Instruct ./smol-int8 -q int8\n"
+                  "  nybble quantize ./my-model ./my-model-int4 -q int4 --calibration self\n"
                   "  nybble quantize ./my-model ./my-model-w4a4 -q mxfp4 --activations mxfp4 --rotation 32");
   command.add_option("OUT", options.output, "A new or empty folder")->required();
   add_source_options(command, model)->required();
   add_threads_and_rounding(command, model);
+  CLI::Option* rotation = command.get_option("--rotation");
+  command.add_option("--group-size", options.group_size, "Weights that share a scale, in int4 and int8")
+      ->check(CLI::IsMember({32, 64, 128}));
+  command
+      .add_option("--ignore", options.ignored,
+                  "Layers to leave as floats: parts of names, globs or re:PATTERN; may be repeated")
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->excludes(rotation);
+  command.add_flag("--quantize-head", options.quantizes_head, "The head too, unless it is the embedding table")
+      ->excludes(rotation);
+  CLI::Option* calibration =
+      command.add_option("--calibration", options.calibration,
+                         "Fit the weights to a text or JSONL file, or with self to the model's own text");
+  command.add_option("--calibration-tokens", options.calibration_tokens, "The most of it to use")
+      ->check(CLI::Range(16, 1 << 20).description(""))
+      ->capture_default_str()
+      ->needs(calibration);
+  command.add_option("--evaluation", options.evaluation,
+                     "A file, or self, to measure the result on; default: what calibration holds out");
   command.callback([&] { quantize(model, options); });
 }
 

@@ -75,6 +75,12 @@ void verify(const ModelOptions& model, const VerifyFlags& flags);
 
 struct QuantizeOptions {
   std::string output;
+  std::string calibration;  // this and the next are a file, or "self"
+  std::string evaluation;
+  int calibration_tokens = 32768;
+  int group_size = 0;
+  std::vector<std::string> ignored;
+  bool quantizes_head = false;
 };
 void quantize(const ModelOptions& model, const QuantizeOptions& options);
 

@@ -1,23 +1,113 @@
+// `nybble quantize`: chooses the layers, calibrates them if asked to, writes the checkpoint, and says what it cost.
+
 #include <csignal>
 
 #include "base/atomic_folder.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
+#include "checkpoint/export/choices.h"
 #include "checkpoint/export/export.h"
 #include "cli/commands.h"
 #include "models/families.h"
+#include "tools/calibration/blas.h"
+#include "tools/calibration/calibrate.h"
+#include "tools/calibration/evaluate.h"
 
 namespace nybble::cli {
 namespace {
+
+constexpr std::string_view kOwnText = "self";
 
 std::atomic<bool> interrupted = false;
 
 extern "C" void note_interruption(int /*signal*/) { interrupted = true; }
 
+EngineOptions without_quantization(EngineOptions options) {
+  options.checkpoint = {.config_overrides = options.checkpoint.config_overrides, .threads = options.threads};
+  options.arithmetic.may_approximate = true;
+  return options;
+}
+
+void choose_layers(const FloatModel& source, const std::string& format, const QuantizeOptions& options,
+                   QuantizedModules& modules) {
+  std::vector<std::string> layers = {"lm_head"};
+  for (const Node& node : source.program.nodes) {
+    const auto* gemm = node.as<GemmOp>();
+    if (gemm == nullptr) continue;
+    for (const Part& part : gemm->members.front()) layers.push_back(part.module);
+    if (gemm->role != GemmRole::kHead || !options.quantizes_head) continue;
+    if (gemm->table != nullptr) fail("--quantize-head cannot take this head, which is also the embedding table");
+    const Part& head = gemm->members.front().front();
+    add_head(modules, source.checkpoint, {head.module, head.outputs(), head.inputs()}, format);
+  }
+  leave_as_floats(modules, options.ignored, std::move(layers));
+  if (options.group_size != 0) regroup(modules, source.checkpoint, options.group_size);
+  for (const auto& [name, module] : modules) require_whole_groups(name, module);
+}
+
+// Files come first, so that a bad one is refused before the model has written anything.
+Texts gather_texts(const FloatModel& source, const QuantizeOptions& options) {
+  constexpr int kSequenceLength = 512;
+  constexpr int kHeldOutTokens = 2048;
+  const auto take = [&](const std::string& from, int calibration_tokens, int held_out_tokens) {
+    if (from.empty()) return Texts{};
+    const TextRequest request{source.folder, source.program.main.vocabulary,
+                              std::min(kSequenceLength, source.program.max_context), calibration_tokens,
+                              held_out_tokens};
+    return from == kOwnText ? write_texts(source.options, request) : read_texts(from, request);
+  };
+  std::error_code unreadable;
+  if (options.evaluation.empty() || options.evaluation == options.calibration ||
+      std::filesystem::equivalent(options.evaluation, options.calibration, unreadable))
+    return take(options.calibration, options.calibration_tokens, kHeldOutTokens);
+  Texts texts;
+  if (options.evaluation != kOwnText) texts = take(options.evaluation, 0, kHeldOutTokens);
+  texts.calibration = take(options.calibration, options.calibration_tokens, 0).calibration;
+  if (options.evaluation == kOwnText) texts.held_out = take(options.evaluation, 0, kHeldOutTokens).held_out;
+  return texts;
+}
+
+double bits_a_weight(const QuantizedModules& modules) {
+  double bits = 0;
+  double weights = 0;
+  for (const auto& [name, module] : modules) {
+    bits += 8.0 * module.scheme.weights.packed_bytes(module.source->rows(), module.source->columns());
+    weights += 1.0 * module.source->rows() * module.source->columns();
+  }
+  return bits / weights;
+}
+
+// The checkpoint is complete by now, so a model that is too large to measure is no failure.
+void report_divergence(const std::filesystem::path& source, const EngineOptions& floats, const Sequences& text,
+                       const QuantizeOptions& options) {
+  if (text.empty()) return notice("{} has no text to spare; name other text with --evaluation", options.calibration);
+  try {
+    const Divergence divergence = evaluate(options.output, source, floats, text);
+    const std::string& from = options.evaluation.empty() ? options.calibration : options.evaluation;
+    print(
+        fmt::format("against the source, over {} tokens {}{}\n  KL divergence    {:.3g}\n  top-1 agreement  {:.1f}%\n"
+                    "  perplexity       {:.4g}, from {:.4g}\n",
+                    divergence.tokens, from == kOwnText ? "that the model wrote" : "of " + from,
+                    options.calibration.empty() ? "" : ", which calibration did not see", divergence.kl,
+                    100 * divergence.top1_agreement, divergence.perplexity, divergence.reference_perplexity));
+  } catch (const Error& error) {
+    warning("the checkpoint is written, but could not be measured: {}", error.what());
+  }
+}
+
 }  // namespace
 
 void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   const EngineOptions engine_options = model.resolved();
+  const EngineOptions float_options = without_quantization(engine_options);
+  const bool has_text = !options.calibration.empty() || !options.evaluation.empty();
+  if (!options.calibration.empty()) blas::require();
+  for (const std::string& text : {options.calibration, options.evaluation}) {
+    std::error_code cause;
+    if (!text.empty() && text != kOwnText && !exists(std::filesystem::status(text, cause)))
+      fail("cannot read {}: {}", text, cause.message());
+  }
   const auto describe = [&](Checkpoint& checkpoint) {
     if (checkpoint.is_quantized()) fail("{} is quantized already; start from a checkpoint of floats", model.model);
     describe_model(checkpoint);
@@ -31,10 +121,33 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   });
   Checkpoint checkpoint(folder, engine_options.checkpoint);
   describe(checkpoint);
+  QuantizedModules modules = checkpoint.take_quantized();
+
+  Texts texts;
+  ReplacedTensors norms;
+  if (has_text || options.quantizes_head || !options.ignored.empty() || options.group_size != 0) {
+    Checkpoint floats(folder, float_options.checkpoint);
+    const Program program = describe_model(floats);
+    const FloatModel source{folder, float_options, floats, program};
+    choose_layers(source, engine_options.checkpoint.quantization, options, modules);
+    {
+      const AtomicFolder can_be_written(options.output);
+    }
+    texts = gather_texts(source, options);
+    if (!texts.calibration.empty()) {
+      notice("calibrating on {} tokens", count_tokens(texts.calibration));
+      norms = calibrate(source, texts.calibration, modules);
+    }
+  }
+
+  const double bits = bits_a_weight(modules);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, note_interruption);
-  const uint64_t bytes = export_checkpoint(folder, checkpoint.config(), checkpoint.take_quantized(), options.output,
-                                           engine_options.threads, interrupted);
-  print(fmt::format("wrote {} to {}\n", format_bytes(bytes), options.output));
+  const ExportSize size = export_checkpoint(folder, checkpoint.config(), std::move(modules), norms, options.output,
+                                            engine_options.threads, interrupted);
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  print(fmt::format("wrote {} to {}\n  bits a weight    {:.2f} in the quantized layers, {:.2f} in all\n",
+                    format_bytes(size.bytes), options.output, bits, 8.0 * size.bytes / size.weights));
+  if (has_text) report_divergence(folder, float_options, texts.held_out, options);
 }
 
 }  // namespace nybble::cli

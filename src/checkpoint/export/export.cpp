@@ -12,6 +12,7 @@
 #include "checkpoint/export/companions.h"
 #include "checkpoint/export/safetensors_writer.h"
 #include "checkpoint/export/stacks.h"
+#include "formats/bit_strings.h"
 
 namespace nybble {
 namespace {
@@ -48,7 +49,9 @@ std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tenso
 // What other engines must be told to leave alone: the head, routers, towers and any drafter.
 std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& shards,
                                        const QuantizedModules& modules) {
-  std::set<std::string> names = {"lm_head"};
+  std::set<std::string> names;
+  if (std::ranges::none_of(modules, [](const auto& entry) { return entry.first.ends_with("lm_head"); }))
+    names.insert("lm_head");
   for (const std::vector<Tensor>& shard : shards) {
     for (const Tensor& tensor : shard) {
       const std::string module = module_of(tensor);
@@ -62,8 +65,10 @@ std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& s
 
 class Exporter {
  public:
-  Exporter(QuantizedModules& modules, int threads, uint64_t source_bytes, const std::atomic<bool>& interrupted)
+  Exporter(QuantizedModules& modules, const ReplacedTensors& floats, int threads, uint64_t source_bytes,
+           const std::atomic<bool>& interrupted)
       : modules_(modules),
+        floats_(floats),
         pool_(threads),
         panels_(pool_.size()),
         source_bytes_(source_bytes),
@@ -99,6 +104,13 @@ class Exporter {
   }
 
   void copy(const Tensor& tensor, const SafetensorsWriter& writer) const {
+    if (const auto values = floats_.find(tensor.name); values != floats_.end()) {
+      const Element type = tensor.wide_float().value();
+      std::vector<uint8_t> bytes(tensor.bytes.size());
+      put_fields(bytes.data(), type, std::ssize(values->second),
+                 [&](int i) { return encode(type, values->second[i]); });
+      return writer.write(tensor.name, 0, bytes);
+    }
     constexpr size_t kPieceBytes = 8 << 20;
     for (size_t offset = 0; offset < tensor.bytes.size(); offset += kPieceBytes) {
       stop_if_interrupted();
@@ -127,6 +139,7 @@ class Exporter {
   }
 
   QuantizedModules& modules_;
+  const ReplacedTensors& floats_;
   ThreadPool pool_;
   std::vector<WeightPanel> panels_;
   ProgressBar progress_{"Quantizing"};
@@ -139,18 +152,24 @@ class Exporter {
 
 }  // namespace
 
-uint64_t export_checkpoint(const fs::path& source, const Setting& config, QuantizedModules modules,
-                           const fs::path& target, int threads, const std::atomic<bool>& interrupted) {
+ExportSize export_checkpoint(const fs::path& source, const Setting& config, QuantizedModules modules,
+                             const ReplacedTensors& floats, const fs::path& target, int threads,
+                             const std::atomic<bool>& interrupted) {
   std::vector<std::vector<Tensor>> shards;
   uint64_t source_bytes = 0;
+  uint64_t weights = 0;
   for (const fs::path& file : TensorStore::shards_of(source)) {
-    for (const Tensor& tensor : shards.emplace_back(read_safetensors(file))) source_bytes += tensor.bytes.size();
+    for (const Tensor& tensor : shards.emplace_back(read_safetensors(file))) {
+      source_bytes += tensor.bytes.size();
+      if (const std::optional<Element> type = tensor.wide_float())
+        weights += 8 * tensor.bytes.size() / bit_width(*type);
+    }
     split_stacks(shards.back(), modules);
   }
   const std::vector<std::string> left_as_floats = float_modules(shards, modules);
   AtomicFolder folder(target);
   std::vector<std::string> left_behind = copy_companions(source, folder.path());
-  Exporter exporter(modules, threads, source_bytes, interrupted);
+  Exporter exporter(modules, floats, threads, source_bytes, interrupted);
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string suffix = shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", i + 1, shards.size());
     exporter.write_shard(shards[i], folder.path() / fmt::format("model{}.safetensors", suffix));
@@ -163,7 +182,7 @@ uint64_t export_checkpoint(const fs::path& source, const Setting& config, Quanti
   write_json(folder.path() / "config.json", changed);
   folder.commit("config.json");
   note_files_left_behind(std::move(left_behind));
-  return exporter.written_bytes();
+  return {exporter.written_bytes(), weights};
 }
 
 }  // namespace nybble

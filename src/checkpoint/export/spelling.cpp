@@ -213,17 +213,22 @@ Json quark_config(const QuantizedModules& modules, const std::vector<std::string
 
 }  // namespace
 
-std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name) {
-  const auto& [scheme, source] = modules.at(name);
-  const WeightFormat& format = scheme.weights;
-  const int rows = source->rows();
-  const int groups = format.groups(source->columns());
-  for (const int group : {format.group, scheme.activations ? scheme.activations->group : 0}) {
+void require_whole_groups(const std::string& name, const ModuleWeights& module) {
+  const auto& [scheme, source] = module;
+  for (const int group : {scheme.weights.group, scheme.activations ? scheme.activations->group : 0}) {
     if (group != 0 && source->columns() % group != 0) {
       fail("{} has {} inputs, which other engines cannot read in groups of {}; use fp8 or int8", name,
            source->columns(), group);
     }
   }
+}
+
+std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name) {
+  const auto& [scheme, source] = modules.at(name);
+  const WeightFormat& format = scheme.weights;
+  const int rows = source->rows();
+  const int groups = format.groups(source->columns());
+  require_whole_groups(name, modules.at(name));
 
   const bool in_words = is_in_words(scheme);
   const bool packed = !is_quark(scheme) && (in_words || bit_width(format.element) < 8);

@@ -23,6 +23,9 @@ struct ExportedTensor {
   size_t bytes_a_panel = 0;
 };
 
+// Fails if the last group of its weights or of its inputs would be a partial one.
+void require_whole_groups(const std::string& name, const ModuleWeights& module);
+
 // What stands in place of a module's weight.
 std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name);
 

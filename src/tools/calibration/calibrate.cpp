@@ -1,0 +1,229 @@
+#include "tools/calibration/calibrate.h"
+
+#include "backends/reference/emulation.h"
+#include "backends/reference/host_backend.h"
+#include "backends/registry/registry.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "engine/engine.h"
+#include "tools/calibration/fit.h"
+#include "tools/calibration/sites.h"
+
+namespace nybble {
+namespace {
+
+using reference::HostBackend;
+
+// The inputs of one GEMM, after its norm.
+struct Observation {
+  int size = 0;
+  std::vector<float> values;
+  std::vector<std::vector<InputRow>> members;
+  std::vector<InputRow> tokens;  // all of them, if the members are experts that choose among the same rows
+};
+
+Observation observe(HostBackend& backend, const GroupedLinear& grouped, const Matrix& input, int tokens) {
+  const int rows = tokens * grouped.pairs_a_token() / grouped.pairs_an_input();
+  const size_t size = input.columns;
+  Observation seen{input.columns, std::vector<float>(rows * size)};
+  backend.download(input, seen.values);
+  if (grouped.norm) {
+    backend.pool().run(rows,
+                       [&](int row, int) { reference::normalize(*grouped.norm, {&seen.values[row * size], size}); });
+  }
+  // Every later token attends to a sequence's first, so its errors count for more.
+  std::vector<float> weights(tokens, 1);
+  for (const SequenceSpan& sequence : backend.step().sequences)
+    weights[sequence.first_row] = std::sqrt(1 + sequence.rows / 16.0F);
+  std::vector<InputRow> all(rows);
+  for (int row = 0; row < rows; ++row) all[row] = {&seen.values[row * size], weights[row / (rows / tokens)]};
+  if (!grouped.routing) {
+    seen.members.push_back(std::move(all));
+    return seen;
+  }
+  const reference::Routes& routes = backend.routes();
+  seen.members.resize(grouped.members.size());
+  for (int pair = 0; pair < tokens * grouped.pairs_a_token(); ++pair) {
+    const InputRow& row = all[pair / grouped.pairs_an_input()];
+    seen.members[routes.choices[pair]].push_back({row.values, row.weight * routes.weights[pair]});
+  }
+  if (grouped.norm || grouped.reads_tokens) seen.tokens = std::move(all);
+  return seen;
+}
+
+class Calibrator {
+ public:
+  Calibrator(const FloatModel& model, QuantizedModules& modules)
+      : floats_(model.checkpoint),
+        modules_(modules),
+        sites_(find_sites(model.program, floats_, TensorStore(model.folder), modules)) {
+    for (const auto& [key, site] : sites_) {
+      for (const std::vector<std::string>& member : site.members) {
+        for (const std::string& name : member) total_bytes_ += bytes_of(name);
+      }
+    }
+    for (const auto& [name, module] : modules) unseen_.insert(name);
+  }
+
+  void visit(HostBackend& backend, const std::string& key, const GroupedLinear& grouped, const Matrix& input,
+             int tokens) {
+    auto entry = sites_.extract(key);
+    if (!entry) return;
+    Pending own{std::move(entry.mapped()), observe(backend, grouped, input, tokens)};
+    if (own.site.waits_for_down) {
+      waiting_.emplace(key, std::move(own));
+      return;
+    }
+    const std::vector<std::vector<float>> scales = fit_site(own, {}, backend.pool());
+    if (auto gate_up = waiting_.extract(own.site.gate_up)) fit_site(gate_up.mapped(), scales, backend.pool());
+  }
+
+  ReplacedTensors finish() {
+    if (!unseen_.empty()) {
+      notice("{} of the layers, such as {}, run in another form, so they are rounded without calibration",
+             unseen_.size(), *unseen_.begin());
+    }
+    if (unchosen_ > 0) notice("no token chose {} of the experts; more --calibration-tokens would help them", unchosen_);
+    return std::move(norms_);
+  }
+
+ private:
+  struct Pending {
+    Site site;
+    Observation seen;
+  };
+
+  uint64_t bytes_of(const std::string& name) const {
+    const WeightSource& source = *modules_.at(name).source;
+    return source.format().packed_bytes(source.rows(), source.columns());
+  }
+
+  // Returns the scales of each member's inputs. `up_divisors` is that of the down projection, or empty.
+  std::vector<std::vector<float>> fit_site(const Pending& pending, const std::vector<std::vector<float>>& up_divisors,
+                                           ThreadPool& pool) {
+    const Site& site = pending.site;
+    const Observation& seen = pending.seen;
+    std::optional<Moments> of_all;
+    if (!seen.tokens.empty()) of_all = Moments::of(seen.tokens, seen.size, pool);
+    std::vector<std::vector<float>> scales(site.members.size());
+    for (size_t index = 0; index < site.members.size(); ++index) {
+      const std::vector<std::string>& names = site.members[index];
+      if (names.empty()) continue;
+      const ModuleWeights& first = modules_.at(names.front());
+      FitProblem problem{first.scheme, {}, Moments::of(seen.members[index], seen.size, pool), seen.members[index]};
+      if (of_all) problem.moments.lean_on(*of_all);
+      if (!problem.moments.is_finite())
+        fail("the inputs of {} are not finite; the weights before it may be damaged", names.front());
+      if (problem.moments.samples == 0) ++unchosen_;
+      problem.moments.damp();
+      for (const std::string& name : names)
+        problem.matrices.push_back({name, floats_of(floats_, name, *modules_.at(name).source)});
+      if (!up_divisors.empty()) problem.matrices.back().row_divisors = up_divisors[index];
+      if (site.norm) problem.snap_scales = [&](std::span<float> own) { site.norm->snap(own); };
+      if (!site.gate_up.empty()) problem.snap_scales = [](std::span<float>) {};
+      // Other engines may fuse these with modules of another GEMM, and then want one outer scale.
+      if (!problem.snap_scales && up_divisors.empty()) problem.outer_scale = first.source->outer_scale();
+
+      Fit fit = fit_matrices(problem, pool);
+      for (size_t i = 0; i < names.size(); ++i) {
+        modules_.at(names[i]).source = fit.matrices[i];
+        unseen_.erase(names[i]);
+        progress_.update(done_bytes_ += bytes_of(names[i]), total_bytes_);
+      }
+      scales[index] = std::move(fit.scales);
+    }
+    for (int i = 0; site.norm && i < seen.size; ++i)
+      norms_[site.norm->tensor].push_back(site.norm->stored_for(i, scales.front()[i]));
+    return scales;
+  }
+
+  Checkpoint& floats_;
+  QuantizedModules& modules_;
+  std::map<std::string, Site> sites_;  // that are yet to be seen
+  std::map<std::string, Pending> waiting_;
+  std::set<std::string> unseen_;
+  int unchosen_ = 0;
+  ReplacedTensors norms_;
+  ProgressBar progress_{"Calibrating"};
+  uint64_t total_bytes_ = 0;
+  uint64_t done_bytes_ = 0;
+};
+
+// Ends the step at the head, since nothing needs the logits of so many rows.
+struct ReachedHead : std::exception {};
+
+// Shows its inputs to the calibrator, and holds its weights only while it runs.
+class PassingLinear : public Linear {
+ public:
+  PassingLinear(Backend& backend, const LinearSlot& slot, Calibrator& calibrator, int tokens)
+      : backend_(dynamic_cast<HostBackend&>(backend)),
+        slot_{slot.modules, slot.grouped, slot.role, slot.origin, slot.selection},
+        calibrator_(calibrator),
+        tokens_(tokens) {}
+
+  void apply(const Matrix& input, const Matrix& output, int tokens) override {
+    if (slot_.role != GemmRole::kFolded) {
+      if (tokens != tokens_) fail("{} got {} of the {} calibration tokens", slot_.modules.front(), tokens, tokens_);
+      calibrator_.visit(backend_, slot_.modules.front(), slot_.grouped, input, tokens);
+    }
+    if (slot_.role == GemmRole::kHead) throw ReachedHead();
+    load()->apply(input, output, tokens);
+  }
+  void look_up(const Matrix& output, int first_token) override { load()->look_up(output, first_token); }
+
+ private:
+  std::unique_ptr<Linear> load() const { return slot_.selection.load(backend_, slot_.grouped); }
+
+  HostBackend& backend_;
+  LinearSlot slot_;
+  Calibrator& calibrator_;
+  int tokens_;
+};
+
+class PassingLoader : public KernelLoader {
+ public:
+  PassingLoader(Calibrator& calibrator, int tokens) : calibrator_(calibrator), tokens_(tokens) {}
+
+  std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override {
+    return std::make_unique<PassingLinear>(backend, slot, calibrator_, tokens_);
+  }
+
+ private:
+  Calibrator& calibrator_;
+  int tokens_;
+};
+
+Plan plan_one_step(const FloatModel& model, const Sequences& text) {
+  EngineOptions options = model.options;
+  options.longest_sequence = longest_of(text);
+  options.max_num_seqs = static_cast<int>(text.size());
+  options.max_num_batched_tokens = count_tokens(text);
+  // The plan counts on all weights being in memory, which they never are.
+  Platform platform = detect_platform("cpu");
+  const Description description = describe_rank(model.folder, platform, options, 0);
+  for (const LinearSlot& slot : description.model->linears) platform.memory_bytes += slot.selection.bytes;
+  Plan plan = draft_plan(model.folder, platform, options);
+  if (!plan.fits())
+    fail("memory does not hold the activations of {} tokens; lower --calibration-tokens", count_tokens(text));
+  // So that the last MLP and the head see every row. The logits get only address space.
+  plan.backend.limits.outputs = plan.backend.limits.rows;
+  return plan;
+}
+
+}  // namespace
+
+ReplacedTensors calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules) {
+  Calibrator calibrator(model, modules);
+  Engine engine(plan_one_step(model, text), PassingLoader(calibrator, count_tokens(text)));
+  for (const std::vector<int32_t>& tokens : text)
+    engine.add({.prompt = tokens, .score = [](int, std::span<const float>) {}});
+  try {
+    engine.step();
+  } catch (const ReachedHead&) {
+    return calibrator.finish();
+  }
+  fail("calibration did not reach the model's head");
+}
+
+}  // namespace nybble

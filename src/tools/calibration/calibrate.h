@@ -1,0 +1,24 @@
+#pragma once
+
+// `nybble quantize --calibration`: runs the float model over some text, and rounds each layer to suit the inputs that
+// it had there.
+
+#include "checkpoint/export/export.h"
+#include "engine/plan.h"
+#include "tools/calibration/texts.h"
+
+namespace nybble {
+
+// The model of floats that is being quantized.
+struct FloatModel {
+  std::filesystem::path folder;
+  EngineOptions options;  // with no quantization
+  Checkpoint& checkpoint;
+  const Program& program;
+};
+
+// Gives the modules new weights of the same schemes, and returns the norms that changed with them. All the text is one
+// step on the CPU, in which a layer's floats are loaded only while it runs.
+ReplacedTensors calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules);
+
+}  // namespace nybble

@@ -1,0 +1,261 @@
+"""`nybble quantize` with text to fit the weights to, its report, and its choices of layers."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import tiny_models
+import torch
+from producers import by_compressed_tensors, logits_by_producer
+from program import CHECKPOINTS, EXACT, LONG_IDS, SHORT_IDS, Copy, distances
+from safetensors.torch import load_file
+from test_prompts import byte_tokenizer
+from transformers import AutoModelForCausalLM
+
+SELF = ["--calibration", "self", "--calibration-tokens", 256]
+
+
+def with_outliers(model):
+    """Trained models have a few large channels, without which no scaling of inputs would be chosen."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("layernorm.weight"):
+            tensor[3::29] *= 4
+        elif name.endswith(("up_proj", "up_proj.weight", "input_linear.weight")):
+            tensor[..., -7, :] *= 8
+    return model
+
+
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def tensors_of(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / "llama-bf16", dtype=torch.float32)
+    return tiny_models.save(with_outliers(model), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def ids(tmp_path_factory):
+    rows = np.random.default_rng(1).integers(4, 128, (20, 64)).tolist()
+    return write_lines(tmp_path_factory.mktemp("text") / "ids.jsonl", [{"input_ids": row} for row in rows])
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *(f"-q {name}" for name in ["int4", "mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8", "int8"]),
+        "-q int4 --group-size 32 --ignore layers.0.mlp.down_proj",
+        "-q int8 --group-size 64",
+        "-q mxfp4 --activations mxfp8 --rotation 32",
+    ],
+)
+def test_it_is_closer_to_the_floats_and_the_dialects_library_reads_it(nybble, llama, ids, tmp_path, recipe):
+    nybble("quantize", llama, plain := tmp_path / "plain", *recipe.split())
+    nybble("quantize", llama, fitted := tmp_path / "fitted", *recipe.split(), "--calibration", ids)
+    floats, before, after = (nybble.logits(folder, LONG_IDS, *EXACT) for folder in (llama, plain, fitted))
+    assert distances(after, floats).mean() < 0.9 * distances(before, floats).mean()
+    assert np.median(distances(after[:8], logits_by_producer(fitted, LONG_IDS[:8]))) < 1e-4
+    assert (fitted / "config.json").read_text() == (plain / "config.json").read_text()
+
+
+def textbook_gptq(weights, moments):
+    """Algorithm 1 of Frantar et al., for rows that are one int4 group each, with the largest inputs first."""
+    order = np.argsort(-np.diag(moments))
+    rest, moments = weights[:, order], moments[np.ix_(order, order)]
+    factor = np.linalg.cholesky(np.linalg.inv(moments + 0.01 * np.diag(moments).mean() * np.eye(len(order)))).T
+    step = (rest.max(1) - rest.min(1)) / 15
+    zero = np.round(-rest.min(1) / step)
+    result = np.empty_like(weights)
+    for i, column in enumerate(order):
+        result[:, column] = (np.clip(np.round(rest[:, i] / step) + zero, 0, 15) - zero) * step
+        rest[:, i:] -= np.outer((rest[:, i] - result[:, column]) / factor[i, i], factor[i, i:])
+    return result
+
+
+def test_on_other_text_a_layer_is_as_good_as_by_the_papers_algorithm(nybble, llama, tmp_path):
+    seen, unseen = np.random.default_rng(2).integers(4, 128, (2, 16, 512))
+    text = write_lines(tmp_path / "text.jsonl", [{"input_ids": row} for row in seen.tolist()])
+    nybble("quantize", llama, out := tmp_path / "out", "-q", "int4", "--calibration", text, "--ignore", "layers.0")
+    floats = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32).model
+    layer = floats.layers[1]
+    fitted = by_compressed_tensors(out, {}).model.layers[1]
+    with torch.no_grad():
+        first, second = (
+            floats(torch.tensor(ids), output_hidden_states=True).hidden_states[1].flatten(0, 1)
+            for ids in (seen, unseen)
+        )
+        x, y = (layer.input_layernorm(states).double().numpy() for states in (first, second))
+        ours = fitted.self_attn.q_proj(fitted.input_layernorm(second)).numpy()
+        weights = layer.self_attn.q_proj.weight.double().numpy()
+    theirs = y @ textbook_gptq(weights.copy(), x.T @ x).T
+    assert np.linalg.norm(ours - y @ weights.T) < np.linalg.norm(theirs - y @ weights.T)
+
+
+@pytest.mark.parametrize("family", sorted(set(tiny_models.EVERY_FAMILY) - {"gpt-oss", "llama4", "qwen3-vl-moe"}))
+def test_scales_are_folded_without_changing_a_familys_logits(nybble, tmp_path, family):
+    model = with_outliers(tiny_models.build(family))
+    source = tiny_models.save(model, tmp_path / "floats", save_original_format=False)
+    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", *SELF)
+    floats = nybble.logits(source, SHORT_IDS, *EXACT)
+    before = distances(nybble.logits(source, SHORT_IDS, *EXACT, "-q", "int8"), floats)
+    assert np.median(distances(nybble.logits(out, SHORT_IDS, *EXACT), floats)) < 2 * np.median(before)
+
+
+def test_norms_that_add_one_are_scaled(nybble, tmp_path):
+    source = tiny_models.save(with_outliers(tiny_models.build("qwen3.5")), tmp_path / "floats")
+    nybble("quantize", source, tmp_path / "out", "-q", "int8", *SELF)
+    name = "model.layers.0.post_attention_layernorm.weight"
+    before, after = (tensors_of(folder)[name] for folder in (source, tmp_path / "out"))
+    assert after.dtype == before.dtype and not after.equal(before)
+
+
+def test_experts_gain_and_those_that_no_token_chose_are_written(nybble, ids, tmp_path):
+    source = tiny_models.save(with_outliers(tiny_models.build("qwen3-moe")), tmp_path / "floats")
+    floats = nybble.logits(source, LONG_IDS, *EXACT)
+    one_token = write_lines(tmp_path / "one.jsonl", [{"input_ids": [5] * 16}])
+    errors = []
+    for index, flags in enumerate([[], ["--calibration", ids], ["--calibration", one_token]]):
+        done = nybble("quantize", source, tmp_path / str(index), "-q", "int4", "--ignore", "self_attn", *flags)
+        errors.append(np.median(distances(nybble.logits(tmp_path / str(index), LONG_IDS, *EXACT), floats)))
+    assert errors[1] < 0.9 * errors[0] and errors[2] < 1.2 * errors[0]
+    assert "no token chose" in done.stderr and "has no text to spare" in done.stderr
+
+
+def test_threads_do_not_change_the_codes(nybble, llama, tmp_path):
+    for threads in (1, 3):
+        nybble("quantize", llama, tmp_path / str(threads), "-q", "nvfp4", *SELF, "--threads", threads)
+    assert files_of(tmp_path / "1") == files_of(tmp_path / "3")
+
+
+def test_the_report_is_true(nybble, tmp_path):
+    source = tiny_models.save(tiny_models.build("mistral"), tmp_path / "floats")
+    text = write_lines(tmp_path / "text.jsonl", [{"input_ids": LONG_IDS}])
+    report = nybble("quantize", source, out := tmp_path / "out", "-q", "mxfp4", "--evaluation", text).stdout
+    ours, floats = (torch.tensor(nybble.logits(at, LONG_IDS, "--device", "cpu")).log_softmax(1) for at in (out, source))
+    weights = sum(tensor.numel() for tensor in tensors_of(source).values())
+    expected = [
+        4.25,
+        8 * sum(tensor.nbytes for tensor in tensors_of(out).values()) / weights,
+        len(LONG_IDS),
+        (floats.exp() * (floats - ours)).sum(1).mean(),
+        100 * (floats.argmax(1) == ours.argmax(1)).float().mean(),
+        *((-logs[range(len(LONG_IDS) - 1), LONG_IDS[1:]].mean()).exp() for logs in (ours, floats)),
+    ]
+    figures = re.findall(r"(?<= )\d[\d.e+-]*", report.split("\n", 1)[1])
+    assert list(map(float, figures)) == pytest.approx(list(map(float, expected)), rel=0.006)
+
+
+def test_held_out_text_is_not_calibrated_on(nybble, llama, tmp_path):
+    """Five lines, each there twice. One is held out, even if the file is named for both."""
+    lines = [{"input_ids": [token] * 20} for token in range(5, 10)] * 2
+    text = write_lines(tmp_path / "text.jsonl", lines)
+    done = nybble("quantize", llama, tmp_path / "out", "-q", "int4", "--calibration", text, "--evaluation", text)
+    assert "calibrating on 80 tokens" in done.stderr and "over 20 tokens" in done.stdout
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    """With a token for each byte."""
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / "llama-bf16")
+    model.resize_token_embeddings(320, mean_resizing=False)
+    tokenizer = byte_tokenizer(tiny_models.save(model, tmp_path / "model"))
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    (tmp_path / "model/chat_template.jinja").write_text(tokenizer.chat_template)
+    return tmp_path / "model", tokenizer
+
+
+def test_each_kind_of_file_gives_the_tokens_of_transformers(nybble, chat_model, tmp_path):
+    model, tokenizer = chat_model
+    chats = [[{"role": "user", "content": f"Is {n} odd?"}, {"role": "assistant", "content": "Né"}] for n in range(6)]
+    texts = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+    files = [
+        write_lines(tmp_path / "ids.jsonl", [{"input_ids": tokenizer.encode(text)} for text in texts]),
+        write_lines(tmp_path / "texts", [{"text": text, "messages": None} for text in texts]),
+        write_lines(tmp_path / "chats.JSONL", [{"messages": chat, "id": 1} for chat in chats]),
+    ]
+    files[2].write_bytes(b"\xef\xbb\xbf" + files[2].read_bytes().replace(b"\n", b"\r\n\r\n"))
+    for index, file in enumerate(files):
+        nybble("quantize", model, tmp_path / str(index), "-q", "int4", "--calibration", file)
+        assert files_of(tmp_path / str(index)) == files_of(tmp_path / "0")
+
+
+def test_plain_text_is_cut_between_characters_and_none_is_lost(nybble, chat_model, tmp_path):
+    (text := tmp_path / "text.txt").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 301))))
+    done = nybble("quantize", chat_model[0], tmp_path / "out", "-q", "int4", "--calibration", text)
+    counts = re.findall(r"(?:calibrating on|over) (\d+) tokens", done.stderr + done.stdout)
+    assert len(counts) == 2 and sum(map(int, counts)) == 903
+    assert "that the model wrote" in nybble("quantize", chat_model[0], tmp_path / "own", "-q", "int4", *SELF).stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "holds too little text"),
+        ('\n{"input_ids": [1, 2', "line 2"),
+        ('{"conversations": []}', 'line 1: each line must be an object with "messages", "text" or "input_ids"'),
+        ('{"input_ids": [1, 128]}', "line 1: token 128 is not among the model's 128"),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}', "has no chat template"),
+    ],
+)
+def test_a_bad_file_is_named(nybble, llama, tmp_path, content, words):
+    (text := tmp_path / "text.jsonl").write_text(content)
+    error = nybble.error("quantize", llama, tmp_path / "out", "-q", "int4", "--calibration", text)
+    assert words in error and "text.jsonl" in error
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_a_weight_that_is_not_finite_is_named(nybble, ids, tmp_path):
+    copy = Copy("llama-bf16", tmp_path)
+    dtype, shape, data = copy.tensors[name := "model.layers.1.self_attn.v_proj.weight"]
+    copy.tensors[name] = (dtype, shape, data[:-2] + b"\x80\x7f")
+    done = nybble("quantize", copy.save(), tmp_path / "out", "-q", "int4", "--calibration", ids, status=1)
+    assert done.stderr.endswith(f"error: tensor {name} is not finite\n")
+
+
+def test_ignored_layers_stay_and_the_others_keep_their_codes(nybble, llama, tmp_path):
+    nybble("quantize", llama, tmp_path / "all", "-q", "nvfp4")
+    patterns = ["--ignore", "lm_head", "--ignore", "layers.0.mlp", "--ignore", r"re:.*\.1\..*o_proj$"]
+    nybble("quantize", llama, out := tmp_path / "some", "-q", "nvfp4", *patterns)
+    floats, every, some = map(tensors_of, (llama, tmp_path / "all", out))
+    kept = {name for name in some if name.endswith("proj.weight")}
+    assert kept == {name for name in floats if ".0.mlp." in name or ".1.self_attn.o_proj" in name}
+    for name, tensor in some.items():
+        assert tensor.view(torch.uint8).equal((floats if name in kept else every)[name].view(torch.uint8))
+    assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8])).max() < 1e-4
+
+
+@pytest.mark.parametrize("recipe", [["-q", "int4", "--group-size", 32, *SELF], ["-q", "nvfp4"], ["-q", "mxfp6"]])
+def test_a_quantized_head(nybble, tmp_path, recipe):
+    source = tiny_models.save(tiny_models.build("mistral"), tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "--quantize-head", *recipe)
+    (rows, inputs), scales = tensors_of(source)["lm_head.weight"].shape, tensors_of(out)["lm_head.weight_scale"]
+    assert scales.shape == (rows, inputs // (16 if "nvfp4" in recipe else 32))
+    assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8])).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-q int4 --ignore attn", "--ignore attn matches no linear layer"),
+        ("-q int4 --ignore re:(", "--ignore"),
+        ("-q int4 --ignore *_proj", "leaves no layer to quantize"),
+        ("-q mxfp4 --group-size 64", "applies to int4 and int8"),
+        ("-q int4 --group-size 128", "does not divide the 192 inputs of model.layers.0.mlp.down_proj"),
+        ("-q int4 --quantize-head", "is also the embedding table"),
+        ("-q int4 --calibration nowhere.txt", "nowhere.txt"),
+    ],
+)
+def test_choices_that_cannot_be_met(nybble, llama, tmp_path, flags, words):
+    assert words in nybble.error("quantize", llama, tmp_path / "out", *flags.split())
+    assert not list(tmp_path.iterdir())
