@@ -13,6 +13,7 @@ build_packages=(
 test_packages=(
   ccache clang-19 clang-format-19 clang-tidy-19 git libclang-rt-19-dev libgmock-dev libgtest-dev librapidcheck-dev
   llvm-19 oclgrind openmpi-bin pocl-opencl-icd python3-dev python3-venv shellcheck
+  clang-22 rocm-device-libs
   'chromium|chromium-browser' 'chromium-driver|chromium-chromedriver'
 )
 

@@ -13,11 +13,17 @@ namespace nybble {
 
 enum class Device { kCpu, kCuda, kOpenCl };
 
+// Whose matrix instructions an OpenCL device has. kPlain stands in for them on any device.
+enum class MatrixUnit : uint8_t { kNone, kPlain, kNvidia, kCdna, kCdna4, kRdna3, kRdna4, kXmx };
+enum class SelfTest : uint8_t { kPassed, kDidNotRun, kDisagreed };
+
 // What an OpenCL device lists beyond the core of the language.
 struct Extensions {
   bool sub_groups = false;
   bool halves = false;
   bool integer_dots = false;
+  MatrixUnit matrix_unit = MatrixUnit::kNone;
+  SelfTest matrix_test = SelfTest::kPassed;
 };
 
 // All that kernel selection may know of a machine, which need not be this one.

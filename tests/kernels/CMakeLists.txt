@@ -4,5 +4,9 @@ target_link_libraries(test_rig PUBLIC nybble_registry GTest::gtest PRIVATE nybbl
 
 nybble_test(kernels
   SOURCES attention_test.cpp cpu_test.cpp decoding_test.cpp experts_test.cpp linear_test.cpp opencl_test.cpp
-          rounding_test.cpp routing_test.cpp sampling_test.cpp small_runs_test.cpp transform_test.cpp
+          rounding_test.cpp routing_test.cpp sampling_test.cpp transform_test.cpp
   USES nybble_checkpoint nybble_cpu nybble_reference test_rig)
+if(NYBBLE_HAS_OPENCL)
+  target_sources(kernels_test PRIVATE matrix_unit_test.cpp small_runs_test.cpp)
+  target_link_libraries(kernels_test PRIVATE nybble_opencl)
+endif()

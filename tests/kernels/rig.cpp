@@ -66,6 +66,8 @@ void DeviceTest::SetUp() {
   } catch (const Error& error) {
     GTEST_SKIP() << "GPU test skipped: " << error.what();
   }
+  // The tests hold OpenCL to fp32, but for those of its matrix units.
+  platforms_.front().extensions.matrix_unit = MatrixUnit::kNone;
   const Platform detected = platforms_.front();
   if (detected.device != Device::kCpu) return;
   for (const std::string& simd : cpu::runnable_simd()) {

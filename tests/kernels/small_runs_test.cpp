@@ -3,6 +3,8 @@
 
 #include <numeric>
 
+#include "backends/opencl/self_test.h"
+#include "backends/opencl/sources.h"
 #include "kernels/linear_case.h"
 #include "ops/gate/gate.h"
 #include "ops/gather_rows/gather_rows.h"
@@ -54,6 +56,14 @@ TEST_P(SmallRuns, Gemms) {
   const LinearLayer gated = random_layer({{kInt4, kF16, 32, true}}, {21, 21}, 64, Epilogue::kGated, false);
   expect_gemm(gated, 5);
   for (const Tile tile : {Tile{64, 32}, {128, 64}, {128, 128}}) expect_gemm(gated, 33, tile);
+}
+
+// These weights and inputs are exact in bf16.
+TEST_P(SmallRuns, GemmOnThePlainMatrixUnit) {
+  platforms_.front().extensions.matrix_unit = MatrixUnit::kPlain;
+  EXPECT_EQ(opencl::test_matrix_unit(platforms_.front(), opencl::source_of("test_matrix_unit")), SelfTest::kPassed);
+  const LinearLayer layer = random_layer({{kBF16}}, {21, 21}, kSmallInputs, Epilogue::kGated, false);
+  for (const Tile tile : {Tile{32, 32}, {128, 128}}) expect_gemm(layer, 33, tile, "opencl_matrix");
 }
 
 TEST_P(SmallRuns, Prologues) {

@@ -42,9 +42,19 @@ class Nybble:
         assert done.stderr.startswith("error: ") and done.stderr.count("\n") == 1, done.stderr
         return done.stderr
 
-    def logits(self, model, ids, *flags):
+    def logits(self, model, ids, *flags, env=None):
         with tempfile.TemporaryDirectory() as folder:
-            self("score", model, "--ids", "/dev/stdin", "--logits", f"{folder}/out.npy", *flags, stdin=json.dumps(ids))
+            self(
+                "score",
+                model,
+                "--ids",
+                "/dev/stdin",
+                "--logits",
+                f"{folder}/out.npy",
+                *flags,
+                stdin=json.dumps(ids),
+                env=env,
+            )
             return np.load(f"{folder}/out.npy")
 
 

@@ -71,7 +71,7 @@ def test_explain_asks_about_any_machine(nybble):
     for platform, kernel in [
         ("h100", "cuda_wgmma"),
         ("a100", "cuda_mma"),
-        ("b60", "opencl_fused"),
+        ("b60", "opencl_matrix"),
         ("avx2", "cpu_int8"),
     ]:
         layers = {row["name"]: row for row in nybble.json("explain", AWQ, "--platform", platform)["layers"]}
@@ -80,7 +80,7 @@ def test_explain_asks_about_any_machine(nybble):
         assert (row["kernel"], row["emulated"], row["scheme"]) == (kernel, False, "int4 g128 with zero points")
     assert row["refused"] == [
         *({"kernel": name, "reason": "needs an NVIDIA GPU"} for name in ("cuda_wgmma", "cuda_mma")),
-        {"kernel": "opencl_fused", "reason": "needs an OpenCL device"},
+        *({"kernel": name, "reason": "needs an OpenCL device"} for name in ("opencl_matrix", "opencl_fused")),
     ]
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
 

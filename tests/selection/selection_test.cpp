@@ -66,7 +66,8 @@ using Names = std::vector<std::string>;
 Names kernels_that_run(const Expected& row, const std::string& platform, bool approximate) {
   const auto takes = [&](Takes when) { return when == kAlways || (when == kRounding && approximate); };
   const Device device = named_platform(platform).device;
-  if (device == Device::kOpenCl) return row.fused ? Names{"opencl_fused", "emulation"} : Names{"emulation"};
+  if (device == Device::kOpenCl)
+    return row.fused ? Names{"opencl_matrix", "opencl_fused", "emulation"} : Names{"emulation"};
   const bool gpu = device == Device::kCuda;
   Names kernels;
   if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
@@ -166,7 +167,8 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
 TEST(Selection, DisablingAKernelLeavesTheOthers) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                    const Names& running) {
-    for (const std::string name : {"cuda_wgmma", "cuda_mma", "opencl_fused", "cpu_int8", "cpu_bf16", "cpu_float"}) {
+    for (const std::string name :
+         {"cuda_wgmma", "cuda_mma", "opencl_matrix", "opencl_fused", "cpu_int8", "cpu_bf16", "cpu_float"}) {
       EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
                 running.at(name == running.front() ? 1 : 0));
       EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
@@ -177,9 +179,9 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 
 // Every set of disabled kernels, with every value of the flag.
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
-  constexpr int kBits = 5;  // the first and the last share one, since no platform runs both
-  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe",  "cpu_int8_moe",
-                                           "cpu_bf16_moe",   "cpu_float_moe", "opencl_fused_moe"};
+  constexpr int kBits = 5;  // CUDA's and OpenCL's share theirs, since no platform runs both
+  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe",      "cpu_int8_moe",    "cpu_bf16_moe",
+                                           "cpu_float_moe",  "opencl_matrix_moe", "opencl_fused_moe"};
   for_each_case(
       [&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
         for (int mask = 0; mask < 1 << kBits; ++mask) {

@@ -8,10 +8,11 @@ endif()
 
 target_sources(nybble_opencl PRIVATE
   api.cpp attention.cpp backend.cpp compiler.cpp device_step.cpp devices.cpp input_stage.cpp linear.cpp
-  portable_op.cpp queue.cpp router.cpp sampler.cpp sources.cpp)
+  portable_op.cpp queue.cpp router.cpp sampler.cpp self_test.cpp sources.cpp)
 target_include_directories(nybble_opencl SYSTEM PRIVATE ${OPENCL_HEADERS})
 foreach(file arguments.h attention.cl block_index.cl codecs.cl common.cl kv_cache.cl portable.cl gemm_few_rows.cl
-             gemm_io.cl gemm_tiles.cl prologue.cl rope.cl routing.cl rows.cl sampling.cl strip_reader.cl)
+             gemm_io.cl gemm_matrix.cl gemm_tiles.cl matrix_unit.cl prologue.cl rope.cl routing.cl rows.cl
+             sampling.cl strip_reader.cl)
   nybble_embed_file(nybble_opencl device/${file})
 endforeach()
 nybble_embed_file(nybble_opencl ../gpu/portable_args.h)

@@ -80,7 +80,8 @@ Compiler::Compiler(const DeviceFacts& device) : device_(device) {
   check(status, "open " + device.found.platform.name);
 }
 
-cl_program Compiler::program(std::string_view kernel, const std::string& defines, const Extensions& extensions) {
+cl_program Compiler::program(std::string_view kernel, const std::string& defines, const Extensions& extensions,
+                             const std::string& given_source) {
   const Platform& platform = device_.found.platform;
   // Integer dot products have a plain form too, for tests on devices that lack them.
   const bool is_newer = extensions.sub_groups || platform.extensions.integer_dots;
@@ -90,9 +91,9 @@ cl_program Compiler::program(std::string_view kernel, const std::string& defines
                   extensions.sub_groups, extensions.halves,
                   device_.divides_exactly ? "-cl-fp32-correctly-rounded-divide-sqrt -DEXACT_DIVISION=1 " : "", defines);
   const std::scoped_lock lock(mutex_);
-  Owned<cl_program>& program = programs_[fmt::format("{} {}", kernel, options)];
+  Owned<cl_program>& program = programs_[fmt::format("{} {} {}", kernel, options, digest_of(given_source))];
   if (program) return program.get();
-  const std::string source = source_of(kernel);
+  const std::string source = given_source.empty() ? source_of(kernel) : given_source;
   const CacheFile file(fmt::format("{}\n{}\n{}\n{}", platform.driver, platform.name, options, source));
   if (const std::optional<std::string> binary = file.read()) program = load(*binary, options);
   if (!program) {

@@ -18,7 +18,8 @@ class Compiler {
 
   cl_context context() const { return context_; }
   // From any thread.
-  cl_program program(std::string_view kernel, const std::string& defines, const Extensions& extensions);
+  cl_program program(std::string_view kernel, const std::string& defines, const Extensions& extensions,
+                     const std::string& given_source);
 
  private:
   explicit Compiler(const DeviceFacts& device);

@@ -8,6 +8,9 @@
 
 #include "backends/opencl/backend.h"
 #include "backends/opencl/limits.h"
+#include "backends/opencl/matrix_units.h"
+#include "backends/opencl/self_test.h"
+#include "backends/opencl/sources.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -59,6 +62,36 @@ std::optional<std::string> problem_of(const Query& device, const DeviceFacts& fa
   return std::nullopt;
 }
 
+MatrixUnit matrix_unit_of(const Query& device) {
+  using enum MatrixUnit;
+  if (device.lists("cl_intel_subgroup_matrix_multiply_accumulate")) return kXmx;
+  if (device.lists("cl_nv_device_attribute_query"))
+    return device.value<cl_uint>(CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) >= 8 ? kNvidia : kNone;
+  // AMD's driver names a device by its instruction set.
+  const std::string name = device.text(CL_DEVICE_NAME);
+  for (const auto& [start, unit] : {std::pair("gfx90a", kCdna), std::pair("gfx94", kCdna), std::pair("gfx95", kCdna4),
+                                    std::pair("gfx11", kRdna3), std::pair("gfx120", kRdna4)}) {
+    if (name.starts_with(start)) return unit;
+  }
+  return kNone;
+}
+
+// With the matrix unit that NYBBLE_OPENCL_MATRIX names, if any, and the result of its self-test.
+Platform with_tested_matrix_unit(Platform platform) {
+  if (const char* variable = std::getenv("NYBBLE_OPENCL_MATRIX"); variable != nullptr && *variable != 0) {
+    const auto* named = std::ranges::find(kMatrixInstances, ascii_lower(variable), &MatrixInstance::name);
+    if (named == kMatrixInstances.end()) {
+      std::vector<std::string> names;
+      for (const MatrixInstance& instance : kMatrixInstances) names.emplace_back(instance.name);
+      fail("NYBBLE_OPENCL_MATRIX must be one of {}", join(names));
+    }
+    platform.extensions.matrix_unit = named->unit;
+  }
+  if (platform.extensions.matrix_unit != MatrixUnit::kNone)
+    platform.extensions.matrix_test = test_matrix_unit(platform, source_of("test_matrix_unit"));
+  return platform;
+}
+
 void describe(DeviceFacts& facts) {
   const Query device{facts.id};
   Platform& platform = facts.found.platform;
@@ -87,7 +120,8 @@ void describe(DeviceFacts& facts) {
   const bool is_newer = facts.newest_language != "CL1.2";
   if (!environment_flag("NYBBLE_OPENCL_CORE")) {
     platform.extensions = {device.lists("cl_intel_subgroups") || (is_newer && device.lists("cl_khr_subgroups")),
-                           device.lists("cl_khr_fp16"), is_newer && device.lists("cl_khr_integer_dot_product")};
+                           device.lists("cl_khr_fp16"), is_newer && device.lists("cl_khr_integer_dot_product"),
+                           matrix_unit_of(device)};
   }
   facts.found.problem = problem_of(device, facts);
 }
@@ -172,15 +206,17 @@ Platform detect_platform(std::string_view flag) {
   if (device.problem) throw Error(complaint_of(device));
   // Ranks take the later ones of its kind.
   device.platform.devices -= device.platform.index;
-  return device.platform;
+  return with_tested_matrix_unit(device.platform);
 }
 
 std::optional<Platform> detect_gpu() {
+  const DeviceFacts* best = nullptr;
   try {
-    if (const DeviceFacts& best = best_device(); best.is_gpu && !best.found.problem) return detect_platform("opencl");
+    best = &best_device();
   } catch (const Error&) {
     return std::nullopt;  // Most machines have no OpenCL.
   }
+  if (best->is_gpu && !best->found.problem) return detect_platform("opencl");
   for (const DeviceFacts& facts : all_devices()) {
     if (facts.is_gpu) warning("{}", complaint_of(facts.found));
   }

@@ -3,6 +3,7 @@
 #include "backends/opencl/backend.h"
 #include "backends/opencl/limits.h"
 #include "backends/opencl/loaders.h"
+#include "backends/opencl/matrix_units.h"
 #include "backends/opencl/strips.h"
 
 namespace nybble::opencl {
@@ -35,6 +36,29 @@ constexpr Kernel<LinearProblem> kFused = {
     },
     [](const Platform&, const LinearProblem&, const Arithmetic&) { return kFp32Tolerance; }};
 
+constexpr Kernel<LinearProblem> kMatrix = {
+    "opencl_matrix",
+    kIsBuilt ? load_matrix_linear : nullptr,
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = kFused.supports(platform, problem, arithmetic)) return refusal;
+      if (platform.extensions.matrix_unit == MatrixUnit::kNone) return "needs a device with matrix instructions";
+      if (const SelfTest test = platform.extensions.matrix_test; test != SelfTest::kPassed) {
+        return fmt::format("the self-test of {} {}", matrix_instance(platform).instruction,
+                           test == SelfTest::kDisagreed ? "gave wrong sums" : "did not compile or run");
+      }
+      if (arithmetic.float32) return "computes in bf16, and --dtype asks for float32";
+      if (arithmetic.batch_invariant) return "rounds otherwise than a decode step, and --batch-invariant is set";
+      return std::nullopt;
+    },
+    [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
+      return fmt::format("{}both sides rounded to bf16 for {}, {} products for a few rows, fp32 sums",
+                         problem.scheme.activations ? "activations rounded as declared, " : "",
+                         matrix_instance(platform).instruction,
+                         takes_integer_dots(platform, problem.scheme) ? "integer" : "fp32");
+    },
+    kFused.bytes,
+    [](const Platform&, const LinearProblem&, const Arithmetic&) { return kBf16LinearTolerance; }};
+
 constexpr Kernel<AttentionProblem> kPaged = {
     "opencl_paged", kIsBuilt ? load_paged_attention : nullptr,
     [](const Platform& platform, const AttentionProblem& problem, const Arithmetic&) -> Refusal {
@@ -55,6 +79,8 @@ constexpr Kernel<AttentionProblem> kPaged = {
 
 }  // namespace
 
-KernelTable kernels() { return {{kFused}, {kPaged}, {renamed(kFused, "opencl_fused_moe")}}; }
+KernelTable kernels() {
+  return {{kMatrix, kFused}, {kPaged}, {renamed(kMatrix, "opencl_matrix_moe"), renamed(kFused, "opencl_fused_moe")}};
+}
 
 }  // namespace nybble::opencl

@@ -3,17 +3,31 @@
 #include "backends/opencl/context.h"
 #include "backends/opencl/input_stage.h"
 #include "backends/opencl/loaders.h"
+#include "backends/opencl/matrix_units.h"
 #include "backends/opencl/strips.h"
 
 namespace nybble::opencl {
 namespace {
 
-constexpr auto kTiles = std::to_array<Tile>({{128, 128}, {128, 64}, {64, 32}});
 constexpr int kFewRows = 4;  // of a work-group, where there is more than one
 
-// Rows from which tiles are faster: of a single layer, and of an expert on average.
-constexpr int kLeastTiledRows = 33;
-constexpr int kLeastTiledExpertRows = 12;
+// A kernel for more than a few rows.
+struct TiledGemm {
+  std::string_view kernel;
+  std::string defines;
+  std::vector<Tile> tiles;  // from the largest
+  // Rows from which it is taken: of a single layer, and of an expert on average.
+  int least_rows;
+  int least_expert_rows;
+};
+
+TiledGemm in_fp32() { return {"gemm_tiles", "", {{128, 128}, {128, 64}, {64, 32}}, 33, 12}; }
+
+TiledGemm on_matrix_unit(const MatrixInstance& instance) {
+  std::vector<Tile> tiles = {{128, 128}, {128, 64}, {128, 32}, {32, 32}};
+  std::erase_if(tiles, [&](Tile tile) { return tile.rows > instance.max_rows; });
+  return {"gemm_matrix", fmt::format(" -D{}", instance.macro), std::move(tiles), kFewRows + 1, 2};
+}
 
 struct StoredPiece {
   Piece piece;
@@ -63,8 +77,9 @@ std::vector<StoredPiece> store_weights(Context& context, const GroupedLinear& gr
 
 class DeviceLinear : public Linear {
  public:
-  DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates)
+  DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates, TiledGemm many_rows)
       : context_(context),
+        many_rows_(std::move(many_rows)),
         layout_(grouped.problem(), emulates),
         takes_dots_(!emulates && takes_integer_dots(context.queue.platform(), grouped.problem().scheme)),
         input_(context, grouped, takes_dots_),
@@ -81,9 +96,10 @@ class DeviceLinear : public Linear {
         one_row_(few_rows_gemm(1, group_for_one_row())),
         few_rows_(few_rows_gemm(kFewRows, kWideGroup)),
         look_up_(context.queue, "look_up", kWideGroup) {
-    for (const Tile tile : kTiles) {
-      tiled_.emplace_back(context.queue, "gemm_tiles", kWideGroup,
-                          fmt::format("{} -DOUTPUTS={} -DROWS={}", layout_.defines(), tile.outputs, tile.rows));
+    for (const Tile tile : many_rows_.tiles) {
+      tiled_.emplace_back(
+          context.queue, many_rows_.kernel, kWideGroup,
+          fmt::format("{}{} -DOUTPUTS={} -DROWS={}", layout_.defines(), many_rows_.defines, tile.outputs, tile.rows));
     }
   }
 
@@ -92,7 +108,7 @@ class DeviceLinear : public Linear {
     const int rows = args_.rows = tokens * pairs_a_token_;
     if (takes_tiles(rows)) {
       const size_t choice = choose_tile(tokens);
-      return multiply(tiled_[choice], kTiles[choice], prepared, output);
+      return multiply(tiled_[choice], many_rows_.tiles[choice], prepared, output);
     }
     const bool is_single = rows <= std::max(1, args_.experts);
     multiply(is_single ? one_row_ : few_rows_, {kStripRows, is_single ? 1 : kFewRows}, prepared, output,
@@ -112,7 +128,7 @@ class DeviceLinear : public Linear {
 
   std::vector<Tile> legal_tiles(int tokens) const override {
     if (!takes_tiles(tokens * pairs_a_token_)) return {};
-    return {kTiles.begin(), kTiles.end()};
+    return many_rows_.tiles;
   }
 
  private:
@@ -146,24 +162,28 @@ class DeviceLinear : public Linear {
   }
 
   bool takes_tiles(int rows) const {
-    return is_free() && rows >= (args_.experts > 0 ? kLeastTiledExpertRows * args_.experts : kLeastTiledRows);
+    return is_free() &&
+           rows >= (args_.experts > 0 ? many_rows_.least_expert_rows * args_.experts : many_rows_.least_rows);
   }
 
   // Unless a table says otherwise, the largest that is mostly full and leaves no compute unit idle.
   size_t choose_tile(int tokens) const {
-    if (const auto* named = std::ranges::find(kTiles, tiles[bucket_of(tokens)]); named != kTiles.end())
-      return named - kTiles.begin();
+    const std::vector<Tile>& all = many_rows_.tiles;
+    if (const auto named = std::ranges::find(all, tiles[bucket_of(tokens)]); named != all.end())
+      return named - all.begin();
     const int members = std::max(1, args_.experts);
     const int rows = ceil_div(tokens * pairs_a_token_, members);
     const auto suits = [&](Tile tile) {
       const int64_t groups =
           int64_t{members} * ceil_div(rows, tile.rows) * ceil_div(args_.strips.outputs, tile.outputs);
-      return 4 * rows >= 3 * round_up(rows, tile.rows) && groups >= context_.queue.device().compute_units;
+      const bool is_full = tile.rows == all.back().rows || 4 * rows >= 3 * round_up(rows, tile.rows);
+      return is_full && groups >= context_.queue.device().compute_units;
     };
-    return std::find_if(kTiles.begin(), kTiles.end() - 1, suits) - kTiles.begin();
+    return std::find_if(all.begin(), all.end() - 1, suits) - all.begin();
   }
 
   Context& context_;
+  TiledGemm many_rows_;
   StripLayout layout_;
   bool takes_dots_;
   InputStage input_;
@@ -180,11 +200,17 @@ class DeviceLinear : public Linear {
 }  // namespace
 
 std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped) {
-  return std::make_unique<DeviceLinear>(context, grouped, true);
+  return std::make_unique<DeviceLinear>(context, grouped, true, in_fp32());
 }
 
 std::unique_ptr<Linear> load_fused_linear(Backend& backend, const GroupedLinear& grouped) {
-  return std::make_unique<DeviceLinear>(context_of(backend), grouped, false);
+  return std::make_unique<DeviceLinear>(context_of(backend), grouped, false, in_fp32());
+}
+
+std::unique_ptr<Linear> load_matrix_linear(Backend& backend, const GroupedLinear& grouped) {
+  Context& context = context_of(backend);
+  return std::make_unique<DeviceLinear>(context, grouped, false,
+                                        on_matrix_unit(matrix_instance(context.queue.platform())));
 }
 
 }  // namespace nybble::opencl

@@ -114,9 +114,9 @@ void Queue::start_read(const Buffer& from, std::span<std::byte> bytes) {
         "copy from the device");
 }
 
-Owned<cl_kernel> Queue::compile(std::string_view kernel, const std::string& defines) {
+Owned<cl_kernel> Queue::compile(std::string_view kernel, const std::string& defines, const std::string& source) {
   cl_int status = CL_SUCCESS;
-  Owned<cl_kernel> made(cl().create_kernel(compiler_.program(kernel, defines, platform_.extensions),
+  Owned<cl_kernel> made(cl().create_kernel(compiler_.program(kernel, defines, platform_.extensions, source),
                                            std::string(kernel).c_str(), &status));
   check(status, fmt::format("make {}", kernel));
   return made;
@@ -144,7 +144,7 @@ Owned<cl_event> Queue::mark() {
 void Queue::finish() { check(cl().finish(queue_.get()), "finish its work"); }
 
 void Launcher::start() {
-  if (!kernel_) kernel_ = queue_.compile(name_, fmt::format("-DGROUP={} {}", group_, defines_));
+  if (!kernel_) kernel_ = queue_.compile(name_, fmt::format("-DGROUP={} {}", group_, defines_), source_);
   next_argument_ = 0;
 }
 

@@ -71,7 +71,7 @@ class Queue {
   void start_write(const Buffer& to, std::span<const std::byte> bytes);
   void start_read(const Buffer& from, std::span<std::byte> bytes);
 
-  Owned<cl_kernel> compile(std::string_view kernel, const std::string& defines);
+  Owned<cl_kernel> compile(std::string_view kernel, const std::string& defines, const std::string& source);
   void launch(cl_kernel kernel, std::string_view name, Grid grid, int group);
   // Is reached when all work so far is done.
   Owned<cl_event> mark();
@@ -97,8 +97,9 @@ class Queue {
 // A kernel with its defines. It is compiled at its first launch, since most layers never need some of theirs.
 class Launcher {
  public:
-  Launcher(Queue& queue, std::string_view name, int group, std::string defines = "")
-      : queue_(queue), name_(name), group_(group), defines_(std::move(defines)) {}
+  // Without a `source`, it takes the program's own for that name.
+  Launcher(Queue& queue, std::string_view name, int group, std::string defines = "", std::string source = "")
+      : queue_(queue), name_(name), group_(group), defines_(std::move(defines)), source_(std::move(source)) {}
 
   // Work-groups that cover so many items.
   int groups_for(int items) const { return ceil_div(items, group_); }
@@ -134,6 +135,7 @@ class Launcher {
   std::string_view name_;
   int group_;
   std::string defines_;
+  std::string source_;
   Owned<cl_kernel> kernel_;
   cl_uint next_argument_ = 0;
 };

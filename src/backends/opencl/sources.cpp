@@ -37,6 +37,12 @@ constexpr std::string_view kPrologue =
 constexpr std::string_view kRows =
 #include "rows.inc"
     ;
+constexpr std::string_view kMatrixUnit =
+#include "matrix_unit.inc"
+    ;
+constexpr std::string_view kGemmMatrix =
+#include "gemm_matrix.inc"
+    ;
 constexpr std::string_view kRouting =
 #include "routing.inc"
     ;
@@ -80,6 +86,8 @@ std::string source_of(std::string_view kernel) {
   const std::vector<std::pair<Names, Names>> programs = {
       {{"gemm_few_rows"}, {kStripReader, kGemmIo, kGemmFewRows}},
       {{"gemm_tiles"}, {kStripReader, kGemmIo, kGemmTiles}},
+      {{"gemm_matrix"}, {kStripReader, kGemmIo, kMatrixUnit, kGemmMatrix}},
+      {{"test_matrix_unit"}, {kMatrixUnit}},
       {{"prepare"}, {kPrologue}},
       {{"look_up"}, {kRows}},
       {{"choose", "choose_all", "sort_pairs", "combine"}, {kRouting}},
