@@ -159,6 +159,33 @@ TEST_P(SmallRuns, RowsAndSampling) {
   });
 }
 
+// Row i of the logits names token i. The first step samples 2, so of the drafts 2, 1 and 2 only the first is accepted.
+TEST_P(SmallRuns, AcceptedDraftsMoveAnOutputOn) {
+  constexpr int kRows = 4;
+  Values one_hot(size_t{kRows} * kRows);
+  for (int row = 0; row < kRows; ++row) one_hot[row * kRows + row] = 1;
+  const Step first{.tokens = std::vector<int32_t>(kRows),
+                   .sequences = {{.rows = kRows}},
+                   .pages = {0},
+                   .output_rows = {2},
+                   .sampling = {{}}};
+  Step second = first;
+  second.output_rows = {0};
+  second.checks = {{.draft = 2}, {.draft = 1}, {.draft = 2}};
+  const Rig rig(create_backend(platforms_.front(),
+                               {.arithmetic = {.float32 = true},
+                                .limits = {.rows = kRows, .context = kRows, .vocabulary = kRows, .drafts = 3}}));
+  const auto gather = rig->load_portable({std::make_shared<GatherRowsOp>(), {{kRows}}, {kRows}});
+  const Matrix rows = rig.matrix(kF32, kRows, one_hot);
+  const Matrix logits = rig.poisoned(kF32, 1, kRows);
+  const auto sample = [&] {
+    gather->apply({{&rows, 1}, logits, 1});
+    rig->sample(logits);
+  };
+  EXPECT_EQ(rig.run(first, sample), std::vector{2});
+  EXPECT_EQ(rig.run(second, sample), std::vector{1});
+}
+
 NYBBLE_TEST_ON(SmallRuns, "opencl");
 
 }  // namespace
