@@ -157,6 +157,11 @@ void Model::allocate_activations(Backend& device, Backend* host, const StepLimit
     const Element type = buffer.type == ValueType::kFloat32 ? Element::kF32 : backend.activation_type();
     buffers_.push_back(backend.allocate(type, buffer.of_outputs ? limits.outputs : limits.rows, buffer.row_size));
   }
+  for (size_t index = 0; index < calls_.size(); ++index) {
+    Neighbours& neighbours = calls_[index].neighbours;
+    if (neighbours.calls_to_prefetched > 0)
+      neighbours.prefetched = linears[calls_[index + neighbours.calls_to_prefetched].slot].kernel.get();
+  }
   for (const Call& call : calls_) {
     if (call.kind != Call::Kind::kTransfer) continue;
     const Value& value = values_[call.output.value];
@@ -199,7 +204,8 @@ void Model::put_media(const Call& call, const MediaRows& media) {
 }
 
 void Model::run(Range calls, Pass pass, int tokens, int outputs, std::span<const MediaRows> media) {
-  for (const Call& call : std::span(calls_).subspan(calls.begin, calls.size())) {
+  for (int index = calls.begin; index < calls.end; ++index) {
+    const Call& call = calls_[index];
     if ((call.passes & only(pass)) == 0) continue;
     if (call.kind == Call::Kind::kMedia) {
       for (const MediaRows& rows : media) put_media(call, rows);
@@ -208,7 +214,13 @@ void Model::run(Range calls, Pass pass, int tokens, int outputs, std::span<const
     const ExpandingAttention* expander = call.mla ? attentions[*call.mla].expander : nullptr;
     if (call.kind == Call::Kind::kExpandedMla && expander == nullptr) continue;
     if (call.kind != Call::Kind::kExpandedMla && expander != nullptr) count = expander->absorbed_rows();
-    if (count > 0) run(call, count);
+    if (count == 1 && call.neighbours.feeds_router && index + 1 < calls.end &&
+        routers[calls_[index + 1].slot].kernel->multiply_and_route(
+            *linears[call.slot].kernel, matrix_of(call.inputs.front(), 1), matrix_of(call.output, 1))) {
+      ++index;
+    } else if (count > 0) {
+      run(call, count);
+    }
   }
 }
 

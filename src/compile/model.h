@@ -46,7 +46,7 @@ class Model {
   }
 
   uint64_t activation_bytes(const StepLimits& limits, Element activation_type) const;
-  // `host` runs what is offloaded. Both outlive the model.
+  // `host` runs what is offloaded. Both outlive the model, whose kernels are loaded by now.
   void allocate_activations(Backend& device, Backend* host, const StepLimits& limits);
   // Where a value lies, once they are allocated. Other values use its memory before and after it.
   Matrix matrix_of(const View& view) const;

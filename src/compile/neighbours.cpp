@@ -41,6 +41,24 @@ bool are_independent(const Node& one, const Node& other, const BufferLayout& lay
          !share_memory(one.output, other.output, layout);
 }
 
+// The routes of a batched GEMM are fixed, and have no logits.
+bool feeds_router(const Program& program, const Node& gemm, const Node& next) {
+  return next.as<RouteOp>() != nullptr && !next.inputs.empty() && next.inputs.front().value == gemm.output.value &&
+         program.is_whole(gemm.output) && program.is_whole(next.inputs.front());
+}
+
+// Nobody knows yet which experts will be read, and a router's weights are too few to matter. So a GEMM before a router
+// leaves the next dense one to the first of the experts.
+int calls_to_prefetched(std::span<const Node> nodes, bool follows_router) {
+  for (int distance = 1; distance < std::ssize(nodes) && nodes[distance].passes == nodes.front().passes; ++distance) {
+    const auto* gemm = nodes[distance].as<FusedGemmOp>();
+    if (gemm == nullptr) continue;
+    if (gemm->slot->role == GemmRole::kBlock || gemm->slot->role == GemmRole::kHead) return distance;
+    if (!follows_router) break;
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayout& layout) {
@@ -53,12 +71,14 @@ std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayo
   std::vector<Neighbours> all(nodes.size());
   const Node* last_gemm = nullptr;  // while only a router has run since
   bool has_new_routes = false;
+  bool has_attended = false;  // or run a recurrence, since the last GEMM
   for (size_t index = 0; index < nodes.size(); ++index) {
     const Node& node = nodes[index];
     if (node.as<RouteOp>() != nullptr) {
       has_new_routes = true;
     } else if (gemm_of(node) == nullptr) {
       last_gemm = nullptr;
+      has_attended = has_attended || (node.op->mixes_rows() && node.as<EmbeddingOp>() == nullptr);
     } else {
       all[index].follows_router = std::exchange(has_new_routes, false);
       if (last_gemm != nullptr && run_together(*last_gemm, node)) {
@@ -68,6 +88,11 @@ std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayo
             !all[index].follows_router && !all[index - 1].is_beside_last && are_independent(*last_gemm, node, layout);
       }
       last_gemm = &node;
+      if (std::exchange(has_attended, false) || all[index].follows_router)
+        all[index].calls_to_prefetched =
+            calls_to_prefetched(std::span(nodes).subspan(index), all[index].follows_router);
+      all[index].feeds_router = index + 1 < nodes.size() && run_together(node, nodes[index + 1]) &&
+                                !all[index].is_beside_last && feeds_router(program, node, nodes[index + 1]);
     }
   }
   return all;

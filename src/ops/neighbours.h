@@ -5,6 +5,8 @@
 
 namespace nybble {
 
+class Linear;
+
 struct Neighbours {
   // No GEMM has run since the last routes were made, so a GPU may still be making them.
   bool follows_router = false;
@@ -13,6 +15,11 @@ struct Neighbours {
   // It reads nothing that the GEMM just before it writes, and writes nothing that that one reads or writes.
   bool is_beside_last = false;
   bool is_beside_next = false;  // the next call says so of this one
+  bool feeds_router = false;    // the next call routes by its whole output
+  // Set if it waits for a kernel that reads little, such as attention: how many calls later the GEMM comes whose
+  // weights it could fetch meanwhile.
+  int calls_to_prefetched = 0;
+  const Linear* prefetched = nullptr;  // that GEMM, once it is loaded
 };
 
 }  // namespace nybble

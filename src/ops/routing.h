@@ -52,6 +52,8 @@ NYBBLE_SHARED uint32_t choice_key(float score) {
   return bits >> 31 == 0 ? bits | 0x80000000 : ~bits;
 }
 
+class Linear;
+
 // A back end holds one set of routes, which its grouped GEMMs follow until the next are made.
 class Router {
  public:
@@ -63,6 +65,10 @@ class Router {
   virtual void combine(const Matrix& pair_outputs, const Matrix& residual, int tokens) = 0;
   // Writes the same sums to `output`, of the activation type.
   virtual void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) = 0;
+
+  // For a single token: the GEMM that makes the logits, and route(), in one kernel. It does nothing and returns false
+  // where the back end has none.
+  virtual bool multiply_and_route(Linear& /*gemm*/, const Matrix& /*input*/, const Matrix& /*logits*/) { return false; }
 };
 
 }  // namespace nybble

@@ -108,6 +108,7 @@ TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
     for (const Neighbours& one : find_neighbours(program, lay_out_buffers(program))) {
       if (one.follows_router) letters += 'r';
       if (one.repeats_norm) letters += 'n';
+      if (one.feeds_router) letters += '>';
       if (one.is_beside_next) letters += '(';
       if (one.is_beside_last) letters += ')';
     }
@@ -116,14 +117,27 @@ TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
   // Each GEMM of a dense layer reads what the one before it wrote.
   EXPECT_EQ(marks(compiled("llama-bf16")), "");
   // These experts round their input, and so cannot take the router's norm.
-  EXPECT_EQ(marks(compiled("gpt-oss-quark-router")), "rr");
+  EXPECT_EQ(marks(compiled("gpt-oss-quark-router")), ">r>r");
   Checkpoint unrounded("tests/checkpoints/gpt-oss-quark-router", {.activations = "none", .dummy = true});
   Program program = describe_model(unrounded);
   fuse(program);
   drop_unused(program);
-  EXPECT_EQ(marks(program), "rnrn");
+  EXPECT_EQ(marks(program), ">rn>rn");
   // Its q, k and v are of different schemes, and so take more than one kernel.
   EXPECT_THAT(marks(compiled("qwen3-quark-mixed")), HasSubstr("()"));
+}
+
+TEST(Passes, AGemmBehindAttentionOrARouterPrefetchesTheNextDenseOne) {
+  const auto first_pair = [](const Program& program) {
+    const std::vector<Neighbours> all = find_neighbours(program, lay_out_buffers(program));
+    const auto own = std::ranges::find_if(all, &Neighbours::calls_to_prefetched);
+    const auto node = program.nodes.begin() + (own - all.begin());
+    return node->as<FusedGemmOp>()->slot->modules.front() + " " +
+           node[own->calls_to_prefetched].as<FusedGemmOp>()->slot->modules.front();
+  };
+  EXPECT_THAT(first_pair(compiled("llama-bf16")), testing::MatchesRegex(".*0.self_attn.o_proj .*0.mlp.gate_proj"));
+  EXPECT_THAT(first_pair(compiled("gpt-oss-quark-router")),
+              testing::MatchesRegex(".*0.mlp.experts.* .*1.self_attn.q_proj"));
 }
 
 TEST(Passes, NoValueIsOverwrittenWhileItIsNeededAndBuffersAreFew) {

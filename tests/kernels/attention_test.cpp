@@ -103,14 +103,18 @@ class Player {
     return run(step, qkv);
   }
 
-  // The same, but the last row is a second sequence's, which takes the first one's full pages as its prefix.
-  std::vector<float> play_forked(const std::vector<float>& qkv) {
+  // The same, but the last row is a second sequence's, which takes the first one's full pages as its prefix. The first
+  // `earlier` rows come in a step before.
+  std::vector<float> play_forked(const std::vector<float>& qkv, int earlier) {
     const int prefix = std::ssize(qkv) / qkv_.columns - 1;
     for (int end = 1; end <= prefix; end += kPageTokens) poison_last_page(0, 0, end);
+    const auto later = qkv.begin() + std::ptrdiff_t{earlier} * qkv_.columns;
+    std::vector<float> outputs = earlier > 0 ? play_rows({qkv.begin(), later}) : std::vector<float>{};
     Step step;
-    add_span(step, 0, 0, prefix);
+    add_span(step, 0, earlier, prefix - earlier);
     add_span(step, 0, prefix, 1);
-    return run(step, qkv);
+    std::ranges::copy(run(step, {later, qkv.end()}), std::back_inserter(outputs));
+    return outputs;
   }
 
  private:
@@ -192,6 +196,24 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
   }
 }
 
+// Steps of single tokens, for which CUDA does RoPE in attention. The longest context has more splits than one batch of
+// their merge, and groups of 15 and 17 heads take a second round and a second tile.
+TEST_P(AttentionKernels, MatchTheEmulationOnLoneTokens) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "other devices have no kernel for these steps alone";
+  const Schedule schedule = {{1, 0, 0}, {0, 30, 650}, {0, 0, 640}, {1, 1, 1},
+                             {1, 1, 1}, {0, 1, 1},    {0, 0, 1},   {2, 2, 2}};
+  for (const AttentionLayer& layer :
+       {make_layer({15, 1, 128}, true, 64), with_sinks(make_layer({34, 2, 64, 200}, false, 64)),
+        make_layer({6, 2, 256}, true, 64)}) {
+    const auto expected = Player(detect_platform("cpu"), {}, kEmulation, layer).play(schedule);
+    for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
+      const auto actual = Player(platform, {}, kernel, layer).play(schedule);
+      for (size_t sequence = 0; sequence < expected.size(); ++sequence)
+        EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.output_columns()), 0.012);
+    });
+  }
+}
+
 // Spans that cross pages, and once so many rows that a latent cache takes its other kernel.
 TEST_P(AttentionKernels, MatchTheEmulationOnDrafts) {
   const Schedule schedule = {{3, 29, 190}, {1, 5, 5}, {20, 13, 7}, {40, 2, 1}};
@@ -222,9 +244,13 @@ TEST_P(AttentionKernels, SeeAPrefixThatTheSameStepWrites) {
   for (const AttentionLayer& layer : kLayers) {
     const std::vector<float> qkv = random_values((3 * kPageTokens + 1) * layer.problem.input_columns(), 2);
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
-      EXPECT_LT(worst_row_error(Player(platform, {}, kernel, layer).play_forked(qkv),
-                                Player(platform, {}, kernel, layer).play_rows(qkv), layer.problem.output_columns()),
-                0.012);
+      const std::vector<float> expected = Player(platform, {}, kernel, layer).play_rows(qkv);
+      for (const int earlier : {0, 3 * kPageTokens - 1}) {
+        EXPECT_LT(worst_row_error(Player(platform, {}, kernel, layer).play_forked(qkv, earlier), expected,
+                                  layer.problem.output_columns()),
+                  0.012)
+            << earlier;
+      }
     });
   }
 }

@@ -40,6 +40,7 @@ class PagedAttention : public ExpandingAttention {
     context.activations.reserve(sizeof(uint16_t) * limits.rows * args_.shape.heads * args_.channels);
     context.partials.reserve(sizeof(float) * partial_blocks(context.queue) * kHeadsInTile *
                              partial_floats(args_.channels));
+    if (decodes_by_warps()) context.mailbox.reserve(decode_mail_bytes(context.queue, args_), context.queue.stream);
     if (launch_ == launch_warpgroup_attention && context.queue.batch_invariant) {
       const int heads = std::min(kHeadsInTile, args_.shape.heads / args_.shape.kv_heads);
       context.partials.reserve(sizeof(float) * context.queue.multiprocessors * args_.max_segments * heads *
@@ -71,9 +72,12 @@ class PagedAttention : public ExpandingAttention {
     args_.output = output;
     args_.queries = context_.activations.as<uint16_t>();
     args_.partials = context_.partials.as<float>();
+    args_.mailbox = context_.mailbox.words();
     args_.index.queries = context_.index_queries.as<uint16_t>();
     args_.index.block_keys = context_.block_keys.as<uint32_t>();
     args_.index.kept = context_.kept_blocks.as<int32_t>();
+    if (context_.has_lone_tokens && decodes_by_warps() && !args_.shape.fp8 && has_whole_chunks(args_))
+      return check(launch_rope_and_decode(context_.queue, args_));
     AttentionArgs own = args_;
     if (expander_) own.step = expander_->absorbed_step();
     if (own.step.rows < args_.step.rows) store_keys();
@@ -96,6 +100,10 @@ class PagedAttention : public ExpandingAttention {
 
  private:
   bool sparse() const { return args_.shape.index.dim > 0; }
+
+  bool decodes_by_warps() const {
+    return (launch_ == launch_attention || launch_ == launch_warpgroup_attention) && !context_.queue.batch_invariant;
+  }
 
   bool widens() const { return args_.shape.fp8 && launch_ == launch_warpgroup_attention; }
 

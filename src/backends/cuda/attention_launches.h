@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "backends/cuda/attention_layout.h"
 #include "backends/cuda/device_step.h"
+#include "backends/cuda/prologue_launches.h"
 #include "backends/cuda/queue.h"
 
 namespace nybble::cuda {
@@ -57,18 +59,35 @@ struct AttentionArgs {
   bool expands = false;          // MLA's long chunks are left to its expanded form
   bool is_widened = false;       // the cache and the page tables are a copy that the last kernel makes
   uint32_t* arrivals = nullptr;  // zero between launches
+  uint32_t* mailbox = nullptr;   // of decode_mail_bytes()
   Matrix output;
 };
 constexpr int partial_floats(int channels) { return channels + 4; }
 // Decoding is split by keys only while that takes no more blocks than this.
 constexpr int partial_blocks(const Queue& queue) { return 2 * queue.multiprocessors; }
+// Eight channels of a partial result take twelve words.
+constexpr size_t decode_mail_bytes(const Queue& queue, const AttentionArgs& args) {
+  return 6 * size_t{1} * partial_blocks(queue) * std::min(int{kHeadsInTile}, args.shape.heads / args.shape.kv_heads) *
+         args.channels;
+}
 constexpr int key_splits(const Queue& queue, int blocks) {
   return queue.batch_invariant ? 1 : std::clamp(partial_blocks(queue) / blocks, 1, int{kMaxSplits});
 }
+// Whether RoPE can take the heads in chunks of 16 bytes.
+inline bool has_whole_chunks(const AttentionArgs& args) {
+  const AttentionProblem& shape = args.shape;
+  return !shape.latent && shape.index.dim == 0 && shape.head_dim == args.channels &&
+         std::has_single_bit<unsigned>(args.channels) && args.channels >= 2 * kChunk && args.channels <= kWidestHead &&
+         args.rotated_pairs % kChunk == 0 && (args.query_norm.weight == nullptr) == (args.key_norm.weight == nullptr) &&
+         reinterpret_cast<uintptr_t>(args.qkv.data) % sizeof(uint4) == 0 && args.qkv.stride % kChunk == 0;
+}
+
 cudaError_t launch_block_index(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_mla(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args);
+// With RoPE and the write to the cache, for a step of lone tokens, whole chunks and a bf16 cache.
+cudaError_t launch_rope_and_decode(const Queue& queue, const AttentionArgs& args);
 // These two take only the rows that attend alone.
 cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args);
 cudaError_t launch_mla_decode(const Queue& queue, const AttentionArgs& args);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
 
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
@@ -20,6 +19,17 @@ int device_attribute(const Platform& platform, cudaDeviceAttr attribute) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, attribute, platform.index));
   return value;
+}
+
+// The H100's L2 cache keeps two copies of much, and so holds less than half its size.
+Prefetch prefetch_limits(const Platform& platform) {
+  constexpr double kShareOfCache = 0.4;
+  constexpr double kShareOfRate = 0.77;
+  const double bytes_a_cycle = 2.0 * device_attribute(platform, cudaDevAttrGlobalMemoryBusWidth) / 8 *
+                               device_attribute(platform, cudaDevAttrMemoryClockRate) /
+                               device_attribute(platform, cudaDevAttrClockRate);
+  return {.bytes = static_cast<uint32_t>(kShareOfCache * device_attribute(platform, cudaDevAttrL2CacheSize)),
+          .bytes_a_cycle = 1 + static_cast<uint32_t>(kShareOfRate * bytes_a_cycle)};
 }
 
 bool is_capturing(cudaStream_t stream) {
@@ -60,6 +70,7 @@ class CudaBackend : public gpu::GpuBackend {
         segments_(sizeof(LogitSegment) * options.limits.outputs * ceil_div(options.limits.vocabulary, kSegmentTokens)),
         bins_(sizeof(unsigned long long) * kCutBins * options.limits.outputs, stream_.get()),
         scores_(sizeof(TokenScores) * options.limits.outputs, stream_.get()) {
+    if (context_.queue.overlaps) context_.prefetch_limits = prefetch_limits(platform);
     context_.spans.reserve(options.limits.sequences);
     context_.prompts.reserve(options.limits.sequences);
     context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());
@@ -170,6 +181,22 @@ class CudaBackend : public gpu::GpuBackend {
   }
 
  private:
+  // All that a step's launches depend on.
+  struct GraphKey {
+    Pass pass;
+    int rows;
+    int outputs;
+    size_t sequences;
+    int decoding;
+    bool penalizes;
+    bool filters;
+    bool reports;
+    bool has_rope_positions;
+    bool has_lone_tokens;
+    bool has_few_keys;
+
+    auto operator<=>(const GraphKey&) const = default;
+  };
   struct CachedGraph {
     Graph graph;
     uint64_t last_use = 0;
@@ -189,8 +216,9 @@ class CudaBackend : public gpu::GpuBackend {
     context_.step.scores = scores_.as<TokenScores>();
     if (!comes_again(step)) return ops();
     const DeviceStep& sent = context_.step;
-    CachedGraph& cached = graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding,
-                                   sent.penalizes, sent.filters, sent.reports, sent.rope_positions != nullptr}];
+    CachedGraph& cached =
+        graphs_[{step.pass, sent.rows, sent.outputs, step.sequences.size(), sent.decoding, sent.penalizes, sent.filters,
+                 sent.reports, sent.rope_positions != nullptr, context_.has_lone_tokens, context_.has_few_keys}];
     cached.last_use = ++replays_;
     if (!cached.graph) cached.graph = record(stream_.get(), ops);
     check(cudaGraphLaunch(cached.graph.get(), stream_.get()));
@@ -232,7 +260,7 @@ class CudaBackend : public gpu::GpuBackend {
   DeviceBuffer scores_;
   std::vector<DeviceBuffer> matrices_;
   std::optional<Communicator> communicator_;
-  std::map<std::tuple<Pass, int, int, size_t, int, bool, bool, bool, bool>, CachedGraph> graphs_;
+  std::map<GraphKey, CachedGraph> graphs_;
   uint64_t replays_ = 0;
   std::vector<PinnedMemory> pinned_;
   std::array<Event, 2> marks_ = {make_event(), make_event()};

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "backends/cuda/delta_net_launches.h"
+#include "backends/cuda/device_step.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/warpgroup_tiles.h"
@@ -32,6 +33,20 @@ class Scratch {
   DeviceBuffer buffer_;
 };
 
+// Scratch for device/mail.cuh, which kernels leave as empty as they found it.
+class Mailbox {
+ public:
+  void reserve(size_t bytes, cudaStream_t stream) {
+    if (bytes <= buffer_.size()) return;
+    buffer_ = DeviceBuffer(bytes);
+    check(cudaMemsetAsync(buffer_.as<void>(), 0xFF, bytes, stream));
+  }
+  uint32_t* words() const { return buffer_.as<uint32_t>(); }
+
+ private:
+  DeviceBuffer buffer_;
+};
+
 // What the layers of one back end share.
 struct Context {
   BackendOptions options;
@@ -40,6 +55,8 @@ struct Context {
   DeviceStep step;
   std::vector<SequenceSpan> spans;    // the step's, on the host
   std::vector<SequenceSpan> prompts;  // those that have query tiles, in the order of these
+  bool has_lone_tokens = false;       // each sequence has one row, and sees no key that another writes in this step
+  bool has_few_keys = false;          // so attention leaves memory idle, and the L2 cache as it is
   gpu::PortableStep portable_step{options.limits};
   const int32_t* portable_words = nullptr;  // on the device
   Scratch activations;                      // a GEMM's prepared input, or attention's queries
@@ -47,6 +64,8 @@ struct Context {
   Scratch rotated;  // two fp32 copies of a GEMM's input
   Scratch dequantized;
   Scratch partials;  // of attention, or of a GEMM's segments
+  Mailbox mailbox;
+  Prefetch prefetch_limits;
   Scratch route_pairs;
   Scratch route_tiles;
   DeviceRoutes routes;

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/delta_net_layout.h"
 #include "backends/cuda/launches.h"
+#include "ops/sequence_span.h"
 
 namespace nybble::cuda {
 

@@ -29,7 +29,6 @@ struct DeviceStep {
   const int32_t* tokens = nullptr;
   const int32_t* sequence_of_row = nullptr;
   const QueryTile* tiles = nullptr;
-  const int32_t* output_rows = nullptr;
   const int32_t* pages = nullptr;
   const int32_t* rope_positions = nullptr;  // three a row; null where all are the rows' places in the cache
   SeenToken* seen = nullptr;

@@ -3,12 +3,14 @@
 // What the host asks of the GEMM kernels under device/, and of those that read their weights. Pointers are to device
 // memory.
 
-#include "backends/cuda/device_step.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/weight_layout.h"
 #include "formats/plain_weights.h"
+#include "ops/linear.h"
 
 namespace nybble::cuda {
+
+struct DeviceStep;
 
 // Consecutive places among the sorted pairs, all of one expert. A tile that is not used has no rows.
 struct alignas(16) RowTile {
@@ -24,6 +26,16 @@ struct DeviceRoutes {
   RowTile* tiles = nullptr;
   int tile_rows = 0;  // the most in a tile
   int max_tiles = 0;
+};
+
+// Later weights, of which a GEMM brings some into the L2 cache while it waits for the kernel before it.
+struct Prefetch {
+  static constexpr int kPieceBytes = 4096;
+
+  const uint8_t* weights = nullptr;
+  uint32_t pieces = 0;  // of all of them
+  uint32_t bytes = 0;   // to bring
+  uint32_t bytes_a_cycle = 1;
 };
 
 struct GemmArgs {
@@ -48,6 +60,7 @@ struct GemmArgs {
   // that the second need not wait for anything.
   bool is_beside_next = false;
   bool is_beside_last = false;
+  Prefetch prefetch;
 
   constexpr bool has_byte_input() const { return input.type != Element::kBF16; }
 };

@@ -6,6 +6,7 @@
 #include "backends/cuda/loaders.h"
 #include "backends/cuda/narrow_gemv.h"
 #include "backends/cuda/repack.h"
+#include "backends/cuda/tuned_linear.h"
 #include "backends/cuda/warpgroup_args.h"
 #include "base/log.h"
 #include "ops/neighbours.h"
@@ -88,15 +89,19 @@ class PreparedLinear : public Linear {
   }
 
   void apply_among(const Neighbours& neighbours, const Matrix& input, const Matrix& output, int tokens) final {
+    multiply(input, args_for(neighbours, output, tokens), tokens, neighbours);
+  }
+
+ protected:
+  GemmArgs args_for(const Neighbours& neighbours, const Matrix& output, int tokens) const {
     GemmArgs gemm = constant_;
     gemm.output = output;
     gemm.rows = tokens * pairs_a_token_;
     if (routed_) gemm.routes = context_.routes;
     gemm.routes_are_old = !neighbours.follows_router;
-    multiply(input, gemm, tokens, neighbours);
+    return gemm;
   }
 
- protected:
   virtual void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) = 0;
 
   const InputStage& input_stage() const { return input_stage_; }
@@ -118,14 +123,14 @@ bool fits_fp8_gemm(const GroupedLinear& grouped) {
   });
 }
 
-class FusedLinear : public PreparedLinear {
+class FusedLinear : public PreparedLinear, public TunedLinear {
  public:
   FusedLinear(Context& context, const GroupedLinear& grouped, bool warpgroups)
       : PreparedLinear(context, grouped),
         cores_(!warpgroups ? TensorCores::kMma
                            : (fits_fp8_gemm(grouped) ? TensorCores::kByteWarpgroups : TensorCores::kWarpgroups)),
         outputs_(grouped.problem().outputs),
-        is_narrow_(is_narrow(grouped) && !context.queue.batch_invariant),
+        fits_narrow_(fits_narrow_gemv(grouped) && !context.queue.batch_invariant),
         routing_(grouped.routing),
         layout_(layout_for(grouped.problem().scheme.weights, grouped.problem().inputs).value()),
         weights_(layout_.bytes(grouped.problem().outputs) * grouped.present().size()) {
@@ -172,7 +177,30 @@ class FusedLinear : public PreparedLinear {
     return cores_ == TensorCores::kMma ? std::vector<Tile>{} : cuda::legal_tiles(shape_of(tokens));
   }
 
+  bool multiply_and_route(const Matrix& input, const RouteArgs& route) override {
+    GemmArgs gemm = with_weights(args_for({}, route.logits, 1));
+    if (!fits_narrow_ || gemm.epilogue != Epilogue::kStore || outputs_ > route.rule.members()) return false;
+    gemm.input = input;
+    check(launch_route_by_gemv(context().queue, gemm, input_stage().last(), route));
+    return true;
+  }
+
+  Prefetch prefetch() const override {
+    Prefetch own = context().prefetch_limits;
+    own.weights = weights_.as<uint8_t>();
+    own.pieces = weights_.size() / Prefetch::kPieceBytes;
+    own.bytes = std::min<size_t>(own.bytes, weights_.size());
+    return own;
+  }
+
  private:
+  GemmArgs with_weights(GemmArgs gemm) const {
+    gemm.weights = weights_.as<uint8_t>();
+    gemm.layout = layout_;
+    gemm.member_bytes = layout_.bytes(outputs_);
+    return gemm;
+  }
+
   GemmShape shape_of(int tokens) const {
     const Queue& queue = context().queue;
     GemmShape shape{queue.multiprocessors, queue.batch_invariant, layout_, outputs_, tokens};
@@ -208,10 +236,14 @@ class FusedLinear : public PreparedLinear {
   }
 
   void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) override {
-    gemm.weights = weights_.as<uint8_t>();
-    gemm.layout = layout_;
-    gemm.member_bytes = layout_.bytes(outputs_);
-    if (is_narrow_ && tokens == 1) return check(launch_narrow_gemv(context().queue, gemm, input, input_stage().last()));
+    gemm = with_weights(gemm);
+    const auto* later = dynamic_cast<const TunedLinear*>(neighbours.prefetched);
+    if (later != nullptr && (neighbours.follows_router || context().has_few_keys)) gemm.prefetch = later->prefetch();
+    // The usual GEMV would need a prologue of its own too.
+    if (tokens == 1 && fits_narrow_ && outputs_ <= 2 * kStripRows && input.columns > kMaxFusedInputs) {
+      gemm.input = input;
+      return check(launch_narrow_gemv(context().queue, gemm, input_stage().last()));
+    }
     const GemmCut cut = cut_for(tokens);
     if (cores_ != TensorCores::kMma && takes_gemv(shape_of(tokens))) {
       const std::optional<PrologueArgs> prologue = input_stage().hand_over(input, gemm);
@@ -235,7 +267,7 @@ class FusedLinear : public PreparedLinear {
 
   TensorCores cores_;
   int outputs_;
-  bool is_narrow_;
+  bool fits_narrow_;
   std::optional<RoutingRule> routing_;
   WeightLayout layout_;
   DeviceBuffer weights_;

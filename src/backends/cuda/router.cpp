@@ -1,5 +1,5 @@
 #include "backends/cuda/context.h"
-#include "backends/cuda/routing_launches.h"
+#include "backends/cuda/tuned_linear.h"
 
 namespace nybble::cuda {
 namespace {
@@ -11,19 +11,11 @@ class DeviceRouter : public Router {
     const size_t pairs = size_t{1} * context.options.limits.rows * routing.places();
     context.route_tiles.reserve(sizeof(RowTile) * (routing.members() + pairs / 2));
     context.route_pairs.reserve(3 * sizeof(int32_t) * pairs);
+    context.mailbox.reserve(sizeof(float) * routing.members(), context.queue.stream);
   }
 
   void route(const Matrix& logits, int tokens) override {
-    const size_t pairs = size_t{1} * tokens * rule_.places();
-    const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_cores);
-    context_.routes = {.choices = context_.route_pairs.as<int32_t>(),
-                       .pairs = context_.route_pairs.as<int32_t>() + pairs,
-                       .weights = context_.route_pairs.as<float>() + 2 * pairs,
-                       .tiles = context_.route_tiles.as<RowTile>(),
-                       .tile_rows = rows,
-                       .max_tiles = max_expert_tiles(rule_, tokens, rows)};
-    check(launch_route(context_.queue, {rule_, choice_bias_.as<float>(), logits, tokens, context_.routes,
-                                        context_.arrivals.as<uint32_t>()}));
+    check(launch_route(context_.queue, start_routes(logits, tokens)));
   }
 
   void combine(const Matrix& pair_outputs, const Matrix& residual, int tokens) override {
@@ -34,7 +26,31 @@ class DeviceRouter : public Router {
     combine(pair_outputs, output, tokens);
   }
 
+  bool multiply_and_route(Linear& gemm, const Matrix& input, const Matrix& logits) override {
+    auto* gemv = dynamic_cast<TunedLinear*>(&gemm);
+    return gemv != nullptr && rule_.scoring != Scoring::kEveryExpert &&
+           gemv->multiply_and_route(input, start_routes(logits, 1));
+  }
+
  private:
+  RouteArgs start_routes(const Matrix& logits, int tokens) {
+    const size_t pairs = size_t{1} * tokens * rule_.places();
+    const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_cores);
+    context_.routes = {.choices = context_.route_pairs.as<int32_t>(),
+                       .pairs = context_.route_pairs.as<int32_t>() + pairs,
+                       .weights = context_.route_pairs.as<float>() + 2 * pairs,
+                       .tiles = context_.route_tiles.as<RowTile>(),
+                       .tile_rows = rows,
+                       .max_tiles = max_expert_tiles(rule_, tokens, rows)};
+    return {rule_,
+            choice_bias_.as<float>(),
+            logits,
+            tokens,
+            context_.routes,
+            context_.arrivals.as<uint32_t>(),
+            context_.mailbox.words()};
+  }
+
   Context& context_;
   RoutingRule rule_;
   DeviceBuffer choice_bias_;

@@ -13,6 +13,7 @@ struct RouteArgs {
   int tokens = 0;
   DeviceRoutes routes;
   uint32_t* arrivals = nullptr;
+  uint32_t* mailbox = nullptr;  // a word for each logit
 };
 cudaError_t launch_route(const Queue& queue, const RouteArgs& args);
 // Adds to fp32, and overwrites bf16.

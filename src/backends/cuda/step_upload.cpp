@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kAlignment = 16;
 constexpr size_t kArrays = 19;
+constexpr int kFewKeys = 3072;
 
 size_t step_bytes(const StepLimits& limits) {
   return gpu::common_step_bytes(limits) + (sizeof(SamplingRow) + sizeof(int32_t)) * limits.outputs +
@@ -39,11 +40,22 @@ void StepUpload::send(const Step& step, int32_t* delivered, Context& context) {
   const auto is_prompt = [&](const SequenceSpan& span) { return span.rows > (span.open_keys > 0 ? 1 : max_alone); };
   context.spans = step.sequences;
   context.prompts.clear();
+  int64_t keys = 0;
   for (int index = 0; index < std::ssize(step.sequences); ++index) {
     const SequenceSpan& span = step.sequences[index];
     sequence_of_row_.insert(sequence_of_row_.end(), span.rows, index);
+    keys += span.context();
     if (is_prompt(span)) context.prompts.push_back(span);
   }
+  // A new sequence may take over a page that another fills in this very step.
+  const auto starts_page = [](const SequenceSpan& span) {
+    return span.first_position > 0 && span.first_position % kPageTokens == 0;
+  };
+  const auto ends_page = [](const SequenceSpan& span) { return span.context() % kPageTokens == 0; };
+  context.has_lone_tokens =
+      std::ssize(step.sequences) == step.rows() &&
+      (std::ranges::none_of(step.sequences, starts_page) || std::ranges::none_of(step.sequences, ends_page));
+  context.has_few_keys = keys <= kFewKeys;
   // The longest sequences start first, and of each the last rows, which see the most keys.
   std::ranges::sort(context.prompts, std::greater(), &SequenceSpan::rows);
   for (const SequenceSpan& span : context.prompts) {

@@ -2,9 +2,12 @@
 //
 // Both run the online softmax of attention_warp.cuh over the pages of kv_cache.cuh, which cp.async brings to shared
 // memory. Prefill is FlashAttention-2, with 64 queries of one head a block, and is bound by mma and the softmax. Decode
-// is split-KV, with the heads of a GQA group as a warp's queries, and is bound by reading the cache.
+// is split-KV, with the heads of a GQA group as a warp's queries, and is bound by reading the cache. Where every
+// sequence has one token, decode does their RoPE and their write to the cache too, which saves a launch.
 
 #include "backends/cuda/device/attention_warp.cuh"
+#include "backends/cuda/device/mail.cuh"
+#include "backends/cuda/device/rope_chunks.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -111,11 +114,109 @@ constexpr int kDecodeWarps = kChannels <= 128 ? 4 : 2;
 template <int kChannels>
 constexpr int kDecodeWarpBytes = SharedPage<uint16_t, kChannels>::kBytes;
 
+// A token's key, its value and a tile of its query heads, after RoPE, as padded rows in shared memory.
+template <int kChannels>
+class NewToken {
+ public:
+  // The whole block calls this, and waits for the last kernel in it.
+  NYBBLE_DEVICE void make(const AttentionArgs& args, int row, int position, int kv_head, Range heads) {
+    constexpr int kAtOnce = kDecodeWarps<kChannels> * kWarp * kChunk / kChannels;
+    constexpr int kHeld = kChannels == 64 ? 1 : 2;
+    const ChunkRope rope(args, position, kChannels);
+    const uint16_t* from = args.qkv.row<uint16_t>(row) + rope.first;
+    const int count = kQueriesAt + heads.size();
+    wait_for_last_kernel();
+#pragma unroll 1
+    for (int before = 0; before < count; before += kHeld * kAtOnce) {
+      const auto place_of = [&](int i) {
+        return before + i * kAtOnce + static_cast<int>(threadIdx.x) * kChunk / kChannels;
+      };
+      uint4 held[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const int place = min(place_of(i), count - 1);
+        const int head = place < kQueriesAt ? args.shape.heads + place * args.shape.kv_heads + kv_head
+                                            : heads.begin + place - kQueriesAt;
+        held[i] = *reinterpret_cast<const uint4*>(from + head * kChannels);
+      }
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const uint4 turned = narrowed(rope(args, held[i], place_of(i) >= kQueriesAt, place_of(i) == 1));
+        if (place_of(i) < count) *reinterpret_cast<uint4*>(&rows_[place_of(i)][rope.first]) = turned;
+      }
+    }
+    __syncthreads();
+  }
+
+  NYBBLE_DEVICE const uint16_t* query(int head) const { return rows_[kQueriesAt + head]; }
+
+  // One warp puts the key and the value into its copy of their page, and into the cache if that is given.
+  NYBBLE_DEVICE void store(uint8_t* copy, uint16_t* page, int token, int lane) const {
+    constexpr int kChunks = kChannels / kChunk;
+#pragma unroll
+    for (int i = lane; i < 2 * kChunks; i += kWarp) {
+      const uint4 bits = reinterpret_cast<const uint4*>(rows_[i / kChunks])[i % kChunks];
+      const int row = i / kChunks * kPageTokens + token;
+      *reinterpret_cast<uint4*>(copy + swizzled<2 * kChannels>(row, i % kChunks)) = bits;
+      if (page != nullptr) reinterpret_cast<uint4*>(page)[row * kChunks + i % kChunks] = bits;
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kQueriesAt = 2;
+
+  alignas(16) uint16_t rows_[kQueriesAt + kHeadsInTile][kChannels + kChunk];
+};
+
+// Eight channels of a head's partial result. In the mail they are three boxes: the two halves' sums, and the scores.
+struct PartialOctet {
+  static constexpr int kBoxes = 3;
+
+  NYBBLE_DEVICE void send(uint4* boxes) const {
+    post(boxes, low.sums);
+    post(boxes + 1, high.sums);
+    post(boxes + 2, {low.highest, low.total});
+  }
+
+  // Merges in what the blocks of so many splits have sent.
+  NYBBLE_DEVICE void receive(uint4* boxes, int splits, int stride) {
+    constexpr int kBatch = 6;
+    const auto floats = [](const uint4& w) {
+      return float4{bits_float(w.x), bits_float(w.y), bits_float(w.z), bits_float(w.w)};
+    };
+#pragma unroll 1
+    for (int before = 0; before < splits; before += kBatch, boxes += kBatch * stride) {
+      uint4 mail[kBoxes * kBatch];
+      collect(mail, kBoxes * (splits - before), [&](int i) { return boxes + i / kBoxes * stride + i % kBoxes; });
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (before + i >= splits) break;
+        const float4 scores = floats(mail[kBoxes * i + 2]);
+        low.add(floats(mail[kBoxes * i]), scores.x, scores.y);
+        high.add(floats(mail[kBoxes * i + 1]), scores.x, scores.y);
+      }
+    }
+  }
+
+  Partial low;
+  Partial high;
+};
+
+enum class Keys {
+  kCached,
+  kKept,     // by the block index
+  kWithNew,  // the token's own is not cached yet, and its queries have had no RoPE
+};
+
 // For decoding, and for every row under a block index. The 16 queries of a warp are heads of one GQA group, so that
-// it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory; the last
-// block to finish merges the blocks.
-template <typename Stored, int kChannels, bool kSparse>
-__global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(const AttentionArgs args) {
+// it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory, and the
+// block of the last split gets the others' results by mail.
+template <typename Stored, int kChannels, Keys kKeys>
+__global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp, 3)
+    attend_rows(const __grid_constant__ AttentionArgs args) {
+  constexpr bool kSparse = kKeys == Keys::kKept;
+  constexpr bool kNew = kKeys == Keys::kWithNew;
   using Page = SharedPage<Stored, kChannels>;
   constexpr int kWarps = kDecodeWarps<kChannels>;
   constexpr int kHeadFloats = partial_floats(kChannels);
@@ -126,8 +227,8 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   if (kSparse) wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const int row = row_of_block(args);
-  const SequenceSpan span = span_of(args, row);
+  const int row = kNew ? blockIdx.x : row_of_block(args);
+  const SequenceSpan span = kNew ? args.step.sequences[row] : span_of(args, row);
   const int group = args.shape.heads / args.shape.kv_heads;
   const int kv_head = blockIdx.y % args.shape.kv_heads;
   const int heads_before = blockIdx.y / args.shape.kv_heads * kHeadsInTile;
@@ -142,31 +243,48 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   if (blockIdx.z >= splits) return;
   uint8_t* own = shared + warp * kDecodeWarpBytes<kChannels>;
   const auto stage_of = [&](int piece) { return shared_address(own) + piece / kWarps % (kLag + 1) * Page::kBytes; };
-  const int fresh_pages = position_of(span, row) / kPageTokens + 1 - first_fresh_key(span) / kPageTokens;
+  const int position = position_of(span, row);
+  const int fresh_pages = kNew ? 0 : position / kPageTokens + 1 - first_fresh_key(span) / kPageTokens;
   Range last_keys;
+  Range keys;
   Range next_keys;
-  const Stored* next_page =
+  Stored* page = nullptr;
+  Stored* next_page =
       first_piece < end_piece ? page_at<Stored>(args, span, pieces.at(first_piece, next_keys), kv_head) : nullptr;
-  AttentionWarp<Stored, kChannels> state;
-  if (next_page == nullptr) wait_for_last_kernel();
-  for (int piece = first_piece; piece < end_piece + kLag * kWarps; piece += kWarps) {
-    if (piece >= pieces.count - fresh_pages) wait_for_last_kernel();
-    const Range keys = next_keys;
-    if (piece < end_piece) Page::template fetch<kWarp>(next_page, keys.end, lane, stage_of(piece));
+  const auto fetch = [&](int piece) {
+    if (piece >= pieces.count - fresh_pages && !kNew) wait_for_last_kernel();
+    last_keys = keys;
+    keys = next_keys;
+    page = next_page;
+    if (piece < end_piece) Page::template fetch<kWarp>(page, keys.end - (kNew ? 1 : 0), lane, stage_of(piece));
     commit_copies();
     if (piece + kWarps < end_piece)
       next_page = page_at<Stored>(args, span, pieces.at(piece + kWarps, next_keys), kv_head);
-    if (piece == first_piece) {
-      wait_for_last_kernel();
-      state.load_queries(query_at(args, row, first_head + min(lane / 4, heads - 1)),
-                         query_at(args, row, first_head + min(lane / 4 + 8, heads - 1)), lane);
+  };
+
+  fetch(first_piece);
+  __shared__ std::conditional_t<kNew, NewToken<kChannels>, char> token;
+  const auto query_of = [&](int head) -> const uint16_t* {
+    if constexpr (kNew) {
+      return token.query(min(head, heads - 1));
+    } else {
+      return query_at(args, row, first_head + min(head, heads - 1));
     }
+  };
+  if constexpr (kNew) token.make(args, row, position, kv_head, {first_head, first_head + heads});
+  wait_for_last_kernel();
+  AttentionWarp<Stored, kChannels> state;
+  state.load_queries(query_of(lane / 4), query_of(lane / 4 + 8), lane);
+  for (int piece = first_piece; piece < end_piece + kLag * kWarps; piece += kWarps) {
+    if (piece > first_piece) fetch(piece);
     wait_for_copies<kLag>();
     __syncwarp();
+    if constexpr (kNew) {
+      if (piece == pieces.count - 1) token.store(own, heads_before == 0 ? page : nullptr, position % kPageTokens, lane);
+    }
     const Range ready = kLag == 0 ? keys : last_keys;
     if (kLag == 0 || piece > first_piece)
       state.attend(stage_of(piece - kLag * kWarps), args.score_scale, {ready, ready}, lane);
-    last_keys = keys;
     __syncwarp();
   }
 
@@ -177,36 +295,32 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp) attend_rows(co
   }
   __syncthreads();
 
-  const int unit = blockIdx.x * gridDim.y + blockIdx.y;
-  constexpr int kSplitFloats = kHeadsInTile * kHeadFloats;
-  float* partials = args.partials + static_cast<size_t>(unit) * gridDim.z * kSplitFloats;
-  // One loop for both merges keeps the code short, which matters in a kernel that runs each instruction once.
-  const float* parts = reinterpret_cast<const float*>(shared);
-  int count = kWarps;
-  int stride = kDecodeWarpBytes<kChannels> / sizeof(float);
+  const int split_boxes = min(kHeadsInTile, group) * (kChannels / kChunk * PartialOctet::kBoxes);
+  uint4* boxes =
+      reinterpret_cast<uint4*>(args.mailbox) + (blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z * split_boxes;
 #pragma unroll 1
-  for (bool final = splits == 1;; final = true, parts = partials, count = splits, stride = kSplitFloats) {
-#pragma unroll 1
-    for (int i = 4 * threadIdx.x; i < heads * kChannels; i += 4 * kWarps * kWarp) {
-      const int head = i / kChannels;
-      const int channel = i % kChannels;
-      const Partial merged(parts + head * kHeadFloats, channel, kChannels, count, stride);
-      if (final) {
-        merged.write(args, row, first_head + head, channel);
-      } else {
-        float* part = partials + blockIdx.z * kSplitFloats + head * kHeadFloats;
-        *reinterpret_cast<float4*>(part + channel) = merged.sums;
-        if (channel == 0) *reinterpret_cast<float2*>(part + kChannels) = {merged.highest, merged.total};
-      }
+  for (int octet = threadIdx.x; octet < heads * kChannels / kChunk; octet += kWarps * kWarp) {
+    const int head = octet * kChunk / kChannels;
+    const int channel = octet * kChunk % kChannels;
+    const auto of_warps = [&](int first) {
+      return Partial(reinterpret_cast<const float*>(shared) + head * kHeadFloats, first, kChannels, kWarps,
+                     kDecodeWarpBytes<kChannels> / sizeof(float));
+    };
+    PartialOctet merged = {of_warps(channel), of_warps(channel + 4)};
+    if (blockIdx.z + 1 < splits) {
+      merged.send(boxes + blockIdx.z * split_boxes + octet * PartialOctet::kBoxes);
+    } else {
+      merged.receive(boxes + octet * PartialOctet::kBoxes, splits - 1, split_boxes);
+      merged.low.write(args, row, first_head + head, channel);
+      merged.high.write(args, row, first_head + head, channel + 4);
     }
-    if (final || !arrives_last(args.arrivals + unit, splits)) return;
   }
 }
 
-template <typename Stored, int kChannels, bool kSparse>
+template <typename Stored, int kChannels, Keys kKeys>
 cudaError_t launch_rows(const Queue& queue, const AttentionArgs& args, int rows) {
   const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
-  return launch(queue, attend_rows<Stored, kChannels, kSparse>,
+  return launch(queue, attend_rows<Stored, kChannels, kKeys>,
                 dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)), kDecodeWarps<kChannels> * kWarp,
                 kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args);
 }
@@ -222,16 +336,22 @@ cudaError_t with_cache(const AttentionArgs& args, const auto& launch) {
 
 }  // namespace
 
+cudaError_t launch_rope_and_decode(const Queue& queue, const AttentionArgs& args) {
+  return with_cache(args, [&]<typename Stored, int kChannels>() {
+    return launch_rows<uint16_t, kChannels, Keys::kWithNew>(queue, args, args.step.rows);
+  });
+}
+
 cudaError_t launch_decode_attention(const Queue& queue, const AttentionArgs& args) {
   return with_cache(args, [&]<typename Stored, int kChannels>() {
-    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, true>(queue, args, args.step.decoding);
-    return launch_rows<Stored, kChannels, false>(queue, args, args.step.decoding);
+    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, Keys::kKept>(queue, args, args.step.decoding);
+    return launch_rows<Stored, kChannels, Keys::kCached>(queue, args, args.step.decoding);
   });
 }
 
 cudaError_t launch_attention(const Queue& queue, const AttentionArgs& args) {
   return with_cache(args, [&]<typename Stored, int kChannels>() {
-    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, true>(queue, args, args.step.rows);
+    if (args.shape.index.dim > 0) return launch_rows<Stored, kChannels, Keys::kKept>(queue, args, args.step.rows);
     const int single_rows = queue.batch_invariant ? args.step.decoding : 0;
     cudaError_t status = cudaSuccess;
     if (const int tiles = args.step.query_tiles + single_rows; tiles > 0) {

@@ -67,11 +67,19 @@ struct SharedPage {
   template <int kThreads>
   static NYBBLE_DEVICE void fetch(const Stored* page, int valid, int thread, uint32_t to) {
     constexpr int kChunks = kRowBytes / 16;
+    constexpr int kRowsAtOnce = kThreads / kChunks;
+    // The swizzle repeats after eight rows.
+    constexpr int kBand = std::max(8, kRowsAtOnce);
+#pragma unroll 1
+    for (int band = 0; band < kPageTokens; band += kBand) {
 #pragma unroll
-    for (int first = 0; first < 2 * kPageTokens * kChunks; first += kThreads) {
-      const int row = (first + thread) / kChunks;
-      copy_async(to + swizzled<kRowBytes>(row, thread % kChunks), page + (first + thread) * kChunkChannels<Stored>,
-                 row % kPageTokens < valid ? 16 : 0);
+      for (int i = 0; i < 2 * kBand; i += kRowsAtOnce) {
+        const int token = i % kBand + thread / kChunks;
+        const int before = i / kBand * kPageTokens + band;
+        copy_async(to + before * kRowBytes + swizzled<kRowBytes>(token, thread % kChunks),
+                   page + ((before + i % kBand) * kChunks + thread) * kChunkChannels<Stored>,
+                   band + token < valid ? 16 : 0);
+      }
     }
   }
 };
@@ -227,13 +235,16 @@ struct Partial {
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const Merger merge(highest, first + i < count ? scores[i].x : -INFINITY);
-        const float4& v = values[i];
-        sums = {merge(sums.x, v.x), merge(sums.y, v.y), merge(sums.z, v.z), merge(sums.w, v.w)};
-        total = merge(total, scores[i].y);
-        highest = merge.highest;
+        if (first + i < count) add(values[i], scores[i].x, scores[i].y);
       }
     }
+  }
+
+  NYBBLE_DEVICE void add(const float4& more, float its_highest, float its_total) {
+    const Merger merge(highest, its_highest);
+    sums = {merge(sums.x, more.x), merge(sums.y, more.y), merge(sums.z, more.z), merge(sums.w, more.w)};
+    total = merge(total, its_total);
+    highest = merge.highest;
   }
 
   NYBBLE_DEVICE void write(const AttentionArgs& args, int row, int head, int channel) const {

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/device/bf16_strip.cuh"
 #include "backends/cuda/device/kv_cache.cuh"
+#include "backends/cuda/device_step.h"
 #include "backends/cuda/launches.h"
 
 namespace nybble::cuda {

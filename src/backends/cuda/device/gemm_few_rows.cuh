@@ -11,6 +11,7 @@
 
 #include "backends/cuda/device/cluster_sum.cuh"
 #include "backends/cuda/device/gemm_io.cuh"
+#include "backends/cuda/device/prefetch.cuh"
 #include "backends/cuda/device/weight_traits.cuh"
 
 namespace nybble::cuda {
@@ -95,6 +96,7 @@ __global__ void __launch_bounds__(256, kStrips == 1 ? 5 : (kStrips == 2 ? 3 : 2)
                            work.output_row(args, finishes ? own_token + 1 : kTokens)};
   const typename Shape::Total of_cluster(shared + kWarps * ring_bytes, 1 << split_bits, split);
 
+  prefetch_while_waiting(args.prefetch, warp);
   wait_for_last_kernel();
   let_next_kernel_start();
 #pragma unroll

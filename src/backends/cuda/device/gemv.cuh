@@ -20,6 +20,7 @@
 
 #include "backends/cuda/device/gemv_input.cuh"
 #include "backends/cuda/device/hopper.cuh"
+#include "backends/cuda/device/prefetch.cuh"
 #include "backends/cuda/device/weight_traits.cuh"
 
 namespace nybble::cuda {
@@ -50,6 +51,9 @@ struct GemvArgs {
   int rings_at;
   int sums_at;
   int barriers_at;
+  // Its own weights are all in the rings, so the next kernel's first loads can wait until it runs. Any earlier, they
+  // would hold up the small kernel behind which this one prefetches.
+  bool holds_next;
 };
 
 // A place among a block's strips.
@@ -189,7 +193,7 @@ class RunShares {
   int runs_a_warp_;
 };
 
-template <typename Reader, Order kOrder>
+template <typename Reader, Order kOrder, typename Input = GemvInput>
 __global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   const GemmArgs& gemm = args.gemm;
@@ -203,7 +207,9 @@ __global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ 
   fence_for_async_units();
   __syncwarp();
 
-  GemvInput input(args.input, shared, warp);
+  // A single token's pairs are in the order of their tiles.
+  const int row = blockIdx.y;
+  Input input(args.input, shared, warp, BlockWork::input_row(gemm, row));
   const int first_strip = blockIdx.x * args.least_strips + min(blockIdx.x, args.larger_blocks);
   const int strips = args.least_strips + (blockIdx.x < args.larger_blocks ? 1 : 0);
   const RunShares<Reader, kOrder> shares(args, strips);
@@ -211,12 +217,11 @@ __global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ 
   auto run = WeightRun<Reader>::template at_start<kOrder>(args, runs);
   WeightRun<Reader> ahead = run;
   const uint8_t* ring = shared + args.rings_at + warp * stages * args.stage_bytes;
-  // A single token's pairs are in the order of their tiles.
-  const int row = blockIdx.y;
   const bool waits_for_routes = gemm.routes.tiles != nullptr && !gemm.routes_are_old;
+  if (kOrder != Order::kRelay && waits_for_routes) prefetch_while_waiting(gemm.prefetch, warp);
   const BlockWork work(gemm, 1, row, blockIdx.x);
   if (work.rows == 0) return wait_for_last_kernel();
-  if (waits_for_routes) input.load(BlockWork::input_row(gemm, row));
+  if (waits_for_routes) input.load();
   const uint8_t* weights = work.strip_at(gemm, first_strip);
   const auto fetch = [&](int stage) {
     const uint32_t to = shared_address(ring) + stage * args.stage_bytes;
@@ -248,10 +253,12 @@ __global__ void __launch_bounds__(kGemvThreads, 2) gemv(const __grid_constant__ 
   int part = shares.first_part(warp);
   int part_end = shares.end_of(part);
   // The next kernel starts before the last has ended, unless that makes routes, which the next would take for old.
-  if (!gemm.routes_are_old || gemm.is_beside_next) wait_for_last_kernel();
+  if (gemm.routes_are_old && !gemm.is_beside_next && !args.holds_next) let_next_kernel_start();
+  if (!waits_for_routes) prefetch_while_waiting(gemm.prefetch, warp);
+  if (!gemm.routes_are_old || gemm.is_beside_next || args.holds_next) wait_for_last_kernel();
   let_next_kernel_start();
   if (!gemm.is_beside_last) wait_for_last_kernel();
-  if (!waits_for_routes) input.load(BlockWork::input_row(gemm, row));
+  if (!waits_for_routes) input.load();
   float3 before = output.read(gemm, own_row);
   before.x *= input.finish();
 
@@ -336,14 +343,17 @@ cudaError_t launch_gemv(const Queue& queue, const GemmArgs& gemm, const std::opt
                          .stages = stages,
                          .rings_at = rings_at,
                          .sums_at = sums_at,
-                         .barriers_at = barriers_at};
+                         .barriers_at = barriers_at,
+                         .holds_next = gemm.prefetch.bytes > 0 && strips_a_block * runs <= kStagesInBlock};
   // Behind a small kernel two blocks could land on one multiprocessor, and take twice as long. Behind a GEMM
   // that has kept them apart, there is room for just one block on each anyway. If that left gaps, a small layer
   // would still rather start early.
   const bool is_large = gemm.member_bytes > 32'000'000 && row_tiles == 1;
   const int least_bytes = queue.ends_in_gemv && !(queue.leaves_gaps && is_large) ? 0 : kLoneBlockBytes;
   const int bytes = std::max<int>(least_bytes, barriers_at + kGemvWarps * stages * sizeof(uint64_t));
-  auto* kernel = chains ? gemv<Reader, Order::kChains> : gemv<Reader, Order::kFastest>;
+  auto* fastest =
+      LeanInput::takes(args.input) ? gemv<Reader, Order::kFastest, LeanInput> : gemv<Reader, Order::kFastest>;
+  auto* kernel = chains ? gemv<Reader, Order::kChains> : fastest;
   const cudaError_t status =
       launch(queue, relays ? gemv<Reader, Order::kRelay> : kernel, dim3(blocks, row_tiles), kGemvThreads, bytes, args);
   queue.ends_in_gemv = blocks == spread;

@@ -4,6 +4,7 @@
 // a swizzled row of bf16 for each tile.
 
 #include "backends/cuda/device/gemm_io.cuh"
+#include "backends/cuda/device/hopper.cuh"
 #include "backends/cuda/device/input_chunks.cuh"
 
 namespace nybble::cuda {
@@ -23,7 +24,8 @@ class GemvInput {
     int chunks;  // up to the end of the last tile
   };
 
-  NYBBLE_DEVICE GemvInput(const Args& args, uint8_t* shared, int warp) : args_(args), shared_(shared), warp_(warp) {
+  NYBBLE_DEVICE GemvInput(const Args& args, uint8_t* shared, int warp, int row)
+      : args_(args), shared_(shared), warp_(warp), row_(row) {
     const float* gains = args.prologue.constants.gains;
     for_own_chunks([&](int turn, int first) {
       if (gains != nullptr && first < args.prologue.input.columns) gains_[turn] = load_floats(gains + first);
@@ -31,13 +33,13 @@ class GemvInput {
   }
 
   // Once the last kernel has ended.
-  NYBBLE_DEVICE void load(int row) {
+  NYBBLE_DEVICE void load() {
     const Matrix& input = args_.prologue.input;
 #pragma unroll 1
     for (int chunk = threadIdx.x; !args_.prepares && chunk < args_.chunks; chunk += kGemvThreads)
-      copy_async(shared_address(shared_) + input_chunk_at(chunk), input.row<uint16_t>(row) + chunk * kChunk);
+      copy_async(shared_address(shared_) + input_chunk_at(chunk), input.row<uint16_t>(row_) + chunk * kChunk);
     commit_copies();
-    for_own_chunks([&](int turn, int first) { pending_[turn] = PendingChunk(input, row, first); });
+    for_own_chunks([&](int turn, int first) { pending_[turn] = PendingChunk(input, row_, first); });
   }
 
   // Returns the token's scale, which is applied to the sums.
@@ -106,9 +108,83 @@ class GemvInput {
   const Args& args_;
   uint8_t* shared_;
   int warp_;
+  int row_;
   Chunk gains_[kTurns] = {{{1, 1, 1, 1, 1, 1, 1, 1}}, {{1, 1, 1, 1, 1, 1, 1, 1}}};
   PendingChunk pending_[kTurns];
   Chunk values_[kTurns];
+};
+
+// The same for an input that is ready in bf16, or needs only a norm. Every instruction after the wait delays the whole
+// step, so addresses are ready before it, and the norm's factor goes to the sums, which saves a barrier.
+class LeanInput {
+ public:
+  static bool takes(const GemvInput::Args& args) {
+    const Prologue& prologue = args.prologue;
+    return !args.prepares ||
+           (prologue.normalizes && prologue.constants.gains != nullptr && !prologue.rounds && prologue.sylvester == 1 &&
+            prologue.input.type == Element::kF32 && prologue.input.columns == args.chunks * kChunk);
+  }
+
+  NYBBLE_DEVICE LeanInput(const GemvInput::Args& args, uint8_t* shared, int /*warp*/, int row)
+      : args_(args),
+        to_(shared_address(shared) + input_chunk_at(threadIdx.x)),
+        from_(args.prepares ? reinterpret_cast<const uint4*>(args.prologue.input.row<float>(row) + threadIdx.x * kChunk)
+                            : reinterpret_cast<const uint4*>(args.prologue.input.row<uint16_t>(row)) + threadIdx.x) {
+    asm volatile("" : "+r"(to_), "+l"(from_));
+    for_own_chunks([&](int turn) {
+      gains_[turn] = load_floats(args.prologue.constants.gains + (turn * kGemvThreads + threadIdx.x) * kChunk);
+    });
+  }
+
+  NYBBLE_DEVICE void load() {
+    for_own_chunks([&](int turn) {
+      values_[turn] = load_floats(reinterpret_cast<const float*>(from_) + turn * kGemvThreads * kChunk);
+    });
+    if (args_.prepares) return;
+#pragma unroll 1
+    for (int before = 0; before + threadIdx.x < args_.chunks; before += kGemvThreads)
+      copy_async(to_ + before * sizeof(uint4), from_ + before);
+  }
+
+  NYBBLE_DEVICE float finish() {
+    __shared__ float4 of_warps[kGemvWarps / 4];
+    float squares = 0;
+    for_own_chunks([&](int turn) {
+      Chunk& chunk = values_[turn];
+      squares = add_squares(chunk, squares);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) chunk.values[i] *= gains_[turn].values[i];
+      store_shared(to_ + turn * kGemvThreads * sizeof(uint4), narrowed(chunk));
+    });
+    if (args_.prepares) {
+      squares = reduce_lanes(squares, kWarp, Add());
+      if (threadIdx.x % kWarp == 0) reinterpret_cast<float*>(of_warps)[threadIdx.x / kWarp] = squares;
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+    if (!args_.prepares) return 1;
+    float4 four = of_warps[0];
+#pragma unroll
+    for (int i = 1; i < std::size(of_warps); ++i) four += of_warps[i];
+    return inverse_root_mean(args_.prologue, (four.x + four.y) + (four.z + four.w));
+  }
+
+ private:
+  static constexpr int kTurns = kMaxFusedInputs / (kGemvThreads * kChunk);
+
+  NYBBLE_DEVICE void for_own_chunks(const auto& action) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (args_.prepares && turn * kGemvThreads + threadIdx.x < args_.chunks) action(turn);
+    }
+  }
+
+  const GemvInput::Args& args_;
+  uint32_t to_;
+  const uint4* from_;
+  Chunk gains_[kTurns] = {};
+  Chunk values_[kTurns] = {};
 };
 
 }  // namespace nybble::cuda

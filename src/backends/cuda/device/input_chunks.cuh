@@ -57,6 +57,18 @@ class PendingChunk {
   uint4 high_;
 };
 
+NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const Chunk& chunk) {
+  if (first >= matrix.stride) return;
+  const float* v = chunk.values;
+  if (matrix.type == Element::kF32) {
+    auto* vectors = reinterpret_cast<float4*>(matrix.row<float>(row) + first);
+    vectors[0] = {v[0], v[1], v[2], v[3]};
+    vectors[1] = {v[4], v[5], v[6], v[7]};
+  } else {
+    *reinterpret_cast<uint4*>(matrix.row<uint16_t>(row) + first) = narrowed(chunk);
+  }
+}
+
 NYBBLE_DEVICE float inverse_root_mean(const Prologue& args, float squares) {
   return rsqrtf(fmaf(squares, args.inverse_inputs, args.epsilon));
 }

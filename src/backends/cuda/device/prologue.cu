@@ -44,18 +44,6 @@ NYBBLE_DEVICE Chunk gather_chunk(const Matrix& matrix, const int32_t* order, int
   return chunk;
 }
 
-NYBBLE_DEVICE void store_chunk(const Matrix& matrix, int row, int first, const Chunk& chunk) {
-  if (first >= matrix.stride) return;
-  const float* v = chunk.values;
-  if (matrix.type == Element::kF32) {
-    auto* vectors = reinterpret_cast<float4*>(matrix.row<float>(row) + first);
-    vectors[0] = {v[0], v[1], v[2], v[3]};
-    vectors[1] = {v[4], v[5], v[6], v[7]};
-  } else {
-    *reinterpret_cast<uint4*>(matrix.row<uint16_t>(row) + first) = narrowed(chunk);
-  }
-}
-
 // Rounds the values, times `factor`, to the nearest E4M3 or int8.
 NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
   const auto four_integers = [&](int i) {

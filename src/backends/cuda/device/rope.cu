@@ -1,13 +1,10 @@
 // Head norms, RoPE and the write to the cache. Queries go to their own buffer, padded like the cache. Each value is
 // read and written once, so memory bounds a prompt, and the launch a single token.
 //
-// For the usual heads a lane takes eight channels, and gets those that they turn with from another lane. For any other
+// The usual heads go through rope_chunks.cuh. For any other
 // shape a warp takes heads in turn, and a lane a pair of channels that turn together.
 
-#include <bit>
-
-#include "backends/cuda/device/chunk.cuh"
-#include "backends/cuda/device/kv_cache.cuh"
+#include "backends/cuda/device/rope_chunks.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -50,15 +47,6 @@ NYBBLE_DEVICE Head head_at(const AttentionArgs& args, const SequenceSpan& span, 
           value ? HeadNorm{} : args.key_norm,
           !value,
           value ? args.kv_scales.value : args.kv_scales.key};
-}
-
-// For the row that is the block's x, whose place in the cache is `position`.
-NYBBLE_DEVICE float2 turn_of(const AttentionArgs& args, int position, int pair) {
-  float2 turn = {};
-  if (args.step.rope_positions != nullptr && pair < args.rotated_pairs)
-    position = args.step.rope_positions[3 * blockIdx.x + (args.axes != nullptr ? args.axes[pair] : 0)];
-  if (pair < args.rotated_pairs) sincosf(__fmul_rn(position, __ldg(args.frequencies + pair)), &turn.y, &turn.x);
-  return turn;
 }
 
 template <typename Stored>
@@ -129,34 +117,16 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
 // A block takes heads of one row, and a thread the same channels of kHeld of them at once.
 template <typename Stored, int kHeld>
 __global__ void __launch_bounds__(kWarps* kWarp) rope_by_chunks(const __grid_constant__ AttentionArgs args) {
-  __shared__ float2 turns_of_row[kWarps * kWarp];
   let_next_kernel_start();
   const AttentionProblem& shape = args.shape;
   const int row = blockIdx.x;
   const SequenceSpan span = span_of(args, row);
   const int position = position_of(span, row);
   const int lanes = args.channels / kChunk;
-  const int first = threadIdx.x % lanes * kChunk;
   const int at_once = kWarps * kWarp / lanes;
-  const auto gains_of = [&](const HeadNorm& norm) {
-    return norm.weight != nullptr ? load_floats(norm.weight + first) : Chunk{};
-  };
-  const Chunk query_gains = gains_of(args.query_norm);
-  const Chunk key_gains = gains_of(args.key_norm);
-  Stored* keys =
-      page_at<Stored>(args, span, position / kPageTokens, 0) + position % kPageTokens * args.channels + first;
-
-  turns_of_row[threadIdx.x] = turn_of(args, position, threadIdx.x);
-  __syncthreads();
-  const bool is_second = first >= args.rotated_pairs;
-  const bool is_turned = first < 2 * args.rotated_pairs;
-  const int partner = threadIdx.x + (is_second ? -args.rotated_pairs : args.rotated_pairs) / kChunk;
-  float2 turns[kChunk];
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    turns[i] = turns_of_row[!is_turned ? 0 : first + i - (is_second ? args.rotated_pairs : 0)];
-    if (!is_second) turns[i].y = -turns[i].y;
-  }
+  Stored* keys = page_at<Stored>(args, span, position / kPageTokens, 0) + position % kPageTokens * args.channels;
+  const ChunkRope rope(args, position, args.channels);
+  const int first = rope.first;
 
   wait_for_last_kernel();
   const int heads = heads_in_row(shape);
@@ -175,25 +145,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_by_chunks(const __grid_con
       const int head = head_of(i);
       const bool is_query = head < shape.heads;
       const bool is_value = head >= shape.heads + shape.kv_heads;
-      Chunk chunk = widened(held[i]);
-      if (args.query_norm.weight != nullptr) {
-        const float mean = reduce_lanes(add_squares(chunk, 0), lanes, Add()) / args.channels;
-        const float inverse_norm = rsqrtf(mean + (is_query ? args.query_norm.epsilon : args.key_norm.epsilon));
-#pragma unroll
-        for (int j = 0; j < kChunk; ++j) {
-          const float gain = __fmul_rn(inverse_norm, is_query ? query_gains.values[j] : key_gains.values[j]);
-          if (!is_value) chunk.values[j] = __fmul_rn(chunk.values[j], gain);
-        }
-      }
-#pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        const float other = __shfl_sync(kAllLanes, chunk.values[j], partner);
-        const float turned = fmaf(chunk.values[j], turns[j].x, __fmul_rn(other, turns[j].y));
-        if (is_turned && !is_value) chunk.values[j] = __fmul_rn(turned, args.rope_factor);
-      }
-
+      const Chunk chunk = rope(args, held[i], is_query, is_value);
       const int kv_head = head - shape.heads - (is_value ? shape.kv_heads : 0);
-      Stored* cached = keys + (2 * kv_head + (is_value ? 1 : 0)) * kPageTokens * args.channels;
+      Stored* cached = keys + (2 * kv_head + (is_value ? 1 : 0)) * kPageTokens * args.channels + first;
       if (is_query) *reinterpret_cast<uint4*>(query_at(args, row, head) + first) = narrowed(chunk);
       if constexpr (!kIsFp8<Stored>) {
         if (!is_query && head < heads) *reinterpret_cast<uint4*>(cached) = narrowed(chunk);
@@ -209,15 +163,6 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_by_chunks(const __grid_con
       }
     }
   }
-}
-
-bool has_whole_chunks(const AttentionArgs& args) {
-  const AttentionProblem& shape = args.shape;
-  return !shape.latent && shape.index.dim == 0 && shape.head_dim == args.channels &&
-         std::has_single_bit<unsigned>(args.channels) && args.channels >= 2 * kChunk &&
-         args.channels <= kWarp * kChunk && args.rotated_pairs % kChunk == 0 &&
-         (args.query_norm.weight == nullptr) == (args.key_norm.weight == nullptr) &&
-         reinterpret_cast<uintptr_t>(args.qkv.data) % sizeof(uint4) == 0 && args.qkv.stride % kChunk == 0;
 }
 
 template <int kHeld>

@@ -2,105 +2,13 @@
 // tiles. The order within an expert depends on timing, but no row of a GEMM depends on its place. A last kernel adds up
 // each token's weighted outputs. The data are small, so latency bounds the choice, and memory that sum.
 
-#include "backends/cuda/device/primitives.cuh"
-#include "backends/cuda/routing_launches.h"
+#include "backends/cuda/device/choice.cuh"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kHeld = 8;  // logits that a lane loads at once
-
-NYBBLE_DEVICE float key_value(uint32_t key) { return bits_float(key >> 31 ? key & 0x7FFFFFFF : ~key); }
-
-NYBBLE_DEVICE void drop_worse_groups(const RoutingRule& rule, uint32_t* keys, int lane) {
-  const int size = rule.experts / rule.groups;
-  uint32_t first = 0;
-  uint32_t second = 0;
-  for (int i = 0; lane < rule.groups && i < size; ++i) {
-    second = max(second, min(first, keys[lane * size + i]));
-    first = max(first, keys[lane * size + i]);
-  }
-  const uint32_t own = lane < rule.groups ? choice_key(key_value(first) + key_value(second)) : 0;
-  int better = 0;
-  for (int group = 0; group < rule.groups; ++group) {
-    const uint32_t other = __shfl_sync(kAllLanes, own, group);
-    better += other > own || (other == own && group < lane) ? 1 : 0;
-  }
-  for (int i = 0; lane < rule.groups && better >= rule.kept_groups && i < size; ++i) keys[lane * size + i] = 0;
-  __syncwarp();
-}
-
-// Lane p returns the expert in place p. Up to kHeld keys a lane stay in registers.
-NYBBLE_DEVICE int take_choices(const RoutingRule& rule, uint32_t* keys, int lane) {
-  uint32_t held[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i] = i * kWarp + lane < rule.experts ? keys[i * kWarp + lane] : 0;
-  int own = 0;
-#pragma unroll 1
-  for (int place = 0; place < rule.top_k; ++place) {
-    int expert = rule.experts;
-    if (rule.experts > kHeld * kWarp) {
-      expert = take_best(keys, rule.experts, lane);
-    } else {
-      uint32_t best = 0;
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) best = max(best, held[i]);
-      best = __reduce_max_sync(kAllLanes, best);
-#pragma unroll
-      for (int i = kHeld - 1; i >= 0; --i) expert = held[i] == best ? i * kWarp + lane : expert;
-      expert = __reduce_min_sync(kAllLanes, expert);
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) held[i] = i * kWarp + lane == expert ? 0 : held[i];
-    }
-    if (place == lane) own = expert;
-  }
-  return own;
-}
-
-// Writes a token's choices and weights, and returns as take_choices() does.
-NYBBLE_DEVICE int choose(const RouteArgs& args, int token, uint32_t* keys, int lane) {
-  const RoutingRule& rule = args.rule;
-  const float* logits = args.logits.row<float>(token);
-  const bool softmax = rule.scoring == Scoring::kSoftmax;
-  const float shared_logit = rule.shared == SharedExpert::kGated ? logits[rule.experts] : INFINITY;
-  float highest = -INFINITY;
-#pragma unroll 1
-  for (int first = lane; first < rule.experts; first += kHeld * kWarp) {
-    float values[kHeld];
-    float biases[kHeld];
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int expert = min(first + i * kWarp, rule.experts - 1);
-      values[i] = logits[expert];
-      biases[i] = args.choice_bias != nullptr ? __ldg(args.choice_bias + expert) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld && first + i * kWarp < rule.experts; ++i) {
-      highest = fmaxf(highest, values[i]);
-      keys[first + i * kWarp] = choice_key((softmax ? values[i] : 1 / (1 + expf(-values[i]))) + biases[i]);
-    }
-  }
-  highest = reduce_lanes(highest, kWarp, Larger());
-  __syncwarp();
-  if (rule.kept_groups < rule.groups) drop_worse_groups(rule, keys, lane);
-  int own = take_choices(rule, keys, lane);
-  const float score = lane >= rule.top_k ? 0 : (softmax ? expf(logits[own] - highest) : 1 / (1 + expf(-logits[own])));
-  float total = score;
-  if (softmax && !rule.renormalizes) {
-    total = 0;
-    for (int expert = lane; expert < rule.experts; expert += kWarp) total += expf(logits[expert] - highest);
-  }
-  total = softmax || rule.renormalizes ? reduce_lanes(total, kWarp, Add()) + 1e-20F : 1;
-  if (lane >= rule.top_k) own = rule.experts;
-  if (lane < rule.places()) {
-    args.routes.choices[token * rule.places() + lane] = own;
-    args.routes.weights[token * rule.places() + lane] =
-        lane < rule.top_k ? score / total * rule.factor : 1 / (1 + expf(-shared_logit));
-  }
-  return own;
-}
 
 NYBBLE_DEVICE void sort_pairs(const RouteArgs& args, int* counts) {
   const DeviceRoutes& routes = args.routes;
@@ -154,14 +62,11 @@ __global__ void __launch_bounds__(kThreads) route(const RouteArgs args) {
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
   const int token = blockIdx.x * kWarps + warp;
-  const int expert = token < args.tokens ? choose(args, token, keys + warp * args.rule.experts, lane) : 0;
   if (args.tokens == 1) {
-    // One token's experts all differ.
-    if (threadIdx.x >= args.rule.places()) return;
-    args.routes.pairs[lane] = lane;
-    args.routes.tiles[lane] = {expert, lane, 1};
+    if (warp == 0) route_single_token(args, args.logits.row<float>(0), keys, lane);
     return;
   }
+  if (token < args.tokens) choose(args, token, args.logits.row<float>(token), keys + warp * args.rule.experts, lane);
   __syncthreads();
   if (gridDim.x == 1 || arrives_last(args.arrivals, gridDim.x)) sort_pairs(args, reinterpret_cast<int*>(keys));
 }

@@ -2,6 +2,7 @@
 // embedding look-up, the making of dummy weights, and the ordered sum of an all-reduce. Memory bounds them.
 
 #include "backends/cuda/device/bf16_strip.cuh"
+#include "backends/cuda/device_step.h"
 #include "backends/cuda/launches.h"
 
 namespace nybble::cuda {
