@@ -7,6 +7,8 @@
 #include "kernels/rig.h"
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/gated_pool/gated_pool.h"
+#include "ops/gated_read/gated_read.h"
+#include "ops/gated_write/gated_write.h"
 #include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/hyper_write/hyper_write.h"
 #include "ops/indexer/indexer.h"
@@ -206,6 +208,17 @@ TEST_P(CudaOps, HyperWrite) {
   op.rounds = 20;
   op.epsilon = 0.01F;
   check("cuda_hyper_write", problem_for(op, {{4100, true}, {HyperWriteOp::kLogits, true}}, {kStreams * 4100, true}));
+}
+
+TEST_P(CudaOps, Streams) {
+  constexpr int kSize = 8 * 67;
+  constexpr int kAll = kStreams * kSize;
+  check("cuda_streams",
+        problem_for(HyperReadOp(0.7F, wave(kStreams), 0.01F), {{kAll, true}, {kStreams, true}}, {kSize, true}));
+  check("cuda_streams", problem_for(GatedReadOp(), {{kAll}, {kAll, true}}, {kSize}));
+  check("cuda_streams", problem_for(GatedWriteOp(), {{kSize, true}, {kStreams, true}}, {kAll, true}));
+  const GroupedRmsNormOp norm(std::vector<GroupedRmsNormOp::Group>(3, {2561}), wave(3 * 2561, 1), 0.1F);
+  check("cuda_rms_norm", problem_for(norm, {{3 * 2561, true}}, {3 * 2561}));
 }
 
 NYBBLE_TEST_ON_DEVICES(CudaOps);

@@ -14,6 +14,7 @@ struct NormArgs {
   float epsilon = 0;
   bool adds = false;
   float sum_factor = 1;
+  int weight_stride = 0;  // from one run's to the next's
 };
 
 cudaError_t launch_rms_norm(const Queue& queue, const NormArgs& args, int rows);

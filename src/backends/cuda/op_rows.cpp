@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/loaders.h"
+#include "backends/cuda/norm_limits.h"
 #include "backends/cuda/op_limits.h"
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/grouped_rms_norm/grouped_rms_norm.h"
@@ -123,14 +125,18 @@ constexpr Kernel<OpProblem> kHeadNorm = {
     .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kBf16OutputTolerance; },
     .op = "rms_norm+rotary"};
 
-Refusal takes_grouped_norm(const OpProblem& problem) {
-  const auto& norm = op_of<GroupedRmsNormOp>(problem);
+// The size of its groups, or 0 unless they are whole and all alike.
+int size_of_groups(const GroupedRmsNormOp& norm) {
   const int size = norm.groups.front().columns;
   const auto is_like_first = [&](const GroupedRmsNormOp::Group& group) {
     return group.columns == size && group.mean_factor == GroupedRmsNormOp::Group{size}.mean_factor;
   };
-  if (norm.stage != GroupedRmsNormOp::Stage::kWhole || size == 0 || size % 8 != 0 || size > kMaxNormedHead ||
-      !std::ranges::all_of(norm.groups, is_like_first))
+  return norm.stage == GroupedRmsNormOp::Stage::kWhole && std::ranges::all_of(norm.groups, is_like_first) ? size : 0;
+}
+
+Refusal takes_grouped_norm(const OpProblem& problem) {
+  const int size = size_of_groups(op_of<GroupedRmsNormOp>(problem));
+  if (size == 0 || size % 8 != 0 || size > kMaxNormedHead)
     return fmt::format("takes whole groups of one size, a multiple of 8 up to {}", kMaxNormedHead);
   return problem.output.is_fp32 ? Refusal("writes bf16") : std::nullopt;
 }
@@ -142,6 +148,24 @@ constexpr Kernel<OpProblem> kGroupedNorm = {.name = kHeadNorm.name,
                                             .bytes = page_bytes,
                                             .tolerance = kHeadNorm.tolerance,
                                             .op = "grouped_rms_norm"};
+
+Refusal takes_long_groups(const OpProblem& problem) {
+  const int size = size_of_groups(op_of<GroupedRmsNormOp>(problem));
+  if (size > 0 && size <= kMaxNormSize) return std::nullopt;
+  return fmt::format("takes whole groups of one size, up to {}", kMaxNormSize);
+}
+
+double tolerance_of_output(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return problem.output.is_fp32 ? kFp32Tolerance : kBf16OutputTolerance;
+}
+
+constexpr Kernel<OpProblem> kLongGroupedNorm = {.name = "cuda_rms_norm",
+                                                .load = kHasOpKernels ? load_rms_norm : nullptr,
+                                                .supports = on_cuda<takes_long_groups>,
+                                                .describe = kHeadNorm.describe,
+                                                .bytes = page_bytes,
+                                                .tolerance = tolerance_of_output,
+                                                .op = kGroupedNorm.op};
 
 Refusal takes_units(const OpProblem& problem) {
   if (op_of<CausalConvOp>(problem).taps != kUnitTaps) return fmt::format("takes a convolution of {} taps", kUnitTaps);
@@ -211,6 +235,20 @@ constexpr Kernel<OpProblem> kHyperWrite = {.name = "cuda_hyper_write",
                                            .tolerance = kIndexer.tolerance,
                                            .op = "hyper_write"};
 
+Refusal takes_streams(const OpProblem& problem) {
+  if (problem.inputs.size() == 1) return "takes no plain mean";
+  if (std::min(problem.inputs[0].columns, problem.output.columns) % 8 == 0) return std::nullopt;
+  return "takes streams of a multiple of 8 channels";
+}
+
+constexpr Kernel<OpProblem> kStreamOps = {.name = "cuda_streams",
+                                          .load = kHasOpKernels ? load_streams : nullptr,
+                                          .supports = on_cuda<takes_streams>,
+                                          .describe = kHeadNorm.describe,
+                                          .bytes = page_bytes,
+                                          .tolerance = tolerance_of_output,
+                                          .op = "hyper_read"};
+
 Refusal takes_softplus_choice(const OpProblem& problem) {
   if (problem.inputs.size() > 1) return "takes no list of experts";
   if (problem.inputs[0].is_fp32 && problem.output.is_fp32) return std::nullopt;
@@ -245,7 +283,8 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
   rows.insert(rows.end(),
               {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer, kHeadNorm,
                claiming(kHeadNorm, "gated_pool+rms_norm+rotary"), claiming(kHeadNorm, "rms_norm+sigmoid_gate"),
-               kGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kSoftplusChoice, kSquaredRelu});
+               kGroupedNorm, kLongGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kStreamOps,
+               claiming(kStreamOps, "gated_read"), claiming(kStreamOps, "gated_write"), kSoftplusChoice, kSquaredRelu});
   return rows;
 }
 

@@ -22,6 +22,7 @@ std::unique_ptr<OpKernel> load_head_norm(Backend& backend, const OpProblem& prob
 std::unique_ptr<OpKernel> load_mamba(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_kimi_delta(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_hyper_write(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_streams(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_softplus_choice(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_squared_relu(Backend& backend, const OpProblem& problem);
 

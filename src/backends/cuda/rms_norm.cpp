@@ -3,16 +3,17 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/loaders.h"
 #include "backends/cuda/norm_launches.h"
+#include "ops/grouped_rms_norm/grouped_rms_norm.h"
 
 namespace nybble::cuda {
 namespace {
 
 class NormKernel : public OpKernel {
  public:
-  NormKernel(Context& context, const RmsNormOp& op)
-      : context_(context),
-        weights_(copy_to_device(op.norm.weight, context.queue.stream)),
-        args_{{}, {}, weights_.as<float>(), op.size(), op.norm.epsilon, op.adds, op.sum_factor} {}
+  NormKernel(Context& context, const std::vector<float>& weights, const NormArgs& args)
+      : context_(context), weights_(copy_to_device(weights, context.queue.stream)), args_(args) {
+    args_.weights = weights_.as<float>();
+  }
 
   void allocate_state(int /*slots*/) override {}
   void apply(const OpCall& call) override {
@@ -30,7 +31,16 @@ class NormKernel : public OpKernel {
 }  // namespace
 
 std::unique_ptr<OpKernel> load_rms_norm(Backend& backend, const OpProblem& problem) {
-  return std::make_unique<NormKernel>(context_for_loading(backend), dynamic_cast<const RmsNormOp&>(*problem.op));
+  Context& context = context_for_loading(backend);
+  if (const auto* grouped = dynamic_cast<const GroupedRmsNormOp*>(problem.op.get())) {
+    const int size = grouped->groups.front().columns;
+    return std::make_unique<NormKernel>(context, grouped->weights,
+                                        NormArgs{.size = size, .epsilon = grouped->epsilon, .weight_stride = size});
+  }
+  const auto& op = dynamic_cast<const RmsNormOp&>(*problem.op);
+  return std::make_unique<NormKernel>(
+      context, op.norm.weight,
+      NormArgs{.size = op.size(), .epsilon = op.norm.epsilon, .adds = op.adds, .sum_factor = op.sum_factor});
 }
 
 }  // namespace nybble::cuda

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads) rms_norm(const NormArgs args) {
     }
   };
   float weights[kHeld] = {};
-  for_own_places([&](int k, int i) { weights[k] = __ldg(args.weights + i); });
+  for_own_places([&](int k, int i) { weights[k] = __ldg(args.weights + blockIdx.y * args.weight_stride + i); });
 
   wait_for_last_kernel();
   Input values[kHeld] = {};
