@@ -64,6 +64,16 @@ def test_float32(nybble, saved, family):
         assert distances(nybble.logits(folder, LONG_IDS, *EXACT, *flags), expected).max() < 1e-4, flags
 
 
+@pytest.mark.parametrize("family", tiny_models.RELATIVES)
+def test_relatives_on_cuda(nybble, saved, device, family):
+    if device != "cuda":
+        pytest.skip("their layers are those of other families, and the CPU has run them")
+    folder, _, expected = saved[family]
+    for rows in [512, 7, 1]:
+        ours = nybble.logits(folder, LONG_IDS, "--device", device, "--max-num-batched-tokens", rows)
+        assert np.median(distances(ours, expected)) < 0.03, rows
+
+
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_default_arithmetic(nybble, saved, device, family):
     folder, _, expected = saved[family]

@@ -34,6 +34,10 @@ def made(family, folder, ids, **changes):
     name, settings = tiny_models.FAMILIES[family]
     kind = getattr(transformers, name)
     settings = without_choices(copy.deepcopy(settings)) | changes
+    # One output of this model's delta net is nearly zero, and its norm magnifies any rounding. At the usual epsilon,
+    # bf16 around the linear layers moves that token by up to 0.11 in transformers itself, and at this one by 0.012.
+    if family == "qwen3-next":
+        settings["rms_norm_eps"] = 1e-4
     model = tiny_models.from_config(kind, kind.config_class(**settings, tie_word_embeddings=False))
     return tiny_models.save(model, folder), tiny_models.logits_of(model, ids)
 
