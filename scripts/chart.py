@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the table above it in docs/performance.md."""
+"""Draws each chart of docs/performance.md from the table above it."""
 
 from pathlib import Path
 
@@ -17,15 +17,31 @@ PANELS = {
 }
 
 
-def read_table() -> dict[str, list[str]]:
+def read_table(name: str) -> dict[str, list[str]]:
     paragraphs = (DOCS / "performance.md").read_text(encoding="utf-8").split("\n\n")
-    chart = next(index for index, text in enumerate(paragraphs) if "(performance.svg)" in text)
+    chart = next(index for index, text in enumerate(paragraphs) if f"({name})" in text)
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in paragraphs[chart - 1].splitlines()]
     return {row[0]: row[1:] for row in rows}
 
 
-def main() -> None:
-    table = read_table()
+def beside_vllm(table: dict[str, list[str]]) -> Figure:
+    heading, _rule, *workloads = table
+    models = table[heading]
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / len(models)
+    for column, model in enumerate(models):
+        rates = [[float(rate.replace(",", "")) for rate in table[row][column].split("/")] for row in workloads]
+        places = [index + (column + 0.5) * width - 0.4 for index in range(len(workloads))]
+        axes.bar(places, [ours / theirs for ours, theirs in rates], width, label=model)
+    axes.axhline(1, color="black", linestyle=":", label="vLLM")
+    axes.set_xticks(range(len(workloads)), workloads)
+    axes.set(xlabel=heading.lower(), ylabel="output over vLLM's (higher is better)")
+    axes.legend(loc="upper center", ncols=2)
+    return figure
+
+
+def beside_humming(table: dict[str, list[str]]) -> Figure:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
     for axes, (title, rows) in zip(panels, PANELS.items(), strict=True):
@@ -36,9 +52,14 @@ def main() -> None:
         axes.set(title=title, xlabel="rows", ylim=(0, 1.6))
     panels[0].set_ylabel("time over cuBLAS (lower is better)")
     panels[-1].legend(loc="lower right")
-    # The same table gives the same file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nybble"}):
-        figure.savefig(DOCS / "performance.svg", metadata={"Date": None})
+    return figure
+
+
+def main() -> None:
+    for name, draw in [("vllm.svg", beside_vllm), ("performance.svg", beside_humming)]:
+        # The same table gives the same file.
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nybble"}):
+            draw(read_table(name)).savefig(DOCS / name, metadata={"Date": None})
 
 
 if __name__ == "__main__":
