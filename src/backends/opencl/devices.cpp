@@ -82,6 +82,7 @@ Platform with_tested_matrix_unit(Platform platform) {
     const auto* named = std::ranges::find(kMatrixInstances, ascii_lower(variable), &MatrixInstance::name);
     if (named == kMatrixInstances.end()) {
       std::vector<std::string> names;
+      names.reserve(std::size(kMatrixInstances));
       for (const MatrixInstance& instance : kMatrixInstances) names.emplace_back(instance.name);
       fail("NYBBLE_OPENCL_MATRIX must be one of {}", join(names));
     }
