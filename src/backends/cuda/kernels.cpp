@@ -175,8 +175,7 @@ constexpr Kernel<OpProblem> kNorm = {
     },
     .describe = [](const Platform&, const OpProblem&, const Arithmetic&) { return std::string("one pass, in fp32"); },
     .bytes = [](const Platform&, const OpProblem&, const Arithmetic&) -> uint64_t { return 0; },
-    .tolerance = [](const Platform&, const OpProblem& problem,
-                    const Arithmetic&) { return problem.output.is_fp32 ? kFp32Tolerance : 0x1p-8; },
+    .tolerance = tolerance_of_output,
     .op = "rms_norm"};
 
 }  // namespace

@@ -155,10 +155,6 @@ Refusal takes_long_groups(const OpProblem& problem) {
   return fmt::format("takes whole groups of one size, up to {}", kMaxNormSize);
 }
 
-double tolerance_of_output(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
-  return problem.output.is_fp32 ? kFp32Tolerance : kBf16OutputTolerance;
-}
-
 constexpr Kernel<OpProblem> kLongGroupedNorm = {.name = "cuda_rms_norm",
                                                 .load = kHasOpKernels ? load_rms_norm : nullptr,
                                                 .supports = on_cuda<takes_long_groups>,
@@ -278,6 +274,10 @@ constexpr Kernel<OpProblem> kSquaredRelu = {
     .op = "squared_relu"};
 
 }  // namespace
+
+double tolerance_of_output(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
+  return problem.output.is_fp32 ? kFp32Tolerance : kBf16OutputTolerance;
+}
 
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
   rows.insert(rows.end(),

@@ -13,6 +13,9 @@ constexpr Kernel<OpProblem> claiming(Kernel<OpProblem> row, std::string_view cha
   return row;
 }
 
+// For a kernel that computes in fp32, and so errs only by how its output is stored.
+double tolerance_of_output(const Platform& platform, const OpProblem& problem, const Arithmetic& arithmetic);
+
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows);
 
 std::unique_ptr<OpKernel> load_sparse_mla(Backend& backend, const OpProblem& problem);
