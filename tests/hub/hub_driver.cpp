@@ -1,4 +1,4 @@
-// Resolves one model and prints its directory, for tests/python/test_hub.py. Variables shrink the sizes that matter
+// Resolves one model and prints its directory, for tests/python/hub_user.py. Variables shrink the sizes that matter
 // only to large files, and stand a folder in for the system's root.
 
 #include <cstdio>

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from program import CHECKPOINTS, ROOT, Nybble
 
+pytest_plugins = ["hub_user"]
+
 BUILD = Path(os.environ.get("NYBBLE_BUILD", ROOT / "build"))
 # For the Python module, here and in the processes that tests start.
 sys.path.insert(0, str(BUILD / "python"))
