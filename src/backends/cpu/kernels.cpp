@@ -100,18 +100,18 @@ int vector_size(const OpProblem& problem) {
   if (const auto* conv = dynamic_cast<const CausalConvOp*>(&op)) return conv->channels();
   if (const auto* scan = dynamic_cast<const SelectiveScanOp*>(&op)) return scan->shape.head_dim;
   if (const auto* kimi = dynamic_cast<const KimiDeltaRuleOp*>(&op)) return kimi->dim();
-  if (op.name() == "gelu") return 0;  // any
   return op.cached_columns() > 0 ? op.cached_columns() : problem.output.columns;
 }
 
-template <auto kLoad>
+// With `kAnySize` the kernel handles the end of a row itself.
+template <auto kLoad, bool kAnySize = false>
 Kernel<OpProblem> op_row(std::string_view name, std::string_view op) {
   return {
       .name = name,
       .load = &load_with<kLoad, OpProblem>,
       .supports = [](const Platform& platform, const OpProblem& problem, const Arithmetic&) -> Refusal {
         if (Refusal refusal = supports_platform(platform)) return refusal;
-        if (vector_size(problem) % kWidestLanes == 0) return std::nullopt;
+        if (kAnySize || vector_size(problem) % kWidestLanes == 0) return std::nullopt;
         return fmt::format("takes multiples of {} channels, not {}", kWidestLanes, vector_size(problem));
       },
       .describe = [](const Platform& platform, const OpProblem&, const Arithmetic&) { return platform.simd + " fp32"; },
@@ -195,8 +195,8 @@ KernelTable kernels() {
           {delta_net, op_row<load_recurrence>("cpu_causal_conv", "causal_conv"),
            op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),
            op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),
-           op_row<load_elementwise>("cpu_squared_relu", "squared_relu"),
-           op_row<load_elementwise>("cpu_gated_read", "gated_read"), op_row<load_gelu>("cpu_gelu", "gelu"),
+           op_row<load_elementwise, true>("cpu_squared_relu", "squared_relu"),
+           op_row<load_elementwise>("cpu_gated_read", "gated_read"), op_row<load_elementwise, true>("cpu_gelu", "gelu"),
            op_row<load_sparse_attention>("cpu_indexer", "indexer"),
            op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla"),
            op_row<load_sparse_attention>("cpu_sparse_gqa", "sparse_gqa")}};

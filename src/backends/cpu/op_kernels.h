@@ -18,7 +18,6 @@ std::unique_ptr<OpKernel> load_elementwise(const Context& context, const OpProbl
 std::unique_ptr<OpKernel> load_sparse_attention(const Context& context, const OpProblem& problem);
 
 // This one takes any size.
-std::unique_ptr<OpKernel> load_gelu(const Context& context, const OpProblem& problem);
 
 template <typename OwnOp>
 class StatefulKernel : public OpKernel {
