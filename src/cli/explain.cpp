@@ -88,6 +88,7 @@ std::vector<LayerGroup> attention_groups(const Plan& plan) {
               slot.selection.bytes * plan.memory.kv_kinds[slot.layer.kv_kind].pages);
   }
   for (const EncoderPlan& encoder : plan.encoders) {
+    if (encoder.model->attentions.empty()) continue;
     const AttentionSlot& slot = encoder.model->attentions.front();
     const AttentionProblem& shape = slot.layer.problem;
     add_layer(

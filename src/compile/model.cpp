@@ -182,14 +182,18 @@ Matrix Model::matrix_of(const View& view, int count) const {
   return matrix.slice(view.columns);
 }
 
-std::vector<Range> Model::calls_by_attention() const {
-  std::vector<Range> runs;
-  for (int index = 0; index < call_count(); ++index) {
-    if (calls_[index].kind != Call::Kind::kAttention) continue;
-    if (!runs.empty()) runs.back().end = index;
-    runs.push_back({runs.empty() ? 0 : index, call_count()});
+// A rank may have no heads, so among ranks the cuts are at the collectives. One follows each attention.
+std::vector<Model::Stage> Model::stages() const {
+  using enum Call::Kind;
+  const auto is_collective = [](const Call& call) { return call.kind == kAllReduce || call.kind == kAllGather; };
+  std::vector<Stage> all(1);
+  for (int index = 0, attentions_seen = 0; index < call_count(); ++index) {
+    const bool attends = calls_[index].kind == kAttention;
+    if (is_collective(calls_[index]) || (attends && all.back().attention >= 0)) all.push_back({{index, index}});
+    if (attends) all.back().attention = attentions_seen++;
+    all.back().calls.end = index + 1;
   }
-  return runs;
+  return all;
 }
 
 void Model::put_media(const Call& call, const MediaRows& media) {

@@ -54,8 +54,12 @@ class Model {
   // The calls of one step.
   void forward(const Step& step) { run({0, call_count()}, step.pass, step.rows(), step.outputs(), step.media); }
   int call_count() const { return static_cast<int>(calls_.size()); }
-  // All calls, cut before each attention but the first.
-  std::vector<Range> calls_by_attention() const;
+  // All calls, cut into stages with one attention at most. Every rank has as many stages, with the same collectives.
+  struct Stage {
+    Range calls;
+    int attention = -1;  // which of this rank's it holds, if any
+  };
+  std::vector<Stage> stages() const;
   void run(Range calls, Pass pass, int tokens, int outputs, std::span<const MediaRows> media = {});
 
  private:

@@ -1,5 +1,5 @@
 nybble_layer(engine
-  SOURCES encoder_cache.cpp encoder_plan.cpp encoder_runner.cpp sequence_media.cpp
+  SOURCES encoder_cache.cpp encoder_plan.cpp encoder_runner.cpp encoder_team.cpp sequence_media.cpp
           engine.cpp generation_config.cpp kernel_loader.cpp masks.cpp pacing.cpp padding.cpp plan.cpp rank_messages.cpp request.cpp runner.cpp
           scheduler.cpp sequence.cpp shortage.cpp
           speculation/model_proposer.cpp speculation/ngram_index.cpp speculation/proposer.cpp

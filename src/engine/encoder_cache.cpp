@@ -4,24 +4,20 @@
 
 namespace nybble {
 
-void EncoderCache::load(const KernelLoader& loader) {
-  runners_.reserve(plans_.size());
-  for (EncoderPlan& plan : plans_) runners_.emplace_back(std::move(plan), platform_, loader);
-  plans_.clear();
-}
-
-bool EncoderCache::takes(Modality modality) const {
-  return std::ranges::count(runners_, modality, &EncoderRunner::modality) > 0;
-}
-
 void EncoderCache::set_patience(double seconds) {
   patience_ = seconds;
   clock_.reset();
 }
 
 bool EncoderCache::await(Sequence& sequence, int rows) {
-  for (SequenceMedia& media : sequence.media_in({sequence.computed, sequence.computed + rows})) {
+  const std::span<SequenceMedia> needed = sequence.media_in({sequence.computed, sequence.computed + rows});
+  if (needed.empty()) return true;
+  // Later ones may fill a batch.
+  const std::span<SequenceMedia> all = sequence.media_in({sequence.computed, sequence.length()});
+  for (SequenceMedia& media : all.first(std::min(all.size(), needed.size() + team_->batch_size() - 1))) {
     if (!media.encoding) media.encoding = find(media);
+  }
+  for (const SequenceMedia& media : needed) {
     while (!media.encoding->embeddings) {
       if (clock_ && clock_->seconds() >= patience_) return false;
       if (!clock_) clock_.emplace();
@@ -42,21 +38,32 @@ std::shared_ptr<Encoding> EncoderCache::find(const SequenceMedia& media) {
   return unfinished_.emplace(media.key, encoding).first->second.lock();
 }
 
+void EncoderCache::start_batch(const std::shared_ptr<Encoding>& wanted) {
+  running_ = {wanted};
+  EncoderInputs batch = {wanted->input};
+  for (auto next = unfinished_.begin(); next != unfinished_.end() && std::ssize(batch) < team_->batch_size(); ++next) {
+    const std::shared_ptr<Encoding> other = next->second.lock();
+    if (!other || other == wanted || other->input->modality != wanted->input->modality) continue;
+    running_.emplace_back(other);
+    batch.push_back(other->input);
+  }
+  team_->start(std::move(batch));
+}
+
 // Work that has begun is finished first, whoever it is for.
 void EncoderCache::advance(const std::shared_ptr<Encoding>& wanted) {
-  const std::shared_ptr<Encoding> begun = running_.lock();
-  Encoding& encoding = begun ? *begun : *wanted;
-  EncoderRunner& runner = *std::ranges::find(runners_, encoding.input->modality, &EncoderRunner::modality);
-  if (!begun) {
-    runner.start(encoding.input);
-    running_ = wanted;
+  if (std::ranges::all_of(running_, &Work::expired)) start_batch(wanted);
+  std::vector<Embeddings> outputs = team_->advance();
+  if (outputs.empty()) return;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::shared_ptr<Encoding> encoding = running_[i].lock();
+    if (!encoding) continue;
+    encoding->embeddings = std::make_shared<const Embeddings>(std::move(outputs[i]));
+    unfinished_.erase(encoding->key);
+    ++encoded_;
+    keep(*encoding);
   }
-  encoding.embeddings = runner.advance();
-  if (!encoding.embeddings) return;
-  running_.reset();
-  unfinished_.erase(encoding.key);
-  ++encoded_;
-  keep(encoding);
+  running_.clear();
 }
 
 void EncoderCache::keep(const Encoding& encoding) {
@@ -75,7 +82,7 @@ void EncoderCache::clear() {
   by_key_.clear();
   kept_tokens_ = 0;
   unfinished_.clear();
-  running_.reset();
+  running_.clear();
 }
 
 }  // namespace nybble

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "base/stopwatch.h"
-#include "engine/encoder_runner.h"
+#include "engine/encoder_team.h"
 #include "engine/sequence.h"
 
 namespace nybble {
@@ -20,10 +20,10 @@ class EncoderCache {
   EncoderCache(std::vector<EncoderPlan> plans, Platform platform, int max_tokens)
       : plans_(std::move(plans)), platform_(std::move(platform)), max_tokens_(max_tokens) {}
 
-  void load(const KernelLoader& loader);
-  bool takes(Modality modality) const;
+  void load(const KernelLoader& loader, Runner& model) { team_.emplace(std::move(plans_), platform_, loader, model); }
+  bool takes(Modality modality) const { return team_->takes(modality); }
 
-  // All calls of await() until the next of this work for about `seconds` in all, and for one layer at least.
+  // All calls of await() until the next of this work for about `seconds` in all, and for one stage at least.
   void set_patience(double seconds);
   // Whether the sequence has the embeddings for its next so many rows.
   bool await(Sequence& sequence, int rows);
@@ -43,18 +43,19 @@ class EncoderCache {
   using Work = std::weak_ptr<Encoding>;
 
   std::shared_ptr<Encoding> find(const SequenceMedia& media);
+  void start_batch(const std::shared_ptr<Encoding>& wanted);
   void advance(const std::shared_ptr<Encoding>& wanted);
   void keep(const Encoding& encoding);
 
   std::vector<EncoderPlan> plans_;  // until they are loaded
   Platform platform_;
   int max_tokens_;
-  std::vector<EncoderRunner> runners_;
+  std::optional<EncoderTeam> team_;
   std::list<Entry> entries_;  // the one that was used last comes last
   std::map<MediaKey, std::list<Entry>::iterator> by_key_;
   int64_t kept_tokens_ = 0;
   std::map<MediaKey, Work> unfinished_;
-  Work running_;
+  std::vector<Work> running_;  // a batch
   double patience_ = 0;
   std::optional<Stopwatch> clock_;
   uint64_t encoded_ = 0;

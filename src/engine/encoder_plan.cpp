@@ -16,9 +16,13 @@ Setting processor_overrides(const MediaOptions& media) {
   return media.processor_kwargs.empty() ? Setting() : Setting::parse(media.processor_kwargs, "--mm-processor-kwargs");
 }
 
-EncoderPlan plan_encoder(EncoderProgram encoder, const Platform& platform, const EngineOptions& options) {
+EncoderPlan plan_encoder(EncoderProgram encoder, const Platform& platform, const EngineOptions& options, int rank) {
   const EncoderLimits limits = encoder.layout.processor->limits;
-  EncoderPlan plan{.model = std::make_unique<Model>(std::move(encoder.program)), .layout = std::move(encoder.layout)};
+  Placement placement;
+  if (options.media.shards_encoders)
+    placement = {.rank = {rank, options.ranks.count}, .is_alone = options.ranks.leader_alone};
+  EncoderPlan plan{.model = std::make_unique<Model>(std::move(encoder.program), placement),
+                   .layout = std::move(encoder.layout)};
   plan.backend = {.threads = options.threads,
                   .arithmetic = options.arithmetic,
                   .limits = {.rows = limits.rows, .sequences = limits.spans, .context = limits.rows},
@@ -63,13 +67,13 @@ std::optional<Towers> wanted_towers(const std::filesystem::path& folder, const P
   return towers;
 }
 
-std::vector<EncoderPlan> plan_encoders(Towers towers, const Platform& platform, const EngineOptions& options,
+std::vector<EncoderPlan> plan_encoders(Towers towers, const Platform& platform, const EngineOptions& options, int rank,
                                        std::vector<std::string>& notices) {
   std::vector<EncoderPlan> plans;
   std::set<std::string> keys;
   for (EncoderProgram& encoder : towers.encoders) {
     for (const std::string& key : encoder.layout.processor->keys()) keys.insert(key);
-    plans.push_back(plan_encoder(std::move(encoder), platform, options));
+    plans.push_back(plan_encoder(std::move(encoder), platform, options, rank));
   }
   for (const auto& [key, value] : processor_overrides(options.media).entries()) {
     if (!keys.contains(key))

@@ -19,6 +19,7 @@ struct MediaOptions {
   int max_sounds = 999;
   std::string processor_kwargs;  // a JSON object, or empty
   int cache_tokens = 16384;      // of encoders' outputs that are kept for later requests
+  bool shards_encoders = true;   // --mm-encoder-tp-mode weights. With data, each rank has them whole.
   // Set by the plan where memory is short.
   int max_tokens = 1 << 16;
   bool lacks_memory = false;
@@ -41,7 +42,7 @@ struct EngineOptions;
 std::optional<Towers> wanted_towers(const std::filesystem::path& folder, const Platform& platform,
                                     const EngineOptions& options);
 // Adds a notice for each key of --mm-processor-kwargs that none of them reads.
-std::vector<EncoderPlan> plan_encoders(Towers towers, const Platform& platform, const EngineOptions& options,
+std::vector<EncoderPlan> plan_encoders(Towers towers, const Platform& platform, const EngineOptions& options, int rank,
                                        std::vector<std::string>& notices);
 
 }  // namespace nybble

@@ -8,12 +8,13 @@
 
 namespace nybble {
 
-EncoderRunner::EncoderRunner(EncoderPlan plan, const Platform& platform, const KernelLoader& loader)
+EncoderRunner::EncoderRunner(EncoderPlan plan, const Platform& platform, const KernelLoader& loader, RankGroup* ranks)
     : layout_(std::move(plan.layout)),
       limits_(plan.backend.limits),
-      backend_(create_backend(platform, plan.backend)),
       model_(std::move(plan.model)),
-      layers_(model_->calls_by_attention()) {
+      stages_(model_->stages()) {
+  if (is_shard()) plan.backend.ranks = ranks;
+  backend_ = create_backend(platform, plan.backend);
   load_kernels(*model_, *backend_, nullptr, loader);
   for (const AttentionSlot& slot : model_->attentions) slot.kernel->allocate_cache(plan.pages);
   model_->allocate_activations(*backend_, nullptr, plan.buffers);
@@ -36,7 +37,6 @@ void EncoderRunner::fill(Step& step, const std::vector<int>& spans) const {
 
 void EncoderRunner::start(std::shared_ptr<const EncoderInput> input) {
   input_ = std::move(input);
-  next_layer_ = 0;
   fill(whole_, input_->spans);
   fill(in_windows_, input_->windows);
   staged_.assign(input_->pixels.begin(), input_->pixels.end());
@@ -44,20 +44,28 @@ void EncoderRunner::start(std::shared_ptr<const EncoderInput> input) {
   if (layout_.places.value >= 0) backend_->upload(input_->places, model_->matrix_of(layout_.places));
 }
 
-// A GPU gets each layer while the one before it runs.
-std::shared_ptr<const Embeddings> EncoderRunner::advance() {
-  backend_->start_step(layout_.has_windows[next_layer_] ? in_windows_ : whole_,
-                       [&] { model_->run(layers_[next_layer_], Pass::kMain, input_->rows, input_->tokens); });
-  if (std::exchange(has_unfinished_step_, true)) backend_->finish_step();
-  return ++next_layer_ == layers_.size() ? collect() : nullptr;
+// A GPU gets each stage while the one before it runs. A shard's stage is waited for, since its collectives must not
+// overlap with those of the language model, which have a communicator of their own.
+void EncoderRunner::run(int stage) {
+  const Model::Stage& own = stages_[stage];
+  backend_->start_step(own.attention >= 0 && layout_.has_windows[own.attention] ? in_windows_ : whole_,
+                       [&] { model_->run(own.calls, Pass::kMain, input_->rows, input_->tokens); });
+  if (is_shard() || std::exchange(has_unfinished_step_, true)) backend_->finish_step();
 }
 
-std::shared_ptr<const Embeddings> EncoderRunner::collect() {
+Embeddings EncoderRunner::blank_outputs(const EncoderInput& input) const {
+  Embeddings embeddings{input.tokens};
+  for (const View& output : layout_.outputs) embeddings.outputs.emplace_back(size_t{1} * output.size() * input.tokens);
+  return embeddings;
+}
+
+Embeddings EncoderRunner::collect() {
   const std::shared_ptr<const EncoderInput> input = std::move(input_);
-  auto embeddings = std::make_shared<Embeddings>(Embeddings{input->tokens});
-  for (const View& output : layout_.outputs) {
+  Embeddings embeddings = blank_outputs(*input);
+  for (size_t index = 0; index < layout_.outputs.size(); ++index) {
+    const View& output = layout_.outputs[index];
     const size_t width = output.size();
-    std::vector<float>& rows = embeddings->outputs.emplace_back(width * input->tokens);
+    std::vector<float>& rows = embeddings.outputs[index];
     backend_->download(model_->matrix_of(output), rows);
     if (input->order.empty()) continue;
     staged_ = rows;

@@ -1,6 +1,7 @@
 #pragma once
 
-// One loaded encoder, which works through an input a layer at a time. The EncoderCache drives it, and so does `verify`.
+// One rank's part of a loaded encoder, which works through an input a stage at a time. An EncoderTeam drives it, and so
+// does `verify`.
 
 #include "engine/encoder_plan.h"
 #include "engine/kernel_loader.h"
@@ -9,26 +10,33 @@ namespace nybble {
 
 class EncoderRunner {
  public:
-  EncoderRunner(EncoderPlan plan, const Platform& platform, const KernelLoader& loader = {});
+  // Where the plan is a shard, all of `ranks` must make theirs at once, and then make the same calls.
+  EncoderRunner(EncoderPlan plan, const Platform& platform, const KernelLoader& loader = {},
+                RankGroup* ranks = nullptr);
 
   Modality modality() const { return layout_.processor->modality; }
+  bool is_shard() const { return model_->placement.rank.count > 1; }
+  int stages() const { return static_cast<int>(stages_.size()); }
+  const std::vector<View>& outputs() const { return layout_.outputs; }
+  // With room for the outputs of an input.
+  Embeddings blank_outputs(const EncoderInput& input) const;
 
   // Drops any input that is unfinished.
   void start(std::shared_ptr<const EncoderInput> input);
-  // Runs the next layer. After the last it returns the outputs, and before that null.
-  std::shared_ptr<const Embeddings> advance();
+  // Each stage in turn, which is about a layer.
+  void run(int stage);
+  // After the last.
+  Embeddings collect();
 
  private:
   void fill(Step& step, const std::vector<int>& spans) const;
-  std::shared_ptr<const Embeddings> collect();
 
   EncoderLayout layout_;
   StepLimits limits_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
-  std::vector<Range> layers_;  // their calls
+  std::vector<Model::Stage> stages_;
   std::shared_ptr<const EncoderInput> input_;
-  size_t next_layer_ = 0;
   bool has_unfinished_step_ = false;
   Step whole_;
   Step in_windows_;

@@ -46,7 +46,7 @@ Engine::Engine(Plan plan, const KernelLoader& loader)
       runner_(announced(std::move(plan)), loader),
       proposer_(make_proposer(speculation_, runner_, scheduler_, limits_)),
       draft_stats_{limits_.drafts} {
-  encoders_.load(loader);
+  encoders_.load(loader, runner_);
 }
 
 SchedulerStats Engine::stats() const {

@@ -89,7 +89,7 @@ Description describe_with(const std::filesystem::path& folder, const Platform& p
                                               offered_expansions(platform, options.arithmetic, options.kernels));
   select_kernels(*description.model, platform, options.arithmetic, options.kernels);
   choose_tiles(*description.model, platform, options);
-  if (towers) description.encoders = plan_encoders(*std::move(towers), platform, options, description.notices);
+  if (towers) description.encoders = plan_encoders(*std::move(towers), platform, options, rank, description.notices);
   return description;
 }
 

@@ -60,8 +60,8 @@ struct Plan {
   EngineOptions options;
   Platform platform;
   BackendOptions backend;
-  std::unique_ptr<Model> model;       // with a kernel selected for every slot
-  std::vector<EncoderPlan> encoders;  // which the leader alone runs
+  std::unique_ptr<Model> model;  // with a kernel selected for every slot
+  std::vector<EncoderPlan> encoders;
   MemoryPlan memory;
   Pacing pacing;
   std::vector<std::string> notices;

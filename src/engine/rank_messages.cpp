@@ -77,8 +77,9 @@ void transfer_plan(auto&& visit, auto& plan) {
   visit(linear, moe, attention, disabled);
   auto& [method, drafts, shortest, longest, folder, draft_quantization, dummy_draft] = plan.options.speculation;
   visit(method, drafts, folder, draft_quantization, dummy_draft);
-  auto& [is_wanted, text_only, images, sounds, kwargs, cache_tokens, max_tokens, lacks_memory] = plan.options.media;
-  visit(is_wanted, text_only, images, sounds, kwargs, max_tokens, lacks_memory, plan.options.max_model_len);
+  auto& [is_wanted, text_only, images, sounds, kwargs, cache_tokens, shards, max_tokens, lacks_memory] =
+      plan.options.media;
+  visit(is_wanted, text_only, images, sounds, kwargs, shards, max_tokens, lacks_memory, plan.options.max_model_len);
   visit(plan.options.arithmetic, plan.options.threads, plan.options.ranks, plan.options.offload_bytes);
 }
 
@@ -87,6 +88,12 @@ void transfer_step(auto&& visit, auto& step) {
          rope_positions] = step;
   visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots,
         rope_positions);
+}
+
+// The rest of it concerns only the language model.
+void transfer_input(auto&& visit, auto& input) {
+  visit(input.modality, input.rows, input.tokens, input.pixels, input.features, input.places, input.positions,
+        input.spans, input.windows, input.order);
 }
 
 }  // namespace
@@ -109,9 +116,32 @@ Plan read_plan(const std::string& message) {
   return plan;
 }
 
+MessageKind kind_of(const std::string& message) { return Reader{message}.next<MessageKind>(); }
+
+std::string write_encoding(const EncoderInputs& batch) {
+  std::string message;
+  Writer write{message};
+  write(MessageKind::kEncode, batch.size());
+  for (const auto& input : batch) transfer_input(write, *input);
+  return message;
+}
+
+EncoderInputs read_encoding(const std::string& message) {
+  Reader read{message};
+  read.next<MessageKind>();
+  EncoderInputs batch(read.next<size_t>());
+  for (auto& entry : batch) {
+    auto input = std::make_shared<EncoderInput>();
+    transfer_input(read, *input);
+    entry = std::move(input);
+  }
+  return batch;
+}
+
 void write_step(const Step& step, std::string& message) {
   message.clear();
   Writer write{message};
+  write(MessageKind::kStep);
   transfer_step(write, step);
   // Only the step's own rows of each encoder's outputs.
   write(step.media.size());
@@ -127,6 +157,7 @@ void write_step(const Step& step, std::string& message) {
 
 void read_step(const std::string& message, Step& step) {
   Reader read{message};
+  read.next<MessageKind>();
   transfer_step(read, step);
   step.media.resize(read.next<size_t>());
   for (MediaRows& media : step.media) {

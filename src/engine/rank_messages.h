@@ -1,6 +1,7 @@
 #pragma once
 
-// What the leader tells the other ranks: once how to load, and then each step. The Runner encodes and decodes these.
+// What the leader tells the other ranks: once how to load, and then each step and each stage of an encoder. The Runner
+// and the EncoderTeam encode and decode these.
 
 #include <string>
 
@@ -11,6 +12,15 @@ namespace nybble {
 // These carry the part of a plan that a follower cannot work out. Its model is left null.
 std::string write_plan(const Plan& plan);
 Plan read_plan(const std::string& message);
+
+// Of any later message that is not empty.
+enum class MessageKind : uint8_t { kStep, kEncode };
+MessageKind kind_of(const std::string& message);
+
+using EncoderInputs = std::vector<std::shared_ptr<const EncoderInput>>;
+// Asks for an encoder's next stage, or with inputs for its first.
+std::string write_encoding(const EncoderInputs& batch);
+EncoderInputs read_encoding(const std::string& message);
 
 // Both reuse the memory of what they fill.
 void write_step(const Step& step, std::string& message);

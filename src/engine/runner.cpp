@@ -1,9 +1,12 @@
 #include "engine/runner.h"
 
+#include <utility>
+
 #include "backends/registry/registry.h"
 #include "base/interruption.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "engine/encoder_team.h"
 #include "engine/padding.h"
 #include "engine/rank_messages.h"
 #include "ops/device_error.h"
@@ -97,11 +100,20 @@ void Runner::start(const Step& planned) {
   outputs_[started_++ % 2] = planned.outputs();
 }
 
-std::span<const int32_t> Runner::finish() {
-  std::span<const int32_t> tokens;
-  const int outputs = outputs_[finished_++ % 2];
+void Runner::wait_for_step() {
+  std::span<const int32_t>& tokens = sampled_[waited_for_++ % 2];
   in_step_with_ranks([&] { tokens = backend_->finish_step(); });
-  return tokens.first(outputs);
+}
+
+std::span<const int32_t> Runner::finish() {
+  const uint64_t step = finished_++;
+  if (waited_for_ == step) wait_for_step();
+  return sampled_[step % 2].first(outputs_[step % 2]);
+}
+
+void Runner::between_steps(FunctionRef<void()> work) {
+  while (waited_for_ < started_) wait_for_step();
+  in_step_with_ranks(work);
 }
 
 // Every rank gets the same logits and draws the same tokens, so nothing comes back to the leader.
@@ -110,16 +122,23 @@ void follow(RankGroup& ranks, const std::filesystem::path& folder) {
   ranks.broadcast(message);
   Plan plan = read_plan(message);
   plan.platform.index += ranks.on_host().index % plan.platform.devices;
-  plan.model =
-      describe_rank(folder.empty() ? plan.folder : folder, plan.platform, plan.options, ranks.rank().index).model;
+  Description own =
+      describe_rank(folder.empty() ? plan.folder : folder, plan.platform, plan.options, ranks.rank().index);
+  plan.model = std::move(own.model);
+  const Platform platform = plan.platform;
   Runner runner(std::move(plan), ranks);
+  EncoderTeam encoders(std::move(own.encoders), platform, {}, runner);
   Step step;
-  for (bool is_first = true;; is_first = false) {
+  for (bool is_first = true;;) {
     ranks.broadcast(message);
     if (message.empty()) break;
+    if (kind_of(message) == MessageKind::kEncode) {
+      encoders.obey(message);
+      continue;
+    }
     read_step(message, step);
     runner.start(step);
-    if (!is_first) runner.finish();
+    if (!std::exchange(is_first, false)) runner.finish();
   }
   ranks.close();
 }

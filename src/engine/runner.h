@@ -25,6 +25,7 @@ class Runner {
 
   const Model& model() const { return *model_; }
   Backend& backend() const { return *backend_; }
+  RankGroup* ranks() const { return ranks_; }
   // Whether a step may start before the one before it has finished, and gains by that.
   bool may_run_ahead() const { return may_run_ahead_; }
   // See RankGroup::loss().
@@ -37,9 +38,12 @@ class Runner {
   void finish_all() {
     while (finished_ < started_) finish();
   }
+  // Runs other work that all ranks do together, once the device is through with all steps. Those are still to finish().
+  void between_steps(FunctionRef<void()> work);
 
  private:
   void load(Plan& plan, const KernelLoader& loader);
+  void wait_for_step();
   void in_step_with_ranks(FunctionRef<void()> work);
 
   std::unique_ptr<RankGroup> led_ranks_;
@@ -54,7 +58,9 @@ class Runner {
   std::vector<KvKind> padded_pools_;  // empty if steps are not padded
   Step padded_;
   std::array<int, 2> outputs_{};  // of the unfinished steps, without their padding
+  std::array<std::span<const int32_t>, 2> sampled_;
   uint64_t started_ = 0;
+  uint64_t waited_for_ = 0;
   uint64_t finished_ = 0;
 };
 

@@ -29,17 +29,6 @@ GeluOp::Form read_gelu_form(const Setting& activation, GeluOp::Form fallback) {
   return is_one_of(activation, {"gelu_pytorch_tanh", "gelu_new"}, {"gelu"}) ? GeluOp::Form::kTanh : GeluOp::Form::kErf;
 }
 
-Rope axial_rope(const Setting& config, float usual_theta, const std::vector<uint8_t>& axes, int count) {
-  if (const Setting type = config["rope_parameters"]["rope_type"]) is_one_of(type, {"axial", "default"}, {});
-  const float theta = read_positive(config["rope_parameters"]["rope_theta"] | config["rope_theta"], usual_theta);
-  Rope rope;
-  for (const uint8_t axis : axes) {
-    for (int i = 0; i < count; ++i) rope.frequencies.push_back(1 / std::pow(theta, static_cast<float>(i) / count));
-    rope.axes.insert(rope.axes.end(), count, axis);
-  }
-  return rope;
-}
-
 Encoder::Encoder(const Blueprint& blueprint, std::shared_ptr<const Processor> processor, int rows_a_token,
                  EncoderStyle style)
     : blueprint_(blueprint), checkpoint_(blueprint.checkpoint), style_(std::move(style)) {
@@ -87,10 +76,7 @@ Part Encoder::part_of(const std::string& module, int outputs, std::vector<float>
 
 View Encoder::input(int columns) { return layout().rows = program().add_value("input", ValueType::kFloat32, columns); }
 
-void Encoder::embed(Part part, const View& input) {
-  const std::string module = part.module;
-  program().add(GemmOp({std::move(part)}), {input}, residual_, module);
-}
+void Encoder::embed(Part part, const View& input) { project_into({std::move(part)}, input, residual_); }
 
 // The stored kernel is [colour][frame][pixel], and a row is [frame][pixel][colour].
 void Encoder::embed_patches(const std::string& module, const ImageProcessor& processor, int patch, int frames,
@@ -121,10 +107,31 @@ void Encoder::add_positions(const std::string& module, std::vector<float> table,
 }
 
 View Encoder::project(std::vector<Part> parts, const View& input, ValueType type) {
-  const std::string module = parts.front().module;
   int outputs = 0;
   for (const Part& part : parts) outputs += part.outputs();
-  return program().add(GemmOp(std::move(parts)), {input}, value(module, type, outputs, input), module);
+  const View output = value(parts.front().module, type, outputs, input);
+  return project_into(std::move(parts), input, output);
+}
+
+View Encoder::project_into(std::vector<Part> parts, const View& input, const View& output) {
+  const std::string module = parts.front().module;
+  return program().add(GemmOp(std::move(parts)), {input}, output, module);
+}
+
+View Encoder::qkv_value(const std::string& name, int kv_heads, int head_dim) {
+  if (heads_axis_ < 0) heads_axis_ = program().add_axis({ShardAxis::Kind::kHeads, style_.heads, kv_heads});
+  return program().add_sharded(
+      name, heads_axis_, {{Run::Per::kUnit, head_dim}, {Run::Per::kGroup, head_dim}, {Run::Per::kGroup, head_dim}});
+}
+
+View Encoder::mlp_value(const std::string& name, int layers) {
+  return program().add_sharded(name, program().add_axis({ShardAxis::Kind::kChannels, style_.mlp_width}),
+                               std::vector<Run>(layers, {Run::Per::kUnit, 1}));
+}
+
+View Encoder::gated(const std::string& module, const View& both, const Gating& gating) {
+  const View output = program().add_sharded("gated", program().value_of(both).axis, {{Run::Per::kUnit, 1}});
+  return program().add(GateOp(gating), {both}, output, module);
 }
 
 View Encoder::narrowed(const View& input) {
@@ -137,13 +144,19 @@ View Encoder::normed_by(RmsNorm norm, const View& input, const std::string& modu
                        module);
 }
 
-View Encoder::normed(const View& input, const std::string& module, std::optional<float> epsilon) {
-  std::vector<float> weights = checkpoint_.vector(module + ".weight", input.size(), 1);
-  if (style_.rms_norms) return normed_by({std::move(weights), epsilon.value_or(style_.epsilon)}, input, module);
-  return program().add(LayerNormOp(std::move(weights), checkpoint_.vector(module + ".bias", input.size(), 0),
-                                   epsilon.value_or(style_.epsilon)),
-                       {input}, value(module, ValueType::kActivation, input.size(), input), module);
+View Encoder::add_layer_norm(const View& input, const View& output, const std::string& module, float epsilon) {
+  return program().add(LayerNormOp(checkpoint_.vector(module + ".weight", input.size(), 1),
+                                   checkpoint_.vector(module + ".bias", input.size(), 0), epsilon),
+                       {input}, output, module);
 }
+
+View Encoder::normed(const View& input, const std::string& module, std::optional<float> epsilon) {
+  const float own = epsilon.value_or(style_.epsilon);
+  if (style_.rms_norms) return normed_by({checkpoint_.vector(module + ".weight", input.size(), 1), own}, input, module);
+  return add_layer_norm(input, value(module, ValueType::kActivation, input.size(), input), module, own);
+}
+
+void Encoder::norm_residual(const std::string& module) { add_layer_norm(residual_, residual_, module, style_.epsilon); }
 
 View Encoder::attend(const std::string& module, const View& qkv, int head_dim, float score_scale, bool has_windows) {
   const int kv_heads = (qkv.size() / head_dim - style_.heads) / 2;
@@ -154,7 +167,7 @@ View Encoder::attend(const std::string& module, const View& qkv, int head_dim, f
   if (attention_.empty()) attention_ = module;
   layout().has_windows.push_back(has_windows);
   return program().add(std::move(attention), {qkv},
-                       value("heads", ValueType::kActivation, style_.heads * head_dim, qkv), module);
+                       program().add_sharded("heads", heads_axis_, {{Run::Per::kUnit, head_dim}}), module);
 }
 
 View Encoder::gelu(const View& values, GeluOp::Form form) {
@@ -177,18 +190,17 @@ void Encoder::add_block(const std::string& name, const BlockNames& names, bool h
     const Part all = qkv.front();
     qkv = {with_pairs_apart(all.with_rows({0, 2 * width}), style_.head_dim()), all.with_rows({2 * width, 3 * width})};
   }
-  const View projected = project(std::move(qkv), normed(residual_, in_block(names.attention_norm)));
+  const View projected = qkv_value(in_block(names.qkv.front()), style_.heads, style_.head_dim());
+  project_into(std::move(qkv), normed(residual_, in_block(names.attention_norm)), projected);
   add_term(names.output, attend(name, projected, style_.head_dim(),
                                 1 / std::sqrt(static_cast<float>(style_.head_dim())), has_windows));
 
   std::vector<Part> up;
   up.reserve(names.up.size());
   for (const std::string& module : names.up) up.push_back(read(in_block(module), style_.mlp_width, width));
-  const View inner = project(std::move(up), normed(residual_, in_block(names.mlp_norm)));
-  add_term(names.down, names.up.size() == 1
-                           ? gelu(inner, style_.activation)
-                           : program().add(GateOp(Gating{}), {inner},
-                                           value("gated", ValueType::kActivation, style_.mlp_width, inner), name));
+  const View inner = mlp_value(in_block(names.up.front()), static_cast<int>(up.size()));
+  project_into(std::move(up), normed(residual_, in_block(names.mlp_norm)), inner);
+  add_term(names.down, names.up.size() == 1 ? gelu(inner, style_.activation) : gated(name, inner, {}));
 }
 
 View Encoder::merged(const View& input) {
@@ -211,8 +223,7 @@ void Encoder::write_output(Part part, const View& input, int index, int count) {
         program().add_value({"outputs", ValueType::kFloat32, count * stride, 1, true});
     for (int i = 0; i < count; ++i) layout().outputs.push_back(all.slice({i * stride, i * stride + text_width()}));
   }
-  const std::string module = part.module;
-  program().add(GemmOp({std::move(part)}), {input}, layout().outputs[index], module);
+  project_into({std::move(part)}, input, layout().outputs[index]);
 }
 
 void Encoder::write_output_by_mlp(const std::string& first, const std::string& second, const View& input, int width,

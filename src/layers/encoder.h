@@ -4,7 +4,7 @@
 // are patches or frames until merged(), and tokens from there on.
 //
 // Attention runs on the language model's paged kernels, with spans that attend both ways. No layer needs another's
-// keys, so all share one kernel and one cache.
+// keys, so all share one kernel and one cache. Ranks may share out the heads and the MLPs' channels of its blocks.
 
 #include "base/error.h"
 #include "layers/decoder.h"
@@ -41,8 +41,6 @@ struct EncoderStyle {
 };
 
 GeluOp::Form read_gelu_form(const Setting& activation, GeluOp::Form fallback);
-// Each of the axes gets `count` frequencies, from 1 down towards 1 / theta.
-Rope axial_rope(const Setting& config, float usual_theta, const std::vector<uint8_t>& axes, int count);
 
 class Encoder {
  public:
@@ -74,10 +72,17 @@ class Encoder {
   // From weights that were rearranged, in the narrowest type that holds them.
   static Part part_of(const std::string& module, int outputs, std::vector<float> weights, std::vector<float> bias = {});
   View project(std::vector<Part> parts, const View& input, ValueType type = ValueType::kActivation);
+  View project_into(std::vector<Part> parts, const View& input, const View& output);
+  // New values that ranks share out: q, k and v, and the output of an MLP's first layer or, side by side, first two.
+  View qkv_value(const std::string& name, int kv_heads, int head_dim);
+  View mlp_value(const std::string& name, int layers);
   // The same values in the activation type.
   View narrowed(const View& input);
   View normed(const View& input, const std::string& module, std::optional<float> epsilon = std::nullopt);
   View normed_by(RmsNorm norm, const View& input, const std::string& module);
+  // A layer norm of the residual stream, in place.
+  void norm_residual(const std::string& module);
+  View gated(const std::string& module, const View& both, const Gating& gating);
   View attend(const std::string& module, const View& qkv, int head_dim, float score_scale, bool has_windows);
   View gelu(const View& values, GeluOp::Form form = GeluOp::Form::kErf);
   // The rows of each token side by side, or their mean in fp32.
@@ -90,12 +95,15 @@ class Encoder {
                            int index = 0, int count = 1);
 
  private:
+  View add_layer_norm(const View& input, const View& output, const std::string& module, float epsilon);
+
   const Blueprint& blueprint_;
   Checkpoint& checkpoint_;
   EncoderProgram own_;
   EncoderStyle style_;
   View residual_;
   std::string attention_;  // the module whose kernel all layers share
+  int heads_axis_ = -1;    // which they must therefore cut alike
 };
 
 }  // namespace nybble

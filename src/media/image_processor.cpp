@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -37,6 +38,7 @@ ImageProcessor::ImageProcessor(ImageRecipe recipe, const ProcessorSettings& sett
   }
   if (stored["patch_size"].value_or(recipe_.patch) != recipe_.patch)
     stored["patch_size"].reject("is not that of config.json");
+  if (recipe_.joins_patches) recipe_.patch *= std::exchange(recipe_.merge, 1);
   if (const Setting tile = stored["max_image_size"]["longest_edge"]; tile.value_or(recipe_.side) != recipe_.side)
     tile.reject("is not the image_size of config.json");
   filter_ = read_filter(stored["resample"], recipe_.sizing == Sizing::kTiles    ? 1

@@ -20,10 +20,11 @@ struct ImageRecipe {
 
   Sizing sizing = Sizing::kSquare;
   MediaMarkup markup;
-  int patch = 0;   // its side in pixels
-  int merge = 1;   // the side of a token, in patches
-  int side = 0;    // in pixels
-  int window = 0;  // the side of a window of attention, in tokens
+  int patch = 0;               // its side in pixels
+  int merge = 1;               // the side of a token, in patches
+  bool joins_patches = false;  // a row is all the pixels of a token, as if that were one patch
+  int side = 0;                // in pixels
+  int window = 0;              // the side of a window of attention, in tokens
   Fit fit = Fit::kAsItIs;
   int table_side = 0;
   MediaRowUse use;

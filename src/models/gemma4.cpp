@@ -78,6 +78,7 @@ void describe_gemma4(const Blueprint& blueprint) {
 }
 
 void describe_gemma4_unified(const Blueprint& blueprint) {
+  describe_gemma4_unified_vision(blueprint);
   describe_gemma4_with(blueprint, R"("max_position_embeddings": 262144, "sliding_window": 1024)");
 }
 

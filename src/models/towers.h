@@ -10,6 +10,7 @@ namespace nybble {
 void describe_smolvlm_vision(const Blueprint& blueprint);
 void describe_gemma3_vision(const Blueprint& blueprint);
 void describe_gemma4_vision(const Blueprint& blueprint);
+void describe_gemma4_unified_vision(const Blueprint& blueprint);
 // Qwen2.5-VL's, which Omni has too.
 void describe_qwen2_5_vision(const Blueprint& blueprint, bool is_omni);
 // Qwen3-VL's. Qwen3.5's hands over no features of its inner layers.

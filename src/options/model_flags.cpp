@@ -49,6 +49,10 @@ void add_media_options(CLI::App& command, ModelOptions& options) {
                      R"(The most of each kind in a prompt, such as {"image": 4, "audio": 0})");
   command.add_option("--mm-processor-kwargs", media.processor_kwargs,
                      R"(Changes to preprocessor_config.json, such as {"max_pixels": 1000000})");
+  command
+      .add_option("--mm-encoder-tp-mode", options.encoder_tp_mode,
+                  "Under -tp, ranks share out an encoder's weights, or each has all and takes some of the data")
+      ->transform(one_of({"weights", "data"}));
 }
 
 }  // namespace

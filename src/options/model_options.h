@@ -26,6 +26,7 @@ struct ModelOptions {
   int threads = 0;
   double cpu_offload_gb = 0;
   std::string media_limits;  // --limit-mm-per-prompt
+  std::string encoder_tp_mode = "weights";
   SpeculationFlags speculation;
   EngineOptions engine;
   // Under mpirun: the least that any rank has of its own device's memory.

@@ -120,11 +120,11 @@ const std::vector<Flag>& vllm_flags() {
       // Images, sound and video.
       {kHonoured,
        "allowed-local-media-path= allowed-media-domains... encoder-cache-size=None language-model-only "
-       "limit-mm-per-prompt{} mm-processor-kwargs{}"},
+       "limit-mm-per-prompt{} mm-encoder-tp-mode= mm-processor-kwargs{}"},
       {kIgnored,
        "disable-chunked-mm-input interleave-mm-strings media-io-kwargs{} mm-device-do-normalize "
        "mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
-       "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= "
+       "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= "
        "mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= "
        "mm-processor-device= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb= "
        "mm-tensor-ipc= skip-mm-profiling trust-request-mm-kwargs video-pruning-method= video-pruning-rate="},

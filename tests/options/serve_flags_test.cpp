@@ -33,7 +33,8 @@ TEST(ServeFlags, KimiLaunchLine) {
       "m -tp 1 --mm-encoder-tp-mode data --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code");
   EXPECT_EQ(command.serving.tool_call_parser, "kimi_k2");
   EXPECT_EQ(command.serving.reasoning_parser, "kimi_k2");
-  EXPECT_THAT(command.notices, ElementsAre(EndsWith(": --mm-encoder-tp-mode")));
+  EXPECT_EQ(command.model.encoder_tp_mode, "data");
+  EXPECT_THAT(command.notices, IsEmpty());
 }
 
 TEST(ServeFlags, GptOssLaunchLine) {

@@ -10,10 +10,10 @@ import pytest
 import torch
 from media_files import chord, image_part, picture, sound_file, sound_part
 from PIL import Image
-from program import EXACT
 from safetensors.torch import load_file, save_file
 from serving import Server
-from tiny_towers import FAMILIES, ID, Tiny
+from tiny_towers import FAMILIES, ID, Tiny, resize_as_pillow
+from torchvision.transforms.v2 import functional
 
 PARTS = ["Look: ", picture(29, 22), " and then this one", picture(9, 34, 1), "What differs?"]
 CHAT = "/v1/chat/completions"
@@ -52,6 +52,17 @@ def errors(server, model, parts):
     return np.array([max(abs(score - wanted[token]) for token, score in row.items()) for row, wanted in rows])
 
 
+def flags_for(model, device):
+    flags = ["--device", device, "--max-num-batched-tokens", model.family.step_tokens, "--max-num-seqs", 4]
+    return flags + ([] if device == "cuda" else ["--dtype", "float32"])
+
+
+def check(found, device):
+    # In bf16 a close choice of experts may flip.
+    share, bound = (0.9, 0.15) if device == "cuda" else (1, 2e-3)
+    assert np.quantile(found, share) < bound
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_with_two_pictures_in_chunks(nybble, tiny, name, device):
     if device == "opencl" and name not in ("omni", "qwen3-vl", "gemma3"):
@@ -59,19 +70,34 @@ def test_logits_with_two_pictures_in_chunks(nybble, tiny, name, device):
     model = tiny(name)
     # This sound fills two inputs, and ends within a chunk and on a row that has no partner.
     parts = [*PARTS, chord(1.935), "?"] if name == "omni" else PARTS
-    flags = ["--device", device, "--max-num-batched-tokens", model.family.step_tokens, "--max-num-seqs", 4]
-    with Server(nybble, model.folder, *flags, *([] if device == "cuda" else ["--dtype", "float32"])) as server:
+    with Server(nybble, model.folder, *flags_for(model, device)) as server:
         assert "cannot be used" not in server.log()
-        found = errors(server, model, parts)
-    # In bf16 a close choice of experts may flip.
-    share, bound = (0.9, 0.15) if device == "cuda" else (1, 2e-3)
-    assert np.quantile(found, share) < bound
+        check(errors(server, model, parts), device)
 
 
-@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
-def test_ranks_get_the_embeddings(nybble, tiny, name):
-    with Server(nybble, tiny(name).folder, *EXACT, "-tp", 2, "--max-num-batched-tokens", 40, "--threads", 2) as server:
-        assert errors(server, tiny(name), PARTS).max() < 2e-3
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("omni", "weights"), ("gemma4-edge", "weights"), ("qwen3-vl", "weights"), ("qwen3-vl", "data"), ("omni", "data")],
+)
+def test_encoders_among_ranks(nybble, tiny, name, mode, device):
+    if device == "opencl" and (name, mode) != ("omni", "weights"):
+        pytest.skip("PoCL compiles slowly")
+    model = tiny(name)
+    parts = [*PARTS, picture(24, 24, 2), *([chord(1.935), "?"] if name == "omni" else [])]
+    flags = [*flags_for(model, device), "-tp", 2, "--mm-encoder-tp-mode", mode, "--threads", 2]
+    with Server(nybble, model.folder, *flags) as server:
+        # These pictures are encoded while another request decodes.
+        with server.begin("/v1/completions", {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}):
+            check(errors(server, model, parts), device)
+        assert server.metric("encoder_inputs_total") == (5 if name == "omni" else 3)
+
+
+def test_a_rank_holds_its_share_of_the_weights_or_all(nybble, tiny):
+    def memory(*flags):
+        return nybble.json("explain", tiny("omni").folder, "--device", "cpu", *flags)["memory"]["encoders"]
+
+    assert memory("-tp", 2) < memory("-tp", 2, "--mm-encoder-tp-mode", "data") == memory()
+    assert memory("-q", "int8") == memory()
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen2.5-vl", "gemma4"])
@@ -123,21 +149,29 @@ def test_encoders_give_way_where_memory_is_short(nybble, tmp_path):
         assert memory["fits"] and notice in done.stderr and (memory["encoders"] > 0) == (depth == 1)
 
 
-@pytest.mark.parametrize("name", ["omni", "gemma4-edge"])
-def test_explain_and_verify_cover_the_encoders(nybble, tiny, name, device):
+@pytest.mark.parametrize(
+    ("name", "tower", "ranks"),
+    [
+        ("omni", "audio_tower.layers.*.fc1", 2),
+        ("gemma4-edge", "vision_tower.encoder.layers.*.mlp.up_proj.linear", 1),
+        ("gemma4-unified", "patch_dense", 1),
+    ],
+)
+def test_explain_and_verify_cover_the_encoders(nybble, tiny, name, tower, ranks, device):
     if device == "opencl":
         pytest.skip("PoCL compiles slowly, and the logits are tested there")
     folder = tiny(name).folder
     plan = nybble.json("explain", folder, "--device", device)
-    tower = "audio_tower.layers.*.fc1" if name == "omni" else "vision_tower.encoder.layers.*.mlp.up_proj.linear"
     (layer,) = (layer for layer in plan["layers"] if layer["name"].endswith(tower))
-    assert layer["count"] == 2 and not layer["emulated"] and plan["memory"]["encoders"] > 0
-    report = nybble.json("verify", folder, "--device", device, "--tokens", 16)
+    assert layer["count"] == 1 + tower.count("*") and not layer["emulated"] and plan["memory"]["encoders"] > 0
+    report = nybble.json("verify", folder, "--device", device, "--tokens", 16, "-tp", ranks)
     assert report["passed"] and any(tower.replace("*", "1") in check["name"] for check in report["layers"])
 
 
-def test_a_quantized_tower(nybble, tmp_path):
+def test_a_quantized_tower(nybble, tmp_path, device):
     """As FP8 with a scale for each row, whose values the oracle gets as floats."""
+    if device == "opencl":
+        pytest.skip("PoCL compiles slowly, and its GEMMs are tested in every format")
     model = Tiny("qwen3-vl", tmp_path)
     tensors, quantized = load_file(tmp_path / "model.safetensors"), []
     for key, weight in model.model.state_dict().items():
@@ -155,8 +189,23 @@ def test_a_quantized_tower(nybble, tmp_path):
         "config_groups": {"group_0": {"targets": quantized, "weights": weights}},
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with Server(nybble, tmp_path, *EXACT) as server:
-        assert errors(server, model, PARTS).max() < 2e-3
+    with Server(nybble, tmp_path, *flags_for(model, device)) as server:
+        check(errors(server, model, PARTS), device)
+
+
+def test_torchvisions_filter_is_close_to_pillows():
+    pixels = torch.from_numpy(np.array(picture(290, 220))).permute(2, 0, 1)
+    for size in [(96, 128), (336, 448)]:
+        theirs = functional.resize(pixels, size, functional.InterpolationMode.BICUBIC, antialias=True)
+        assert (theirs.int() - resize_as_pillow(pixels, size)).abs().max() <= 2
+
+
+def test_kimis_own_spelling_of_its_processor(nybble, tiny, tmp_path):
+    folder = shutil.copytree(tiny("kimi").folder, tmp_path / "model")
+    settings = {"in_patch_limit": 100, "patch_size": 2, "patch_limit_on_one_side": 16}
+    (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": settings}))
+    with Server(nybble, folder, "--device", "cpu") as server:
+        assert ask(server, PARTS)["prompt_token_ids"] == tiny("kimi").inputs(PARTS)[0]
 
 
 def test_text_still_runs_where_the_towers_cannot(nybble, tiny, tmp_path):

@@ -2,8 +2,8 @@
 
 import copy
 import json
-import math
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import tiny_gemmas
@@ -39,18 +39,6 @@ def text(config, **changes):
     return config | {"vocab_size": 320, "max_position_embeddings": 2048} | changes
 
 
-def kimi_processor(images, return_tensors):
-    """transformers has this one only over torchvision. It neither scales up, nor down below 16,384 patches."""
-    patches, grids = [], []
-    for image in images:
-        padded = Image.new("RGB", [4 * math.ceil(side / 4) for side in image.size])
-        padded.paste(image)
-        pixels = torch.tensor(np.asarray(padded) / 127.5 - 1).float().permute(2, 0, 1)
-        patches.append(pixels.unfold(1, 2, 2).unfold(2, 2, 2).permute(1, 2, 0, 3, 4).flatten(0, 1))
-        grids.append([1, padded.height // 2, padded.width // 2])
-    return {"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)}
-
-
 @dataclass
 class Family:
     kind: str
@@ -59,8 +47,14 @@ class Family:
     written: str  # by the template
     token: str
     spelled: str = ""  # what a picture becomes, around {} for its tokens, if that is not as it is written
-    settings: dict = field(default_factory=dict)  # for a processor that cannot give its own
+    settings: dict = field(default_factory=dict)  # beside the processor's own
     step_tokens: int = 13
+
+
+def resize_as_pillow(image, size, **_):
+    """For the processors that transformers has only over torchvision, whose bicubic filter rounds a little otherwise."""
+    planes = [Image.fromarray(one.numpy()).resize(size[::-1], Image.BICUBIC) for one in image.flatten(0, -3)]
+    return torch.from_numpy(np.stack(planes)).unflatten(0, image.shape[:-2])
 
 
 def by_area(**options):
@@ -71,7 +65,8 @@ QWEN_IDS = {"image_token_id": ID["<|image_pad|>"], "video_token_id": ID["<video>
 QWEN = {"written": "<|vision_start|><|image_pad|><|vision_end|>", "token": "<|image_pad|>"}
 TOWER = {"hidden_size": 48, "intermediate_size": 44, "patch_size": 2}
 QWEN_TOWER = TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64}
-WINDOWS = QWEN_TOWER | {"window_size": 12, "fullatt_block_indexes": [1]}
+# Ranks cut at multiples of 32 channels. So two share out these heads, and of the others the second rank gets none.
+WINDOWS = QWEN_TOWER | {"hidden_size": 64, "window_size": 12, "fullatt_block_indexes": [1]}
 TABLE = QWEN_TOWER | {"num_position_embeddings": 25}
 CLIP = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2}
 HYBRID_ROPE = tiny.HYBRID["rope_parameters"] | {"rope_theta": 50.0, "mrope_section": [2, 1, 1]}
@@ -146,12 +141,10 @@ FAMILIES = {
             "image_token_id": ID["<|media_pad|>"],
             "video_token_id": ID["<video>"],
         },
-        kimi_processor,
+        tf.Kimi_K25ImageProcessor(patch_size=2, max_patches=100, size={"max_height": 16, "max_width": 16}),
         "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>",
         "<|media_pad|>",
-        settings={"media_proc_cfg": {"in_patch_limit": 1024, "patch_size": 2, "patch_limit_on_one_side": 64}},
     ),
-    # Its processor is Qwen's under another name.
     "minimax": Family(
         "MiniMaxM3SparseForConditionalGeneration",
         {
@@ -161,7 +154,7 @@ FAMILIES = {
             "image_token_index": ID["]<]image[>["],
             "video_token_index": ID["<video>"],
         },
-        by_area(),
+        tf.MiniMaxM3VLImageProcessor(patch_size=2, size={"shortest_edge": 64, "longest_edge": 900}),
         "]<]image[>[",
         "]<]image[>[",
         "]<]start of image[>[{}]<]end of image[>[",
@@ -191,10 +184,23 @@ FAMILIES = {
     "gemma4-edge": Family(
         config={
             "text_config": text(tiny_gemmas.EDGE, vocab_size_per_layer_input=320, use_bidirectional_attention=None),
-            "vision_config": GEMMA4_TOWER | {"use_clipped_linears": True},
+            "vision_config": GEMMA4_TOWER
+            | {"use_clipped_linears": True, "num_attention_heads": 4, "num_key_value_heads": 2},
             "image_token_id": ID["<|image|>"],
         },
         **GEMMA4,
+    ),
+    "gemma4-unified": Family(
+        config={
+            "text_config": text(tiny_gemmas.GEMMA4),
+            "vision_config": {"mm_embed_dim": 40, "output_proj_dims": 40, "patch_size": 2, "mm_posemb_size": 64},
+            "image_token_id": ID["<|image|>"],
+        },
+        **GEMMA4
+        | {
+            "kind": "Gemma4UnifiedForConditionalGeneration",
+            "processor": tf.Gemma4UnifiedImageProcessor(patch_size=2, max_soft_tokens=70),
+        },
     ),
 }
 
@@ -212,7 +218,7 @@ class Tiny:
         for key, tensor in self.model.state_dict().items():
             if key.endswith(("put_min", "put_max")):
                 tensor.fill_(1.5 if key.endswith("max") else -1.25)
-            elif ("norm" in key and "vision_tower" in key) or ".ln_" in key:
+            elif ("norm" in key and "vision_tower" in key) or ".ln_" in key or "_ln" in key:
                 # Around 1 and 0, whatever the language model's norms add to their weights.
                 tensor.copy_((tensor - tensor.mean() + key.endswith("weight")).bfloat16())
             elif "patch_embed" in key and tensor.ndim >= 4:
@@ -221,7 +227,7 @@ class Tiny:
         self.tokenizer = tokenizer()
         self.tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "chat_template.jinja").write_text(TEMPLATE.replace("IMAGE", family.written, 1))
-        own = {} if name == "kimi" else json.loads(family.processor.to_json_string())
+        own = json.loads(family.processor.to_json_string())
         (folder / "preprocessor_config.json").write_text(json.dumps(own | family.settings))
 
     def spell(self, inputs, index):
@@ -240,7 +246,8 @@ class Tiny:
         """The ids of a user's message of texts, pictures and sounds, and the model's other arguments."""
         images = [part for part in parts if isinstance(part, Image.Image)]
         options = {"return_row_col_info": True} if "Idefics" in self.family.kind else {}
-        inputs = dict(self.family.processor([images] if options else images, return_tensors="pt", **options))
+        with mock.patch("torchvision.transforms.v2.functional.resize", resize_as_pillow):
+            inputs = dict(self.family.processor([images] if options else images, return_tensors="pt", **options))
         prompt, seen = "<s>user:", 0
         for part in parts:
             if isinstance(part, Image.Image):
@@ -263,6 +270,11 @@ class Tiny:
         kinds = (tokens == ID[self.family.token]).int()
         if self.family.kind.startswith(("Qwen3", "Qwen2_5_VL", "Gemma")):
             inputs = inputs | {"token_type_ids" if "Gemma3" in self.family.kind else "mm_token_type_ids": kinds}
+        mask = torch.ones_like(tokens)
+        if "Unified" in self.family.kind:
+            # The masks of generate(), which are those of every Gemma 4. Its forward() would make others.
+            rows, places = torch.zeros(1, len(ids), 1), torch.arange(len(ids))[None]
+            mask = self.model.create_masks_for_generate(self.model.config, rows, mask, None, places, kinds)
         with torch.no_grad():
-            output = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **inputs)
+            output = self.model(input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
         return output.logits[0].log_softmax(-1).numpy()

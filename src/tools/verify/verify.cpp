@@ -52,6 +52,7 @@ Divergence compare_with_prefill(Engine& reference, const std::vector<int32_t>& t
 std::vector<LayerCheck> check_encoders(const std::filesystem::path& folder, const Platform& platform,
                                        EngineOptions options, const KernelLoader& loader) {
   options.media.is_wanted = true;
+  options.ranks.leader_alone = true;
   options.media.max_tokens = kOpeningTokens;
   options.kernels = resolve_overrides(kernel_table(), options.kernels);
   std::vector<LayerCheck> checks;
@@ -64,7 +65,11 @@ std::vector<LayerCheck> check_encoders(const std::filesystem::path& folder, cons
       EncoderRunner runner(std::move(encoder), platform,
                            RecordingLoader(loader, std::min(kOpeningTokens, input->tokens), recording));
       runner.start(input);
-      while (!runner.advance()) Interruption::check();
+      for (int stage = 0; stage < runner.stages(); ++stage) {
+        Interruption::check();
+        runner.run(stage);
+      }
+      runner.collect();
     }
     std::ranges::copy(check_layers(recording, platform, backend, loader), std::back_inserter(checks));
   }
