@@ -52,7 +52,7 @@ class Family:
 
 
 def resize_as_pillow(image, size, **_):
-    """For the processors that transformers has only over torchvision, whose bicubic filter rounds a little otherwise."""
+    """For the processors that transformers has only over torchvision, whose filter rounds a little otherwise."""
     planes = [Image.fromarray(one.numpy()).resize(size[::-1], Image.BICUBIC) for one in image.flatten(0, -3)]
     return torch.from_numpy(np.stack(planes)).unflatten(0, image.shape[:-2])
 
