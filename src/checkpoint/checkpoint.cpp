@@ -30,6 +30,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, CheckpointOptions op
     : options_(std::move(options)),
       config_(load_config(folder, options_.config_overrides)),
       dtype_(read_dtype(config_)),
+      pooling_(read_pooling(folder, config_, options_.pooling)),
       dialect_(open_dialect(folder, config_)) {
   if (!options_.dummy) tensors_.emplace(folder);
   if (!dialect_ && !options_.quantization.empty() && !is_quantizer_name(options_.quantization)) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "checkpoint/dialects/dialect.h"
+#include "checkpoint/pooling.h"
 #include "checkpoint/stacked_experts.h"
 #include "formats/kv_scales.h"
 #include "formats/quantizer.h"
@@ -25,6 +26,7 @@ struct CheckpointOptions {
   int threads = 1;
   bool dummy = false;   // random weights from the config alone
   bool fp8_kv = false;  // --kv-cache-dtype fp8
+  PoolingOptions pooling;
 };
 
 // Hands a model its tensors by name, whichever producer wrote them. Matrices are not read until a kernel loads them.
@@ -35,6 +37,9 @@ class Checkpoint {
   const Setting& config() const { return config_; }
   // The float type that the config names.
   Element dtype() const { return dtype_; }
+
+  // Absent for a model that generates. Whoever has the tokenizer turns its label names into tokens.
+  std::optional<Pooling>& pooling() { return pooling_; }
 
   bool is_quantized() const { return dialect_ != nullptr; }
   // Whether any tensor of the module is stored. Always false for dummy weights.
@@ -96,6 +101,7 @@ class Checkpoint {
   CheckpointOptions options_;
   Setting config_;
   Element dtype_;
+  std::optional<Pooling> pooling_;
   std::unique_ptr<Dialect> dialect_;
   std::optional<TensorStore> tensors_;                                     // absent for dummy weights
   std::map<std::string, std::shared_ptr<SharedOuterScale>> outer_scales_;  // by the block that modules are in

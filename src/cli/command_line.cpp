@@ -100,6 +100,7 @@ void add_explain(CLI::App& app, ModelOptions& model, ExplainOptions& options) {
   command.add_option("--platform", options.platform, "A machine that is not here, such as h100, b60, mi355x or avx2");
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
+  add_pooling_options(command, model);
   command.callback([&] { explain(model, options); });
 }
 

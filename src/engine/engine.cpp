@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "base/error.h"
@@ -34,10 +35,17 @@ Plan announced(Plan plan) {
   return plan;
 }
 
+Output output_for(const Sequence& sequence) {
+  return {.request = sequence.id,
+          .cached_tokens = sequence.cached_tokens,
+          .queued_seconds = sequence.queued_seconds.value_or(0)};
+}
+
 }  // namespace
 
 Engine::Engine(Plan plan, const KernelLoader& loader)
     : limits_(plan.backend.limits),
+      pools_(plan.pooling.has_value()),
       speculation_(plan.options.speculation),
       masks_(limits_.mask_words()),
       encoders_(std::move(plan.encoders), plan.platform, plan.options.media.cache_tokens),
@@ -66,11 +74,13 @@ void Engine::add(uint64_t first_id, std::vector<Request> choices) {
   std::vector<std::shared_ptr<Sequence>> sequences;
   for (Request& request : choices) {
     request.validate(limits_);
+    if (pools_ != (request.pool != Pool::kNothing)) fail("this engine can only {}", pools_ ? "pool" : "generate");
     for (const MediaSpan& span : request.media) {
       if (!encoders_.takes(span.input->modality))
         fail("this engine has no {} encoder", to_string(span.input->modality));
     }
-    if (request.reads_logits()) scored_logits_.resize(vocabulary());
+    if (request.reads_logits())
+      scored_logits_.resize(size_t{1} * model().main.logits.size() * (pools_ ? limits_.outputs : 1));
     const uint64_t seed = request.sampling.seed.value_or(seeds_());
     sequences.push_back(std::make_shared<Sequence>(first_id + sequences.size(), std::move(request), seed, limits_));
   }
@@ -115,7 +125,8 @@ void Engine::finish_step(std::vector<Output>& outputs) {
   last_step_seconds_ = step_clock_.seconds();
   PlannedStep& planned = steps_[finished_steps_++ % 2];
   outputs.reserve(outputs.size() + tokens.size());
-  for (int i = 0; i < std::ssize(tokens); ++i) {
+  if (pools_) finish_pooling(planned, outputs);
+  for (int i = 0; !pools_ && i < std::ssize(tokens); ++i) {
     if (planned.owners[i].draft >= 0 && !settle_draft(planned, i)) continue;
     Sequence& sequence = *planned.owners[i].sequence;
     if (!sequence.finished) {
@@ -132,6 +143,29 @@ void Engine::finish_step(std::vector<Output>& outputs) {
   planned.owners.clear();
   planned.sequences.clear();
   planned.step.media.clear();
+}
+
+void Engine::finish_pooling(const PlannedStep& planned, std::vector<Output>& outputs) {
+  if (planned.owners.empty()) return;
+  const size_t width = model().main.logits.size();
+  const std::span<float> rows = std::span(scored_logits_).first(width * planned.owners.size());
+  runner_.backend().download(model().matrix_of(model().main.logits), rows);
+  for (size_t i = 0; i < planned.owners.size(); ++i) {
+    Sequence& sequence = *planned.owners[i].sequence;
+    if (sequence.finished) continue;
+    sequence.pooled.resize(width);
+    std::ranges::transform(sequence.pooled, rows.subspan(i * width, width), sequence.pooled.begin(), std::plus());
+    if (planned.owners[i].position + 1 < sequence.prompt_length) continue;
+    Output& output = outputs.emplace_back(output_for(sequence));
+    const int count = sequence.request.pool == Pool::kMean ? sequence.prompt_length : 1;
+    for (const double sum : sequence.pooled) output.pooled.push_back(static_cast<float>(sum / count));
+    output.finish = Finish::kStop;
+    scheduler_.remove(sequence.id);
+    if (std::ranges::all_of(output.pooled, [](float value) { return std::isfinite(value); })) continue;
+    output.finish = Finish::kError;
+    output.error = "the model's output is not finite; the weights may be damaged";
+    scheduler_.forget(sequence);
+  }
 }
 
 // Anything but an Error, such as a lack of memory, fails the step as it would have on this thread.
@@ -179,9 +213,7 @@ void Engine::abandon() {
 Output Engine::accept(const PlannedStep::Owner& owner, int output, int32_t token) {
   Sequence& sequence = *owner.sequence;
   Request& request = sequence.request;
-  Output result{.request = sequence.id,
-                .cached_tokens = sequence.cached_tokens,
-                .queued_seconds = sequence.queued_seconds.value_or(0)};
+  Output result = output_for(sequence);
   if (token == kNonFiniteLogits) {
     result.finish = Finish::kError;
     result.error =

@@ -53,9 +53,11 @@ class Engine {
   void finish_step(std::vector<Output>& outputs);
   void end_failed_constraints(std::vector<Output>& outputs);
   bool settle_draft(const PlannedStep& planned, int output);
+  void finish_pooling(const PlannedStep& planned, std::vector<Output>& outputs);
   Output accept(const PlannedStep::Owner& owner, int output, int32_t token);
 
   StepLimits limits_;
+  bool pools_;
   SpeculationOptions speculation_;
   MaskMaker masks_;
   EncoderCache encoders_;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "engine/pooling_plan.h"
 #include "engine/shortage.h"
 #include "models/families.h"
 
@@ -72,6 +73,7 @@ Description describe_with(const std::filesystem::path& folder, const Platform& p
                           int rank, std::optional<Towers> towers) {
   using enum SpeculationOptions::Method;
   Checkpoint checkpoint(folder, options.checkpoint);
+  if (checkpoint.pooling()) prepare_pooling(*checkpoint.pooling(), folder, options);
   const Placement placement = {{rank, options.ranks.count},
                                options.ranks.whole_experts,
                                options.offload_bytes,
@@ -83,6 +85,7 @@ Description describe_with(const std::filesystem::path& folder, const Platform& p
   Description description;
   description.notices = checkpoint.notices();
   description.dtype = checkpoint.dtype();
+  description.pooling = checkpoint.pooling();
   if (options.speculation.method == kDrafter) describe_drafter(program, description, options);
   description.model = std::make_unique<Model>(std::move(program), placement,
                                               claimed_chains(platform, options.arithmetic, options.kernels),
@@ -165,6 +168,7 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
   plan.model = std::move(leader.model);
   plan.notices = std::move(leader.notices);
   plan.encoders = std::move(leader.encoders);
+  plan.pooling = std::move(leader.pooling);
   uint64_t encoder_bytes = 0;
   for (const EncoderPlan& encoder : plan.encoders) encoder_bytes += encoder.bytes;
   plan.context_is_required = options.max_model_len || options.longest_sequence;

@@ -62,6 +62,7 @@ struct Plan {
   BackendOptions backend;
   std::unique_ptr<Model> model;  // with a kernel selected for every slot
   std::vector<EncoderPlan> encoders;
+  std::optional<Pooling> pooling;  // if so, the model generates nothing
   MemoryPlan memory;
   Pacing pacing;
   std::vector<std::string> notices;
@@ -86,6 +87,7 @@ struct Description {
   std::vector<std::string> notices;
   Element dtype = Element::kBF16;
   std::vector<EncoderPlan> encoders;
+  std::optional<Pooling> pooling;
 };
 Description describe_rank(const std::filesystem::path& folder, const Platform& platform, const EngineOptions& options,
                           int rank);

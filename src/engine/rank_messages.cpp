@@ -71,8 +71,9 @@ void transfer_plan(auto&& visit, auto& plan) {
   visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer);
   visit(plan.backend, plan.memory.kv_kinds, plan.memory.spare_pages, plan.memory.state_slots);
   // Bindings, so that a new field is not forgotten.
-  auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv] = plan.options.checkpoint;
-  visit(quantization, activations, overrides, rotation, threads, dummy, fp8_kv);
+  auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv, pooling] = plan.options.checkpoint;
+  visit(quantization, activations, overrides, rotation, threads, dummy, fp8_kv, pooling.runner, pooling.convert,
+        pooling.config);
   auto& [linear, moe, attention, disabled] = plan.options.kernels;
   visit(linear, moe, attention, disabled);
   auto& [method, drafts, shortest, longest, folder, draft_quantization, dummy_draft] = plan.options.speculation;

@@ -35,7 +35,7 @@ void Request::validate(const StepLimits& limits) const {
   sampling.validate();
   const int64_t length = std::ssize(prompt);
   if (length == 0) fail("the prompt is empty");
-  if (length + (score ? 0 : 1) > limits.context) {
+  if (length + (generates() ? 1 : 0) > limits.context) {
     fail("a prompt of {} tokens leaves no room in the context of {} tokens", length, limits.context);
   }
   const auto require_known = [&](int32_t token) {
@@ -53,7 +53,7 @@ void Request::validate(const StepLimits& limits) const {
     if (!input->use.attends_both_ways) continue;
     if (input->tokens > std::min(limits.rows, max_rows))
       fail("an image's {} tokens must be in one step, so --max-num-batched-tokens must be as many", input->tokens);
-    if ((score || sampling.prompt_logprobs) && input->tokens > limits.outputs)
+    if ((score || pool == Pool::kMean || sampling.prompt_logprobs) && input->tokens > limits.outputs)
       fail("the prompt cannot be scored, since an image has {} tokens and a step scores {}", input->tokens,
            limits.outputs);
   }

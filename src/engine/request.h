@@ -44,6 +44,9 @@ struct SamplingParams {
   void validate() const;
 };
 
+// Whose outputs a model that pools gives for a prompt.
+enum class Pool { kNothing, kLast, kMean };
+
 struct Request {
   std::vector<int32_t> prompt;
   SamplingParams sampling;
@@ -58,8 +61,10 @@ struct Request {
   std::shared_ptr<TokenConstraint> constraint;
   uint64_t cache_salt = 0;       // only requests with the same one share pages
   std::vector<MediaSpan> media;  // in the order of the prompt
+  Pool pool = Pool::kNothing;
 
-  bool reads_logits() const { return score || watch; }
+  bool generates() const { return !score && pool == Pool::kNothing; }
+  bool reads_logits() const { return !generates() || watch; }
   // Fails unless an engine with these limits can run it.
   void validate(const StepLimits& limits) const;
 };
@@ -81,6 +86,7 @@ struct Output {
   Finish finish = Finish::kNotYet;
   std::string error;
   std::optional<TokenScores> scores;
+  std::vector<float> pooled;  // with the end of a request that pools
   int cached_tokens = 0;      // of the prompt, that came from the prefix cache
   double queued_seconds = 0;  // until its first step was planned
 };

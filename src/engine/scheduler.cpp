@@ -274,7 +274,7 @@ void Scheduler::preempt(const std::shared_ptr<Sequence>& sequence) {
 
 int Scheduler::rows_for(Sequence& sequence, Room room, const Step& step) const {
   const int outputs_left = room.outputs - step.outputs();
-  const bool ended = !sequence.request.score && sequence.length() >= sequence.max_length;
+  const bool ended = sequence.request.generates() && sequence.length() >= sequence.max_length;
   if (ended || outputs_left == 0 || step.seen.size() + sequence.seen.size() >= limits_.seen()) return 0;
   const int rows = std::min({sequence.rows_left(), room.rows - step.rows(), sequence.request.max_rows});
   const int rows_without_output = sequence.first_unscored() - sequence.computed;
@@ -322,7 +322,7 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
     planned.owners.push_back({sequence, position, scores});
     if (!scores) {
       step.sampling.push_back(sequence->sampling_row(step));
-    } else if (request.score) {
+    } else if (!request.generates()) {
       step.sampling.emplace_back();
     } else {
       step.sampling.push_back(

@@ -13,6 +13,7 @@ Sequence::Sequence(uint64_t own_id, Request own_request, uint64_t own_seed, cons
       max_length(prompt_length +
                  std::min(limits.context - prompt_length, request.sampling.max_tokens.value_or(limits.context))),
       media(media_of_sequence(request.media, request.cache_salt)) {
+  if (request.pool == Pool::kLast) scored = prompt_length - 1;
   if (!request.constraint) return;
   masks = std::make_shared<Masks>();
   masks->constraint = std::move(request.constraint);
@@ -32,7 +33,7 @@ void Sequence::prepare_sampling(const StepLimits& limits) {
 }
 
 int Sequence::first_unscored() const {
-  const int end = request.score ? prompt_length : (request.sampling.prompt_logprobs ? prompt_length - 1 : 0);
+  const int end = !request.generates() ? prompt_length : (request.sampling.prompt_logprobs ? prompt_length - 1 : 0);
   return scored < end ? scored : std::numeric_limits<int>::max();
 }
 

@@ -75,6 +75,8 @@ struct Sequence {
   int drafter_computed = 0;     // positions whose KV a drafter has written, the last maybe for drafts
   NgramIndex ngrams;
 
+  std::vector<double> pooled;  // the sum of its outputs so far
+
   Stopwatch age;
   std::optional<double> queued_seconds;
   int cached_tokens = 0;

@@ -16,8 +16,12 @@ namespace nybble {
 namespace {
 
 // transformers has two ways to save a wrapped model: as it was published, and as it stands in memory.
-std::string find_body(const Checkpoint& checkpoint, const DecoderStyle& style) {
+std::string find_body(Checkpoint& checkpoint, const DecoderStyle& style) {
   const std::string& wrapper = style.wrapper;
+  // A model that was saved without its head has lost a level.
+  for (const char* parent : {"", "language_model."}) {
+    if (checkpoint.pooling() && checkpoint.stores(fmt::format("{}layers", parent))) return parent;
+  }
   if (style.names.may_lack_parent) return checkpoint.stores("model.layers") ? "model." : "";
   if (wrapper.empty() && style.body.empty()) return style.bare ? "" : "model.";
   const std::string& norm = style.names.final_norm;
@@ -219,27 +223,59 @@ std::shared_ptr<const Op> Decoder::make_embedding(const Module& table, bool has_
   return embedding;
 }
 
-View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
-                       const HeadStyle& style) {
-  const auto of_outputs = [&](const char* name, ValueType type, int columns) {
-    return program_.add_value({name, type, columns, 1, true});
-  };
-  const std::string module = head.module;
+View Decoder::of_outputs(const char* name, ValueType type, int columns) {
+  return program_.add_value({name, type, columns, 1, true});
+}
+
+View Decoder::add_final_norm(const std::string& module, const std::string& norm_module, const RmsNorm& norm,
+                             const HeadStyle& style, const View& output) {
   stack_->layer_starts.push_back(program_.nodes.size());
   const View sampled = of_outputs("sampled rows", ValueType::kFloat32, stack_->hidden_size);
-  const View input = of_outputs("final norm", ValueType::kActivation, stack_->hidden_size);
-  stack_->logits = of_outputs("logits", ValueType::kFloat32, stack_->vocabulary);
   program_.add(GatherRowsOp(), {residual()}, sampled, module);
   if (style.without_norm) {
-    program_.add(CopyOp(), {sampled}, input, module);
+    program_.add(CopyOp(), {sampled}, output, module);
   } else {
-    add_norm(norm_module, norm, sampled, input);
+    add_norm(norm_module, norm, sampled, output);
   }
-  project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
+  return sampled;
+}
+
+void Decoder::shape_logits(const std::string& module, const HeadStyle& style) {
   if (style.factor != 1) program_.add(CopyOp(style.factor), {stack_->logits}, stack_->logits, module);
   if (style.cap) program_.add(SoftCapOp(*style.cap), {stack_->logits}, stack_->logits, module);
+}
+
+View Decoder::add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
+                       const HeadStyle& style) {
+  const std::string module = head.module;
+  const View input = of_outputs("final norm", ValueType::kActivation, stack_->hidden_size);
+  const View sampled = add_final_norm(module, norm_module, norm, style, input);
+  stack_->logits = of_outputs("logits", ValueType::kFloat32, stack_->vocabulary);
+  project_split(std::move(head), GemmRole::kHead, input, stack_->logits, table);
+  shape_logits(module, style);
   program_.add(SampleOp(), {}, stack_->logits, module);
   return sampled;
+}
+
+// What stands in place of the logits is the final state, or a logit for each label. Nothing is sampled.
+void Decoder::add_pooler(const Pooling& pooling, const std::string& norm_module, const RmsNorm& norm,
+                         const HeadStyle& style) {
+  const bool embeds = pooling.task == Pooling::Task::kEmbed;
+  const int hidden = stack_->hidden_size;
+  const View state = stack_->logits =
+      of_outputs("final norm", embeds ? ValueType::kFloat32 : ValueType::kActivation, hidden);
+  add_final_norm("pooler", norm_module, norm, style, state);
+  if (embeds) return;
+  const std::vector<int32_t>& tokens = pooling.label_tokens;
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= stack_->vocabulary) fail("the label's token {} is outside the model's vocabulary", token);
+  }
+  const Module classifier{"score", 1, hidden};
+  Part labels = tokens.empty() ? with_bias(classifier, checkpoint_.router(classifier), false) : head_.select(tokens);
+  const std::string module = labels.module;
+  stack_->logits = of_outputs("logits", ValueType::kFloat32, labels.outputs());
+  program_.add(GemmOp({std::move(labels)}, GemmRole::kHead), {state}, stack_->logits, module);
+  if (!tokens.empty()) shape_logits(module, style);
 }
 
 void Decoder::finish(const HeadStyle& style) {
@@ -258,10 +294,15 @@ void Decoder::finish(const HeadStyle& style) {
                          (lacks_head && text_config(outer)[kTie].value_or(false));
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
   const bool tied = says_tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
-  program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !tied);
-  head_ = with_bias(
-      head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
-      false);
+  const std::optional<Pooling>& pooling = checkpoint_.pooling();
+  program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !tied || pooling);
+  if (!pooling || !pooling->label_tokens.empty()) {
+    head_ = with_bias(
+        head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
+        false);
+  } else {
+    checkpoint_.leave_unread(head.name, "the model pools");
+  }
   const std::string norm = body_ + style_.names.final_norm;
   RmsNorm final_norm;
   if (style.plain_norm) {
@@ -269,7 +310,11 @@ void Decoder::finish(const HeadStyle& style) {
   } else if (!style.without_norm) {
     final_norm = read_norm(norm, stack_->hidden_size);
   }
-  add_head(head_, norm, final_norm, tied ? stack_->embedding.get() : nullptr, style);
+  if (pooling) {
+    add_pooler(*pooling, norm, final_norm, style);
+  } else {
+    add_head(head_, norm, final_norm, tied ? stack_->embedding.get() : nullptr, style);
+  }
   leave_unread_what_does_not_run();
 }
 

@@ -224,7 +224,7 @@ class Decoder {
   void finish_gated_streams();
   // Adds the rows of a layer's n-gram tables to the streams. `index` counts the layers that have such tables.
   void add_ngrams(int layer, int index);
-  // Adds the embedding table, the final norm, the head and the sampler.
+  // Adds the embedding table, the final norm, and the head and the sampler or else the checkpoint's pooler.
   void finish(const HeadStyle& style = {});
 
   // The parts of blocks. Their inputs are of the activation type, and what they return is fp32.
@@ -321,6 +321,12 @@ class Decoder {
   void add_norm(const std::string& module, RmsNorm norm, const View& input, const View& output);
   // Without weights it is the head's.
   std::shared_ptr<const Op> make_embedding(const Module& table, bool has_weights);
+  View of_outputs(const char* name, ValueType type, int columns);
+  // Norms the sampled rows of the residual stream into `output`, and returns them as they were.
+  View add_final_norm(const std::string& module, const std::string& norm_module, const RmsNorm& norm,
+                      const HeadStyle& style, const View& output);
+  void shape_logits(const std::string& module, const HeadStyle& style);
+  void add_pooler(const Pooling& pooling, const std::string& norm_module, const RmsNorm& norm, const HeadStyle& style);
   // Ends the stack, and returns the sampled rows of its residual stream.
   View add_head(Part head, const std::string& norm_module, const RmsNorm& norm, const Op* table,
                 const HeadStyle& style = {});

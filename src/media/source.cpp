@@ -1,5 +1,7 @@
 #include "media/source.h"
 
+#include <openssl/evp.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -50,6 +52,13 @@ std::string read_local(std::string_view name, const std::string& allowed) {
 }
 
 }  // namespace
+
+std::string encode_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
+  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                              reinterpret_cast<const unsigned char*>(bytes.data()), static_cast<int>(bytes.size())));
+  return text;
+}
 
 std::string decode_base64(std::string_view text) {
   static constexpr uint8_t kSkipped = 64;

@@ -22,6 +22,7 @@ std::string read_media(std::string_view url, const MediaAccess& access);
 
 // Either alphabet, with or without padding and line breaks.
 std::string decode_base64(std::string_view text);
+std::string encode_base64(std::string_view bytes);
 
 // The part of read_media() for HTTP. Each redirect must stay among the domains.
 std::string fetch_media(const std::string& url, const std::vector<std::string>& domains);

@@ -93,12 +93,23 @@ constexpr auto kUnsupported = std::to_array<Unsupported>({
     {"KimiK3ForConditionalGeneration", "kimi_k3", "attention over earlier layers' residuals, and gated MLA"},
 });
 
+// The class of the decoder alone, and its classifier, are named as the language model is up to their endings.
+std::string without_task(const std::string& architecture) {
+  for (const std::string_view ending :
+       {"forcausallm", "forconditionalgeneration", "forsequenceclassification", "textmodel", "model"}) {
+    if (architecture.ends_with(ending)) return architecture.substr(0, architecture.size() - ending.size());
+  }
+  return architecture;
+}
+
 // The architecture decides where there is one: a classifier shares its model type with the language model.
-const Family& family_of(const Setting& config) {
+const Family& family_of(const Setting& config, bool pools = false) {
   const std::vector<Setting> architectures = config["architectures"].items();
   const Setting name = architectures.empty() ? config["model_type"] : architectures.front();
   const auto matches = [&](const auto& family) {
-    return name.keyword() == ascii_lower(architectures.empty() ? family.model_type : family.architecture);
+    if (architectures.empty()) return name.keyword() == family.model_type;
+    const std::string own = ascii_lower(family.architecture);
+    return pools ? without_task(name.keyword()) == without_task(own) : name.keyword() == own;
   };
   std::vector<std::string> known;
   for (const Family& family : kFamilies) {
@@ -114,7 +125,7 @@ const Family& family_of(const Setting& config) {
 }  // namespace
 
 Program describe_model(Checkpoint& checkpoint, bool with_mtp, std::optional<int> max_model_len, Towers* towers) {
-  const Family& family = family_of(checkpoint.config());
+  const Family& family = family_of(checkpoint.config(), checkpoint.pooling().has_value());
   Program program;
   family.describe({checkpoint, program, program.main, with_mtp, max_model_len, towers});
   program.architecture = family.architecture;

@@ -118,6 +118,16 @@ void add_device_options(CLI::App& command, ModelOptions& options) {
                    "The same bits in any batch on a GPU; always so on the CPU");
 }
 
+void add_pooling_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("Embeddings and scores");
+  command.add_option("--runner", options.pooling.runner, "Generate text, or pool; auto goes by the model's files")
+      ->transform(one_of({"auto", "generate", "pooling"}));
+  command.add_option("--convert", options.pooling.convert, "What a language model pools into: embeddings, or scores")
+      ->transform(one_of({"auto", "none", "embed", "classify"}));
+  command.add_option("--pooler-config", options.pooling.config,
+                     R"(JSON, such as {"pooling_type": "MEAN", "use_activation": false})");
+}
+
 void add_model_options(CLI::App& command, ModelOptions& options) {
   EngineOptions& engine = options.engine;
   command.option_defaults()->group("Model");

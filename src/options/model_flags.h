@@ -21,7 +21,10 @@ void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words);
 // The flags of every command that loads a model.
 void add_model_options(CLI::App& command, ModelOptions& options);
 
-// Parts of those, for commands that need less.
+// More of them, for `serve` and `explain`.
+void add_pooling_options(CLI::App& command, ModelOptions& options);
+
+// Parts of the first, for commands that need less.
 CLI::Option* add_source_options(CLI::App& command, ModelOptions& options);  // returns --quantization
 void add_device_options(CLI::App& command, ModelOptions& options);
 void add_threads_and_rounding(CLI::App& command, ModelOptions& options);

@@ -106,6 +106,7 @@ Plan ModelOptions::plan_from_headers(const Platform& platform) const {
   config_only.load_format = "dummy";
   EngineOptions options = config_only.resolved();
   options.media.is_wanted = true;
+  options.checkpoint.pooling = pooling;
   const std::filesystem::path folder = config_only.fetch(Fetch::kConfig);
   const bool dummy = load_format == "dummy";
   const bool weights_absent = !dummy && !TensorStore::is_complete(folder);

@@ -27,6 +27,7 @@ struct ModelOptions {
   double cpu_offload_gb = 0;
   std::string media_limits;  // --limit-mm-per-prompt
   std::string encoder_tp_mode = "weights";
+  PoolingOptions pooling = {"auto"};  // for the commands that can pool
   SpeculationFlags speculation;
   EngineOptions engine;
   // Under mpirun: the least that any rank has of its own device's memory.

@@ -160,6 +160,7 @@ struct DeclaredFlags {
     add_text_flags(app, command.serving, indirect);
     add_cache_flags(app, command.model.engine, indirect);
     add_media_flags(app, command.model.engine.media, command.serving.media_access);
+    add_pooling_options(app, command.model);
     add_hub_flags(app, command.model);
     add_model_options(app, command.model);
   }

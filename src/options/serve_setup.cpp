@@ -16,6 +16,7 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const ServingOptions& opt
   const Platform platform = model.platform();
   if (engine_options.max_num_seqs == 0) engine_options.max_num_seqs = default_sequences(platform);
   engine_options.scores = true;
+  engine_options.checkpoint.pooling = model.pooling;
   engine_options.media.is_wanted = !options.skip_tokenizer_init;
 
   const bool needs_own_text = options.tokenizer.empty() && !options.skip_tokenizer_init;
@@ -30,7 +31,7 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const ServingOptions& opt
   if (!other_text) text_folder = folder;
   Plan plan = make_plan(folder, platform, engine_options);
   ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
-  served.media = ServedMedia::of(plan, options.media_access);
+  served.adopt(plan, options);
   return {std::move(plan), std::move(served)};
 }
 

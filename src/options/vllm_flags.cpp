@@ -85,10 +85,9 @@ const std::vector<Flag>& vllm_flags() {
        "a model is split by -tp alone; mpirun spreads that over machines, and a router spreads replicas"},
       {kRefused, "device-ids=0", "choose GPUs with CUDA_VISIBLE_DEVICES"},
       {kRefused, "offload-group-size=0 kv-offloading-size=0", "only experts are offloaded, by --cpu-offload-gb"},
-      {kRefused,
-       "runner=auto|generate convert=auto|none pooler-config{} diffusion-config{} mm-encoder-only "
-       "enable-prompt-embeds enable-mm-embeds",
-       "only text generation is served"},
+      {kHonoured, "runner=auto convert=auto pooler-config{}"},
+      {kRefused, "diffusion-config{} mm-encoder-only enable-prompt-embeds enable-mm-embeds",
+       "a decoder is served, and its prompts are tokens, images and sound"},
       {kRefused,
        "tokenizer-mode=auto|hf|slow config-format=auto|hf hf-config-path= quantization-config{} "
        "disable-sliding-window",
@@ -185,7 +184,7 @@ const std::vector<Flag>& retired_vllm_flags() {
        "disable-mm-preprocessor-cache calculate-kv-scales enable-reasoning cuda-graph-sizes... "
        "max-num-partial-prefills= max-long-partial-prefills= preemption-mode= scheduler-delay-factor= "
        "num-lookahead-slots= log-config-file="},
-      {kRefused, "task=auto|generate override-pooler-config{}", "only text generation is served"},
+      {kRefused, "task=auto|generate override-pooler-config{}", "use --runner, --convert and --pooler-config"},
       {kRefused, "rope-scaling{} rope-theta=", "use --hf-overrides"},
       {kRefused, "speculative-model= num-speculative-tokens=0", "use --speculative-config"},
       {kRefused, "logits-processor-pattern=", "no Python code is loaded"},

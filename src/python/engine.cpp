@@ -10,6 +10,7 @@
 #include "embed/offline.h"
 #include "options/serve_flags.h"
 #include "server/protocols/json_text.h"
+#include "server/protocols/protocols.h"
 
 namespace nybble::python {
 namespace {
@@ -49,6 +50,11 @@ Reply start(const EngineHandle& handle, const std::string& body, uint64_t number
   HostedEngine& engine = *handle.engine;
   return {handle.engine,
           engine.start(embed::read_offline(engine.model(), Setting::parse(body, "the request")), number)};
+}
+
+template <auto kRead>
+Reply start_pooling(const EngineHandle& handle, const std::string& body) {
+  return {handle.engine, handle.engine->start(kRead(handle.engine->model(), Setting::parse(body, "the request")))};
 }
 
 std::string wait(const Reply& reply) {
@@ -129,6 +135,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init<const std::vector<std::string>&>(), without_gil)
       .def("start", start, without_gil)
+      .def("start_embedding", start_pooling<server::read_embeddings>, without_gil)
+      .def("start_score", start_pooling<server::read_score>, without_gil)
       .def(
           "wait_for_news",
           [](const EngineHandle& handle, double seconds) { return handle.engine->wait_for_news(seconds); }, without_gil)

@@ -82,6 +82,9 @@ class Server : public Gate {
     generate("/v1/messages", read_anthropic_message);
     compute("/v1/messages/count_tokens", count_message_tokens);
     generate("/generate", read_generate);
+    generate("/v1/embeddings", read_embeddings);
+    for (const char* path : {"/score", "/v1/score"}) generate(path, read_score);
+    for (const char* path : {"/rerank", "/v1/rerank", "/v2/rerank"}) generate(path, read_rerank);
   }
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override {

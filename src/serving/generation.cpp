@@ -46,7 +46,7 @@ Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std:
 
 void Generation::take(int index, const Output& output) {
   Choice& choice = reply_.choices[index];
-  if (!output.token) return job_.writer->score_prompt(choice, output.scores.value());
+  if (!output.token && output.pooled.empty()) return job_.writer->score_prompt(choice, output.scores.value());
   if (job_.streams) recipient_->require_keeping_up();
   const bool is_first = choice.tokens.empty();
   choice.cached_tokens = output.cached_tokens;
@@ -55,7 +55,8 @@ void Generation::take(int index, const Output& output) {
 
   ReplyText added;
   if (job_.prompt_only) {
-    choice.finish = Finish::kLength;
+    choice.finish = output.pooled.empty() ? Finish::kLength : Finish::kStop;
+    choice.pooled = output.pooled;
   } else {
     added = read_token(index, output);
     append(choice, added);

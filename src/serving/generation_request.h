@@ -12,6 +12,7 @@ namespace nybble {
 
 inline constexpr int kMaxChoicesOfPrompt = 128;
 inline constexpr int kMaxChoicesOfRequest = 2048;
+inline constexpr size_t kMaxPromptTokens = 1 << 24;  // over all choices
 
 struct Sampling {
   std::optional<float> temperature;

@@ -10,8 +10,6 @@
 namespace nybble {
 namespace {
 
-constexpr size_t kMaxPromptTokens = 1 << 24;  // over all choices
-
 std::optional<int> least_of(std::optional<int> one, std::optional<int> other) {
   return one && other ? std::min(one, other) : (one ? one : other);
 }
@@ -110,6 +108,7 @@ SamplingParams Sampling::over(SamplingParams defaults) const {
 }
 
 Job make_job(const ServedModel& model, GenerationRequest request, std::unique_ptr<ProtocolWriter> writer) {
+  if (model.pooling) fail("this model gives embeddings or scores; to generate text, start it with --runner generate");
   const Reporting& reporting = request.reporting;
   Stopping& stopping = request.stopping;
   auto* conversation = std::get_if<Conversation>(&request.input);

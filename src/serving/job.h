@@ -24,7 +24,7 @@ struct Job {
   int min_tokens = 0;
   int stream_interval = 1;  // tokens an event
   bool streams = false;
-  bool prompt_only = false;  // the one token that the engine draws is dropped
+  bool prompt_only = false;  // any token that the engine draws is dropped
   bool one_call = false;
   bool shows_stop_token = false;
 };

@@ -35,7 +35,8 @@ void truncate(const ServedModel& model, const Truncation& truncation, int reply_
   const int64_t kept = truncation.fits_context ? model.limits.context - reply_tokens : *truncation.max_tokens;
   if (kept < 1) fail("the prompt cannot be truncated, since the reply leaves no room for even one token of it");
   if (std::ssize(prompt.tokens) <= kept) return;
-  const Frame frame = frame_of(model, prompt);
+  Frame frame = frame_of(model, prompt);
+  frame.after = std::max<int64_t>(frame.after, truncation.kept_at_end);
   const int64_t head =
       cuts_end ? std::max(kept - frame.after, std::min(frame.before, kept)) : std::min(frame.before, kept);
   // Pictures and sounds go with their tokens, but none can lose a part.
@@ -62,8 +63,8 @@ void fit_prompt(const ServedModel& model, const Truncation& truncation, int repl
   // Clients know this error by its first words.
   throw RequestError(
       RequestError::Kind::kContextFull,
-      fmt::format("This model's maximum context length is {} tokens, but the prompt has {} and the reply needs {}.",
-                  model.limits.context, prompt.tokens.size(), reply_tokens));
+      fmt::format("This model's maximum context length is {} tokens, but the prompt has {}{}.", model.limits.context,
+                  prompt.tokens.size(), reply_tokens > 0 ? fmt::format(" and the reply needs {}", reply_tokens) : ""));
 }
 
 }  // namespace nybble

@@ -23,6 +23,7 @@ struct Truncation {
   std::optional<int64_t> max_tokens;
   bool fits_context = false;  // keep as many as leave room for the reply
   bool cuts_end = false;      // and not the start
+  int kept_at_end = 0;        // tokens that such a cut spares, like those that the tokenizer adds
 };
 
 // Truncates the prompt, and fails unless it then leaves room for the reply.

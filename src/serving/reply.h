@@ -21,7 +21,8 @@ struct Choice {
 
   std::vector<int32_t> tokens;
   int reasoning_tokens = 0;
-  ReplyText text;  // its calls are whole, and have ids
+  ReplyText text;             // its calls are whole, and have ids
+  std::vector<float> pooled;  // in place of all those, from a model that pools
 
   Finish finish = Finish::kNotYet;
   std::string stop_string;

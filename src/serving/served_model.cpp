@@ -6,6 +6,7 @@
 #include "base/interruption.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "engine/plan.h"
 #include "serving/conversation.h"
 #include "serving/request_error.h"
 #include "text/reply/choose_syntax.h"
@@ -56,6 +57,18 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
   chat_template = read_template(text_folder, options.chat_template);
   if (chat_template) template_source = chat_template->source();
   syntax = choose_syntax(*tokenizer, template_source, options.reasoning_parser, options.tool_call_parser);
+}
+
+void ServedModel::adopt(const Plan& plan, const ServingOptions& options) {
+  media = ServedMedia::of(plan, options.media_access);
+  pooling = plan.pooling;
+  if (!pooling) return;
+  pooled_width = plan.model->main.logits.size();
+  const bool embeds = pooling->task == Pooling::Task::kEmbed;
+  if (embeds && pooling->dimensions > pooled_width)
+    fail("{} dimensions are more than the {} of the model's embeddings", pooling->dimensions, pooled_width);
+  // As in vLLM, the flag's template is for pairs, and for texts only if they come as messages.
+  pooling->uses_template |= !embeds && !options.chat_template.empty();
 }
 
 const Tokenizer& ServedModel::require_tokenizer() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "checkpoint/pooling.h"
 #include "engine/request.h"
 #include "serving/attachments.h"
 #include "serving/options.h"
@@ -19,11 +20,16 @@
 
 namespace nybble {
 
+struct Plan;
+
 // All that reading a request needs to know. It does not change, so any thread may use it.
 struct ServedModel {
   // `given` is the model as the user named it, and `text_folder` holds its tokenizer.
   ServedModel(std::string given, const std::filesystem::path& folder, const std::filesystem::path& text_folder,
               const ServingOptions& options, const StepLimits& step_limits);
+
+  // Takes what only the plan knows: its encoders, and whether it pools.
+  void adopt(const Plan& plan, const ServingOptions& options);
 
   // These fail with what the server would need.
   const Tokenizer& require_tokenizer() const;
@@ -50,6 +56,8 @@ struct ServedModel {
   TokenizerSettings tokenizer_settings;
   ReplySyntax syntax;
   ServedMedia media;
+  std::optional<Pooling> pooling;
+  int pooled_width = 0;
 };
 
 }  // namespace nybble

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         path = urlsplit(self.path).path
-        request = Request(self.server.role, self.command, unquote(path.rpartition("/")[2]), dict(self.headers))
+        name = re.sub(r".*/resolve/[^/]+/|^/content/|.*/", "", path, count=1)
+        request = Request(self.server.role, self.command, unquote(name), dict(self.headers))
         hub.requests.append(request)
         self.reply(*hub.tamper(request, *hub.answer(path, request)))
 

@@ -1,5 +1,6 @@
 """Which files come from a mock hub, with what token, and the cache that we share with huggingface_hub."""
 
+import json
 import socket
 import threading
 from pathlib import Path
@@ -30,6 +31,19 @@ def test_each_level_fetches_its_files_once(user, hub, redirects):
         hub.requests.clear()
         assert user.resolve(MODEL, fetch) == folder
         assert (hub.requests, user.log) == ([], "")
+
+
+def test_the_files_of_sentence_transformers_come_too(user, hub):
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    more = {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": b"{ }"}
+    hub.files |= more
+    folder = user.resolve()
+    assert {name: (folder / name).read_bytes() for name in more} == more
+    hub.requests.clear()
+    user.resolve()
+    assert not hub.requests
+    (folder / "1_Pooling/config.json").unlink()
+    assert (user.resolve() / "1_Pooling/config.json").exists()
 
 
 def test_shards_are_those_that_the_index_names(user, hub):

@@ -170,10 +170,11 @@ void Snapshot::store(const RemoteFile& file, Downloader& downloader, Downloader:
   progress(file.size);
 
   if (state(file.name) == State::kCached) return;
-  fs::create_directories(folder());
+  fs::create_directories((folder() / file.name).parent_path());
   fs::remove(folder() / file.name);  // a link whose blob was deleted
   std::error_code no_links;
-  fs::create_symlink(fs::path("../../blobs") / file.etag, folder() / file.name, no_links);
+  fs::create_symlink(blob_path(file).lexically_relative((folder() / file.name).parent_path()), folder() / file.name,
+                     no_links);
   if (no_links) fs::rename(blob_path(file), folder() / file.name);  // as huggingface_hub does on such a file system
 }
 

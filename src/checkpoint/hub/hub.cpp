@@ -17,6 +17,7 @@
 #include "base/strings.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/downloader.h"
+#include "checkpoint/pooling.h"
 
 namespace nybble {
 namespace {
@@ -39,6 +40,8 @@ constexpr std::array kTextFiles = {"chat_template.jinja", "chat_template.json", 
                                    "tiktoken.model",      "tokenizer.json"};
 // A model answers text without these, so a cache that lacks them still serves where the hub cannot be reached.
 constexpr std::array kProcessorFiles = {"preprocessor_config.json", "processor_config.json"};
+// Of sentence-transformers. It leads to more files. A cache that has no word of it serves as it is.
+constexpr const char* kModules = "modules.json";
 // Mistral's own tokenizer is large, and is read only where the others are absent.
 constexpr const char* kTekken = "tekken.json";
 constexpr std::array kTokenizers = {"tiktoken.model", "tokenizer.json"};
@@ -105,6 +108,9 @@ bool is_complete(const Snapshot& snapshot, Fetch fetch) {
     return lacks(name) || snapshot.state(name) == State::kCached;
   };
   if (!std::ranges::all_of(kProcessorFiles, is_settled) && has_towers(snapshot)) return false;
+  if (known(kModules) && !lacks(kModules) &&
+      (!is_settled(kModules) || !std::ranges::all_of(pooling_files(snapshot.folder()), is_settled)))
+    return false;
   if (std::ranges::all_of(small_files(fetch), known)) return true;
 
   // transformers leaves no word on files that it never asks for. A model that it loaded whole has none that matter.
@@ -187,6 +193,12 @@ fs::path download(const std::string& id, Fetch fetch, const HubOptions& options,
     file ? files.push_back(*file) : absent.push_back(name);
     return file.has_value();
   };
+  if (want(kModules)) {
+    store_all(std::exchange(files, {}), id, snapshot, downloader);
+    for (const std::string& name : pooling_files(snapshot.folder())) {
+      if (is_plain_path(name, 2)) want(name);
+    }
+  }
   std::ranges::for_each(kProcessorFiles, want);
   bool has_tokenizer = false;
   for (const std::string& name : small_files(fetch))

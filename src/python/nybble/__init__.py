@@ -6,6 +6,7 @@ from nybble.async_llm import AsyncLLM
 from nybble.engine_args import AsyncEngineArgs, EngineArgs
 from nybble.llm import LLM
 from nybble.outputs import CompletionOutput, Logprob, RequestOutput
+from nybble.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from nybble.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -13,12 +14,15 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "Logprob",
+    "PoolingParams",
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

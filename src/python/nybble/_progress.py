@@ -1,4 +1,4 @@
-"""The progress bar of `LLM.generate` and `LLM.chat`."""
+"""The progress bar of `LLM`."""
 
 import os
 import sys

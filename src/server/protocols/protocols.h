@@ -18,6 +18,11 @@ Job read_response(const ServedModel& model, const Setting& body, const std::shar
 Job read_generate(const ServedModel& model, const Setting& body);
 Job read_anthropic_message(const ServedModel& model, const Setting& body);
 
+// Those of a model that pools.
+Job read_embeddings(const ServedModel& model, const Setting& body);
+Job read_score(const ServedModel& model, const Setting& body);
+Job read_rerank(const ServedModel& model, const Setting& body);
+
 // The length of the prompt that read_anthropic_message() would make, even if it passes the context.
 Json count_message_tokens(const ServedModel& model, const Setting& body);
 

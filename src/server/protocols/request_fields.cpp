@@ -71,18 +71,6 @@ Sampling read_sampling(const Setting& body) {
   return sampling;
 }
 
-Truncation read_truncation(const Setting& body) {
-  const Setting side = body["truncation_side"];
-  Truncation truncation{.cuts_end = side && is_one_of(side, {"right"}, {"left"})};
-  const Setting limit = body["truncate_prompt_tokens"];
-  if (!limit) return truncation;
-  const int64_t kept = limit.is_string() ? parse_whole_number(limit.as<std::string>(), limit) : limit.as<int64_t>();
-  if (kept < 1 && kept != -1) limit.reject("must leave at least one token");
-  truncation.fits_context = kept == -1;
-  if (kept > 0) truncation.max_tokens = kept;
-  return truncation;
-}
-
 Setting the_only_one(std::initializer_list<Setting> places) {
   Setting found;
   for (const Setting& place : places) {
@@ -155,6 +143,18 @@ void refuse_fields(const Setting& object, std::initializer_list<const char*> nam
     const bool empty = value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
     if (!empty && value != false && value != 0) object[name].reject("is not supported");
   }
+}
+
+Truncation read_truncation(const Setting& body) {
+  const Setting side = body["truncation_side"];
+  Truncation truncation{.cuts_end = side && is_one_of(side, {"right"}, {"left"})};
+  const Setting limit = body["truncate_prompt_tokens"];
+  if (!limit) return truncation;
+  const int64_t kept = limit.is_string() ? parse_whole_number(limit.as<std::string>(), limit) : limit.as<int64_t>();
+  if (kept < 1 && kept != -1) limit.reject("must leave at least one token");
+  truncation.fits_context = kept == -1;
+  if (kept > 0) truncation.max_tokens = kept;
+  return truncation;
 }
 
 GenerationRequest read_shared_fields(const ServedModel& model, const Setting& body, const FormatFields& format) {

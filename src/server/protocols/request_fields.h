@@ -24,6 +24,9 @@ GenerationRequest read_completion_fields(const ServedModel& model, const Setting
 // Call it once the request's logprobs are set.
 void require_logprobs_for_listed_tokens(const Setting& body, const Reporting& reporting);
 
+// truncate_prompt_tokens and truncation_side.
+Truncation read_truncation(const Setting& body);
+
 // A text, a list of token ids, or a list of either.
 std::vector<PromptInput> read_prompts(const ServedModel& model, const Setting& prompt, bool add_special_tokens);
 
