@@ -1,6 +1,6 @@
 nybble_layer(checkpoint
   SOURCES
-    checkpoint.cpp config.cpp fetcher.cpp overrides.cpp pooling.cpp safetensors.cpp stacked_experts.cpp
+    checkpoint.cpp config.cpp fetcher.cpp overrides.cpp peft.cpp pooling.cpp safetensors.cpp stacked_experts.cpp
     stored_kv_scales.cpp stored_weights.cpp tensor_store.cpp
     dialects/auto_round.cpp dialects/auto_round_rotations.cpp dialects/awq.cpp dialects/compressed_tensors.cpp
     dialects/compressed_tensors_transforms.cpp dialects/dialect.cpp dialects/fbgemm.cpp dialects/fields.cpp

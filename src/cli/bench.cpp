@@ -39,7 +39,7 @@ std::vector<int32_t> encode_message(const std::filesystem::path& folder, const s
 
 // Without a `prompt`, each request gets a random one.
 std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, const std::vector<int32_t>& prompt,
-                                uint64_t round) {
+                                const std::vector<std::shared_ptr<const Adapter>>& adapters, uint64_t round) {
   for (int i = 0; i < options.concurrency; ++i) {
     Request request{
         prompt,
@@ -48,6 +48,7 @@ std::vector<Timeline> run_round(Engine& engine, const BenchOptions& options, con
       request.prompt.push_back(
           static_cast<int32_t>(random_bits(*request.sampling.seed, position) % engine.vocabulary()));
     }
+    if (!adapters.empty()) request.adapter = adapters[i % adapters.size()];
     engine.add(std::move(request));
   }
   std::map<uint64_t, Timeline> by_request;
@@ -108,9 +109,13 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
   auto engine = std::make_unique<Engine>(make_plan(folder, platform, engine_options));
   const double load_seconds = load_clock.seconds();
 
-  run_round(*engine, options, prompt, 0);
+  std::vector<std::shared_ptr<const Adapter>> adapters(std::min(options.adapters, options.concurrency));
+  for (size_t i = 0; i < adapters.size(); ++i)
+    adapters[i] = std::make_shared<const Adapter>(random_adapter(engine->model().adapter_limits, i));
+
+  run_round(*engine, options, prompt, adapters, 0);
   const DraftStats warm_drafts = engine->stats().drafts;
-  const std::vector<Timeline> timelines = run_round(*engine, options, prompt, 1);
+  const std::vector<Timeline> timelines = run_round(*engine, options, prompt, adapters, 1);
   const DraftStats drafts = engine->stats().drafts;
   engine.reset();  // so that timing the memory does not add to the peak
 

@@ -101,6 +101,7 @@ void add_explain(CLI::App& app, ModelOptions& model, ExplainOptions& options) {
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
   add_pooling_options(command, model);
+  add_lora_options(command, model);
   command.callback([&] { explain(model, options); });
 }
 
@@ -165,6 +166,10 @@ void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
       ->capture_default_str();
   command.add_flag("--json", options.json, "Print JSON");
   add_model_options(command, model);
+  add_lora_options(command, model);
+  command.add_option("--random-loras", options.adapters, "So many random adapters, which the prompts take in turn")
+      ->check(count())
+      ->needs("--enable-lora");
   command.callback([&] { lead_or_follow(model, [&] { bench(model, options); }); });
 }
 

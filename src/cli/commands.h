@@ -88,6 +88,7 @@ struct BenchOptions {
   int input_len = 128;
   int output_len = 128;
   int concurrency = 1;
+  int adapters = 0;
   std::optional<std::string> prompt;
   bool json = false;
 };

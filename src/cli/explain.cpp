@@ -184,6 +184,7 @@ std::string plan_text(const Plan& plan) {
                       memory.longest_context);
   if (memory.encoders > 0)
     text += fmt::format("  encoders     {}, with their activations\n", format_bytes(memory.encoders));
+  if (memory.adapters > 0) text += fmt::format("  adapters     {}\n", format_bytes(memory.adapters));
   if (memory.state_slots > 0)
     text += fmt::format("  state        {} in {} slots\n", format_bytes(memory.state), memory.state_slots);
   text += fmt::format("  total        {}{}\n", format_bytes(memory.total()),
@@ -209,6 +210,7 @@ std::string plan_json(const Plan& plan) {
                            {"offloaded", memory.offloaded},
                            {"activations", memory.activations},
                            {"encoders", memory.encoders},
+                           {"adapters", memory.adapters},
                            {"kv", memory.kv},
                            {"state", memory.state},
                            {"state_slots", memory.state_slots},

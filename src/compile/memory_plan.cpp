@@ -28,7 +28,10 @@ MemoryPlan plan_memory(const Model& model, const StepLimits& limits, Element act
   const uint64_t available = budget.available;
   const bool sparing = budget.is_shared && !budget.kv_bytes && !budget.kv_tokens;
   const uint64_t activations = model.activation_bytes(limits, activation_type);
-  MemoryPlan plan{.encoders = budget.encoders, .available = available, .spare_pages = budget.pads_steps ? 1 : 0};
+  MemoryPlan plan{.encoders = budget.encoders,
+                  .adapters = model.adapter_bytes(activation_type),
+                  .available = available,
+                  .spare_pages = budget.pads_steps ? 1 : 0};
   for (const LinearSlot& slot : model.linears) (slot.offloaded ? plan.offloaded : plan.weights) += slot.selection.bytes;
 
   // Sizes every pool for `pages` pages of context over all sequences. A window needs less, however long they grow.

@@ -17,6 +17,7 @@ struct MemoryPlan {
   uint64_t offloaded = 0;  // more weights, in the host's memory
   uint64_t activations = 0;
   uint64_t encoders = 0;  // of images and sound, with their own activations
+  uint64_t adapters = 0;  // the slots for LoRA
   uint64_t kv = 0;
   uint64_t state = 0;      // of running sequences, their drafts and the prefix cache's snapshots
   uint64_t available = 0;  // 0 if unknown
@@ -25,7 +26,7 @@ struct MemoryPlan {
   int state_slots = 0;
   int longest_context = 0;  // that the pages hold: the limit asked for, or less where memory is short
 
-  uint64_t total() const { return weights + activations + encoders + kv + state; }
+  uint64_t total() const { return weights + activations + encoders + adapters + kv + state; }
   // That a layer allocates.
   int pages_of(int kv_kind) const { return kv_kinds[kv_kind].pages + spare_pages; }
   // The pages of an op with a cache, or else the slots.

@@ -1,10 +1,16 @@
 #include "compile/model.h"
 
+#include "compile/adapters.h"
 #include "ops/add/add.h"
 #include "ops/device_ops.h"
 #include "ops/op_chain.h"
 
 namespace nybble {
+namespace {
+
+const LoraOp* lora_of(const OpSlot& slot) { return dynamic_cast<const LoraOp*>(slot.problem.op.get()); }
+
+}  // namespace
 
 // What nodes know each other's slots by.
 struct Model::Links {
@@ -24,12 +30,17 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed,
       has_state(std::ranges::any_of(program.nodes, [](const Node& node) {
         return node.as<PortableOp>() != nullptr && node.as<PortableOp>()->state_floats() > 0;
       })) {
+  AdapterPass adapters(program, placement.lora);
+  adapter_limits = adapters.limits();
   gather_early(program);
   shard(program, placement);
   choose_mla_forms(program, is_offered);
-  if (placement.folds_shared_experts) fold_shared_experts(program);
+  // A shared expert can take an adapter only as a dense layer.
+  if (placement.folds_shared_experts && placement.lora.slots == 0) fold_shared_experts(program);
   drop_clears(program);
+  adapters.note_parts(program);
   fuse(program);
+  adapters.add_ops(program);
   drop_unused(program);
   fuse_chains(program, is_claimed);
   offloaded_bytes = offload(program, placement);
@@ -112,6 +123,7 @@ Model::Call Model::add_slot(const Node& node, Links& links) {
   }
   if (node.as<PortableOp>() != nullptr) {
     ops.push_back({.module = prefix + node.module, .problem = problem_of(node, values_), .offloaded = on_host});
+    if (const auto* lora = node.as<LoraOp>()) ops.back().problem.inputs.push_back(lora->table_shape());
     return {kOp, ops.size() - 1};
   }
   if (const auto* media = node.as<MediaOp>()) {
@@ -149,6 +161,26 @@ uint64_t Model::activation_bytes(const StepLimits& limits, Element activation_ty
   return bytes;
 }
 
+uint64_t Model::adapter_bytes(Element activation_type) const {
+  uint64_t values = 0;
+  for (const OpSlot& slot : ops) {
+    if (const LoraOp* lora = lora_of(slot))
+      values += uint64_t{1} * lora->slot_rows() * round_up(lora->table_shape().columns, kRowAlignment);
+  }
+  return values * placement.lora.slots * bit_width(activation_type) / 8;
+}
+
+void Model::load_adapter(int slot, const Adapter& adapter) {
+  for (const OpSlot& own : ops) {
+    const LoraOp* lora = lora_of(own);
+    if (lora == nullptr) continue;
+    Matrix rows = own.adapters;
+    rows.data =
+        static_cast<char*>(rows.data) + size_t{1} * slot * lora->slot_rows() * rows.stride * bit_width(rows.type) / 8;
+    device_->upload(lora->slot_values(adapter), rows);
+  }
+}
+
 void Model::allocate_activations(Backend& device, Backend* host, const StepLimits& limits) {
   device_ = &device;
   host_ = host;
@@ -156,6 +188,11 @@ void Model::allocate_activations(Backend& device, Backend* host, const StepLimit
     Backend& backend = buffer.on_host ? *host : device;
     const Element type = buffer.type == ValueType::kFloat32 ? Element::kF32 : backend.activation_type();
     buffers_.push_back(backend.allocate(type, buffer.of_outputs ? limits.outputs : limits.rows, buffer.row_size));
+  }
+  for (OpSlot& slot : ops) {
+    if (const LoraOp* lora = lora_of(slot))
+      slot.adapters = device.allocate(device.activation_type(), placement.lora.slots * lora->slot_rows(),
+                                      lora->table_shape().columns);
   }
   for (size_t index = 0; index < calls_.size(); ++index) {
     Neighbours& neighbours = calls_[index].neighbours;
@@ -247,8 +284,12 @@ void Model::run(const Call& call, int count) {
       return routers[call.slot].kernel->route(inputs[0], count);
     case kCombine:
       return routers[call.slot].kernel->combine(inputs[0], output, count);
-    case kOp:
-      return ops[call.slot].kernel->apply({std::span(inputs).first(call.inputs.size()), output, rows});
+    case kOp: {
+      const OpSlot& slot = ops[call.slot];
+      size_t operands = call.inputs.size();
+      if (slot.adapters.data != nullptr) inputs[operands++] = slot.adapters;
+      return slot.kernel->apply({std::span(inputs).first(operands), output, rows});
+    }
     case kMedia:
       return;
     case kSample:

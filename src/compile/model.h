@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "compile/passes.h"
+#include "formats/adapter.h"
 
 namespace nybble {
 
@@ -32,6 +33,7 @@ class Model {
   bool has_state = false;        // on any rank
   uint64_t offloaded_bytes = 0;  // as stored
   bool uses_host = false;        // beside a GPU
+  AdapterLimits adapter_limits;
 
   // Deques, so that calls can point into them.
   std::deque<LinearSlot> linears;
@@ -46,10 +48,14 @@ class Model {
   }
 
   uint64_t activation_bytes(const StepLimits& limits, Element activation_type) const;
+  uint64_t adapter_bytes(Element activation_type) const;
   // `host` runs what is offloaded. Both outlive the model, whose kernels are loaded by now.
   void allocate_activations(Backend& device, Backend* host, const StepLimits& limits);
   // Where a value lies, once they are allocated. Other values use its memory before and after it.
   Matrix matrix_of(const View& view) const;
+
+  // Copies this rank's part of an adapter that keeps to the limits. It waits for the steps before it.
+  void load_adapter(int slot, const Adapter& adapter);
 
   // The calls of one step.
   void forward(const Step& step) { run({0, call_count()}, step.pass, step.rows(), step.outputs(), step.media); }

@@ -12,6 +12,13 @@
 
 namespace nybble {
 
+// The room for LoRA adapters.
+struct LoraOptions {
+  int slots = 0;  // adapters that a step may use; 0 without --enable-lora
+  int rank = 16;
+  std::vector<std::string> modules;  // the last parts of the names of those that take one; all if empty
+};
+
 // Which part of a model this process holds, and where.
 struct Placement {
   Rank rank;
@@ -20,6 +27,7 @@ struct Placement {
   bool is_alone = false;       // it is timed without the other ranks, whose terms count as zeros
   bool folds_shared_experts = false;
   bool is_on_gpu = false;
+  LoraOptions lora;
 };
 
 // Moves each GatherRowsOp up past the ops that treat every row alone, so that the last MLP sees only sampled rows.

@@ -50,6 +50,7 @@ struct OpSlot {
   Selection selection;
   std::unique_ptr<OpKernel> kernel;
   bool offloaded = false;
+  Matrix adapters;  // the table of a LoRA op, which is its last input
 };
 
 }  // namespace nybble

@@ -2,7 +2,7 @@
 
 #include "base/json_value.h"
 #include "base/log.h"
-#include "options/serve_command.h"
+#include "checkpoint/peft.h"
 #include "options/serve_environment.h"
 #include "options/usage_error.h"
 
@@ -75,13 +75,20 @@ std::shared_ptr<HostedEngine> HostedEngine::open(const std::vector<std::string>&
   const auto close = [](HostedEngine* engine) {
     if (::getpid() == engine->owner_) delete engine;
   };
-  return {new HostedEngine(options::ServeSetup::make(command.model, command.serving), command.serving), close};
+  return {new HostedEngine(options::ServeSetup::make(command.model, command.serving), command), close};
 }
 
-HostedEngine::HostedEngine(options::ServeSetup setup, const ServingOptions& options)
-    : model_(std::move(setup.served)),
+HostedEngine::HostedEngine(options::ServeSetup setup, const options::ServeCommand& command)
+    : flags_(command.model),
+      model_(std::move(setup.served)),
       engine_(std::move(setup.plan)),
-      dispatcher_(engine_, monitor_, model_, options) {}
+      dispatcher_(engine_, monitor_, model_, command.serving) {}
+
+ServedAdapter HostedEngine::open_adapter(const std::string& path) const {
+  if (model_.limits.adapters == 0) fail("a LoRARequest needs enable_lora=True");
+  const std::filesystem::path folder = resolve_adapter(path, flags_.hub_options());
+  return {path, path, std::make_shared<const Adapter>(read_peft_adapter(folder, model_.adapter_limits))};
+}
 
 void HostedEngine::Monitor::post(std::function<void()> work) {
   const Lock lock(mutex);

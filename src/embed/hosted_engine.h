@@ -9,6 +9,7 @@
 #include <list>
 #include <mutex>
 
+#include "options/serve_command.h"
 #include "options/serve_setup.h"
 #include "serving/dispatcher.h"
 
@@ -22,9 +23,11 @@ class HostedEngine {
 
   // Takes what follows `nybble serve`.
   static std::shared_ptr<HostedEngine> open(const std::vector<std::string>& arguments);
-  HostedEngine(options::ServeSetup setup, const ServingOptions& options);
+  HostedEngine(options::ServeSetup setup, const options::ServeCommand& command);
 
   const ServedModel& model() const { return model_; }
+  // From a directory or a hub id, for Job::adapt().
+  ServedAdapter open_adapter(const std::string& path) const;
   void reset_prefix_cache() { dispatcher_.loop().reset_prefix_cache(); }
 
   // `number` is the caller's name for a job that streams.
@@ -58,6 +61,7 @@ class HostedEngine {
 
   bool wait(Lock& lock, double seconds, FunctionRef<bool()> is_over);
 
+  options::ModelOptions flags_;
   ServedModel model_;
   Engine engine_;
   pid_t owner_ = ::getpid();

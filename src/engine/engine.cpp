@@ -96,6 +96,7 @@ void Engine::start_step() {
   encoders_.set_patience(std::max(kShortestEncoderSeconds, last_step_seconds_));
   PlannedStep& planned = steps_[started_steps_ % 2];
   scheduler_.plan(planned);
+  for (const auto& [slot, adapter] : scheduler_.take_adapter_loads()) runner_.load_adapter(slot, *adapter);
   if (planned.step.rows() == 0) return;
   step_clock_ = {};
   runner_.start(planned.step);

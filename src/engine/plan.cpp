@@ -30,7 +30,8 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
                     .context = options.max_model_len.value_or(model.max_context),
                     .kv_kinds = static_cast<int>(model.kv_windows.size()),
                     .vocabulary = model.main.vocabulary,
-                    .drafts = options.speculation.drafts};
+                    .drafts = options.speculation.drafts,
+                    .adapters = options.lora.slots};
   if (limits.context > model.max_context && !options.allows_long_context) {
     fail("--max-model-len {} is past the model's context of {} tokens", limits.context, model.max_context);
   }
@@ -79,7 +80,8 @@ Description describe_with(const std::filesystem::path& folder, const Platform& p
                                options.offload_bytes,
                                options.ranks.leader_alone,
                                platform.device == Device::kCuda && options.offload_bytes == 0,
-                               platform.device != Device::kCpu};
+                               platform.device != Device::kCpu,
+                               options.lora};
   Program program = describe_model(checkpoint, options.speculation.method == kMtp, options.max_model_len,
                                    towers ? &*towers : nullptr);
   Description description;

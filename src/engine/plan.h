@@ -48,6 +48,7 @@ struct EngineOptions {
   uint64_t offload_bytes = 0;  // of experts that each rank keeps on the host
   SpeculationOptions speculation;
   MediaOptions media;
+  LoraOptions lora;
   // Set by callers that know their work: the longest sequence that will run, and whether it is scored.
   std::optional<int> longest_sequence;
   bool scores = false;

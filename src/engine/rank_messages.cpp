@@ -81,14 +81,16 @@ void transfer_plan(auto&& visit, auto& plan) {
   auto& [is_wanted, text_only, images, sounds, kwargs, cache_tokens, shards, max_tokens, lacks_memory] =
       plan.options.media;
   visit(is_wanted, text_only, images, sounds, kwargs, shards, max_tokens, lacks_memory, plan.options.max_model_len);
+  auto& [slots, rank, modules] = plan.options.lora;
+  visit(slots, rank, modules);
   visit(plan.options.arithmetic, plan.options.threads, plan.options.ranks, plan.options.offload_bytes);
 }
 
 void transfer_step(auto&& visit, auto& step) {
-  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots, media,
-         rope_positions] = step;
+  auto& [pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots,
+         adapters, media, rope_positions] = step;
   visit(pass, tokens, sequences, pages, output_rows, sampling, seen, masks, checks, loaded_slots, stored_slots,
-        rope_positions);
+        adapters, rope_positions);
 }
 
 // The rest of it concerns only the language model.
@@ -137,6 +139,25 @@ EncoderInputs read_encoding(const std::string& message) {
     entry = std::move(input);
   }
   return batch;
+}
+
+std::string write_adapter(int slot, const Adapter& adapter) {
+  std::string message;
+  Writer write{message};
+  write(MessageKind::kAdapter, slot, adapter.modules.size());
+  for (const auto& [name, own] : adapter.modules) write(name, own.rank, own.a, own.b);
+  return message;
+}
+
+std::pair<int, Adapter> read_adapter(const std::string& message) {
+  Reader read{message};
+  read.next<MessageKind>();
+  std::pair<int, Adapter> load = {read.next<int>(), {}};
+  for (auto count = read.next<size_t>(); count > 0; --count) {
+    LoraMatrices& own = load.second.modules[read.next<std::string>()];
+    read(own.rank, own.a, own.b);
+  }
+  return load;
 }
 
 void write_step(const Step& step, std::string& message) {

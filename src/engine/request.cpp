@@ -33,6 +33,8 @@ void SamplingParams::validate() const {
 
 void Request::validate(const StepLimits& limits) const {
   sampling.validate();
+  if (adapter && limits.adapters == 0)
+    fail("a request has an adapter, but the model was started without --enable-lora");
   const int64_t length = std::ssize(prompt);
   if (length == 0) fail("the prompt is empty");
   if (length + (generates() ? 1 : 0) > limits.context) {

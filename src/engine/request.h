@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/adapter.h"
 #include "media/encoder_input.h"
 #include "ops/step.h"
 #include "text/token_constraint.h"
@@ -62,6 +63,7 @@ struct Request {
   uint64_t cache_salt = 0;       // only requests with the same one share pages
   std::vector<MediaSpan> media;  // in the order of the prompt
   Pool pool = Pool::kNothing;
+  std::shared_ptr<const Adapter> adapter;  // that keeps to the model's limits; null for the base model
 
   bool generates() const { return !score && pool == Pool::kNothing; }
   bool reads_logits() const { return !generates() || watch; }

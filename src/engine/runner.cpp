@@ -116,6 +116,14 @@ void Runner::between_steps(FunctionRef<void()> work) {
   in_step_with_ranks(work);
 }
 
+void Runner::load_adapter(int slot, const Adapter& adapter) {
+  std::string message = led_ranks_ ? write_adapter(slot, adapter) : "";
+  between_steps([&] {
+    if (led_ranks_) led_ranks_->broadcast(message);
+    model_->load_adapter(slot, adapter);
+  });
+}
+
 // Every rank gets the same logits and draws the same tokens, so nothing comes back to the leader.
 void follow(RankGroup& ranks, const std::filesystem::path& folder) {
   std::string message;
@@ -134,6 +142,11 @@ void follow(RankGroup& ranks, const std::filesystem::path& folder) {
     if (message.empty()) break;
     if (kind_of(message) == MessageKind::kEncode) {
       encoders.obey(message);
+      continue;
+    }
+    if (kind_of(message) == MessageKind::kAdapter) {
+      const auto [slot, adapter] = read_adapter(std::exchange(message, {}));
+      runner.load_adapter(slot, adapter);
       continue;
     }
     read_step(message, step);

@@ -38,6 +38,8 @@ class Runner {
   void finish_all() {
     while (finished_ < started_) finish();
   }
+  // On every rank, for the steps that start after it.
+  void load_adapter(int slot, const Adapter& adapter);
   // Runs other work that all ranks do together, once the device is through with all steps. Those are still to finish().
   void between_steps(FunctionRef<void()> work);
 

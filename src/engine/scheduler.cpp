@@ -20,6 +20,7 @@ Scheduler::Scheduler(const StepLimits& limits, const std::vector<KvKind>& kinds,
     : limits_(limits),
       pages_(kinds),
       states_(state_slots),
+      adapters_(limits.adapters),
       prefix_caching_(prefix_caching),
       pacing_(pacing),
       masks_(masks),
@@ -125,6 +126,7 @@ void Scheduler::clear() {
   has_pile_ = false;
   pages_.clear();
   states_.clear();
+  adapters_.clear();
 }
 
 SchedulerStats Scheduler::stats() const {
@@ -228,6 +230,11 @@ void Scheduler::admit(uint64_t id, Room room, PlannedStep& planned) {
   const std::shared_ptr<Sequence> sequence = waiting_.take(id);
   // The token that a preempted one still awaits could not be named in this step.
   short_of_room_ = sequence->awaited > 0;
+  if (!short_of_room_ && sequence->request.adapter) {
+    const std::optional<AdapterUse> use = adapters_.hold(sequence->request.adapter);
+    sequence->adapter = use.value_or(AdapterUse{});
+    short_of_room_ = !use;
+  }
   if (short_of_room_) return waiting_.add(sequence);
   sequence->prepare_sampling(limits_);
   const std::span<const PageKey> keys = cached_keys(*sequence);
@@ -291,6 +298,7 @@ void Scheduler::release(Sequence& sequence) {
   publish(sequence);
   pages_.roll_back(sequence.pages, 0);
   states_.release(sequence.state, sequence.computed, sequence.snapshot_keys());
+  adapters_.release(sequence.adapter);
   sequence.computed = sequence.drafter_computed = sequence.published_pages = 0;
   sequence.drafts.clear();
   sequence.is_running = false;
@@ -349,6 +357,10 @@ bool Scheduler::try_append(const std::shared_ptr<Sequence>& sequence, int rows, 
   // Earlier drafts may have left pages past the end.
   pages_.roll_back(sequence->pages, span.context());
   step.sequences.push_back(span);
+  if (sequence->adapter.slot >= 0) {
+    step.adapters.resize(step.sequences.size());
+    step.adapters.back() = sequence->adapter;
+  }
   planned.sequences.push_back(sequence);
   for (const std::vector<int32_t>& table : sequence->pages)
     step.pages.insert(step.pages.end(), table.begin(), table.end());

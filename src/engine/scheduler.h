@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "engine/adapter_slots.h"
 #include "engine/encoder_cache.h"
 #include "engine/pacing.h"
 #include "engine/sequence.h"
@@ -83,6 +84,8 @@ class Scheduler {
 
   // Refills `planned`. It has no rows if nothing can run yet.
   void plan(PlannedStep& planned);
+  // What the step that was just planned needs on the device.
+  std::vector<AdapterSlots::Load> take_adapter_loads() { return adapters_.take_loads(); }
   // KvPages::extend(), which never preempts. Pages that go unused are given back when the sequence next runs.
   bool extend_for_drafts(Sequence& sequence, int first, int length) {
     return pages_.extend(sequence.pages, first, length);
@@ -132,6 +135,7 @@ class Scheduler {
   StepLimits limits_;
   KvPages pages_;
   StateSlots states_;
+  AdapterSlots adapters_;
   bool prefix_caching_;
   Pacing pacing_;
   PageKey cache_secret_;

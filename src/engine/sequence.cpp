@@ -117,7 +117,9 @@ int Sequence::rope_shift(int position) const {
 void Sequence::extend_keys(const PageKey& secret) {
   for (size_t first = keys.size() * kPageTokens;
        first + kPageTokens <= tokens.size() && std::ssize(keys) < shareable_pages; first += kPageTokens) {
-    PageKey key = keys.empty() ? PageKey{secret[0], random_bits(secret[1], request.cache_salt)} : keys.back();
+    const uint64_t adapted = request.adapter ? request.adapter->digest : 0;
+    PageKey key = keys.empty() ? PageKey{random_bits(secret[0], adapted), random_bits(secret[1], request.cache_salt)}
+                               : keys.back();
     const auto mix_in = [&](uint64_t word) {
       key[0] = mix_bits(key[0] + key[1] + word);
       key[1] = mix_bits(key[1] ^ secret[0]) + key[0];

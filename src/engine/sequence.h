@@ -65,6 +65,7 @@ struct Sequence {
   int scored = 0;       // positions of the prompt whose logits planned steps report
   int awaited = 0;      // sampled tokens that are still on the device
   int last_output = 0;  // the output of the latest step that holds one
+  AdapterUse adapter;   // while it runs
   PageTables pages;
   SequenceState state;
   std::vector<PageKey> keys;

@@ -1,5 +1,6 @@
 nybble_layer(formats
-  SOURCES derived_weights.cpp packed_matrix.cpp plain_weights.cpp quantizer.cpp quantizer_loops.cpp
+  SOURCES adapter.cpp
+          derived_weights.cpp packed_matrix.cpp plain_weights.cpp quantizer.cpp quantizer_loops.cpp
           random_weights.cpp rotation.cpp scheme.cpp weights.cpp
   USES nybble_base)
 # Lets the compiler vectorise the codecs' comparisons. Results do not change.

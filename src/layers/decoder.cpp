@@ -133,7 +133,7 @@ void Decoder::read_kv_format(const std::string& module, AttentionLayer& attentio
 }
 
 Part Decoder::with_bias(const Module& module, ModuleWeights weights, bool biased) {
-  Part part{module.name, std::move(weights.scheme), {std::move(weights.source)}};
+  Part part{module.name, std::move(weights.scheme), {std::move(weights.source)}, {module.outputs, module.inputs}};
   if (biased) part.values.bias = checkpoint_.vector(module.name + ".bias", module.outputs, 0);
   return part;
 }

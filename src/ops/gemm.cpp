@@ -39,7 +39,9 @@ class ScaledWeights : public WeightSource {
 }  // namespace
 
 Part Part::select(const std::vector<int>& rows) const {
-  Part part{module, scheme, {std::make_shared<SelectedRows>(values.weights, rows)}};
+  Part part{module, scheme, {std::make_shared<SelectedRows>(values.weights, rows)}, origin};
+  part.origin.rows = rows;
+  for (int& row : part.origin.rows) row = origin.row(row);
   part.scheme.weights = part.values.weights->format();
   for (size_t i = 0; i < rows.size() && !values.bias.empty(); ++i) part.values.bias.push_back(values.bias[rows[i]]);
   return part;
@@ -47,7 +49,9 @@ Part Part::select(const std::vector<int>& rows) const {
 
 Part Part::with_rows(Range rows) const {
   if (rows.size() == outputs()) return *this;
-  Part part{module, scheme, {std::make_shared<SlicedWeights>(values.weights, rows, Range{0, inputs()})}};
+  Part part{module, scheme, {std::make_shared<SlicedWeights>(values.weights, rows, Range{0, inputs()})}, origin};
+  part.origin.first_row += rows.begin;
+  if (!origin.rows.empty()) part.origin.rows.assign(origin.rows.begin() + rows.begin, origin.rows.begin() + rows.end);
   part.scheme.weights = part.values.weights->format();
   if (!values.bias.empty()) part.values.bias.assign(values.bias.begin() + rows.begin, values.bias.begin() + rows.end);
   return part;
@@ -65,12 +69,15 @@ std::vector<Part> Part::deinterleave(const std::vector<int>& sizes) const {
 }
 
 Part Part::times(float factor) const {
-  return {module, scheme, {std::make_shared<ScaledWeights>(values.weights, factor)}};
+  Part part{module, scheme, {std::make_shared<ScaledWeights>(values.weights, factor)}, origin};
+  part.origin.factor *= factor;
+  return part;
 }
 
 Part Part::with_columns(Range columns) const {
   if (columns.size() == inputs()) return *this;
-  Part part{module, scheme, {std::make_shared<SlicedWeights>(values.weights, Range{0, outputs()}, columns)}};
+  Part part{module, scheme, {std::make_shared<SlicedWeights>(values.weights, Range{0, outputs()}, columns)}, origin};
+  part.origin.first_column += columns.begin;
   if (const std::vector<float>& prescale = scheme.transform.prescale; !prescale.empty())
     part.scheme.transform.prescale.assign(prescale.begin() + columns.begin, prescale.begin() + columns.end);
   if (columns.begin == 0) part.values.bias = values.bias;

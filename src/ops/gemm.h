@@ -12,11 +12,24 @@
 
 namespace nybble {
 
+// Where a Part lies in its module's stored matrix, so that an adapter's can be cut alike.
+struct PartOrigin {
+  int outputs = 0;  // of the whole module; 0 if the part is no plain view of one
+  int inputs = 0;
+  int first_row = 0;
+  std::vector<int> rows;  // in place of that, once they are selected
+  int first_column = 0;
+  float factor = 1;
+
+  int row(int index) const { return rows.empty() ? first_row + index : rows[index]; }
+};
+
 // A linear layer of the checkpoint, or some of its rows.
 struct Part {
   std::string module;
   Scheme scheme;
   LinearPart values;
+  PartOrigin origin;
 
   int outputs() const { return values.weights->rows(); }
   int inputs() const { return values.weights->columns(); }

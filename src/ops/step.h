@@ -43,6 +43,12 @@ struct MediaRows {
   std::shared_ptr<const Embeddings> embeddings;
 };
 
+// Where a sequence's LoRA adapter lies on the device.
+struct AdapterUse {
+  int32_t slot = -1;  // or none
+  int32_t rank = 0;
+};
+
 // A ragged batch over paged KV.
 struct Step {
   Pass pass = Pass::kMain;
@@ -59,6 +65,7 @@ struct Step {
   // store into the slot that it loads, but into none that another one loads.
   std::vector<int32_t> loaded_slots;  // one a sequence
   std::vector<int32_t> stored_slots;  // one a row
+  std::vector<AdapterUse> adapters;   // one a sequence; those past its end have none
   // A step with either of these is never replayed.
   std::vector<MediaRows> media;
   std::vector<int32_t> rope_positions;  // three a row, in place of what the spans say; mostly empty
@@ -82,7 +89,7 @@ struct Step {
   // Keeps the memory.
   void clear() {
     [](auto&... lists) { (lists.clear(), ...); }(tokens, sequences, pages, output_rows, sampling, seen, masks, checks,
-                                                 loaded_slots, stored_slots, media, rope_positions);
+                                                 loaded_slots, stored_slots, adapters, media, rope_positions);
   }
 };
 
@@ -107,7 +114,8 @@ struct StepLimits {
   int context = 1;
   int kv_kinds = 1;
   int vocabulary = 1;
-  int drafts = 0;  // after a decode token
+  int drafts = 0;    // after a decode token
+  int adapters = 0;  // slots for LoRA
 
   int mask_words() const { return ceil_div(vocabulary, 32); }
   // Enough for one whole context, or for all the new rows of a step.

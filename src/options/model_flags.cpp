@@ -1,6 +1,7 @@
 #include "options/model_flags.h"
 
 #include "base/strings.h"
+#include "ops/lora.h"
 #include "options/usage_error.h"
 #include "options/values.h"
 
@@ -126,6 +127,22 @@ void add_pooling_options(CLI::App& command, ModelOptions& options) {
       ->transform(one_of({"auto", "none", "embed", "classify"}));
   command.add_option("--pooler-config", options.pooling.config,
                      R"(JSON, such as {"pooling_type": "MEAN", "use_activation": false})");
+}
+
+void add_lora_options(CLI::App& command, ModelOptions& options) {
+  command.option_defaults()->group("LoRA");
+  command.add_flag("--enable-lora", options.enables_lora, "Make room for adapters");
+  command.add_option("--max-loras", options.max_loras, "Adapters in one step")
+      ->check(CLI::Range(1, kMaxAdapterSlots).description(""))
+      ->capture_default_str();
+  command.add_option("--max-lora-rank", options.engine.lora.rank, "The greatest rank of an adapter")
+      ->check(CLI::Range(1, 512).description(""))
+      ->capture_default_str();
+  command
+      .add_option("--lora-target-modules", options.engine.lora.modules,
+                  "The layers that take adapters, such as q_proj; default: all dense ones")
+      ->allow_extra_args(false)
+      ->take_all();
 }
 
 void add_model_options(CLI::App& command, ModelOptions& options) {

@@ -23,6 +23,8 @@ void add_model_options(CLI::App& command, ModelOptions& options);
 
 // More of them, for `serve` and `explain`.
 void add_pooling_options(CLI::App& command, ModelOptions& options);
+// For those two and `bench`.
+void add_lora_options(CLI::App& command, ModelOptions& options);
 
 // Parts of the first, for commands that need less.
 CLI::Option* add_source_options(CLI::App& command, ModelOptions& options);  // returns --quantization

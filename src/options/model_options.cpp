@@ -74,6 +74,7 @@ EngineOptions ModelOptions::resolved() const {
   options.speculation = speculation.resolved([&] { return hub_options(); }, load_format == "dummy");
   if (!media_limits.empty()) read_media_limits(Setting::parse(media_limits, "--limit-mm-per-prompt"), options.media);
   options.media.shards_encoders = encoder_tp_mode == "weights";
+  options.lora.slots = enables_lora ? max_loras : 0;
   options.checkpoint.threads = options.threads;
   options.checkpoint.dummy = load_format == "dummy";
   options.checkpoint.fp8_kv = fp8_kv;

@@ -28,6 +28,8 @@ struct ModelOptions {
   std::string media_limits;  // --limit-mm-per-prompt
   std::string encoder_tp_mode = "weights";
   PoolingOptions pooling = {"auto"};  // for the commands that can pool
+  bool enables_lora = false;
+  int max_loras = 1;
   SpeculationFlags speculation;
   EngineOptions engine;
   // Under mpirun: the least that any rank has of its own device's memory.

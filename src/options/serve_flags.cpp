@@ -161,6 +161,9 @@ struct DeclaredFlags {
     add_cache_flags(app, command.model.engine, indirect);
     add_media_flags(app, command.model.engine.media, command.serving.media_access);
     add_pooling_options(app, command.model);
+    add_lora_options(app, command.model);
+    add_list(app, "--lora-modules", command.serving.lora_modules,
+             "Adapters, each NAME=PATH; a request's model picks one");
     add_hub_flags(app, command.model);
     add_model_options(app, command.model);
   }
@@ -266,6 +269,8 @@ void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& comman
     throw UsageError(error.what());
   }
   apply_indirect_flags(declared.indirect, command.model);
+  if (!command.serving.lora_modules.empty() && !command.model.enables_lora)
+    fail_usage("--lora-modules needs --enable-lora");
   if (declared.indirect.local_replicas.value_or(command.replicas) != command.replicas)
     fail("cannot honour --data-parallel-size-local other than --data-parallel-size (a router joins machines)");
   command.serving.generation.config_overrides = command.model.engine.checkpoint.config_overrides;

@@ -1,5 +1,10 @@
 #include "options/serve_setup.h"
 
+#include <algorithm>
+
+#include "checkpoint/peft.h"
+#include "options/usage_error.h"
+
 namespace nybble::options {
 namespace {
 
@@ -7,6 +12,25 @@ namespace {
 int default_sequences(const Platform& platform) {
   constexpr uint64_t kLargeGpuBytes = uint64_t{70} << 30;
   return platform.device != Device::kCpu && platform.memory_bytes >= kLargeGpuBytes ? 1024 : 256;
+}
+
+// NAME=PATH, or {"name": ..., "path": ...}.
+ServedAdapter read_lora_module(const std::string& text) {
+  const size_t sign = text.find('=');
+  ServedAdapter adapter = {text.substr(0, sign), sign == std::string::npos ? "" : text.substr(sign + 1)};
+  if (text.starts_with('{')) {
+    const Setting fields = Setting::parse(text, "--lora-modules");
+    adapter = {fields["name"].as<std::string>(), fields["path"].as<std::string>()};
+  }
+  if (adapter.name.empty() || adapter.root.empty()) fail_usage("--lora-modules takes NAME=PATH, not {}", text);
+  return adapter;
+}
+
+void add_adapter(ServedAdapter adapter, const std::filesystem::path& folder, ServedModel& served) {
+  if (served.find_adapter(adapter.name) != nullptr || std::ranges::count(served.names, adapter.name) > 0)
+    fail_usage("--lora-modules: the name {} is taken", adapter.name);
+  adapter.weights = std::make_shared<const Adapter>(read_peft_adapter(folder, served.adapter_limits));
+  served.adapters.push_back(std::move(adapter));
 }
 
 }  // namespace
@@ -18,6 +42,13 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const ServingOptions& opt
   engine_options.scores = true;
   engine_options.checkpoint.pooling = model.pooling;
   engine_options.media.is_wanted = !options.skip_tokenizer_init;
+
+  // These are small, and a wrong one should not wait for the model's download.
+  std::vector<std::pair<ServedAdapter, std::filesystem::path>> adapters;
+  for (const std::string& text : options.lora_modules) {
+    const ServedAdapter adapter = read_lora_module(text);
+    adapters.emplace_back(adapter, resolve_adapter(adapter.root, model.hub_options()));
+  }
 
   const bool needs_own_text = options.tokenizer.empty() && !options.skip_tokenizer_init;
   const bool other_text = !options.tokenizer.empty() && !options.skip_tokenizer_init;
@@ -32,6 +63,7 @@ ServeSetup ServeSetup::make(const ModelOptions& model, const ServingOptions& opt
   Plan plan = make_plan(folder, platform, engine_options);
   ServedModel served(model.model, folder, text_folder, options, plan.backend.limits);
   served.adopt(plan, options);
+  for (const auto& [adapter, own_folder] : adapters) add_adapter(adapter, own_folder, served);
   return {std::move(plan), std::move(served)};
 }
 

@@ -67,7 +67,8 @@ const std::vector<Flag>& vllm_flags() {
        "enable-expert-parallel cpu-offload-gb=0 speculative-config{} spec-method= spec-model= spec-tokens=0 "
        "disable-uvicorn-access-log disable-access-log-for-endpoints="},
       {kImplied, "trust-remote-code enable-auto-tool-choice"},
-      {kRefused, "enable-lora lora-modules... default-mm-loras{}", "LoRA adapters are not supported"},
+      {kHonoured, "enable-lora lora-modules... lora-target-modules... max-lora-rank= max-loras="},
+      {kRefused, "default-mm-loras{}", "a request names its adapter"},
       {kHonoured,
        "ssl-keyfile=None ssl-certfile=None ssl-ca-certs=None ssl-cert-reqs=0 ssl-ciphers=None enable-ssl-refresh"},
       {kRefused,
@@ -103,7 +104,7 @@ const std::vector<Flag>& vllm_flags() {
        "only OpenAI's routes are served, over HTTP on a TCP port"},
       {kRefused, R"(allow-credentials allowed-methods=["*"] allowed-headers=["*"] max-tokenize-tokens=)",
        "access is limited by --api-key, --allowed-origins and --allowed-hosts alone"},
-      // Settings of features that are refused above.
+      // Settings of features that are refused above, and of vLLM's own way to run adapters.
       {kIgnored,
        "cp-kv-cache-interleave-size= cpu-offload-params... data-parallel-address= data-parallel-backend= "
        "data-parallel-coordinator-startup-timeout-seconds= data-parallel-rpc-port= "
@@ -111,9 +112,9 @@ const std::vector<Flag>& vllm_flags() {
        "dp-supervisor-probe-failure-threshold= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= "
        "dp-sync-interval= ec-manager-config{} elastic-ep-max-dp-size= enable-lora-embedding-modules "
        "enable-mixed-moe-lora-format enable-moe-shared-loras enable-tower-connector-lora fully-sharded-loras "
-       "kv-offloading-backend= lora-dtype= lora-split-k-reduction= lora-target-modules... master-addr= "
+       "kv-offloading-backend= lora-dtype= lora-split-k-reduction= master-addr= "
        "master-port= max-async-kv-loads-per-step= max-cpu-loras= max-expert-lora-rank= max-lora-cls-labels= "
-       "max-lora-rank= max-loras= max-num-inflight-kv-loads= offload-backend= offload-num-in-group= "
+       "max-num-inflight-kv-loads= offload-backend= offload-num-in-group= "
        "offload-params... offload-prefetch-step= per-request-spec-decode-metrics= pp-microbatch-min-tokens= "
        "specialize-active-lora"},
       // Images, sound and video.

@@ -30,7 +30,8 @@ void refuse_wrong_folder(const std::string& folder, bool needs_weights) {
   if (holds("config.json")) {
     if (!needs_weights || holds("model.safetensors") || holds("model.safetensors.index.json")) return;
   } else if (holds("adapter_config.json")) {
-    fail("{} holds a LoRA adapter and no model; merge it into its base model first", folder);
+    fail("{} holds a LoRA adapter and no model; serve its base model with --enable-lora --lora-modules NAME=FOLDER",
+         folder);
   } else if (holds("snapshots") && holds("blobs")) {
     fail("{} is an entry of the Hugging Face cache; give the model's id, or a folder inside its snapshots", folder);
   }

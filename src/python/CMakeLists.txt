@@ -7,7 +7,7 @@ target_link_options(nybble_python PRIVATE LINKER:--exclude-libs,ALL)
 # The build folder gets a whole package, for PYTHONPATH.
 set(package ${PROJECT_BINARY_DIR}/python/nybble)
 set_target_properties(nybble_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/utils)
+file(MAKE_DIRECTORY ${package}/lora ${package}/utils)
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/nybble nybble/*.py)
 foreach(module ${modules})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/nybble/${module} ${package}/${module} SYMBOLIC)

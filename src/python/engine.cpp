@@ -46,15 +46,11 @@ struct EngineHandle {
   std::shared_ptr<HostedEngine> engine;
 };
 
-Reply start(const EngineHandle& handle, const std::string& body, uint64_t number) {
-  HostedEngine& engine = *handle.engine;
-  return {handle.engine,
-          engine.start(embed::read_offline(engine.model(), Setting::parse(body, "the request")), number)};
-}
-
 template <auto kRead>
-Reply start_pooling(const EngineHandle& handle, const std::string& body) {
-  return {handle.engine, handle.engine->start(kRead(handle.engine->model(), Setting::parse(body, "the request")))};
+Reply start(const EngineHandle& handle, const std::string& body, uint64_t number, const ServedAdapter* adapter) {
+  Job job = kRead(handle.engine->model(), Setting::parse(body, "the request"));
+  job.adapt(adapter);
+  return {handle.engine, handle.engine->start(std::move(job), number)};
 }
 
 std::string wait(const Reply& reply) {
@@ -132,11 +128,17 @@ void bind_engine(nb::module_& module) {
       .def("has_ended", [](const Reply& reply) { return reply.engine->has_ended(*reply.call); })
       .def("read_events", [](const Reply& reply) { return reply.engine->read_events(*reply.call); })
       .def("cancel", [](const Reply& reply) { reply.engine->cancel(*reply.call); }, without_gil);
+  const nb::class_<ServedAdapter> adapter(module, "Adapter");
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init<const std::vector<std::string>&>(), without_gil)
-      .def("start", start, without_gil)
-      .def("start_embedding", start_pooling<server::read_embeddings>, without_gil)
-      .def("start_score", start_pooling<server::read_score>, without_gil)
+      .def("start", start<embed::read_offline>, nb::arg(), nb::arg(), nb::arg().none(), without_gil)
+      .def("start_embedding", start<server::read_embeddings>, nb::arg(), nb::arg(), nb::arg().none(), without_gil)
+      .def("start_score", start<server::read_score>, nb::arg(), nb::arg(), nb::arg().none(), without_gil)
+      .def(
+          "open_adapter",
+          [](const EngineHandle& handle, const std::string& path) { return handle.engine->open_adapter(path); },
+          without_gil)
+      .def("max_loras", [](const EngineHandle& handle) { return handle.engine->model().limits.adapters; })
       .def(
           "wait_for_news",
           [](const EngineHandle& handle, double seconds) { return handle.engine->wait_for_news(seconds); }, without_gil)

@@ -26,7 +26,7 @@ Generation::Generation(Job job, std::shared_ptr<Recipient> recipient, const std:
       recipient_(std::move(recipient)),
       arrival_(arrival),
       metrics_(metrics),
-      reply_{job_.id.empty() ? random_id() : job_.id, std::time(nullptr), model},
+      reply_{job_.id.empty() ? random_id() : job_.id, std::time(nullptr), job_.model.empty() ? model : job_.model},
       tracks_(job_.prompts.size()),
       unfinished_(job_.prompts.size()) {
   int prompt_number = -1;

@@ -81,6 +81,7 @@ struct GenerationRequest {
   Reporting reporting;
   std::string id;          // of the reply; random if empty
   std::string cache_salt;  // only requests with the same one share cached pages
+  const ServedAdapter* adapter = nullptr;
 };
 
 // Renders and fits the prompts, compiles the grammar and claims the memory, all of which can take long. Throws if the

@@ -175,6 +175,7 @@ Job make_job(const ServedModel& model, GenerationRequest request, std::unique_pt
       job.prompts.push_back(prompt);
     }
   }
+  job.adapt(request.adapter);
   return job;
 }
 

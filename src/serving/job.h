@@ -27,6 +27,14 @@ struct Job {
   bool prompt_only = false;  // any token that the engine draws is dropped
   bool one_call = false;
   bool shows_stop_token = false;
+  std::string model;  // the name of its adapter, if it has one
+
+  // Null is the base model.
+  void adapt(const ServedAdapter* adapter) {
+    if (adapter == nullptr) return;
+    model = adapter->name;
+    for (Request& request : requests) request.adapter = adapter->weights;
+  }
 };
 
 }  // namespace nybble

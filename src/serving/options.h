@@ -24,6 +24,7 @@ struct ServingOptions {
   std::string tool_call_parser;
 
   MediaAccess media_access;
+  std::vector<std::string> lora_modules;  // each NAME=PATH, or vLLM's JSON
 
   GenerationSources generation;
   std::optional<int64_t> seed;  // of the seeds of requests that have none

@@ -75,6 +75,7 @@ Job make_pooling_job(const ServedModel& model, const PoolingRequest& request, st
     job.requests.back().validate(model.limits);
     job.prompts.push_back(std::make_shared<const PromptInput>(std::move(prompt)));
   }
+  job.adapt(request.adapter);
   return job;
 }
 

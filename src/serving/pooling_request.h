@@ -28,6 +28,7 @@ struct PoolingRequest {
   size_t echoed_bytes = 0;  // of the request, that the writer keeps
   std::string id;
   std::string cache_salt;
+  const ServedAdapter* adapter = nullptr;
 };
 // Each choice of its reply has the pooled output of one prompt.
 Job make_pooling_job(const ServedModel& model, const PoolingRequest& request, std::unique_ptr<ProtocolWriter> writer);

@@ -61,6 +61,7 @@ ServedModel::ServedModel(std::string given, const fs::path& folder, const fs::pa
 
 void ServedModel::adopt(const Plan& plan, const ServingOptions& options) {
   media = ServedMedia::of(plan, options.media_access);
+  adapter_limits = plan.model->adapter_limits;
   pooling = plan.pooling;
   if (!pooling) return;
   pooled_width = plan.model->main.logits.size();
@@ -88,9 +89,14 @@ void ServedModel::require_name(const std::string& asked) const {
     if (name.ends_with('/')) name.remove_suffix(1);
     return name == asked || name.ends_with("/" + asked);
   };
-  if (asked.empty() || std::ranges::any_of(names, matches)) return;
+  if (asked.empty() || std::ranges::any_of(names, matches) || find_adapter(asked) != nullptr) return;
   throw RequestError(RequestError::Kind::kUnknownModel,
                      fmt::format("The model `{:.200}` does not exist; this server has `{}`.", asked, names.front()));
+}
+
+const ServedAdapter* ServedModel::find_adapter(const std::string& name) const {
+  const auto found = std::ranges::find(adapters, name, &ServedAdapter::name);
+  return found == adapters.end() ? nullptr : &*found;
 }
 
 std::string ServedModel::decode(const std::vector<int32_t>& tokens) const {

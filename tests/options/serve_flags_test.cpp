@@ -132,12 +132,12 @@ TEST(ServeFlags, PlacementAndSpeculation) {
 }
 
 TEST(ServeFlags, Refusals) {
-  EXPECT_EQ(outcome("m --enable-lora -pp 2"),
-            "1: cannot honour --enable-lora (LoRA adapters are not supported), --pipeline-parallel-size other than 1 "
+  EXPECT_EQ(outcome("m --middleware a.b -pp 2"),
+            "1: cannot honour --middleware (no Python code is loaded), --pipeline-parallel-size other than 1 "
             "(a model is split by -tp alone; mpirun spreads that over machines, and a router spreads replicas)");
   for (const std::string flag :
-       {"--speculative-model m", "--middleware a.b", "--data-parallel-size-local 2", "--enable-mm-embeds", "--task embed",
-        "--logits-processors a b", "--kv-offloading-size 4", "--max-logprobs 21", "--max-logprobs -1",
+       {"--speculative-model m", "--middleware a.b", "--data-parallel-size-local 2", "--enable-mm-embeds",
+        "--task embed", "--logits-processors a b", "--kv-offloading-size 4", "--max-logprobs 21", "--max-logprobs -1",
         "--load-format gguf", "--tokenizer-revision v2"}) {
     EXPECT_THAT(outcome("m " + flag), StartsWith("1: cannot honour " + flag.substr(0, flag.find_first_of(" ."))));
   }

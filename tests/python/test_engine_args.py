@@ -38,9 +38,7 @@ def test_all_that_is_parsed_goes_to_the_engine(parser):
     assert reply_of(LLM(**vars(args))) == expected
 
 
-@pytest.mark.parametrize(
-    "line, words", [("--enable-lora", "cannot honour --enable-lora"), ("--max-model-len lots", "takes a size")]
-)
+@pytest.mark.parametrize("line, words", [("--grpc", "cannot honour --grpc"), ("--max-model-len lots", "takes a size")])
 def test_the_engine_checks_the_values(parser, line, words):
     with pytest.raises(ValueError, match=words):
         LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(line.split())))

@@ -125,7 +125,7 @@ def test_errors_name_their_cause(llm):
     for call, message in [
         (lambda: LLM("./nowhere"), "not a directory"),
         (lambda: LLM(SMALL, no_such_option=1), "--no.such.option"),
-        (lambda: LLM(SMALL, enable_lora=True), "cannot honour --enable-lora"),
+        (lambda: LLM(SMALL, grpc=True), "cannot honour --grpc"),
         (lambda: llm.generate(PROMPTS, [GREEDY]), "2 prompts, but 1"),
         (lambda: llm.generate(["a", "b " * 300]), "maximum context length is 256"),
         (lambda: llm.generate("a", SamplingParams(top_p=2)), "top_p must be"),

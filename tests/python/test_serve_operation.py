@@ -192,5 +192,5 @@ def test_sigterm_drains(nybble):
 def test_what_stops_start_up(nybble):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in nybble.error("serve", MODEL, "--port", taken.getsockname()[1])
-    assert "--enable-lora" in nybble.error("serve", MODEL, "--enable-lora")
+    assert "--grpc" in nybble.error("serve", MODEL, "--grpc")
     assert "top_p" in nybble.error("serve", MODEL, "--port", 0, "--override-generation-config", '{"top_p": 2}')

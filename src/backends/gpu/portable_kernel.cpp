@@ -2,14 +2,23 @@
 
 #include <algorithm>
 
+#include "ops/lora.h"
+
 namespace nybble::gpu {
 
 static_assert(kOutputOperand == kMaxOpInputs && kTokensOfPage == kPageTokens);
 
+size_t PortableStep::max_words(const StepLimits& limits) {
+  const size_t tiles =
+      limits.adapters == 0 ? 0 : lora_tiles(limits.outputs, limits.adapters) + lora_tiles(limits.rows, limits.adapters);
+  return limits.outputs + kLoraTileWords * tiles + size_t{kSequenceWords} * limits.sequences + size_t{2} * limits.rows;
+}
+
 void PortableStep::fill(const Step& step) {
-  outputs_ = step.outputs();
   sequences_ = static_cast<int>(step.sequences.size());
   words_.assign(step.output_rows.begin(), step.output_rows.end());
+  if (adapters_ > 0) add_lora_tiles(step, adapters_, words_);
+  sequences_at_ = static_cast<int>(words_.size());
   const bool has_state = !step.loaded_slots.empty();
   for (int index = 0; index < sequences_; ++index) {
     const SequenceSpan& span = step.sequences[index];
@@ -36,8 +45,8 @@ void PortableKernel::apply(const OpCall& call) {
                     .kv_kind = op_->kv_kind(),
                     .entry_tokens = op_->entry_tokens(),
                     .page_entries = op_->page_entries(),
-                    .sequences_at = step_.outputs(),
-                    .rows_at = step_.outputs() + kSequenceWords * step_.sequences()};
+                    .sequences_at = step_.sequences_at(),
+                    .rows_at = step_.sequences_at() + kSequenceWords * step_.sequences()};
   for (size_t i = 0; i < operands.size(); ++i)
     args.operands[i] = {0, operands[i].stride, operands[i].columns, operands[i].type == Element::kBF16 ? 1 : 0};
   std::ranges::copy(shape.ints, args.ints);

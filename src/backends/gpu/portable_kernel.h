@@ -13,20 +13,19 @@ namespace nybble::gpu {
 // What portable kernels read of the running step, as one list of words. Their places follow from the step's counts.
 class PortableStep {
  public:
-  static size_t max_words(const StepLimits& limits) {
-    return size_t{1} * limits.outputs + size_t{kSequenceWords} * limits.sequences + size_t{2} * limits.rows;
-  }
-  explicit PortableStep(const StepLimits& limits) { words_.reserve(max_words(limits)); }
+  static size_t max_words(const StepLimits& limits);
+  explicit PortableStep(const StepLimits& limits) : adapters_(limits.adapters) { words_.reserve(max_words(limits)); }
 
   void fill(const Step& step);
 
   const std::vector<int32_t>& words() const { return words_; }
-  int outputs() const { return outputs_; }
+  int sequences_at() const { return sequences_at_; }
   int sequences() const { return sequences_; }
 
  private:
+  int adapters_;
   std::vector<int32_t> words_;
-  int outputs_ = 0;
+  int sequences_at_ = 0;
   int sequences_ = 0;
 };
 

@@ -246,25 +246,56 @@ fs::path resolve_hub_id(const std::string& id, Fetch fetch, const HubOptions& op
   }
 }
 
-}  // namespace
+fs::path resolve_adapter_id(const std::string& id, const HubOptions& options) {
+  constexpr std::array kFiles = {"adapter_model.safetensors", "adapter_config.json"};
+  const std::optional<Snapshot> cached = Snapshot::of_revision(options.cache, id, options.revision);
+  if (cached && std::ranges::all_of(kFiles, [&](const char* name) { return cached->state(name) == State::kCached; }))
+    return cached->folder();
+  if (options.offline) fail("{} is neither a directory nor cached, and HF_HUB_OFFLINE forbids a download", id);
+  hub::Downloader downloader(id, options);
+  std::vector<RemoteFile> files;
+  for (const char* name : kFiles) {
+    const std::optional<RemoteFile> file =
+        downloader.find(files.empty() ? options.revision : files.front().commit, name);
+    if (!file) fail("{} is neither a directory nor an adapter with an {} at {}", id, name, options.endpoint);
+    files.push_back(*file);
+  }
+  const Snapshot snapshot(options.cache, id, files.front().commit);
+  store_all(files, id, snapshot, downloader);
+  snapshot.record_revision(options.revision);
+  return snapshot.folder();
+}
 
-fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options,
-                       const DownloadCheck& check) {
-  const std::string& name = directory_or_hub_id;
+// `from_hub` is called if the name is a hub id.
+fs::path resolve_name(const std::string& name, const char* config, const HubOptions& options,
+                      FunctionRef<fs::path()> from_hub) {
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
   // Without a last slash: libstdc++ 12 frees twice if it runs out of memory while it appends to such a path.
   if (fs::is_directory(status)) return name.substr(0, std::max<size_t>(1, name.find_last_not_of('/') + 1));
-  if (fs::exists(status)) fail("{} is not a directory: name the folder that holds config.json", name);
+  if (fs::exists(status)) fail("{} is not a directory: name the folder that holds {}", name, config);
   if (!is_plain_path(name, 2) || name.find("--") != std::string::npos) {
     fail("'{}' is not a directory ({}), nor a hub id such as owner/name", name, error.message());
   }
   if (!is_plain_path(options.revision, 8)) fail("'{}' is not a branch, tag or commit", options.revision);
   try {
-    return resolve_hub_id(name, fetch, options, check);
+    return from_hub();
   } catch (const fs::filesystem_error& problem) {
     fail("cannot write to the cache at {}: {}", problem.path1().string(), problem.code().message());
   }
+}
+
+}  // namespace
+
+fs::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options,
+                       const DownloadCheck& check) {
+  return resolve_name(directory_or_hub_id, kConfig, options,
+                      [&] { return resolve_hub_id(directory_or_hub_id, fetch, options, check); });
+}
+
+fs::path resolve_adapter(const std::string& directory_or_hub_id, const HubOptions& options) {
+  return resolve_name(directory_or_hub_id, "adapter_config.json", options,
+                      [&] { return resolve_adapter_id(directory_or_hub_id, options); });
 }
 
 }  // namespace nybble

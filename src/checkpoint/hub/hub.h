@@ -48,5 +48,7 @@ using DownloadCheck = std::function<void(const std::filesystem::path&)>;
 // then no request is made, not even for a newer commit.
 std::filesystem::path resolve_model(const std::string& directory_or_hub_id, Fetch fetch, const HubOptions& options,
                                     const DownloadCheck& check = {});
+// The same for a LoRA adapter as PEFT saves it.
+std::filesystem::path resolve_adapter(const std::string& directory_or_hub_id, const HubOptions& options);
 
 }  // namespace nybble

@@ -5,6 +5,7 @@ from nybble._requests import TextPrompt, TokensPrompt
 from nybble.async_llm import AsyncLLM
 from nybble.engine_args import AsyncEngineArgs, EngineArgs
 from nybble.llm import LLM
+from nybble.lora.request import LoRARequest
 from nybble.outputs import CompletionOutput, Logprob, RequestOutput
 from nybble.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from nybble.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -16,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "RepetitionDetectionParams",

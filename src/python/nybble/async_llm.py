@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from nybble import _native
+from nybble._adapters import Adapters, adapters_of
 from nybble._requests import Prompt, open_engine, prompt_fields, to_json
 from nybble.engine_args import EngineArgs
+from nybble.lora.request import LoRARequest
 from nybble.outputs import CompletionOutput, RequestOutput, read_output
 from nybble.sampling_params import RequestOutputKind, SamplingParams
 from nybble.tokenizer import Tokenizer
@@ -89,6 +91,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **options: Any) -> None:
         self._engine: _native.Engine | None = open_engine(model, options | {"seed": seed})
+        self._adapters: Adapters = adapters_of(self._engine)
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
         self._watcher: asyncio.Task[None] | None = None
@@ -98,12 +101,17 @@ class AsyncLLM:
         return cls(**vars(engine_args))
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as tokens come, several at once if the caller is slow. Closing it ends the request."""
         engine, number = self._require_engine(), next(self._numbers)
         body = to_json(asdict(sampling_params) | prompt_fields(prompt) | {"stream": True})
-        started = asyncio.get_running_loop().run_in_executor(None, engine.start, body, number)
+        adapters, loop = self._adapters, asyncio.get_running_loop()
+        started = loop.run_in_executor(None, lambda: engine.start(body, number, adapters(lora_request)))
         stream = self._streams[number] = _Stream(str(number) if request_id is None else request_id, started)
         try:
             if self._watcher is None or self._watcher.done():
@@ -140,7 +148,7 @@ class AsyncLLM:
     def shutdown(self) -> None:
         """Aborts all requests, and lets go of the model."""
         self._abort(self._streams.values())
-        self._engine = None
+        self._engine, self._adapters = None, lambda _: None
 
     def _require_engine(self) -> _native.Engine:
         if self._engine is None:

@@ -12,10 +12,12 @@ from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from nybble import _native
+from nybble._adapters import adapters_of
 from nybble._media import with_inline_images
 from nybble._progress import UseTqdm, open_bar
 from nybble._requests import Conversation, Prompt, open_engine, prompt_fields, to_json
 from nybble.engine_args import EngineArgs
+from nybble.lora.request import LoRARequest
 from nybble.outputs import CompletionOutput, RequestOutput, read_output
 from nybble.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput, read_pooled
 from nybble.sampling_params import SamplingParams
@@ -23,6 +25,7 @@ from nybble.tokenizer import Tokenizer
 
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Pooling = PoolingParams | Sequence[PoolingParams] | None
+Lora = LoRARequest | Sequence[LoRARequest | None] | None
 Item = TypeVar("Item")
 
 _SCAN_SECONDS = 0.1
@@ -94,6 +97,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **options: Any) -> None:
         self._engine = open_engine(model, options | {"seed": seed})
+        self._adapters = adapters_of(self._engine)
         self._request_ids = itertools.count()
 
     @classmethod
@@ -101,16 +105,24 @@ class LLM:
         return cls(**vars(engine_args))
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Sampling = None, *, use_tqdm: UseTqdm = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        lora_request: Lora = None,
     ) -> list[RequestOutput]:
         """Continues the prompts, all in one batch. `use_tqdm` shows a bar on a terminal, or is a class like tqdm."""
-        return self._run([prompt_fields(prompt) for prompt in _batch_of(prompts)], sampling_params, use_tqdm)
+        return self._run(
+            [prompt_fields(prompt) for prompt in _batch_of(prompts)], sampling_params, lora_request, use_tqdm
+        )
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Sampling = None,
         use_tqdm: UseTqdm = True,
+        lora_request: Lora = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -130,7 +142,7 @@ class LLM:
         }
         batch = [messages] if messages and isinstance(messages[0], Mapping) else messages
         chats = [[with_inline_images(one) for one in own] if isinstance(own, list | tuple) else own for own in batch]
-        return self._run([shared | {"messages": own} for own in chats], sampling_params, use_tqdm)
+        return self._run([shared | {"messages": own} for own in chats], sampling_params, lora_request, use_tqdm)
 
     def embed(
         self,
@@ -139,6 +151,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: UseTqdm = True,
         pooling_params: Pooling = None,
+        lora_request: Lora = None,
     ) -> list[EmbeddingRequestOutput]:
         """An embedding for each prompt, from a model that pools."""
         requests = [prompt_fields(prompt) for prompt in _batch_of(prompts)]
@@ -146,7 +159,7 @@ class LLM:
             if request.get("multi_modal_data"):
                 raise ValueError("embed takes text or token ids, and no multi_modal_data")
             request |= {"input": [request.pop("prompt")], "truncate_prompt_tokens": truncate_prompt_tokens}
-        return self._pool(self._engine.start_embedding, requests, pooling_params, use_tqdm)
+        return self._pool(self._engine.start_embedding, requests, pooling_params, lora_request, use_tqdm)
 
     def score(
         self,
@@ -157,6 +170,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: UseTqdm = True,
         pooling_params: Pooling = None,
+        lora_request: Lora = None,
     ) -> list[ScoringRequestOutput]:
         """Scores each document for one query, or for its own. An embedding model gives their cosine."""
         left, right = ([texts] if isinstance(texts, str) else list(texts) for texts in (queries, documents))
@@ -165,7 +179,7 @@ class LLM:
         pairs = zip(itertools.cycle(left), right, strict=False)
         shared = {"truncate_prompt_tokens": truncate_prompt_tokens}
         requests = [shared | {"queries": [query], "documents": [document]} for query, document in pairs]
-        return self._pool(self._engine.start_score, requests, pooling_params, use_tqdm)
+        return self._pool(self._engine.start_score, requests, pooling_params, lora_request, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply where a call gives none."""
@@ -178,13 +192,21 @@ class LLM:
         self._engine.reset_prefix_cache()
         return True
 
-    def _run(self, requests: list[dict[str, Any]], sampling: Sampling, use_tqdm: UseTqdm) -> list[RequestOutput]:
+    def _adapters_for(self, count: int, lora: Lora) -> list[_native.Adapter | None]:
+        wanted: Sequence[LoRARequest | None] = _for_each(count, lora, "LoRA requests")
+        read = {request: self._adapters(request) for request in dict.fromkeys(wanted)}
+        return [read[request] for request in wanted]
+
+    def _run(
+        self, requests: list[dict[str, Any]], sampling: Sampling, lora: Lora, use_tqdm: UseTqdm
+    ) -> list[RequestOutput]:
         given = self.get_default_sampling_params() if sampling is None else sampling
         params: Sequence[SamplingParams] = _for_each(len(requests), given, "sampling parameters")
+        adapters = self._adapters_for(len(requests), lora)
         request_ids = [str(next(self._request_ids)) for _ in requests]
 
         def start(index: int) -> _native.Reply:
-            return self._engine.start(to_json(asdict(params[index]) | requests[index]), 0)
+            return self._engine.start(to_json(asdict(params[index]) | requests[index]), 0, adapters[index])
 
         def finish(index: int, reply: _native.Reply) -> tuple[RequestOutput, int]:
             result = self._finish(request_ids[index], requests[index], params[index], reply)
@@ -193,14 +215,22 @@ class LLM:
         return _run_batch(len(requests), start, finish, use_tqdm)
 
     def _pool(
-        self, begin: Callable[[str], _native.Reply], requests: list[Any], pooling: Pooling, use_tqdm: UseTqdm
+        self,
+        begin: Callable[[str, int, _native.Adapter | None], _native.Reply],
+        requests: list[Any],
+        pooling: Pooling,
+        lora: Lora,
+        use_tqdm: UseTqdm,
     ) -> list[Any]:
         given = PoolingParams() if pooling is None else pooling
         params: Sequence[PoolingParams] = _for_each(len(requests), given, "pooling parameters")
+        adapters = self._adapters_for(len(requests), lora)
         request_ids = [str(next(self._request_ids)) for _ in requests]
 
         def start(index: int) -> _native.Reply:
-            return begin(to_json(asdict(params[index]) | requests[index] | {"return_token_ids": True}))
+            return begin(
+                to_json(asdict(params[index]) | requests[index] | {"return_token_ids": True}), 0, adapters[index]
+            )
 
         def finish(index: int, reply: _native.Reply) -> tuple[Any, int]:
             result = read_pooled(request_ids[index], json.loads(reply.wait()))

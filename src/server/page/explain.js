@@ -36,11 +36,12 @@ function showGroups(table, groups) {
 }
 
 export function showPlan({architecture, platform, layers, attention, memory}) {
-  const total = formatBytes(memory.weights + memory.activations + memory.encoders + memory.kv);
+  const total = formatBytes(memory.weights + memory.activations + memory.encoders + memory.adapters + memory.kv);
   const facts = {
     "Weights": formatBytes(memory.weights),
     "Activations": formatBytes(memory.activations),
     ...memory.encoders > 0 ? {"Encoders": formatBytes(memory.encoders)} : {},
+    ...memory.adapters > 0 ? {"Adapters": formatBytes(memory.adapters)} : {},
     "KV cache": formatBytes(memory.kv),
     "Total": memory.available ? `${total} of ${formatBytes(memory.available)}` : total,
     "Longest context": `${memory.context.toLocaleString("en")} tokens`,

@@ -9,15 +9,17 @@ namespace nybble::server {
 
 Json list_models(const ServedModel& model, int64_t started) {
   Json models = Json::array();
-  for (const std::string& name : model.names) {
+  const auto add = [&](const std::string& name, const std::string& root, const Json& parent) {
     models.push_back({{"id", name},
                       {"object", "model"},
                       {"created", started},
                       {"owned_by", "nybble"},
-                      {"root", model.root},
-                      {"parent", nullptr},
+                      {"root", root},
+                      {"parent", parent},
                       {"max_model_len", model.limits.context}});
-  }
+  };
+  for (const std::string& name : model.names) add(name, model.root, nullptr);
+  for (const ServedAdapter& adapter : model.adapters) add(adapter.name, adapter.root, model.names.front());
   return {{"object", "list"}, {"data", models}};
 }
 

@@ -196,10 +196,11 @@ Job pooling_job(const ServedModel& model, const Setting& body, size_t count, Fun
                        "max_chunks_per_doc", "rank_fields"});
   Truncation truncation = read_truncation(body);
   truncation.cuts_end |= !body["truncation_side"];
-  return make_pooling_job(model,
-                          {static_cast<int>(count), prompt, truncation, echoed_bytes,
-                           read_request_id(body["request_id"]), body["cache_salt"].value_or<std::string>("")},
-                          std::move(writer));
+  return make_pooling_job(
+      model,
+      {static_cast<int>(count), prompt, truncation, echoed_bytes, read_request_id(body["request_id"]),
+       body["cache_salt"].value_or<std::string>(""), read_adapter_name(model, body)},
+      std::move(writer));
 }
 
 std::vector<Setting> read_inputs(const Setting& list) {

@@ -157,6 +157,10 @@ Truncation read_truncation(const Setting& body) {
   return truncation;
 }
 
+const ServedAdapter* read_adapter_name(const ServedModel& model, const Setting& body) {
+  return model.find_adapter(body["model"].value_or<std::string>(""));
+}
+
 GenerationRequest read_shared_fields(const ServedModel& model, const Setting& body, const FormatFields& format) {
   refuse_unsupported(body);
   for (const char* name : {"logit_bias", "stop_token_ids"}) {
@@ -174,7 +178,8 @@ GenerationRequest read_shared_fields(const ServedModel& model, const Setting& bo
           .answer = read_answer_format(body, format),
           .reporting = read_reporting(model, body),
           .id = read_request_id(body["request_id"]),
-          .cache_salt = body["cache_salt"].value_or<std::string>("")};
+          .cache_salt = body["cache_salt"].value_or<std::string>(""),
+          .adapter = read_adapter_name(model, body)};
 }
 
 GenerationRequest read_completion_fields(const ServedModel& model, const Setting& body) {

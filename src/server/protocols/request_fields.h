@@ -24,6 +24,8 @@ GenerationRequest read_completion_fields(const ServedModel& model, const Setting
 // Call it once the request's logprobs are set.
 void require_logprobs_for_listed_tokens(const Setting& body, const Reporting& reporting);
 
+// The one that `model` names, or null.
+const ServedAdapter* read_adapter_name(const ServedModel& model, const Setting& body);
 // truncate_prompt_tokens and truncation_side.
 Truncation read_truncation(const Setting& body);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/registry/registry.h"
+#include "ops/lora.h"
 
 namespace nybble {
 namespace {
@@ -68,6 +69,14 @@ std::vector<Step> paged_steps_to_check(int kv_kind) {
   return steps;
 }
 
+// The slots have different ranks, and every fourth sequence has no adapter.
+void give_adapters(const LoraLayer& layer, Step& step) {
+  for (size_t index = 0; index < step.sequences.size(); ++index) {
+    const int slot = static_cast<int>(index) % layer.slots;
+    step.adapters.push_back(index == 3 ? AdapterUse{} : AdapterUse{slot, slot == 1 ? 1 : layer.rank});
+  }
+}
+
 // From -spread to spread, and exact in bf16.
 std::vector<float> values_to_check(size_t count, uint64_t key, float spread = 2) {
   std::vector<float> values(count);
@@ -86,6 +95,12 @@ std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem
   std::vector<Matrix> inputs;
   inputs.reserve(problem.inputs.size());
   for (const OperandShape& shape : problem.inputs) inputs.push_back(allocate(shape, 0, inputs_a_row));
+  const auto* lora = dynamic_cast<const LoraOp*>(problem.op.get());
+  if (lora != nullptr) {
+    const int rows = lora->layer->slots * lora->slot_rows();
+    inputs.back() = backend.allocate(backend.activation_type(), rows, inputs.back().columns);
+    backend.upload(values_to_check(size_t{1} * rows * inputs.back().columns, 0), inputs.back());
+  }
   const Matrix frame = allocate(problem.output, 2 * kMargin);
   const Matrix output = frame.slice({kMargin, frame.columns - kMargin});
   const bool is_paged = problem.op->cached_columns() > 0;
@@ -93,14 +108,17 @@ std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem
 
   std::vector<float> all;
   uint64_t key = 0;
-  for (const Step& step : is_paged ? paged_steps_to_check(problem.op->kv_kind()) : steps_to_check()) {
+  for (Step& step : is_paged ? paged_steps_to_check(problem.op->kv_kind()) : steps_to_check()) {
     const size_t rows = step.rows();
-    for (size_t i = 0; i < inputs.size(); ++i)
+    if (lora != nullptr) give_adapters(*lora->layer, step);
+    for (size_t i = 0; i < inputs.size() - (lora != nullptr ? 1 : 0); ++i)
       backend.upload(values_to_check(rows * inputs_a_row * inputs[i].columns, ++key, problem.inputs[i].spread),
                      inputs[i]);
     std::vector<float> values(rows * frame.columns, NAN);
     backend.upload(values, frame);
-    if (problem.op->accumulates()) backend.upload(values_to_check(rows * output.columns, ++key), output);
+    // LoRA leaves the rows without an adapter as they are.
+    if (problem.op->accumulates() || lora != nullptr)
+      backend.upload(values_to_check(rows * output.columns, ++key), output);
     backend.start_step(step, [&] { kernel.apply({inputs, output, step.rows()}); });
     backend.finish_step();
     backend.download(frame, values);
@@ -113,7 +131,9 @@ std::vector<float> run_steps(Backend& backend, OpKernel& kernel, const OpProblem
 
 double op_error(const OpSlot& slot, const Platform& platform, const Arithmetic& arithmetic,
                 const KernelLoader& loader) {
-  const BackendOptions options{.threads = 2, .arithmetic = arithmetic, .limits = kOpLimits, .replays_steps = false};
+  BackendOptions options{.threads = 2, .arithmetic = arithmetic, .limits = kOpLimits, .replays_steps = false};
+  if (const auto* lora = dynamic_cast<const LoraOp*>(slot.problem.op.get()))
+    options.limits.adapters = lora->layer->slots;
   const std::unique_ptr<Backend> device = create_backend(platform, options);
   const std::unique_ptr<Backend> host = create_backend({.name = "the host"}, options);
   const std::vector<float> actual = run_steps(*device, *loader.op(*device, slot), slot.problem);

@@ -1,0 +1,79 @@
+#include "ops/lora.h"
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+namespace nybble {
+namespace {
+
+AdapterUse adapter_of_row(const Step& step, bool of_outputs, int row) {
+  const int token = of_outputs ? step.output_rows[row] : row;
+  const size_t sequence =
+      std::ranges::upper_bound(step.sequences, token, {}, &SequenceSpan::first_row) - step.sequences.begin() - 1;
+  if (sequence >= step.adapters.size()) return {};
+  return {step.adapters[sequence].slot, round_up(step.adapters[sequence].rank, kLoraRankUnit)};
+}
+
+void add_tiles_of(const Step& step, bool of_outputs, int slots, std::vector<int32_t>& words) {
+  const int rows = of_outputs ? step.outputs() : step.rows();
+  size_t next = words.size();
+  words.resize(next + size_t{kLoraTileWords} * lora_tiles(rows, slots));
+  std::array<int32_t*, kMaxAdapterSlots> open{};
+  for (int row = 0; row < rows && !step.adapters.empty(); ++row) {
+    const AdapterUse use = adapter_of_row(step, of_outputs, row);
+    if (use.slot < 0) continue;
+    int32_t*& tile = open[use.slot];
+    if (tile == nullptr || tile[2] == kLoraTileRows) {
+      tile = &words[next];
+      next += kLoraTileWords;
+      tile[0] = use.slot;
+      tile[1] = use.rank;
+    }
+    // The places that stay empty repeat a row, so that a kernel may read them.
+    std::fill(tile + 3 + tile[2], tile + kLoraTileWords, row);
+    ++tile[2];
+  }
+}
+
+}  // namespace
+
+int LoraLayer::outputs() const {
+  return std::transform_reduce(parts.begin(), parts.end(), 0, std::plus<>(),
+                               [](const Target& part) { return part.outputs; });
+}
+
+std::string LoraOp::describe() const {
+  return fmt::format("{} adapter{} of rank {}", layer->slots, layer->slots == 1 ? "" : "s", layer->rank);
+}
+
+void LoraOp::for_each_task(const OpCall& call, const OpHost& host, int tasks,
+                           FunctionRef<void(AdapterUse, int, int)> run) const {
+  if (host.step->adapters.empty()) return;
+  host.pool.run(call.rows * tasks, [&](int index, int) {
+    const AdapterUse use = adapter_of_row(*host.step, layer->of_outputs, index / tasks);
+    if (use.slot >= 0) run(use, index / tasks, index % tasks);
+  });
+}
+
+PortableLaunch LoraOp::launch_tiles(int rows, int blocks_y, int blocks_z) const {
+  const int tiles = lora_tiles(rows, layer->slots);
+  return {{tiles, blocks_y, blocks_z}, {layer->of_outputs ? 0 : tiles, layer->rank, layer->sums(), layer->terms()}};
+}
+
+double dot_in_fp64(const float* one, const float* other, int count) {
+  return std::transform_reduce(one, one + count, other, 0.0, std::plus<>(), std::multiplies<double>());
+}
+
+std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers() {
+  return {std::make_shared<LoraLayer>(LoraLayer{{{"", 301}, {"", 7}}, 2101, RmsNorm{{}, 0.5F}, false, 3, 32}),
+          std::make_shared<LoraLayer>(LoraLayer{{{"", 40}}, 29, std::nullopt, true, 2, 16})};
+}
+
+int lora_tiles(int rows, int slots) { return std::min(rows, (rows + slots * (kLoraTileRows - 1)) / kLoraTileRows); }
+
+void add_lora_tiles(const Step& step, int slots, std::vector<int32_t>& words) {
+  for (const bool of_outputs : {true, false}) add_tiles_of(step, of_outputs, slots, words);
+}
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+"""LoRA adapters, where vLLM has them."""
