@@ -15,6 +15,13 @@ AdapterUse adapter_of_row(const Step& step, bool of_outputs, int row) {
   return {step.adapters[sequence].slot, round_up(step.adapters[sequence].rank, kLoraRankUnit)};
 }
 
+void add_dots_in_fp64(std::span<const float> input, const float* weights, int stride, std::span<float> sums) {
+  for (size_t row = 0; row < sums.size(); ++row) {
+    sums[row] = static_cast<float>(std::inner_product(input.begin(), input.end(), weights + row * stride,
+                                                      double{sums[row]}, std::plus<>(), std::multiplies<double>()));
+  }
+}
+
 void add_tiles_of(const Step& step, bool of_outputs, int slots, std::vector<int32_t>& words) {
   const int rows = of_outputs ? step.outputs() : step.rows();
   size_t next = words.size();
@@ -47,22 +54,21 @@ std::string LoraOp::describe() const {
   return fmt::format("{} adapter{} of rank {}", layer->slots, layer->slots == 1 ? "" : "s", layer->rank);
 }
 
+void LoraOp::reference(const OpCall& call, const OpHost& host) const { multiply(call, host, add_dots_in_fp64); }
+
+// The rows of one task follow each other, so that those with the same adapter find its weights in the cache.
 void LoraOp::for_each_task(const OpCall& call, const OpHost& host, int tasks,
                            FunctionRef<void(AdapterUse, int, int)> run) const {
   if (host.step->adapters.empty()) return;
   host.pool.run(call.rows * tasks, [&](int index, int) {
-    const AdapterUse use = adapter_of_row(*host.step, layer->of_outputs, index / tasks);
-    if (use.slot >= 0) run(use, index / tasks, index % tasks);
+    const AdapterUse use = adapter_of_row(*host.step, layer->of_outputs, index % call.rows);
+    if (use.slot >= 0) run(use, index % call.rows, index / call.rows);
   });
 }
 
 PortableLaunch LoraOp::launch_tiles(int rows, int blocks_y, int blocks_z) const {
   const int tiles = lora_tiles(rows, layer->slots);
   return {{tiles, blocks_y, blocks_z}, {layer->of_outputs ? 0 : tiles, layer->rank, layer->sums(), layer->terms()}};
-}
-
-double dot_in_fp64(const float* one, const float* other, int count) {
-  return std::transform_reduce(one, one + count, other, 0.0, std::plus<>(), std::multiplies<double>());
 }
 
 std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers() {

@@ -46,12 +46,18 @@ struct LoraLayer {
   int shrunk_columns() const { return terms() * (sums() + 1); }
 };
 
+// Adds to each of `sums` the dot product of the input with one row of the weights.
+using AddDots = void (*)(std::span<const float> input, const float* weights, int stride, std::span<float> sums);
+
 struct LoraOp : PortableOp {
   explicit LoraOp(std::shared_ptr<const LoraLayer> own) : layer(std::move(own)) {}
 
   std::string describe() const override;
   int threads() const override { return 128; }
+  void reference(const OpCall& call, const OpHost& host) const final;
 
+  // On the host. The reference's dot products are in fp64, and the CPU's kernel brings its own.
+  virtual void multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const = 0;
   virtual int slot_rows() const = 0;
   virtual OperandShape table_shape() const = 0;
   virtual std::vector<float> slot_values(const Adapter& adapter) const = 0;
@@ -66,7 +72,6 @@ struct LoraOp : PortableOp {
   PortableLaunch launch_tiles(int rows, int blocks_y, int blocks_z) const;
 };
 
-double dot_in_fp64(const float* one, const float* other, int count);
 // For the examples of both ops.
 std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers();
 

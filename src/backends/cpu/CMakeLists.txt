@@ -1,6 +1,6 @@
 nybble_layer(cpu
   SOURCES attention.cpp backend.cpp bf16_linear.cpp ceilings.cpp delta_net.cpp elementwise.cpp float_linear.cpp
-          input_stage.cpp int8_linear.cpp kernels.cpp packing.cpp recurrences.cpp sampler.cpp simd.cpp
+          input_stage.cpp int8_linear.cpp kernels.cpp lora.cpp packing.cpp recurrences.cpp sampler.cpp simd.cpp
           sparse_attention.cpp workspace.cpp
   USES nybble_ops
   PRIVATE_USES nybble_reference hwy::hwy)

@@ -197,6 +197,8 @@ KernelTable kernels() {
            op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),
            op_row<load_elementwise, true>("cpu_squared_relu", "squared_relu"),
            op_row<load_elementwise>("cpu_gated_read", "gated_read"), op_row<load_elementwise, true>("cpu_gelu", "gelu"),
+           op_row<load_lora, true>("cpu_lora_shrink", "lora_shrink"),
+           op_row<load_lora, true>("cpu_lora_expand", "lora_expand"),
            op_row<load_sparse_attention>("cpu_indexer", "indexer"),
            op_row<load_sparse_attention>("cpu_sparse_mla", "sparse_mla"),
            op_row<load_sparse_attention>("cpu_sparse_gqa", "sparse_gqa")}};

@@ -1,7 +1,7 @@
 #pragma once
 
 // The CPU's vector kernels for portable ops, for the kernel table to load. A state or a cache keeps
-// the layout of the op's reference. They take sizes that are whole vectors.
+// the layout of the op's reference. Most take only sizes that are whole vectors.
 
 #include "backends/cpu/kernels.h"
 
@@ -12,12 +12,12 @@ inline constexpr int kWidestLanes = 16;
 
 // For causal_conv, selective_scan and kimi_delta_rule.
 std::unique_ptr<OpKernel> load_recurrence(const Context& context, const OpProblem& problem);
-// For squared_relu and gated_read.
+// For gelu, squared_relu and gated_read.
 std::unique_ptr<OpKernel> load_elementwise(const Context& context, const OpProblem& problem);
 // For indexer, sparse_mla and sparse_gqa.
 std::unique_ptr<OpKernel> load_sparse_attention(const Context& context, const OpProblem& problem);
-
-// This one takes any size.
+// For lora_shrink and lora_expand.
+std::unique_ptr<OpKernel> load_lora(const Context& context, const OpProblem& problem);
 
 template <typename OwnOp>
 class StatefulKernel : public OpKernel {

@@ -21,10 +21,11 @@ std::vector<float> LoraExpandOp::constants() const {
   return numbers;
 }
 
-void LoraExpandOp::reference(const OpCall& call, const OpHost& host) const {
+void LoraExpandOp::multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const {
   const int sums = layer->sums();
   for_each_task(call, host, static_cast<int>(blocks.size()), [&](AdapterUse use, int row, int task) {
     const auto [part, columns] = blocks[task];
+    const Matrix& table = call.inputs[1];
     const auto total = [&](int sum) {
       double all = 0;
       for (int term = 0; term < layer->terms(); ++term) all += call.inputs[0].row<float>(row)[term * (sums + 1) + sum];
@@ -36,10 +37,8 @@ void LoraExpandOp::reference(const OpCall& call, const OpHost& host) const {
     for (int first = 0; first < use.rank; first += kLoraRankUnit) {
       for (int i = 0; i < kLoraRankUnit; ++i)
         shrunk[i] = static_cast<float>(factor * total(part * layer->rank + first + i));
-      for (int column = columns.begin; column < columns.end; ++column) {
-        const float* weights = call.inputs[1].row<float>(use.slot * call.output.columns + column) + first;
-        call.output.row<float>(row)[column] += static_cast<float>(dot_in_fp64(shrunk.data(), weights, kLoraRankUnit));
-      }
+      add_dots(shrunk, table.row<float>(use.slot * call.output.columns + columns.begin) + first, table.stride,
+               std::span(call.output.row<float>(row) + columns.begin, columns.size()));
     }
   });
 }

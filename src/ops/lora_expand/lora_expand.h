@@ -14,7 +14,7 @@ struct LoraExpandOp : LoraOp {
   bool accumulates() const override { return true; }
   // The three numbers of each block.
   std::vector<float> constants() const override;
-  void reference(const OpCall& call, const OpHost& host) const override;
+  void multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
   int slot_rows() const override { return layer->outputs(); }

@@ -2,22 +2,28 @@
 
 namespace nybble {
 
-// The sum after the last part's is that of the squares.
-void LoraShrinkOp::reference(const OpCall& call, const OpHost& host) const {
+// A task makes as many sums as a GPU's block does, and the first also that of the squares.
+void LoraShrinkOp::multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const {
   const int sums = layer->sums();
-  for_each_task(call, host, sums + 1, [&](AdapterUse use, int row, int sum) {
-    if (sum < sums && sum % layer->rank >= use.rank) return;
-    const float* input = call.inputs[0].row<float>(row);
-    const float* weights = sum < sums ? call.inputs[1].row<float>(use.slot * sums + sum) : input;
+  const Matrix& table = call.inputs[1];
+  for_each_task(call, host, sums / kRanksOfBlock, [&](AdapterUse use, int row, int task) {
+    const int first_sum = task * kRanksOfBlock;
+    if (first_sum % layer->rank >= use.rank) return;
     for (int term = 0, first = 0; term < layer->terms(); ++term, first += kLoraSplit) {
-      call.output.row<float>(row)[term * (sums + 1) + sum] =
-          static_cast<float>(dot_in_fp64(input + first, weights + first, std::min(kLoraSplit, layer->inputs - first)));
+      const std::span<const float> input(call.inputs[0].row<float>(row) + first,
+                                         std::min(kLoraSplit, layer->inputs - first));
+      const auto write = [&](const float* weights, int sum, int count) {
+        const std::span<float> own(call.output.row<float>(row) + term * (sums + 1) + sum, count);
+        std::ranges::fill(own, 0.0F);
+        add_dots(input, weights, table.stride, own);
+      };
+      write(table.row<float>(use.slot * sums + first_sum) + first, first_sum, kRanksOfBlock);
+      if (task == 0) write(input.data(), sums, 1);
     }
   });
 }
 
 PortableLaunch LoraShrinkOp::launch(const OpCall& call, int /*sequences*/) const {
-  constexpr int kRanksOfBlock = 4;
   return launch_tiles(call.rows, layer->sums() / kRanksOfBlock, layer->terms());
 }
 

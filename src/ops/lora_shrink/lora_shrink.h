@@ -10,11 +10,12 @@ namespace nybble {
 struct LoraShrinkOp : LoraOp {
   // Of the input's first column, and of its stride.
   static constexpr int kAlignment = 8;
+  static constexpr int kRanksOfBlock = 4;
 
   using LoraOp::LoraOp;
 
   std::string_view name() const override { return "lora_shrink"; }
-  void reference(const OpCall& call, const OpHost& host) const override;
+  void multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
 
   int slot_rows() const override { return layer->sums(); }
