@@ -143,6 +143,10 @@ def test_python(quantized):
         return [one async for one in AsyncLLM(quantized.folder, **options).generate(IDS, params, "a", requests[1])]
 
     assert asyncio.run(stream())[-1].outputs == results[1].outputs
+    with pytest.raises(ValueError, match="down_proj is no layer"):
+        LLM(quantized.folder, **options, lora_target_modules=["q_proj", "v_proj"]).generate(
+            IDS, lora_request=requests[0]
+        )
     with pytest.raises(ValueError, match="enable_lora"):
         LLM(quantized.folder, device="cpu").generate(IDS, lora_request=requests[0])
 

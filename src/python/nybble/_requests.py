@@ -1,5 +1,6 @@
 """From Python's values to the flags and the JSON that the engine reads, for `LLM` and `AsyncLLM`."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -36,10 +37,17 @@ def to_json(value: object) -> str:
     return json.dumps(value, default=plain, allow_nan=False)
 
 
-def _flag(name: str, value: object) -> str:
+@functools.cache
+def _flags_of_several_values() -> set[str]:
+    return {names[0] for names, arity, _ in _native.engine_flags() if arity == "several"}
+
+
+def _words(name: str, value: object) -> list[str]:
     if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={to_json(value) if isinstance(value, dict | list) else value}"
+        return [f"--{name}" if value else f"--no-{name}"]
+    if isinstance(value, list | tuple) and f"--{name.replace('_', '-')}" in _flags_of_several_values():
+        return [f"--{name}", *map(str, value)] if value else []
+    return [f"--{name}={to_json(value) if isinstance(value, dict | list) else value}"]
 
 
 def open_engine(model: str | os.PathLike[str] | None, options: dict[str, Any]) -> _native.Engine:
@@ -47,7 +55,7 @@ def open_engine(model: str | os.PathLike[str] | None, options: dict[str, Any]) -
         raise ValueError("a model is required: a directory or a Hugging Face id")
     # True is vLLM's way to ask for the stored token.
     given = {name: value for name, value in options.items() if name != "hf_token" or not isinstance(value, bool)}
-    flags = [_flag(name, value) for name, value in given.items() if value is not None]
+    flags = [word for name, value in given.items() if value is not None for word in _words(name, value)]
     return _native.Engine([f"--model={os.fspath(model)}", *flags])
 
 
