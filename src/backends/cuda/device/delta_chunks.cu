@@ -6,7 +6,8 @@
 // diagonal, and the next state is kept(last) S + K^T lasting U. DeltaRecord says what `kept` and `lasting` are.
 //
 // T and P do not depend on S, so one kernel prepares all chunks at once. A second carries the state through them, and a
-// third norms the outputs. Memory bounds the first and the last, and the latency of a chunk's products the second.
+// third norms the outputs. Memory bounds the first and the last. The second is a serial chain, so the warps that carry the
+// state do nothing else: each hands S and U to a partner, which makes the outputs and fetches the coming chunks.
 
 #include "backends/cuda/device/delta_prepare.cuh"
 
@@ -14,7 +15,7 @@ namespace nybble::cuda::delta {
 namespace {
 
 // The columns of S do not depend on each other, so a head is shared among blocks, to occupy more multiprocessors.
-constexpr int kScanWarps = 4;
+constexpr int kScanWarps = 4;  // that carry the state, and as many make outputs
 constexpr int kScanThreads = kScanWarps * kWarp;
 constexpr int kScanValueBytes = kScanWarps * kWarpValues * 2;
 constexpr int kScanStages = 3;
@@ -68,72 +69,154 @@ NYBBLE_DEVICE float4 scaled(const float4& tile, float first, float second) {
   return {tile.x * first, tile.y * second, tile.z * first, tile.w * second};
 }
 
-// sums += a L^T, for the lower triangle L that starts at `first` in each record.
-NYBBLE_DEVICE void add_triangle(float4 (&sums)[4], const uint4 (&a)[2], const uint16_t* first, int lane) {
-  const uint32_t own = shared_address(first) + row_by_pairs(lane) * sizeof(DeltaRecord) + piece_by_pairs(lane) * 16;
-#pragma unroll
-  for (int step = 0; step < 2; ++step) {
-#pragma unroll
-    for (int half = step; half < 2; ++half)
-      multiply_add_both(&sums[2 * half], a[step], load_matrices(own + 16 * half * sizeof(DeltaRecord) + 32 * step));
-  }
+// What a warp hands to its partner, in bf16 and transposed, as operands A: [16 keys or tokens][lane].
+struct Handover {
+  uint4 state[kStateTiles / 2][kWarp];
+  uint4 corrections[2][kWarp];
+};
+
+// For both kinds of warp, which come to it at different places in the code.
+NYBBLE_DEVICE void meet_block() { asm volatile("barrier.sync 1, %0;" ::"n"(2 * kScanThreads) : "memory"); }
+
+NYBBLE_DEVICE uint4 state_operand(const WarpState& state, int step) {
+  return as_operand(state.tiles[2 * step], state.tiles[2 * step + 1]);
 }
 
-// Everything is transposed, so that a warp's own sums are always operand A, and warps exchange nothing. `outputs` gets
-// the warp's 16 values of the chunk's 32 tokens.
-NYBBLE_DEVICE void run_chunk(WarpState& state, const ScanStage& stage, int warp, int lane, float4 (&outputs)[4]) {
-  const uint32_t keys = shared_address(stage.keys);
+// U for the warp's 16 values. All is transposed here, so that the warp's own sums are always operand A.
+NYBBLE_DEVICE void find_corrections(const WarpState& state, const ScanStage& stage, int warp, int lane,
+                                    float4 (&corrections)[4]) {
+  const auto row_of = [&](int half) { return 16 * half + row_by_pairs(lane); };
   float4 recalled[4] = {};
 #pragma unroll
   for (int step = 0; step < kStateTiles / 2; ++step) {
-    const uint4 a = as_operand(state.tiles[2 * step], state.tiles[2 * step + 1]);
+    const uint4 a = state_operand(state, step);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t at = swizzled<kTileRowBytes>(16 * half + row_by_pairs(lane), 2 * step + piece_by_pairs(lane));
-      multiply_add_both(&recalled[2 * half], a, load_matrices(keys + at));
-      multiply_add_both(&outputs[2 * half], a, load_matrices(shared_address(stage.queries) + at));
+      const uint32_t at = swizzled<kTileRowBytes>(row_of(half), 2 * step + piece_by_pairs(lane));
+      multiply_add_both(&recalled[2 * half], a, load_matrices(shared_address(stage.keys) + at));
     }
   }
 
   const DeltaRecord* own = stage.records + lane % 4 * 2;
-  uint4 operand[2];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint4 v = load_matrices_transposed(
-        shared_address(stage.values) +
-        swizzled<kScanValueBytes>(16 * half + row_by_pairs(lane), 2 * warp + piece_by_pairs(lane)));
+  for (int step = 0; step < 2; ++step) {
+    const uint4 v = load_matrices_transposed(shared_address(stage.values) +
+                                             swizzled<kScanValueBytes>(row_of(step), 2 * warp + piece_by_pairs(lane)));
     const auto missing = [&](int tile, uint32_t upper, uint32_t lower) {
-      const float first = own[8 * tile].kept;
-      const float second = own[8 * tile + 1].kept;
-      outputs[tile] = scaled(outputs[tile], first, second);
-      const float4 known = scaled(recalled[tile], first, second);
+      const float4 known = scaled(recalled[tile], own[8 * tile].kept, own[8 * tile + 1].kept);
       return float4{low_of(upper) - known.x, high_of(upper) - known.y, low_of(lower) - known.z,
                     high_of(lower) - known.w};
     };
-    operand[half] = as_operand(missing(2 * half, v.x, v.y), missing(2 * half + 1, v.z, v.w));
+    const uint4 a = as_operand(missing(2 * step, v.x, v.y), missing(2 * step + 1, v.z, v.w));
+    // T is a lower triangle.
+#pragma unroll
+    for (int half = step; half < 2; ++half) {
+      const uint16_t* row = stage.records[row_of(half)].corrections;
+      multiply_add_both(&corrections[2 * half], a,
+                        load_matrices(shared_address(row + 16 * step + 8 * piece_by_pairs(lane))));
+    }
   }
-  float4 corrections[4] = {};
-  add_triangle(corrections, operand, stage.records->corrections, lane);
+}
 
+NYBBLE_DEVICE void advance_state(WarpState& state, const ScanStage& stage, const float4 (&corrections)[4], int lane) {
   const float kept = stage.records[stage.chunk.rows - 1].kept;
+  const DeltaRecord* own = stage.records + lane % 4 * 2;
+  const auto lasting = [&](int tile) {
+    return scaled(corrections[tile], own[8 * tile].lasting, own[8 * tile + 1].lasting);
+  };
 #pragma unroll
   for (float4& tile : state.tiles) tile = scaled(tile, kept, kept);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto lasting = [&](int tile) {
-      return scaled(corrections[tile], own[8 * tile].lasting, own[8 * tile + 1].lasting);
-    };
     const uint4 a = as_operand(lasting(2 * half), lasting(2 * half + 1));
 #pragma unroll
     for (int step = 0; step < kStateTiles / 2; ++step) {
-      multiply_add_both(
-          &state.tiles[2 * step], a,
-          load_matrices_transposed(keys + swizzled<kTileRowBytes>(16 * half + lane % 16, 2 * step + lane / 16)));
+      const uint32_t at = swizzled<kTileRowBytes>(16 * half + lane % 16, 2 * step + lane / 16);
+      multiply_add_both(&state.tiles[2 * step], a, load_matrices_transposed(shared_address(stage.keys) + at));
     }
-    operand[half] = as_operand(corrections[2 * half], corrections[2 * half + 1]);
   }
-  add_triangle(outputs, operand, stage.records->scores, lane);
 }
+
+// One of the warps that carry the state. It meets the block twice a chunk: when S is handed over, and when U is.
+NYBBLE_DEVICE void carry_state(const DeltaNetArgs& args, const DeltaRun& run, const ScanStage* stages,
+                               Handover& handover, int warp, int lane) {
+  const int warp_of_head = blockIdx.x * kScanWarps + warp;
+  WarpState state(args, args.step.loaded_slots[args.step.chunks[run.first_chunk].sequence], blockIdx.y, warp_of_head);
+  wait_for_last_kernel();
+#pragma unroll 1
+  for (int index = 0; index < run.chunks; ++index) {
+#pragma unroll
+    for (int step = 0; step < kStateTiles / 2; ++step) handover.state[step][lane] = state_operand(state, step);
+    meet_block();
+    const ScanStage& stage = stages[index % kScanStages];
+    float4 corrections[4] = {};
+    find_corrections(state, stage, warp, lane, corrections);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      handover.corrections[half][lane] = as_operand(corrections[2 * half], corrections[2 * half + 1]);
+    meet_block();
+    advance_state(state, stage, corrections, lane);
+    if (const int slot = stage.chunk.stored_slot; slot >= 0) state.store(args, slot, blockIdx.y, warp_of_head);
+  }
+}
+
+// The outputs of a chunk for a warp's 16 values, as [16 tokens][8 values]. Operand A of a transposed matrix is also two
+// operands B of the matrix itself, so here tokens are rows, and a lane has neighbouring values to store.
+class ChunkOutputs {
+ public:
+  // Q S.
+  NYBBLE_DEVICE ChunkOutputs(const ScanStage& stage, const Handover& handover, int lane) {
+#pragma unroll
+    for (int step = 0; step < kStateTiles / 2; ++step) {
+      const uint4 state = handover.state[step][lane];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t at = swizzled<kTileRowBytes>(16 * half + lane % 16, 2 * step + lane / 16);
+        add(half, load_matrices(shared_address(stage.queries) + at), state);
+      }
+    }
+  }
+
+  // Applies `kept`, and adds P U.
+  NYBBLE_DEVICE void correct(const ScanStage& stage, const Handover& handover, int lane) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float upper = stage.records[16 * half + lane / 4].kept;
+      const float lower = stage.records[16 * half + lane / 4 + 8].kept;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float4& sum = sums_[half][i];
+        sum = {sum.x * upper, sum.y * upper, sum.z * lower, sum.w * lower};
+      }
+#pragma unroll
+      for (int step = 0; step <= half; ++step) {
+        const uint16_t* row = stage.records[16 * half + lane % 16].scores;
+        add(half, load_matrices(shared_address(row + 16 * step + lane / 16 * 8)), handover.corrections[step][lane]);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void write(const Matrix& output, const DeltaChunk& chunk, int column, int lane) const {
+#pragma unroll
+    for (int eight = 0; eight < kDeltaChunkRows / 8; ++eight) {
+      const int row = 8 * eight + lane / 4;
+      auto* to = reinterpret_cast<uint32_t*>(output.row<uint16_t>(chunk.first_row + row) + column) + lane % 4;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float4& sum = sums_[eight / 2][i];
+        if (row < chunk.rows) to[4 * i] = eight % 2 == 0 ? make_pair(sum.x, sum.y) : make_pair(sum.z, sum.w);
+      }
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE void add(int half, const uint4& a, const uint4& transposed) {
+    multiply_add(sums_[half][0], a, transposed.x, transposed.z);
+    multiply_add(sums_[half][1], a, transposed.y, transposed.w);
+  }
+
+  float4 sums_[2][2] = {};
+};
 
 // The last saved window of a sequence, which ends before `row`.
 struct SavedWindow {
@@ -158,19 +241,13 @@ NYBBLE_DEVICE void store_window(const DeltaNetArgs& args, int head, SavedWindow 
   }
 }
 
-// Block (x, y, z) takes a part x of value head y through the chunks of run z.
-__global__ void __launch_bounds__(kScanThreads) delta_scan(const __grid_constant__ DeltaNetArgs args) {
-  extern __shared__ __align__(128) uint8_t shared[];
-  auto* stages = reinterpret_cast<ScanStage*>(shared);
+// The partners of the warps that carry the state, which are the block's first.
+NYBBLE_DEVICE void make_outputs(const DeltaNetArgs& args, const DeltaRun& run, ScanStage* stages,
+                                const Handover& handover, int warp, int lane) {
   const int head = blockIdx.y;
-  const int warp = threadIdx.x / kWarp;
-  const int lane = threadIdx.x % kWarp;
-  const int warp_of_head = blockIdx.x * kScanWarps + warp;
-  const DeltaRun run = args.step.runs[blockIdx.z];
   const DeltaChunk* chunks = args.step.chunks + run.first_chunk;
   DeltaChunk coming = chunks[0];
   SavedWindow saved = {args.step.loaded_slots[coming.sequence], coming.first_row};
-  WarpState state(args, saved.slot, head, warp_of_head);
   const int query_column = column_of(args, head, 0);
   const int value_column = column_of(args, head, 2 * kDeltaDim) + blockIdx.x * kScanWarps * kWarpValues;
   const auto fetch = [&](int index) {
@@ -192,30 +269,38 @@ __global__ void __launch_bounds__(kScanThreads) delta_scan(const __grid_constant
 #pragma unroll 1
   for (int index = 0; index < run.chunks; ++index) {
     wait_for_copies<kScanStages - 2>();
-    __syncthreads();
-    fetch(index + kScanStages - 1);
+    meet_block();
     const ScanStage& stage = stages[index % kScanStages];
     const DeltaChunk chunk = stage.chunk;
-    float4 outputs[4] = {};
-    run_chunk(state, stage, warp, lane, outputs);
-
-    uint16_t* to =
-        args.output.row<uint16_t>(chunk.first_row) + head * kDeltaDim + warp_of_head * kWarpValues + lane / 4;
-    const auto write = [&](int row, float upper, float lower) {
-      if (row >= chunk.rows) return;
-      to[row * args.output.stride] = to_bf16(upper);
-      to[row * args.output.stride + 8] = to_bf16(lower);
-    };
-#pragma unroll
-    for (int tile = 0; tile < 4; ++tile) {
-      write(8 * tile + lane % 4 * 2, outputs[tile].x, outputs[tile].z);
-      write(8 * tile + lane % 4 * 2 + 1, outputs[tile].y, outputs[tile].w);
-    }
+    ChunkOutputs outputs(stage, handover, lane);
+    fetch(index + kScanStages - 1);
+    meet_block();
+    outputs.correct(stage, handover, lane);
+    outputs.write(args.output, chunk, head * kDeltaDim + (blockIdx.x * kScanWarps + warp) * kWarpValues, lane);
     if (chunk.stored_slot < 0) continue;
-    state.store(args, chunk.stored_slot, head, warp_of_head);
     const SavedWindow next = {chunk.stored_slot, chunk.first_row + chunk.rows};
     store_window(args, head, saved, next);
     saved = next;
+  }
+}
+
+struct ScanMemory {
+  ScanStage stages[kScanStages];
+  Handover handovers[kScanWarps];
+};
+static_assert(sizeof(ScanMemory) <= kMaxSharedBytes - 1024);
+
+// Block (x, y, z) takes a part x of value head y through the chunks of run z.
+__global__ void __launch_bounds__(2 * kScanThreads, 2) delta_scan(const __grid_constant__ DeltaNetArgs args) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  auto& memory = *reinterpret_cast<ScanMemory*>(shared);
+  const int warp = threadIdx.x / kWarp % kScanWarps;
+  const int lane = threadIdx.x % kWarp;
+  const DeltaRun run = args.step.runs[blockIdx.z];
+  if (threadIdx.x < kScanThreads) {
+    make_outputs(args, run, memory.stages, memory.handovers[warp], warp, lane);
+  } else {
+    carry_state(args, run, memory.stages, memory.handovers[warp], warp, lane);
   }
 }
 
@@ -262,8 +347,8 @@ cudaError_t launch_delta_chunks(const Queue& queue, const DeltaNetArgs& args) {
   // Blocks that started while the last kernel ends would crowd onto the multiprocessors that come free first.
   Queue in_turn = queue;
   in_turn.overlaps = false;
-  status = launch(in_turn, delta_scan, dim3(kHeadWarps / kScanWarps, args.value_heads, step.run_count), kScanThreads,
-                  kScanStages * sizeof(ScanStage), args);
+  status = launch(in_turn, delta_scan, dim3(kHeadWarps / kScanWarps, args.value_heads, step.run_count),
+                  2 * kScanThreads, sizeof(ScanMemory), args);
   if (status != cudaSuccess) return status;
   return launch(queue, delta_norm, dim3(step.chunk_count, args.value_heads), kTileThreads, 0, args);
 }
