@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <random>
 
 #include "backends/cpu/backend.h"
@@ -75,12 +76,20 @@ void DeviceTest::SetUp() {
   }
 }
 
+// The sweeps ask for the same values again for every kernel and tile, and drawing them would take half of their time.
 std::vector<float> random_values(size_t count, uint64_t seed, float deviation) {
-  std::mt19937_64 generator(seed);
-  std::normal_distribution<float> normal(0, deviation);
-  std::vector<float> values(count);
-  for (float& value : values) value = decode_bf16(encode_bf16(normal(generator)));
-  return values;
+  struct Drawn {
+    std::mt19937_64 generator;
+    std::normal_distribution<float> normal;
+    std::vector<float> values;
+  };
+  thread_local std::map<std::pair<uint64_t, float>, Drawn> all;
+  auto found = all.find({seed, deviation});
+  if (found == all.end())
+    found = all.insert({{seed, deviation}, {std::mt19937_64(seed), decltype(Drawn::normal)(0, deviation)}}).first;
+  auto& [generator, normal, values] = found->second;
+  while (values.size() < count) values.push_back(round_to_bf16(normal(generator)));
+  return {values.begin(), values.begin() + static_cast<ptrdiff_t>(count)};
 }
 
 double worst_row_error(const std::vector<float>& actual, const std::vector<float>& expected, int columns) {
