@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(nybble VERSION 0.1.0 DESCRIPTION "An engine for low-bit language models" LANGUAGES NONE)
 
 option(NYBBLE_NATIVE "Build only the kernels that this machine runs; scripts/build turns it on" OFF)
-set(NYBBLE_CUDA AUTO CACHE STRING "Build the CUDA back end if nvcc is found: ON, OFF, or AUTO, which NYBBLE_NATIVE decides")
+set(NYBBLE_CUDA AUTO CACHE STRING
+  "Build the CUDA back end if nvcc is found: ON, OFF, WITH_GPU (if this machine has one), or AUTO, which NYBBLE_NATIVE decides")
 option(NYBBLE_OPENCL "Build the OpenCL back end if its headers are found" ON)
 option(NYBBLE_PYTHON "Build the Python module" OFF)
 option(NYBBLE_FUZZ "Build the fuzzers, which needs Clang" OFF)

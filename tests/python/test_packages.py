@@ -126,6 +126,8 @@ def test_a_native_build_tries_cuda_only_with_a_gpu_or_when_asked(tmp_path):
 
     assert not is_tried()
     assert is_tried(gpus=1) and is_tried("-DNYBBLE_CUDA=ON") and is_tried("-DNYBBLE_NATIVE=OFF")
+    as_for_tests = ["-DNYBBLE_NATIVE=OFF", "-DNYBBLE_CUDA=WITH_GPU"]
+    assert not is_tried(*as_for_tests) and is_tried(*as_for_tests, gpus=1)
 
 
 def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):
