@@ -3,7 +3,7 @@
 
 #include "compile/passes.h"
 #include "ops/device_ops.h"
-#include "ops/ngrams/ngrams.h"
+#include "ops/portable_op.h"
 
 namespace nybble {
 namespace {
@@ -73,7 +73,10 @@ class Placer {
 
 uint64_t offload(Program& program, const Placement& placement) {
   const uint64_t wanted_bytes = placement.offload_bytes;
-  const auto needs_host = [&](const Node& node) { return placement.is_on_gpu && node.as<NgramLookUpOp>() != nullptr; };
+  const auto needs_host = [&](const Node& node) {
+    const auto* op = node.as<PortableOp>();
+    return placement.is_on_gpu && op != nullptr && !op->has_gpu_kernel();
+  };
   if (wanted_bytes == 0 && std::ranges::none_of(program.nodes, needs_host)) return 0;
   Placer placer(program);
   uint64_t moved = 0;

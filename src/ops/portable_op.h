@@ -65,6 +65,8 @@ class PortableOp : public Op {
   // The definition of the op: plain, and summed in fp64.
   virtual void reference(const OpCall& call, const OpHost& host) const = 0;
 
+  // If not, compile/ places it on the host beside a GPU.
+  virtual bool has_gpu_kernel() const { return true; }
   // Its weights, as the kernel reads them.
   virtual std::vector<float> constants() const { return {}; }
   // Of a block; a multiple of 32 up to 256.

@@ -20,6 +20,7 @@ struct NgramLookUpOp : PortableOp {
   std::string describe() const override;
   int64_t state_floats() const override { return std::ssize(multipliers) - 1; }
   void reference(const OpCall& call, const OpHost& host) const override;
+  bool has_gpu_kernel() const override { return false; }
   PortableLaunch launch(const OpCall& /*call*/, int /*sequences*/) const override { return {}; }
 
   std::vector<int64_t> multipliers;  // of the token, and of each before it
