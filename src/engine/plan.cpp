@@ -46,6 +46,24 @@ StepLimits step_limits(const Model& model, const Platform& platform, const Engin
   return limits;
 }
 
+// Prompts go about 3% faster on CUDA in steps of twice the usual length, where fewer tiles are part empty. Those are
+// taken where they cost little of the cache.
+void lengthen_steps(Plan& plan, const MemoryBudget& budget) {
+  constexpr double kKeptShare = 0.9;
+  StepLimits longer = plan.backend.limits;
+  longer.rows = static_cast<int>(std::min(int64_t{2} * longer.rows, int64_t{longer.context} * longer.sequences));
+  MemoryPlan memory = plan_memory(*plan.model, longer, plan.platform.activation_type(), budget);
+  const auto keeps_most = [](const KvKind& left, const KvKind& before) {
+    return left.pages >= kKeptShare * before.pages;
+  };
+  if (memory.longest_context < plan.memory.longest_context ||
+      memory.state_slots < kKeptShare * plan.memory.state_slots ||
+      !std::ranges::equal(memory.kv_kinds, plan.memory.kv_kinds, keeps_most))
+    return;
+  plan.backend.limits = longer;
+  plan.memory = std::move(memory);
+}
+
 void describe_drafter(Program& program, Description& description, const EngineOptions& options) {
   const SpeculationOptions& speculation = options.speculation;
   try {
@@ -182,15 +200,22 @@ Plan draft_plan(const std::filesystem::path& folder, const Platform& platform, c
   // Only CUDA records graphs. A drafter's steps follow from the rows of the model's, which therefore stay as they are.
   const bool pads_steps = platform.device == Device::kCuda && options.offload_bytes == 0 && !plan.model->uses_host &&
                           plan.backend.limits.drafts == 0;
-  plan.memory = plan_memory(
-      *plan.model, plan.backend.limits, platform.activation_type(),
-      {static_cast<uint64_t>(share * platform.memory_bytes), options.kv_cache_bytes, options.kv_cache_tokens,
-       !on_gpu && options.prefix_caching, platform.largest_buffer, options.prefix_caching, pads_steps, encoder_bytes});
+  const MemoryBudget budget = {static_cast<uint64_t>(share * platform.memory_bytes),
+                               options.kv_cache_bytes,
+                               options.kv_cache_tokens,
+                               !on_gpu && options.prefix_caching,
+                               platform.largest_buffer,
+                               options.prefix_caching,
+                               pads_steps,
+                               encoder_bytes};
+  plan.memory = plan_memory(*plan.model, plan.backend.limits, platform.activation_type(), budget);
   plan.prefix_caching = options.prefix_caching;
   // About 30 ms of an H100. Other devices have small steps anyway.
   constexpr double kPacedMultiplies = 7e12;
-  if (platform.device == Device::kCuda && !options.max_num_batched_tokens)
+  if (platform.device == Device::kCuda && !options.max_num_batched_tokens) {
     plan.pacing = Pacing::of(*plan.model, kPacedMultiplies);
+    if (!plan.model->uses_host && plan.fits()) lengthen_steps(plan, budget);
+  }
   if (!plan.context_is_required && plan.memory.longest_context > 0)
     plan.backend.limits.context = plan.memory.longest_context;
   return plan;

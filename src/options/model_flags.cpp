@@ -158,8 +158,9 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
       ->transform(CLI::AsNumberWithUnit(units, CLI::AsNumberWithUnit::CASE_SENSITIVE).description(""))
       ->check(count());
   command
-      .add_option("--max-num-batched-tokens", engine.max_num_batched_tokens,
-                  "Tokens a step; default: 512 on a CPU, 8192 with CUDA, 2048 with OpenCL")
+      .add_option(
+          "--max-num-batched-tokens", engine.max_num_batched_tokens,
+          "Tokens a step; default: 512 on a CPU, 2048 with OpenCL, and with CUDA 16384, or 8192 if memory is short")
       ->check(count());
   command
       .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
