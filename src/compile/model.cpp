@@ -255,9 +255,9 @@ void Model::run(Range calls, Pass pass, int tokens, int outputs, std::span<const
     const ExpandingAttention* expander = call.mla ? attentions[*call.mla].expander : nullptr;
     if (call.kind == Call::Kind::kExpandedMla && expander == nullptr) continue;
     if (call.kind != Call::Kind::kExpandedMla && expander != nullptr) count = expander->absorbed_rows();
-    if (count == 1 && call.neighbours.feeds_router && index + 1 < calls.end &&
+    if (count > 0 && call.neighbours.feeds_router && index + 1 < calls.end &&
         routers[calls_[index + 1].slot].kernel->multiply_and_route(
-            *linears[call.slot].kernel, matrix_of(call.inputs.front(), 1), matrix_of(call.output, 1))) {
+            *linears[call.slot].kernel, matrix_of(call.inputs.front(), count), matrix_of(call.output, count), count)) {
       ++index;
     } else if (count > 0) {
       run(call, count);

@@ -81,6 +81,8 @@ std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayo
       has_attended = has_attended || (node.op->mixes_rows() && node.as<EmbeddingOp>() == nullptr);
     } else {
       all[index].follows_router = std::exchange(has_new_routes, false);
+      all[index].is_beside_router =
+          index > 0 && nodes[index - 1].as<RouteOp>() != nullptr && run_together(nodes[index - 1], node);
       if (last_gemm != nullptr && run_together(*last_gemm, node)) {
         all[index].repeats_norm = repeats_norm(*last_gemm, node, layout);
         // Only two at a time, since a third would have to be independent of both.

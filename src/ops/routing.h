@@ -66,9 +66,11 @@ class Router {
   // Writes the same sums to `output`, of the activation type.
   virtual void sum(const Matrix& pair_outputs, const Matrix& output, int tokens) = 0;
 
-  // For a single token: the GEMM that makes the logits, and route(), in one kernel. It does nothing and returns false
-  // where the back end has none.
-  virtual bool multiply_and_route(Linear& /*gemm*/, const Matrix& /*input*/, const Matrix& /*logits*/) { return false; }
+  // The GEMM that makes the logits, and route(), in one kernel. It does nothing and returns false where the back end
+  // has none for so many tokens.
+  virtual bool multiply_and_route(Linear& /*gemm*/, const Matrix& /*input*/, const Matrix& /*logits*/, int /*tokens*/) {
+    return false;
+  }
 };
 
 }  // namespace nybble

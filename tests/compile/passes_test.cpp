@@ -107,6 +107,7 @@ TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
     std::string letters;
     for (const Neighbours& one : find_neighbours(program, lay_out_buffers(program))) {
       if (one.follows_router) letters += 'r';
+      if (one.is_beside_router) letters += '|';
       if (one.repeats_norm) letters += 'n';
       if (one.feeds_router) letters += '>';
       if (one.is_beside_next) letters += '(';
@@ -117,12 +118,12 @@ TEST(Passes, GemmsLearnWhatTheirNeighboursDo) {
   // Each GEMM of a dense layer reads what the one before it wrote.
   EXPECT_EQ(marks(compiled("llama-bf16")), "");
   // These experts round their input, and so cannot take the router's norm.
-  EXPECT_EQ(marks(compiled("gpt-oss-quark-router")), ">r>r");
+  EXPECT_EQ(marks(compiled("gpt-oss-quark-router")), ">r|>r|");
   Checkpoint unrounded("tests/checkpoints/gpt-oss-quark-router", {.activations = "none", .dummy = true});
   Program program = describe_model(unrounded);
   fuse(program);
   drop_unused(program);
-  EXPECT_EQ(marks(program), ">rn>rn");
+  EXPECT_EQ(marks(program), ">r|n>r|n");
   // Its q, k and v are of different schemes, and so take more than one kernel.
   EXPECT_THAT(marks(compiled("qwen3-quark-mixed")), HasSubstr("()"));
 }

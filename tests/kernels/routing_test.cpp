@@ -92,48 +92,52 @@ TEST_P(Routers, GiveEveryTokenToASharedExpert) {
   }
 }
 
-// The residual stream after a single token's router, experts and sum, twice over, so that the second finds what the
-// first has left in the scratch.
-std::vector<float> after_single_token(const Platform& platform, const Routing& routing, int inputs, bool is_fused) {
+// The residual stream after a router, its experts and their sum, twice over, so that the second finds what the first
+// has left in the scratch.
+std::vector<float> after_routing(const Platform& platform, const Routing& routing, int inputs, int tokens,
+                                 bool is_fused) {
   constexpr int kHidden = 61;
   constexpr int kChannels = 96;
   const LinearLayer gate = random_layer({}, {routing.members()}, inputs, Epilogue::kStore, true);
   GroupedLinear down{.routing = routing};
   for (int expert = 0; expert < routing.members(); ++expert)
     down.members.push_back(random_layer({mx_format(kE2M1)}, {kHidden}, kChannels, Epilogue::kStore, false, expert));
+  const size_t count = tokens;
   const Rig rig(platform, {});
   const auto router = rig->load_router(routing);
   const auto scores = rig.load(select_linear(kernel_table(), platform, gate.problem, {}, {}).kernel, gate);
   const auto experts = rig.load(select_experts(kernel_table(), platform, down.problem(), {}, {}).kernel, down);
-  const Matrix residual = rig.matrix(kF32, kHidden, random_values(kHidden, 1, 0.1F));
+  const Matrix residual = rig.matrix(kF32, kHidden, random_values(count * kHidden, 1, 0.1F));
   for (int round = 0; round < 2; ++round) {
-    const Matrix input = rig.matrix(kF32, inputs, random_values(inputs, 2 + round));
+    const Matrix input = rig.matrix(kF32, inputs, random_values(count * inputs, 2 + round));
     const Matrix gated =
-        rig.matrix(rig->activation_type(), kChannels, random_values(size_t{kChannels} * routing.places(), round));
-    const Matrix logits = rig.poisoned(kF32, 1, routing.members());
-    const Matrix outputs = rig.poisoned(rig->activation_type(), routing.places(), kHidden);
-    EXPECT_EQ(router->multiply_and_route(*scores, input, logits), is_fused);
+        rig.matrix(rig->activation_type(), kChannels, random_values(count * kChannels * routing.places(), round));
+    const Matrix logits = rig.poisoned(kF32, tokens, routing.members());
+    const Matrix outputs = rig.poisoned(rig->activation_type(), tokens * routing.places(), kHidden);
+    EXPECT_EQ(router->multiply_and_route(*scores, input, logits, tokens), is_fused);
     if (!is_fused) {
-      scores->apply(input, logits, 1);
-      router->route(logits, 1);
+      scores->apply(input, logits, tokens);
+      router->route(logits, tokens);
     }
-    experts->apply(gated, outputs, 1);
-    router->combine(outputs, residual, 1);
+    experts->apply(gated, outputs, tokens);
+    router->combine(outputs, residual, tokens);
   }
-  return rig.read(residual, 1);
+  return rig.read(residual, tokens);
 }
 
-TEST_P(Routers, FuseWithTheGemmOfASingleToken) {
+TEST_P(Routers, FuseWithTheGemmOfAFewTokens) {
   if (platforms_.front().compute_capability != 90) GTEST_SKIP() << "only CUDA does, on sm_90";
-  for (const auto& [routing, inputs] :
-       {std::pair(Routing{{32, 4}}, 2880), std::pair(Routing{{1, 1}}, 64),
-        std::pair(Routing{{.experts = 256, .top_k = 8, .shared = SharedExpert::kGated}}, 2048),
-        std::pair(Routing{{600, 17, Scoring::kSigmoid, true, 2.5F, 8, 4}, random_values(600, 2, 0.1F)}, 8256)}) {
-    const std::vector<float> expected = after_single_token({.name = "the host"}, routing, inputs, false);
-    EXPECT_LT(
-        worst_row_error(after_single_token(platforms_.front(), routing, inputs, true), expected, std::ssize(expected)),
-        0.005)
-        << routing.experts << " experts";
+  const Routing with_shared{{.experts = 256, .top_k = 8, .shared = SharedExpert::kGated}};
+  const Routing in_groups{{600, 17, Scoring::kSigmoid, true, 2.5F, 8, 4}, random_values(600, 2, 0.1F)};
+  for (const auto& [routing, inputs, max_tokens] :
+       {std::tuple(Routing{{32, 4}}, 2880, 16), std::tuple(Routing{{1, 1}}, 64, 16), std::tuple(with_shared, 2048, 9),
+        std::tuple(in_groups, 8256, 3)}) {
+    for (const int tokens : {1, 2, max_tokens}) {
+      const std::vector<float> expected = after_routing({.name = "the host"}, routing, inputs, tokens, false);
+      const std::vector<float> found = after_routing(platforms_.front(), routing, inputs, tokens, true);
+      EXPECT_LT(worst_row_error(found, expected, std::ssize(expected) / tokens), 0.005)
+          << routing.experts << " experts, " << tokens << " tokens";
+    }
   }
 }
 

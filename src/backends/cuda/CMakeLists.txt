@@ -20,7 +20,7 @@ target_sources(nybble_cuda PRIVATE
   hyper_write.cpp recurrent.cpp softplus_choice.cpp sparse_attention.cpp squared_relu.cpp streams.cpp
   device/sparse_mla.cu device/sparse_mla_warpgroups.cu)
 list(APPEND portable_kernels
-  device/entries.cu device/hyper_write.cu device/indexer.cu device/kimi_chunks.cu device/mamba_chunks.cu
+  device/entries.cu device/fused_router.cu device/hyper_write.cu device/indexer.cu device/kimi_chunks.cu device/mamba_chunks.cu
   device/narrow_gemv.cu device/recurrent_steps.cu device/softplus_choice.cu device/squared_relu.cu
   device/streams.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)

@@ -70,7 +70,10 @@ class CudaBackend : public gpu::GpuBackend {
         segments_(sizeof(LogitSegment) * options.limits.outputs * ceil_div(options.limits.vocabulary, kSegmentTokens)),
         bins_(sizeof(unsigned long long) * kCutBins * options.limits.outputs, stream_.get()),
         scores_(sizeof(TokenScores) * options.limits.outputs, stream_.get()) {
-    if (context_.queue.overlaps) context_.prefetch_limits = prefetch_limits(platform);
+    if (context_.queue.overlaps) {
+      context_.prefetch_limits = prefetch_limits(platform);
+      context_.max_streamed_bytes = device_attribute(platform, cudaDevAttrMaxAccessPolicyWindowSize);
+    }
     context_.spans.reserve(options.limits.sequences);
     context_.prompts.reserve(options.limits.sequences);
     context_.arrivals = DeviceBuffer(sizeof(uint32_t) * partial_blocks(context_.queue), stream_.get());

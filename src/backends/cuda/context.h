@@ -66,6 +66,7 @@ struct Context {
   Scratch partials;  // of attention, or of a GEMM's segments
   Mailbox mailbox;
   Prefetch prefetch_limits;
+  size_t max_streamed_bytes = 0;  // of Queue::next_reads_once
   Scratch route_pairs;
   Scratch route_tiles;
   DeviceRoutes routes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/gemv.h"
+#include "backends/cuda/routing_launches.h"
 
 namespace nybble::cuda {
 
@@ -15,7 +16,8 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped)
     : context_(context),
       inputs_(grouped.problem().inputs),
       stride_(round_up(inputs_, kTileInputs)),
-      plan_(grouped, stride_) {
+      plan_(grouped, stride_),
+      is_of_chosen_experts_(grouped.routing && grouped.routing->scoring != Scoring::kEveryExpert) {
   const Scheme& scheme = grouped.problem().scheme;
   if (!plan_.is_needed) return;
   std::vector<InputConstants> first;
@@ -69,7 +71,8 @@ void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants
   last.push_back(own);
 }
 
-void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, bool repeats_norm) const {
+void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm,
+                       const Neighbours& neighbours) const {
   gemm.input = input;
   gemm.pairs_an_input = plan_.pairs_a_row;
   if (!plan_.is_needed) return;
@@ -96,14 +99,16 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& 
   }
   gemm.input = last.output = {context_.activations.as<void>(), type, inputs_,
                               bytes ? round_up(inputs_, kByteStepInputs) : stride_};
-  // With a single token, the GEMM before may have been a GEMV, which keeps its normed input to itself.
-  if (repeats_norm && tokens > 1) return;
+  // The GEMM before may have been a GEMV or a fused router, which keep their normed input to themselves.
+  const bool may_be_fused = neighbours.follows_router && !context_.queue.batch_invariant;
+  if (neighbours.repeats_norm && tokens > (may_be_fused ? kMaxFusedRouterTokens : 1)) return;
+  last.is_beside_last = neighbours.is_beside_router && is_of_chosen_experts_ && tokens > 1 && dense_ == 0;
   check(launch_prologue(context_.queue, last, rows));
 }
 
 std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, GemmArgs& gemm) const {
   if (!plan_.is_needed || dense_ > 0 || !is_plain(last_) || inputs_ > kMaxFusedInputs || inputs_ % kChunk != 0) {
-    apply(input, 1, Element::kBF16, gemm, false);
+    apply(input, 1, Element::kBF16, gemm, {});
     return std::nullopt;
   }
   PrologueArgs prologue = last_;

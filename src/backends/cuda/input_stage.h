@@ -6,6 +6,7 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/prologue_launches.h"
 #include "backends/gpu/gemm_plan.h"
+#include "ops/neighbours.h"
 
 namespace nybble::cuda {
 
@@ -16,8 +17,8 @@ class InputStage {
   InputStage(Context& context, const GroupedLinear& grouped);
 
   // Fills in the GEMM's input, and the scales of its rows. The input is of `type`: bf16, or for the 8-bit tensor
-  // cores E4M3 or int8. `repeats_norm` is that of Neighbours.
-  void apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, bool repeats_norm) const;
+  // cores E4M3 or int8.
+  void apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, const Neighbours& neighbours) const;
 
   // The same for the GEMV, which does a plain prologue itself: that is returned, and not launched.
   std::optional<PrologueArgs> hand_over(const Matrix& input, GemmArgs& gemm) const;
@@ -35,6 +36,7 @@ class InputStage {
   int inputs_;
   int stride_;
   gpu::ProloguePlan plan_;
+  bool is_of_chosen_experts_;
   int dense_ = 0;  // the size of the matrix between the first and the last kernel; 0 if they are one
   PrologueArgs first_;
   PrologueArgs last_;

@@ -21,7 +21,7 @@ struct alignas(16) RowTile {
 
 struct DeviceRoutes {
   int32_t* choices = nullptr;  // by pair
-  int32_t* pairs = nullptr;    // sorted by expert
+  int32_t* pairs = nullptr;    // sorted by expert, with gaps
   float* weights = nullptr;    // by pair
   RowTile* tiles = nullptr;
   int tile_rows = 0;  // the most in a tile

@@ -15,6 +15,8 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kPanelRows = 64;
+// A fused router with more would not fit beside the blocks of the GEMMs around it.
+constexpr int kMaxRouterBytes = 40 * 1024;
 
 // Has `pack(member, rows, worker, bytes)` fill panels of rows on all threads, and sends them on through pinned memory
 // while the next are filled. `bytes_of(n)` is the size of a member's first n rows.
@@ -106,6 +108,7 @@ class PreparedLinear : public Linear {
 
   const InputStage& input_stage() const { return input_stage_; }
   Context& context() const { return context_; }
+  bool stores() const { return constant_.epilogue == Epilogue::kStore; }
   bool gated() const { return constant_.epilogue == Epilogue::kGated; }
 
  private:
@@ -162,6 +165,8 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
     }
     if (routing_) context.expert_cores = std::min(context.expert_cores, cores_);
     if (warpgroups && context.queue.batch_invariant) context.partials.reserve(parked_bytes(context.queue));
+    if (fits_narrow_ && outputs_ <= kMaxExperts + 1)
+      context.mailbox.reserve(as_router().mail_bytes(), context.queue.stream);
     if (!dummy) return;
     check(launch_random_strips(context.queue, weights_.as<uint8_t>(), layout_, rows / kStripRows,
                                weights_.size() / layout_.strip_bytes));
@@ -178,10 +183,11 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
   }
 
   bool multiply_and_route(const Matrix& input, const RouteArgs& route) override {
-    GemmArgs gemm = with_weights(args_for({}, route.logits, 1));
-    if (!fits_narrow_ || gemm.epilogue != Epilogue::kStore || outputs_ > route.rule.members()) return false;
+    RouterGemm gemm = as_router();
     gemm.input = input;
-    check(launch_route_by_gemv(context().queue, gemm, input_stage().last(), route));
+    if (!fits_narrow_ || !stores() || outputs_ > route.rule.members() || gemm.shared_bytes(route) > kMaxRouterBytes)
+      return false;
+    check(launch_fused_router(context().queue, gemm, route));
     return true;
   }
 
@@ -199,6 +205,11 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
     gemm.layout = layout_;
     gemm.member_bytes = layout_.bytes(outputs_);
     return gemm;
+  }
+
+  RouterGemm as_router() const {
+    const PrologueArgs& norm = input_stage().last();
+    return {weights_.as<uint8_t>(), layout_, outputs_, {}, norm.constants.gains, norm.epsilon};
   }
 
   GemmShape shape_of(int tokens) const {
@@ -254,8 +265,10 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
       });
       return;
     }
-    input_stage().apply(input, tokens, input_type(cut), gemm, neighbours.repeats_norm);
+    input_stage().apply(input, tokens, input_type(cut), gemm, neighbours);
     if (cut.tile == Tile{}) {
+      if (tokens <= kMaxFewRows)
+        context().queue.next_reads_once = {gemm.weights, std::min(weights_.size(), context().max_streamed_bytes)};
       launch_gemm(context().queue, gemm);
       return;
     }
@@ -320,7 +333,7 @@ class EmulatedLinear : public PreparedLinear {
   static constexpr int kSliceRows = 4096;
 
   void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) override {
-    input_stage().apply(input, tokens, Element::kBF16, gemm, neighbours.repeats_norm);
+    input_stage().apply(input, tokens, Element::kBF16, gemm, neighbours);
     // A GEMM loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;

@@ -40,6 +40,9 @@ struct PrologueArgs {
   float* token_scales = nullptr;
   float* group_scales = nullptr;  // [group][row]
   int group_scales_stride = 0;
+  // The last kernel is a router, which lets this one start only once the input is ready. A plain prologue needs no
+  // routes, and so runs beside it.
+  bool is_beside_last = false;
 };
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows);
 

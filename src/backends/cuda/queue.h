@@ -4,6 +4,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
+#include <span>
+
 namespace nybble::cuda {
 
 struct Queue {
@@ -14,6 +17,8 @@ struct Queue {
   bool batch_invariant = false;
   mutable bool ends_in_gemv = false;  // the last launch was a GEMV, spread over the multiprocessors
   mutable bool leaves_gaps = false;   // but some of them have no block of it
+  // For the next launch alone: memory that is to leave the L2 cache first, where its loads cannot say so themselves.
+  mutable std::span<const uint8_t> next_reads_once;
 };
 
 }  // namespace nybble::cuda

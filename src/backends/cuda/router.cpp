@@ -7,11 +7,14 @@ namespace {
 class DeviceRouter : public Router {
  public:
   DeviceRouter(Context& context, const Routing& routing)
-      : context_(context), rule_(routing), choice_bias_(copy_to_device(routing.choice_bias, context.queue.stream)) {
+      : context_(context),
+        rule_(routing),
+        choice_bias_(copy_to_device(routing.choice_bias, context.queue.stream)),
+        counts_(sizeof(int) * kCountStride * routing.members(), context.queue.stream) {
     const size_t pairs = size_t{1} * context.options.limits.rows * routing.places();
     context.route_tiles.reserve(sizeof(RowTile) * (routing.members() + pairs / 2));
-    context.route_pairs.reserve(3 * sizeof(int32_t) * pairs);
-    context.mailbox.reserve(sizeof(float) * routing.members(), context.queue.stream);
+    const size_t places = size_t{1} * context.options.limits.rows * routing.members();
+    context.route_pairs.reserve(sizeof(int32_t) * (2 * pairs + places));
   }
 
   void route(const Matrix& logits, int tokens) override {
@@ -26,10 +29,10 @@ class DeviceRouter : public Router {
     combine(pair_outputs, output, tokens);
   }
 
-  bool multiply_and_route(Linear& gemm, const Matrix& input, const Matrix& logits) override {
-    auto* gemv = dynamic_cast<TunedLinear*>(&gemm);
-    return gemv != nullptr && rule_.scoring != Scoring::kEveryExpert &&
-           gemv->multiply_and_route(input, start_routes(logits, 1));
+  bool multiply_and_route(Linear& gemm, const Matrix& input, const Matrix& logits, int tokens) override {
+    auto* tuned = dynamic_cast<TunedLinear*>(&gemm);
+    return tuned != nullptr && rule_.scoring != Scoring::kEveryExpert && tokens <= kMaxFusedRouterTokens &&
+           tuned->multiply_and_route(input, start_routes(logits, tokens));
   }
 
  private:
@@ -37,8 +40,8 @@ class DeviceRouter : public Router {
     const size_t pairs = size_t{1} * tokens * rule_.places();
     const int rows = expert_tile_rows(rule_, tokens, context_.queue.batch_invariant, context_.expert_cores);
     context_.routes = {.choices = context_.route_pairs.as<int32_t>(),
-                       .pairs = context_.route_pairs.as<int32_t>() + pairs,
-                       .weights = context_.route_pairs.as<float>() + 2 * pairs,
+                       .pairs = context_.route_pairs.as<int32_t>() + 2 * pairs,
+                       .weights = context_.route_pairs.as<float>() + pairs,
                        .tiles = context_.route_tiles.as<RowTile>(),
                        .tile_rows = rows,
                        .max_tiles = max_expert_tiles(rule_, tokens, rows)};
@@ -48,12 +51,14 @@ class DeviceRouter : public Router {
             tokens,
             context_.routes,
             context_.arrivals.as<uint32_t>(),
+            counts_.as<int>(),
             context_.mailbox.words()};
   }
 
   Context& context_;
   RoutingRule rule_;
   DeviceBuffer choice_bias_;
+  DeviceBuffer counts_;
 };
 
 }  // namespace

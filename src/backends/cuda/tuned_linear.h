@@ -10,7 +10,7 @@ class TunedLinear {
  public:
   virtual ~TunedLinear() = default;
 
-  // For a single token. It does nothing and returns false if the layer has no kernel that does both.
+  // It does nothing and returns false if the layer has no kernel that does both.
   virtual bool multiply_and_route(const Matrix& input, const RouteArgs& route) = 0;
   // For an earlier GEMM to carry out.
   virtual Prefetch prefetch() const = 0;

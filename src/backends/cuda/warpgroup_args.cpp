@@ -35,6 +35,7 @@ WarpgroupArgs warpgroup_args(const GemmArgs& gemm, int members, const GemmCut& c
                              gemm.input.stride * bit_width(gemm.input.type) / 8, {kTileInputs, tile.rows},
                              CU_TENSOR_MAP_SWIZZLE_128B);
   }
+  args.reads_weights_once = routed ? tile.rows <= 64 : args.row_tiles == 1;
   return args;
 }
 

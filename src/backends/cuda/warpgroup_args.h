@@ -25,6 +25,7 @@ struct WarpgroupArgs {
   uint32_t records_a_half_step = 0;  // in fixed point, times 2^32, which saves a division
   int row_tiles = 0;
   int weight_blocks = 0;
+  bool reads_weights_once = false;
   int band = 1;  // row tiles that go through the weights together
 };
 

@@ -66,7 +66,10 @@ int count_segments(GemmShape shape) {
   if (shape.batch_invariant) shape.rows = kTypicalRows;
   // Segments cost a long prompt more than they gain where the outputs alone fill the GPU.
   if (shape.batch_invariant && shape.outputs > 128 * shape.multiprocessors) return 1;
-  const int most = std::clamp(shape.layout.tiles / kLeastSegmentTiles, 1, kMaxSegments);
+  int most = std::clamp(shape.layout.tiles / kLeastSegmentTiles, 1, kMaxSegments);
+  // Weights that need no decoding fill memory's queues from a third of the multiprocessors.
+  if (shape.batch_invariant && shape.layout.element == Element::kBF16)
+    most = std::min(most, std::max(2, ceil_div(128 * shape.multiprocessors / 3, shape.outputs)));
   std::pair best = {fastest_tile(shape, 1).second, 1};
   for (int count = 2; count <= most; ++count) best = std::min(best, {fastest_tile(shape, count).second, count});
   return best.second;

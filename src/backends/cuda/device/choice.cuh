@@ -1,7 +1,10 @@
 #pragma once
 
-// How one warp chooses a token's experts from its logits. routing.cu does so for a step's tokens, and narrow_gemv.cu
-// for a single one whose logits it has just made.
+// How one warp chooses a token's experts from its logits, and how the pairs are then sorted into tiles. routing.cu does
+// so for a step's tokens, and fused_router.cu for a few whose logits it has just made.
+//
+// Every expert has a place for each token among the sorted pairs, so a pair finds its own by counting alone. The order
+// within an expert, and that of the tiles, depend on timing, but no row of a GEMM depends on its place.
 
 #include "backends/cuda/device/primitives.cuh"
 #include "backends/cuda/routing_launches.h"
@@ -105,6 +108,37 @@ NYBBLE_DEVICE void route_single_token(const RouteArgs& args, const float* logits
   if (lane >= args.rule.places()) return;
   args.routes.pairs[lane] = lane;
   args.routes.tiles[lane] = {expert, lane, 1};
+}
+
+// How many pairs each expert has so far.
+struct PairCounts {
+  NYBBLE_DEVICE int* of(int expert) const { return counts + expert * stride; }
+
+  int* counts;
+  int stride = 1;
+};
+
+NYBBLE_DEVICE void route_token(const RouteArgs& args, int token, const float* logits, uint32_t* keys,
+                               const PairCounts& counts, int lane) {
+  const int expert = choose(args, token, logits, keys, lane);
+  if (lane < args.rule.places())
+    args.routes.pairs[expert * args.tokens + atomicAdd(counts.of(expert), 1)] = token * args.rule.places() + lane;
+}
+
+// One whole block calls this, once all pairs are counted. It leaves the counts at zero, as `used_tiles` must start.
+NYBBLE_DEVICE void cut_tiles(const RouteArgs& args, const PairCounts& counts, int& used_tiles) {
+  const DeviceRoutes& routes = args.routes;
+  for (int expert = threadIdx.x; expert < args.rule.members(); expert += blockDim.x) {
+    const int count = atomicExch(counts.of(expert), 0);
+    if (count == 0) continue;
+    int tile = atomicAdd(&used_tiles, count <= routes.tile_rows ? 1 : ceil_div(count, routes.tile_rows));
+#pragma unroll 1
+    for (int done = 0; done < count; done += routes.tile_rows)
+      routes.tiles[tile++] = {expert, expert * args.tokens + done, min(routes.tile_rows, count - done)};
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int tile = used_tiles + threadIdx.x; tile < routes.max_tiles; tile += blockDim.x) routes.tiles[tile] = {};
 }
 
 }  // namespace nybble::cuda

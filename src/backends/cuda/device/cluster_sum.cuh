@@ -20,7 +20,6 @@ class ClusterSum {
     if (blocks == 1) return;
     if (threadIdx.x == 0 && rank == 0) {
       init_barrier(shared_address(shared), 1);
-      arrive_expecting(shared_address(shared), (blocks - 1) * kPartBytes);
       show_barriers_to_cluster();
     }
     meet_cluster();
@@ -36,6 +35,7 @@ class ClusterSum {
       send(in_block(shared_address(parts + (rank_ - 1) * kThreads), 0), value, in_block(shared_address(shared_), 0));
       return false;
     }
+    if (threadIdx.x == 0) arrive_expecting(shared_address(shared_), (blocks_ - 1) * kPartBytes);
     wait_for_phase(shared_address(shared_), 0);
     for (int other = 0; other < blocks_ - 1; ++other) value += parts[other * kThreads];
 #endif

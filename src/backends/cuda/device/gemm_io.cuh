@@ -99,17 +99,10 @@ class OutputPair {
     return before;
   }
 
-  // With the scales and the bias.
-  NYBBLE_DEVICE float2 scaled(float token_scale, float even, float odd) const {
-    return {fmaf(even, __fmul_rn(terms_.x, token_scale), terms_.y),
-            fmaf(odd, __fmul_rn(terms_.z, token_scale), terms_.w)};
-  }
-
   NYBBLE_DEVICE void write(const GemmArgs& args, int token, float3 before, float even, float odd) const {
     if (token >= args.rows || first_ >= args.outputs) return;
-    const float2 own = scaled(before.x, even, odd);
-    even = __fadd_rn(own.x, before.y);
-    odd = __fadd_rn(own.y, before.z);
+    even = __fadd_rn(fmaf(even, __fmul_rn(terms_.x, before.x), terms_.y), before.y);
+    odd = __fadd_rn(fmaf(odd, __fmul_rn(terms_.z, before.x), terms_.w), before.z);
     const bool wide = args.output.type == Element::kF32;
     const bool gates = args.epilogue == Epilogue::kGated;
     if (gates || first_ + 1 == args.outputs) {

@@ -6,7 +6,7 @@
 // memory. A stage is 64 inputs, or 128 of a byte each: a swizzled row for each token, the codes of each strip, then
 // their records and any scales of the tokens. TMA brings all, but for the scattered rows of an expert. In the
 // other two warpgroups each warp decodes kStrips neighbouring strips into operand A, one step ahead of the tensor
-// cores. No bit depends on the tile.
+// cores. An expert with eight rows or fewer is bound by that decoding. No bit depends on the tile.
 
 #include <type_traits>
 
@@ -89,7 +89,8 @@ NYBBLE_DEVICE void fetch_weights(const WarpgroupArgs& args, int strip, int step,
                                  int other_bytes) {
   using Reader = typename Shape::Reader;
   arrive_expecting(to.filled(), Shape::kBlockStrips * (Reader::kCodeBytes + args.record_bytes) + other_bytes);
-  copy_box(to.data() + Shape::kCodesAt, args.codes, step * (Reader::kCodeBytes / kWeightMapUnit), strip, to.filled());
+  copy_box(to.data() + Shape::kCodesAt, args.codes, step * (Reader::kCodeBytes / kWeightMapUnit), strip, to.filled(),
+           args.reads_weights_once ? first_to_leave() : leaving_as_usual());
   if constexpr (Reader::kRecordBytes > 0) {
     const uint32_t record = __umulhi(2 * step + 1, args.records_a_half_step);
     copy_box(to.data() + Shape::kRecordsAt, args.records, record * args.record_bytes / kWeightMapUnit, strip,
@@ -225,6 +226,31 @@ NYBBLE_DEVICE void multiply_in_place(const WarpgroupArgs& args, RingCursor<Shape
   if (lane == 0) arrive(last_stage);
 }
 
+// For eight tokens or fewer, mma.sync gives the same bits in fewer instructions, and no warp waits for another.
+template <typename Shape>
+NYBBLE_DEVICE void multiply_by_warps(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
+                                     typename Shape::AllSums& sums) {
+#pragma unroll 1
+  for (int left = steps; left > 0; --left, ring.advance()) {
+    ring.wait_until_filled();
+    typename Shape::Reader readers[Shape::kStrips];
+#pragma unroll
+    for (int i = 0; i < Shape::kStrips; ++i)
+      readers[i] = read_strip<Shape>(args, ring.bytes(), warp * Shape::kStrips + i, lane);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4 tokens = load_matrices(ring.data() + swizzled<kTokenBytes>(lane % 8, 4 * half + lane / 8));
+#pragma unroll
+      for (int i = 0; i < Shape::kStrips; ++i) {
+        multiply_add(sums[i][0], readers[i].operand(2 * half), tokens.x, tokens.y);
+        multiply_add(sums[i][0], readers[i].operand(2 * half + 1), tokens.z, tokens.w);
+      }
+    }
+    __syncwarp();
+    if (lane == 0) arrive(ring.emptied());
+  }
+}
+
 // Adds one stage's sums of a strip to the whole.
 template <typename Shape>
 NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4 (&parts)[Shape::kTokens / 8],
@@ -304,9 +330,12 @@ NYBBLE_DEVICE void multiply_and_widen(const WarpgroupArgs& args, RingCursor<Shap
 }
 
 template <typename Shape>
-NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int warp, int lane,
-                            typename Shape::AllSums& sums) {
+NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, RingCursor<Shape>& ring, int steps, int tokens, int warp,
+                            int lane, typename Shape::AllSums& sums) {
   if constexpr (Shape::Reader::kOperand == Element::kBF16) {
+    if constexpr (Shape::kTokens == 16) {
+      if (tokens <= 8) return multiply_by_warps(args, ring, steps, warp, lane, sums);
+    }
     multiply_in_place(args, ring, steps, warp, lane, sums);
   } else if constexpr (Shape::Reader::kOperand == Element::kInt8) {
     int4 exact[Shape::kStrips][Shape::kTokens / 8] = {};
@@ -324,7 +353,7 @@ NYBBLE_DEVICE void multiply(const WarpgroupArgs& args, RingCursor<Shape>& ring, 
 // Registers hold one set of sums, so those of a block's earlier segments wait in the L2 cache. Only their own thread
 // adds to them, which fixes the order.
 template <typename Shape>
-NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, RingCursor<Shape>& ring, int warp, int lane,
+NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, RingCursor<Shape>& ring, int tokens, int warp, int lane,
                                      typename Shape::AllSums& sums) {
   const auto for_each_sum = [&](const auto& action) {
     constexpr int kSums = Shape::kStrips * Shape::kTokens / 8;
@@ -336,7 +365,7 @@ NYBBLE_DEVICE void multiply_segments(const WarpgroupArgs& args, RingCursor<Shape
 #pragma unroll 1
   for (int segment = segments.begin;; ++segment) {
     for_each_sum([](float4& sum, float4*) { sum = {}; });
-    multiply(args, ring, steps_of(args, {segment, segment + 1}).size(), warp, lane, sums);
+    multiply(args, ring, steps_of(args, {segment, segment + 1}).size(), tokens, warp, lane, sums);
     if (segment + 1 == segments.end) break;
     if (segment == 0) {
       for_each_sum([](const float4& sum, float4* parked) { __stcg(parked, sum); });
@@ -379,7 +408,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shape::kBlocks)
       if (work.rows == 0) continue;
       const WarpOutputs<Shape> outputs(gemm, work, ring_memory, warp, lane);
       typename Shape::AllSums sums;
-      multiply_segments(args, ring, warp, lane, sums);
+      multiply_segments(args, ring, __shfl_sync(kAllLanes, work.rows, 0), warp, lane, sums);
       if (Shape::kSplits && gridDim.y > 1) {
         outputs.add_splits_and_write(gemm, sums, ring_memory, warp * kWarp + lane);
       } else {

@@ -68,6 +68,29 @@ NYBBLE_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
+// Policies for the L2 cache. It drops what is read once first, and so keeps code and activations.
+NYBBLE_DEVICE uint64_t first_to_leave() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+NYBBLE_DEVICE uint64_t leaving_as_usual() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+NYBBLE_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier,
+                            uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
+      "%3}], "
+      "[%4], %5;"
+      :
+      : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // A multiple of 16 bytes.
 NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -76,14 +99,12 @@ NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t 
                : "memory");
 }
 
-// The same for what is read once. The L2 cache drops it first, and so keeps code and activations.
+// The same for what is read once.
 NYBBLE_DEVICE void stream_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
       :
-      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(first_to_leave())
       : "memory");
 }
 

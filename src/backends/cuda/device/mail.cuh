@@ -2,7 +2,8 @@
 
 // How blocks of one kernel hand small results to one of them, for less than a fence and a counter cost. Each word of
 // the mailbox says by itself whether it has come, so the reader just loads it until it has, and then empties it for the
-// next kernel. Only a block that comes after the writers in the grid may read, since the GPU starts blocks in order.
+// next kernel. The GPU starts blocks in order, so a block may wait for any before it, but for later ones only if all of
+// those that wait fit the GPU at once.
 
 #include "backends/cuda/device/primitives.cuh"
 
@@ -42,6 +43,10 @@ NYBBLE_DEVICE uint4 peek(const uint4* box) {
                : "l"(box)
                : "memory");
   return w;
+}
+
+NYBBLE_DEVICE float4 as_floats(const uint4& w) {
+  return {bits_float(w.x), bits_float(w.y), bits_float(w.z), bits_float(w.w)};
 }
 
 NYBBLE_DEVICE uint32_t largest_word(uint32_t word) { return word; }

@@ -1,19 +1,13 @@
 // A norm and a GEMV with few outputs. A block takes two of them and reads the whole input, which bounds it. Its first
 // weights are in registers before the last kernel ends, and the norm's factor is applied to the sums.
-//
-// For a router, the last block gets all logits by mail, and chooses the experts.
 
-#include "backends/cuda/device/choice.cuh"
 #include "backends/cuda/device/gemm_io.cuh"
-#include "backends/cuda/device/mail.cuh"
 #include "backends/cuda/narrow_gemv.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kWideThreads = 1024;
-// Few enough to wait beside a block of the GEMV before.
-constexpr int kRouterThreads = 512;
+constexpr int kThreads = 1024;
 constexpr int kHeld = 4;  // pieces a thread, at a time
 
 // What one lane has of an operand of 16 inputs: for both rows, two neighbouring inputs and the two that lie 8 further.
@@ -30,9 +24,7 @@ struct NarrowArgs {
   float epsilon;
 };
 
-// Writes the block's two outputs, and returns them to its first thread.
-template <int kThreads>
-NYBBLE_DEVICE float2 multiply(const NarrowArgs& args) {
+__global__ void __launch_bounds__(kThreads) narrow_gemv(const __grid_constant__ NarrowArgs args) {
   const GemmArgs& gemm = args.gemm;
   const float* input = args.input;
   const float* gains = args.gains;
@@ -86,55 +78,20 @@ NYBBLE_DEVICE float2 multiply(const NarrowArgs& args) {
   sums = over_warp(sums);
   if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = sums;
   __syncthreads();
-  if (threadIdx.x >= kWarp) return {};
-  sums = over_warp(threadIdx.x < kThreads / kWarp ? of_warps[threadIdx.x] : float4{});
-  if (threadIdx.x > 0) return {};
+  if (threadIdx.x >= kWarp) return;
+  sums = over_warp(of_warps[threadIdx.x]);
+  if (threadIdx.x > 0) return;
   float3 before = output.read(gemm, 0);
   before.x = rsqrtf(sums.z / inputs + args.epsilon);
   output.write(gemm, 0, before, sums.x, sums.y);
-  return output.scaled(before.x, sums.x, sums.y);
-}
-
-__global__ void __launch_bounds__(kWideThreads) narrow_gemv(const __grid_constant__ NarrowArgs args) {
-  multiply<kWideThreads>(args);
-}
-
-__global__ void __launch_bounds__(kRouterThreads, 2)
-    route_by_gemv(const __grid_constant__ NarrowArgs args, const __grid_constant__ RouteArgs route) {
-  __shared__ float logits[kMaxExperts + 2];  // and a shared expert's, in a last pair
-  __shared__ uint32_t keys[kMaxExperts];
-  const float2 own = multiply<kRouterThreads>(args);
-  uint32_t* mailbox = route.mailbox;
-  const int before = 2 * blockIdx.x;
-  if (blockIdx.x + 1 < gridDim.x) {
-    if (threadIdx.x == 0) post(mailbox + before, float_bits(own.x));
-    if (threadIdx.x == 0) post(mailbox + before + 1, float_bits(own.y));
-    return;
-  }
-  if (threadIdx.x == 0) logits[before] = own.x;
-  if (threadIdx.x == 0) logits[before + 1] = own.y;
-  for (int i = threadIdx.x; i < before; i += kRouterThreads) {
-    uint32_t word[1];
-    collect(word, 1, [&](int) { return mailbox + i; });
-    logits[i] = bits_float(word[0]);
-  }
-  __syncthreads();
-  if (threadIdx.x < kWarp) route_single_token(route, logits, keys, threadIdx.x);
-}
-
-NarrowArgs narrow_args(const GemmArgs& gemm, const PrologueArgs& prologue) {
-  return {gemm, gemm.input.row<float>(0), prologue.constants.gains, gemm.input.columns, prologue.epsilon};
 }
 
 }  // namespace
 
 cudaError_t launch_narrow_gemv(const Queue& queue, const GemmArgs& gemm, const PrologueArgs& prologue) {
-  return launch(queue, narrow_gemv, ceil_div(gemm.outputs, 2), kWideThreads, 0, narrow_args(gemm, prologue));
-}
-
-cudaError_t launch_route_by_gemv(const Queue& queue, const GemmArgs& gemm, const PrologueArgs& prologue,
-                                 const RouteArgs& route) {
-  return launch(queue, route_by_gemv, ceil_div(gemm.outputs, 2), kRouterThreads, 0, narrow_args(gemm, prologue), route);
+  const NarrowArgs args = {gemm, gemm.input.row<float>(0), prologue.constants.gains, gemm.input.columns,
+                           prologue.epsilon};
+  return launch(queue, narrow_gemv, ceil_div(gemm.outputs, 2), kThreads, 0, args);
 }
 
 }  // namespace nybble::cuda

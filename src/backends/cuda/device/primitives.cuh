@@ -7,6 +7,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/queue.h"
 #include "ops/linear.h"
@@ -35,7 +36,7 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
   // memory, the GEMM that overlaps it would crowd onto the others, and take twice as long.
   if (queue.overlaps)
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config{grid, dim3(threads), static_cast<size_t>(shared_bytes), queue.stream, attributes, 0};
   if (queue.overlaps) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -44,6 +45,11 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
   if (cluster.x * cluster.y * cluster.z > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
+  }
+  if (const std::span<const uint8_t> once = std::exchange(queue.next_reads_once, {}); !once.empty()) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeAccessPolicyWindow;
+    attributes[config.numAttrs++].val.accessPolicyWindow = {const_cast<uint8_t*>(once.data()), once.size(), 1,
+                                                            cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
   }
   queue.ends_in_gemv = false;
   return cudaLaunchKernelEx(&config, kernel, args...);
@@ -81,9 +87,21 @@ NYBBLE_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// Otherwise it writes zeros, and `from` may be anything.
+NYBBLE_DEVICE void copy_async_if(bool reads, uint32_t to, const void* from) {
+  asm volatile(
+      "{\n.reg .pred ignores;\nsetp.eq.u32 ignores, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, ignores;\n}"
+      :
+      : "r"(to), "l"(from), "r"(int{reads})
+      : "memory");
+}
+
 NYBBLE_DEVICE void copy_word_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+
+// Into the L2 cache, which is safe even while the last kernel still writes there.
+NYBBLE_DEVICE void prefetch_line(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

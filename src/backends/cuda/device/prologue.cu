@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
     if (gains != nullptr && first < args.input.columns) own_gains = load_floats(gains + first);
   };
   if (kHeld == 1) for_own_chunks(fetch_gains);
-  wait_for_last_kernel();
+  if (!args.is_beside_last) wait_for_last_kernel();
   PendingChunk pending[kHeld];
   for_own_chunks([&](int i, int first) { pending[i] = PendingChunk(args.input, row, first); });
   Chunk chunks[kHeld];
@@ -234,6 +234,8 @@ __global__ void __launch_bounds__(kMaxThreads) plain_prologue(const __grid_const
              : store_chunk(args.output, row, first, chunks[i]);
     }
   });
+  // The next kernel waits for this one alone, which therefore may not end before the last.
+  if (args.is_beside_last && blockIdx.x == 0 && threadIdx.x == 0) wait_for_last_kernel();
 }
 
 template <int kHeld>

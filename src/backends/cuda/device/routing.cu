@@ -1,6 +1,5 @@
-// Routing: a warp chooses for each token, and the last block to finish sorts the pairs by expert and cuts them into
-// tiles. The order within an expert depends on timing, but no row of a GEMM depends on its place. A last kernel adds up
-// each token's weighted outputs. The data are small, so latency bounds the choice, and memory that sum.
+// Routing: a warp chooses for each token and sorts its pairs in, and the last block to finish cuts the tiles. A last
+// kernel adds up each token's weighted outputs. The data are small, so latency bounds the choice, and memory that sum.
 
 #include "backends/cuda/device/choice.cuh"
 
@@ -10,65 +9,29 @@ namespace {
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarp;
 
-NYBBLE_DEVICE void sort_pairs(const RouteArgs& args, int* counts) {
-  const DeviceRoutes& routes = args.routes;
-  const int members = args.rule.members();
-  const int pairs = args.tokens * args.rule.places();
-  int* places = counts + members;
-  int* first_tiles = places + members;
+// Shared memory has a count for each expert, which a lone block uses, and then each warp's keys.
+__global__ void __launch_bounds__(2 * kThreads) route(const RouteArgs args) {
+  extern __shared__ int own_counts[];
   __shared__ int used_tiles;
-  for (int expert = threadIdx.x; expert < members; expert += kThreads) counts[expert] = 0;
-  __syncthreads();
-#pragma unroll 8
-  for (int pair = threadIdx.x; pair < pairs; pair += kThreads) atomicAdd(counts + __ldcg(routes.choices + pair), 1);
-  __syncthreads();
-  if (threadIdx.x < kWarp) {
-    int2 before = {};
-    for (int first = 0; first < members; first += kWarp) {
-      const int expert = first + threadIdx.x;
-      const int count = expert < members ? counts[expert] : 0;
-      const int2 own = {count, ceil_div(count, routes.tile_rows)};
-      int2 sum = own;
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const int2 other = {__shfl_up_sync(kAllLanes, sum.x, distance), __shfl_up_sync(kAllLanes, sum.y, distance)};
-        if (threadIdx.x >= distance) sum = {sum.x + other.x, sum.y + other.y};
-      }
-      if (expert < members) {
-        places[expert] = before.x + sum.x - own.x;
-        first_tiles[expert] = before.y + sum.y - own.y;
-      }
-      before = {before.x + __shfl_sync(kAllLanes, sum.x, kWarp - 1),
-                before.y + __shfl_sync(kAllLanes, sum.y, kWarp - 1)};
-    }
-    if (threadIdx.x == 0) used_tiles = before.y;
-  }
-  __syncthreads();
-  for (int expert = threadIdx.x; expert < members; expert += kThreads) {
-    for (int done = 0, tile = first_tiles[expert]; done < counts[expert]; done += routes.tile_rows, ++tile) {
-      routes.tiles[tile] = {expert, places[expert] + done, min(routes.tile_rows, counts[expert] - done)};
-    }
-  }
-  for (int tile = used_tiles + threadIdx.x; tile < routes.max_tiles; tile += kThreads) routes.tiles[tile] = {};
-  __syncthreads();
-#pragma unroll 8
-  for (int pair = threadIdx.x; pair < pairs; pair += kThreads)
-    routes.pairs[atomicAdd(places + __ldcg(routes.choices + pair), 1)] = pair;
-}
-
-__global__ void __launch_bounds__(kThreads) route(const RouteArgs args) {
-  extern __shared__ uint32_t keys[];
-  let_next_kernel_start();
-  wait_for_last_kernel();
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-  const int token = blockIdx.x * kWarps + warp;
+  const int token = blockIdx.x * (blockDim.x / kWarp) + warp;
+  auto* keys = reinterpret_cast<uint32_t*>(own_counts) + args.rule.members() + warp * args.rule.experts;
   if (args.tokens == 1) {
+    let_next_kernel_start();
+    wait_for_last_kernel();
     if (warp == 0) route_single_token(args, args.logits.row<float>(0), keys, lane);
     return;
   }
-  if (token < args.tokens) choose(args, token, args.logits.row<float>(token), keys + warp * args.rule.experts, lane);
+  for (int expert = threadIdx.x; expert < args.rule.members(); expert += blockDim.x) own_counts[expert] = 0;
+  if (threadIdx.x == 0) used_tiles = 0;
   __syncthreads();
-  if (gridDim.x == 1 || arrives_last(args.arrivals, gridDim.x)) sort_pairs(args, reinterpret_cast<int*>(keys));
+  wait_for_last_kernel();
+  let_next_kernel_start();
+  const PairCounts counts = gridDim.x == 1 ? PairCounts{own_counts} : PairCounts{args.counts, kCountStride};
+  if (token < args.tokens) route_token(args, token, args.logits.row<float>(token), keys, counts, lane);
+  __syncthreads();
+  if (gridDim.x == 1 || arrives_last(args.arrivals, gridDim.x)) cut_tiles(args, counts, used_tiles);
 }
 
 __global__ void __launch_bounds__(kThreads) route_to_every_expert(const RouteArgs args) {
@@ -118,8 +81,11 @@ cudaError_t launch_route(const Queue& queue, const RouteArgs& args) {
   if (args.rule.scoring == Scoring::kEveryExpert) {
     return launch(queue, route_to_every_expert, ceil_div(args.tokens * args.rule.experts, kThreads), kThreads, 0, args);
   }
-  return launch(queue, route, ceil_div(args.tokens, kWarps), kThreads, sizeof(uint32_t) * kWarps * args.rule.members(),
-                args);
+  // A lone block needs no counts in global memory.
+  const bool doubles = args.tokens > kWarps && args.tokens <= 2 * kWarps && 2 * args.rule.experts <= kMaxExperts;
+  const int warps = doubles ? 2 * kWarps : kWarps;
+  return launch(queue, route, ceil_div(args.tokens, warps), warps * kWarp,
+                sizeof(uint32_t) * (1 + warps) * args.rule.members(), args);
 }
 
 cudaError_t launch_combine(const Queue& queue, const DeviceRoutes& routes, int top_k, const Matrix& outputs,
