@@ -6,8 +6,8 @@
 // diagonal, and the next state is kept(last) S + K^T lasting U. DeltaRecord says what `kept` and `lasting` are.
 //
 // T and P do not depend on S, so one kernel prepares all chunks at once. A second carries the state through them, and a
-// third norms the outputs. Memory bounds the first and the last. The second is a serial chain, so the warps that carry the
-// state do nothing else: each hands S and U to a partner, which makes the outputs and fetches the coming chunks.
+// third norms the outputs. Memory bounds the first and the last. The second is a serial chain, so the warps that carry
+// the state do nothing else: each hands S and U to a partner, which makes the outputs and fetches the coming chunks.
 
 #include "backends/cuda/device/delta_prepare.cuh"
 
@@ -31,31 +31,40 @@ struct ScanStage {
 };
 static_assert(sizeof(ScanStage) % 128 == 0 && sizeof(DeltaRecord) % 32 == 16);
 
-// Rows past the chunk's end become zeros, which change nothing.
+// A thread's part in copying a tile of `mixed`. Every instruction of it lengthens the chain, so the offsets are worked
+// out once. Rows past the chunk's end become zeros, which change nothing.
 template <int kRowBytes>
-NYBBLE_DEVICE void fetch_tile(uint8_t* tile, const Matrix& mixed, const DeltaChunk& chunk, int column) {
-  constexpr int kPieces = kRowBytes / 16;
-  const int piece = threadIdx.x % kPieces;
-  const uint16_t* from = mixed.row<uint16_t>(chunk.first_row) + column + 8 * piece;
-#pragma unroll
-  for (int first = 0; first < kDeltaChunkRows; first += kScanThreads / kPieces) {
-    const int row = first + threadIdx.x / kPieces;
-    const bool is_inside = row < chunk.rows;
-    copy_async(shared_address(tile) + swizzled<kRowBytes>(row, piece), from + (is_inside ? row * mixed.stride : 0),
-               is_inside ? 16 : 0);
-  }
-}
+class TileFetcher {
+ public:
+  NYBBLE_DEVICE TileFetcher(const Matrix& mixed, int column)
+      : from_(2 * (own_row() * mixed.stride + column) + threadIdx.x % kPieces * 16),
+        to_(swizzled<kRowBytes>(own_row(), threadIdx.x % kPieces)) {}
 
-NYBBLE_DEVICE void fetch_records(ScanStage& stage, const DeltaRecord* records, int rows) {
+  // `chunk` is the start of its first row.
+  NYBBLE_DEVICE void operator()(uint32_t tile, const uint8_t* chunk, uint32_t row_bytes, int rows) const {
+#pragma unroll
+    for (int first = 0; first < kDeltaChunkRows; first += kRowsAtOnce)
+      copy_async_if(first + own_row() < rows, tile + to_ + first * kRowBytes, chunk + (from_ + first * row_bytes));
+  }
+
+ private:
+  static constexpr int kPieces = kRowBytes / 16;
+  static constexpr int kRowsAtOnce = kScanThreads / kPieces;
+  static_assert(kRowsAtOnce % 8 == 0);  // after which the swizzle repeats
+
+  static NYBBLE_DEVICE int own_row() { return threadIdx.x / kPieces; }
+
+  uint32_t from_;
+  uint32_t to_;
+};
+
+NYBBLE_DEVICE void fetch_records(uint32_t to, const DeltaRecord* records, int rows) {
   constexpr int kPieces = sizeof(DeltaRecord) / 16;
 #pragma unroll
   for (int first = 0; first < kDeltaChunkRows * kPieces; first += kScanThreads) {
     const int piece = first + threadIdx.x;
-    const bool is_inside = piece < rows * kPieces;
-    if (piece < kDeltaChunkRows * kPieces) {
-      copy_async(shared_address(stage.records) + 16 * piece,
-                 reinterpret_cast<const uint4*>(records) + (is_inside ? piece : 0), is_inside ? 16 : 0);
-    }
+    if (first + kScanThreads <= kDeltaChunkRows * kPieces || piece < kDeltaChunkRows * kPieces)
+      copy_async_if(piece < rows * kPieces, to + 16 * piece, reinterpret_cast<const uint4*>(records) + piece);
   }
 }
 
@@ -77,6 +86,8 @@ struct Handover {
 
 // For both kinds of warp, which come to it at different places in the code.
 NYBBLE_DEVICE void meet_block() { asm volatile("barrier.sync 1, %0;" ::"n"(2 * kScanThreads) : "memory"); }
+
+NYBBLE_DEVICE int next_stage(int place) { return place + 1 == kScanStages ? 0 : place + 1; }
 
 NYBBLE_DEVICE uint4 state_operand(const WarpState& state, int step) {
   return as_operand(state.tiles[2 * step], state.tiles[2 * step + 1]);
@@ -144,11 +155,11 @@ NYBBLE_DEVICE void carry_state(const DeltaNetArgs& args, const DeltaRun& run, co
   WarpState state(args, args.step.loaded_slots[args.step.chunks[run.first_chunk].sequence], blockIdx.y, warp_of_head);
   wait_for_last_kernel();
 #pragma unroll 1
-  for (int index = 0; index < run.chunks; ++index) {
+  for (int index = 0, place = 0; index < run.chunks; ++index, place = next_stage(place)) {
 #pragma unroll
     for (int step = 0; step < kStateTiles / 2; ++step) handover.state[step][lane] = state_operand(state, step);
     meet_block();
-    const ScanStage& stage = stages[index % kScanStages];
+    const ScanStage& stage = stages[place];
     float4 corrections[4] = {};
     find_corrections(state, stage, warp, lane, corrections);
 #pragma unroll
@@ -197,15 +208,17 @@ class ChunkOutputs {
   }
 
   NYBBLE_DEVICE void write(const Matrix& output, const DeltaChunk& chunk, int column, int lane) const {
+    uint16_t* to = output.row<uint16_t>(chunk.first_row + lane / 4) + column + lane % 4 * 2;
 #pragma unroll
-    for (int eight = 0; eight < kDeltaChunkRows / 8; ++eight) {
-      const int row = 8 * eight + lane / 4;
-      auto* to = reinterpret_cast<uint32_t*>(output.row<uint16_t>(chunk.first_row + row) + column) + lane % 4;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float4& sum = sums_[eight / 2][i];
-        if (row < chunk.rows) to[4 * i] = eight % 2 == 0 ? make_pair(sum.x, sum.y) : make_pair(sum.z, sum.w);
-      }
+    for (int eight = 0; eight < kDeltaChunkRows / 8; ++eight, to += 8 * output.stride) {
+      const auto pair = [&](const float4& sum) {
+        return eight % 2 == 0 ? make_pair(sum.x, sum.y) : make_pair(sum.z, sum.w);
+      };
+      // Without a branch, which would keep the rows from overlapping.
+      asm volatile(
+          "{\n.reg .pred inside;\nsetp.lt.s32 inside, %0, %1;\n@inside st.global.b32 [%2], %3;\n"
+          "@inside st.global.b32 [%2 + 16], %4;\n}" ::"r"(8 * eight + lane / 4),
+          "r"(chunk.rows), "l"(to), "r"(pair(sums_[eight / 2][0])), "r"(pair(sums_[eight / 2][1])));
     }
   }
 
@@ -248,15 +261,17 @@ NYBBLE_DEVICE void make_outputs(const DeltaNetArgs& args, const DeltaRun& run, S
   const DeltaChunk* chunks = args.step.chunks + run.first_chunk;
   DeltaChunk coming = chunks[0];
   SavedWindow saved = {args.step.loaded_slots[coming.sequence], coming.first_row};
-  const int query_column = column_of(args, head, 0);
-  const int value_column = column_of(args, head, 2 * kDeltaDim) + blockIdx.x * kScanWarps * kWarpValues;
-  const auto fetch = [&](int index) {
+  const TileFetcher<kTileRowBytes> fetch_head(args.mixed, column_of(args, head, 0));
+  const TileFetcher<kScanValueBytes> fetch_values(
+      args.mixed, column_of(args, head, 2 * kDeltaDim) + blockIdx.x * kScanWarps * kWarpValues);
+  const auto fetch = [&](int index, ScanStage& stage) {
     if (index < run.chunks) {
-      ScanStage& stage = stages[index % kScanStages];
-      fetch_tile<kTileRowBytes>(stage.queries, args.mixed, coming, query_column);
-      fetch_tile<kTileRowBytes>(stage.keys, args.mixed, coming, query_column + args.key_heads * kDeltaDim);
-      fetch_tile<kScanValueBytes>(stage.values, args.mixed, coming, value_column);
-      fetch_records(stage, records_of(args, head, coming), coming.rows);
+      const auto* rows = reinterpret_cast<const uint8_t*>(args.mixed.row<uint16_t>(coming.first_row));
+      const uint32_t row_bytes = 2 * args.mixed.stride;
+      fetch_head(shared_address(stage.queries), rows, row_bytes, coming.rows);
+      fetch_head(shared_address(stage.keys), rows + args.key_heads * kTileRowBytes, row_bytes, coming.rows);
+      fetch_values(shared_address(stage.values), rows, row_bytes, coming.rows);
+      fetch_records(shared_address(stage.records), records_of(args, head, coming), coming.rows);
       if (threadIdx.x == 0) stage.chunk = coming;
       coming = chunks[min(index + 1, run.chunks - 1)];
     }
@@ -265,15 +280,15 @@ NYBBLE_DEVICE void make_outputs(const DeltaNetArgs& args, const DeltaRun& run, S
   wait_for_last_kernel();
 
 #pragma unroll 1
-  for (int index = 0; index < kScanStages - 1; ++index) fetch(index);
+  for (int index = 0; index < kScanStages - 1; ++index) fetch(index, stages[index]);
 #pragma unroll 1
-  for (int index = 0; index < run.chunks; ++index) {
+  for (int index = 0, place = 0; index < run.chunks; ++index, place = next_stage(place)) {
     wait_for_copies<kScanStages - 2>();
     meet_block();
-    const ScanStage& stage = stages[index % kScanStages];
+    const ScanStage& stage = stages[place];
     const DeltaChunk chunk = stage.chunk;
     ChunkOutputs outputs(stage, handover, lane);
-    fetch(index + kScanStages - 1);
+    fetch(index + kScanStages - 1, stages[place == 0 ? kScanStages - 1 : place - 1]);
     meet_block();
     outputs.correct(stage, handover, lane);
     outputs.write(args.output, chunk, head * kDeltaDim + (blockIdx.x * kScanWarps + warp) * kWarpValues, lane);
@@ -291,7 +306,7 @@ struct ScanMemory {
 static_assert(sizeof(ScanMemory) <= kMaxSharedBytes - 1024);
 
 // Block (x, y, z) takes a part x of value head y through the chunks of run z.
-__global__ void __launch_bounds__(2 * kScanThreads, 2) delta_scan(const __grid_constant__ DeltaNetArgs args) {
+__global__ void __launch_bounds__(2 * kScanThreads, 1) delta_scan(const __grid_constant__ DeltaNetArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto& memory = *reinterpret_cast<ScanMemory*>(shared);
   const int warp = threadIdx.x / kWarp % kScanWarps;
