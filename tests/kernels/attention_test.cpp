@@ -118,7 +118,7 @@ class Player {
   }
 
  private:
-  static constexpr int kPages = 127;  // a prime, so that any stride visits each page once
+  static constexpr int kPages = 191;  // a prime, so that any stride visits each page once
 
   static int page_of(int sequence, int index) { return (index * 3 + sequence) * 29 % kPages; }
 
@@ -200,8 +200,8 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
 // their merge, and groups of 15 and 17 heads take a second round and a second tile.
 TEST_P(AttentionKernels, MatchTheEmulationOnLoneTokens) {
   if (GetParam() != "cuda") GTEST_SKIP() << "other devices have no kernel for these steps alone";
-  const Schedule schedule = {{1, 0, 0}, {0, 30, 650}, {0, 0, 640}, {1, 1, 1},
-                             {1, 1, 1}, {0, 1, 1},    {0, 0, 1},   {2, 2, 2}};
+  const Schedule schedule = {{1, 0, 0}, {0, 30, 650}, {0, 0, 640}, {1, 1, 1}, {1, 1, 1},
+                             {0, 1, 1}, {0, 0, 1},    {0, 0, 400}, {1, 1, 1}, {2, 2, 2}};
   for (const AttentionLayer& layer :
        {make_layer({15, 1, 128}, true, 64), with_sinks(make_layer({34, 2, 64, 200}, false, 64)),
         make_layer({6, 2, 256}, true, 64)}) {

@@ -172,6 +172,7 @@ class NewToken {
 // Eight channels of a head's partial result. In the mail they are three boxes: the two halves' sums, and the scores.
 struct PartialOctet {
   static constexpr int kBoxes = 3;
+  static constexpr int kBatch = 6;  // splits whose mail a thread waits for at once
 
   NYBBLE_DEVICE void send(uint4* boxes) const {
     post(boxes, low.sums);
@@ -179,29 +180,64 @@ struct PartialOctet {
     post(boxes + 2, {low.highest, low.total});
   }
 
-  // Merges in what the blocks of so many splits have sent.
+  // Merges in what the blocks of up to kBatch splits have sent.
   NYBBLE_DEVICE void receive(uint4* boxes, int splits, int stride) {
-    constexpr int kBatch = 6;
-    const auto floats = [](const uint4& w) {
-      return float4{bits_float(w.x), bits_float(w.y), bits_float(w.z), bits_float(w.w)};
-    };
-#pragma unroll 1
-    for (int before = 0; before < splits; before += kBatch, boxes += kBatch * stride) {
-      uint4 mail[kBoxes * kBatch];
-      collect(mail, kBoxes * (splits - before), [&](int i) { return boxes + i / kBoxes * stride + i % kBoxes; });
+    uint4 mail[kBoxes * kBatch];
+    collect(mail, kBoxes * splits, [&](int i) { return boxes + i / kBoxes * stride + i % kBoxes; });
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (before + i >= splits) break;
-        const float4 scores = floats(mail[kBoxes * i + 2]);
-        low.add(floats(mail[kBoxes * i]), scores.x, scores.y);
-        high.add(floats(mail[kBoxes * i + 1]), scores.x, scores.y);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      if (i >= splits) break;
+      const float4 scores = as_floats(mail[kBoxes * i + 2]);
+      low.add(as_floats(mail[kBoxes * i]), scores.x, scores.y);
+      high.add(as_floats(mail[kBoxes * i + 1]), scores.x, scores.y);
     }
+  }
+
+  // Merges in that of the lane so much further on. The whole warp calls this.
+  NYBBLE_DEVICE void take_from_lane(int distance) {
+    const auto other = [&](float own) { return __shfl_down_sync(kAllLanes, own, distance); };
+    const auto other_four = [&](const float4& own) {
+      return float4{other(own.x), other(own.y), other(own.z), other(own.w)};
+    };
+    const float2 scores = {other(low.highest), other(low.total)};
+    low.add(other_four(low.sums), scores.x, scores.y);
+    high.add(other_four(high.sums), scores.x, scores.y);
+  }
+
+  NYBBLE_DEVICE void write(const AttentionArgs& args, int row, int head, int channel) const {
+    low.write(args, row, head, channel);
+    high.write(args, row, head, channel + 4);
   }
 
   Partial low;
   Partial high;
 };
+
+// With more splits than one batch, all send their results. Then the last `max_blocks` share the merge, with several
+// lanes for each octet, so that none waits for memory twice. They wait for each other, and so must all fit the GPU.
+template <int kChannels>
+NYBBLE_DEVICE void merge_many_splits(const AttentionArgs& args, uint4* boxes, int split_boxes, int splits,
+                                     int max_blocks, int row, Range heads) {
+  constexpr int kThreads = kDecodeWarps<kChannels> * kWarp;
+  static_assert(kMaxSplits <= 8 * PartialOctet::kBatch);
+  const int lane_bits = splits <= 2 * PartialOctet::kBatch ? 1 : (splits <= 4 * PartialOctet::kBatch ? 2 : 3);
+  const int own_lane = threadIdx.x % (1 << lane_bits);
+  const int octets = heads.size() * kChannels / kChunk;
+  const int blocks = min(splits, max_blocks);
+  const int own_block = splits - 1 - blockIdx.z;
+#pragma unroll 1
+  for (int first = own_block * kThreads; own_block < blocks && first < octets << lane_bits;
+       first += blocks * kThreads) {
+    const int octet = (first + threadIdx.x) >> lane_bits;
+    PartialOctet merged;
+    merged.receive(boxes + own_lane * split_boxes + octet * PartialOctet::kBoxes,
+                   octet < octets ? ((splits - 1 - own_lane) >> lane_bits) + 1 : 0, split_boxes << lane_bits);
+#pragma unroll 1
+    for (int bit = 0; bit < lane_bits; ++bit) merged.take_from_lane(1 << bit);
+    if (own_lane == 0 && octet < octets)
+      merged.write(args, row, heads.begin + octet * kChunk / kChannels, octet * kChunk % kChannels);
+  }
+}
 
 enum class Keys {
   kCached,
@@ -211,10 +247,10 @@ enum class Keys {
 
 // For decoding, and for every row under a block index. The 16 queries of a warp are heads of one GQA group, so that
 // it is read once. Blocks in z split the pieces, and warps split a block's. Warps merge through shared memory, and the
-// block of the last split gets the others' results by mail.
+// block of the last split, or the last few, get the others' results by mail.
 template <typename Stored, int kChannels, Keys kKeys>
 __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp, 3)
-    attend_rows(const __grid_constant__ AttentionArgs args) {
+    attend_rows(const __grid_constant__ AttentionArgs args, int merging_blocks) {
   constexpr bool kSparse = kKeys == Keys::kKept;
   constexpr bool kNew = kKeys == Keys::kWithNew;
   using Page = SharedPage<Stored, kChannels>;
@@ -295,6 +331,7 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp, 3)
   }
   __syncthreads();
 
+  const bool has_many_splits = splits > PartialOctet::kBatch + 1;
   const int split_boxes = min(kHeadsInTile, group) * (kChannels / kChunk * PartialOctet::kBoxes);
   uint4* boxes =
       reinterpret_cast<uint4*>(args.mailbox) + (blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z * split_boxes;
@@ -307,22 +344,25 @@ __global__ void __launch_bounds__(kDecodeWarps<kChannels>* kWarp, 3)
                      kDecodeWarpBytes<kChannels> / sizeof(float));
     };
     PartialOctet merged = {of_warps(channel), of_warps(channel + 4)};
-    if (blockIdx.z + 1 < splits) {
+    if (blockIdx.z + 1 < splits || has_many_splits) {
       merged.send(boxes + blockIdx.z * split_boxes + octet * PartialOctet::kBoxes);
     } else {
       merged.receive(boxes + octet * PartialOctet::kBoxes, splits - 1, split_boxes);
-      merged.low.write(args, row, first_head + head, channel);
-      merged.high.write(args, row, first_head + head, channel + 4);
+      merged.write(args, row, first_head + head, channel);
     }
   }
+  if (has_many_splits)
+    merge_many_splits<kChannels>(args, boxes, split_boxes, splits, merging_blocks, row,
+                                 {first_head, first_head + heads});
 }
 
 template <typename Stored, int kChannels, Keys kKeys>
 cudaError_t launch_rows(const Queue& queue, const AttentionArgs& args, int rows) {
   const int head_tiles = args.shape.kv_heads * ceil_div(args.shape.heads / args.shape.kv_heads, kHeadsInTile);
+  const int merging_blocks = std::max(1, queue.multiprocessors / (2 * rows * head_tiles));
   return launch(queue, attend_rows<Stored, kChannels, kKeys>,
                 dim3(rows, head_tiles, key_splits(queue, rows * head_tiles)), kDecodeWarps<kChannels> * kWarp,
-                kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args);
+                kDecodeWarps<kChannels> * kDecodeWarpBytes<kChannels>, args, merging_blocks);
 }
 
 // Calls `launch` with the type and the width of the cache as its template arguments.

@@ -221,6 +221,7 @@ struct Partial {
   float highest = kNoScore;
   float total = 0;
 
+  Partial() = default;
   // Four channels of one head, over `count` parts in order. Parts are loaded in batches, to wait for memory once.
   NYBBLE_DEVICE Partial(const float* head, int channel, int channels, int count, int stride) {
     constexpr int kBatch = 8;
