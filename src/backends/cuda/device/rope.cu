@@ -94,7 +94,7 @@ NYBBLE_DEVICE void store_head(const AttentionArgs& args, const Head& head, int r
 }
 
 template <typename Stored>
-__global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args) {
+__global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionArgs args, int first_head) {
   let_next_kernel_start();
   const int row = blockIdx.x;
   const int lane = threadIdx.x % kWarp;
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_and_store(const AttentionA
   // Enough for heads of 128 channels is worked out once, while the last kernel runs.
   const float2 early_turns[2] = {turn_of(args, position, lane), turn_of(args, position, lane + kWarp)};
 #pragma unroll 1
-  for (int index = blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape);
+  for (int index = first_head + blockIdx.y * kWarps + threadIdx.x / kWarp; index < heads_in_row(args.shape);
        index += gridDim.y * kWarps) {
     const Head head = head_at<Stored>(args, span, row, index);
     // Each line of a norm's weights would otherwise come from memory in its turn.
@@ -177,10 +177,19 @@ cudaError_t launch_by_chunks(const Queue& queue, const AttentionArgs& args) {
 cudaError_t launch_rope_and_store(const Queue& queue, const AttentionArgs& args) {
   const bool many = args.step.rows > 4 * queue.multiprocessors;
   if (has_whole_chunks(args)) return many ? launch_by_chunks<6>(queue, args) : launch_by_chunks<1>(queue, args);
-  const dim3 grid(args.step.rows, std::min(ceil_div(heads_in_row(args.shape), kWarps),
+  // Many rows are worth two launches, which leave the slower kernel only the heads of the index. The two round
+  // otherwise.
+  AttentionArgs unindexed = args;
+  unindexed.shape.index.dim = 0;
+  const bool takes_both = many && !queue.batch_invariant && has_whole_chunks(unindexed);
+  if (const cudaError_t status = takes_both ? launch_by_chunks<6>(queue, unindexed) : cudaSuccess;
+      status != cudaSuccess)
+    return status;
+  const int first_head = takes_both ? heads_in_row(unindexed.shape) : 0;
+  const dim3 grid(args.step.rows, std::min(ceil_div(heads_in_row(args.shape) - first_head, kWarps),
                                            ceil_div(12 * queue.multiprocessors, args.step.rows)));
   return launch(queue, args.shape.fp8 ? rope_and_store<uint8_t> : rope_and_store<uint16_t>, grid, kWarps * kWarp, 0,
-                args);
+                args, first_head);
 }
 
 }  // namespace nybble::cuda
