@@ -78,11 +78,14 @@ struct SamplingRow {
     return static_cast<uint32_t>(random_bits(noise_key, token) >> 32);
   }
 
+  NYBBLE_SHARED float uniform(int token) const {
+    return fminf((static_cast<float>(noise_bits(token)) + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);
+  }
+
   // The kept token with the highest score is drawn.
   NYBBLE_SHARED float score(float logit, int token) const {
     if (temperature == 0) return logit;
-    const float uniform = fminf((static_cast<float>(noise_bits(token)) + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);
-    return logit - temperature * logf(-log1pf(-uniform));
+    return logit - temperature * logf(-log1pf(-uniform(token)));
   }
 };
 

@@ -22,7 +22,7 @@ constexpr int kFewSegments = 32;
 constexpr int kHalfWeightBits = 19;
 constexpr int kTokensPerSearchBlock = 7 * kFilterThreads;
 constexpr int kDrawThreads = 256;
-constexpr int kTokensPerDrawBlock = 4 * kDrawThreads;
+constexpr int kTokensPerDrawTurn = 4 * kDrawThreads;
 constexpr unsigned long long kNotFinite = ~0ULL;
 
 // How far a logit lies under the highest, in 2^-26 nats. It saturates at 64 nats, which no noise can make up.
@@ -311,6 +311,12 @@ __global__ void __launch_bounds__(kFilterThreads)
   if (found && Search::low_of(high) == 0) state.farthest_kept = search.cut;
 }
 
+// Never below SamplingRow::score(), whose two exact logarithms take most of a draw: -log(1 - u) is at least u, and the
+// margin is far more than the fast logarithm's error.
+NYBBLE_DEVICE float score_bound(const SamplingRow& row, float logit, int token) {
+  return logit - row.temperature * (__logf(row.uniform(token)) - 0.001F);
+}
+
 // Blocks in y share a row; the last to finish writes its token.
 __global__ void __launch_bounds__(kDrawThreads)
     draw(const DeviceStep step, const Matrix logits, const SamplingMemory memory) {
@@ -319,14 +325,24 @@ __global__ void __launch_bounds__(kDrawThreads)
   wait_for_last_kernel();
   DrawState& state = memory.states[blockIdx.x];
   unsigned long long best = 0;
+  float to_beat = -INFINITY;  // the warp's best score before this turn
+#pragma unroll 1
+  for (int first = blockIdx.y * kTokensPerDrawTurn; first < logits.columns; first += gridDim.y * kTokensPerDrawTurn) {
+    float own[kTokensPerDrawTurn / kDrawThreads];
+    const auto token_at = [&](int i) { return first + i * kDrawThreads + static_cast<int>(threadIdx.x); };
 #pragma unroll
-  for (int i = 0; i < kTokensPerDrawBlock; i += kDrawThreads) {
-    const int token = blockIdx.y * kTokensPerDrawBlock + i + threadIdx.x;
-    if (token >= logits.columns) break;
-    const float logit = logits.row<float>(blockIdx.x)[token];
-    if (!isfinite(logit)) best = kNotFinite;
-    if (row.filters() && distance_of(logit, state.highest, row.temperature) > state.farthest_kept) continue;
-    best = max(best, rank_of(row.score(logit, token), token));
+    for (int i = 0; i < std::size(own); ++i)
+      own[i] = logits.row<float>(blockIdx.x)[min(token_at(i), logits.columns - 1)];
+#pragma unroll
+    for (int i = 0; i < std::size(own); ++i) {
+      if (token_at(i) >= logits.columns) break;
+      if (!isfinite(own[i])) best = kNotFinite;
+      if (row.filters() && distance_of(own[i], state.highest, row.temperature) > state.farthest_kept) continue;
+      if (score_bound(row, own[i], token_at(i)) < to_beat) continue;
+      best = max(best, rank_of(row.score(own[i], token_at(i)), token_at(i)));
+    }
+    to_beat = score_of(static_cast<unsigned long long>(__reduce_max_sync(kAllLanes, static_cast<uint32_t>(best >> 32)))
+                       << 32);
   }
   best = reduce_block(best, 0ULL, Larger());
   if (threadIdx.x == 0) atomicMax(&state.best, best);
@@ -387,7 +403,8 @@ cudaError_t launch_sampling(const Queue& queue, const DeviceStep& step, const Ma
   then(step.filters, filter, whole_row, kFilterThreads);
   for (int high = 32; high > 0; high -= kCutBits)
     then(step.filters, search_together, kTokensPerSearchBlock, kFilterThreads, high);
-  then(true, draw, kTokensPerDrawBlock, kDrawThreads);
+  // Many rows fill the GPU with fewer blocks, which can skip more.
+  then(true, draw, kTokensPerDrawTurn * std::clamp(step.outputs / 4, 1, 32), kDrawThreads);
   then(step.reports, report, whole_row, kDrawThreads);
   return status;
 }
