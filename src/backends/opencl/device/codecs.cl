@@ -92,3 +92,13 @@ INLINE float divide(float a, float b) {
   return isfinite(quotient) ? quotient + fma(-quotient, b, a) / b : quotient;
 #endif
 }
+
+// One weight of a row in the emulation's layout.
+INLINE float plain_weight(struct Strips strips, global const uchar* row, int column) {
+  const int bits = bit_width(strips.element);
+  const float value = decode(strips.element, get_field(row, bits, column));
+  if (bits > 8) return value;
+  const int group = column / strips.group;
+  const int zero = strips.has_zeros ? get_field(row + strips.zeros_at, bits, group) : strips.middle_code;
+  return (value - zero) * decode(strips.scale, get_field(row + strips.scales_at, bit_width(strips.scale), group));
+}

@@ -8,15 +8,6 @@
 #if PLAIN
 
 // The emulation, which takes any format a weight at a time.
-INLINE float plain_weight(struct Strips strips, global const uchar* row, int column) {
-  const int bits = bit_width(strips.element);
-  const float value = decode(strips.element, get_field(row, bits, column));
-  if (bits > 8) return value;
-  const int group = column / strips.group;
-  const int zero = strips.has_zeros ? get_field(row + strips.zeros_at, bits, group) : strips.middle_code;
-  return (value - zero) * decode(strips.scale, get_field(row + strips.scales_at, bit_width(strips.scale), group));
-}
-
 INLINE void add_chunk(struct Strips strips, global const uchar* strip, int chunk, int lane,
                       global const float* inputs[ROWS], float sums[ROWS][LANE_ROWS]) {
   for (int column = chunk * kChunk; column < min(strips.inputs, (chunk + 1) * kChunk); ++column) {

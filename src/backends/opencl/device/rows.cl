@@ -20,7 +20,8 @@ KERNEL look_up(struct Strips strips, struct Piece piece, global const uchar* wei
   }
   const int bits = bit_width(strips.element);
   const int in_piece = 128 / bits;
-  global const uchar* at =
-      weights + (size_t)strip * strips.bytes + row % kStripRows * row_step + column / in_piece * piece_step;
-  *to = decode(strips.element, get_field(at, bits, column % in_piece));
+  global const uchar* start = weights + (size_t)strip * strips.bytes + row % kStripRows * row_step;
+  // A quantized table is always in the emulation's layout.
+  *to = bits <= 8 ? plain_weight(strips, start, column)
+                  : decode(strips.element, get_field(start + column / in_piece * piece_step, bits, column % in_piece));
 }
