@@ -132,6 +132,30 @@ ModuleWeights Checkpoint::router(const Module& module) {
   return as_stored(module);
 }
 
+ModuleWeights Checkpoint::table(const Module& module) {
+  const Tensor* weight = tensors_ ? tensors_->find(module.name + ".weight") : nullptr;
+  const bool packed = stores(module.name) && (weight == nullptr || !weight->wide_float());
+  if (!packed || !dialect_ || dialect_->names().front() != "compressed-tensors") return floats(module);
+  asked_for_.push_back(module.name);
+  ModuleWeights weights = dialect_->read(*tensors_, module);
+  const Scheme& scheme = weights.scheme;
+  if (scheme.activations || !scheme.transform.empty() || scheme.weights.has_outer_scale()) {
+    fail("{} is {}, but a table cannot be looked up in NVFP4, with actorder or with rounded inputs", module.name,
+         to_string(scheme));
+  }
+  return weights;
+}
+
+void Checkpoint::share_codes(const Module& table, const Module& head) {
+  const Tensor* codes = stores(head.name) ? tensors_->find(table.name + ".weight") : nullptr;
+  if (codes == nullptr || codes->wide_float() || tensors_->has_prefix(head.name + ".weight_packed") ||
+      tensors_->find(head.name + ".weight") != nullptr)
+    return;
+  Tensor view = *codes;
+  view.name = head.name + ".weight";
+  tensors_->add_view(view);
+}
+
 ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) {
   asked_for_.push_back(head.name);
   return with_rotation(head, floats(stored));

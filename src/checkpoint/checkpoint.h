@@ -61,7 +61,11 @@ class Checkpoint {
   ModuleWeights router(const Module& module);
   // The same for a layer of an image or a sound encoder.
   ModuleWeights of_encoder(const Module& module) { return tensors_ ? router(module) : floats(module); }
-  // A matrix that must be stored as floats, such as the embedding table.
+  // An embedding table. Only compressed-tensors may store it quantized.
+  ModuleWeights table(const Module& module);
+  // Lends a quantized table's codes to a tied head that stores only its scales. The two are then separate modules.
+  void share_codes(const Module& table, const Module& head);
+  // A matrix that must be stored as floats.
   ModuleWeights floats(const Module& module);
   // The same where the tensor's whole name is the module's.
   ModuleWeights bare_floats(const Module& module) { return floats_of(module, module.name); }

@@ -137,6 +137,9 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
       ->excludes(rotation);
   command.add_flag("--quantize-head", options.quantizes_head, "The head too, unless it is the embedding table")
       ->excludes(rotation);
+  command
+      .add_flag("--quantize-embeddings", options.quantizes_embeddings, "The embedding table and a tied head, in int8")
+      ->excludes(rotation);
   CLI::Option* calibration =
       command.add_option("--calibration", options.calibration,
                          "Fit the weights to a text or JSONL file, or with self to the model's own text");

@@ -81,6 +81,7 @@ struct QuantizeOptions {
   int group_size = 0;
   std::vector<std::string> ignored;
   bool quantizes_head = false;
+  bool quantizes_embeddings = false;
 };
 void quantize(const ModelOptions& model, const QuantizeOptions& options);
 

@@ -30,20 +30,27 @@ EngineOptions without_quantization(EngineOptions options) {
 }
 
 void choose_layers(const FloatModel& source, const std::string& format, const QuantizeOptions& options,
-                   QuantizedModules& modules) {
+                   QuantizedModules& modules, Additions& additions) {
   std::vector<std::string> layers = {"lm_head"};
   for (const Node& node : source.program.nodes) {
     const auto* gemm = node.as<GemmOp>();
     if (gemm == nullptr) continue;
     for (const Part& part : gemm->members.front()) layers.push_back(part.module);
-    if (gemm->role != GemmRole::kHead || !options.quantizes_head) continue;
-    if (gemm->table != nullptr) fail("--quantize-head cannot take this head, which is also the embedding table");
+    if (gemm->role != GemmRole::kHead) continue;
     const Part& head = gemm->members.front().front();
-    add_head(modules, source.checkpoint, {head.module, head.outputs(), head.inputs()}, format);
+    if (gemm->table != nullptr && options.quantizes_embeddings) {
+      additions.tied_head = head.module;
+    } else if (options.quantizes_head) {
+      if (gemm->table != nullptr) fail("this head is also the embedding table, so it needs --quantize-embeddings");
+      add_head(modules, source.checkpoint, {head.module, head.outputs(), head.inputs()}, format);
+    }
   }
   leave_as_floats(modules, options.ignored, std::move(layers));
   if (options.group_size != 0) regroup(modules, source.checkpoint, options.group_size);
   for (const auto& [name, module] : modules) require_whole_groups(name, module);
+  const Stack& main = source.program.main;
+  if (options.quantizes_embeddings)
+    add_table(modules, source.checkpoint, TensorStore(source.folder), main.vocabulary, main.hidden_size);
 }
 
 // Files come first, so that a bad one is refused before the model has written anything.
@@ -124,25 +131,26 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   QuantizedModules modules = checkpoint.take_quantized();
 
   Texts texts;
-  ReplacedTensors norms;
-  if (has_text || options.quantizes_head || !options.ignored.empty() || options.group_size != 0) {
+  Additions additions;
+  if (has_text || options.quantizes_head || options.quantizes_embeddings || !options.ignored.empty() ||
+      options.group_size != 0) {
     Checkpoint floats(folder, float_options.checkpoint);
     const Program program = describe_model(floats);
     const FloatModel source{folder, float_options, floats, program};
-    choose_layers(source, engine_options.checkpoint.quantization, options, modules);
+    choose_layers(source, engine_options.checkpoint.quantization, options, modules, additions);
     {
       const AtomicFolder can_be_written(options.output);
     }
     texts = gather_texts(source, options);
     if (!texts.calibration.empty()) {
       notice("calibrating on {} tokens", count_tokens(texts.calibration));
-      norms = calibrate(source, texts.calibration, modules);
+      calibrate(source, texts.calibration, modules, additions);
     }
   }
 
   const double bits = bits_a_weight(modules);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, note_interruption);
-  const ExportSize size = export_checkpoint(folder, checkpoint.config(), std::move(modules), norms, options.output,
+  const ExportSize size = export_checkpoint(folder, checkpoint.config(), std::move(modules), additions, options.output,
                                             engine_options.threads, interrupted);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
   print(fmt::format("wrote {} to {}\n  bits a weight    {:.2f} in the quantized layers, {:.2f} in all\n",

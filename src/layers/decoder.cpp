@@ -217,7 +217,7 @@ void Decoder::project_split(Part part, GemmRole role, const View& input, const V
 
 std::shared_ptr<const Op> Decoder::make_embedding(const Module& table, bool has_weights) {
   auto embedding = std::make_shared<EmbeddingOp>();
-  if (has_weights) embedding->own = with_bias(table, checkpoint_.floats(table), false);
+  if (has_weights) embedding->own = with_bias(table, checkpoint_.table(table), false);
   embedding->vocabulary = table.outputs;
   embedding->table = embedding.get();
   return embedding;
@@ -292,6 +292,7 @@ void Decoder::finish(const HeadStyle& style) {
   const bool lacks_head = checkpoint_.stores(table.name) && !checkpoint_.stores(head.name);
   const bool says_tied = (outer[kTie] | outer["thinker_config"][kTie] | config()[kTie]).value_or(false) ||
                          (lacks_head && text_config(outer)[kTie].value_or(false));
+  if (says_tied) checkpoint_.share_codes(table, head);
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
   const bool tied = says_tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
   const std::optional<Pooling>& pooling = checkpoint_.pooling();

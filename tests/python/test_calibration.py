@@ -245,6 +245,27 @@ def test_a_quantized_head(nybble, tmp_path, recipe):
 
 
 @pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("llama", ["-q", "nvfp4", *SELF]), ("granite", ["-q", "int4"]), ("mistral", ["-q", "int8", "--quantize-head"])],
+)
+def test_a_quantized_embedding_table(nybble, llama, tmp_path, family, recipe):
+    source = llama if family == "llama" else tiny_models.save(tiny_models.build(family), tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "--quantize-embeddings", *recipe)
+    floats, written = tensors_of(source), tensors_of(out)
+    assert written["model.embed_tokens.weight"].dtype == torch.int8 and "lm_head.weight" not in written
+    assert ("lm_head.weight_packed" in written) == ("lm_head.weight" in floats)
+    expected = logits_by_producer(out, SHORT_IDS[:8])
+    for flags in ([], ["-tp", 2]):
+        assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, *flags), expected).max() < 1e-4
+
+
+def test_every_device_looks_up_a_quantized_table(nybble, llama, device, tmp_path):
+    nybble("quantize", llama, out := tmp_path / "out", "-q", "int8", "--quantize-embeddings")
+    ours, expected = (nybble.logits(out, SHORT_IDS[:8], *flags) for flags in (["--device", device], EXACT))
+    assert distances(ours, expected).max() < 0.1
+
+
+@pytest.mark.parametrize(
     ("flags", "words"),
     [
         ("-q int4 --ignore attn", "--ignore attn matches no linear layer"),
@@ -253,6 +274,7 @@ def test_a_quantized_head(nybble, tmp_path, recipe):
         ("-q mxfp4 --group-size 64", "applies to int4 and int8"),
         ("-q int4 --group-size 128", "does not divide the 192 inputs of model.layers.0.mlp.down_proj"),
         ("-q int4 --quantize-head", "is also the embedding table"),
+        ("-q mxfp6 --quantize-embeddings", "is written as Quark"),
         ("-q int4 --calibration nowhere.txt", "nowhere.txt"),
     ],
 )

@@ -39,7 +39,7 @@ Targets::Match Targets::match(const std::string& module) const {
   for (const auto& [text, pattern] : patterns_) {
     if (pattern.matches(module) || (renamed != module && pattern.matches(renamed))) return {1, text};
   }
-  return std::ranges::count(names_, "Linear") > 0 ? Match{2, ""} : kNo;
+  return std::ranges::count(names_, is_embedding_table(module) ? "Embedding" : "Linear") > 0 ? Match{2, ""} : kNo;
 }
 
 OnlineTransforms::OnlineTransforms(const Setting& config) {

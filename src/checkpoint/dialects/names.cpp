@@ -45,6 +45,8 @@ std::string other_name(const std::string& module) {
 
 bool is_routed_expert(const std::string& module) { return module.find(".experts.") != std::string::npos; }
 
+bool is_embedding_table(const std::string& module) { return module.ends_with("embed_tokens"); }
+
 bool matches_glob(const std::string& pattern, const std::string& module) {
   return ::fnmatch(pattern.c_str(), module.c_str(), FNM_NOESCAPE) == 0;
 }

@@ -22,6 +22,7 @@ std::string other_name(const std::string& module);
 
 // Whether the module is inside one of an MoE's routed experts, and not a shared one.
 bool is_routed_expert(const std::string& module);
+bool is_embedding_table(const std::string& module);
 
 bool matches_glob(const std::string& pattern, const std::string& module);
 bool matches_any_glob(const std::vector<std::string>& patterns, const std::string& module);

@@ -19,6 +19,22 @@ void add_head(QuantizedModules& modules, Checkpoint& floats, const Module& head,
   modules[head.name] = {scheme, std::make_shared<QuantizedWeights>(floats.floats(head).source, scheme.weights)};
 }
 
+void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore& tensors, int vocabulary, int width) {
+  require_compressed_tensors(modules, "--quantize-embeddings");
+  std::string table;
+  for (const std::string& name : tensors.names()) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    // A drafter's copy lies deeper, and so has a longer name.
+    if (is_embedding_table(module) && tensors.find(name)->shape == Shape{vocabulary, width} &&
+        (table.empty() || module.size() < table.size()))
+      table = module;
+  }
+  if (table.empty()) fail("--quantize-embeddings takes a table named embed_tokens, and the checkpoint has none");
+  const WeightFormat format = quantizer_format("int8", width);
+  modules[table] = {{format},
+                    std::make_shared<QuantizedWeights>(floats.floats({table, vocabulary, width}).source, format)};
+}
+
 void leave_as_floats(QuantizedModules& modules, const std::vector<std::string>& patterns,
                      std::vector<std::string> other_layers) {
   for (const auto& [name, module] : modules) other_layers.push_back(name);

@@ -9,6 +9,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "base/thread_pool.h"
+#include "checkpoint/dialects/names.h"
 #include "checkpoint/export/companions.h"
 #include "checkpoint/export/safetensors_writer.h"
 #include "checkpoint/export/stacks.h"
@@ -47,16 +48,17 @@ void note_files_left_behind(std::vector<std::string> names) {
 std::string module_of(const Tensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
 
 // What other engines must be told to leave alone: the head, routers, towers and any drafter.
-std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& shards,
-                                       const QuantizedModules& modules) {
+std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& shards, const QuantizedModules& modules,
+                                       const Additions& additions) {
   std::set<std::string> names;
-  if (std::ranges::none_of(modules, [](const auto& entry) { return entry.first.ends_with("lm_head"); }))
+  if (additions.tied_head.empty() &&
+      std::ranges::none_of(modules, [](const auto& entry) { return entry.first.ends_with("lm_head"); }))
     names.insert("lm_head");
   for (const std::vector<Tensor>& shard : shards) {
     for (const Tensor& tensor : shard) {
       const std::string module = module_of(tensor);
       if (tensor.shape.size() == 2 && tensor.name.ends_with(".weight") && !modules.contains(module) &&
-          !module.ends_with("embed_tokens"))
+          !is_embedding_table(module))
         names.insert(module);
     }
   }
@@ -65,10 +67,10 @@ std::vector<std::string> float_modules(const std::vector<std::vector<Tensor>>& s
 
 class Exporter {
  public:
-  Exporter(QuantizedModules& modules, const ReplacedTensors& floats, int threads, uint64_t source_bytes,
+  Exporter(QuantizedModules& modules, const Additions& additions, int threads, uint64_t source_bytes,
            const std::atomic<bool>& interrupted)
       : modules_(modules),
-        floats_(floats),
+        additions_(additions),
         pool_(threads),
         panels_(pool_.size()),
         source_bytes_(source_bytes),
@@ -82,7 +84,7 @@ class Exporter {
         headers.push_back(tensor);
         continue;
       }
-      for (const ExportedTensor& part : replaced[tensor.name] = spell_module(modules_, module_of(tensor)))
+      for (const ExportedTensor& part : replaced[tensor.name] = spell_module(modules_, additions_, module_of(tensor)))
         headers.push_back(part.header);
     }
     for (const Tensor& header : headers) weight_map_[header.name] = path.filename().string();
@@ -104,7 +106,7 @@ class Exporter {
   }
 
   void copy(const Tensor& tensor, const SafetensorsWriter& writer) const {
-    if (const auto values = floats_.find(tensor.name); values != floats_.end()) {
+    if (const auto values = additions_.norms.find(tensor.name); values != additions_.norms.end()) {
       const Element type = tensor.wide_float().value();
       std::vector<uint8_t> bytes(tensor.bytes.size());
       put_fields(bytes.data(), type, std::ssize(values->second),
@@ -139,7 +141,7 @@ class Exporter {
   }
 
   QuantizedModules& modules_;
-  const ReplacedTensors& floats_;
+  const Additions& additions_;
   ThreadPool pool_;
   std::vector<WeightPanel> panels_;
   ProgressBar progress_{"Quantizing"};
@@ -153,7 +155,7 @@ class Exporter {
 }  // namespace
 
 ExportSize export_checkpoint(const fs::path& source, const Setting& config, QuantizedModules modules,
-                             const ReplacedTensors& floats, const fs::path& target, int threads,
+                             const Additions& additions, const fs::path& target, int threads,
                              const std::atomic<bool>& interrupted) {
   std::vector<std::vector<Tensor>> shards;
   uint64_t source_bytes = 0;
@@ -166,10 +168,10 @@ ExportSize export_checkpoint(const fs::path& source, const Setting& config, Quan
     }
     split_stacks(shards.back(), modules);
   }
-  const std::vector<std::string> left_as_floats = float_modules(shards, modules);
+  const std::vector<std::string> left_as_floats = float_modules(shards, modules, additions);
   AtomicFolder folder(target);
   std::vector<std::string> left_behind = copy_companions(source, folder.path());
-  Exporter exporter(modules, floats, threads, source_bytes, interrupted);
+  Exporter exporter(modules, additions, threads, source_bytes, interrupted);
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string suffix = shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", i + 1, shards.size());
     exporter.write_shard(shards[i], folder.path() / fmt::format("model{}.safetensors", suffix));
@@ -177,7 +179,7 @@ ExportSize export_checkpoint(const fs::path& source, const Setting& config, Quan
   if (shards.size() > 1) write_json(folder.path() / "model.safetensors.index.json", exporter.index());
   // Last, so that what a killed run leaves behind is no checkpoint.
   Json changed = config.json();
-  changed["quantization_config"] = spell_config(modules, left_as_floats);
+  changed["quantization_config"] = spell_config(modules, additions, left_as_floats);
   tag_special_floats(changed);
   write_json(folder.path() / "config.json", changed);
   folder.commit("config.json");

@@ -9,9 +9,6 @@
 
 namespace nybble {
 
-// New values for small tensors of floats, by name. They keep their types.
-using ReplacedTensors = std::map<std::string, std::vector<float>>;
-
 struct ExportSize {
   uint64_t bytes = 0;    // of the tensors that were written
   uint64_t weights = 0;  // in the source's
@@ -20,7 +17,7 @@ struct ExportSize {
 // Writes the checkpoint in `source` again, with these modules in place of their float weights, a few rows at a time.
 // `target` appears only once it is complete, and must not hold anything.
 ExportSize export_checkpoint(const std::filesystem::path& source, const Setting& config, QuantizedModules modules,
-                             const ReplacedTensors& floats, const std::filesystem::path& target, int threads,
+                             const Additions& additions, const std::filesystem::path& target, int threads,
                              const std::atomic<bool>& interrupted);
 
 }  // namespace nybble

@@ -21,9 +21,11 @@ bool is_quark(const Scheme& scheme) {
   return scheme.weights.element == kE2M3 || (mxfp4 && scheme.activations && scheme.activations->element == kE2M3);
 }
 
-// Other engines read weight-only integers from words, and int8 that meets rounded inputs from bytes.
-bool is_in_words(const Scheme& scheme) {
-  return scheme.weights.element == kInt4 || (scheme.weights.element == kInt8 && !scheme.activations);
+// Other engines read weight-only integers from words, and int8 that meets rounded inputs from bytes. A table is in
+// bytes too, since transformers can tie only a tensor that is named `weight`.
+bool is_in_words(const std::string& module, const Scheme& scheme) {
+  return scheme.weights.element == kInt4 ||
+         (scheme.weights.element == kInt8 && !scheme.activations && !is_embedding_table(module));
 }
 
 // Whether no quantized module comes before this one, in the order in which transformers declares them.
@@ -86,12 +88,12 @@ Json arguments(Element element, const char* strategy, int group, bool dynamic) {
           {"dynamic", dynamic}};
 }
 
-Json compressed_tensors_group(const Scheme& scheme) {
+Json compressed_tensors_group(const std::string& module, const Scheme& scheme) {
   const WeightFormat& format = scheme.weights;
   Json weights = arguments(format.element, "channel", format.group, false);
   weights["symmetric"] = !format.zero_points;
   std::string name =
-      is_in_words(scheme) ? "pack-quantized" : (format.element == kInt8 ? "int-quantized" : "float-quantized");
+      is_in_words(module, scheme) ? "pack-quantized" : (format.element == kInt8 ? "int-quantized" : "float-quantized");
   if (format.is_mx()) {
     weights["scale_dtype"] = "torch.uint8";
     name = format.element == kE2M1 ? "mxfp4-pack-quantized" : "mxfp8-quantized";
@@ -117,19 +119,32 @@ std::vector<std::string> with_names_in_memory(const std::vector<std::string>& st
   return names;
 }
 
-Json compressed_tensors_config(const QuantizedModules& modules, const std::vector<std::string>& stored_as_floats) {
+Json compressed_tensors_config(const QuantizedModules& modules, const Additions& additions,
+                               const std::vector<std::string>& stored_as_floats) {
   const std::vector<std::string> left_as_floats = with_names_in_memory(stored_as_floats);
   std::map<std::string, std::vector<std::string>> targets;  // by the text of their group
-  for (const auto& [name, module] : modules) targets[compressed_tensors_group(module.scheme).dump()].push_back(name);
+  std::set<std::string> formats;
+  int tables = 0;
+  for (const auto& [name, module] : modules) {
+    const Json group = compressed_tensors_group(name, module.scheme);
+    formats.insert(group["format"].get<std::string>());
+    std::vector<std::string>& names = targets[group.dump()];
+    names.push_back(name);
+    if (!is_embedding_table(name)) continue;
+    ++tables;
+    if (!additions.tied_head.empty()) names.push_back(additions.tied_head);
+  }
   Json config = {{"quant_method", "compressed-tensors"},
                  {"quantization_status", "compressed"},
-                 {"format", compressed_tensors_group(modules.begin()->second.scheme)["format"]},
+                 {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
                  {"ignore", left_as_floats},
                  {"config_groups", Json::object()}};
   for (const auto& [group, names] : targets) {
     const std::string key = fmt::format("group_{}", config["config_groups"].size());
     Json& added = config["config_groups"][key] = Json::parse(group);
-    added["targets"] = targets.size() == 1 ? Json{"Linear"} : Json(with_names_in_memory(names));
+    // A table has a group of its own, and names there win over the class.
+    const bool has_all_layers = std::ssize(targets) == 1 + tables && !is_embedding_table(names.front());
+    added["targets"] = has_all_layers ? Json{"Linear"} : Json(with_names_in_memory(names));
   }
   if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
     const auto place = [&](const char* location, bool inverse) {
@@ -223,14 +238,20 @@ void require_whole_groups(const std::string& name, const ModuleWeights& module) 
   }
 }
 
-std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name) {
+void require_compressed_tensors(const QuantizedModules& modules, std::string_view flag) {
+  if (is_quark(modules.begin()->second.scheme))
+    fail("{} needs compressed-tensors, but MXFP6 is written as Quark", flag);
+}
+
+std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const Additions& additions,
+                                         const std::string& name) {
   const auto& [scheme, source] = modules.at(name);
   const WeightFormat& format = scheme.weights;
   const int rows = source->rows();
   const int groups = format.groups(source->columns());
   require_whole_groups(name, modules.at(name));
 
-  const bool in_words = is_in_words(scheme);
+  const bool in_words = is_in_words(name, scheme);
   const bool packed = !is_quark(scheme) && (in_words || bit_width(format.element) < 8);
   const int flip = format.element == kInt8 && !in_words ? 0x80 : 0;
   const char* code_type = in_words ? "I32" : (flip != 0 ? "I8" : (format.element == kE4M3 ? "F8_E4M3" : "U8"));
@@ -242,6 +263,11 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
               [](const WeightPanel& panel, int row, int i) {
                 return encode(panel.format.scale, panel.scales[panel.group_index(row, i)]);
               })};
+  if (is_embedding_table(name) && !additions.tied_head.empty()) {
+    ExportedTensor scales = tensors.back();
+    scales.header.name = additions.tied_head + ".weight_scale";
+    tensors.push_back(std::move(scales));
+  }
   if (in_words) tensors.push_back(constant<int64_t>(name + ".weight_shape", "I64", {2}, {rows, source->columns()}));
   if (format.zero_points) tensors.push_back(zero_point_words(name + ".weight_zero_point", rows, groups));
   if (format.has_outer_scale())
@@ -255,9 +281,10 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
   return tensors;
 }
 
-Json spell_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
+Json spell_config(const QuantizedModules& modules, const Additions& additions,
+                  const std::vector<std::string>& left_as_floats) {
   return is_quark(modules.begin()->second.scheme) ? quark_config(modules, left_as_floats)
-                                                  : compressed_tensors_config(modules, left_as_floats);
+                                                  : compressed_tensors_config(modules, additions, left_as_floats);
 }
 
 }  // namespace nybble

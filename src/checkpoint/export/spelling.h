@@ -12,6 +12,12 @@ namespace nybble {
 
 using QuantizedModules = std::map<std::string, ModuleWeights>;
 
+// What a checkpoint gets beside its quantized modules.
+struct Additions {
+  std::map<std::string, std::vector<float>> norms;  // new values for these tensors, which keep their types
+  std::string tied_head;                            // shares the codes of a quantized embedding table
+};
+
 // Panels hold a multiple of this many rows, but for the last.
 inline constexpr int kExportedRows = 64;
 
@@ -26,9 +32,14 @@ struct ExportedTensor {
 // Fails if the last group of its weights or of its inputs would be a partial one.
 void require_whole_groups(const std::string& name, const ModuleWeights& module);
 
-// What stands in place of a module's weight.
-std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const std::string& name);
+// Fails if the modules are written as Quark, for a flag that needs compressed-tensors.
+void require_compressed_tensors(const QuantizedModules& modules, std::string_view flag);
 
-Json spell_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats);
+// What stands in place of a module's weight.
+std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const Additions& additions,
+                                         const std::string& name);
+
+Json spell_config(const QuantizedModules& modules, const Additions& additions,
+                  const std::vector<std::string>& left_as_floats);
 
 }  // namespace nybble

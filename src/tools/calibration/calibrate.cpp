@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "checkpoint/dialects/names.h"
 #include "engine/engine.h"
 #include "tools/calibration/fit.h"
 #include "tools/calibration/sites.h"
@@ -54,16 +55,19 @@ Observation observe(HostBackend& backend, const GroupedLinear& grouped, const Ma
 
 class Calibrator {
  public:
-  Calibrator(const FloatModel& model, QuantizedModules& modules)
+  Calibrator(const FloatModel& model, QuantizedModules& modules, Additions& additions)
       : floats_(model.checkpoint),
         modules_(modules),
+        additions_(additions),
         sites_(find_sites(model.program, floats_, TensorStore(model.folder), modules)) {
     for (const auto& [key, site] : sites_) {
       for (const std::vector<std::string>& member : site.members) {
         for (const std::string& name : member) total_bytes_ += bytes_of(name);
       }
     }
-    for (const auto& [name, module] : modules) unseen_.insert(name);
+    for (const auto& [name, module] : modules) {
+      if (!is_embedding_table(name)) unseen_.insert(name);
+    }
   }
 
   void visit(HostBackend& backend, const std::string& key, const GroupedLinear& grouped, const Matrix& input,
@@ -79,13 +83,12 @@ class Calibrator {
     if (auto gate_up = waiting_.extract(own.site.gate_up)) fit_site(gate_up.mapped(), scales, backend.pool());
   }
 
-  ReplacedTensors finish() {
+  void finish() {
     if (!unseen_.empty()) {
       notice("{} of the layers, such as {}, run in another form, so they are rounded without calibration",
              unseen_.size(), *unseen_.begin());
     }
     if (unchosen_ > 0) notice("no token chose {} of the experts; more --calibration-tokens would help them", unchosen_);
-    return std::move(norms_);
   }
 
  private:
@@ -134,17 +137,17 @@ class Calibrator {
       scales[index] = std::move(fit.scales);
     }
     for (int i = 0; site.norm && i < seen.size; ++i)
-      norms_[site.norm->tensor].push_back(site.norm->stored_for(i, scales.front()[i]));
+      additions_.norms[site.norm->tensor].push_back(site.norm->stored_for(i, scales.front()[i]));
     return scales;
   }
 
   Checkpoint& floats_;
   QuantizedModules& modules_;
+  Additions& additions_;
   std::map<std::string, Site> sites_;  // that are yet to be seen
   std::map<std::string, Pending> waiting_;
   std::set<std::string> unseen_;
   int unchosen_ = 0;
-  ReplacedTensors norms_;
   ProgressBar progress_{"Calibrating"};
   uint64_t total_bytes_ = 0;
   uint64_t done_bytes_ = 0;
@@ -213,8 +216,8 @@ Plan plan_one_step(const FloatModel& model, const Sequences& text) {
 
 }  // namespace
 
-ReplacedTensors calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules) {
-  Calibrator calibrator(model, modules);
+void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions) {
+  Calibrator calibrator(model, modules, additions);
   Engine engine(plan_one_step(model, text), PassingLoader(calibrator, count_tokens(text)));
   for (const std::vector<int32_t>& tokens : text)
     engine.add({.prompt = tokens, .score = [](int, std::span<const float>) {}});

@@ -17,8 +17,8 @@ struct FloatModel {
   const Program& program;
 };
 
-// Gives the modules new weights of the same schemes, and returns the norms that changed with them. All the text is one
+// Gives the modules new weights of the same schemes, and adds the norms that changed with them. All the text is one
 // step on the CPU, in which a layer's floats are loaded only while it runs.
-ReplacedTensors calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules);
+void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions);
 
 }  // namespace nybble
