@@ -147,6 +147,13 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
       ->check(CLI::Range(16, 1 << 20).description(""))
       ->capture_default_str()
       ->needs(calibration);
+  command
+      .add_flag("--static-activations", options.static_activations,
+                "Round inputs like the weights, with calibrated scales: in fp8, int8 and nvfp4")
+      ->needs(calibration)
+      ->excludes(command.get_option("--activations"));
+  command.add_flag("--kv-scales", options.kv_scales, "Store calibrated scales for --kv-cache-dtype fp8")
+      ->needs(calibration);
   command.add_option("--evaluation", options.evaluation,
                      "A file, or self, to measure the result on; default: what calibration holds out");
   command.callback([&] { quantize(model, options); });

@@ -82,6 +82,8 @@ struct QuantizeOptions {
   std::vector<std::string> ignored;
   bool quantizes_head = false;
   bool quantizes_embeddings = false;
+  bool static_activations = false;
+  bool kv_scales = false;
 };
 void quantize(const ModelOptions& model, const QuantizeOptions& options);
 

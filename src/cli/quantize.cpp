@@ -13,6 +13,7 @@
 #include "tools/calibration/blas.h"
 #include "tools/calibration/calibrate.h"
 #include "tools/calibration/evaluate.h"
+#include "tools/calibration/static_scales.h"
 
 namespace nybble::cli {
 namespace {
@@ -47,6 +48,11 @@ void choose_layers(const FloatModel& source, const std::string& format, const Qu
   }
   leave_as_floats(modules, options.ignored, std::move(layers));
   if (options.group_size != 0) regroup(modules, source.checkpoint, options.group_size);
+  if (options.static_activations) make_activations_static(modules);
+  if (options.kv_scales) {
+    require_compressed_tensors(modules, "--kv-scales");
+    require_plain_kv(source.program);
+  }
   for (const auto& [name, module] : modules) require_whole_groups(name, module);
   const Stack& main = source.program.main;
   if (options.quantizes_embeddings)
@@ -90,7 +96,7 @@ void report_divergence(const std::filesystem::path& source, const EngineOptions&
                        const QuantizeOptions& options) {
   if (text.empty()) return notice("{} has no text to spare; name other text with --evaluation", options.calibration);
   try {
-    const Divergence divergence = evaluate(options.output, source, floats, text);
+    const Divergence divergence = evaluate(options.output, source, floats, text, options.kv_scales);
     const std::string& from = options.evaluation.empty() ? options.calibration : options.evaluation;
     print(
         fmt::format("against the source, over {} tokens {}{}\n  KL divergence    {:.3g}\n  top-1 agreement  {:.1f}%\n"
@@ -144,7 +150,7 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
     texts = gather_texts(source, options);
     if (!texts.calibration.empty()) {
       notice("calibrating on {} tokens", count_tokens(texts.calibration));
-      calibrate(source, texts.calibration, modules, additions);
+      calibrate(source, texts.calibration, modules, additions, options.kv_scales);
     }
   }
 

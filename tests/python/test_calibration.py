@@ -265,6 +265,64 @@ def test_every_device_looks_up_a_quantized_table(nybble, llama, device, tmp_path
     assert distances(ours, expected).max() < 0.1
 
 
+@pytest.fixture(scope="module")
+def one_line(tmp_path_factory):
+    """Flags under which calibration sees LONG_IDS and nothing else."""
+    folder = tmp_path_factory.mktemp("one_line")
+    seen = write_lines(folder / "seen.jsonl", [{"input_ids": LONG_IDS}])
+    return ["--calibration", seen, "--evaluation", write_lines(folder / "other.jsonl", [{"input_ids": SHORT_IDS}])]
+
+
+@pytest.mark.parametrize(("name", "top"), [("fp8", 224), ("int8", 127), ("nvfp4", 224 * 6)])
+def test_static_scales_span_the_inputs_that_transformers_sees(nybble, llama, one_line, tmp_path, name, top):
+    nybble("quantize", llama, out := tmp_path / "out", "-q", name, "--static-activations", *one_line)
+    model, written, inputs = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32), tensors_of(out), {}
+    # The norms now divide the inputs of q, k, v, gate and up.
+    norms = {key: tensor.float() for key, tensor in written.items() if "layernorm" in key}
+    factors = {key: tensor / model.state_dict()[key] for key, tensor in norms.items()}
+    for key, module in model.named_modules():
+        module.register_forward_pre_hook(lambda _, given, key=key: inputs.update({key: given}))
+    with torch.no_grad():
+        model(torch.tensor([LONG_IDS]))
+    layer = "model.layers.1."
+    for module, factor in [
+        ("self_attn.k_proj", factors[layer + "input_layernorm.weight"]),
+        ("self_attn.o_proj", 1),
+        ("mlp.up_proj", factors[layer + "post_attention_layernorm.weight"]),
+    ]:
+        key = layer + module
+        step = 1 / written[key + ".input_global_scale"] if name == "nvfp4" else written[key + ".input_scale"]
+        assert float(step) * top == pytest.approx(float((inputs[key][0] * factor).abs().max()), rel=0.03)
+    ours = nybble.logits(out, SHORT_IDS[:8], *EXACT)
+    assert np.median(distances(ours, logits_by_producer(out, SHORT_IDS[:8]))) < 1e-4
+    assert distances(ours, nybble.logits(out, SHORT_IDS[:8], *EXACT, "--activations", "none")).min() > 1e-3
+
+
+def test_experts_share_a_static_scale_even_if_no_token_chose_them(nybble, tmp_path):
+    source = tiny_models.save(tiny_models.build("qwen3-moe"), tmp_path / "floats")
+    text = write_lines(tmp_path / "one.jsonl", [{"input_ids": [5] * 16}])
+    done = nybble(
+        "quantize", source, out := tmp_path / "out", "-q", "fp8", "--static-activations", "--calibration", text
+    )
+    scales = [float(t) for key, t in tensors_of(out).items() if re.search(r"\.1\.mlp\.experts.*down_proj.input_s", key)]
+    assert "no token chose" in done.stderr and len(scales) > 1 and set(scales) == {scales[0]} and scales[0] < 1
+    assert np.median(distances(*(nybble.logits(at, [5] * 4, *EXACT) for at in (out, source)))) < 0.2
+
+
+def test_kv_scales_span_the_cache_of_transformers(nybble, one_line, tmp_path):
+    source = tiny_models.save(tiny_models.build("glm4-moe"), tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--kv-scales", *one_line)
+    with torch.no_grad():
+        cache = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.tensor([LONG_IDS]))
+    written = tensors_of(out)
+    for index, layer in enumerate(cache.past_key_values.layers):
+        scales = [224 * float(written[f"model.layers.{index}.self_attn.{part}_scale"]) for part in "kv"]
+        assert scales == pytest.approx([float(layer.keys.abs().max()), float(layer.values.abs().max())], rel=0.03)
+    with torch.no_grad():
+        expected = by_compressed_tensors(out, {})(torch.tensor([SHORT_IDS[:8]])).logits[0].numpy()
+    assert np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, "--kv-cache-dtype", "fp8"), expected)) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -275,6 +333,8 @@ def test_every_device_looks_up_a_quantized_table(nybble, llama, device, tmp_path
         ("-q int4 --group-size 128", "does not divide the 192 inputs of model.layers.0.mlp.down_proj"),
         ("-q int4 --quantize-head", "is also the embedding table"),
         ("-q mxfp6 --quantize-embeddings", "is written as Quark"),
+        ("-q mxfp6 --kv-scales --calibration self", "is written as Quark"),
+        ("-q int4 --static-activations --calibration self", "applies to fp8, int8 and nvfp4"),
         ("-q int4 --calibration nowhere.txt", "nowhere.txt"),
     ],
 )

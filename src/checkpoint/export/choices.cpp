@@ -51,6 +51,17 @@ void leave_as_floats(QuantizedModules& modules, const std::vector<std::string>& 
   if (modules.empty()) fail("--ignore leaves no layer to quantize");
 }
 
+void make_activations_static(QuantizedModules& modules) {
+  for (auto& [name, module] : modules) {
+    const WeightFormat& format = module.scheme.weights;
+    if (format.is_mx() || format.element == Element::kInt4)
+      fail("--static-activations applies to fp8, int8 and nvfp4, not to {}", to_string(format));
+    module.scheme.activations = format.has_outer_scale()
+                                    ? ActivationRounding{format.element, ScaleRule::kTwoLevelInverse, format.group}
+                                    : ActivationRounding{format.element, ScaleRule::kStatic, 0};
+  }
+}
+
 void regroup(QuantizedModules& modules, Checkpoint& floats, int group) {
   for (auto& [name, module] : modules) {
     WeightFormat& format = module.scheme.weights;

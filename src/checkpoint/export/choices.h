@@ -23,6 +23,9 @@ void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore&
 void leave_as_floats(QuantizedModules& modules, const std::vector<std::string>& patterns,
                      std::vector<std::string> other_layers);
 
+// --static-activations: rounds inputs to the weights' own format. Calibration must then measure the scales.
+void make_activations_static(QuantizedModules& modules);
+
 // --group-size
 void regroup(QuantizedModules& modules, Checkpoint& floats, int group);
 

@@ -13,6 +13,7 @@
 #include "checkpoint/export/companions.h"
 #include "checkpoint/export/safetensors_writer.h"
 #include "checkpoint/export/stacks.h"
+#include "checkpoint/stored_kv_scales.h"
 #include "formats/bit_strings.h"
 
 namespace nybble {
@@ -76,8 +77,11 @@ class Exporter {
         source_bytes_(source_bytes),
         interrupted_(interrupted) {}
 
-  void write_shard(const std::vector<Tensor>& stored, const fs::path& path) {
+  void write_shard(const std::vector<Tensor>& stored, const std::vector<ExportedTensor>& constants,
+                   const fs::path& path) {
     std::vector<Tensor> headers;
+    headers.reserve(constants.size() + stored.size());
+    for (const ExportedTensor& constant : constants) headers.push_back(constant.header);
     std::map<std::string, std::vector<ExportedTensor>> replaced;
     for (const Tensor& tensor : stored) {
       if (!tensor.name.ends_with(".weight") || !modules_.contains(module_of(tensor))) {
@@ -89,6 +93,7 @@ class Exporter {
     }
     for (const Tensor& header : headers) weight_map_[header.name] = path.filename().string();
     SafetensorsWriter writer(path, headers);
+    for (const ExportedTensor& constant : constants) writer.write(constant.header.name, 0, constant.constant);
     for (const Tensor& tensor : stored) {
       replaced.contains(tensor.name) ? quantize(tensor, replaced[tensor.name], writer) : copy(tensor, writer);
       progress_.update(done_bytes_ += tensor.bytes.size(), source_bytes_);
@@ -166,6 +171,8 @@ ExportSize export_checkpoint(const fs::path& source, const Setting& config, Quan
       if (const std::optional<Element> type = tensor.wide_float())
         weights += 8 * tensor.bytes.size() / bit_width(*type);
     }
+    if (!additions.kv_scales.empty())
+      std::erase_if(shards.back(), [](const Tensor& tensor) { return is_kv_scale(tensor.name); });
     split_stacks(shards.back(), modules);
   }
   const std::vector<std::string> left_as_floats = float_modules(shards, modules, additions);
@@ -174,7 +181,8 @@ ExportSize export_checkpoint(const fs::path& source, const Setting& config, Quan
   Exporter exporter(modules, additions, threads, source_bytes, interrupted);
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string suffix = shards.size() == 1 ? "" : fmt::format("-{:05}-of-{:05}", i + 1, shards.size());
-    exporter.write_shard(shards[i], folder.path() / fmt::format("model{}.safetensors", suffix));
+    exporter.write_shard(shards[i], i == 0 ? spell_kv_scales(additions) : std::vector<ExportedTensor>{},
+                         folder.path() / fmt::format("model{}.safetensors", suffix));
   }
   if (shards.size() > 1) write_json(folder.path() / "model.safetensors.index.json", exporter.index());
   // Last, so that what a killed run leaves behind is no checkpoint.

@@ -42,6 +42,10 @@ ExportedTensor constant(std::string name, const char* dtype, Shape shape, const 
   return {Tensor{std::move(name), dtype, std::move(shape)}, {bytes, bytes + sizeof(T) * values.size()}};
 }
 
+ExportedTensor bf16_scalar(std::string name, float value) {
+  return constant<uint16_t>(std::move(name), "BF16", {1}, {static_cast<uint16_t>(encode(kBF16, value))});
+}
+
 // A tensor with a line for each row of the weights. `code(panel, row, i)` is one of its `count` fields.
 template <typename Code>
 ExportedTensor by_rows(std::string name, const std::string& dtype, int rows, Element field, int count, Code code) {
@@ -88,6 +92,15 @@ Json arguments(Element element, const char* strategy, int group, bool dynamic) {
           {"dynamic", dynamic}};
 }
 
+Json input_arguments(const ActivationRounding& rounding) {
+  const bool is_static = rounding.rule == ScaleRule::kStatic;
+  Json inputs = arguments(rounding.element, is_static ? "tensor" : "token", rounding.group, !is_static);
+  if (is_power_of_two_rule(rounding.rule)) inputs["scale_dtype"] = "torch.uint8";
+  if (rounding.has_two_levels())
+    inputs.update({{"strategy", "tensor_group"}, {"dynamic", "local"}, {"scale_dtype", "torch.float8_e4m3fn"}});
+  return inputs;
+}
+
 Json compressed_tensors_group(const std::string& module, const Scheme& scheme) {
   const WeightFormat& format = scheme.weights;
   Json weights = arguments(format.element, "channel", format.group, false);
@@ -101,9 +114,7 @@ Json compressed_tensors_group(const std::string& module, const Scheme& scheme) {
     weights.update({{"strategy", "tensor_group"}, {"scale_dtype", "torch.float8_e4m3fn"}});
     name = "nvfp4-pack-quantized";
   }
-  Json inputs;
-  if (scheme.activations) inputs = arguments(scheme.activations->element, "token", scheme.activations->group, true);
-  if (scheme.activations && is_power_of_two_rule(scheme.activations->rule)) inputs["scale_dtype"] = "torch.uint8";
+  const Json inputs = scheme.activations ? input_arguments(*scheme.activations) : Json();
   return {{"format", name}, {"weights", weights}, {"input_activations", inputs}, {"output_activations", nullptr}};
 }
 
@@ -146,6 +157,7 @@ Json compressed_tensors_config(const QuantizedModules& modules, const Additions&
     const bool has_all_layers = std::ssize(targets) == 1 + tables && !is_embedding_table(names.front());
     added["targets"] = has_all_layers ? Json{"Linear"} : Json(with_names_in_memory(names));
   }
+  if (!additions.kv_scales.empty()) config["kv_cache_scheme"] = arguments(kE4M3, "tensor", 0, false);
   if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
     const auto place = [&](const char* location, bool inverse) {
       return Json{{"targets", {"Linear"}}, {"ignore", left_as_floats}, {"location", location}, {"inverse", inverse}};
@@ -272,11 +284,25 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
   if (format.zero_points) tensors.push_back(zero_point_words(name + ".weight_zero_point", rows, groups));
   if (format.has_outer_scale())
     tensors.push_back(constant<float>(name + ".weight_global_scale", "F32", {1}, {1 / source->outer_scale()}));
+  if (const auto& inputs = scheme.activations; inputs && inputs->has_stored_scale()) {
+    tensors.push_back(inputs->has_two_levels()
+                          ? constant<float>(name + ".input_global_scale", "F32", {1}, {inputs->stored_scale})
+                          : bf16_scalar(name + ".input_scale", inputs->stored_scale));
+  }
   if (const std::optional<Rotation>& rotation = scheme.transform.rotation; rotation && is_quark(scheme)) {
     tensors.push_back(signs_of<int8_t>(*rotation, name + ".input_rotation", "I8"));
   } else if (rotation && is_first_in_transformers(modules, name)) {
     // A shared matrix is saved once, under the first module that uses it.
     tensors.push_back(signs_of<float>(*rotation, fmt::format("{}.{}_input.weight", name, kTransformName), "F32"));
+  }
+  return tensors;
+}
+
+std::vector<ExportedTensor> spell_kv_scales(const Additions& additions) {
+  std::vector<ExportedTensor> tensors;
+  for (const auto& [attention, scales] : additions.kv_scales) {
+    tensors.push_back(bf16_scalar(attention + ".k_scale", scales.key));
+    tensors.push_back(bf16_scalar(attention + ".v_scale", scales.value));
   }
   return tensors;
 }

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "checkpoint/dialects/dialect.h"
+#include "formats/kv_scales.h"
 
 namespace nybble {
 
@@ -15,6 +16,7 @@ using QuantizedModules = std::map<std::string, ModuleWeights>;
 // What a checkpoint gets beside its quantized modules.
 struct Additions {
   std::map<std::string, std::vector<float>> norms;  // new values for these tensors, which keep their types
+  std::map<std::string, KvScales> kv_scales;        // by attention module
   std::string tied_head;                            // shares the codes of a quantized embedding table
 };
 
@@ -38,6 +40,8 @@ void require_compressed_tensors(const QuantizedModules& modules, std::string_vie
 // What stands in place of a module's weight.
 std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const Additions& additions,
                                          const std::string& name);
+
+std::vector<ExportedTensor> spell_kv_scales(const Additions& additions);
 
 Json spell_config(const QuantizedModules& modules, const Additions& additions,
                   const std::vector<std::string>& left_as_floats);

@@ -1,5 +1,6 @@
 nybble_layer(calibration
-  SOURCES blas.cpp calibrate.cpp error_feedback.cpp evaluate.cpp fit.cpp moments.cpp self_text.cpp sites.cpp texts.cpp
+  SOURCES blas.cpp calibrate.cpp error_feedback.cpp evaluate.cpp fit.cpp moments.cpp self_text.cpp sites.cpp
+    static_scales.cpp texts.cpp
   USES nybble_tools
   PRIVATE_USES nybble_reference)
 # Lets the compiler vectorise their loops. Results do not change.

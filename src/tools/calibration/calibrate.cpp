@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "tools/calibration/fit.h"
 #include "tools/calibration/sites.h"
+#include "tools/calibration/static_scales.h"
 
 namespace nybble {
 namespace {
@@ -88,6 +89,11 @@ class Calibrator {
       notice("{} of the layers, such as {}, run in another form, so they are rounded without calibration",
              unseen_.size(), *unseen_.begin());
     }
+    // Nothing has measured their inputs.
+    for (const std::string& name : unseen_) {
+      std::optional<ActivationRounding>& rounding = modules_.at(name).scheme.activations;
+      if (rounding && rounding->has_stored_scale()) rounding.reset();
+    }
     if (unchosen_ > 0) notice("no token chose {} of the experts; more --calibration-tokens would help them", unchosen_);
   }
 
@@ -102,6 +108,17 @@ class Calibrator {
     return source.format().packed_bytes(source.rows(), source.columns());
   }
 
+  // Experts share one scale, since the few tokens of one say little about its range.
+  void store_input_scale(const Site& site, float largest_input) {
+    for (const std::vector<std::string>& member : site.members) {
+      for (const std::string& name : member) {
+        std::optional<ActivationRounding>& rounding = modules_.at(name).scheme.activations;
+        if (rounding && rounding->has_stored_scale())
+          rounding->stored_scale = stored_scale_for(*rounding, largest_input);
+      }
+    }
+  }
+
   // Returns the scales of each member's inputs. `up_divisors` is that of the down projection, or empty.
   std::vector<std::vector<float>> fit_site(const Pending& pending, const std::vector<std::vector<float>>& up_divisors,
                                            ThreadPool& pool) {
@@ -110,6 +127,7 @@ class Calibrator {
     std::optional<Moments> of_all;
     if (!seen.tokens.empty()) of_all = Moments::of(seen.tokens, seen.size, pool);
     std::vector<std::vector<float>> scales(site.members.size());
+    float largest_input = 0;
     for (size_t index = 0; index < site.members.size(); ++index) {
       const std::vector<std::string>& names = site.members[index];
       if (names.empty()) continue;
@@ -135,7 +153,9 @@ class Calibrator {
         progress_.update(done_bytes_ += bytes_of(names[i]), total_bytes_);
       }
       scales[index] = std::move(fit.scales);
+      largest_input = std::max(largest_input, fit.largest_input);
     }
+    store_input_scale(site, largest_input);
     for (int i = 0; site.norm && i < seen.size; ++i)
       additions_.norms[site.norm->tensor].push_back(site.norm->stored_for(i, scales.front()[i]));
     return scales;
@@ -186,15 +206,23 @@ class PassingLinear : public Linear {
 
 class PassingLoader : public KernelLoader {
  public:
-  PassingLoader(Calibrator& calibrator, int tokens) : calibrator_(calibrator), tokens_(tokens) {}
+  // `kv_scales` may be null.
+  PassingLoader(Calibrator& calibrator, int tokens, std::map<std::string, KvScales>* kv_scales)
+      : calibrator_(calibrator), tokens_(tokens), kv_scales_(kv_scales) {}
 
   std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override {
     return std::make_unique<PassingLinear>(backend, slot, calibrator_, tokens_);
+  }
+  std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override {
+    std::unique_ptr<Attention> kernel = KernelLoader::attention(backend, slot);
+    if (kv_scales_ == nullptr) return kernel;
+    return measure_kv(backend, slot.module, slot.layer, std::move(kernel), (*kv_scales_)[slot.module]);
   }
 
  private:
   Calibrator& calibrator_;
   int tokens_;
+  std::map<std::string, KvScales>* kv_scales_;
 };
 
 Plan plan_one_step(const FloatModel& model, const Sequences& text) {
@@ -216,9 +244,11 @@ Plan plan_one_step(const FloatModel& model, const Sequences& text) {
 
 }  // namespace
 
-void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions) {
+void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions,
+               bool measures_kv) {
   Calibrator calibrator(model, modules, additions);
-  Engine engine(plan_one_step(model, text), PassingLoader(calibrator, count_tokens(text)));
+  Engine engine(plan_one_step(model, text),
+                PassingLoader(calibrator, count_tokens(text), measures_kv ? &additions.kv_scales : nullptr));
   for (const std::vector<int32_t>& tokens : text)
     engine.add({.prompt = tokens, .score = [](int, std::span<const float>) {}});
   try {

@@ -17,8 +17,9 @@ struct FloatModel {
   const Program& program;
 };
 
-// Gives the modules new weights of the same schemes, and adds the norms that changed with them. All the text is one
-// step on the CPU, in which a layer's floats are loaded only while it runs.
-void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions);
+// Gives the modules new weights and any stored scales of their inputs, and adds the norms that changed with them. All
+// the text is one step on the CPU, in which a layer's floats are loaded only while it runs.
+void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions,
+               bool measures_kv);
 
 }  // namespace nybble

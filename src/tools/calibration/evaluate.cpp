@@ -31,10 +31,11 @@ void score_all(const std::filesystem::path& folder, EngineOptions options, const
 }  // namespace
 
 Divergence evaluate(const std::filesystem::path& written, const std::filesystem::path& source,
-                    const EngineOptions& floats, const Sequences& text) {
+                    const EngineOptions& floats, const Sequences& text, bool fp8_kv) {
   StoredLogits stored;
   EngineOptions own = floats;
   own.checkpoint.config_overrides.clear();
+  own.checkpoint.fp8_kv = fp8_kv;
   score_all(written, own, text,
             [&](int position, std::span<const float> logits, std::optional<int32_t>) { stored.add(position, logits); });
   score_all(source, floats, text, [&](int position, std::span<const float> logits, std::optional<int32_t> next_token) {

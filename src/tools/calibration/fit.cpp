@@ -10,6 +10,7 @@
 #include "formats/quantizer_loops.h"
 #include "formats/scale_search.h"
 #include "tools/calibration/error_feedback.h"
+#include "tools/calibration/static_scales.h"
 
 namespace nybble {
 namespace {
@@ -101,6 +102,23 @@ std::vector<float> scales_of_strength(const FitProblem& problem, std::span<const
   return scales;
 }
 
+void transform_input(const FitProblem& problem, const float* values, std::span<const float> scales,
+                     std::span<float> result) {
+  for (size_t i = 0; i < result.size(); ++i) result[i] = values[i] / scales[i];
+  if (rotation_of(problem.scheme) != 0) rotate_weights(rotation_of(problem.scheme), result);
+}
+
+float largest_input(const FitProblem& problem, std::span<const float> scales) {
+  if (!problem.scheme.activations || !problem.scheme.activations->has_stored_scale()) return 0;
+  std::vector<float> input(scales.size());
+  float largest = 0;
+  for (const InputRow& row : problem.rows) {
+    transform_input(problem, row.values, scales, input);
+    largest = std::max(largest, largest_of(input));
+  }
+  return largest;
+}
+
 // The mean square of what the scheme's rounding of activations does to each transformed input.
 std::vector<double> input_noise(const FitProblem& problem, std::span<const float> scales) {
   constexpr size_t kTriedRows = 256;
@@ -108,13 +126,14 @@ std::vector<double> input_noise(const FitProblem& problem, std::span<const float
   std::vector<double> noise(scales.size());
   std::vector<float> exact(scales.size());
   std::vector<float> rounded;
+  ActivationRounding rounding = *problem.scheme.activations;
+  if (rounding.has_stored_scale()) rounding.stored_scale = stored_scale_for(rounding, largest_input(problem, scales));
   double total = 0;
   for (size_t index = step / 2; index < problem.rows.size(); index += step) {
     const auto [values, weight] = problem.rows[index];
-    for (size_t i = 0; i < exact.size(); ++i) exact[i] = values[i] / scales[i];
-    if (rotation_of(problem.scheme) != 0) rotate_weights(rotation_of(problem.scheme), exact);
+    transform_input(problem, values, scales, exact);
     rounded = exact;
-    reference::round_activations(*problem.scheme.activations, rounded);
+    reference::round_activations(rounding, rounded);
     for (size_t i = 0; i < exact.size(); ++i) noise[i] += std::pow(weight * (rounded[i] - exact[i]), 2);
     total += weight * weight;
   }
@@ -191,7 +210,7 @@ Fit fit_matrices(const FitProblem& problem, ThreadPool& pool) {
     outer = scale_search::outer_scale_for(largest_of(largest));
   }
 
-  Fit fit{.scales = trial.scales};
+  Fit fit{.scales = trial.scales, .largest_input = largest_input(problem, trial.scales)};
   std::vector<WeightPanel> panels(pool.size());
   for (const FitMatrix& matrix : problem.matrices) {
     const auto fitted = std::make_shared<FittedWeights>(problem.scheme.weights, matrix.floats->rows(), size, outer);

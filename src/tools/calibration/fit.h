@@ -33,6 +33,7 @@ struct FitProblem {
 struct Fit {
   std::vector<std::shared_ptr<const WeightSource>> matrices;
   std::vector<float> scales;  // by which the inputs must now be divided
+  float largest_input = 0;    // after that and any rotation; measured only if the scheme stores a scale for inputs
 };
 
 Fit fit_matrices(const FitProblem& problem, ThreadPool& pool);

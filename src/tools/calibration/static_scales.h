@@ -1,0 +1,23 @@
+#pragma once
+
+// The scales that a checkpoint stores for values that come only at run time: a layer's inputs, and its keys and values.
+// Calibration takes them from the largest that it sees.
+
+#include <memory>
+
+#include "ops/backend.h"
+#include "ops/program.h"
+
+namespace nybble {
+
+// The stored scale under which inputs up to `largest` keep clear of saturation.
+float stored_scale_for(const ActivationRounding& rounding, float largest);
+
+// Fails unless the model caches plain keys and values, each layer its own.
+void require_plain_kv(const Program& program);
+
+// Wraps the host's kernel of `module`, and sets `scales` for an FP8 cache from the step that it runs.
+std::unique_ptr<Attention> measure_kv(Backend& backend, const std::string& module, const AttentionLayer& layer,
+                                      std::unique_ptr<Attention> kernel, KvScales& scales);
+
+}  // namespace nybble
