@@ -154,6 +154,10 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
       ->excludes(command.get_option("--activations"));
   command.add_flag("--kv-scales", options.kv_scales, "Store calibrated scales for --kv-cache-dtype fp8")
       ->needs(calibration);
+  command.add_option("--bits", options.bits, "Give the layers that matter most finer formats, up to this average")
+      ->check(CLI::Range(4.0, 16.0).description(""))
+      ->needs(calibration)
+      ->excludes(rotation, "--activations", "--static-activations");
   command.add_option("--evaluation", options.evaluation,
                      "A file, or self, to measure the result on; default: what calibration holds out");
   command.callback([&] { quantize(model, options); });

@@ -84,6 +84,7 @@ struct QuantizeOptions {
   bool quantizes_embeddings = false;
   bool static_activations = false;
   bool kv_scales = false;
+  double bits = 0;
 };
 void quantize(const ModelOptions& model, const QuantizeOptions& options);
 

@@ -10,6 +10,7 @@
 #include "checkpoint/export/export.h"
 #include "cli/commands.h"
 #include "models/families.h"
+#include "tools/calibration/bit_budget.h"
 #include "tools/calibration/blas.h"
 #include "tools/calibration/calibrate.h"
 #include "tools/calibration/evaluate.h"
@@ -57,6 +58,9 @@ void choose_layers(const FloatModel& source, const std::string& format, const Qu
   const Stack& main = source.program.main;
   if (options.quantizes_embeddings)
     add_table(modules, source.checkpoint, TensorStore(source.folder), main.vocabulary, main.hidden_size);
+  if (options.bits == 0) return;
+  require_compressed_tensors(modules, "--bits");
+  require_within_budget(modules, options.bits);
 }
 
 // Files come first, so that a bad one is refused before the model has written anything.
@@ -79,16 +83,6 @@ Texts gather_texts(const FloatModel& source, const QuantizeOptions& options) {
   texts.calibration = take(options.calibration, options.calibration_tokens, 0).calibration;
   if (options.evaluation == kOwnText) texts.held_out = take(options.evaluation, 0, kHeldOutTokens).held_out;
   return texts;
-}
-
-double bits_a_weight(const QuantizedModules& modules) {
-  double bits = 0;
-  double weights = 0;
-  for (const auto& [name, module] : modules) {
-    bits += 8.0 * module.scheme.weights.packed_bytes(module.source->rows(), module.source->columns());
-    weights += 1.0 * module.source->rows() * module.source->columns();
-  }
-  return bits / weights;
 }
 
 // The checkpoint is complete by now, so a model that is too large to measure is no failure.
@@ -149,6 +143,7 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
     }
     texts = gather_texts(source, options);
     if (!texts.calibration.empty()) {
+      if (options.bits != 0) spend_bits(source, texts.calibration, options.bits, modules);
       notice("calibrating on {} tokens", count_tokens(texts.calibration));
       calibrate(source, texts.calibration, modules, additions, options.kv_scales);
     }

@@ -251,9 +251,9 @@ def test_a_quantized_head(nybble, tmp_path, recipe):
 def test_a_quantized_embedding_table(nybble, llama, tmp_path, family, recipe):
     source = llama if family == "llama" else tiny_models.save(tiny_models.build(family), tmp_path / "floats")
     nybble("quantize", source, out := tmp_path / "out", "--quantize-embeddings", *recipe)
-    floats, written = tensors_of(source), tensors_of(out)
-    assert written["model.embed_tokens.weight"].dtype == torch.int8 and "lm_head.weight" not in written
-    assert ("lm_head.weight_packed" in written) == ("lm_head.weight" in floats)
+    written = tensors_of(out)
+    assert written["model.embed_tokens.weight"].dtype == torch.int8
+    assert ("lm_head.weight" in written) == (family == "granite")
     expected = logits_by_producer(out, SHORT_IDS[:8])
     for flags in ([], ["-tp", 2]):
         assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, *flags), expected).max() < 1e-4
@@ -311,7 +311,7 @@ def test_experts_share_a_static_scale_even_if_no_token_chose_them(nybble, tmp_pa
 
 def test_kv_scales_span_the_cache_of_transformers(nybble, one_line, tmp_path):
     source = tiny_models.save(tiny_models.build("glm4-moe"), tmp_path / "floats")
-    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--kv-scales", *one_line)
+    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--ignore", "mlp", "--kv-scales", *one_line)
     with torch.no_grad():
         cache = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.tensor([LONG_IDS]))
     written = tensors_of(out)
@@ -321,6 +321,34 @@ def test_kv_scales_span_the_cache_of_transformers(nybble, one_line, tmp_path):
     with torch.no_grad():
         expected = by_compressed_tensors(out, {})(torch.tensor([SHORT_IDS[:8]])).logits[0].numpy()
     assert np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, "--kv-cache-dtype", "fp8"), expected)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_bits_go_to_the_layer_that_matters(nybble, ids, tmp_path, name):
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / "llama-bf16", dtype=torch.float32)
+    for key, tensor in model.state_dict().items():
+        if key.endswith(("o_proj.weight", "down_proj.weight")) and ".1.mlp" not in key:
+            tensor /= 16
+    model.model.norm.weight.data /= 64  # or it is so sure of each token that no rounding shows in the KL
+    source = tiny_models.save(model, tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "-q", name, "--bits", 6.3, "--calibration", ids)
+    groups = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    (in_int8,) = (group["targets"] for group in groups if group["weights"]["num_bits"] == 8)
+    assert {f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")} <= set(in_int8)
+    stored = sum(t.nbytes for key, t in tensors_of(out).items() if re.search("proj.weight_(packed|scale|zero)", key))
+    weights = sum(tensor.numel() for key, tensor in tensors_of(source).items() if "proj" in key)
+    assert 6 < 8 * stored / weights <= 6.3
+    assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8])).max() < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5", "deepseek"])
+def test_more_bits_bring_a_family_closer(nybble, ids, tmp_path, family):
+    source = tiny_models.save(tiny_models.build(family), tmp_path / "floats")
+    floats, errors = nybble.logits(source, LONG_IDS, *EXACT), []
+    for name, flags in [("least", []), ("more", ["--bits", 7.5])]:
+        nybble("quantize", source, tmp_path / name, "-q", "nvfp4", "--calibration", ids, *flags)
+        errors.append(np.median(distances(nybble.logits(tmp_path / name, LONG_IDS, *EXACT), floats)))
+    assert errors[1] < 0.6 * errors[0]
 
 
 @pytest.mark.parametrize(
@@ -335,6 +363,7 @@ def test_kv_scales_span_the_cache_of_transformers(nybble, one_line, tmp_path):
         ("-q mxfp6 --quantize-embeddings", "is written as Quark"),
         ("-q mxfp6 --kv-scales --calibration self", "is written as Quark"),
         ("-q int4 --static-activations --calibration self", "applies to fp8, int8 and nvfp4"),
+        ("-q mxfp4 --bits 4.1 --calibration self", "this format takes 4.25"),
         ("-q int4 --calibration nowhere.txt", "nowhere.txt"),
     ],
 )

@@ -148,7 +148,7 @@ class Calibrator {
 
       Fit fit = fit_matrices(problem, pool);
       for (size_t i = 0; i < names.size(); ++i) {
-        modules_.at(names[i]).source = fit.matrices[i];
+        modules_.at(names[i]) = {problem.scheme, fit.matrices[i]};
         unseen_.erase(names[i]);
         progress_.update(done_bytes_ += bytes_of(names[i]), total_bytes_);
       }
