@@ -132,6 +132,20 @@ def test_experts_gain_and_those_that_no_token_chose_are_written(nybble, ids, tmp
     assert "no token chose" in done.stderr and "has no text to spare" in done.stderr
 
 
+def test_the_folded_expansion_of_mla_is_calibrated(nybble, ids, tmp_path):
+    model = tiny_models.build("deepseek")
+    for name, tensor in model.state_dict().items():
+        if name.endswith("kv_a_layernorm.weight"):
+            tensor[1::7] *= 6
+    source = tiny_models.save(model, tmp_path / "floats")
+    floats, errors = nybble.logits(source, LONG_IDS, *EXACT), []
+    for name, flags in [("plain", []), ("fitted", ["--calibration", ids])]:
+        done = nybble("quantize", source, tmp_path / name, "-q", "nvfp4", "--ignore", "re:(?!.*kv_b_proj)", *flags)
+        errors.append(np.median(distances(nybble.logits(tmp_path / name, LONG_IDS, *EXACT), floats)))
+    assert errors[1] < 0.8 * errors[0] and "without calibration" not in done.stderr
+    assert "cache is latent" in nybble.error("quantize", source, tmp_path / "kv", "-q", "int8", "--kv-scales", *SELF)
+
+
 def test_threads_do_not_change_the_codes(nybble, llama, tmp_path):
     for threads in (1, 3):
         nybble("quantize", llama, tmp_path / str(threads), "-q", "nvfp4", *SELF, "--threads", threads)

@@ -56,10 +56,11 @@ Observation observe(HostBackend& backend, const GroupedLinear& grouped, const Ma
 
 class Calibrator {
  public:
-  Calibrator(const FloatModel& model, QuantizedModules& modules, Additions& additions)
+  Calibrator(const FloatModel& model, QuantizedModules& modules, Additions& additions, bool measures_kv)
       : floats_(model.checkpoint),
         modules_(modules),
         additions_(additions),
+        measures_kv_(measures_kv),
         sites_(find_sites(model.program, floats_, TensorStore(model.folder), modules)) {
     for (const auto& [key, site] : sites_) {
       for (const std::vector<std::string>& member : site.members) {
@@ -82,6 +83,17 @@ class Calibrator {
     }
     const std::vector<std::vector<float>> scales = fit_site(own, {}, backend.pool());
     if (auto gate_up = waiting_.extract(own.site.gate_up)) fit_site(gate_up.mapped(), scales, backend.pool());
+  }
+
+  void visit_attention(HostBackend& backend, const std::string& module, const AttentionLayer& layer,
+                       const Matrix& qkv) {
+    if (measures_kv_) additions_.kv_scales[module] = measure_kv(backend.step(), module, layer, qkv);
+    // MLA's expansion is folded into other matrices. Its input is the latent, with which the cached key ends.
+    const std::string expansion = module + ".kv_b_proj";
+    if (!sites_.contains(expansion)) return;
+    const int end = layer.problem.index_column();
+    const Matrix latent = qkv.slice({end - modules_.at(expansion).source->columns(), end});
+    visit(backend, expansion, {}, latent, backend.step().rows());
   }
 
   void finish() {
@@ -164,6 +176,7 @@ class Calibrator {
   Checkpoint& floats_;
   QuantizedModules& modules_;
   Additions& additions_;
+  bool measures_kv_;
   std::map<std::string, Site> sites_;  // that are yet to be seen
   std::map<std::string, Pending> waiting_;
   std::set<std::string> unseen_;
@@ -204,25 +217,44 @@ class PassingLinear : public Linear {
   int tokens_;
 };
 
+// Shows its input to the calibrator.
+class WatchedAttention : public Attention {
+ public:
+  WatchedAttention(Backend& backend, const AttentionSlot& slot, Calibrator& calibrator)
+      : backend_(dynamic_cast<HostBackend&>(backend)),
+        module_(slot.module),
+        layer_(slot.layer),
+        kernel_(slot.selection.load(backend, slot.layer)),
+        calibrator_(calibrator) {}
+
+  void allocate_cache(int pages) override { kernel_->allocate_cache(pages); }
+  void apply(const Matrix& qkv, const Matrix& output) override {
+    calibrator_.visit_attention(backend_, module_, layer_, qkv);
+    kernel_->apply(qkv, output);
+  }
+
+ private:
+  HostBackend& backend_;
+  std::string module_;
+  AttentionLayer layer_;
+  std::unique_ptr<Attention> kernel_;
+  Calibrator& calibrator_;
+};
+
 class PassingLoader : public KernelLoader {
  public:
-  // `kv_scales` may be null.
-  PassingLoader(Calibrator& calibrator, int tokens, std::map<std::string, KvScales>* kv_scales)
-      : calibrator_(calibrator), tokens_(tokens), kv_scales_(kv_scales) {}
+  PassingLoader(Calibrator& calibrator, int tokens) : calibrator_(calibrator), tokens_(tokens) {}
 
   std::unique_ptr<Linear> linear(Backend& backend, const LinearSlot& slot) const override {
     return std::make_unique<PassingLinear>(backend, slot, calibrator_, tokens_);
   }
   std::unique_ptr<Attention> attention(Backend& backend, const AttentionSlot& slot) const override {
-    std::unique_ptr<Attention> kernel = KernelLoader::attention(backend, slot);
-    if (kv_scales_ == nullptr) return kernel;
-    return measure_kv(backend, slot.module, slot.layer, std::move(kernel), (*kv_scales_)[slot.module]);
+    return std::make_unique<WatchedAttention>(backend, slot, calibrator_);
   }
 
  private:
   Calibrator& calibrator_;
   int tokens_;
-  std::map<std::string, KvScales>* kv_scales_;
 };
 
 Plan plan_one_step(const FloatModel& model, const Sequences& text) {
@@ -246,9 +278,8 @@ Plan plan_one_step(const FloatModel& model, const Sequences& text) {
 
 void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions,
                bool measures_kv) {
-  Calibrator calibrator(model, modules, additions);
-  Engine engine(plan_one_step(model, text),
-                PassingLoader(calibrator, count_tokens(text), measures_kv ? &additions.kv_scales : nullptr));
+  Calibrator calibrator(model, modules, additions, measures_kv);
+  Engine engine(plan_one_step(model, text), PassingLoader(calibrator, count_tokens(text)));
   for (const std::vector<int32_t>& tokens : text)
     engine.add({.prompt = tokens, .score = [](int, std::span<const float>) {}});
   try {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "checkpoint/stored_weights.h"
+#include "ops/expanded_mla.h"
 #include "ops/gate/gate.h"
 #include "ops/gemm.h"
 #include "ops/rms_norm/rms_norm.h"
@@ -38,6 +39,8 @@ class SiteFinder {
     std::map<std::string, Site> sites;
     std::set<std::string> taken;
     for (const Node& node : program_.nodes) {
+      if (const auto* mla = node.as<ExpandedMlaOp>(); mla != nullptr && is_quantized(mla->expansion))
+        sites[mla->expansion.module].members.assign(1, {mla->expansion.module});
       const auto* gemm = node.as<GemmOp>();
       if (gemm == nullptr || gemm->role == GemmRole::kFolded || sites.contains(key_of(*gemm))) continue;
       Site& site = sites[key_of(*gemm)];

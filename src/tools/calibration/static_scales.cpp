@@ -3,60 +3,10 @@
 #include <numeric>
 
 #include "backends/reference/emulation.h"
-#include "backends/reference/host_backend.h"
 #include "base/error.h"
-#include "formats/quantizer_loops.h"
 #include "ops/device_ops.h"
 
 namespace nybble {
-namespace {
-
-class KvMeter : public Attention {
- public:
-  KvMeter(reference::HostBackend& backend, std::string module, AttentionLayer layer, std::unique_ptr<Attention> kernel,
-          KvScales& scales)
-      : backend_(backend),
-        module_(std::move(module)),
-        layer_(std::move(layer)),
-        kernel_(std::move(kernel)),
-        scales_(scales) {}
-
-  void allocate_cache(int pages) override { kernel_->allocate_cache(pages); }
-
-  void apply(const Matrix& qkv, const Matrix& output) override {
-    const AttentionProblem& shape = layer_.problem;
-    float keys = 0;
-    float values = 0;
-    std::vector<float> key;
-    for (const SequenceSpan& span : backend_.step().sequences) {
-      for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
-        for (int head = shape.heads; head < shape.heads + shape.kv_heads; ++head) {
-          const float* own = qkv.row<float>(row) + head * shape.head_dim;
-          key.assign(own, own + shape.head_dim);
-          if (layer_.key_norm) reference::normalize(*layer_.key_norm, key);
-          reference::rotate(layer_.rope, backend_.step().rope_position(span, row), key);
-          keys = std::accumulate(key.begin(), key.end(), keys, larger_magnitude);
-          const float* value = own + shape.kv_heads * shape.head_dim;
-          values = std::accumulate(value, value + shape.head_dim, values, larger_magnitude);
-        }
-      }
-    }
-    if (!std::isfinite(keys + values))
-      fail("the keys or values of {} are not finite; the weights before them may be damaged", module_);
-    constexpr ActivationRounding kCache = {Element::kE4M3, ScaleRule::kStatic, 0};
-    scales_ = {stored_scale_for(kCache, keys), stored_scale_for(kCache, values)};
-    kernel_->apply(qkv, output);
-  }
-
- private:
-  reference::HostBackend& backend_;
-  std::string module_;
-  AttentionLayer layer_;
-  std::unique_ptr<Attention> kernel_;
-  KvScales& scales_;
-};
-
-}  // namespace
 
 float stored_scale_for(const ActivationRounding& rounding, float largest) {
   // Other text may go higher. Room for that costs E4M3 only its smallest values, but would cost integers a bit.
@@ -83,10 +33,28 @@ void require_plain_kv(const Program& program) {
   if (!has_cache) fail("--kv-scales needs attention with a cache of keys and values, and this model has none");
 }
 
-std::unique_ptr<Attention> measure_kv(Backend& backend, const std::string& module, const AttentionLayer& layer,
-                                      std::unique_ptr<Attention> kernel, KvScales& scales) {
-  return std::make_unique<KvMeter>(dynamic_cast<reference::HostBackend&>(backend), module, layer, std::move(kernel),
-                                   scales);
+KvScales measure_kv(const Step& step, const std::string& module, const AttentionLayer& layer, const Matrix& qkv) {
+  const AttentionProblem& shape = layer.problem;
+  float keys = 0;
+  float values = 0;
+  std::vector<float> key;
+  for (const SequenceSpan& span : step.sequences) {
+    for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
+      for (int head = shape.heads; head < shape.heads + shape.kv_heads; ++head) {
+        const float* own = qkv.row<float>(row) + head * shape.head_dim;
+        key.assign(own, own + shape.head_dim);
+        if (layer.key_norm) reference::normalize(*layer.key_norm, key);
+        reference::rotate(layer.rope, step.rope_position(span, row), key);
+        keys = std::accumulate(key.begin(), key.end(), keys, larger_magnitude);
+        const float* value = own + shape.kv_heads * shape.head_dim;
+        values = std::accumulate(value, value + shape.head_dim, values, larger_magnitude);
+      }
+    }
+  }
+  if (!std::isfinite(keys + values))
+    fail("the keys or values of {} are not finite; the weights before them may be damaged", module);
+  constexpr ActivationRounding kCache = {Element::kE4M3, ScaleRule::kStatic, 0};
+  return {stored_scale_for(kCache, keys), stored_scale_for(kCache, values)};
 }
 
 }  // namespace nybble

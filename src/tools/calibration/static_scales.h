@@ -3,8 +3,6 @@
 // The scales that a checkpoint stores for values that come only at run time: a layer's inputs, and its keys and values.
 // Calibration takes them from the largest that it sees.
 
-#include <memory>
-
 #include "ops/backend.h"
 #include "ops/program.h"
 
@@ -16,8 +14,7 @@ float stored_scale_for(const ActivationRounding& rounding, float largest);
 // Fails unless the model caches plain keys and values, each layer its own.
 void require_plain_kv(const Program& program);
 
-// Wraps the host's kernel of `module`, and sets `scales` for an FP8 cache from the step that it runs.
-std::unique_ptr<Attention> measure_kv(Backend& backend, const std::string& module, const AttentionLayer& layer,
-                                      std::unique_ptr<Attention> kernel, KvScales& scales);
+// The scales of an FP8 cache, from the input that an attention layer has on the host in this step.
+KvScales measure_kv(const Step& step, const std::string& module, const AttentionLayer& layer, const Matrix& qkv);
 
 }  // namespace nybble
