@@ -6,8 +6,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "checkpoint/dialects/names.h"
 #include "checkpoint/export/choices.h"
 #include "checkpoint/export/export.h"
+#include "checkpoint/export/stacks.h"
 #include "cli/commands.h"
 #include "models/families.h"
 #include "tools/calibration/bit_budget.h"
@@ -29,6 +31,22 @@ EngineOptions without_quantization(EngineOptions options) {
   options.checkpoint = {.config_overrides = options.checkpoint.config_overrides, .threads = options.threads};
   options.arithmetic.may_approximate = true;
   return options;
+}
+
+bool changes_layers(const QuantizeOptions& options) {
+  return options.quantizes_head || options.quantizes_embeddings || !options.ignored.empty() || options.group_size != 0;
+}
+
+// gpt-oss's method has no settings.
+void keep_to_experts(const QuantizeOptions& options, QuantizedModules& modules) {
+  if (modules.begin()->second.scheme != Scheme{mx_format(Element::kE2M1)} || changes_layers(options) ||
+      options.bits != 0 || options.static_activations || options.kv_scales) {
+    fail(
+        "this checkpoint stacks all experts as gpt-oss does, which other engines read only from -q mxfp4 with no flag "
+        "that changes layers or activations; -q at load takes any format");
+  }
+  std::erase_if(modules, [](const auto& entry) { return !is_routed_expert(entry.first); });
+  notice("only the experts are quantized, as in gpt-oss's published checkpoints");
 }
 
 void choose_layers(const FloatModel& source, const std::string& format, const QuantizeOptions& options,
@@ -131,9 +149,9 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   QuantizedModules modules = checkpoint.take_quantized();
 
   Texts texts;
-  Additions additions;
-  if (has_text || options.quantizes_head || options.quantizes_embeddings || !options.ignored.empty() ||
-      options.group_size != 0) {
+  Additions additions{.stacked_experts = count_stacked_experts(TensorStore(folder))};
+  if (additions.stacked_experts > 0) keep_to_experts(options, modules);
+  if (has_text || changes_layers(options)) {
     Checkpoint floats(folder, float_options.checkpoint);
     const Program program = describe_model(floats);
     const FloatModel source{folder, float_options, floats, program};

@@ -11,7 +11,7 @@ from producers import by_compressed_tensors, logits_by_producer
 from program import CHECKPOINTS, EXACT, LONG_IDS, SHORT_IDS, Copy, distances
 from safetensors.torch import load_file
 from test_prompts import byte_tokenizer
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GptOssConfig, GptOssForCausalLM, Mxfp4Config
 
 SELF = ["--calibration", "self", "--calibration-tokens", 256]
 
@@ -144,6 +144,22 @@ def test_the_folded_expansion_of_mla_is_calibrated(nybble, ids, tmp_path):
         errors.append(np.median(distances(nybble.logits(tmp_path / name, LONG_IDS, *EXACT), floats)))
     assert errors[1] < 0.8 * errors[0] and "without calibration" not in done.stderr
     assert "cache is latent" in nybble.error("quantize", source, tmp_path / "kv", "-q", "int8", "--kv-scales", *SELF)
+
+
+def test_gpt_oss_is_written_in_its_own_method(nybble, ids, tmp_path):
+    # 96 rows of an expert end inside a panel.
+    model = tiny_models.from_config(
+        GptOssForCausalLM, GptOssConfig(**tiny_models.GPT_OSS | {"hidden_size": 96}, tie_word_embeddings=False)
+    )
+    source = tiny_models.save(model, tmp_path / "floats")
+    floats, errors = nybble.logits(source, LONG_IDS, *EXACT), []
+    for name, flags in [("plain", []), ("fitted", ["--calibration", ids])]:
+        nybble("quantize", source, out := tmp_path / name, "-q", "mxfp4", *flags)
+        errors.append(np.median(distances(ours := nybble.logits(out, LONG_IDS, *EXACT), floats)))
+    assert errors[1] < errors[0] < 0.3
+    theirs = AutoModelForCausalLM.from_pretrained(out, quantization_config=Mxfp4Config(dequantize=True)).float()
+    with torch.no_grad():
+        assert distances(ours, theirs(torch.tensor([LONG_IDS])).logits[0].numpy()).max() < 1e-4
 
 
 def test_threads_do_not_change_the_codes(nybble, llama, tmp_path):

@@ -132,7 +132,7 @@ def test_quantize_writes_experts_and_leaves_routers_and_towers(nybble, saved, tm
         assert any(name.endswith(".gate") for name in config.get("ignore") or config["exclude"])
 
 
-def test_quantize_refuses_the_stacks_of_gpt_oss(nybble, saved, tmp_path):
+def test_quantize_refuses_other_formats_for_the_stacks_of_gpt_oss(nybble, saved, tmp_path):
     assert "stacks all experts" in nybble.error("quantize", saved["gpt-oss"][0], tmp_path, "-q", "int8")
 
 

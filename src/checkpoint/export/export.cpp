@@ -173,7 +173,7 @@ ExportSize export_checkpoint(const fs::path& source, const Setting& config, Quan
     }
     if (!additions.kv_scales.empty())
       std::erase_if(shards.back(), [](const Tensor& tensor) { return is_kv_scale(tensor.name); });
-    split_stacks(shards.back(), modules);
+    split_stacks(shards.back(), modules, additions);
   }
   const std::vector<std::string> left_as_floats = float_modules(shards, modules, additions);
   AtomicFolder folder(target);

@@ -275,6 +275,10 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
               [](const WeightPanel& panel, int row, int i) {
                 return encode(panel.format.scale, panel.scales[panel.group_index(row, i)]);
               })};
+  if (const int experts = additions.stacked_experts; experts > 0) {
+    tensors[0].header = {name + "_blocks", "U8", {experts, rows / experts, groups, kMxBlock / 2}};
+    tensors[1].header = {name + "_scales", "U8", {experts, rows / experts, groups}};
+  }
   if (is_embedding_table(name) && !additions.tied_head.empty()) {
     ExportedTensor scales = tensors.back();
     scales.header.name = additions.tied_head + ".weight_scale";
@@ -309,6 +313,11 @@ std::vector<ExportedTensor> spell_kv_scales(const Additions& additions) {
 
 Json spell_config(const QuantizedModules& modules, const Additions& additions,
                   const std::vector<std::string>& left_as_floats) {
+  if (additions.stacked_experts > 0) {
+    return {{"quant_method", "mxfp4"},
+            {"modules_to_not_convert",
+             {"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"}}};
+  }
   return is_quark(modules.begin()->second.scheme) ? quark_config(modules, left_as_floats)
                                                   : compressed_tensors_config(modules, additions, left_as_floats);
 }

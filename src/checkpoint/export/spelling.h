@@ -1,7 +1,7 @@
 #pragma once
 
 // The tensors and the quantization_config that export.cpp writes for a quantized layer, in a form that other engines
-// read: compressed-tensors', or Quark's for MXFP6.
+// read: compressed-tensors', Quark's for MXFP6, or the method mxfp4 for gpt-oss.
 
 #include <functional>
 #include <map>
@@ -18,6 +18,7 @@ struct Additions {
   std::map<std::string, std::vector<float>> norms;  // new values for these tensors, which keep their types
   std::map<std::string, KvScales> kv_scales;        // by attention module
   std::string tied_head;                            // shares the codes of a quantized embedding table
+  int stacked_experts = 0;                          // in each module, if they stay stacked
 };
 
 // Panels hold a multiple of this many rows, but for the last.

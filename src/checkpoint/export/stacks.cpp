@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -9,6 +10,41 @@
 
 namespace nybble {
 namespace {
+
+// The rows of one matrix after another.
+class JoinedWeights : public WeightSource {
+ public:
+  explicit JoinedWeights(std::vector<std::shared_ptr<const WeightSource>> parts)
+      : WeightSource(parts[0]->format(), parts[0]->rows() * static_cast<int>(parts.size()), parts[0]->columns()),
+        parts_(std::move(parts)) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override {
+    panel.reshape(format(), rows.size(), columns.size());
+    const int height = parts_[0]->rows();
+    WeightPanel own;
+    for (int row = rows.begin; row < rows.end; row += own.rows) {
+      const int first = row % height;
+      parts_[row / height]->read({first, std::min(height, first + rows.end - row)}, columns, own);
+      panel.copy_rows(own, 0, own.rows, row - rows.begin);
+    }
+  }
+
+ private:
+  std::vector<std::shared_ptr<const WeightSource>> parts_;
+};
+
+void join_experts(Tensor& stack, QuantizedModules& modules, int experts) {
+  const size_t dot = stack.name.rfind('.');
+  std::vector<std::shared_ptr<const WeightSource>> parts;
+  for (int index = 0; index < experts; ++index) {
+    auto entry = modules.extract(fmt::format("{}.{}{}", stack.name.substr(0, dot), index, stack.name.substr(dot)));
+    if (!entry) fail("tensor {} has no layer that runs it, so it cannot be quantized", stack.name);
+    parts.push_back(std::move(entry.mapped().source));
+  }
+  const auto joined = std::make_shared<JoinedWeights>(std::move(parts));
+  modules[stack.name] = {{joined->format()}, joined};
+  stack.name += ".weight";
+}
 
 void split_gate_up(const std::string& expert, QuantizedModules& modules) {
   const auto entry = modules.extract(expert + ".gate_up_proj");
@@ -22,11 +58,22 @@ void split_gate_up(const std::string& expert, QuantizedModules& modules) {
 
 }  // namespace
 
-void split_stacks(std::vector<Tensor>& shard, QuantizedModules& modules) {
+int count_stacked_experts(const TensorStore& tensors) {
+  for (const std::string& name : tensors.names()) {
+    const Shape& shape = tensors.find(name)->shape;
+    if (name.ends_with(".experts.down_proj_bias") && shape.size() == 2) return static_cast<int>(shape.front());
+  }
+  return 0;
+}
+
+void split_stacks(std::vector<Tensor>& shard, QuantizedModules& modules, const Additions& additions) {
   for (Tensor& tensor : std::exchange(shard, {})) {
-    // That is gpt-oss, whose gate and up rows alternate, and which other engines take only stacked.
-    if (tensor.name.ends_with(".experts.down_proj_bias"))
-      fail("tensor {} stacks all experts, which cannot be written quantized; -q at load can take it", tensor.name);
+    if (additions.stacked_experts > 0 &&
+        (tensor.name.ends_with(".experts.gate_up_proj") || tensor.name.ends_with(".experts.down_proj"))) {
+      join_experts(tensor, modules, additions.stacked_experts);
+      shard.push_back(std::move(tensor));
+      continue;
+    }
     std::vector<const char*> matrices;
     std::string parent;
     const auto is_stack = [&](std::string_view ending) {
