@@ -9,7 +9,7 @@ import tiny_models
 import torch
 from producers import by_compressed_tensors, logits_by_producer
 from program import CHECKPOINTS, EXACT, LONG_IDS, SHORT_IDS, Copy, distances
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_prompts import byte_tokenizer
 from transformers import AutoModelForCausalLM, GptOssConfig, GptOssForCausalLM, Mxfp4Config
 
@@ -289,6 +289,28 @@ def test_a_quantized_embedding_table(nybble, llama, tmp_path, family, recipe):
         assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, *flags), expected).max() < 1e-4
 
 
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4"])
+def test_a_table_in_another_format(nybble, tmp_path, name):
+    """The head's tensors stand in for the table's, which the config names by its class."""
+    source = tiny_models.save(tiny_models.build("mistral"), tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "-q", name, "--quantize-head")
+    tensors = tensors_of(out)
+    del tensors["model.embed_tokens.weight"]
+    tensors |= {key.replace("lm_head", "model.embed_tokens"): t.clone() for key, t in tensors.items() if "head" in key}
+    save_file(tensors, out / "model.safetensors")
+    config = json.loads((out / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"]
+    groups["table"] = next(g for g in groups.values() if {"Linear", "lm_head"} & set(g["targets"])) | {
+        "targets": ["Embedding"]
+    }
+    (out / "config.json").write_text(json.dumps(config))
+    if name == "nvfp4":
+        assert "cannot be looked up in NVFP4" in nybble.error("explain", out)
+    else:
+        expected = logits_by_producer(out, SHORT_IDS[:8])
+        assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), expected).max() < 1e-4
+
+
 def test_every_device_looks_up_a_quantized_table(nybble, llama, device, tmp_path):
     nybble("quantize", llama, out := tmp_path / "out", "-q", "int8", "--quantize-embeddings")
     ours, expected = (nybble.logits(out, SHORT_IDS[:8], *flags) for flags in (["--device", device], EXACT))
@@ -341,13 +363,18 @@ def test_experts_share_a_static_scale_even_if_no_token_chose_them(nybble, tmp_pa
 
 def test_kv_scales_span_the_cache_of_transformers(nybble, one_line, tmp_path):
     source = tiny_models.save(tiny_models.build("glm4-moe"), tmp_path / "floats")
-    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--ignore", "mlp", "--kv-scales", *one_line)
+    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--kv-scales", *one_line)
     with torch.no_grad():
         cache = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.tensor([LONG_IDS]))
     written = tensors_of(out)
     for index, layer in enumerate(cache.past_key_values.layers):
         scales = [224 * float(written[f"model.layers.{index}.self_attn.{part}_scale"]) for part in "kv"]
         assert scales == pytest.approx([float(layer.keys.abs().max()), float(layer.values.abs().max())], rel=0.03)
+
+
+def test_the_dialects_library_rounds_its_cache_by_those_scales(nybble, one_line, tmp_path):
+    source = tiny_models.save(tiny_models.build("mistral"), tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", "-q", "int8", "--kv-scales", *one_line)
     with torch.no_grad():
         expected = by_compressed_tensors(out, {})(torch.tensor([SHORT_IDS[:8]])).logits[0].numpy()
     assert np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, "--kv-cache-dtype", "fp8"), expected)) < 1e-4

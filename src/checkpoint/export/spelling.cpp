@@ -143,7 +143,9 @@ Json compressed_tensors_config(const QuantizedModules& modules, const Additions&
     names.push_back(name);
     if (!is_embedding_table(name)) continue;
     ++tables;
-    if (!additions.tied_head.empty()) names.push_back(additions.tied_head);
+    const std::string& head = additions.tied_head;
+    if (!head.empty()) names.push_back(head);
+    if (name_in_memory(head) != head) names.push_back(name_in_memory(head));
   }
   Json config = {{"quant_method", "compressed-tensors"},
                  {"quantization_status", "compressed"},

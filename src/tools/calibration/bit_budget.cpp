@@ -84,21 +84,20 @@ void measure_units(const FloatModel& model, const Sequences& text, const Quantiz
     const int band = layer == 0 ? -1 : (layer == last ? kInnerBands : (layer - 1) * kInnerBands / (last - 1));
     bands[{band, place.second}].push_back(&unit);
   }
-  std::vector<ModuleFormats> trials;
+  std::vector<RoundingTrial> trials;
   for (const auto& [place, members] : bands) {
-    ModuleFormats& trial = trials.emplace_back();
+    RoundingTrial& trial = trials.emplace_back();
     for (const Unit* unit : members) {
-      for (const std::string& name : unit->modules) trial[name] = modules.at(name).scheme.weights;
+      trial.bytes += static_cast<uint64_t>(unit->bits[0] / 8);
+      for (const std::string& name : unit->modules) trial.formats[name] = modules.at(name).scheme.weights;
     }
   }
   const std::vector<double> divergences = measure_divergences(model, text, trials);
-  auto divergence = divergences.begin();
+  size_t index = 0;
   for (const auto& [place, members] : bands) {
-    if (!std::isfinite(*divergence)) fail("the model's logits are not finite; its weights may be damaged");
-    double bits = 0;
-    for (const Unit* unit : members) bits += unit->bits[0];
-    for (Unit* unit : members) unit->divergence = *divergence * unit->bits[0] / bits;
-    ++divergence;
+    if (!std::isfinite(divergences[index])) fail("the model's logits are not finite; its weights may be damaged");
+    for (Unit* unit : members) unit->divergence = divergences[index] * unit->bits[0] / 8 / trials[index].bytes;
+    ++index;
   }
 }
 
@@ -137,7 +136,7 @@ double bits_a_weight(const QuantizedModules& modules) {
 }
 
 void require_within_budget(const QuantizedModules& modules, double bits) {
-  if (const double least = bits_a_weight(modules); bits < least)
+  if (const double least = bits_a_weight(modules); !(bits >= least))
     fail("--bits {} is too few: this format takes {:.2f} before any layer gets more", bits,
          std::ceil(100 * least) / 100);
 }

@@ -93,7 +93,7 @@ std::vector<float> rounded_rows(const WeightSource& quantized, Range rows) {
 }
 
 std::vector<double> measure_divergences(const FloatModel& model, const Sequences& text,
-                                        const std::vector<ModuleFormats>& trials) {
+                                        const std::vector<RoundingTrial>& trials) {
   // Short sequences from more places tell more, and the floats' logits wait in memory for every second token.
   constexpr int kTokens = 1024;
   constexpr int kLongest = 128;
@@ -112,15 +112,19 @@ std::vector<double> measure_divergences(const FloatModel& model, const Sequences
   });
   ProgressBar progress("Measuring layers");
   std::vector<double> divergences;
-  for (const ModuleFormats& next : trials) {
-    trial = next;
+  divergences.reserve(trials.size());
+  uint64_t total = 0;
+  for (const RoundingTrial& next : trials) total += next.bytes;
+  uint64_t done = 0;
+  for (const RoundingTrial& next : trials) {
+    trial = next.formats;
     engine.reset_prefix_cache();
     double sum = 0;
     score_all(engine, sample, [&](int position, std::span<const float> logits, std::optional<int32_t>) {
       if (position % kStride == 0) sum += divergence_between(reference[position / kStride], logits);
     });
     divergences.push_back(sum / reference.size());
-    progress.update(divergences.size(), trials.size());
+    progress.update(done += next.bytes, total);
   }
   return divergences;
 }
