@@ -294,6 +294,9 @@ def test_a_table_in_another_format(nybble, tmp_path, name):
     """The head's tensors stand in for the table's, which the config names by its class."""
     source = tiny_models.save(tiny_models.build("mistral"), tmp_path / "floats")
     nybble("quantize", source, out := tmp_path / "out", "-q", name, "--quantize-head")
+    # transformers cannot load a packed table.
+    model = by_compressed_tensors(out, {})
+    model.model.embed_tokens.weight = model.lm_head.weight
     tensors = tensors_of(out)
     del tensors["model.embed_tokens.weight"]
     tensors |= {key.replace("lm_head", "model.embed_tokens"): t.clone() for key, t in tensors.items() if "head" in key}
@@ -307,7 +310,7 @@ def test_a_table_in_another_format(nybble, tmp_path, name):
     if name == "nvfp4":
         assert "cannot be looked up in NVFP4" in nybble.error("explain", out)
     else:
-        expected = logits_by_producer(out, SHORT_IDS[:8])
+        expected = model(torch.tensor([SHORT_IDS[:8]])).logits[0].detach().numpy()
         assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), expected).max() < 1e-4
 
 

@@ -125,7 +125,7 @@ def test_quantize(nybble, saved, tmp_path, family, recipe):
     )
 
 
-@pytest.mark.parametrize("recipe", ["-q int4 --rotation 32", "-q nvfp4"])
+@pytest.mark.parametrize("recipe", ["-q int4 --rotation 32", "-q nvfp4", "-q int4 --quantize-embeddings"])
 @pytest.mark.parametrize("family", ["gemma3", "gemma4-edge"])
 def test_compressed_tensors_reads_what_is_written(nybble, saved, tmp_path, family, recipe):
     from producers import logits_by_producer

@@ -150,9 +150,6 @@ void check_compressed_tensors_fields(const Setting& config) {
     refuse_if_set(group["weights"]["dynamic"], "rounds weights at run time");
     check_compressed_args(group["weights"]);
     check_compressed_args(group["input_activations"]);
-    for (const Setting& target : group["targets"].items()) {
-      if (target.as<std::string>() == "Embedding") target.reject("quantizes embeddings, which is not supported");
-    }
   }
   refuse_unknown_keys(config["transform_config"]);
   for (const auto& [name, scheme] : config["transform_config"]["config_groups"].entries()) {
