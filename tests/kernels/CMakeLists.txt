@@ -1,4 +1,4 @@
-add_library(test_rig STATIC rig.cpp)
+add_library(test_rig STATIC amx_model.cpp rig.cpp)
 target_include_directories(test_rig PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_rig PUBLIC nybble_registry GTest::gtest PRIVATE nybble_cpu nybble_compile_flags)
 

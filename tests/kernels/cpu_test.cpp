@@ -7,9 +7,11 @@
 #include <functional>
 #include <random>
 
+#include "backends/cpu/amx_self_test.h"
 #include "backends/cpu/backend.h"
 #include "backends/reference/emulation.h"
 #include "formats/quantizer.h"
+#include "kernels/amx_model.h"
 #include "kernels/linear_case.h"
 #include "support/expect_error.h"
 
@@ -215,6 +217,54 @@ TEST_P(CpuKernels, DrawWhatTheEmulationDrawsAtTheEdges) {
 }
 
 NYBBLE_TEST_ON(CpuKernels, "cpu");
+
+// These run on the instructions themselves, or else on their model.
+class Amx : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!can_model_amx()) GTEST_SKIP() << "needs avx512_bf16";
+  }
+
+  // With whole tiles, and ends of every height that is treated apart. Inputs leave an odd count of blocks over.
+  static constexpr std::array kRowCounts = {12, 17, 39, 64};
+  static constexpr int kInputs = 340;
+  static std::vector<float> run(const char* simd, const char* kernel, const LinearLayer& layer, int rows) {
+    const Rig rig(named_platform(simd), {});
+    std::vector<float> input = random_values(size_t{kInputs} * kRowCounts.back(), 1);
+    input.erase(input.begin(), input.end() - rows * kInputs);
+    return apply(rig, *rig.load(kernel, layer), layer, input);
+  }
+};
+
+TEST_F(Amx, PassesItsSelfTest) {
+  start_amx_model();
+#if defined(__x86_64__)
+  EXPECT_TRUE(cpu::amx::passes_self_test());
+#endif
+}
+
+TEST_F(Amx, GivesTheBitsOfVnniForBytes) {
+  for (const Scheme& scheme : {Scheme{mx_format(kE2M1)}, Scheme{kNvfp4}, Scheme{{kInt4, kF16, 64, true}},
+                               Scheme{mx_format(kE2M3)}, Scheme{{kInt8, kF32}, activation_rounding_named("int8")}}) {
+    const LinearLayer layer = random_layer(scheme, {37, 37}, kInputs, Epilogue::kGated, true);
+    for (const int rows : kRowCounts) {
+      EXPECT_TRUE(run("amx", "cpu_int8", layer, rows) == run("avx512_vnni", "cpu_int8", layer, rows))
+          << describe(layer) << ", " << rows << " rows";
+    }
+  }
+}
+
+// The inputs are exact in bf16.
+TEST_F(Amx, MultipliesBf16AlikeForAnyCountOfRows) {
+  constexpr int kOutputs = 70;
+  for (const WeightFormat& format : {WeightFormat{kBF16}, mx_format(kE4M3)}) {
+    const LinearLayer layer = random_layer({format}, {kOutputs}, kInputs, Epilogue::kAccumulate, false);
+    const std::vector<float> all = run("amx", "cpu_bf16", layer, kRowCounts.back());
+    EXPECT_LT(worst_row_error(all, run("avx512_vnni", "emulation", layer, kRowCounts.back()), kOutputs), 1e-5);
+    for (const int rows : {1, 5, 39})
+      EXPECT_TRUE(run("amx", "cpu_bf16", layer, rows) == std::vector(all.end() - rows * kOutputs, all.end())) << rows;
+  }
+}
 
 TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
   for (const char* simd : {"avx2", "avx512", "neon"}) {

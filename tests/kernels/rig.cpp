@@ -7,6 +7,7 @@
 
 #include "backends/cpu/backend.h"
 #include "base/error.h"
+#include "kernels/amx_model.h"
 
 namespace nybble::test {
 namespace {
@@ -23,7 +24,13 @@ Wanted loader_of(const std::vector<Kernel<Problem>>& rows, std::string_view name
 Rig::Rig(const Platform& platform, const Arithmetic& arithmetic, int threads, bool bf16_queries, int drafts) {
   StepLimits limits = kLimits;
   limits.drafts = drafts;
-  backend_ = create_backend(platform, {threads, arithmetic, limits, false, bf16_queries});
+  const BackendOptions options = {threads, arithmetic, limits, false, bf16_queries};
+  if (platform.simd == "amx" && cpu::runnable_simd().front() != "amx") {
+    start_amx_model();
+    backend_ = cpu::create_backend_with(*cpu::find_simd("amx"), options);
+  } else {
+    backend_ = create_backend(platform, options);
+  }
 }
 
 Matrix Rig::poisoned(Element type, int rows, int columns) const {

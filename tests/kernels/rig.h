@@ -13,7 +13,7 @@
 
 namespace nybble::test {
 
-// A back end, with ways to move whole matrices in and out.
+// A back end, with ways to move whole matrices in and out. If it is asked for AMX, a CPU without gets the model.
 class Rig {
  public:
   Rig(const Platform& platform, const Arithmetic& arithmetic, int threads = 2, bool bf16_queries = false,

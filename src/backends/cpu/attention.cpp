@@ -12,10 +12,13 @@
 // A latent cache holds only the values, and a band of keys is transposed from them as it is needed. Under a block index
 // each row is a tile, and takes the parts of segments that lie in its blocks.
 //
+// On AMX the queries and the weights are rounded to bf16, for a single token too, and a band holds its steps in pairs.
+//
 // Reading the cache bounds decode. Prefill shares each read among a tile of queries, so the multiply-adds bound it.
 
 #include <limits>
 
+#include "backends/cpu/amx.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"
 
@@ -62,6 +65,20 @@ Softmax weigh(float* scores, Range all, Range seen) {
   return {hn::GetLane(highest), sum_of(total)};
 }
 
+// Rounds some whole vectors of a row to bf16, which then stand at those same indices.
+[[maybe_unused]] void narrow_in_place(float* row, Range values) {
+  constexpr hn::Rebind<uint16_t, FloatTag> kNarrow;
+  for (int i = values.begin; i < values.end; i += kLanes) {
+    const Floats x = hn::Load(kF32, row + i);
+    const Ints bits = hn::BitCast(kI32, x);
+    const Ints odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kI32, 1));
+    const Ints rounded = hn::IfThenElse(hn::RebindMask(kI32, hn::Eq(x, x)),
+                                        hn::Add(hn::Add(bits, hn::Set(kI32, 0x7FFF)), odd), hn::Set(kI32, -1));
+    hn::StoreU(hn::TruncateTo(kNarrow, hn::ShiftRight<16>(hn::BitCast(kU32, rounded))), kNarrow,
+               reinterpret_cast<uint16_t*>(row) + i);
+  }
+}
+
 template <typename Stored, typename StoredIndex>
 class PagedAttention final : public Attention {
  public:
@@ -73,15 +90,18 @@ class PagedAttention final : public Attention {
         tile_rows_(sparse() ? 1 : std::max(1, kTileQueries / group_)),
         channels_(round_up(shape_.head_dim, kBand)),
         stride_(channels_ + kLanes),
+        on_amx_(attends_on_amx(context.simd, shape_, context.backend.options().arithmetic)),
+        scratch_queries_(round_up(tile_rows_ * group_, on_amx_ ? amx::kTileRows : 1)),
         rope_(context.workspace.rope_table(layer.rope)),
         index_(shape_.index) {
     for (auto* norm : {&layer_.query_norm, &layer_.key_norm, &layer_.index_query_norm, &layer_.index_key_norm}) {
       if (*norm) (*norm)->weight.resize(round_up((*norm)->weight.size(), kBand));
     }
     const size_t blocks = context.backend.options().limits.context / shape_.index.block + kBand + shape_.index.dim;
-    const size_t spare = std::max(shape_.latent ? size_t{kBand} * shape_.head_dim : 0, sparse() ? blocks : 0);
+    const size_t spare =
+        std::max(shape_.latent || on_amx_ ? size_t{kBand} * shape_.head_dim : 0, sparse() ? blocks : 0);
     context.workspace.reserve(sizeof(float) * kSharedFloats,
-                              sizeof(float) * (tile_rows_ * group_ * (3 * stride_ + kScoreStride) + spare));
+                              sizeof(float) * (scratch_queries_ * (3 * stride_ + kScoreStride) + spare));
   }
 
   void allocate_cache(int pages) override {
@@ -110,7 +130,7 @@ class PagedAttention final : public Attention {
     // A job is a tile and a KV head. Later tiles see more keys, so they start first.
     const int jobs = tile_count * shape_.kv_heads;
     const auto job = [&](int index) { return Job{tiles[tile_count - 1 - index % tile_count], index / tile_count}; };
-    const size_t partial_floats = max_queries * stride_;
+    const size_t partial_floats = round_up(max_queries, on_amx_ ? amx::kTileRows : 1) * stride_;
     const bool split = !sparse() && pool.size() > 1 && jobs < 4 * pool.size() && max_segments > 1 &&
                        partial_floats * jobs * max_segments <= kSharedFloats;
     const auto shared_partial = [&](int index, int nth) {
@@ -149,6 +169,8 @@ class PagedAttention final : public Attention {
   // Room for the partial results of a split. A step that needs more is not split.
   static constexpr size_t kSharedFloats = size_t{4} << 20;
 
+  static constexpr bool kMayUseAmx = HWY_TARGET == HWY_AVX3 && sizeof(Stored) == sizeof(uint16_t);
+
   // Its queries are numbered by row, then by head.
   struct Job {
     QueryTile tile;
@@ -169,12 +191,12 @@ class PagedAttention final : public Attention {
 
   Scratch scratch(int worker) const {
     float* data = context_.workspace.of_worker(worker);
-    const size_t size = tile_rows_ * group_ * stride_;
+    const size_t size = scratch_queries_ * stride_;
     return {{data, stride_},
             {data + size, stride_},
             {data + 2 * size, stride_},
             {data + 3 * size, kScoreStride},
-            data + 3 * size + tile_rows_ * group_ * kScoreStride};
+            data + 3 * size + scratch_queries_ * kScoreStride};
   }
 
   Range keys(const QueryTile& tile) const {
@@ -262,6 +284,9 @@ class PagedAttention final : public Attention {
 
   void store_token(const QueryTile& tile, int kv_head, int position, const float* key, const float* value) const {
     const int token = position % kPageTokens;
+    if constexpr (kMayUseAmx) {
+      if (on_amx_) return store_in_pairs(keys_at(tile, kv_head, position), token, key, value);
+    }
     const KvScales scales = layer_.kv_scales;
     Stored* band = keys_at(tile, kv_head, position) + token / kBand * kBand * shape_.head_dim;
     Stored* values = values_at(tile, kv_head, position) + token * kBand;
@@ -274,6 +299,9 @@ class PagedAttention final : public Attention {
   void gather_queries(const Job& job, const Matrix& qkv, int worker) const {
     const Rows gathered = scratch(worker).queries;
     for (int q = 0; q < queries(job); ++q) std::copy_n(head_of(job, q, qkv), shape_.head_dim, gathered[q]);
+    if constexpr (kMayUseAmx) {
+      for (int q = 0; on_amx_ && q < queries(job); ++q) narrow_in_place(gathered[q], {0, shape_.head_dim});
+    }
   }
 
   void clear(Rows partial, int count) const {
@@ -305,6 +333,9 @@ class PagedAttention final : public Attention {
     // Counted from the segment's start, as are all places below.
     const Range used = {part.begin - origin, part.end - origin};
     const Range banded = {used.begin / kBand * kBand, round_up(used.end, kBand)};
+    if constexpr (kMayUseAmx) {
+      if (on_amx_) return attend_on_amx(job, origin, banded, used, partial, own);
+    }
     const int first_page = used.begin / kPageTokens * kPageTokens;
 
     for (int key = banded.begin; key < banded.end; key += kBand) {
@@ -316,12 +347,7 @@ class PagedAttention final : public Attention {
                       own.queries, own.scores.from(0, key));
     }
     clear(partial, queries(job));
-    for (int q = 0; q < queries(job); ++q) {
-      const int position = tile.first_position + q / group_;
-      const Range seen = {std::max(shape_.first_visible(position) - origin, used.begin),
-                          std::min(shape_.end_of_visible(position, tile.span->open_keys) - origin, used.end)};
-      softmax_of(partial[q]) = weigh(own.scores[q], banded, seen);
-    }
+    weigh_scores(job, origin, banded, used, own.scores, partial);
     // Only the tokens of the sequence are read: the rest of a page may hold NaN, which a weight of 0 would not hide.
     for (int page = first_page; page < used.end; page += kPageTokens) {
       const int next = page + kPageTokens;
@@ -334,6 +360,60 @@ class PagedAttention final : public Attention {
         multiply<true>(queries(job), values + channel * kPageTokens, ahead + channel * kPageTokens, tokens,
                        own.scores.from(0, page), partial.from(0, channel));
       }
+    }
+  }
+
+  void weigh_scores(const Job& job, int origin, Range banded, Range used, Rows scores, Rows partial) const {
+    for (int q = 0; q < queries(job); ++q) {
+      const int position = job.tile.first_position + q / group_;
+      const Range seen = {std::max(shape_.first_visible(position) - origin, used.begin),
+                          std::min(shape_.end_of_visible(position, job.tile.span->open_keys) - origin, used.end)};
+      softmax_of(partial[q]) = weigh(scores[q], banded, seen);
+    }
+  }
+
+  // Keys are [pair of channels][token][2], and values [band of channels][pair of tokens][channel][2].
+  void store_in_pairs(Stored* page, int token, const float* key, const float* value) const {
+    Stored* values = page + key_values(shape_) + token / 2 * 2 * kBand + token % 2;
+    for (int i = 0; i < shape_.head_dim; ++i) {
+      page[(i / 2 * kPageTokens + token) * 2 + i % 2] = encode_bf16(key[i]);
+      values[i / kBand * kBand * kPageTokens + i % kBand * 2] = encode_bf16(value[i]);
+    }
+  }
+
+  // A band is a page here.
+  void attend_on_amx(const Job& job, int origin, Range banded, Range used, Rows partial, const Scratch& own) const {
+    constexpr int kStepValues = kBand * kPageTokens;
+    const amx::Tiles configured(amx::kTileBytes);
+    const int bands = channels_ / kBand;
+    const int pages = banded.size() / kPageTokens;
+    std::array<const Stored*, kSegment / kPageTokens> values{};
+    std::array<const Stored*, kWidestAmxHead / kBand> steps{};
+    for (int page = 0; page < pages; ++page) {
+      const int key = banded.begin + page * kPageTokens;
+      const Stored* page_keys = keys_at(job.tile, job.kv_head, origin + key);
+      values[page] = page_keys + key_values(shape_);
+      for (int band = 0; band < bands; ++band) steps[band] = page_keys + band * kStepValues;
+      amx::multiply_band({queries(job), bands, own.queries.data, sizeof(float) * own.queries.stride, steps.data(),
+                          own.scores[0] + key, sizeof(float) * own.scores.stride});
+    }
+    weigh_scores(job, origin, banded, used, own.scores, partial);
+    for (int q = 0; q < queries(job); ++q) narrow_in_place(own.scores[q], banded);
+
+    // The rest of the last page may hold NaN, which a weight of 0 would not hide.
+    if (const int tokens = used.end % kPageTokens; tokens > 0) {
+      auto* copy = static_cast<Stored*>(own.spare);
+      for (int at = 0; at < bands * kStepValues; at += 2 * kLanes) {
+        const int left = tokens - at % kStepValues / (2 * kBand) * 2;
+        const Ints kept = hn::Set(kI32, left > 1 ? -1 : (left == 1 ? 0xFFFF : 0));
+        hn::Store(hn::And(hn::Load(kU16, values[pages - 1] + at), hn::BitCast(kU16, kept)), kU16, copy + at);
+      }
+      values[pages - 1] = copy;
+    }
+    for (int band = 0; band < bands; ++band) {
+      amx::multiply_band({queries(job), pages, own.scores[0] + banded.begin / 2, sizeof(float) * own.scores.stride,
+                          values.data(), partial[0] + band * kBand, sizeof(float) * partial.stride});
+      for (int page = 0; page < pages; ++page) values[page] += kStepValues;
     }
   }
 
@@ -366,6 +446,8 @@ class PagedAttention final : public Attention {
   int tile_rows_;
   int channels_;   // of a head, padded to whole bands
   size_t stride_;  // of a query or a partial result
+  bool on_amx_;
+  size_t scratch_queries_;
   RopeTable& rope_;
   IndexCache<StoredIndex> index_;
   HostBuffer cache_;

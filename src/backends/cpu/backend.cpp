@@ -71,7 +71,11 @@ Work measure_ceilings(const Platform& platform, int threads, size_t bytes) {
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {
   if (platform.simd.empty()) return std::make_unique<reference::HostBackend>(options);
-  return std::make_unique<CpuBackend>(require_simd("the instruction set", platform.simd), options);
+  return create_backend_with(require_simd("the instruction set", platform.simd), options);
+}
+
+std::unique_ptr<Backend> create_backend_with(const Simd& simd, const BackendOptions& options) {
+  return std::make_unique<CpuBackend>(simd, options);
 }
 
 }  // namespace nybble::cpu

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cpu/simd.h"
 #include "ops/backend.h"
 #include "ops/selection.h"
 
@@ -25,5 +26,7 @@ Platform detect_platform();
 Work measure_ceilings(const Platform& platform, int threads, size_t bytes);
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
+// Without asking whether this CPU has the instructions: tests put a model in the place of AMX.
+std::unique_ptr<Backend> create_backend_with(const Simd& simd, const BackendOptions& options);
 
 }  // namespace nybble::cpu

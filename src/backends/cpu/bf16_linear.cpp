@@ -96,7 +96,7 @@ struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, PairDot, kBlock
 
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
-    Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, auto& block) HWY_ATTR {
+    Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, auto block) HWY_ATTR {
       alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
       Bytes halves = to_bf16(hn::Load(kF32, values + first), hn::Load(kF32, values + first + kLanes));
       if (kElement != Element::kBF16) halves = hn::TableLookupBytes(halves, hn::LoadDup128(kU8, kOrder));

@@ -35,13 +35,16 @@ struct BlockTiles {
   static constexpr int kDirectRows = 4;
   static constexpr int kTileRows = 4;
 
-  struct Block {
-    Code codes[kInputs];
-    float scale;
-    int32_t correction;  // for the weights' offset (see dots-inl.h)
+  // AMX loads a block of a row fastest from a single line of the cache.
+  struct alignas(kVectorBytes) Chunk {
+    Code codes[kChunkBlocks][kInputs];
+    float scales[kChunkBlocks];
+    int32_t corrections[kChunkBlocks];  // for the weights' offset (see dots-inl.h)
   };
-  struct Chunk {
-    Block blocks[kChunkBlocks];
+  struct Block {
+    Code* codes;
+    float& scale;
+    int32_t& correction;
   };
   struct ExpandedVector {
     Ints steps[kSteps];
@@ -62,7 +65,9 @@ struct BlockTiles {
         group_end = rounding->group == 0 ? count : std::min(count, first + rounding->group);
         scale = quantize_group(*rounding, values + first, group_end - first);
       }
-      store(first, scale, chunks[first / kChunkInputs * stride].blocks[first % kChunkInputs / kInputs]);
+      Chunk& chunk = chunks[first / kChunkInputs * stride];
+      const int block = first % kChunkInputs / kInputs;
+      store(first, scale, Block{chunk.codes[block], chunk.scales[block], chunk.corrections[block]});
     }
   }
 
@@ -75,7 +80,7 @@ struct BlockTiles {
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (kScaled) {
-          tile[r][v] = Dot::start(chunks[r].blocks[block].correction);
+          tile[r][v] = Dot::start(chunks[r].corrections[block]);
         } else {
           tile[r][v] = hn::Load(kF32, sums + r * kPanelRows + v * kLanes);
         }
@@ -89,7 +94,7 @@ struct BlockTiles {
       NYBBLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         int32_t lane = 0;
-        std::memcpy(&lane, chunks[r].blocks[block].codes + step * (kInputs / kSteps), sizeof lane);
+        std::memcpy(&lane, chunks[r].codes[block] + step * (kInputs / kSteps), sizeof lane);
         const Ints x = hn::Set(kI32, lane);
         NYBBLE_UNROLL
         for (int v = 0; v < kVectors; ++v) Dot::add(tile[r][v], w[v], x);
@@ -97,7 +102,7 @@ struct BlockTiles {
     }
     NYBBLE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats row_scale = hn::Set(kF32, chunks[r].blocks[block].scale);
+      const Floats row_scale = hn::Set(kF32, chunks[r].scales[block]);
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* sum = sums + r * kPanelRows + v * kLanes;
@@ -140,6 +145,8 @@ struct BlockMicroKernel : BlockTiles<Dot, kInputs, kScaled> {
     }
   }
 
+  // With kRemoved, bytes lose that offset.
+  template <int kRemoved = 0>
   static HWY_NOINLINE void expand(PanelCursor& start, int inputs, typename Tiles::Expanded& expanded) {
     PanelCursor cursor = start;
     for (int block = 0; block < inputs / kInputs; ++block, cursor.advance(kInputs)) {
@@ -148,10 +155,61 @@ struct BlockMicroKernel : BlockTiles<Dot, kInputs, kScaled> {
         Weights weights;
         weights.start(cursor, v);
         NYBBLE_UNROLL
-        for (int step = 0; step < Tiles::kSteps; ++step) expanded.weights[block][v].steps[step] = weights.load(step);
+        for (int step = 0; step < Tiles::kSteps; ++step) {
+          expanded.weights[block][v].steps[step] =
+              hn::BitCast(kI32, hn::Sub(hn::BitCast(kU8, weights.load(step)), hn::Set(kU8, kRemoved)));
+        }
       }
     }
     start = cursor;
+  }
+
+  // Bytes give the same bits either way, so a few rows keep to the vectors. Pairs of bf16 do not.
+  static constexpr bool kIsBytes = sizeof(typename Dot::Code) == 1;
+  static constexpr int kLeastAmxRows =
+      HWY_TARGET != HWY_AVX3 ? 0 : (kIsBytes ? 12 : (std::is_same_v<typename Dot::Sum, Floats> ? 1 : 0));
+  static constexpr int kBlockBytes = kInputs * sizeof(typename Dot::Code);
+
+  // `next` is the same rows' next chunk.
+  static void multiply_on_amx(PanelCursor& cursor, int inputs, const typename Tiles::Chunk* chunks, const void* next,
+                              int rows, float* sums) {
+    static_assert(sizeof *chunks == amx::chunk_bytes(kBlockBytes));
+    const uint8_t* start = cursor.codes();
+    typename Tiles::Expanded expanded;
+    amx::PanelProduct product = expand_for_amx(cursor, 0, inputs, chunks, rows, sums, expanded);
+    product.next_inputs = next;
+    product.next_weights = cursor.codes();
+    product.next_bytes = cursor.codes() - start;
+    amx::add_blocks(product);
+  }
+
+  static void multiply_packed_on_amx(PanelCursor cursor, const typename Tiles::Chunk* chunks, int input, int rows,
+                                     float* sums) {
+    typename Tiles::Expanded expanded;
+    amx::add_one_block(expand_for_amx(cursor, input / kInputs, kInputs, chunks, rows, sums, expanded));
+  }
+
+ private:
+  // Weights without scales are tiles as they lie.
+  static amx::PanelProduct expand_for_amx(PanelCursor& cursor, int block, int inputs,
+                                          const typename Tiles::Chunk* chunks, int rows, float* sums,
+                                          typename Tiles::Expanded& expanded) {
+    const void* weights = cursor.codes();
+    if constexpr (!kScaled) {
+      cursor.advance(inputs);
+    } else if constexpr (kIsBytes) {
+      expand<Weights::kOffset>(cursor, inputs, expanded);
+    } else {
+      expand(cursor, inputs, expanded);
+    }
+    return {rows,
+            inputs / kInputs,
+            kBlockBytes,
+            kScaled ? expanded.weights : weights,
+            kScaled ? reinterpret_cast<const float*>(expanded.scales) : nullptr,
+            chunks->codes[block],
+            &chunks->scales[block],
+            sums};
   }
 };
 

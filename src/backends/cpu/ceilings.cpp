@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "backends/cpu/amx.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/targets.h"
 #include "base/stopwatch.h"
@@ -56,6 +57,9 @@ int32_t multiply_bytes(int64_t products) {
 }
 
 int32_t multiply([[maybe_unused]] const Simd& simd, int64_t products) {
+#if HWY_TARGET == HWY_AVX3
+  if (simd.has_amx) return amx::multiply_idly(products), 0;
+#endif
 #if HWY_TARGET != HWY_SSE4
   if (simd.byte_dot) return multiply_bytes<QuadDot>(products);
 #endif

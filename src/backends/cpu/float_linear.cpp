@@ -139,6 +139,7 @@ struct SumTile {
 struct FloatTiles {
   static constexpr int kChunkInputs = kExpandedBytes / (kPanelVectors * kVectorBytes);
   static constexpr int kDirectRows = 2;
+  static constexpr int kLeastAmxRows = 0;
   static constexpr int kTileRows = HWY_ARCH_X86 ? 6 : 5;
 
   struct Chunk {

@@ -145,31 +145,34 @@ class E3m2Weights {
   const uint8_t* units_;
 };
 
-// The factor that takes a block of activations to int8. Of the eight that map its largest magnitude to 120 .. 127, one
-// a lane, this is the one that rounds it best: the error is 8 to 10% below that of always taking 127.
+// The factor that takes a block of activations to int8. Of the eight that map its largest magnitude to 120 .. 127, this
+// is the one that rounds it best: the error is 8 to 10% below that of always taking 127. Each has a lane for the even
+// inputs and one for the odd.
 HWY_INLINE float best_factor(const float* values) {
   constexpr int kCandidates = 8;
-  constexpr hn::CappedTag<float, kCandidates> kTag;
-  constexpr hn::RebindToSigned<decltype(kTag)> kIntTag;
+  constexpr hn::Repartition<double, FloatTag> kPairs;
   // The floor keeps the factor finite. A non-finite block gets NaN or 0, and so a non-finite scale.
   const float inverse = 1 / larger_magnitude(0x1p-100F, largest_magnitude(values, kBlockInputs));
-  const auto shifter = hn::Set(kTag, 0x1.8p23F);
-  auto least = hn::Set(kIntTag, 0x7FFFFFFF);
-  for (int first = 0; first < kCandidates; first += hn::MaxLanes(kTag)) {
-    const auto tops = hn::Iota(kTag, 120 + first);
-    const auto factors = hn::Mul(tops, hn::Set(kTag, inverse));
-    decltype(hn::Zero(kTag)) squares[2] = {hn::Zero(kTag), hn::Zero(kTag)};
+  const Floats shifter = hn::Set(kF32, 0x1.8p23F);
+  Ints least = hn::Set(kI32, 0x7FFFFFFF);
+  for (int first = 0; first < 2 * kCandidates; first += kLanes) {
+    const Ints candidates = hn::ShiftRight<1>(hn::Iota(kI32, first));
+    const Floats tops = hn::ConvertTo(kF32, hn::Add(candidates, hn::Set(kI32, 120)));
+    const Floats factors = hn::Mul(tops, hn::Set(kF32, inverse));
+    Floats squares = hn::Zero(kF32);
     NYBBLE_UNROLL
-    for (int i = 0; i < kBlockInputs; ++i) {
-      const auto x = hn::Set(kTag, values[i]);
-      const auto error = hn::MulSub(x, factors, hn::Sub(hn::MulAdd(x, factors, shifter), shifter));
-      squares[i % 2] = hn::MulAdd(error, error, squares[i % 2]);
+    for (int i = 0; i < kBlockInputs; i += 2) {
+      double pair = 0;
+      std::memcpy(&pair, values + i, sizeof pair);
+      const Floats x = hn::BitCast(kF32, hn::Set(kPairs, pair));
+      const Floats error = hn::MulSub(x, factors, hn::Sub(hn::MulAdd(x, factors, shifter), shifter));
+      squares = hn::MulAdd(error, error, squares);
     }
     // The last three bits of an error name its candidate.
-    const auto errors = hn::BitCast(kIntTag, hn::Div(hn::Add(squares[0], squares[1]), hn::Mul(tops, tops)));
-    least = hn::Min(least, hn::Or(hn::And(errors, hn::Set(kIntTag, -kCandidates)), hn::Iota(kIntTag, first)));
+    const Ints errors = hn::BitCast(kI32, hn::Div(hn::Add(squares, hn::Shuffle2301(squares)), hn::Mul(tops, tops)));
+    least = hn::Min(least, hn::Or(hn::And(errors, hn::Set(kI32, -kCandidates)), candidates));
   }
-  return static_cast<float>(120 + (hn::GetLane(hn::MinOfLanes(kIntTag, least)) & (kCandidates - 1))) * inverse;
+  return static_cast<float>(120 + (hn::GetLane(hn::MinOfLanes(kI32, least)) & (kCandidates - 1))) * inverse;
 }
 
 template <typename Weights, typename Dot, int kInputs = kBlockInputs>
@@ -187,7 +190,7 @@ struct Int8MicroKernel : BlockMicroKernel<Weights, Dot, kInputs> {
     return static_cast<int32_t>(Dot::kSplitCorrection ? total + ((total & 0x8000) << 1) : total);
   }
 
-  static HWY_INLINE void store_block(const float* values, float factor, float scale, Block& block) {
+  static HWY_INLINE void store_block(const float* values, float factor, float scale, const Block& block) {
     constexpr hn::Rebind<Code, FloatTag> kCodes;
     Ints sums = hn::Zero(kI32);
     for (int i = 0; i < kInputs; i += kLanes) {
@@ -206,9 +209,14 @@ struct Int8MicroKernel : BlockMicroKernel<Weights, Dot, kInputs> {
 
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
-    float factor = rounding ? integer_factor(rounding->element) : 0;
-    Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, Block& block) HWY_ATTR {
-      if (!rounding && first % kBlockInputs == 0) factor = best_factor(values + first);
+    // Several blocks' factors are sought together, since each search is a long chain.
+    constexpr int kRun = 8 * kBlockInputs;
+    std::array<float, kRun / kBlockInputs> factors{};
+    factors.fill(rounding ? integer_factor(rounding->element) : 0);
+    Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, Block block) HWY_ATTR {
+      for (int at = first; !rounding && first % kRun == 0 && at < std::min(count, first + kRun); at += kBlockInputs)
+        factors[at % kRun / kBlockInputs] = best_factor(values + at);
+      const float factor = factors[first % kRun / kBlockInputs];
       store_block(values + first, factor, scale / factor, block);
     });
   }

@@ -162,7 +162,9 @@ KernelTable kernels() {
       "cpu_paged", &load_with<load_paged_attention, AttentionLayer>,
       [](const Platform& platform, const AttentionProblem&, const Arithmetic&) { return supports_platform(platform); },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
-        return fmt::format("{} fp32 tiles, {} KV", platform.simd, to_string(problem.kv_type(arithmetic)));
+        const bool on_amx = attends_on_amx(*find_simd(platform.simd), problem, arithmetic);
+        return fmt::format("{} {} tiles, {} KV", platform.simd, on_amx ? "bf16" : "fp32",
+                           to_string(problem.kv_type(arithmetic)));
       },
       [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
         const uint64_t value_bytes = bit_width(problem.kv_type(arithmetic)) / 8;
@@ -171,7 +173,8 @@ KernelTable kernels() {
                index_bytes * kPageTokens * problem.index.dim;
       },
       // The last bit of a key can tip its rounding.
-      [](const Platform&, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+      [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+        if (attends_on_amx(*find_simd(platform.simd), problem, arithmetic)) return kBf16AttentionTolerance;
         return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : 0.01;
       }};
   const Kernel<OpProblem> delta_net = {

@@ -42,6 +42,12 @@ constexpr int page_values(const AttentionProblem& shape, int lanes) {
   return key_values(shape) + kPageTokens * round_up(shape.head_dim, 2 * lanes);
 }
 
+inline constexpr int kWidestAmxHead = 512;
+constexpr bool attends_on_amx(const Simd& simd, const AttentionProblem& shape, const Arithmetic& arithmetic) {
+  return simd.has_amx && !arithmetic.float32 && arithmetic.may_approximate && !shape.fp8 && !shape.latent &&
+         shape.index.dim == 0 && shape.head_dim % kPageTokens == 0 && shape.head_dim <= kWidestAmxHead;
+}
+
 std::unique_ptr<Linear> load_int8_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_bf16_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_float_linear(const Context& context, const GroupedLinear& grouped);

@@ -14,6 +14,8 @@
 //   store_row(...)         rounds a normalised row and spreads it over its chunks
 //   multiply_packed<R>     adds to the sums of R rows, for kStepInputs of the packed weights
 //   expand, multiply<R>    the same for a chunk, in two stages; the second paces a Lookahead
+//   kLeastAmxRows          from which AMX takes a batch, or 0; and unless 0:
+//   kBlockBytes, multiply_on_amx, multiply_packed_on_amx
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
@@ -28,6 +30,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cpu/amx.h"
 #include "backends/cpu/input_stage.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels-inl.h"
@@ -87,7 +90,7 @@ class PanelLinear final : public Linear {
                                                       context.workspace.allocate_weights(layout_.bytes())});
       member.terms = pack_weights(layer, layout_, MicroKernel::kUnitBytes, pool_, member.weights.get());
       context.workspace.reserve(
-          sizeof(Chunk) * kSlabRows * chunks_a_row(),
+          sizeof(Chunk) * (kSlabRows * chunks_a_row() + amx::kTileRows),
           sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kSlabRows * kPanelRows));
     }
     cut_runs(1);  // the most runs, so that no step allocates
@@ -152,6 +155,10 @@ class PanelLinear final : public Linear {
     int end_task;
   };
 
+  bool takes_amx(int rows) const {
+    return MicroKernel::kLeastAmxRows > 0 && context_.simd.has_amx && rows >= MicroKernel::kLeastAmxRows;
+  }
+
   void use(Tile tile) {
     const auto* legal = std::ranges::find(kStreamCounts, tile.outputs, [](int count) { return count * kPanelRows; });
     const int streams =
@@ -159,6 +166,9 @@ class PanelLinear final : public Linear {
     if (streams != streams_) cut_runs(streams);
     const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
     task_rows_ = tall ? tile.rows : kUsualTaskRows;
+    if constexpr (MicroKernel::kLeastAmxRows > 0) {
+      if (!tall && context_.simd.has_amx) task_rows_ = amx::task_rows(sizeof(Chunk) * chunks_a_row());
+    }
   }
 
   // Long runs keep the prefetchers busy, and ever shorter ones let the threads end together.
@@ -183,7 +193,8 @@ class PanelLinear final : public Linear {
     // A narrow layer is cut by rows as well, until every thread has a few tasks.
     const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), rows / kFewRows);
     const int cuts = std::max(wanted, ceil_div(rows, task_rows_));
-    const int height = std::min(task_rows_, round_up(ceil_div(rows, cuts), MicroKernel::kTileRows));
+    const int height =
+        std::min(task_rows_, round_up(ceil_div(rows, cuts), takes_amx(rows) ? amx::kTileRows : MicroKernel::kTileRows));
     const int tasks = rows <= kFewRows ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * layout_.panels;
     context_.work.bytes += static_cast<double>(layout_.bytes());
     context_.work.products += 1.0 * rows * problem_.outputs * problem_.inputs;
@@ -192,9 +203,10 @@ class PanelLinear final : public Linear {
   }
 
   void run_batches(const Matrix& input, const Matrix& output, int rows) {
-    constexpr int kRows = 4;
-    pool_.run(ceil_div(rows, kRows), [&](int task, int worker) HWY_ATTR {
-      for (int in_slab = task * kRows; in_slab < std::min(rows, (task + 1) * kRows); ++in_slab) {
+    // No thread reads weights meanwhile, so a few rows are spread as widely as they can be.
+    const int each = std::clamp(rows / pool_.size(), 1, 4);
+    pool_.run(ceil_div(rows, each), [&](int task, int worker) HWY_ATTR {
+      for (int in_slab = task * each; in_slab < std::min(rows, (task + 1) * each); ++in_slab) {
         const Batch& batch = *(std::ranges::upper_bound(batches_, in_slab, {}, &Batch::first_in_slab) - 1);
         const int row = in_slab - batch.first_in_slab;
         float* values = batch.member->input_stage.apply(input.row<float>(output_row(batch, row) / pairs_an_input_),
@@ -250,27 +262,38 @@ class PanelLinear final : public Linear {
       std::array<PanelCursor, kStreamCounts.back()> cursors;
       for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
       std::fill_n(sums, streams * panel_sums, 0.0F);
-      with_constant<MicroKernel::kDirectRows>(batch.rows, [&](auto count) HWY_ATTR {
-        multiply_streams<count()>({cursors.data(), size_t{1} * streams}, chunks_of(batch), sums);
-      });
+      const std::span used(cursors.data(), streams);
+      if (!takes_amx(batch.rows)) {
+        with_constant<MicroKernel::kDirectRows>(
+            batch.rows, [&](auto count) HWY_ATTR { multiply_streams<count()>(used, chunks_of(batch), count(), sums); });
+      } else if constexpr (MicroKernel::kLeastAmxRows == 1) {
+        const amx::Tiles configured(MicroKernel::kBlockBytes, batch.rows);
+        multiply_streams<0>(used, chunks_of(batch), batch.rows, sums);
+      }
       for (int i = 0; i < streams; ++i)
         finish_sums(batch, first + i * length, {0, batch.rows}, sums + i * panel_sums, output);
     }
   }
 
+  // On AMX if kRows is 0.
   template <int kRows>
-  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
+  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks, int rows,
                                                  float* sums) const {
+    if constexpr (kRows > 0) rows = kRows;
     const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * MicroKernel::kStepInputs, layout_.inputs);
-    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
+    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += rows) {
       const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
       for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
         float* panel_sums = sums;
         for (PanelCursor& cursor : cursors) {
           for (int line = 0; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
-          MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
+          if constexpr (kRows > 0) {
+            MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
+          } else {
+            MicroKernel::multiply_packed_on_amx(cursor, chunks, input, rows, panel_sums);
+          }
           cursor.advance(MicroKernel::kStepInputs);
-          panel_sums += kRows * kPanelRows;
+          panel_sums += rows * kPanelRows;
         }
       }
     }
@@ -278,13 +301,29 @@ class PanelLinear final : public Linear {
 
   void multiply_panel(const Batch& batch, int panel, Range rows, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
-    std::fill_n(sums, rows.size() * kPanelRows, 0.0F);
+    std::fill_n(sums, round_up(rows.size(), takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows, 0.0F);
+    if (!takes_amx(batch.rows)) {
+      multiply_chunks<false>(batch, panel, rows, sums);
+    } else if constexpr (MicroKernel::kLeastAmxRows > 0) {
+      const amx::Tiles configured(MicroKernel::kBlockBytes);
+      multiply_chunks<true>(batch, panel, rows, sums);
+    }
+    finish_sums(batch, panel, rows, sums, output);
+  }
+
+  template <bool kOnAmx>
+  void multiply_chunks(const Batch& batch, int panel, Range rows, float* sums) const {
     PanelCursor cursor = cursor_at(batch, panel);
     const Chunk* chunks = chunks_of(batch) + rows.begin;
     for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += batch.rows) {
-      multiply_expanded(cursor, std::min(MicroKernel::kChunkInputs, layout_.inputs - first), chunks, rows.size(), sums);
+      const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
+      if constexpr (kOnAmx) {
+        const bool is_last = first + inputs == layout_.inputs;
+        MicroKernel::multiply_on_amx(cursor, inputs, chunks, is_last ? chunks : chunks + batch.rows, rows.size(), sums);
+      } else {
+        multiply_expanded(cursor, inputs, chunks, rows.size(), sums);
+      }
     }
-    finish_sums(batch, panel, rows, sums, output);
   }
 
   static void multiply_expanded(PanelCursor& cursor, int inputs, const Chunk* chunks, int rows, float* sums) {

@@ -8,6 +8,9 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cpu/amx.h"
+#include "backends/cpu/amx_self_test.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
@@ -17,7 +20,8 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr std::array<Simd, 8> kInstructionSets = {{
+constexpr std::array<Simd, 9> kInstructionSets = {{
+    {"amx", Target::kAvx512, 16, true, true, true},
     {"avx512_bf16", Target::kAvx512, 16, true, true},
     {"avx512_vnni", Target::kAvx512, 16, true},
     {"avx512", Target::kAvx512, 16, false},
@@ -37,6 +41,10 @@ bool is_supported([[maybe_unused]] const Simd& simd) {
   const int64_t target = avx512 ? HWY_AVX3 : simd.target == Target::kAvx2 ? HWY_AVX2 : HWY_SSE4;
   if ((hwy::SupportedTargets() & HWY_TARGETS & target) == 0) return false;
   if (simd.bf16_dot && !(__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"))) return false;
+  if (simd.has_amx) {
+    static const bool kWorks = amx::is_usable() && amx::passes_self_test();
+    if (!kWorks) return false;
+  }
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   __get_cpuid_count(7, avx512 ? 0 : 1, &eax, &ebx, &ecx, &edx);
   return !simd.byte_dot || (avx512 ? ecx & bit_AVX512VNNI : eax & bit_AVXVNNI) != 0;
@@ -61,7 +69,8 @@ std::vector<const Simd*> supported_simd() {
   }
 #if defined(__x86_64__)
   // Intel's cores multiply a pair of bf16 more slowly than two floats.
-  if (__builtin_cpu_is("intel") && !supported.empty() && supported[0]->bf16_dot) std::swap(supported[0], supported[1]);
+  const auto pairs = std::ranges::find(supported, find_simd("avx512_bf16"));
+  if (__builtin_cpu_is("intel") && pairs != supported.end()) std::iter_swap(pairs, pairs + 1);
 #endif
   return supported;
 }

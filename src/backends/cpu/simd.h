@@ -18,6 +18,7 @@ struct Simd {
   int lanes;              // floats in a vector
   bool byte_dot;          // one instruction adds four products of bytes to a 32-bit lane
   bool bf16_dot = false;  // and one adds two products of bf16
+  bool has_amx = false;
 };
 
 // Null if no kernel is written for it.

@@ -36,7 +36,7 @@ std::shared_ptr<uint8_t> Workspace::allocate_weights(size_t bytes) {
 }
 
 void Workspace::reserve(size_t shared_bytes, size_t worker_bytes) {
-  if (shared_.size() < shared_bytes) shared_ = HostBuffer(shared_bytes);
+  if (shared_.size() < shared_bytes) shared_ = HostBuffer(shared_bytes, HostBuffer::Pages::kHuge);
   for (HostBuffer& scratch : workers_) {
     if (scratch.size() < worker_bytes) scratch = HostBuffer(worker_bytes);
   }

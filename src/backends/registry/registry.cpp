@@ -83,6 +83,7 @@ Platform named_platform(std::string_view name) {
                                        cpu("avx512"),
                                        cpu("avx512_vnni"),
                                        cpu("avx512_bf16"),
+                                       cpu("amx"),
                                        cpu("neon")};
   std::vector<std::string> names;
   for (const Platform& platform : known) {
