@@ -17,6 +17,9 @@ test_packages=(
   'chromium|chromium-browser' 'chromium-driver|chromium-chromedriver'
 )
 
+# For Intel's GPU compiler, which Debian builds for x86 alone.
+[[ $(uname -m) != x86_64 ]] || test_packages+=(intel-opencl-icd)
+
 PATH=$PATH:/usr/local/cuda/bin
 
 say() { printf '%s\n' "$@" >&2; }

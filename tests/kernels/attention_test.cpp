@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/amx_model.h"
 #include "kernels/rig.h"
 
 namespace nybble::test {
@@ -171,9 +172,21 @@ class AttentionKernels : public DeviceTest {
   }
 };
 
+const Schedule kRaggedSteps = {{1, 0, 0},  {1, 31, 600}, {1, 1, 1}, {1, 1, 1},
+                               {70, 1, 3}, {1, 0, 1},    {0, 0, 1}, {2, 33, 1}};
+
+// In bf16 the queries and the weights of the values may be rounded, as well as the cache. The last bit of a key can tip
+// its rounding, which in FP8 is a long step.
+void expect_close(const AttentionLayer& layer, const std::vector<std::vector<float>>& actual,
+                  const std::vector<std::vector<float>>& expected, bool float32 = false) {
+  for (size_t sequence = 0; sequence < expected.size(); ++sequence) {
+    EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.output_columns()),
+              layer.problem.fp8 ? 0.02 : (float32 ? 2e-5 : 0.012))
+        << "heads of " << layer.problem.head_dim;
+  }
+}
+
 TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
-  const Schedule schedule = {{1, 0, 0},  {1, 31, 600}, {1, 1, 1}, {1, 1, 1},
-                             {70, 1, 3}, {1, 0, 1},    {0, 0, 1}, {2, 33, 1}};
   for (const AttentionLayer& layer : kLayers) {
     for (const bool float32 : {false, true}) {
       if (float32 && GetParam() == "cuda") continue;
@@ -181,18 +194,48 @@ TEST_P(AttentionKernels, MatchTheEmulationOnRaggedSteps) {
       // Which blocks are kept can hang on how index queries are rounded.
       const bool bf16_queries = GetParam() == "cuda" && layer.problem.index.dim > 0;
       const auto expected =
-          Player(detect_platform("cpu"), arithmetic, kEmulation, layer, 2, bf16_queries).play(schedule);
+          Player(detect_platform("cpu"), arithmetic, kEmulation, layer, 2, bf16_queries).play(kRaggedSteps);
       for_each_kernel(layer, arithmetic, [&](const Platform& platform, const std::string& kernel) {
-        const auto actual = Player(platform, arithmetic, kernel, layer).play(schedule);
-        // In bf16 the queries and the weights of the values may be rounded, as well as the cache. The last bit of a
-        // key can tip its rounding, which in FP8 is a long step.
-        const double tolerance = layer.problem.fp8 ? 0.02 : (float32 ? 2e-5 : 0.012);
-        for (size_t sequence = 0; sequence < expected.size(); ++sequence) {
-          EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.heads * layer.problem.head_dim),
-                    tolerance);
-        }
+        expect_close(layer, Player(platform, arithmetic, kernel, layer).play(kRaggedSteps), expected, float32);
       });
     }
+  }
+}
+
+// A device without a unit compiles slowly, so it gets two small layers through the plain instance. The last steps of
+// the second split their keys.
+TEST_P(AttentionKernels, MatchTheEmulationOnMatrixUnits) {
+  if (GetParam() != "opencl") GTEST_SKIP() << "the other tests cover the matrix units of other back ends";
+  Platform platform = detect_platform("opencl");
+  std::vector<std::pair<AttentionLayer, Schedule>> cases = {
+      {with_sinks(make_layer({6, 2, 40, 45}, true, 16)), {{1, 31, 90}, {1, 1, 1}, {47, 0, 3}}},
+      {in_fp8(make_layer({1, 1, 32}, false, 32)), {{300, 0}, {2, 0}, {1, 1}}}};
+  if (platform.extensions.matrix_unit == MatrixUnit::kNone) {
+    platform.extensions.matrix_unit = MatrixUnit::kPlain;
+  } else {
+    for (const AttentionLayer& layer : kLayers) cases.emplace_back(layer, kRaggedSteps);
+  }
+  for (const auto& [layer, schedule] : cases) {
+    if (accepting(kernel_table().attention, platform, layer.problem, {}).front() != "opencl_matrix_paged") {
+      EXPECT_TRUE(layer.problem.head_dim > 128 || platform.extensions.matrix_unit == MatrixUnit::kXmx ||
+                  layer.problem.index.dim > 0);
+      continue;
+    }
+    const auto expected = Player(detect_platform("cpu"), {}, kEmulation, layer).play(schedule);
+    expect_close(layer, Player(platform, {}, "opencl_matrix_paged", layer).play(schedule), expected);
+  }
+}
+
+// The other tests cover a CPU that has it. Three threads share out the segments of the last steps.
+TEST_P(AttentionKernels, MatchTheEmulationOnAModelOfAmx) {
+  if (GetParam() != "cpu" || !can_model_amx()) GTEST_SKIP() << "needs avx512_bf16";
+  for (const AttentionLayer& layer :
+       {with_sinks(make_layer({5, 1, 64, 45}, true, 64)), make_layer({2, 2, 96}, false, 32)}) {
+    const auto whole = Player(named_platform("amx"), {}, "cpu_paged", layer, 1).play({{270}});
+    expect_close(layer, whole, Player(detect_platform("cpu"), {}, kEmulation, layer).play({{270}}));
+    EXPECT_TRUE(
+        Player(named_platform("amx"), {}, "cpu_paged", layer, 3).play({{1, 3}, {30, 0}, {236, 1}, {1, 1}, {2, 0}})[0] ==
+        whole[0]);
   }
 }
 
@@ -221,10 +264,7 @@ TEST_P(AttentionKernels, MatchTheEmulationOnDrafts) {
     const bool bf16_queries = GetParam() == "cuda" && layer.problem.index.dim > 0;
     const auto expected = Player(detect_platform("cpu"), {}, kEmulation, layer, 2, bf16_queries).play(schedule);
     for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
-      const auto actual = Player(platform, {}, kernel, layer, 2, false, 19).play(schedule);
-      for (size_t sequence = 0; sequence < expected.size(); ++sequence)
-        EXPECT_LT(worst_row_error(actual[sequence], expected[sequence], layer.problem.output_columns()),
-                  layer.problem.fp8 ? 0.02 : 0.012);
+      expect_close(layer, Player(platform, {}, kernel, layer, 2, false, 19).play(schedule), expected);
     });
   }
 }

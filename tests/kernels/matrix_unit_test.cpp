@@ -80,12 +80,35 @@ TEST_P(MatrixUnits, AreRefusedWithAWrongLayout) {
   Platform platform = with_unit();
   std::string source = opencl::source_of("test_matrix_unit");
   EXPECT_EQ(opencl::test_matrix_unit(platform, source), SelfTest::kPassed);
-  constexpr std::string_view kRight = "16 * row_of(lane, i) + column_of(lane, i)";
-  source.replace(source.find(kRight), kRight.size(), "16 * (row_of(lane, i) ^ 1) + column_of(lane, i)");
+  constexpr std::string_view kRight = "16 * row_of(lane, row) +";
+  source.replace(source.find(kRight), kRight.size(), "16 * (row_of(lane, row) ^ 1) +");
   platform.extensions.matrix_test = opencl::test_matrix_unit(platform, source);
   const Selection selection = select_linear(kernel_table(), platform, {{{kBF16}}, 64, 64}, {}, {});
   EXPECT_EQ(selection.kernel, "opencl_fused");
   EXPECT_TRUE(selection.refused.back().reason.ends_with("gave wrong sums")) << selection.refused.back().reason;
+}
+
+// Both sides are exact there. A device without scaled MFMA runs its model. The second layer's inputs are split.
+TEST_P(MatrixUnits, MultiplyMxCodesAsTheyAre) {
+  Platform platform = with_unit();
+  if (platform.extensions.matrix_unit != MatrixUnit::kCdna4) platform.extensions.matrix_unit = MatrixUnit::kPlain;
+  std::string source = opencl::source_of("test_scaled_unit");
+  EXPECT_EQ(opencl::test_scaled_unit(platform, source), SelfTest::kPassed);
+  constexpr std::string_view kRight = "row[4 + sharer]";
+  source.replace(source.find(kRight), kRight.size(), "row[7 - sharer]");
+  EXPECT_EQ(opencl::test_scaled_unit(platform, source), SelfTest::kDisagreed);
+
+  const Rig oracle(detect_platform("cpu"), {});
+  const Rig rig(platform, {});
+  for (const auto& [weights, input, inputs] : {std::tuple(kE2M1, kE2M1, 160), {kE4M3, kE2M3, 328}}) {
+    const LinearLayer layer =
+        random_layer({mx_format(weights), ActivationRounding{input}}, {37}, inputs, Epilogue::kAccumulate, false);
+    const std::vector<float> rows = random_values(size_t{35} * inputs, 3);
+    EXPECT_LT(worst_row_error(apply(rig, *rig.load("opencl_matrix", layer), layer, rows),
+                              apply(oracle, *oracle.load(kEmulation, layer), layer, rows), 37),
+              1e-5)
+        << describe(layer);
+  }
 }
 
 NYBBLE_TEST_ON(MatrixUnits, "opencl");

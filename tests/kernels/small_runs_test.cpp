@@ -22,15 +22,15 @@ class SmallRuns : public DeviceTest {
  protected:
   // `run` gets each back end, and the name of its kernel.
   void expect_same(const std::string& kernel, FunctionRef<Values(const Rig&, std::string_view)> run,
-                   bool integer_dots = false) const {
+                   bool integer_dots = false, double tolerance = 1e-5) const {
     const BackendOptions options = {
-        .arithmetic = {.float32 = true},
+        .arithmetic = {.float32 = kernel != "opencl_matrix_paged"},
         .limits = {.rows = 40, .sequences = 3, .outputs = 3, .context = 320, .vocabulary = 1100}};
     Platform platform = platforms_.front();
     platform.extensions.integer_dots |= integer_dots;
     const Values expected = run(Rig(create_backend(detect_platform("cpu"), options)), kEmulation);
     EXPECT_LT(worst_row_error(run(Rig(create_backend(platform, options)), kernel), expected, std::ssize(expected)),
-              1e-5)
+              tolerance)
         << kernel;
   }
 
@@ -58,12 +58,26 @@ TEST_P(SmallRuns, Gemms) {
   for (const Tile tile : {Tile{64, 32}, {128, 64}, {128, 128}}) expect_gemm(gated, 33, tile);
 }
 
+// On a GPU it loads a turn ahead, and applies the norm itself.
+TEST_P(SmallRuns, GemmOfOneLongRow) {
+  for (const WeightFormat& format : {WeightFormat{kInt4, kF16, 16, true}, mx_format(kE2M1)})
+    expect_gemm(random_layer({format}, {9, 9}, 1120, Epilogue::kGated, true), 1);
+}
+
 // These weights and inputs are exact in bf16.
 TEST_P(SmallRuns, GemmOnThePlainMatrixUnit) {
   platforms_.front().extensions.matrix_unit = MatrixUnit::kPlain;
   EXPECT_EQ(opencl::test_matrix_unit(platforms_.front(), opencl::source_of("test_matrix_unit")), SelfTest::kPassed);
-  const LinearLayer layer = random_layer({{kBF16}}, {21, 21}, kSmallInputs, Epilogue::kGated, false);
-  for (const Tile tile : {Tile{32, 32}, {128, 128}}) expect_gemm(layer, 33, tile, "opencl_matrix");
+  expect_gemm(random_layer({{kBF16}}, {21, 21}, kSmallInputs, Epilogue::kGated, false), 33, {128, 64}, "opencl_matrix");
+  // Work-groups split these inputs.
+  expect_gemm(random_layer({{kBF16}}, {5}, 4 * kSmallInputs, Epilogue::kAccumulate, false), 5, {}, "opencl_matrix");
+}
+
+TEST_P(SmallRuns, GemmOnTheModelOfScaledMfma) {
+  platforms_.front().extensions.matrix_unit = MatrixUnit::kPlain;
+  EXPECT_EQ(opencl::test_scaled_unit(platforms_.front(), opencl::source_of("test_scaled_unit")), SelfTest::kPassed);
+  expect_gemm(random_layer({mx_format(kE5M2), ActivationRounding{kE5M2}}, {5}, kSmallInputs, Epilogue::kStore, false),
+              5, {}, "opencl_matrix");
 }
 
 TEST_P(SmallRuns, Prologues) {
@@ -99,31 +113,39 @@ TEST_P(SmallRuns, Experts) {
   }
 }
 
-// One page is written, and then stands for all the keys before a far token.
+// One page is written, and then stands for all the keys before two far tokens.
+Values attend_twice(const Rig& rig, std::string_view kernel, const AttentionLayer& layer) {
+  const std::vector<Step> steps = {
+      {.tokens = std::vector<int32_t>(kPageTokens), .sequences = {{.rows = kPageTokens}}, .pages = {0}},
+      {.tokens = {0, 0}, .sequences = {{.rows = 2, .first_position = 288}}, .pages = {0, 0, 0, 0, 0, 0, 0, 0, 0, 1}}};
+  const auto attention = rig.load(kernel, layer);
+  attention->allocate_cache(2);
+  const int columns = layer.problem.input_columns();
+  const Matrix output = rig.poisoned(kF32, kPageTokens, layer.problem.output_columns());
+  for (const Step& step : steps) {
+    const Matrix qkv = rig.matrix(kF32, columns, random_values(step.rows() * columns, 2));
+    rig.run(step, [&] { attention->apply(qkv, output); });
+  }
+  return rig.read(output, kPageTokens);
+}
+
 TEST_P(SmallRuns, Attention) {
   const RmsNorm norm{random_values(12, 1), 1e-6F};
   const std::vector<AttentionLayer> layers = {
       {.problem = {3, 1, 12}, .rope = {{0.3F, 0.01F}}, .query_norm = norm, .sinks = {1, 2, 3}},
       {.problem = {.heads = 1, .kv_heads = 1, .head_dim = 12, .window = 5, .latent = true, .fp8 = true}},
       {.problem = {1, 1, 8, 0, false, {12, 64, 2, 1}}, .index_key_norm = norm}};
-  const std::vector<Step> steps = {
-      {.tokens = std::vector<int32_t>(kPageTokens), .sequences = {{.rows = kPageTokens}}, .pages = {0}},
-      {.tokens = {0}, .sequences = {{.rows = 1, .first_position = 288}}, .pages = {0, 0, 0, 0, 0, 0, 0, 0, 0, 1}}};
   for (const AttentionLayer& layer : layers) {
-    for (const char* kernel : {"opencl_paged", "emulation"}) {
-      expect_same(kernel, [&](const Rig& rig, std::string_view name) {
-        const auto attention = rig.load(name, layer);
-        attention->allocate_cache(2);
-        const int columns = layer.problem.input_columns();
-        const Matrix output = rig.poisoned(kF32, kPageTokens, layer.problem.output_columns());
-        for (const Step& step : steps) {
-          const Matrix qkv = rig.matrix(kF32, columns, random_values(step.rows() * columns, 2));
-          rig.run(step, [&] { attention->apply(qkv, output); });
-        }
-        return rig.read(output, kPageTokens);
-      });
-    }
+    for (const char* kernel : {"opencl_paged", "emulation"})
+      expect_same(kernel, [&](const Rig& rig, std::string_view name) { return attend_twice(rig, name, layer); });
   }
+}
+
+TEST_P(SmallRuns, AttentionOnThePlainMatrixUnit) {
+  platforms_.front().extensions.matrix_unit = MatrixUnit::kPlain;
+  const AttentionLayer layer = {.problem = {1, 1, 12, 40}};
+  const auto run = [&](const Rig& rig, std::string_view name) { return attend_twice(rig, name, layer); };
+  expect_same("opencl_matrix_paged", run, false, kBf16AttentionTolerance);
 }
 
 TEST_P(SmallRuns, RowsAndSampling) {

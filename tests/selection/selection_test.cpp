@@ -13,8 +13,8 @@ namespace {
 
 using enum Element;
 
-const std::vector<std::string> kPlatforms = {"h100",        "a100",        "rtx4090", "avx2", "avx512",
-                                             "avx512_vnni", "avx512_bf16", "neon",    "b60",  "mi355x"};
+const std::vector<std::string> kPlatforms = {"h100",        "a100", "rtx4090", "avx2", "avx512", "avx512_vnni",
+                                             "avx512_bf16", "amx",  "neon",    "b60",  "mi355x"};
 
 // When a fast kernel takes a scheme. kRounding is where it may round activations of its own accord.
 enum class Takes { kNever, kRounding, kAlways };
@@ -72,7 +72,7 @@ Names kernels_that_run(const Expected& row, const std::string& platform, bool ap
   Names kernels;
   if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
   if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
-  if (platform == "avx512_bf16" && takes(row.bf16)) kernels.emplace_back("cpu_bf16");
+  if ((platform == "avx512_bf16" || platform == "amx") && takes(row.bf16)) kernels.emplace_back("cpu_bf16");
   if (row.fused) kernels.emplace_back(gpu ? "cuda_mma" : "cpu_float");
   kernels.emplace_back("emulation");
   return kernels;
@@ -224,14 +224,17 @@ TEST(Selection, AttentionHasItsOwnRowsAndFlag) {
     const bool cpu = platform.device == Device::kCpu;
     const std::string paged = gpu ? "cuda_paged" : (cpu ? "cpu_paged" : "opencl_paged");
     for (const int head_dim : {64, 80, 128, 256}) {
-      EXPECT_EQ(pick(head_dim, {.linear = "emulation"}),
-                platform.compute_capability == 90 ? "cuda_wgmma_paged" : paged);
-      EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged"}}), paged);
+      EXPECT_EQ(pick(head_dim, {.linear = "emulation"}), platform.compute_capability == 90
+                                                             ? "cuda_wgmma_paged"
+                                                             : (name == "mi355x" ? "opencl_matrix_paged" : paged));
+      EXPECT_EQ(pick(head_dim, {.disabled = {"cuda_wgmma_paged", "opencl_matrix_paged"}}), paged);
     }
     EXPECT_EQ(pick(512, {}), paged);
     EXPECT_EQ(pick(1024, {}), cpu ? paged : "emulation");
     EXPECT_EQ(pick(64, {.attention = "emulation"}), "emulation");
-    EXPECT_EQ(pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged", "opencl_paged"}}), "emulation");
+    EXPECT_EQ(
+        pick(64, {.disabled = {"cpu_paged", "cuda_wgmma_paged", "cuda_paged", "opencl_matrix_paged", "opencl_paged"}}),
+        "emulation");
     EXPECT_ERROR(pick(64, {.attention = gpu ? "cpu_paged" : "cuda_paged"}), "--attention-backend");
   }
 }

@@ -3,12 +3,15 @@
 
 #include "backends/opencl/context.h"
 #include "backends/opencl/loaders.h"
+#include "backends/opencl/matrix_units.h"
 #include "backends/opencl/strips.h"
 
 namespace nybble::opencl {
 namespace {
 
 constexpr int kMaxQueries = 8;  // of a work-group
+constexpr int kMaxWaves = 8;    // of a work-group on matrix units
+constexpr int kWaveQueries = 16;
 constexpr int kMaxSplits = 64;
 constexpr size_t kBlockKeyBytes = size_t{32} << 20;
 
@@ -61,7 +64,7 @@ AttentionArgs attention_args(const AttentionLayer& layer, const BackendOptions& 
 
 class DeviceAttention : public Attention {
  public:
-  DeviceAttention(Context& context, const AttentionLayer& layer, bool emulates)
+  DeviceAttention(Context& context, const AttentionLayer& layer, bool emulates, const MatrixInstance* unit = nullptr)
       : context_(context),
         emulates_(emulates),
         queries_(std::min<int>(kMaxQueries, std::bit_ceil<unsigned>(layer.problem.heads / layer.problem.kv_heads))),
@@ -81,7 +84,15 @@ class DeviceAttention : public Attention {
     constants_ = queue.constants(constants);
     const size_t rows = context.options.limits.rows;
     queue.reserve(context.prepared, sizeof(float) * rows * args_.query_floats);
-    const size_t parts = emulates ? rows * args_.heads : size_t{1} * wanted_groups() * queries_;
+    if (unit != nullptr) {
+      const int waves = std::min(kMaxWaves, kWideGroup / unit->lanes);
+      tile_queries_ = waves * kWaveQueries;
+      on_matrix_.emplace(
+          queue, "attend_on_matrix", waves * unit->lanes,
+          fmt::format("{} {} -DCHUNKS={}", types_, unit->options, ceil_div(args_.head_dim, int{kChunk})));
+    }
+    const size_t parts = emulates ? rows * args_.heads
+                                  : std::max(wanted_groups() * queries_, queue.device().compute_units * tile_queries_);
     queue.reserve(context.spare, sizeof(float) * parts * (args_.octets + 1) * kOctet);
     if (args_.index_dim == 0) return;
     const size_t row_bytes = sizeof(uint32_t) * args_.kv_heads * args_.max_blocks;
@@ -98,6 +109,8 @@ class DeviceAttention : public Attention {
     const int index_heads = args_.index_dim > 0 ? args_.kv_heads + 1 : 0;
     launch(store_, {rows, args_.heads + args_.kv_heads + args_.value_heads + index_heads}, qkv, constants_);
     if (args_.index_dim > 0) choose_blocks(rows);
+
+    if (on_matrix_ && rows > 1) return attend_on_matrix(rows, output);
 
     // While the device has room, a work-group for each head ends soonest. The bits are the same.
     const int tiles = ceil_div(max_keys(), kKeyTile);
@@ -122,6 +135,17 @@ class DeviceAttention : public Attention {
 
   void launch(Launcher& kernel, Grid grid, const auto&... more) {
     kernel(grid, args_, context_.step.words, cache_, context_.prepared, more...);
+  }
+
+  void attend_on_matrix(int rows, const Matrix& output) {
+    const int queries = rows * (args_.heads / args_.kv_heads);
+    const int sequences = args_.step.sequences;
+    // One work-group fills a compute unit.
+    const int groups = args_.kv_heads * std::max(sequences, ceil_div(queries, tile_queries_));
+    args_.splits = splits_for(int64_t{4} * groups, ceil_div(max_keys(), kKeyTile));
+    launch(*on_matrix_, {args_.kv_heads, queries / tile_queries_ + sequences, args_.splits}, context_.kept_blocks,
+           constants_, context_.spare, output);
+    if (args_.splits > 1) launch(merge_, {rows, args_.heads}, context_.kept_blocks, constants_, context_.spare, output);
   }
 
   void choose_blocks(int rows) {
@@ -156,6 +180,8 @@ class DeviceAttention : public Attention {
   Launcher attend_;
   Launcher attend_alone_;
   Launcher merge_;
+  std::optional<Launcher> on_matrix_;
+  int tile_queries_ = 0;  // of one of its work-groups
   AttentionArgs args_{};
   Buffer constants_;
   Buffer cache_;
@@ -170,6 +196,11 @@ std::unique_ptr<Attention> emulate_attention(Context& context, const AttentionLa
 
 std::unique_ptr<Attention> load_paged_attention(Backend& backend, const AttentionLayer& layer) {
   return std::make_unique<DeviceAttention>(context_of(backend), layer, false);
+}
+
+std::unique_ptr<Attention> load_matrix_attention(Backend& backend, const AttentionLayer& layer) {
+  Context& context = context_of(backend);
+  return std::make_unique<DeviceAttention>(context, layer, false, &matrix_instance(context.queue.platform()));
 }
 
 }  // namespace nybble::opencl

@@ -1,8 +1,9 @@
 #include "backends/opencl/backend.h"
 
-#include <algorithm>
+#include <optional>
 
 #include "backends/gpu/gpu_backend.h"
+#include "backends/opencl/collectives.h"
 #include "backends/opencl/context.h"
 #include "backends/opencl/sampler.h"
 #include "base/stopwatch.h"
@@ -15,15 +16,14 @@ class OpenClBackend : public gpu::GpuBackend {
   OpenClBackend(const Platform& platform, const BackendOptions& options)
       : context_{options, ThreadPool(options.threads), Queue(platform)} {
     allocate_results(options.limits, [&](size_t bytes) { return queue_.allocate_pinned(bytes); });
+    if (options.ranks != nullptr) collectives_.emplace(queue_, *options.ranks);
   }
 
   Context& context() { return context_; }
   Element activation_type() const override { return Element::kF32; }
 
   Matrix allocate(Element /*type*/, int rows, int columns) override {
-    constexpr size_t kStagedFloats = size_t{1} << 20;
-    if (context_.options.ranks != nullptr)
-      staged_.resize(std::max({staged_.size(), kStagedFloats, size_t{1} * columns}));
+    if (collectives_) collectives_->reserve(columns);
     return queue_.allocate_matrix(rows, columns, round_up(columns, kRowAlignment));
   }
   void upload(std::span<const float> values, const Matrix& matrix) override { queue_.write(matrix, values); }
@@ -42,30 +42,8 @@ class OpenClBackend : public gpu::GpuBackend {
     return load_portable_op(context_, problem);
   }
 
-  // Both go through the host, as many rows at a time as fit there.
-  void all_reduce(const Matrix& matrix, int rows) override {
-    const int batch = static_cast<int>(staged_.size()) / matrix.columns;
-    for (int first = 0; first < rows; first += batch) {
-      const int count = std::min(batch, rows - first);
-      queue_.read(from_row(matrix, first), staged_plane(matrix, count, 0));
-      context_.options.ranks->all_reduce({staged_.data(), Element::kF32, matrix.columns, matrix.columns}, count);
-      queue_.write(from_row(matrix, first), staged_plane(matrix, count, 0));
-    }
-  }
-
-  void all_gather(const Matrix& matrix, int rows) override {
-    const Rank rank = context_.options.ranks->rank();
-    const int batch = static_cast<int>(staged_.size()) / matrix.columns / rank.count;
-    for (int first = 0; first < rows; first += batch) {
-      const int count = std::min(batch, rows - first);
-      queue_.read(from_row(matrix, rank.index * rows + first), staged_plane(matrix, count, rank.index));
-      context_.options.ranks->all_gather({staged_.data(), Element::kF32, matrix.columns, matrix.columns}, count);
-      for (int other = 0; other < rank.count; ++other) {
-        if (other != rank.index)
-          queue_.write(from_row(matrix, other * rows + first), staged_plane(matrix, count, other));
-      }
-    }
-  }
+  void all_reduce(const Matrix& matrix, int rows) override { collectives_->all_reduce(matrix, rows); }
+  void all_gather(const Matrix& matrix, int rows) override { collectives_->all_gather(matrix, rows); }
 
   void sample(const Matrix& logits) override { sampler_.sample(logits); }
 
@@ -99,23 +77,12 @@ class OpenClBackend : public gpu::GpuBackend {
     marks_[set] = queue_.mark();
   }
 
-  void wait_for_reading(int set) override {
-    cl_event mark = marks_[set].get();
-    check(cl().wait(1, &mark), "finish a step");
-  }
-
-  static Matrix from_row(const Matrix& matrix, int row) {
-    return {matrix.row<float>(row), matrix.type, matrix.columns, matrix.stride};
-  }
-  std::span<float> staged_plane(const Matrix& matrix, int rows, int plane) {
-    const size_t size = size_t{1} * rows * matrix.columns;
-    return std::span(staged_).subspan(plane * size, size);
-  }
+  void wait_for_reading(int set) override { wait_for(marks_[set], "finish a step"); }
 
   Context context_;
   Queue& queue_ = context_.queue;
   Sampler sampler_{context_};
-  std::vector<float> staged_;
+  std::optional<Collectives> collectives_;
   std::array<Owned<cl_event>, 2> marks_;
 };
 

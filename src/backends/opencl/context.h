@@ -39,8 +39,9 @@ struct Context {
   DeviceStep step{queue, options.limits};
   Routes routes{queue};
   Buffer sampled = queue.allocate(sizeof(int32_t) * options.limits.outputs);
-  Buffer prepared;  // a GEMM's input, or attention's queries
-  Buffer spare;     // that input while it is transformed, or attention's partial results
+  Buffer prepared;   // a GEMM's input, or attention's queries
+  Buffer spare;      // that input while it is transformed, or the partial results of a GEMM or of attention
+  Buffer converted;  // that input as a matrix unit takes it
   Buffer input_scales;
   Buffer input_codes;
   Buffer block_keys;

@@ -11,7 +11,8 @@ static_assert(sizeof(SeenToken) == 3 * sizeof(int32_t) && sizeof(DraftCheck) == 
               "sampling.cl has their twins");
 
 size_t step_bytes(const StepLimits& limits) {
-  return gpu::common_step_bytes(limits) + sizeof(RowPlace) * limits.rows + sizeof(Draw) * limits.outputs;
+  return gpu::common_step_bytes(limits) + sizeof(RowPlace) * limits.rows + sizeof(int32_t) * (limits.rows + 1) +
+         sizeof(Draw) * limits.outputs;
 }
 
 Draw draw_of(const SamplingRow& row) {
@@ -62,6 +63,10 @@ void DeviceStep::send(const Step& step) {
                        span.page_table(1) - span.first_page, span.open_keys, time, line, column});
     }
   }
+  places.starts = next_word();
+  places.sequences = static_cast<int>(step.sequences.size());
+  for (const SequenceSpan& span : step.sequences) add_one(span.first_row);
+  add_one(rows);
   places.draws = next_word();
   for (const SamplingRow& row : step.sampling) add_one(draw_of(row));
   places.pages = next_word();

@@ -88,6 +88,10 @@ Platform with_tested_matrix_unit(Platform platform) {
     }
     platform.extensions.matrix_unit = named->unit;
   }
+  // CDNA4 has the older MFMA too.
+  if (platform.extensions.matrix_unit == MatrixUnit::kCdna4 &&
+      test_scaled_unit(platform, source_of("test_scaled_unit")) != SelfTest::kPassed)
+    platform.extensions.matrix_unit = MatrixUnit::kCdna;
   if (platform.extensions.matrix_unit != MatrixUnit::kNone)
     platform.extensions.matrix_test = test_matrix_unit(platform, source_of("test_matrix_unit"));
   return platform;
@@ -102,8 +106,9 @@ void describe(DeviceFacts& facts) {
                                                 device.text(CL_DRIVER_VERSION)));
   facts.is_gpu = (device.value<cl_device_type>(CL_DEVICE_TYPE) & CL_DEVICE_TYPE_GPU) != 0;
   facts.shares_host_memory = device.value<cl_bool>(CL_DEVICE_HOST_UNIFIED_MEMORY) != CL_FALSE;
-  facts.divides_exactly =
-      (device.value<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0;
+  const auto floats = device.value<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG);
+  facts.divides_exactly = (floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0;
+  facts.keeps_subnormals = (floats & CL_FP_DENORM) != 0;
   facts.compute_units = static_cast<int>(device.value<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS));
   facts.local_bytes = device.value<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE);
   std::vector<size_t> sides(device.value<cl_uint>(CL_DEVICE_MAX_WORK_ITEM_DIMENSIONS));

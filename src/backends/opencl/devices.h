@@ -16,6 +16,7 @@ struct DeviceFacts {
   bool is_gpu = false;
   bool shares_host_memory = false;
   bool divides_exactly = false;
+  bool keeps_subnormals = false;
   int compute_units = 0;
   size_t largest_group = 0;
   uint64_t local_bytes = 0;

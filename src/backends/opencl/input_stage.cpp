@@ -77,6 +77,8 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped, bool keep
   const bool transforms = rotation || args_.reorders;
   const size_t rows = size_t{1} * context.options.limits.rows * plan_.rows_a_token;
   constants_ = queue.constants(constants);
+  if (grouped.norm && !transforms && !scheme.activations && !plan_.is_for_each_pair && padded == inputs)
+    gains_ = queue.constants(std::vector(&constants[kGainsAt], &constants[kGainsAt + inputs]));
   queue.reserve(context.prepared, sizeof(float) * rows * padded);
   if (transforms) queue.reserve(context.spare, sizeof(float) * rows * padded);
   if (scheme.activations)

@@ -22,12 +22,17 @@ class InputStage {
   int pairs_an_input() const { return plan_.pairs_a_row; }
   int rounding_group() const { return args_.rounding.group; }
 
+  // Empty unless the norm is all there is to do, which a GEMM may then do for itself.
+  const Buffer& gains() const { return gains_; }
+  float epsilon() const { return args_.epsilon; }
+
  private:
   Context& context_;
   bool keeps_codes_;
   gpu::ProloguePlan plan_;
   PrologueArgs args_{};
   Buffer constants_;
+  Buffer gains_;
   std::optional<Launcher> prepare_;
 };
 

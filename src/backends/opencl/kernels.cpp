@@ -16,6 +16,17 @@ Refusal needs_opencl(const Platform& platform) {
   return "needs an OpenCL device";
 }
 
+Refusal needs_matrix_unit(const Platform& platform, const Arithmetic& arithmetic) {
+  if (platform.extensions.matrix_unit == MatrixUnit::kNone) return "needs a device with matrix instructions";
+  if (const SelfTest test = platform.extensions.matrix_test; test != SelfTest::kPassed) {
+    return fmt::format("the self-test of {} {}", matrix_instance(platform).instruction,
+                       test == SelfTest::kDisagreed ? "gave wrong sums" : "did not compile or run");
+  }
+  if (arithmetic.float32) return "computes in bf16, and --dtype asks for float32";
+  if (arithmetic.batch_invariant) return "rounds otherwise than a decode step, and --batch-invariant is set";
+  return std::nullopt;
+}
+
 constexpr Kernel<LinearProblem> kFused = {
     "opencl_fused",
     kIsBuilt ? load_fused_linear : nullptr,
@@ -41,16 +52,12 @@ constexpr Kernel<LinearProblem> kMatrix = {
     kIsBuilt ? load_matrix_linear : nullptr,
     [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Refusal {
       if (Refusal refusal = kFused.supports(platform, problem, arithmetic)) return refusal;
-      if (platform.extensions.matrix_unit == MatrixUnit::kNone) return "needs a device with matrix instructions";
-      if (const SelfTest test = platform.extensions.matrix_test; test != SelfTest::kPassed) {
-        return fmt::format("the self-test of {} {}", matrix_instance(platform).instruction,
-                           test == SelfTest::kDisagreed ? "gave wrong sums" : "did not compile or run");
-      }
-      if (arithmetic.float32) return "computes in bf16, and --dtype asks for float32";
-      if (arithmetic.batch_invariant) return "rounds otherwise than a decode step, and --batch-invariant is set";
-      return std::nullopt;
+      return needs_matrix_unit(platform, arithmetic);
     },
     [](const Platform& platform, const LinearProblem& problem, const Arithmetic&) {
+      if (scaled_input_of(platform.extensions.matrix_unit, problem.scheme))
+        return std::string(
+            "activations rounded as declared, MX codes for scaled MFMA, fp32 products for a few rows, fp32 sums");
       return fmt::format("{}both sides rounded to bf16 for {}, {} products for a few rows, fp32 sums",
                          problem.scheme.activations ? "activations rounded as declared, " : "",
                          matrix_instance(platform).instruction,
@@ -77,10 +84,32 @@ constexpr Kernel<AttentionProblem> kPaged = {
       return problem.kv_type(arithmetic) == Element::kF32 ? kFp32Tolerance : kBf16AttentionTolerance;
     }};
 
+constexpr Kernel<AttentionProblem> kMatrixPaged = {
+    "opencl_matrix_paged",
+    kIsBuilt ? load_matrix_attention : nullptr,
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+      if (Refusal refusal = needs_opencl(platform)) return refusal;
+      if (Refusal refusal = needs_matrix_unit(platform, arithmetic)) return refusal;
+      if (problem.index.dim > 0) return "takes no block index";
+      const int widest = matrix_instance(platform).widest_head;
+      if (problem.head_dim <= widest) return std::nullopt;
+      return fmt::format("heads of {} channels do not fit the registers beside {}", problem.head_dim,
+                         matrix_instance(platform).instruction);
+    },
+    [](const Platform& platform, const AttentionProblem& problem, const Arithmetic& arithmetic) {
+      return fmt::format(
+          "queries and weights rounded to bf16 for {}, fp32 products for one token, online softmax, {} KV",
+          matrix_instance(platform).instruction, to_string(problem.kv_type(arithmetic)));
+    },
+    kPaged.bytes,
+    kPaged.tolerance};
+
 }  // namespace
 
 KernelTable kernels() {
-  return {{kMatrix, kFused}, {kPaged}, {renamed(kMatrix, "opencl_matrix_moe"), renamed(kFused, "opencl_fused_moe")}};
+  return {{kMatrix, kFused},
+          {kMatrixPaged, kPaged},
+          {renamed(kMatrix, "opencl_matrix_moe"), renamed(kFused, "opencl_fused_moe")}};
 }
 
 }  // namespace nybble::opencl

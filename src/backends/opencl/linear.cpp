@@ -3,31 +3,10 @@
 #include "backends/opencl/context.h"
 #include "backends/opencl/input_stage.h"
 #include "backends/opencl/loaders.h"
-#include "backends/opencl/matrix_units.h"
-#include "backends/opencl/strips.h"
+#include "backends/opencl/tiled_gemm.h"
 
 namespace nybble::opencl {
 namespace {
-
-constexpr int kFewRows = 4;  // of a work-group, where there is more than one
-
-// A kernel for more than a few rows.
-struct TiledGemm {
-  std::string_view kernel;
-  std::string defines;
-  std::vector<Tile> tiles;  // from the largest
-  // Rows from which it is taken: of a single layer, and of an expert on average.
-  int least_rows;
-  int least_expert_rows;
-};
-
-TiledGemm in_fp32() { return {"gemm_tiles", "", {{128, 128}, {128, 64}, {64, 32}}, 33, 12}; }
-
-TiledGemm on_matrix_unit(const MatrixInstance& instance) {
-  std::vector<Tile> tiles = {{128, 128}, {128, 64}, {128, 32}, {32, 32}};
-  std::erase_if(tiles, [&](Tile tile) { return tile.rows > instance.max_rows; });
-  return {"gemm_matrix", fmt::format(" -D{}", instance.macro), std::move(tiles), kFewRows + 1, 2};
-}
 
 struct StoredPiece {
   Piece piece;
@@ -77,9 +56,8 @@ std::vector<StoredPiece> store_weights(Context& context, const GroupedLinear& gr
 
 class DeviceLinear : public Linear {
  public:
-  DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates, TiledGemm many_rows)
+  DeviceLinear(Context& context, const GroupedLinear& grouped, bool emulates, const MatrixInstance* unit = nullptr)
       : context_(context),
-        many_rows_(std::move(many_rows)),
         layout_(grouped.problem(), emulates),
         takes_dots_(!emulates && takes_integer_dots(context.queue.platform(), grouped.problem().scheme)),
         input_(context, grouped, takes_dots_),
@@ -93,26 +71,28 @@ class DeviceLinear : public Linear {
               .gating = args_of(grouped.problem().gating)},
         pieces_(store_weights(context, grouped, layout_)),
         slots_(context.queue.constants(grouped.routing ? gpu::places_of_members(grouped) : std::vector<int32_t>{})),
-        one_row_(few_rows_gemm(1, group_for_one_row())),
+        loads_ahead_(is_free() && !takes_dots_ && context.queue.device().is_gpu &&
+                     bit_width(grouped.problem().scheme.weights.element) <= 8),
+        one_row_(loads_ahead_ ? one_row_gemm(false) : few_rows_gemm(1, group_for_one_row())),
+        normalizing_(one_row_gemm(true)),
         few_rows_(few_rows_gemm(kFewRows, kWideGroup)),
-        look_up_(context.queue, "look_up", kWideGroup) {
-    for (const Tile tile : many_rows_.tiles) {
-      tiled_.emplace_back(
-          context.queue, many_rows_.kernel, kWideGroup,
-          fmt::format("{}{} -DOUTPUTS={} -DROWS={}", layout_.defines(), many_rows_.defines, tile.outputs, tile.rows));
-    }
-  }
+        many_rows_(context, grouped, layout_, args_, unit),
+        look_up_(context.queue, "look_up", kWideGroup) {}
 
   void apply(const Matrix& input, const Matrix& output, int tokens) override {
-    const Rows prepared = input_.apply(input, tokens);
     const int rows = args_.rows = tokens * pairs_a_token_;
-    if (takes_tiles(rows)) {
-      const size_t choice = choose_tile(tokens);
-      return multiply(tiled_[choice], many_rows_.tiles[choice], prepared, output);
-    }
     const bool is_single = rows <= std::max(1, args_.experts);
-    multiply(is_single ? one_row_ : few_rows_, {kStripRows, is_single ? 1 : kFewRows}, prepared, output,
-             context_.input_codes, context_.input_scales);
+    const auto one_by_one = [&](Launcher& gemm, const Rows& from) {
+      multiply({gemm, {kStripRows, 1}, from, args_.strips.chunks}, output, input_.gains(), input_.epsilon());
+    };
+    // One launch less, where launches are much of the time.
+    if (is_single && loads_ahead_ && input_.gains().memory)
+      return one_by_one(normalizing_, context_.queue.rows_of(input));
+    const Rows prepared = input_.apply(input, tokens);
+    if (takes_tiles(rows)) return multiply(many_rows_.prepare(rows, tiles[bucket_of(tokens)], prepared), output);
+    if (is_single && loads_ahead_) return one_by_one(one_row_, prepared);
+    multiply({is_single ? one_row_ : few_rows_, {kStripRows, is_single ? 1 : kFewRows}, prepared, args_.strips.chunks},
+             output, context_.input_codes, context_.input_scales);
   }
 
   void look_up(const Matrix& output, int first_token) override {
@@ -128,13 +108,19 @@ class DeviceLinear : public Linear {
 
   std::vector<Tile> legal_tiles(int tokens) const override {
     if (!takes_tiles(tokens * pairs_a_token_)) return {};
-    return many_rows_.tiles;
+    return many_rows_.tiles();
   }
 
  private:
   Launcher few_rows_gemm(int rows, int group) const {
     return {context_.queue, "gemm_few_rows", group,
             fmt::format("{} -DINTEGER_DOTS={:d} -DROWS={}", layout_.defines(), takes_dots_, rows)};
+  }
+
+  Launcher one_row_gemm(bool normalizes) const {
+    return {context_.queue, "gemm_one_row", group_for_one_row(),
+            fmt::format("{} -DROWS=1 -DNORMALIZES={:d} -DSUBNORMALS={:d}", layout_.defines(), normalizes,
+                        context_.queue.device().keeps_subnormals)};
   }
 
   // Whether the order of additions may depend on the count of rows.
@@ -149,41 +135,31 @@ class DeviceLinear : public Linear {
     return is_free() && is_narrow && is_long && device.largest_group >= kLarger ? kLarger : kWideGroup;
   }
 
-  void multiply(Launcher& gemm, Tile tile, const Rows& input, const Matrix& output, const auto&... more) {
+  void multiply(const GemmLaunch& gemm, const Matrix& output, const auto&... more) {
     Routes& routes = context_.routes;
+    const Tile tile = gemm.tile;
     const bool sorts = args_.experts > 0 && tile.rows > 1;
     if (sorts) routes.sort(args_.rows, args_.experts);
-    for (const auto& [piece, weights] : pieces_) {
-      args_.piece = piece;
-      const Grid grid = {sorts ? args_.rows / tile.rows + args_.experts : ceil_div(args_.rows, tile.rows),
-                         ceil_div(piece.strips, tile.outputs / kStripRows)};
-      gemm(grid, args_, weights, input, output, sorts ? routes.sorted : routes.choices, routes.starts, slots_, more...);
+    args_.split_chunks = gemm.split_chunks;
+    for (const StoredPiece& stored : pieces_) {
+      args_.piece = stored.piece;
+      const auto launch = [&](Launcher& kernel, Grid grid, const auto&... rest) {
+        kernel(grid, args_, stored.weights, gemm.input, output, sorts ? routes.sorted : routes.choices, routes.starts,
+               slots_, context_.spare, rest...);
+      };
+      const Grid grid = {
+          sorts ? args_.rows / tile.rows + args_.experts : ceil_div(args_.rows, tile.rows),
+          ceil_div(stored.piece.strips, tile.outputs / kStripRows),
+          gemm.split_chunks < args_.strips.chunks ? ceil_div(args_.strips.chunks, gemm.split_chunks) : 1};
+      launch(gemm.kernel, grid, more...);
+      Launcher& add_splits = many_rows_.add_splits();
+      if (grid.z > 1) launch(add_splits, {args_.rows, add_splits.groups_for(stored.piece.strips * kStripRows / 2)});
     }
   }
 
-  bool takes_tiles(int rows) const {
-    return is_free() &&
-           rows >= (args_.experts > 0 ? many_rows_.least_expert_rows * args_.experts : many_rows_.least_rows);
-  }
-
-  // Unless a table says otherwise, the largest that is mostly full and leaves no compute unit idle.
-  size_t choose_tile(int tokens) const {
-    const std::vector<Tile>& all = many_rows_.tiles;
-    if (const auto named = std::ranges::find(all, tiles[bucket_of(tokens)]); named != all.end())
-      return named - all.begin();
-    const int members = std::max(1, args_.experts);
-    const int rows = ceil_div(tokens * pairs_a_token_, members);
-    const auto suits = [&](Tile tile) {
-      const int64_t groups =
-          int64_t{members} * ceil_div(rows, tile.rows) * ceil_div(args_.strips.outputs, tile.outputs);
-      const bool is_full = tile.rows == all.back().rows || 4 * rows >= 3 * round_up(rows, tile.rows);
-      return is_full && groups >= context_.queue.device().compute_units;
-    };
-    return std::find_if(all.begin(), all.end() - 1, suits) - all.begin();
-  }
+  bool takes_tiles(int rows) const { return is_free() && many_rows_.takes(rows); }
 
   Context& context_;
-  TiledGemm many_rows_;
   StripLayout layout_;
   bool takes_dots_;
   InputStage input_;
@@ -191,26 +167,27 @@ class DeviceLinear : public Linear {
   GemmArgs args_;
   std::vector<StoredPiece> pieces_;
   Buffer slots_;
+  bool loads_ahead_;  // for a single row
   Launcher one_row_;
+  Launcher normalizing_;
   Launcher few_rows_;
-  std::vector<Launcher> tiled_;
+  TiledGemm many_rows_;
   Launcher look_up_;
 };
 
 }  // namespace
 
 std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& grouped) {
-  return std::make_unique<DeviceLinear>(context, grouped, true, in_fp32());
+  return std::make_unique<DeviceLinear>(context, grouped, true);
 }
 
 std::unique_ptr<Linear> load_fused_linear(Backend& backend, const GroupedLinear& grouped) {
-  return std::make_unique<DeviceLinear>(context_of(backend), grouped, false, in_fp32());
+  return std::make_unique<DeviceLinear>(context_of(backend), grouped, false);
 }
 
 std::unique_ptr<Linear> load_matrix_linear(Backend& backend, const GroupedLinear& grouped) {
   Context& context = context_of(backend);
-  return std::make_unique<DeviceLinear>(context, grouped, false,
-                                        on_matrix_unit(matrix_instance(context.queue.platform())));
+  return std::make_unique<DeviceLinear>(context, grouped, false, &matrix_instance(context.queue.platform()));
 }
 
 }  // namespace nybble::opencl

@@ -86,21 +86,33 @@ void Queue::write(const Buffer& to, size_t offset, std::span<const std::byte> by
         "copy to the device");
 }
 
-void Queue::copy_rectangle(auto copy, const Matrix& matrix, auto values) {
+void Queue::copy_rectangle(auto copy, const Matrix& matrix, auto values, cl_bool waits) {
   if (values.empty()) return;
   const auto [memory, view] = rows_of(matrix);
   const size_t pitch = sizeof(float) * view.stride;
   const std::array<size_t, 3> origin = {sizeof(float) * (view.offset % view.stride), view.offset / view.stride, 0};
   const std::array<size_t, 3> host_origin{};
   const std::array<size_t, 3> region = {sizeof(float) * matrix.columns, values.size() / matrix.columns, 1};
-  check(copy(queue_.get(), memory, CL_TRUE, origin.data(), host_origin.data(), region.data(), pitch, 0, 0, 0,
+  check(copy(queue_.get(), memory, waits, origin.data(), host_origin.data(), region.data(), pitch, 0, 0, 0,
              values.data(), 0, nullptr, nullptr),
         "copy a matrix");
 }
 
-void Queue::write(const Matrix& to, std::span<const float> values) { copy_rectangle(cl().write_rectangle, to, values); }
+void Queue::write(const Matrix& to, std::span<const float> values) {
+  copy_rectangle(cl().write_rectangle, to, values, CL_TRUE);
+}
 
-void Queue::read(const Matrix& from, std::span<float> values) { copy_rectangle(cl().read_rectangle, from, values); }
+void Queue::read(const Matrix& from, std::span<float> values) {
+  copy_rectangle(cl().read_rectangle, from, values, CL_TRUE);
+}
+
+void Queue::start_write(const Matrix& to, std::span<const float> values) {
+  copy_rectangle(cl().write_rectangle, to, values, CL_FALSE);
+}
+
+void Queue::start_read(const Matrix& from, std::span<float> values) {
+  copy_rectangle(cl().read_rectangle, from, values, CL_FALSE);
+}
 
 void Queue::start_write(const Buffer& to, std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
@@ -142,6 +154,11 @@ Owned<cl_event> Queue::mark() {
 }
 
 void Queue::finish() { check(cl().finish(queue_.get()), "finish its work"); }
+
+void wait_for(const Owned<cl_event>& mark, std::string_view action) {
+  cl_event event = mark.get();
+  check(cl().wait(1, &event), action);
+}
 
 void Launcher::start() {
   if (!kernel_) kernel_ = queue_.compile(name_, fmt::format("-DGROUP={} {}", group_, defines_), source_);

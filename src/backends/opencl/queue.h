@@ -70,6 +70,8 @@ class Queue {
   // These do not, so the host's memory must stay until a later mark is reached.
   void start_write(const Buffer& to, std::span<const std::byte> bytes);
   void start_read(const Buffer& from, std::span<std::byte> bytes);
+  void start_write(const Matrix& to, std::span<const float> values);
+  void start_read(const Matrix& from, std::span<float> values);
 
   Owned<cl_kernel> compile(std::string_view kernel, const std::string& defines, const std::string& source);
   void launch(cl_kernel kernel, std::string_view name, Grid grid, int group);
@@ -83,7 +85,7 @@ class Queue {
     void* address = nullptr;
   };
 
-  void copy_rectangle(auto copy, const Matrix& matrix, auto values);
+  void copy_rectangle(auto copy, const Matrix& matrix, auto values, cl_bool waits);
 
   Platform platform_;
   const DeviceFacts& device_;
@@ -93,6 +95,9 @@ class Queue {
   std::vector<Mapping> mappings_;
   uint64_t launches_ = 0;
 };
+
+// Until a mark is reached. `action` is for the error.
+void wait_for(const Owned<cl_event>& mark, std::string_view action);
 
 // A kernel with its defines. It is compiled at its first launch, since most layers never need some of theirs.
 class Launcher {

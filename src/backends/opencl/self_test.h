@@ -9,7 +9,8 @@
 
 namespace nybble::opencl {
 
-// `source` is that of the kernel test_matrix_unit. A failure is logged with its cause.
+// `source` is that of the kernel of the same name. A failure is logged with its cause.
 SelfTest test_matrix_unit(const Platform& platform, const std::string& source);
+SelfTest test_scaled_unit(const Platform& platform, const std::string& source);
 
 }  // namespace nybble::opencl

@@ -28,6 +28,9 @@ constexpr std::string_view kGemmIo =
 constexpr std::string_view kGemmFewRows =
 #include "gemm_few_rows.inc"
     ;
+constexpr std::string_view kGemmOneRow =
+#include "gemm_one_row.inc"
+    ;
 constexpr std::string_view kGemmTiles =
 #include "gemm_tiles.inc"
     ;
@@ -43,6 +46,15 @@ constexpr std::string_view kMatrixUnit =
 constexpr std::string_view kGemmMatrix =
 #include "gemm_matrix.inc"
     ;
+constexpr std::string_view kScaledUnit =
+#include "scaled_unit.inc"
+    ;
+constexpr std::string_view kWaveTiles =
+#include "wave_tiles.inc"
+    ;
+constexpr std::string_view kGemmScaled =
+#include "gemm_scaled.inc"
+    ;
 constexpr std::string_view kRouting =
 #include "routing.inc"
     ;
@@ -57,6 +69,9 @@ constexpr std::string_view kBlockIndex =
     ;
 constexpr std::string_view kAttention =
 #include "attention.inc"
+    ;
+constexpr std::string_view kAttentionMatrix =
+#include "attention_matrix.inc"
     ;
 constexpr std::string_view kSampling =
 #include "sampling.inc"
@@ -85,8 +100,11 @@ std::string source_of(std::string_view kernel) {
   using Names = std::vector<std::string_view>;
   const std::vector<std::pair<Names, Names>> programs = {
       {{"gemm_few_rows"}, {kStripReader, kGemmIo, kGemmFewRows}},
+      {{"gemm_one_row"}, {kStripReader, kGemmIo, kGemmFewRows, kGemmOneRow}},
       {{"gemm_tiles"}, {kStripReader, kGemmIo, kGemmTiles}},
-      {{"gemm_matrix"}, {kStripReader, kGemmIo, kMatrixUnit, kGemmMatrix}},
+      {{"gemm_matrix", "add_splits", "narrow_rows"}, {kStripReader, kGemmIo, kMatrixUnit, kWaveTiles, kGemmMatrix}},
+      {{"gemm_scaled", "encode_rows"}, {kStripReader, kGemmIo, kScaledUnit, kWaveTiles, kGemmScaled}},
+      {{"test_scaled_unit"}, {kScaledUnit}},
       {{"test_matrix_unit"}, {kMatrixUnit}},
       {{"prepare"}, {kPrologue}},
       {{"look_up"}, {kRows}},
@@ -94,6 +112,7 @@ std::string source_of(std::string_view kernel) {
       {{"store_heads"}, {kKvCache, kRope}},
       {{"score_blocks", "keep_blocks"}, {kKvCache, kBlockIndex}},
       {{"attend", "attend_plainly", "merge_parts"}, {kKvCache, kAttention}},
+      {{"attend_on_matrix"}, {kKvCache, kAttention, kMatrixUnit, kAttentionMatrix}},
       {{"accept_drafts", "report", "count_awaited", "adjust", "filter", "draw_part", "pick"}, {kSampling}}};
   for (const auto& [kernels, files] : programs) {
     if (std::ranges::count(kernels, kernel) == 0) continue;

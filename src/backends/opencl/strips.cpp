@@ -13,13 +13,13 @@ constexpr int kStripAlignment = 128;
 
 using ChunkCodes = std::array<uint32_t, kChunk>;
 
-std::array<uint32_t, 6> spread_narrow_floats(const ChunkCodes& codes, int bits) {
+std::array<uint32_t, 6> spread_sixes(const ChunkCodes& codes) {
   std::array<uint32_t, 6> words{};
   for (int i = 0; i < kChunk; ++i) {
     const int octet = i / kOctet;
     const int half = i % kOctet / 4 * 16;
     const int j = i % 4;
-    words[octet] |= ((codes[i] >> (bits - 4) & 7) << (3 * j) | codes[i] >> (bits - 1) << (12 + j)) << half;
+    words[octet] |= ((codes[i] >> 2 & 7) << (3 * j) | codes[i] >> 5 << (12 + j)) << half;
     words[4 + octet / 2] |= (codes[i] & 3) << (half + octet % 2 * 8 + 2 * j);
   }
   return words;
@@ -75,8 +75,8 @@ void StripLayout::pack_codes(const WeightPanel& panel, int row, uint8_t* strip, 
     if (format_.has_scales()) std::copy_n(&panel.codes[first], count, codes.begin());
     for (int i = 0; !format_.has_scales() && i < count; ++i) codes[i] = encode(element, panel.values[first + i]);
     std::array<uint8_t, sizeof codes> bytes;
-    if (bits < 8 && !is_integer(element)) {
-      std::memcpy(bytes.data(), spread_narrow_floats(codes, bits).data(), chunk_bytes);
+    if (bits == 6) {
+      std::memcpy(bytes.data(), spread_sixes(codes).data(), chunk_bytes);
     } else {
       put_fields(bytes.data(), element, kChunk, [&](int i) { return codes[i]; });
     }

@@ -8,9 +8,9 @@
 //   zeros      [group][row], as wide as a code
 //   constants  [row][a factor for the sum, the bias], in fp32
 //
-// A row's chunk is a little-endian string of its codes, but for floats of four and six bits. There a word holds eight
+// A row's chunk is a little-endian string of its codes, but for floats of six bits. There a word holds eight
 // values, four in each half: value j has the top three bits of its magnitude from bit 3j, and its sign at bit 12 + j.
-// The two low bits of six follow in two words, as a piece of 8 bytes.
+// The two low bits follow in two words, as a piece of 8 bytes.
 //
 // The emulation's strips hold 32 rows of PlainLayout in place of the first three.
 

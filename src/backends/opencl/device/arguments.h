@@ -61,6 +61,7 @@ struct GemmArgs {
   int experts;  // 0 for a single layer
   int pairs_an_input;
   int rounding_group;
+  int split_chunks;  // that one work-group of the GEMM on matrix units takes
   int gates;
   int accumulates;
   struct GatingArgs gating;
@@ -108,9 +109,11 @@ struct RoutingArgs {
   int kept_groups;
 };
 
-// A step is one buffer of words, with its arrays at these offsets.
+// A step is one buffer of words, with its arrays at these offsets, and the count of its sequences.
 struct StepPlaces {
   int rows;
+  int starts;  // the first row of each sequence, and then the count of rows
+  int sequences;
   int pages;
   int draws;
   int seen;

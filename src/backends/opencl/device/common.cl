@@ -58,6 +58,27 @@ INLINE struct RowPlace place_of(global const int* step, struct StepPlaces places
   return ((global const struct RowPlace*)(step + places.rows))[row];
 }
 
+struct Tile {
+  int run;
+  int first;
+  int count;  // may be 0 or less
+};
+
+// Cuts some runs of things into tiles of `size`. Run r starts at starts[r] * `each`, and has the tiles from that
+// over `size`, plus r, on. That leaves room for all of it, and needs no list.
+INLINE struct Tile find_tile(global const int* starts, int runs, int each, int size, int index) {
+  struct Tile tile = {0, 0, 0};
+  for (int end = runs; tile.run + 1 < end;) {
+    const int middle = (tile.run + end) / 2;
+    const bool is_past = starts[middle] * each / size + middle > index;
+    end = is_past ? middle : end;
+    tile.run = is_past ? tile.run : middle;
+  }
+  tile.first = starts[tile.run] * each % size + (index - tile.run) * size;
+  tile.count = min(size, starts[tile.run + 1] * each - tile.first);
+  return tile;
+}
+
 // Reductions over a work-group, in a fixed order. All of its items call them, and `scratch` is GROUP + 16 long.
 #define REDUCTION_SCRATCH(name) local uint name[GROUP + 16]
 #if SUB_GROUPS

@@ -5,6 +5,18 @@
 #define SLICES (GROUP / kStripLanes)
 #define LANE_ROWS (kStripRows / kStripLanes)
 
+INLINE void finish_slices(struct GemmArgs args, struct Work work, global const uchar* weights, global const int* routes,
+                          local const float (*slices)[ROWS][kStripRows], float factor, MATRIX(output)) {
+  const int row = get_local_id(0) / (kStripRows / 2);
+  const int pair = get_local_id(0) % (kStripRows / 2);
+  if (row >= work.count) return;
+  float2 total = 0;
+#pragma unroll 16
+  for (int slice = 0; slice < SLICES; ++slice) total += ((local const float2*)slices[slice][row])[pair];
+  finish_pair(args, work, weights, get_group_id(1), 2 * pair, total * factor,
+              ROW(output, output_row(args, work, routes, row)));
+}
+
 #if PLAIN
 
 // The emulation, which takes any format a weight at a time.
@@ -77,9 +89,10 @@ INLINE void add_chunk(struct Strips strips, global const uchar* strip, int chunk
 
 #endif
 
+#if defined(ENTRY_gemm_few_rows)
 // Only INTEGER_DOTS reads the prologue's `input_codes` and `input_scales`.
 KERNEL gemm_few_rows(GEMM_PARAMETERS, global const char8* input_codes, global const float2* input_scales) {
-  local float parts[SLICES][ROWS][kStripRows] ALIGNED;
+  local float slices[SLICES][ROWS][kStripRows] ALIGNED;
   const struct Work work = find_work(args, routes, starts, slots);
   const int item = get_local_id(0);
   const int lane = item % kStripLanes;
@@ -106,15 +119,9 @@ KERNEL gemm_few_rows(GEMM_PARAMETERS, global const char8* input_codes, global co
 #endif
   }
   EACH (row, ROWS) {
-    EACH (i, LANE_ROWS) parts[item / kStripLanes][row][lane + i * kStripLanes] = sums[row][i];
+    EACH (i, LANE_ROWS) slices[item / kStripLanes][row][lane + i * kStripLanes] = sums[row][i];
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-
-  const int row = item / (kStripRows / 2);
-  const int pair = item % (kStripRows / 2);
-  if (row >= work.count) return;
-  float2 total = 0;
-#pragma unroll 16
-  for (int slice = 0; slice < SLICES; ++slice) total += ((local const float2*)parts[slice][row])[pair];
-  finish_pair(args, work, weights, get_group_id(1), 2 * pair, total, ROW(output, output_row(args, work, routes, row)));
+  finish_slices(args, work, weights, routes, slices, 1, output, output_view);
 }
+#endif

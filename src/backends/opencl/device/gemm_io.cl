@@ -1,10 +1,10 @@
 // Which rows a work-group of a GEMM takes, ROWS at most, and what becomes of its sums.
 
 // `routes` holds each pair's expert if ROWS is 1. Otherwise it holds the pairs, sorted by expert from `starts` on.
-// `slots` says where each expert's weights are, or holds -1.
+// `slots` says where each expert's weights are, or holds -1. `parts` is for the GEMMs of wave_tiles.cl.
 #define GEMM_PARAMETERS                                                                                       \
   struct GemmArgs args, global const uchar *weights, MATRIX(input), MATRIX(output), global const int *routes, \
-      global const int *starts, global const int *slots
+      global const int *starts, global const int *slots, global float2 *parts
 
 struct Work {
   int slot;  // in the piece
@@ -12,7 +12,6 @@ struct Work {
   int count;  // may be 0
 };
 
-// Expert e has the tiles from starts[e] / ROWS + e on. That leaves room for all its pairs, and needs no list.
 INLINE struct Work find_work(struct GemmArgs args, global const int* routes, global const int* starts,
                              global const int* slots) {
   const int tile = get_group_id(0);
@@ -22,14 +21,8 @@ INLINE struct Work find_work(struct GemmArgs args, global const int* routes, glo
   if (ROWS == 1) {
     expert = routes[tile];
   } else {
-    for (int end = args.experts; expert + 1 < end;) {
-      const int middle = (expert + end) / 2;
-      const bool is_past = starts[middle] / ROWS + middle > tile;
-      end = is_past ? middle : end;
-      expert = is_past ? expert : middle;
-    }
-    work.first = starts[expert] % ROWS + (tile - expert) * ROWS;
-    work.count = min(ROWS, starts[expert + 1] - work.first);
+    const struct Tile pairs = find_tile(starts, args.experts, 1, ROWS, tile);
+    expert = pairs.run, work.first = pairs.first, work.count = pairs.count;
   }
   work.slot = slots[expert] - args.piece.first_slot;
   const struct Work none = {0, 0, 0};
@@ -49,19 +42,38 @@ INLINE global const uchar* strip_at(struct GemmArgs args, struct Work work, glob
   return weights + ((size_t)work.slot * args.piece.strips + min(strip, args.piece.strips - 1)) * args.strips.bytes;
 }
 
-// For two neighbours in a strip, from the even `row` on.
-INLINE void finish_pair(struct GemmArgs args, struct Work work, global const uchar* weights, int strip, int row,
-                        float2 sums, global float* output) {
-  const int column = (args.piece.first_strip + strip) * kStripRows + row;
-  if (strip >= args.piece.strips || column >= args.strips.outputs) return;
-  const float4 constants =
-      ((global const float4*)(strip_at(args, work, weights, strip) + args.strips.constants_at))[row / 2];
-  const float2 values = fma(sums, constants.even, constants.odd);
+// The rest is for two neighbours in a strip, from the even `row` on.
+
+// It is past the outputs if they are.
+INLINE int output_column(struct GemmArgs args, int strip, int row) {
+  return strip < args.piece.strips ? (args.piece.first_strip + strip) * kStripRows + row : args.strips.outputs;
+}
+
+INLINE float4 constants_of(struct GemmArgs args, global const uchar* strip, int row) {
+  return ((global const float4*)(strip + args.strips.constants_at))[row / 2];
+}
+
+// What the outputs are added to. A slice of a matrix may start at any column.
+INLINE float2 held_pair(struct GemmArgs args, int column, global const float* output) {
+  const int last = args.strips.outputs - 1;
+  return args.accumulates ? (float2)(output[min(column, last)], output[min(column + 1, last)]) : -0.0f;
+}
+
+INLINE void store_pair(struct GemmArgs args, int column, float2 sums, float4 constants, float2 held,
+                       global float* output) {
+  const float2 values = held + fma(sums, constants.even, constants.odd);
   if (args.gates) {
     output[column / 2] = gated(args.gating, values.x, values.y);
-    return;
+  } else {
+    output[column] = values.x;
+    if (column + 1 < args.strips.outputs) output[column + 1] = values.y;
   }
-  output[column] = args.accumulates ? output[column] + values.x : values.x;
-  if (column + 1 < args.strips.outputs)
-    output[column + 1] = args.accumulates ? output[column + 1] + values.y : values.y;
+}
+
+INLINE void finish_pair(struct GemmArgs args, struct Work work, global const uchar* weights, int strip, int row,
+                        float2 sums, global float* output) {
+  const int column = output_column(args, strip, row);
+  if (column >= args.strips.outputs) return;
+  store_pair(args, column, sums, constants_of(args, strip_at(args, work, weights, strip), row),
+             held_pair(args, column, output), output);
 }

@@ -18,11 +18,15 @@ INLINE global uchar* cached(struct AttentionArgs args, global uchar* cache, int 
          (octet * PAGE_TOKENS + slot % PAGE_TOKENS) * bit_width(element);
 }
 
+INLINE float8 widen_cached_bytes(uint2 bytes) {
+  const float8 values = widen_bytes(bytes, true) * 0x1p8f;
+  return select(values, (float8)(NAN), fabs(values) > 448);
+}
+
 INLINE float8 load_cached(global const uchar* at, int element) {
   if (element == ELEMENT_FP32) return load_octet((global const float*)at);
   if (element == ELEMENT_BF16) return widen_bf16(*(global const uint4*)at);
-  const float8 values = widen_bytes(*(global const uint2*)at, true) * 0x1p8f;
-  return select(values, (float8)(NAN), fabs(values) > 448);
+  return widen_cached_bytes(*(global const uint2*)at);
 }
 
 INLINE void store_cached(global uchar* at, int element, int channel, float value, float scale) {

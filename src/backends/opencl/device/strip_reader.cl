@@ -51,6 +51,52 @@ INLINE void load_codes(struct Codes* codes, struct Strips strips, global const u
   }
 }
 
+// Some neighbouring octets of a chunk, for both rows of a pair, as they were loaded. Nothing waits for them until they
+// are opened.
+struct PairSpan {
+  uint words[2][BITS];
+  uint2 scales[kChunk / RUN];
+  uint zeros[kChunk / RUN];
+};
+
+// The `octets` must fill whole pieces.
+INLINE void load_pair_span(struct PairSpan* span, struct Strips strips, global const uchar* strip, uint first,
+                           int octets, uint pair) {
+  const uint chunk = first / (kChunk / kOctet);
+  global const uint4* pieces = (global const uint4*)strip + chunk * (kStripRows * BITS / 4);
+  if (BITS >= 8) pieces += first % (kChunk / kOctet) * BITS / 16 * kStripRows;
+  EACH (row, 2) {
+    EACH (piece, octets * BITS / 16) vstore4(pieces[piece * kStripRows + 2 * pair + row], piece, span->words[row]);
+#if BITS == 6
+    vstore2(((global const uint2*)(pieces + kStripRows))[2 * pair + row], 2, span->words[row]);
+#endif
+  }
+  EACH (run, BITS > 8 ? 0 : (octets * kOctet + RUN - 1) / RUN) {
+    const uint group = (first * kOctet + run * RUN) / strips.group;
+    const uint index = BANDS ? group : group * (kStripRows / 2) + pair;
+    global const uchar* scales = strip + strips.scales_at;
+    if (bit_width(SCALE) == 32) span->scales[run] = ((global const uint2*)scales)[index];
+    if (bit_width(SCALE) == 16) span->scales[run].x = ((global const uint*)scales)[index];
+    if (bit_width(SCALE) == 8) span->scales[run].x = ((global const ushort*)scales)[index];
+    global const uchar* zeros = strip + strips.zeros_at + group * (kStripRows * BITS / 8);
+    if (ZEROS) span->zeros[run] = BITS == 4 ? zeros[pair] : ((global const ushort*)zeros)[pair];
+  }
+}
+
+// The span of one row, as the start of a chunk.
+INLINE void open_pair_span(struct Codes* codes, const struct PairSpan* span, struct Strips strips, int pair, int row,
+                           int octets) {
+  EACH (i, octets * BITS / 4) codes->words[i] = span->words[row][i];
+  EACH (run, BITS > 8 ? 0 : (octets * kOctet + RUN - 1) / RUN) {
+    const int bits = bit_width(SCALE);
+    const int side = BANDS ? (2 * pair + row) >> strips.band_shift & 1 : row;
+    const uint2 both = span->scales[run];
+    codes->scales[run] =
+        decode(SCALE, bits == 32 ? (side ? both.y : both.x) : both.x >> side * bits & (1u << bits) - 1);
+    codes->zeros[run] = ZEROS ? span->zeros[run] >> row * BITS & (1u << BITS) - 1 : strips.middle_code;
+  }
+}
+
 // Each field takes the place of the zero point in a float whose last bit there is worth 1.
 INLINE float8 centre_fields(uint8 words, uint8 masks, float8 magic, uint zero) {
   const float8 centre = magic + zero;
@@ -90,14 +136,16 @@ INLINE float8 decode_octet(const struct Codes* codes, int octet) {
   return centre_fields((uint2)(word, word >> 16).s00001111, (uint4)(0xF, 0xF0, 0xF00, 0xF000).s01230123,
                        (float4)(0x1p23f, 0x1p19f, 0x1p15f, 0x1p11f).s01230123, zero);
 #endif
+#elif ELEMENT == ELEMENT_E2M1
+  const uint word = codes->words[octet];
+  const uint4 magnitudes = (uint4)(word << 9, word << 5, word << 1, word >> 3) & 0x0E000E00u;
+  return widen_halves(magnitudes | ((uint4)(word) << (uint4)(12, 8, 4, 0) & 0x80008000u)).s02461357;
 #else
   const uint4 word = codes->words[octet];
   uint4 magnitudes = word << (uint4)(9, 6, 3, 0) & 0x0E000E00u;
-#if BITS == 6
   const uint4 low_bits = codes->words[4 + octet / 2];
   magnitudes |= (octet % 2 == 0 ? low_bits << (uint4)(7, 5, 3, 1) : low_bits >> (uint4)(1, 3, 5, 7)) & 0x01800180u;
   if (ELEMENT == ELEMENT_E3M2) magnitudes <<= 1;
-#endif
   return widen_halves(magnitudes | (word << (uint4)(3, 2, 1, 0) & 0x80008000u)).s02461357;
 #endif
 }
