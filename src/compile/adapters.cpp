@@ -23,8 +23,10 @@ bool is_dense_layer(const Node& node, const GemmOp& gemm) {
 }  // namespace
 
 // A module that is also used in some other way, as MLA's kv_b_proj is, would be adapted only in part.
-AdapterPass::AdapterPass(const Program& program, const LoraOptions& options) : slots_(options.slots) {
+AdapterPass::AdapterPass(const Program& program, const Placement& placement)
+    : slots_(placement.lora.slots), gates_in_expansion_(placement.is_on_gpu) {
   if (slots_ == 0) return;
+  const LoraOptions& options = placement.lora;
   const auto is_named = [](const std::string& module, const std::string& name) { return module.ends_with("." + name); };
   const auto is_wanted = [&](const std::string& module) {
     return options.modules.empty() ||
@@ -114,6 +116,10 @@ void AdapterPass::add_around(Node node, LoraLayer layer, Program& program) const
     node.output = value("gate and up", ValueType::kActivation, problem.outputs);
   }
   program.nodes.push_back(node);
+  if (is_gated && gates_in_expansion_) {
+    add(std::make_shared<LoraExpandOp>(own, std::exchange(problem.gating, {})), shrunk, result);
+    return program.nodes.back().inputs.push_back(node.output);
+  }
   add(std::make_shared<LoraExpandOp>(own), shrunk, node.output);
   if (is_gated) add(std::make_shared<GateOp>(std::exchange(problem.gating, {})), node.output, result);
 }

@@ -30,7 +30,7 @@ Model::Model(Program program, const Placement& own, const ChainTest& is_claimed,
       has_state(std::ranges::any_of(program.nodes, [](const Node& node) {
         return node.as<PortableOp>() != nullptr && node.as<PortableOp>()->state_floats() > 0;
       })) {
-  AdapterPass adapters(program, placement.lora);
+  AdapterPass adapters(program, placement);
   adapter_limits = adapters.limits();
   gather_early(program);
   shard(program, placement);

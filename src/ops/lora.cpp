@@ -26,16 +26,15 @@ void add_tiles_of(const Step& step, bool of_outputs, int slots, std::vector<int3
   const int rows = of_outputs ? step.outputs() : step.rows();
   size_t next = words.size();
   words.resize(next + size_t{kLoraTileWords} * lora_tiles(rows, slots));
-  std::array<int32_t*, kMaxAdapterSlots> open{};
-  for (int row = 0; row < rows && !step.adapters.empty(); ++row) {
+  std::array<int32_t*, kMaxAdapterSlots + 1> open{};
+  for (int row = 0; row < rows; ++row) {
     const AdapterUse use = adapter_of_row(step, of_outputs, row);
-    if (use.slot < 0) continue;
-    int32_t*& tile = open[use.slot];
+    int32_t*& tile = open[use.slot + 1];
     if (tile == nullptr || tile[2] == kLoraTileRows) {
       tile = &words[next];
       next += kLoraTileWords;
-      tile[0] = use.slot;
-      tile[1] = use.rank;
+      tile[0] = std::max(use.slot, 0);
+      tile[1] = use.slot < 0 ? 0 : use.rank;
     }
     // The places that stay empty repeat a row, so that a kernel may read them.
     std::fill(tile + 3 + tile[2], tile + kLoraTileWords, row);
@@ -72,11 +71,13 @@ PortableLaunch LoraOp::launch_tiles(int rows, int blocks_y, int blocks_z) const 
 }
 
 std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers() {
-  return {std::make_shared<LoraLayer>(LoraLayer{{{"", 301}, {"", 7}}, 2101, RmsNorm{{}, 0.5F}, false, 3, 32}),
+  return {std::make_shared<LoraLayer>(LoraLayer{{{"", 301}, {"", 7}}, 10301, RmsNorm{{}, 0.5F}, false, 3, 32}),
           std::make_shared<LoraLayer>(LoraLayer{{{"", 40}}, 29, std::nullopt, true, 2, 16})};
 }
 
-int lora_tiles(int rows, int slots) { return std::min(rows, (rows + slots * (kLoraTileRows - 1)) / kLoraTileRows); }
+int lora_tiles(int rows, int slots) {
+  return std::min(rows, (rows + (slots + 1) * (kLoraTileRows - 1)) / kLoraTileRows);
+}
 
 void add_lora_tiles(const Step& step, int slots, std::vector<int32_t>& words) {
   for (const bool of_outputs : {true, false}) add_tiles_of(step, of_outputs, slots, words);

@@ -75,8 +75,9 @@ struct LoraOp : PortableOp {
 // For the examples of both ops.
 std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers();
 
-// A GPU takes rows in tiles that share an adapter. Each is its slot, its rank, its count of rows and those rows. There
-// are as many as the worst case needs, so that a graph can replay them, and spare ones have the rank 0.
+// A GPU takes rows in tiles that share an adapter, or have none and the rank 0. Each is its slot, its rank, its count
+// of rows and those rows. There are as many as the worst case needs, so that a graph can replay them, and spare ones
+// are all zeros.
 int lora_tiles(int rows, int slots);
 // Appends the tiles of the step's outputs, and then those of its tokens.
 void add_lora_tiles(const Step& step, int slots, std::vector<int32_t>& words);

@@ -3,8 +3,11 @@
 //
 // Each GPU back end defines the rest of those names in a prelude: PORTABLE_KERNEL(name), DEVICE_FUNCTION, GLOBAL,
 // SHARED, BLOCK_X to BLOCK_Z, THREAD, THREADS, BARRIER(), EACH, REDUCTION_SCRATCH, group_sum(), Tensor, TENSOR(),
-// CACHE, load(), store(), sigmoid() and silu(). A kernel has the parameters `args`, `constants` and `state`. All
-// threads of a block must reach each barrier, and none may return before one.
+// CACHE, load(), store(), sigmoid(), silu() and gated_by(). A kernel has the parameters `args`, `constants` and
+// `state`. All threads of a block must reach each barrier, and none may return before one.
+//
+// An EARLY_PORTABLE_KERNEL may start before the last kernel ends, and load its weights meanwhile. Each block then calls
+// AWAIT_OPERANDS(is_needed), and says whether it will touch anything that a kernel writes.
 
 #ifdef __cplusplus
 #pragma once

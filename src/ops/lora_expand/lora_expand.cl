@@ -1,14 +1,17 @@
-// Block x takes a tile, as in lora_shrink.cl, and block y adds to 256 columns of one part. It goes through the ranks 16
-// at a time: some threads add up the shrink's terms, and all then multiply those by their columns' weights.
+// Block x takes a tile, as in lora_shrink.cl, and block y two runs of 128 columns: neighbours, or a run of a gate and
+// the same run of its up. It goes through the ranks 16 at a time: each thread adds up the shrink's terms of one sum,
+// and then multiplies all sums by the weights of its two columns.
 //
-// The latency of memory bounds it in decode, so the old outputs and the weights are asked for first, without a branch.
+// The latency of memory bounds it in decode, so loads are asked for together, without a branch between them.
 
 enum {
   kExpandThreads = 128,
   kExpandRows = 4,
   kExpandWords = 3 + kExpandRows,  // of a tile
   kExpandRanks = 16,
-  kExpandColumns = 2,  // of a thread
+  kExpandRuns = 2,
+  kExpandTerms = 5,   // loaded at once
+  kExpandGating = 4,  // constants before those of the blocks
 };
 
 #ifdef __CUDACC__
@@ -37,53 +40,79 @@ DEVICE_FUNCTION void expand_weights(Tensor table, int row, int first, float* val
 DEVICE_FUNCTION float expand_old(Tensor tensor, int row, int column) { return load(tensor, row, column); }
 #endif
 
-PORTABLE_KERNEL(lora_expand) {
-  SHARED float shrunk[kExpandRows * kExpandRanks];
-  const int all_sums = args.ints[2];
+// One sum of a row's `count` terms, and the sum of their squares. Each term has `sums` sums before those.
+DEVICE_FUNCTION void expand_totals(GLOBAL const float* terms, int count, int sums, int index, float* totals) {
+  totals[0] = totals[1] = 0;
+  for (int first = 0; first < count; first += kExpandTerms) {
+    float parts[kExpandTerms][2];
+    EACH (t, kExpandTerms) {
+      EACH (i, 2) parts[t][i] = terms[min(first + t, count - 1) * (sums + 1) + (i == 0 ? index : sums)];
+    }
+    EACH (t, kExpandTerms) {
+      EACH (i, 2) totals[i] += first + t < count ? parts[t][i] : 0;
+    }
+  }
+}
+
+EARLY_PORTABLE_KERNEL(lora_expand) {
+  SHARED float shrunk[kExpandRuns][kExpandRows * kExpandRanks];
+  const int is_gated = args.inputs > 2;
+  const Tensor table = is_gated ? INPUT(2) : INPUT(1);
+  const Tensor before = is_gated ? INPUT(1) : OUTPUT;
   const int tile =
       (args.ints[0] > 0 ? args.sequences_at - kExpandWords * args.ints[0] : args.rows) + kExpandWords * BLOCK_X;
-  const int first_weights = step[tile] * OUTPUT.columns;
+  const int first_weights = step[tile] * before.columns;
   const int rank = step[tile + 1];
-  const int count = step[tile + 2];
+  // Rows without an adapter need nothing but their gate.
+  const int count = rank > 0 || is_gated ? step[tile + 2] : 0;
+  const int own_run = THREAD / (kExpandRows * kExpandRanks);
   const int summed_row = step[tile + 3 + THREAD / kExpandRanks % kExpandRows];
-  const int first_sum = (int)constants[3 * BLOCK_Y] * args.ints[1] + THREAD % kExpandRanks;
-  const int first_column = (int)constants[3 * BLOCK_Y + 1] + THREAD;
-  const int end = (int)constants[3 * BLOCK_Y + 2];
+  const int block = kExpandGating + (2 + kExpandRuns) * BLOCK_Y;
+  const int first_column = (int)constants[block] + THREAD;
+  const int end = (int)constants[block + 1];
+  const int first_sum = (int)constants[block + 2 + own_run] * args.ints[1] + THREAD % kExpandRanks;
   int rows[kExpandRows];
-  int columns[kExpandColumns];
   EACH (r, kExpandRows) rows[r] = step[tile + 3 + r];
-  EACH (c, kExpandColumns) columns[c] = min(first_column + c * kExpandThreads, end - 1);
+  int columns[kExpandRuns];
+  columns[0] = min(first_column, end - 1);
+  columns[1] = is_gated ? columns[0] + OUTPUT.columns : min(first_column + kExpandThreads, end - 1);
 
-  float outputs[kExpandColumns][kExpandRows] = {{0}};
+  float weights[kExpandRuns][kExpandRanks];
+  if (rank > 0) {
+    EACH (c, kExpandRuns) expand_weights(table, first_weights + columns[c], 0, weights[c]);
+  }
+  AWAIT_OPERANDS(count > 0);
+  float outputs[kExpandRuns][kExpandRows];
+  if (count > 0) {
+    EACH (c, kExpandRuns) {
+      EACH (r, kExpandRows) outputs[c][r] = expand_old(before, rows[r], columns[c]);
+    }
+  }
   for (int first = 0; first < rank; first += kExpandRanks) {
-    float weights[kExpandColumns][kExpandRanks];
-    EACH (c, kExpandColumns) expand_weights(INPUT(1), first_weights + columns[c], first, weights[c]);
-    if (first == 0) {
-      EACH (c, kExpandColumns) {
-        EACH (r, kExpandRows) outputs[c][r] = expand_old(OUTPUT, rows[r], columns[c]);
-      }
+    if (first > 0) {
+      EACH (c, kExpandRuns) expand_weights(table, first_weights + columns[c], first, weights[c]);
     }
-    if (THREAD < kExpandRows * kExpandRanks) {
-      float sum = 0;
-      float squares = 0;
-      for (int term = 0; term < args.ints[3]; ++term) {
-        sum += load(INPUT(0), summed_row, term * (all_sums + 1) + first_sum + first);
-        squares += load(INPUT(0), summed_row, term * (all_sums + 1) + all_sums);
-      }
-      shrunk[THREAD] = sum / sqrt(fabs(squares) * args.floats[0] + args.floats[1]);
-    }
+    float totals[2];
+    expand_totals((GLOBAL const float*)INPUT(0).data + (size_t)summed_row * INPUT(0).stride, args.ints[3], args.ints[2],
+                  first_sum + first, totals);
+    shrunk[own_run][THREAD % (kExpandRows * kExpandRanks)] =
+        totals[0] / sqrt(fabs(totals[1]) * args.floats[0] + args.floats[1]);
     BARRIER();
-    EACH (r, kExpandRows) {
-      EACH (i, kExpandRanks) {
-        EACH (c, kExpandColumns) outputs[c][r] = fma(shrunk[r * kExpandRanks + i], weights[c][i], outputs[c][r]);
+    EACH (c, kExpandRuns) {
+      EACH (r, kExpandRows) {
+        EACH (i, kExpandRanks) outputs[c][r] = fma(shrunk[c][r * kExpandRanks + i], weights[c][i], outputs[c][r]);
       }
     }
     BARRIER();
   }
-  // A spare tile has no rows.
-  EACH (c, kExpandColumns) {
-    EACH (r, kExpandRows) {
-      if (r < count && first_column + c * kExpandThreads < end) store(OUTPUT, rows[r], columns[c], outputs[c][r]);
+  EACH (r, kExpandRows) {
+    if (r >= count || first_column >= end) continue;
+    if (is_gated) {
+      store(OUTPUT, rows[r], columns[0],
+            gated_by(outputs[0][r], outputs[1][r], constants[0], constants[1], constants[2], constants[3]));
+    } else {
+      store(OUTPUT, rows[r], columns[0], outputs[0][r]);
+      if (first_column + kExpandThreads < end) store(OUTPUT, rows[r], columns[1], outputs[1][r]);
     }
   }
 }

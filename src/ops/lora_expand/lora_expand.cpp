@@ -2,30 +2,55 @@
 
 #include <cmath>
 
+#include "ops/gate/gate.h"
+
 namespace nybble {
 
-LoraExpandOp::LoraExpandOp(std::shared_ptr<const LoraLayer> own) : LoraOp(std::move(own)) {
-  constexpr int kColumnsOfBlock = 256;
-  for (int part = 0, first = 0; part < std::ssize(layer->parts); ++part) {
-    for (const int end = first + layer->parts[part].outputs; first < end; first = blocks.back().columns.end)
-      blocks.push_back({part, {first, std::min(first + kColumnsOfBlock, end)}});
+LoraExpandOp::LoraExpandOp(std::shared_ptr<const LoraLayer> own, std::optional<Gating> then)
+    : LoraOp(std::move(own)), gating_(then) {
+  const int width = layer->outputs() / (gating_ ? 2 : 1);
+  std::vector<int> ends;
+  for (const LoraLayer::Target& part : layer->parts) ends.push_back((ends.empty() ? 0 : ends.back()) + part.outputs);
+  for (int first = 0; first < width; first = blocks_.back().columns.end) {
+    Block& block = blocks_.emplace_back(Block{{first, std::min(first + (gating_ ? 128 : 256), width)}});
+    for (const int side : {0, 1}) {
+      const int skipped = gating_ ? side * width : 0;
+      const auto end = std::ranges::upper_bound(ends, skipped + first);
+      block.parts[side] = static_cast<int>(end - ends.begin());
+      block.columns.end = std::min(block.columns.end, *end - skipped);
+    }
   }
 }
 
 std::vector<float> LoraExpandOp::constants() const {
-  std::vector<float> numbers;
-  for (const Block& block : blocks) {
-    for (const int number : {block.part, block.columns.begin, block.columns.end})
+  const Gating gating = gating_.value_or(Gating{});
+  std::vector<float> numbers = {gating.alpha, gating.limit, gating.offset, gating.cubic};
+  for (const auto& [columns, parts] : blocks_) {
+    for (const int number : {columns.begin, columns.end, parts[0], parts[1]})
       numbers.push_back(static_cast<float>(number));
   }
   return numbers;
 }
 
+// Only a GPU's programs gate here, so no step of a model makes this copy.
 void LoraExpandOp::multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const {
+  if (!gating_) return add_products(call, call.output, host, add_dots);
+  const int outputs = layer->outputs();
+  std::vector<float> values(size_t{1} * call.rows * outputs);
+  const Matrix both{values.data(), Element::kF32, outputs, outputs};
+  for (int row = 0; row < call.rows; ++row) std::copy_n(call.inputs[1].row<float>(row), outputs, both.row<float>(row));
+  add_products(call, both, host, add_dots);
+  GateOp(*gating_).reference({std::span(&both, 1), call.output, call.rows}, host);
+}
+
+void LoraExpandOp::add_products(const OpCall& call, const Matrix& output, const OpHost& host, AddDots add_dots) const {
   const int sums = layer->sums();
-  for_each_task(call, host, static_cast<int>(blocks.size()), [&](AdapterUse use, int row, int task) {
-    const auto [part, columns] = blocks[task];
-    const Matrix& table = call.inputs[1];
+  const int sides = gating_ ? 2 : 1;
+  for_each_task(call, host, sides * static_cast<int>(blocks_.size()), [&](AdapterUse use, int row, int task) {
+    const auto& [columns, parts] = blocks_[task / sides];
+    const int part = parts[task % sides];
+    const int first_column = task % sides * call.output.columns + columns.begin;
+    const Matrix& table = call.inputs.back();
     const auto total = [&](int sum) {
       double all = 0;
       for (int term = 0; term < layer->terms(); ++term) all += call.inputs[0].row<float>(row)[term * (sums + 1) + sum];
@@ -37,14 +62,14 @@ void LoraExpandOp::multiply(const OpCall& call, const OpHost& host, AddDots add_
     for (int first = 0; first < use.rank; first += kLoraRankUnit) {
       for (int i = 0; i < kLoraRankUnit; ++i)
         shrunk[i] = static_cast<float>(factor * total(part * layer->rank + first + i));
-      add_dots(shrunk, table.row<float>(use.slot * call.output.columns + columns.begin) + first, table.stride,
-               std::span(call.output.row<float>(row) + columns.begin, columns.size()));
+      add_dots(shrunk, table.row<float>(use.slot * output.columns + first_column) + first, table.stride,
+               std::span(output.row<float>(row) + first_column, columns.size()));
     }
   });
 }
 
 PortableLaunch LoraExpandOp::launch(const OpCall& call, int /*sequences*/) const {
-  PortableLaunch shape = launch_tiles(call.rows, static_cast<int>(blocks.size()), 1);
+  PortableLaunch shape = launch_tiles(call.rows, static_cast<int>(blocks_.size()), 1);
   // Without a norm, the mean square counts as 1.
   shape.floats = {layer->norm ? 1.0F / layer->inputs : 0, layer->norm ? layer->norm->epsilon : 1};
   return shape;
@@ -69,6 +94,9 @@ std::vector<OpProblem> lora_expand_examples() {
   for (const auto& layer : example_lora_layers()) {
     const auto op = std::make_shared<LoraExpandOp>(layer);
     problems.push_back({op, {{layer->shrunk_columns(), true}, op->table_shape()}, {layer->outputs(), !layer->norm}});
+    problems.push_back({std::make_shared<LoraExpandOp>(layer, layer->norm ? Gating{1.702F, 5, 1} : Gating::gelu()),
+                        {{layer->shrunk_columns(), true}, {layer->outputs()}, op->table_shape()},
+                        {layer->outputs() / 2}});
   }
   return problems;
 }

@@ -1,18 +1,19 @@
 #pragma once
 
 // The second half of LoRA: adds what lora_shrink left of each row, times its adapter's B, to the GEMM's output. The
-// table has a row for each column of that output.
+// table has a row for each column of that output. With a gating, the GEMM's output is a second input instead, and the
+// op writes its activation, for rows without an adapter too.
 
 #include "ops/lora.h"
 
 namespace nybble {
 
 struct LoraExpandOp : LoraOp {
-  explicit LoraExpandOp(std::shared_ptr<const LoraLayer> own);
+  explicit LoraExpandOp(std::shared_ptr<const LoraLayer> own, std::optional<Gating> then = {});
 
   std::string_view name() const override { return "lora_expand"; }
-  bool accumulates() const override { return true; }
-  // The three numbers of each block.
+  bool accumulates() const override { return !gating_; }
+  // The four numbers of the gating, and those of each block.
   std::vector<float> constants() const override;
   void multiply(const OpCall& call, const OpHost& host, AddDots add_dots) const override;
   PortableLaunch launch(const OpCall& call, int sequences) const override;
@@ -21,12 +22,17 @@ struct LoraExpandOp : LoraOp {
   OperandShape table_shape() const override { return {layer->rank}; }
   std::vector<float> slot_values(const Adapter& adapter) const override;
 
-  // Columns of one part, which a block or a task takes.
+ private:
+  // Columns of the output, which a block or a task takes.
   struct Block {
-    int part;
     Range columns;
+    std::array<int, 2> parts;  // of those, and of their ups; without a gating the same twice
   };
-  std::vector<Block> blocks;
+
+  void add_products(const OpCall& call, const Matrix& output, const OpHost& host, AddDots add_dots) const;
+
+  std::optional<Gating> gating_;
+  std::vector<Block> blocks_;
 };
 
 }  // namespace nybble

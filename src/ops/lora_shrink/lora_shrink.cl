@@ -29,16 +29,18 @@ DEVICE_FUNCTION void shrink_load(Tensor tensor, int is_bf16, int row, int column
 #endif
 }
 
-// One thread's share of the sums. Its runs start at `start`, and a block's worth of runs apart.
-DEVICE_FUNCTION void shrink_runs(Tensor input, int is_bf16, const int* rows, Tensor table, int table_row, int start,
-                                 float* sums) {
+// A thread's runs start at `start`, and a block's worth of runs apart. One past the end reads the first instead.
+DEVICE_FUNCTION int shrink_column(int start, int run, int columns) {
+  const int first = start + run * kShrinkThreads * kShrinkRun;
+  return first < columns ? first : 0;
+}
+
+// One thread's share of the sums.
+DEVICE_FUNCTION void shrink_runs(Tensor input, int is_bf16, const int* rows, int start,
+                                 float a[kShrinkRuns][kShrinkRanks][kShrinkRun], float* sums) {
   float x[kShrinkRuns][kShrinkRows][kShrinkRun];
-  float a[kShrinkRuns][kShrinkRanks][kShrinkRun];
   EACH (run, kShrinkRuns) {
-    const int first = start + run * kShrinkThreads * kShrinkRun;
-    const int column = first < input.columns ? first : 0;
-    EACH (k, kShrinkRanks) shrink_load(table, 1, table_row + k, column, a[run][k]);
-    EACH (r, kShrinkRows) shrink_load(input, is_bf16, rows[r], column, x[run][r]);
+    EACH (r, kShrinkRows) shrink_load(input, is_bf16, rows[r], shrink_column(start, run, input.columns), x[run][r]);
   }
   EACH (i, kShrinkRows * kShrinkSums) sums[i] = 0;
   EACH (run, kShrinkRuns) {
@@ -55,7 +57,7 @@ DEVICE_FUNCTION void shrink_runs(Tensor input, int is_bf16, const int* rows, Ten
   }
 }
 
-PORTABLE_KERNEL(lora_shrink) {
+EARLY_PORTABLE_KERNEL(lora_shrink) {
   SHARED float shares[kShrinkRows * kShrinkSums][kShrinkThreads + 1];
   const int all_sums = args.ints[2];
   // The outputs' tiles follow the rows of the outputs, and the tokens' tiles end where the sequences start.
@@ -69,13 +71,21 @@ PORTABLE_KERNEL(lora_shrink) {
   int rows[kShrinkRows];
   EACH (r, kShrinkRows) rows[r] = step[tile + 3 + r];
 
+  const int start = (BLOCK_Z * kShrinkRuns * kShrinkThreads + THREAD) * kShrinkRun;
+  float a[kShrinkRuns][kShrinkRanks][kShrinkRun];
   if (has_sums) {
-    const int start = (BLOCK_Z * kShrinkRuns * kShrinkThreads + THREAD) * kShrinkRun;
+    EACH (run, kShrinkRuns) {
+      const int column = shrink_column(start, run, INPUT(0).columns);
+      EACH (k, kShrinkRanks) shrink_load(INPUT(1), 1, table_row + k, column, a[run][k]);
+    }
+  }
+  AWAIT_OPERANDS(has_sums);
+  if (has_sums) {
     float sums[kShrinkRows * kShrinkSums];
     if (args.operands[0].is_bf16) {
-      shrink_runs(INPUT(0), 1, rows, INPUT(1), table_row, start, sums);
+      shrink_runs(INPUT(0), 1, rows, start, a, sums);
     } else {
-      shrink_runs(INPUT(0), 0, rows, INPUT(1), table_row, start, sums);
+      shrink_runs(INPUT(0), 0, rows, start, a, sums);
     }
     EACH (i, kShrinkRows * kShrinkSums) shares[i][THREAD] = sums[i];
   }

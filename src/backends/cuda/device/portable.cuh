@@ -32,12 +32,25 @@ NYBBLE_DEVICE void store(const Tensor& tensor, int row, int column, float value)
 
 NYBBLE_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
+NYBBLE_DEVICE float gated_by(float x, float up, float alpha, float limit, float offset, float cubic) {
+  return gated({alpha, limit, offset, cubic}, x, up);
+}
 NYBBLE_DEVICE float group_sum(float value, int /*scratch*/) { return reduce_block(value, 0.0F, Add()); }
+
+// The first block always waits, since the next kernel waits for this one alone. That one starts only afterwards, so it
+// may read at once what this one reads.
+NYBBLE_DEVICE void await_operands(bool is_needed) {
+  if (!is_needed && (blockIdx.x | blockIdx.y | blockIdx.z) != 0) return;
+  wait_for_last_kernel();
+  let_next_kernel_start();
+}
 
 template <typename Kernel>
 __global__ void __launch_bounds__(256) run(const PortablePointers pointers, const gpu::PortableArgs args) {
-  let_next_kernel_start();
-  wait_for_last_kernel();
+  if constexpr (!Kernel::kIsEarly) {
+    let_next_kernel_start();
+    wait_for_last_kernel();
+  }
   Kernel::body(pointers, pointers.constants, pointers.state, pointers.step, args);
 }
 
@@ -53,8 +66,12 @@ cudaError_t launch_kernel(const Queue& queue, dim3 blocks, int threads, const Po
 #define PORTABLE_PARAMETERS                                                                             \
   const PortablePointers &pointers, const float *__restrict__ constants, float *state, const int *step, \
       const gpu::PortableArgs &args
-#define PORTABLE_KERNEL(name)                            \
+#define PORTABLE_KERNEL(name) PORTABLE_BODY(false)
+#define EARLY_PORTABLE_KERNEL(name) PORTABLE_BODY(true)
+#define AWAIT_OPERANDS await_operands
+#define PORTABLE_BODY(is_early)                          \
   struct Kernel {                                        \
+    static constexpr bool kIsEarly = is_early;           \
     static NYBBLE_DEVICE void body(PORTABLE_PARAMETERS); \
   };                                                     \
   NYBBLE_DEVICE void Kernel::body(PORTABLE_PARAMETERS)

@@ -17,11 +17,17 @@ INLINE void store(Tensor tensor, int row, int column, float value) {
 }
 INLINE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE float gated_by(float x, float up, float alpha, float limit, float offset, float cubic) {
+  const struct GatingArgs gating = {alpha, limit, offset, cubic};
+  return gated(gating, x, up);
+}
 
 #define PORTABLE_KERNEL(name)                                                                                        \
   KERNEL name##_op(global float* input0, global float* input1, global float* input2, global float* input3,           \
                    global float* output, global const float* constants, global float* state, global const int* step, \
                    struct PortableArgs args)
+#define EARLY_PORTABLE_KERNEL PORTABLE_KERNEL
+#define AWAIT_OPERANDS(is_needed)
 #define TENSOR(name, index) tensor_of(name, args.operands[index])
 #define CACHE ((Tensor){state, args.cached_columns, args.cached_columns})
 #define DEVICE_FUNCTION INLINE
