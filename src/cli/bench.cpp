@@ -113,7 +113,11 @@ void bench(const ModelOptions& model, const BenchOptions& options) {
   for (size_t i = 0; i < adapters.size(); ++i)
     adapters[i] = std::make_shared<const Adapter>(random_adapter(engine->model().adapter_limits, i));
 
-  run_round(*engine, options, prompt, adapters, 0);
+  // A long warm-up would only repeat its steps.
+  constexpr int kWarmUpTokens = 8192;
+  BenchOptions warm_up = options;
+  warm_up.output_len = std::min(options.output_len, std::max(16, kWarmUpTokens / options.concurrency));
+  run_round(*engine, warm_up, prompt, adapters, 0);
   const DraftStats warm_drafts = engine->stats().drafts;
   const std::vector<Timeline> timelines = run_round(*engine, options, prompt, adapters, 1);
   const DraftStats drafts = engine->stats().drafts;
