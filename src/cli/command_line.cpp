@@ -126,7 +126,8 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
   command.add_option("OUT", options.output, "A new or empty folder")->required();
   add_source_options(command, model)->required();
   add_threads_and_rounding(command, model);
-  CLI::Option* rotation = command.get_option("--rotation");
+  CLI::Option* rotation = option_named(command, "--rotation");
+  CLI::Option* activations = option_named(command, "--activations");
   command.add_option("--group-size", options.group_size, "Weights that share a scale, in int4 and int8")
       ->check(CLI::IsMember({32, 64, 128}));
   command
@@ -147,17 +148,18 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
       ->check(CLI::Range(16, 1 << 20).description(""))
       ->capture_default_str()
       ->needs(calibration);
-  command
-      .add_flag("--static-activations", options.static_activations,
-                "Round inputs like the weights, with calibrated scales: in fp8, int8 and nvfp4")
-      ->needs(calibration)
-      ->excludes(command.get_option("--activations"));
+  CLI::Option* static_activations =
+      command
+          .add_flag("--static-activations", options.static_activations,
+                    "Round inputs like the weights, with calibrated scales: in fp8, int8 and nvfp4")
+          ->needs(calibration)
+          ->excludes(activations);
   command.add_flag("--kv-scales", options.kv_scales, "Store calibrated scales for --kv-cache-dtype fp8")
       ->needs(calibration);
   command.add_option("--bits", options.bits, "Give the layers that matter most finer formats, up to this average")
       ->check(CLI::Range(4.0, 16.0).description(""))
       ->needs(calibration)
-      ->excludes(rotation, "--activations", "--static-activations");
+      ->excludes(rotation, activations, static_activations);
   command.add_option("--evaluation", options.evaluation,
                      "A file, or self, to measure the result on; default: what calibration holds out");
   command.callback([&] { quantize(model, options); });
@@ -183,7 +185,7 @@ void add_bench(CLI::App& app, ModelOptions& model, BenchOptions& options) {
   add_lora_options(command, model);
   command.add_option("--random-loras", options.adapters, "So many random adapters, which the prompts take in turn")
       ->check(count())
-      ->needs("--enable-lora");
+      ->needs(option_named(command, "--enable-lora"));
   command.callback([&] { lead_or_follow(model, [&] { bench(model, options); }); });
 }
 

@@ -63,6 +63,10 @@ const CLI::Validator& count() {
   return kCount;
 }
 
+CLI::Option* option_named(CLI::App& app, const std::string& name) {
+  return app.get_options([&](const CLI::Option* option) { return option->check_name(name); }).at(0);
+}
+
 void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words) {
   // CLI11 would give --flag= the next word.
   for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {

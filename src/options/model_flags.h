@@ -15,6 +15,10 @@ namespace nybble::options {
 const CLI::Validator& count();
 std::string lower(const std::string& text);
 
+// One that `app` has. CLI11's own search by name, in needs() and excludes() too, ends the process if it cannot
+// allocate.
+CLI::Option* option_named(CLI::App& app, const std::string& name);
+
 // Makes an empty value an error for every flag that `app` and its commands have. Call it just before parsing `words`.
 void refuse_empty_values(CLI::App& app, const std::vector<std::string>& words);
 

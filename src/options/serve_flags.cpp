@@ -256,12 +256,9 @@ std::vector<EngineFlag> engine_flags() {
 
 void apply_serve_flags(const std::vector<GivenFlag>& flags, ServeCommand& command) {
   DeclaredFlags declared(command);
-  const std::vector<CLI::Option*> options = declared.app.get_options();
   try {
     for (const GivenFlag& given : flags) {
-      // Not by get_option(), which ends the process if it cannot allocate.
-      CLI::Option& option =
-          **std::ranges::find_if(options, [&](const CLI::Option* own) { return own->check_name(given.flag->name); });
+      CLI::Option& option = *option_named(declared.app, given.flag->name);
       option.clear();  // it may have been given by another name
       option.add_result(plain_values(given, command.notices))->run_callback();
     }
