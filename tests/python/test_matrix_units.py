@@ -172,7 +172,7 @@ def plain_run(nybble, tmp_path_factory):
         recipe = next(text for text in texts if f"#define ENTRY_{kernel}" in text and define in text)
         _driver, _device, options, source = recipe.split("\n", 3)
         end = (DEVICE / last_file).read_text()
-        chosen = r"-D(UNIT_|SUB_GROUPS|HALVES|GROUP|OUTPUTS|ROWS|NARROW_INPUT|CHUNKS)"
+        chosen = r"-D(UNIT_|ON_CPU|SUB_GROUPS|HALVES|GROUP|OUTPUTS|ROWS|NARROW_INPUT|CHUNKS)"
         defines = [define for define in re.findall(r"-D\S+", options) if not re.match(chosen, define)]
         return defines, source[: source.index(end) + len(end)]
 

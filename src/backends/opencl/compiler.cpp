@@ -87,8 +87,8 @@ cl_program Compiler::program(std::string_view kernel, const std::string& defines
   const bool is_newer = extensions.sub_groups || platform.extensions.integer_dots;
   // Some compilers print a count of their warnings.
   const std::string options =
-      fmt::format("-w -cl-std={} -DSUB_GROUPS={:d} -DHALVES={:d} {}{}", is_newer ? device_.newest_language : "CL1.2",
-                  extensions.sub_groups, extensions.halves,
+      fmt::format("-w -cl-std={} -DSUB_GROUPS={:d} -DHALVES={:d} {}{}{}", is_newer ? device_.newest_language : "CL1.2",
+                  extensions.sub_groups, extensions.halves, device_.is_gpu ? "" : "-DON_CPU ",
                   device_.divides_exactly ? "-cl-fp32-correctly-rounded-divide-sqrt -DEXACT_DIVISION=1 " : "", defines);
   const std::scoped_lock lock(mutex_);
   Owned<cl_program>& program = programs_[fmt::format("{} {} {}", kernel, options, digest_of(given_source))];

@@ -20,7 +20,11 @@
 #define ROW(name, row) (name + name##_view.offset + (size_t)(row) * name##_view.stride)
 
 // Unrolled, which keeps private arrays in registers.
+#ifdef ON_CPU  // where unrolled loops take twice as long to compile
+#define EACH(index, count) for (int index = 0; index < (count); ++index)
+#else
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+#endif
 // The work-items of a group take turns at the indices below `count`.
 #define SHARED_LOOP(index, count) for (int index = get_local_id(0); index < (count); index += GROUP)
 
