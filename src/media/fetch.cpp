@@ -7,6 +7,7 @@
 #include <exception>
 #include <memory>
 
+#include "base/certificates.h"
 #include "base/error.h"
 #include "base/interruption.h"
 #include "base/stopwatch.h"
@@ -92,6 +93,7 @@ std::string fetch_media(const std::string& url, const std::vector<std::string>& 
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Download::poll);
     curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &download);
+    Certificates::find().apply_to(curl);
     const CURLcode result = curl_easy_perform(curl);
     if (download.failure) std::rethrow_exception(download.failure);
     if (result != CURLE_OK) fail("the URL cannot be fetched: {}", curl_easy_strerror(result));

@@ -23,7 +23,8 @@ int main(int argc, char** argv) {
     options.first_wait_seconds = 0.001;
     if (const auto bytes = nybble::environment_variable("RANGE_BYTES")) options.range_bytes = std::stoull(*bytes);
     if (const auto bytes = nybble::environment_variable("XET_BYTES")) options.xet_bytes = std::stoull(*bytes);
-    if (const auto root = nybble::environment_path("SYSTEM_ROOT")) options.ca_bundle = nybble::system_ca_bundle(*root);
+    if (const auto root = nybble::environment_path("SYSTEM_ROOT"))
+      options.certificates = nybble::Certificates::find(*root);
     std::puts(nybble::resolve_model(argv[1], fetch, options).c_str());
     return 0;
   } catch (const std::exception& error) {

@@ -2,11 +2,13 @@
 
 import base64
 import http.server
+import ssl
 import threading
 
 import anthropic
 import numpy as np
 import pytest
+from certificates import Identity
 from media_files import chord, data_url, image_part, picture, saved, sound_file, sound_part
 from nybble import LLM, SamplingParams
 from serving import Server
@@ -27,6 +29,7 @@ class Host(http.server.BaseHTTPRequestHandler):
         self.send_response(302 if self.path in places else 200 if self.path == "/picture" else 404)
         if self.path in places:
             self.send_header("Location", places[self.path])
+        self.send_header("Content-Length", len(PNG))
         self.end_headers()
         self.wfile.write(PNG)
 
@@ -191,6 +194,23 @@ def test_what_the_flags_allow_and_no_more(nybble, model, server, host, tmp_path)
             assert cause in lenient.error(CHAT, chat(at(host.url + path)))
         for name in ("link.png", "../open-not/a.png", "absent.png", "."):
             assert "no such file under" in lenient.error(CHAT, chat(at(f"file://{folder}/{name}")))
+
+
+def test_https_trusts_what_downloads_trust(nybble, model, server, tmp_path):
+    authority = Identity(tmp_path, "authority", signs=True)
+    own = Identity(tmp_path, "host", authority)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(own.certificate, own.key)
+    flags = [model.folder, "--device", "cpu", "--allowed-media-domains", "127.0.0.1"]
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Host) as secure:
+        secure.paths, secure.socket = [], tls.wrap_socket(secure.socket, server_side=True)
+        threading.Thread(target=secure.serve_forever, daemon=True).start()
+        part = at(f"https://127.0.0.1:{secure.server_port}/picture")
+        with Server(nybble, *flags, env={"no_proxy": "*"}) as wary:
+            assert "certificate" in wary.error(CHAT, chat(part))
+        with Server(nybble, *flags, env={"no_proxy": "*", "CURL_CA_BUNDLE": str(authority.certificate)}) as trusting:
+            assert answer(trusting, part) == answer(server, image_part(PNG))
+        secure.shutdown()
 
 
 def test_python_and_the_command_line(nybble, model, server, tmp_path):

@@ -137,11 +137,7 @@ Client::Client(std::string id, HubOptions options, bool has_answered)
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::receive);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, Receiver::poll);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  if (!options_.ca_bundle.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
-    curl_easy_setopt(curl, CURLOPT_PROXY_CAINFO, options_.ca_bundle.c_str());
-  }
-  if (!options_.ca_folder.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, options_.ca_folder.c_str());
+  options_.certificates.apply_to(curl);
 }
 
 std::string Client::url_of(const std::string& revision, const std::string& name) const {

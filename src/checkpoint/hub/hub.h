@@ -8,6 +8,8 @@
 #include <functional>
 #include <string>
 
+#include "base/certificates.h"
+
 namespace nybble {
 
 struct HubOptions {
@@ -16,8 +18,7 @@ struct HubOptions {
   std::string token;
   bool offline = false;
   std::string revision = "main";
-  std::string ca_bundle;                // a file of trusted certificates; empty for libcurl's own
-  std::string ca_folder;                // and a folder of them
+  Certificates certificates;
   int timeout_seconds = 30;             // how long the server may stay silent
   int retries = 5;                      // of a request that may pass later
   double first_wait_seconds = 0.5;      // which doubles with each retry
@@ -29,10 +30,6 @@ struct HubOptions {
   // Reads the variables and the token file that huggingface_hub reads.
   static HubOptions from_environment();
 };
-
-// The file in which this system keeps the certificates that it trusts, or nothing. libcurl knows only where the
-// distribution that built it does.
-std::string system_ca_bundle(const std::filesystem::path& root = "/");
 
 // Each value includes those before it.
 enum class Fetch : uint8_t {

@@ -31,20 +31,6 @@ std::string stored_token(const fs::path& file) {
 
 }  // namespace
 
-std::string system_ca_bundle(const fs::path& root) {
-  for (const char* name : {
-           "etc/ssl/certs/ca-certificates.crt",                 // Debian, Ubuntu, Arch, Alpine
-           "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // Red Hat, Fedora, Amazon Linux
-           "etc/pki/tls/certs/ca-bundle.crt",                   // its older name
-           "etc/ssl/ca-bundle.pem",                             // SUSE
-           "etc/ssl/cert.pem",                                  // OpenSSL's own
-       }) {
-    std::error_code absent;
-    if (const uintmax_t size = fs::file_size(root / name, absent); !absent && size > 0) return root / name;
-  }
-  return "";
-}
-
 void HubOptions::set_token(std::string text) {
   std::erase_if(text, [](unsigned char c) { return std::isspace(c); });
   token = std::move(text);
@@ -64,8 +50,7 @@ HubOptions HubOptions::from_environment() {
 
   options.offline =
       environment_flag(environment_variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
-  options.ca_bundle = variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE"}, system_ca_bundle());
-  options.ca_folder = variable({"SSL_CERT_DIR"});
+  options.certificates = Certificates::find();
   const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
   if (timeout > 0) options.timeout_seconds = static_cast<int>(std::min(timeout, 86'400L));
   return options;
