@@ -1,5 +1,6 @@
 if(SKBUILD)
-  install(TARGETS nybble DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS nybble DESTINATION nybble/bin)
+  install(PROGRAMS src/python/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME nybble)
   install(TARGETS nybble_python DESTINATION nybble)
   return()
 endif()

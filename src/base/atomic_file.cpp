@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -66,7 +67,7 @@ AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   // Users protect their own files by making them read-only. Another user's, as in a shared cache, the folder governs.
   if (exists && old.st_uid == ::geteuid() && !is_writable(path_)) fail_to_write(path_);
   target_ = follow_links(path_);
-  temporary_ = fmt::format("{}.{}.partial", target_.string(), ::gettid());
+  temporary_ = fmt::format("{}.{}.partial", target_.string(), ::syscall(SYS_gettid));
   ::unlink(temporary_.c_str());
   descriptor_ = ::open(temporary_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666);
   if (descriptor_ >= 0) return;

@@ -76,9 +76,9 @@ MappedFile::~MappedFile() {
   if (data_ != nullptr) ::munmap(data_, size_);
 }
 
-// Linux before 5.14 does not know this advice, and says EINVAL.
 void MappedFile::fetch(std::span<const uint8_t> bytes) const {
-  if (!bytes.empty() && advise(bytes, MADV_POPULATE_READ) != 0 && errno == EFAULT)
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ. Linux before 5.14 does not know it, and says EINVAL.
+  if (!bytes.empty() && advise(bytes, kPopulateRead) != 0 && errno == EFAULT)
     fail("cannot read {}: the disk failed, or the file has shrunk", path_.string());
 }
 

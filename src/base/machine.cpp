@@ -9,6 +9,7 @@
 #include <fstream>
 #include <set>
 
+#include "base/folders.h"
 #include "base/strings.h"
 
 namespace nybble {
@@ -60,6 +61,12 @@ fs::path home() { return environment_variable("HOME").value_or("."); }
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr && *value != '\0' ? std::optional<std::string>(value) : std::nullopt;
+}
+
+void close_descriptors_above(int last) {
+  for (const std::string& name : names_in("/proc/self/fd")) {
+    if (const int number = std::stoi(name); number > last) ::close(number);
+  }
 }
 
 fs::path expand_home(const std::string& path) {

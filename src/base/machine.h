@@ -24,6 +24,10 @@ std::filesystem::path cache_home();
 // True for 1, true, yes and on, in any letter case.
 bool environment_flag(const char* name);
 
+// For a child at its start, which may have inherited its parent's sockets. posix_spawn can do this only from
+// glibc 2.34.
+void close_descriptors_above(int last);
+
 // What the control groups of a process and their ancestors allow, in either cgroup version.
 struct ContainerLimits {
   std::optional<double> cpus;

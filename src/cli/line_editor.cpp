@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <utility>
 
@@ -50,6 +51,13 @@ unsigned char insert_line_break(EditLine* editor, wint_t /*key*/) {
   return CC_REFRESH;
 }
 
+EditLine* open_editor() {
+  // The wheel's libtinfo does not know where Debian keeps the common terminals. An empty entry stands for its own
+  // place.
+  ::setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:", 0);
+  return el_init("nybble", stdin, stderr, stderr);
+}
+
 const char* first_prompt(EditLine* /*editor*/) { return "> "; }
 const char* later_prompt(EditLine* /*editor*/) { return ". "; }
 
@@ -64,9 +72,7 @@ LineEditor::Utf8Locale::~Utf8Locale() {
 }
 
 LineEditor::LineEditor(std::string history_file)
-    : history_file_(std::move(history_file)),
-      history_(history_init(), history_end),
-      editor_(el_init("nybble", stdin, stderr, stderr), el_end) {
+    : history_file_(std::move(history_file)), history_(history_init(), history_end), editor_(open_editor(), el_end) {
   if (!history_ || !editor_) throw std::bad_alloc();
   HistEvent event{};
   history(history_.get(), &event, H_SETSIZE, kHistoryEntries);

@@ -3,6 +3,7 @@
 #include "backends/registry/registry.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "cli/commands.h"
 #include "engine/runner.h"
 #include "ranks/leader.h"
@@ -24,6 +25,7 @@ void rank(const std::vector<std::string>& arguments) {
   const auto number = [&](size_t index) { return index < arguments.size() ? std::atoi(arguments[index].c_str()) : 0; };
   const Rank own = {number(0), number(1)};
   if (own.index < 1 || own.index >= own.count) fail("ranks are started by -tp, not by hand");
+  close_descriptors_above(ranks::kInheritedDescriptor);
   ranks::LocalGroup group(own);
   ranks::end_with_leader(group);
   try {

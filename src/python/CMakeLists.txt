@@ -1,4 +1,5 @@
-nanobind_add_module(nybble_python NB_SUPPRESS_WARNINGS arrays.cpp engine.cpp module.cpp ops.cpp)
+# The stable ABI is taken only where a wheel asks for it.
+nanobind_add_module(nybble_python STABLE_ABI NB_SUPPRESS_WARNINGS arrays.cpp engine.cpp module.cpp ops.cpp)
 target_compile_definitions(nybble_python PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_python PRIVATE nybble_embed nybble_compile_flags)
 # PyTorch has a CUDA runtime of its own, which must not meet ours.

@@ -46,7 +46,6 @@ pid_t spawn(const fs::path& program, Rank rank, int memory) {
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_adddup2(&actions, memory, kInheritedDescriptor);
   ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  ::posix_spawn_file_actions_addclosefrom_np(&actions, kInheritedDescriptor + 1);
   pid_t child = 0;
   const int error = ::posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
@@ -102,7 +101,7 @@ class Leader : public LocalGroup {
 
   std::string cause_of_death(int index, int status) const {
     if (WIFSIGNALED(status))
-      return fmt::format("rank {} died of signal {} ({})", index, WTERMSIG(status), ::sigdescr_np(WTERMSIG(status)));
+      return fmt::format("rank {} died of signal {} ({})", index, WTERMSIG(status), ::strsignal(WTERMSIG(status)));
     if (reason_of(index).empty()) return fmt::format("rank {} exited with status {}", index, WEXITSTATUS(status));
     return fmt::format("rank {} failed: {}", index, reason_of(index));
   }

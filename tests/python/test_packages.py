@@ -21,8 +21,8 @@ def run(*command, cwd="/", env=None, status=0):
     return done.stderr if status else done.stdout
 
 
-def assert_answers_without_a_gpu(program, model, *libraries):
-    for file in [program, *libraries]:
+def assert_answers_without_a_gpu(program, model, *binaries):
+    for file in binaries:
         assert not re.search(
             r"cuda|cublas|nccl|nvidia|opencl|not found|" + re.escape(str(ROOT)), run("ldd", file), re.I
         )
@@ -40,7 +40,7 @@ def prefix(programs, tmp_path_factory):
 def test_the_installed_tree_is_small_and_needs_no_gpu_software(prefix, smollm):
     assert sum(file.lstat().st_size for file in prefix.rglob("*")) < 100e6
     (library,) = prefix.rglob("libnybble.so")
-    assert_answers_without_a_gpu(prefix / "bin/nybble", smollm, library)
+    assert_answers_without_a_gpu(prefix / "bin/nybble", smollm, prefix / "bin/nybble", library)
     exported = {line.split()[-1] for line in run("nm", "--dynamic", "--defined-only", library).splitlines()}
     assert exported == set(re.findall(r"(nybble_\w+)\(", (prefix / "include/nybble.h").read_text()))
 
@@ -155,7 +155,8 @@ def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel)
-    assert_answers_without_a_gpu(tmp_path / "venv/bin/nybble", smollm, *(tmp_path / "venv").rglob("_native*.so"))
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/nybble")
+    assert_answers_without_a_gpu(tmp_path / "venv/bin/nybble", smollm, package / "bin/nybble", *package.glob("*.so"))
     example = shutil.copy(ROOT / "examples/generate.py", tmp_path)
     assert "Paris" in run(python, example, smollm).splitlines()[-1]
     version = run(python, "-c", "import nybble.ops; print('nybble', nybble.__version__)")

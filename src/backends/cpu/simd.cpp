@@ -32,6 +32,20 @@ constexpr std::array<Simd, 9> kInstructionSets = {{
     {"neon", Target::kNeon, 4, false},
 }};
 
+#if defined(__x86_64__)
+// The features that Highway compiles a target for. Its library would say the same, but needs a newer libgcc than the
+// wheel may. Every CPU with AVX2 has F16C.
+bool runs(Target target) {
+  const bool sse4 =
+      __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul") && __builtin_cpu_supports("aes");
+  const bool avx2 =
+      sse4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512bw");
+  return target == Target::kAvx512 ? avx512 : target == Target::kAvx2 ? avx2 : sse4;
+}
+#endif
+
 // Highway's own VNNI target also needs extensions that Cascade Lake and Alder Lake lack, so the byte dot product is
 // detected here and issued by inline assembly.
 bool is_supported([[maybe_unused]] const Simd& simd) {
@@ -39,7 +53,7 @@ bool is_supported([[maybe_unused]] const Simd& simd) {
   if (simd.target == Target::kNeon) return false;
   const bool avx512 = simd.target == Target::kAvx512;
   const int64_t target = avx512 ? HWY_AVX3 : simd.target == Target::kAvx2 ? HWY_AVX2 : HWY_SSE4;
-  if ((hwy::SupportedTargets() & HWY_TARGETS & target) == 0) return false;
+  if ((HWY_TARGETS & target) == 0 || !runs(simd.target)) return false;
   if (simd.bf16_dot && !(__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi"))) return false;
   if (simd.has_amx) {
     static const bool kWorks = amx::is_usable() && amx::passes_self_test();

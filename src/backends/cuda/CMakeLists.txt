@@ -54,8 +54,10 @@ target_sources(nybble_cuda PRIVATE ${portable_kernels})
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/gemv_BF16.cu PROPERTIES
   COMPILE_OPTIONS -Xptxas=--warn-on-local-memory-usage)
 set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes would join the files of kernels too
+# All come from sm_80's PTX, as they would from the driver's compiler: the host uses what Hopper adds on Hopper alone.
+string(REPLACE "," ",sm_" machine_code "sm_${NYBBLE_CUDA_ARCHITECTURES}")
 set_source_files_properties(${portable_kernels} PROPERTIES
-  COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+  COMPILE_OPTIONS "-gencode=arch=compute_80,code=[${machine_code},compute_80]")
 set_property(SOURCE device/quantizers.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
 target_link_libraries(nybble_cuda PRIVATE CUDA::cudart_static)
 set(cuda_flags -gencode=arch=compute_90a,code=sm_90a -Xfatbin=-compress-all --expt-relaxed-constexpr)

@@ -62,7 +62,6 @@ pid_t spawn_replica(const ReplicaCommand& command, int socket, int last_words) {
   ::posix_spawn_file_actions_adddup2(&actions, socket, kReplicaSocket);
   ::posix_spawn_file_actions_adddup2(&actions, last_words, kLastWords);
   ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  ::posix_spawn_file_actions_addclosefrom_np(&actions, kLastWords + 1);
   // In a session of its own, it gets no Ctrl-C, and one signal reaches it and all its ranks.
   posix_spawnattr_t attributes;
   ::posix_spawnattr_init(&attributes);
@@ -147,6 +146,7 @@ void join_front() {
   // This also notices a front that has died before that call.
   if (environment_variable(kFrontVariable) != std::to_string(::getppid()))
     fail("replicas are started by --data-parallel-size, not by hand");
+  close_descriptors_above(kLastWords);
   ::prctl(PR_SET_NAME, "nybble");  // ps would show "exe"
 }
 
