@@ -44,8 +44,8 @@ jobs:
           venv/bin/pip install --no-index ./*.whl
           test "$(venv/bin/nybble --version)" = "nybble ${GITHUB_REF_NAME#v}"
           venv/bin/python -c "import nybble; print(nybble.LLM('$MODEL').generate('Water boils at')[0].outputs[0].text)"
-          tar --extract --file ./*.tar.gz
-          ./nybble-*/bin/nybble run "$MODEL" "What is the capital of France?" --temperature 0 | grep Paris
+          tar --extract --file ./*.tar.gz --strip-components 1
+          bin/nybble run "$MODEL" "What is the capital of France?" --temperature 0 | grep Paris
 
   release:
     needs: try
