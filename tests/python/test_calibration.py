@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
+from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
 from producers import by_compressed_tensors, logits_by_producer
 from program import CHECKPOINTS, EXACT, LONG_IDS, SHORT_IDS, Copy, distances
 from safetensors.torch import load_file, save_file
@@ -66,7 +67,52 @@ def test_it_is_closer_to_the_floats_and_the_dialects_library_reads_it(nybble, ll
     floats, before, after = (nybble.logits(folder, LONG_IDS, *EXACT) for folder in (llama, plain, fitted))
     assert distances(after, floats).mean() < 0.9 * distances(before, floats).mean()
     assert np.median(distances(after[:8], logits_by_producer(fitted, LONG_IDS[:8]))) < 1e-4
-    assert (fitted / "config.json").read_text() == (plain / "config.json").read_text()
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (plain, fitted)]
+    for config in configs:
+        config["quantization_config"].pop("transform_config", None)
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("recipe", ["-q int8", "-q mxfp6"])
+def test_a_rotation_stays_where_it_helps(nybble, ids, tmp_path, recipe):
+    """No scale removes a large weight, which is in another column of each row, but a rotation spreads it out. Weights
+    that are all of one size are exact as they are."""
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / "llama-bf16", dtype=torch.float32)
+    weights = model.state_dict()
+    spiky, even = (weights[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (1, 0))
+    spiky[range(len(spiky)), range(len(spiky))] = 300 * spiky.std()
+    even.copy_(even.sign() / 16)
+    source = tiny_models.save(model, tmp_path / "floats")
+    nybble("quantize", source, out := tmp_path / "out", *recipe.split(), "--rotation", 32, "--calibration", ids)
+    rotated = {name for name in tensors_of(out) if name.endswith("input_rotation")}
+    config = json.loads((out / "config.json").read_text())["quantization_config"]
+    if "int8" in recipe:
+        plain = config["transform_config"]["config_groups"]["hadamard"]["apply"][0]["ignore"]
+        assert "model.layers.1.mlp.down_proj" not in plain and len(plain) > 1
+    else:
+        listed = config["algo_config"][0]["online_config"]["online_rotation_layers"]
+        assert rotated == {f"{name}.input_rotation" for name in listed} and 0 < len(listed) < 14
+    assert np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8]))) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3-moe"])
+def test_a_rotation_is_folded_into_the_values(nybble, ids, tmp_path, family):
+    model = tiny_models.build(family)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("v_proj.weight"):
+            tensor[5] *= 32
+        elif name.endswith("o_proj.weight"):
+            tensor /= 4
+    source = tiny_models.save(model, tmp_path / "floats")
+    recipe = ["-q", "int8", "--activations", "int8", "--ignore", "mlp"]
+    nybble("quantize", source, out := tmp_path / "out", *recipe, "--calibration", ids)
+    name = next(name for name in tensors_of(source) if name.endswith("v_proj.weight"))
+    steps = tensors_of(out)[name + "_scale"].float()[:16]
+    assert steps.max() < 2 * steps.min()
+    assert "transform_config" not in (out / "config.json").read_text()
+    floats = nybble.logits(source, LONG_IDS, *EXACT)
+    before, after = (nybble.logits(at, LONG_IDS, *EXACT, *flags) for at, flags in [(source, recipe[:4]), (out, [])])
+    assert np.median(distances(after, floats)) < 0.7 * np.median(distances(before, floats))
 
 
 def textbook_gptq(weights, moments):
@@ -245,9 +291,11 @@ def test_a_bad_file_is_named(nybble, llama, tmp_path, content, words):
     assert list(tmp_path.iterdir()) == [text]
 
 
-def test_a_weight_that_is_not_finite_is_named(nybble, ids, tmp_path):
+# The first two are fitted only after the layer that reads their outputs.
+@pytest.mark.parametrize("module", ["self_attn.v_proj", "mlp.up_proj", "mlp.down_proj"])
+def test_a_weight_that_is_not_finite_is_named(nybble, ids, tmp_path, module):
     copy = Copy("llama-bf16", tmp_path)
-    dtype, shape, data = copy.tensors[name := "model.layers.1.self_attn.v_proj.weight"]
+    dtype, shape, data = copy.tensors[name := f"model.layers.1.{module}.weight"]
     copy.tensors[name] = (dtype, shape, data[:-2] + b"\x80\x7f")
     done = nybble("quantize", copy.save(), tmp_path / "out", "-q", "int4", "--calibration", ids, status=1)
     assert done.stderr.endswith(f"error: tensor {name} is not finite\n")
@@ -340,6 +388,10 @@ def test_static_scales_span_the_inputs_that_transformers_sees(nybble, llama, one
     with torch.no_grad():
         model(torch.tensor([LONG_IDS]))
     layer = "model.layers.1."
+    # Each head's values come rotated.
+    size = model.config.head_dim
+    heads = inputs[layer + "self_attn.o_proj"][0].reshape(-1, size)
+    inputs[layer + "self_attn.o_proj"] = [heads @ deterministic_hadamard_matrix(size, torch.float32) / size**0.5]
     for module, factor in [
         ("self_attn.k_proj", factors[layer + "input_layernorm.weight"]),
         ("self_attn.o_proj", 1),

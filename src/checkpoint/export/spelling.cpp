@@ -36,6 +36,28 @@ bool is_first_in_transformers(const QuantizedModules& modules, const std::string
          name.ends_with(".0.linear_attn.in_proj_qkvz");
 }
 
+bool is_rotated(const QuantizedModules::value_type& entry) {
+  return entry.second.scheme.transform.rotation.has_value();
+}
+
+// All that are rotated have the same size. 0 if none is.
+int rotation_size(const QuantizedModules& modules) {
+  for (const auto& [name, module] : modules) {
+    if (const std::optional<Rotation>& rotation = module.scheme.transform.rotation) return rotation->size();
+  }
+  return 0;
+}
+
+// A shared matrix is saved once, under the first module that uses it. Where calibration has left transformers' first
+// one plain, that is the first by name.
+bool holds_rotation(const QuantizedModules& modules, const std::string& name) {
+  if (is_first_in_transformers(modules, name)) return true;
+  return std::ranges::find_if(modules, is_rotated)->first == name &&
+         std::ranges::none_of(modules, [&](const auto& entry) {
+           return is_rotated(entry) && is_first_in_transformers(modules, entry.first);
+         });
+}
+
 template <typename T>
 ExportedTensor constant(std::string name, const char* dtype, Shape shape, const std::vector<T>& values) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
@@ -160,12 +182,17 @@ Json compressed_tensors_config(const QuantizedModules& modules, const Additions&
     added["targets"] = has_all_layers ? Json{"Linear"} : Json(with_names_in_memory(names));
   }
   if (!additions.kv_scales.empty()) config["kv_cache_scheme"] = arguments(kE4M3, "tensor", 0, false);
-  if (const auto& rotation = modules.begin()->second.scheme.transform.rotation) {
+  if (const int size = rotation_size(modules); size != 0) {
+    std::vector<std::string> plain = stored_as_floats;
+    for (const auto& entry : modules) {
+      if (!is_rotated(entry)) plain.push_back(entry.first);
+    }
+    plain = with_names_in_memory(plain);
     const auto place = [&](const char* location, bool inverse) {
-      return Json{{"targets", {"Linear"}}, {"ignore", left_as_floats}, {"location", location}, {"inverse", inverse}};
+      return Json{{"targets", {"Linear"}}, {"ignore", plain}, {"location", location}, {"inverse", inverse}};
     };
     config["transform_config"]["config_groups"][kTransformName] = {
-        {"type", "hadamard"},           {"head_dim", rotation->size()},
+        {"type", "hadamard"},           {"head_dim", size},
         {"randomize", false},           {"requires_grad", false},
         {"precision", "torch.float32"}, {"apply", {place("input", false), place("weight_input", true)}}};
   }
@@ -195,6 +222,7 @@ Json quark_rotation(const QuantizedModules& modules, int size) {
   Json names;
   std::set<std::string> templates;
   for (const auto& [name, module] : modules) {
+    if (!module.scheme.transform.rotation) continue;
     names.push_back(name);
     if (!name.ends_with("down_proj"))
       templates.insert(
@@ -216,7 +244,7 @@ Json quark_rotation(const QuantizedModules& modules, int size) {
 Json quark_config(const QuantizedModules& modules, const std::vector<std::string>& left_as_floats) {
   const Scheme& scheme = modules.begin()->second.scheme;
   const std::optional<ActivationRounding>& inputs = scheme.activations;
-  const std::optional<Rotation>& rotation = scheme.transform.rotation;
+  const int rotation = rotation_size(modules);
   return {{"quant_method", "quark"},
           {"quant_mode", "eager_mode"},
           {"version", "0.13"},
@@ -231,7 +259,7 @@ Json quark_config(const QuantizedModules& modules, const std::vector<std::string
           {"layer_type_quant_config", Json::object()},
           {"kv_cache_quant_config", Json::object()},
           {"softmax_quant_spec", nullptr},
-          {"algo_config", rotation ? Json::array({quark_rotation(modules, rotation->size())}) : Json()},
+          {"algo_config", rotation != 0 ? Json::array({quark_rotation(modules, rotation)}) : Json()},
           {"export",
            {{"kv_cache_group", Json::array()},
             {"min_kv_scale", 0.0},
@@ -297,8 +325,7 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
   }
   if (const std::optional<Rotation>& rotation = scheme.transform.rotation; rotation && is_quark(scheme)) {
     tensors.push_back(signs_of<int8_t>(*rotation, name + ".input_rotation", "I8"));
-  } else if (rotation && is_first_in_transformers(modules, name)) {
-    // A shared matrix is saved once, under the first module that uses it.
+  } else if (rotation && holds_rotation(modules, name)) {
     tensors.push_back(signs_of<float>(*rotation, fmt::format("{}.{}_input.weight", name, kTransformName), "F32"));
   }
   return tensors;

@@ -1,5 +1,7 @@
 #include "tools/calibration/calibrate.h"
 
+#include <numeric>
+
 #include "backends/reference/emulation.h"
 #include "backends/reference/host_backend.h"
 #include "backends/registry/registry.h"
@@ -77,12 +79,12 @@ class Calibrator {
     auto entry = sites_.extract(key);
     if (!entry) return;
     Pending own{std::move(entry.mapped()), observe(backend, grouped, input, tokens)};
-    if (own.site.waits_for_down) {
+    if (own.site.is_feeder) {
       waiting_.emplace(key, std::move(own));
       return;
     }
-    const std::vector<std::vector<float>> scales = fit_site(own, {}, backend.pool());
-    if (auto gate_up = waiting_.extract(own.site.gate_up)) fit_site(gate_up.mapped(), scales, backend.pool());
+    const Reader reader{own.site.values, fit_site(own, {}, backend.pool())};
+    if (auto feeder = waiting_.extract(own.site.feeder)) fit_site(feeder.mapped(), reader, backend.pool());
   }
 
   void visit_attention(HostBackend& backend, const std::string& module, const AttentionLayer& layer,
@@ -106,6 +108,7 @@ class Calibrator {
       std::optional<ActivationRounding>& rounding = modules_.at(name).scheme.activations;
       if (rounding && rounding->has_stored_scale()) rounding.reset();
     }
+    if (offered_ > 0) notice("--rotation helped {} of the {} GEMMs that could go without it", rotated_, offered_);
     if (unchosen_ > 0) notice("no token chose {} of the experts; more --calibration-tokens would help them", unchosen_);
   }
 
@@ -114,6 +117,31 @@ class Calibrator {
     Site site;
     Observation seen;
   };
+
+  // The site that reads a feeder's outputs, and what each of its members wants done to them.
+  struct Reader {
+    std::string values;  // empty for a down projection
+    std::vector<InputChange> changes;
+
+    void apply(size_t member, std::vector<FitMatrix>& matrices) const {
+      if (changes.empty()) return;
+      const auto& [scales, rotation] = changes[member];
+      if (values.empty()) matrices.back().row_divisors = scales;
+      for (FitMatrix& matrix : matrices) {
+        if (matrix.module == values && rotation.is_folded) matrix.floats = with_rotated_outputs(matrix, rotation.size);
+      }
+    }
+  };
+
+  std::vector<InputRotation> rotations_for(const Site& site, const Scheme& scheme) const {
+    const InputRotation asked{scheme.transform.rotation ? scheme.transform.rotation->size() : 0};
+    if (!site.is_alone) return {asked};
+    std::vector<InputRotation> rotations(1);
+    // The scales of the cache are measured on the values as they were.
+    if (site.values_rotation != 0 && !measures_kv_) rotations.push_back({site.values_rotation, true});
+    if (asked.size != 0) rotations.push_back(asked);
+    return rotations;
+  }
 
   uint64_t bytes_of(const std::string& name) const {
     const WeightSource& source = *modules_.at(name).source;
@@ -131,46 +159,74 @@ class Calibrator {
     }
   }
 
-  // Returns the scales of each member's inputs. `up_divisors` is that of the down projection, or empty.
-  std::vector<std::vector<float>> fit_site(const Pending& pending, const std::vector<std::vector<float>>& up_divisors,
-                                           ThreadPool& pool) {
+  // A feeder's weights have not been read yet, and may be the cause.
+  [[noreturn]] void name_damage(const Site& site, size_t member) {
+    if (const auto feeder = waiting_.find(site.feeder); feeder != waiting_.end()) {
+      for (const std::string& name : feeder->second.site.members[member])
+        require_finite({name, floats_of(floats_, name, *modules_.at(name).source)});
+    }
+    fail("the inputs of {} are not finite; the weights before it may be damaged", site.members[member].front());
+  }
+
+  FitProblem problem_of(const Pending& pending, size_t member, const Reader& reader, const Moments* of_all,
+                        ThreadPool& pool) {
     const Site& site = pending.site;
-    const Observation& seen = pending.seen;
+    const std::vector<std::string>& names = site.members[member];
+    const std::vector<InputRow>& rows = pending.seen.members[member];
+    const ModuleWeights& first = modules_.at(names.front());
+    FitProblem problem{first.scheme, {}, Moments::of(rows, pending.seen.size, pool), rows};
+    if (of_all != nullptr) problem.moments.lean_on(*of_all);
+    if (!problem.moments.is_finite()) name_damage(site, member);
+    if (problem.moments.samples == 0) ++unchosen_;
+    problem.moments.damp();
+    for (const std::string& name : names)
+      problem.matrices.push_back({name, floats_of(floats_, name, *modules_.at(name).source)});
+    reader.apply(member, problem.matrices);
+    if (site.norm) problem.snap_scales = [&site](std::span<float> own) { site.norm->snap(own); };
+    if (!site.feeder.empty() && site.values.empty()) problem.snap_scales = [](std::span<float>) {};
+    // Other engines may fuse these with modules of another GEMM, and then want one outer scale.
+    if (!site.is_alone && !site.is_feeder) problem.outer_scale = first.source->outer_scale();
+    problem.rotations = rotations_for(site, problem.scheme);
+    return problem;
+  }
+
+  // Returns what each member wants done to its inputs.
+  std::vector<InputChange> fit_site(const Pending& pending, const Reader& reader, ThreadPool& pool) {
+    const auto& [site, seen] = pending;
     std::optional<Moments> of_all;
     if (!seen.tokens.empty()) of_all = Moments::of(seen.tokens, seen.size, pool);
-    std::vector<std::vector<float>> scales(site.members.size());
+    // Experts run in one GEMM, so the busiest chooses the rotation of all.
+    std::vector<size_t> order(site.members.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](size_t index) { return pending.seen.members[index].size(); });
+    std::optional<InputRotation> chosen;
+    std::vector<InputChange> changes(site.members.size());
     float largest_input = 0;
-    for (size_t index = 0; index < site.members.size(); ++index) {
+    for (const size_t index : order) {
       const std::vector<std::string>& names = site.members[index];
       if (names.empty()) continue;
-      const ModuleWeights& first = modules_.at(names.front());
-      FitProblem problem{first.scheme, {}, Moments::of(seen.members[index], seen.size, pool), seen.members[index]};
-      if (of_all) problem.moments.lean_on(*of_all);
-      if (!problem.moments.is_finite())
-        fail("the inputs of {} are not finite; the weights before it may be damaged", names.front());
-      if (problem.moments.samples == 0) ++unchosen_;
-      problem.moments.damp();
-      for (const std::string& name : names)
-        problem.matrices.push_back({name, floats_of(floats_, name, *modules_.at(name).source)});
-      if (!up_divisors.empty()) problem.matrices.back().row_divisors = up_divisors[index];
-      if (site.norm) problem.snap_scales = [&](std::span<float> own) { site.norm->snap(own); };
-      if (!site.gate_up.empty()) problem.snap_scales = [](std::span<float>) {};
-      // Other engines may fuse these with modules of another GEMM, and then want one outer scale.
-      if (!problem.snap_scales && up_divisors.empty()) problem.outer_scale = first.source->outer_scale();
-
+      FitProblem problem = problem_of(pending, index, reader, of_all ? &*of_all : nullptr, pool);
+      if (chosen) problem.rotations = {*chosen};
       Fit fit = fit_matrices(problem, pool);
+      const bool is_online = fit.change.rotation.size != 0 && !fit.change.rotation.is_folded;
+      if (!chosen && site.is_alone && problem.scheme.transform.rotation) {
+        ++offered_;
+        rotated_ += is_online ? 1 : 0;
+      }
+      chosen = fit.change.rotation;
+      if (!is_online) problem.scheme.transform.rotation.reset();
       for (size_t i = 0; i < names.size(); ++i) {
         modules_.at(names[i]) = {problem.scheme, fit.matrices[i]};
         unseen_.erase(names[i]);
         progress_.update(done_bytes_ += bytes_of(names[i]), total_bytes_);
       }
-      scales[index] = std::move(fit.scales);
+      changes[index] = std::move(fit.change);
       largest_input = std::max(largest_input, fit.largest_input);
     }
     store_input_scale(site, largest_input);
     for (int i = 0; site.norm && i < seen.size; ++i)
-      additions_.norms[site.norm->tensor].push_back(site.norm->stored_for(i, scales.front()[i]));
-    return scales;
+      additions_.norms[site.norm->tensor].push_back(site.norm->stored_for(i, changes.front().scales[i]));
+    return changes;
   }
 
   Checkpoint& floats_;
@@ -181,6 +237,8 @@ class Calibrator {
   std::map<std::string, Pending> waiting_;
   std::set<std::string> unseen_;
   int unchosen_ = 0;
+  int offered_ = 0;  // sites that could keep an online rotation or drop it
+  int rotated_ = 0;
   ProgressBar progress_{"Calibrating"};
   uint64_t total_bytes_ = 0;
   uint64_t done_bytes_ = 0;

@@ -17,8 +17,9 @@ struct FloatModel {
   const Program& program;
 };
 
-// Gives the modules new weights and any stored scales of their inputs, and adds the norms that changed with them. All
-// the text is one step on the CPU, in which a layer's floats are loaded only while it runs.
+// Gives the modules new weights and any stored scales of their inputs, takes online rotations from those that they do
+// not help, and adds the norms that changed. All the text is one step on the CPU, in which a layer's floats are loaded
+// only while it runs.
 void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions,
                bool measures_kv);
 

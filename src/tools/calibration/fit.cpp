@@ -6,6 +6,7 @@
 
 #include "backends/reference/emulation.h"
 #include "base/error.h"
+#include "formats/derived_weights.h"
 #include "formats/packed_matrix.h"
 #include "formats/quantizer_loops.h"
 #include "formats/scale_search.h"
@@ -46,8 +47,6 @@ float largest_of(std::span<const float> values) {
   return std::accumulate(values.begin(), values.end(), 0.0F, larger_magnitude);
 }
 
-int rotation_of(const Scheme& scheme) { return scheme.transform.rotation ? scheme.transform.rotation->size() : 0; }
-
 std::vector<float> read_floats(const FitMatrix& matrix, Range rows) {
   WeightPanel panel;
   matrix.floats->read_rows(rows, panel);
@@ -55,11 +54,12 @@ std::vector<float> read_floats(const FitMatrix& matrix, Range rows) {
   return std::move(panel.values);
 }
 
-void scale_and_rotate(std::span<float> rows, std::span<const float> scales, const Scheme& scheme) {
+void scale_and_rotate(std::span<float> rows, const InputChange& change) {
+  const std::vector<float>& scales = change.scales;
   for (size_t first = 0; first < rows.size(); first += scales.size()) {
     for (size_t i = 0; i < scales.size(); ++i) rows[first + i] *= scales[i];
   }
-  if (rotation_of(scheme) != 0) rotate_weights(rotation_of(scheme), rows);
+  if (change.rotation.size != 0) rotate_weights(change.rotation.size, rows);
 }
 
 // Rows from all over the matrices, on which scales are tried.
@@ -102,36 +102,35 @@ std::vector<float> scales_of_strength(const FitProblem& problem, std::span<const
   return scales;
 }
 
-void transform_input(const FitProblem& problem, const float* values, std::span<const float> scales,
-                     std::span<float> result) {
-  for (size_t i = 0; i < result.size(); ++i) result[i] = values[i] / scales[i];
-  if (rotation_of(problem.scheme) != 0) rotate_weights(rotation_of(problem.scheme), result);
+void transform_input(const float* values, const InputChange& change, std::span<float> result) {
+  for (size_t i = 0; i < result.size(); ++i) result[i] = values[i] / change.scales[i];
+  if (change.rotation.size != 0) rotate_weights(change.rotation.size, result);
 }
 
-float largest_input(const FitProblem& problem, std::span<const float> scales) {
+float largest_input(const FitProblem& problem, const InputChange& change) {
   if (!problem.scheme.activations || !problem.scheme.activations->has_stored_scale()) return 0;
-  std::vector<float> input(scales.size());
+  std::vector<float> input(change.scales.size());
   float largest = 0;
   for (const InputRow& row : problem.rows) {
-    transform_input(problem, row.values, scales, input);
+    transform_input(row.values, change, input);
     largest = std::max(largest, largest_of(input));
   }
   return largest;
 }
 
 // The mean square of what the scheme's rounding of activations does to each transformed input.
-std::vector<double> input_noise(const FitProblem& problem, std::span<const float> scales) {
+std::vector<double> input_noise(const FitProblem& problem, const InputChange& change) {
   constexpr size_t kTriedRows = 256;
   const size_t step = ceil_div(problem.rows.size(), kTriedRows) | 1;
-  std::vector<double> noise(scales.size());
-  std::vector<float> exact(scales.size());
+  std::vector<double> noise(change.scales.size());
+  std::vector<float> exact(noise.size());
   std::vector<float> rounded;
   ActivationRounding rounding = *problem.scheme.activations;
-  if (rounding.has_stored_scale()) rounding.stored_scale = stored_scale_for(rounding, largest_input(problem, scales));
+  if (rounding.has_stored_scale()) rounding.stored_scale = stored_scale_for(rounding, largest_input(problem, change));
   double total = 0;
   for (size_t index = step / 2; index < problem.rows.size(); index += step) {
     const auto [values, weight] = problem.rows[index];
-    transform_input(problem, values, scales, exact);
+    transform_input(values, change, exact);
     rounded = exact;
     reference::round_activations(rounding, rounded);
     for (size_t i = 0; i < exact.size(); ++i) noise[i] += std::pow(weight * (rounded[i] - exact[i]), 2);
@@ -141,42 +140,53 @@ std::vector<double> input_noise(const FitProblem& problem, std::span<const float
   return noise;
 }
 
-// One choice of scales.
+// One choice of scales and rotation.
 struct Trial {
-  std::vector<float> scales;
+  InputChange change;
   ErrorFeedback feedback;
+  double cost = 0;  // the error that it leaves in the outputs of the sampled rows
 
-  Trial(const FitProblem& problem, std::vector<float> own_scales)
-      : scales(std::move(own_scales)),
-        feedback(problem.moments.transformed(scales, rotation_of(problem.scheme)), problem.scheme.weights) {}
-
-  // The error that it leaves in the outputs of these rows.
-  double cost(const FitProblem& problem, std::vector<float> sample) const {
-    scale_and_rotate(sample, scales, problem.scheme);
+  Trial(const FitProblem& problem, InputChange own, std::vector<float> sample)
+      : change(std::move(own)),
+        feedback(problem.moments.transformed(change.scales, change.rotation.size), problem.scheme.weights) {
+    if (sample.empty()) return;
+    scale_and_rotate(sample, change);
     const float outer =
         problem.scheme.weights.has_outer_scale() ? scale_search::outer_scale_for(largest_of(sample)) : 1;
-    const size_t step = kPanelRows * scales.size();
+    const size_t step = kPanelRows * change.scales.size();
     WeightPanel panel;
-    double total = 0;
     for (size_t first = 0; first < sample.size(); first += step)
-      total += feedback.round(std::span(sample).subspan(first, std::min(step, sample.size() - first)), outer, panel);
-    if (!problem.scheme.activations) return total;
-    const std::vector<double> noise = input_noise(problem, scales);
-    return std::inner_product(noise.begin(), noise.end(), column_squares(sample, scales.size()).begin(), total);
+      cost += feedback.round(std::span(sample).subspan(first, std::min(step, sample.size() - first)), outer, panel);
+    if (!problem.scheme.activations) return;
+    const std::vector<double> noise = input_noise(problem, change);
+    cost = std::inner_product(noise.begin(), noise.end(), column_squares(sample, noise.size()).begin(), cost);
   }
 };
 
-Trial best_trial(const FitProblem& problem, ThreadPool& pool) {
-  if (!problem.snap_scales) return {problem, std::vector<float>(problem.moments.size, 1)};
+Trial best_scales(const FitProblem& problem, InputRotation rotation, const std::vector<float>& sample,
+                  ThreadPool& pool) {
+  if (!problem.snap_scales)
+    return {problem, InputChange{std::vector<float>(problem.moments.size, 1), rotation}, sample};
   constexpr std::array kStrengths = {0.0, 0.15, 0.3, 0.5};
-  const std::vector<float> sample = sample_rows(problem.matrices);
-  std::array<std::optional<Trial>, kStrengths.size()> trials;
-  std::array<double, kStrengths.size()> costs{};
+  std::array<std::unique_ptr<Trial>, kStrengths.size()> trials;
   pool.run(kStrengths.size(), [&](int index, int) {
-    trials[index].emplace(problem, scales_of_strength(problem, sample, kStrengths[index]));
-    costs[index] = trials[index]->cost(problem, sample);
+    InputChange change{scales_of_strength(problem, sample, kStrengths[index]), rotation};
+    trials[index] = std::make_unique<Trial>(problem, std::move(change), sample);
   });
-  return std::move(*trials[std::ranges::min_element(costs) - costs.begin()]);
+  return std::move(**std::ranges::min_element(trials, {}, &Trial::cost));
+}
+
+Trial best_trial(const FitProblem& problem, ThreadPool& pool) {
+  // A smaller gain may be the luck of the sample.
+  constexpr double kWorthwhile = 0.98;
+  const bool has_choice = problem.snap_scales || problem.rotations.size() > 1;
+  const std::vector<float> sample = has_choice ? sample_rows(problem.matrices) : std::vector<float>{};
+  Trial best = best_scales(problem, problem.rotations.front(), sample, pool);
+  for (const InputRotation& rotation : std::span(problem.rotations).subspan(1)) {
+    if (Trial next = best_scales(problem, rotation, sample, pool); next.cost < kWorthwhile * best.cost)
+      best = std::move(next);
+  }
+  return best;
 }
 
 }  // namespace
@@ -194,7 +204,7 @@ Fit fit_matrices(const FitProblem& problem, ThreadPool& pool) {
         const float divisor = matrix.row_divisors[row - undivided];
         for (float& value : std::span(values).subspan((row - rows.begin) * size, size)) value /= divisor;
       }
-      scale_and_rotate(values, trial.scales, problem.scheme);
+      scale_and_rotate(values, trial.change);
       visit(rows.begin, values, worker);
     });
   };
@@ -210,7 +220,7 @@ Fit fit_matrices(const FitProblem& problem, ThreadPool& pool) {
     outer = scale_search::outer_scale_for(largest_of(largest));
   }
 
-  Fit fit{.scales = trial.scales, .largest_input = largest_input(problem, trial.scales)};
+  Fit fit{.change = trial.change, .largest_input = largest_input(problem, trial.change)};
   std::vector<WeightPanel> panels(pool.size());
   for (const FitMatrix& matrix : problem.matrices) {
     const auto fitted = std::make_shared<FittedWeights>(problem.scheme.weights, matrix.floats->rows(), size, outer);
@@ -221,6 +231,24 @@ Fit fit_matrices(const FitProblem& problem, ThreadPool& pool) {
     fit.matrices.push_back(fitted);
   }
   return fit;
+}
+
+void require_finite(const FitMatrix& matrix) { read_floats(matrix, {0, matrix.floats->rows()}); }
+
+std::shared_ptr<const WeightSource> with_rotated_outputs(const FitMatrix& matrix, int size) {
+  const int height = matrix.floats->rows();
+  const size_t width = matrix.floats->columns();
+  std::vector<float> weights = read_floats(matrix, {0, height});
+  std::vector<float> line(height);
+  for (size_t column = 0; column < width; ++column) {
+    for (int row = 0; row < height; ++row) line[row] = weights[row * width + column];
+    rotate_weights(size, line);
+    for (int row = 0; row < height; ++row) weights[row * width + column] = line[row];
+  }
+  return std::make_shared<ComputedWeights>(Element::kF32, height, width,
+                                           [width, weights = std::move(weights)](Range rows, float* values) {
+                                             std::copy_n(&weights[rows.begin * width], rows.size() * width, values);
+                                           });
 }
 
 }  // namespace nybble

@@ -1,9 +1,11 @@
 #include "tools/calibration/sites.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "checkpoint/stored_weights.h"
+#include "ops/device_ops.h"
 #include "ops/expanded_mla.h"
 #include "ops/gate/gate.h"
 #include "ops/gemm.h"
@@ -22,12 +24,14 @@ class SiteFinder {
         tensors_(tensors),
         modules_(modules),
         writers_(program.values.size()),
-        readers_(program.values.size()) {
+        readers_(program.values.size()),
+        layers_reading_(program.values.size()) {
     for (const Node& node : program.nodes) {
       writers_[node.output.value].push_back(&node);
       for (const View& input : node.inputs) ++readers_[input.value];
       if (node.as<RmsNormOp>() != nullptr) users_[node.module].insert(&node);
       if (const auto* gemm = node.as<GemmOp>()) {
+        if (gemm->role == GemmRole::kBlock) ++layers_reading_[node.inputs.front().value];
         for (const std::vector<Part>& member : gemm->members) {
           for (const Part& part : member) users_[part.module].insert(&node);
         }
@@ -50,13 +54,13 @@ class SiteFinder {
           if (is_quantized(part) && taken.insert(part.module).second) own.push_back(part.module);
         }
       }
+      site.is_alone = is_scalable(node) && (gemm->routing || layers_reading_[node.inputs.front().value] == 1);
       const Node* before = is_scalable(node) ? only_source(node) : nullptr;
       if (before == nullptr) continue;
       if (!gemm->routing) site.norm = scalable_norm(*before);
-      if (const GemmOp* gate_up = gate_up_before(*before)) {
-        site.gate_up = key_of(*gate_up);
-        sites.at(site.gate_up).waits_for_down = true;
-      }
+      if (const GemmOp* gate_up = gate_up_before(*before)) site.feeder = key_of(*gate_up);
+      if (before->as<AttentionOp>() != nullptr) find_values(*before, site);
+      if (!site.feeder.empty()) sites.at(site.feeder).is_feeder = true;
     }
     std::erase_if(sites, [](const auto& entry) {
       return std::ranges::all_of(entry.second.members, [](const auto& member) { return member.empty(); });
@@ -116,6 +120,34 @@ class SiteFinder {
     return std::ranges::all_of(gemm->members, has_up) ? gemm : nullptr;
   }
 
+  // The values must be all of one module, with no bias, and go straight to this attention and nowhere else.
+  void find_values(const Node& attention, Site& site) const {
+    const AttentionProblem& shape = attention.as<AttentionOp>()->layer.problem;
+    const View values = attention.inputs.front().slice(
+        {shape.index_column() - shape.value_heads() * shape.head_dim, shape.index_column()});
+    const auto touches = [&](const View& view) {
+      return view.value == values.value && view.columns.begin < values.columns.end &&
+             values.columns.begin < view.columns.end;
+    };
+    std::vector<const Node*> others;
+    for (const Node& node : program_.nodes) {
+      if (&node != &attention && (touches(node.output) || std::ranges::any_of(node.inputs, touches)))
+        others.push_back(&node);
+    }
+    if (shape.latent || shape.head_dim % 2 != 0 || others.size() != 1 || !is_scalable(*others.front())) return;
+    const GemmOp& gemm = *others.front()->as<GemmOp>();
+    int column = others.front()->output.columns.begin;
+    for (const Part& part : gemm.members.front()) {
+      if (column == values.columns.begin && part.outputs() == values.size() && part.values.bias.empty() &&
+          part.origin.rows.empty() && modules_.at(part.module).source->rows() == values.size()) {
+        site.feeder = key_of(gemm);
+        site.values = part.module;
+        site.values_rotation = 1 << std::countr_zero<unsigned>(shape.head_dim);
+      }
+      column += part.outputs();
+    }
+  }
+
   // Gate and up may be one module, in halves or with their rows in turn.
   bool is_end_of_module(const Part& part) const {
     const WeightSource& whole = *modules_.at(part.module).source;
@@ -134,6 +166,7 @@ class SiteFinder {
   const QuantizedModules& modules_;
   std::vector<std::vector<const Node*>> writers_;  // by value
   std::vector<int> readers_;
+  std::vector<int> layers_reading_;
   std::map<std::string, std::set<const Node*>> users_;  // by module
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Finds in a model's Program the GEMMs that can be calibrated, and for each the earlier layer, if any, that can divide
-// its inputs by a scale at no cost. calibrate.cpp goes by these, so it knows no family.
+// Finds in a model's Program the GEMMs that can be calibrated, and for each the earlier layer, if any, that can scale
+// or rotate its inputs at no cost. calibrate.cpp goes by these, so it knows no family.
 
 #include <map>
 #include <optional>
@@ -29,10 +29,13 @@ struct ScalableNorm {
 struct Site {
   std::vector<std::vector<std::string>> members;  // the quantized modules of each expert, or of the one layer
   std::optional<ScalableNorm> norm;
-  // Of a down projection: the site of its gate and up, in each member of which the last rows of the last module are
-  // the up rows.
-  std::string gate_up;
-  bool waits_for_down = false;
+  // The site whose weights can change this one's inputs. For a down projection that is its gate and up, in each member
+  // of which the last rows of the last module are the up rows. For attention's output it is the one with `values`.
+  std::string feeder;
+  std::string values;       // a module, whose outputs attention only mixes among tokens
+  int values_rotation = 0;  // the largest Hadamard block that stays within a head
+  bool is_feeder = false;
+  bool is_alone = false;  // no other GEMM has the same input, so no engine fuses it with one
 };
 
 // By the module of a GEMM's first part.
