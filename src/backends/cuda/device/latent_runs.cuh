@@ -114,6 +114,7 @@ NYBBLE_DEVICE void attend_run(auto& state, uint8_t* shared, const RingCursor<Sha
   wgmma_commit();
   wgmma_wait<0>();
   pin(state.sums);
+  __syncwarp();
   if (thread % kWarp == 0) arrive(ring.emptied());
 }
 

@@ -22,6 +22,10 @@ NYBBLE_DEVICE Notes& notes_in(uint8_t* shared) {
 
 NYBBLE_DEVICE int heads_of_block(const SparseMlaArgs& args) { return min(kRows, args.heads - blockIdx.y * kRows); }
 
+// The outputs overwrite the ring, once all three warpgroups are done with it.
+NYBBLE_DEVICE void leave_ring() { asm volatile("bar.arrive 6, 384;" ::: "memory"); }
+NYBBLE_DEVICE void wait_until_ring_is_left() { asm volatile("bar.sync 6, 384;" ::: "memory"); }
+
 template <int kDim>
 NYBBLE_DEVICE void gather(const SparseMlaArgs& args, const RowsCache& cache, uint8_t* shared,
                           RingCursor<Ring<kDim>> ring) {
@@ -53,6 +57,10 @@ NYBBLE_DEVICE void gather(const SparseMlaArgs& args, const RowsCache& cache, uin
     const bool ends = first >= candidates;
     if (!ends && (seen[0] | seen[1]) == 0) continue;
     ring.wait_until_emptied();
+    if (threadIdx.x == 0) {
+      *reinterpret_cast<uint2*>(notes_in<kDim>(shared).seen[ring.stage]) = make_uint2(seen[0], seen[1]);
+      arrive(ring.filled());
+    }
 #pragma unroll
     for (int start = 0; start < kRows && !ends; start += kWarpgroup / 8) {
       const int key = start % kOwnKeys + threadIdx.x / 8;
@@ -61,16 +69,13 @@ NYBBLE_DEVICE void gather(const SparseMlaArgs& args, const RowsCache& cache, uin
                       (seen[start / kOwnKeys] >> key & 1) != 0);
     }
     arrive_after_copies(ring.filled());
-    if (threadIdx.x == 0) {
-      *reinterpret_cast<uint2*>(notes_in<kDim>(shared).seen[ring.stage]) = make_uint2(seen[0], seen[1]);
-      arrive(ring.filled());
-    }
     if (ends) break;
     ring.advance();
   }
-  if (blockIdx.y == 0) cache.store_own(kWarpgroup);
   commit_copies();
   wait_for_copies<0>();
+  leave_ring();
+  if (blockIdx.y == 0) cache.store_own(kWarpgroup);
 }
 
 // Lane 4g + t of a warp has its heads g and g + 8. A lane's totals are of its own keys alone.
@@ -185,7 +190,7 @@ NYBBLE_DEVICE void attend(const SparseMlaArgs& args, uint8_t* shared, RingCursor
   const float2 other_total = trade<Shape>(shared, kHalf, thread, {state.total[0], state.total[1]});
   state.total[0] += other_total.x;
   state.total[1] += other_total.y;
-  meet_both_warpgroups();
+  wait_until_ring_is_left();
   stage_outputs<kDim>(args, shared, own_head, channel, state);
 }
 
