@@ -190,7 +190,8 @@ def test_gpt_oss_120b_fits_one_h100_since_windows_recycle_their_pages(nybble, tm
     memory = json.loads(explained(nybble, tmp_path, GPT_OSS_120B, "--platform", "h100", "--json"))["memory"]
     assert memory["fits"] and memory["context"] == 131072
     assert memory["weights"] == pytest.approx(65_248_815_744, rel=0.03)
-    assert memory["kv"] == pytest.approx(131072 * 36864, rel=0.08)
+    # Half of the layers keep the whole context, and the others one step of 16,384 tokens.
+    assert memory["kv"] == pytest.approx((131072 + 16384) * 36864, rel=0.01)
 
 
 @pytest.mark.parametrize(

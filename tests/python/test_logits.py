@@ -23,10 +23,16 @@ def worst_quarter(ours, expected):
     "flags", [[], ["--max-num-batched-tokens", 1], EMULATION], ids=["prefill", "decode", "emulated"]
 )
 @pytest.mark.parametrize("name", NAMES)
-def test_default_arithmetic(nybble, device, name, flags):
+def test_default_arithmetic(nybble, device, name, flags, tmp_path):
     (ids, *_), expected, tolerance = known(name)
     ours = nybble.logits(CHECKPOINTS / name, ids, "--device", device, *flags)
     assert worst_quarter(ours, expected[: len(ids)]) <= tolerance["long"]
+    if name == "gpt-oss-quark-router" and device == "cuda":
+        # This router rounds its input to FP8, which makes enough of bf16's noise to flip a choice. So for the worst
+        # token every expert is chosen, beside the CPU.
+        copy = Copy(name, tmp_path)
+        copy.config["num_experts_per_tok"] = copy.config["experts_per_token"] = copy.config["num_local_experts"]
+        ours, expected = (nybble.logits(copy.save(), ids, *own) for own in (["--device", device, *flags], EXACT))
     assert distances(ours, expected[: len(ids)]).max() <= 2 * tolerance["long"], "the worst token"
 
 

@@ -71,7 +71,7 @@ def test_a_long_decode_does_not_drift(nybble):
 def test_every_kernel_is_clean_under_oclgrind(programs, simulator, tmp_path):
     checks = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_CHECK_API": "1", "OCLGRIND_COMPUTE_UNITS": "4"}
     env = os.environ | simulator | checks
-    command = [programs / "kernels_test", "--gtest_filter=*SmallRuns*"]
+    command = [programs / "kernels_test", "--gtest_filter=On/SmallRuns*"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0 and "SKIPPED" not in done.stdout, done.stdout
     assert re.sub(r"\d+ warnings? generated.\n", "", done.stderr) == ""
