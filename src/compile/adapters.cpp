@@ -103,12 +103,6 @@ void AdapterPass::add_around(Node node, LoraLayer layer, Program& program) const
     return to;
   };
 
-  View input = node.inputs.front();
-  if (input.columns.begin % LoraShrinkOp::kAlignment != 0 ||
-      stride_of(program.value_of(input)) % LoraShrinkOp::kAlignment != 0)
-    input = add(std::make_shared<CopyOp>(), input, value("aligned", program.value_of(input).type, input.size()));
-  const View shrunk =
-      add(std::make_shared<LoraShrinkOp>(own), input, value("shrunk", ValueType::kFloat32, own->shrunk_columns()));
   const View result = node.output;
   const bool is_gated = problem.epilogue == Epilogue::kGated;
   if (is_gated) {
@@ -116,6 +110,13 @@ void AdapterPass::add_around(Node node, LoraLayer layer, Program& program) const
     node.output = value("gate and up", ValueType::kActivation, problem.outputs);
   }
   program.nodes.push_back(node);
+  // After the GEMM, a GPU can run the shrink beside it. Before it, the GEMM would start late.
+  View input = node.inputs.front();
+  if (input.columns.begin % LoraShrinkOp::kAlignment != 0 ||
+      stride_of(program.value_of(input)) % LoraShrinkOp::kAlignment != 0)
+    input = add(std::make_shared<CopyOp>(), input, value("aligned", program.value_of(input).type, input.size()));
+  const View shrunk =
+      add(std::make_shared<LoraShrinkOp>(own), input, value("shrunk", ValueType::kFloat32, own->shrunk_columns()));
   if (is_gated && gates_in_expansion_) {
     add(std::make_shared<LoraExpandOp>(own, std::exchange(problem.gating, {})), shrunk, result);
     return program.nodes.back().inputs.push_back(node.output);

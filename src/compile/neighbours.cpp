@@ -2,7 +2,6 @@
 
 #include "compile/passes.h"
 #include "ops/device_ops.h"
-#include "ops/lora_shrink/lora_shrink.h"
 
 namespace nybble {
 namespace {
@@ -84,7 +83,6 @@ std::vector<Neighbours> find_neighbours(const Program& program, const BufferLayo
       all[index].follows_router = std::exchange(has_new_routes, false);
       all[index].is_beside_router =
           index > 0 && nodes[index - 1].as<RouteOp>() != nullptr && run_together(nodes[index - 1], node);
-      all[index].is_beside_shrink = index > 0 && nodes[index - 1].as<LoraShrinkOp>() != nullptr;
       if (last_gemm != nullptr && run_together(*last_gemm, node)) {
         all[index].repeats_norm = repeats_norm(*last_gemm, node, layout);
         // Only two at a time, since a third would have to be independent of both.

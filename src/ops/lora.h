@@ -14,16 +14,12 @@
 #include "base/function_ref.h"
 #include "formats/adapter.h"
 #include "ops/gemm.h"
+#include "ops/lora_tiles.h"
 #include "ops/portable_op.h"
 
 namespace nybble {
 
 inline constexpr int kMaxAdapterSlots = 256;
-// The two kernels have their twins.
-inline constexpr int kLoraRankUnit = 16;
-inline constexpr int kLoraSplit = 2048;
-inline constexpr int kLoraTileRows = 4;
-inline constexpr int kLoraTileWords = 3 + kLoraTileRows;
 
 // The GEMM, and the room for its adapters.
 struct LoraLayer {

@@ -11,7 +11,6 @@ struct Neighbours {
   // No GEMM has run since the last routes were made, so a GPU may still be making them.
   bool follows_router = false;
   bool is_beside_router = false;  // which is the call just before, so that only the routes are new to this one
-  bool is_beside_shrink = false;  // the call just before is LoRA's, which only reads the same input
   // The last GEMM normed the same input in the same way, and neither of the two transforms or rounds it.
   bool repeats_norm = false;
   // It reads nothing that the GEMM just before it writes, and writes nothing that that one reads or writes.

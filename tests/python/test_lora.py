@@ -27,14 +27,14 @@ NOT_DENSE = ("lm_head", "kv_b_proj", "router", "shared_expert_gate")
 class Adapted:
     """A model with three adapters that PEFT saved, and their oracle. `base` stands for none."""
 
-    def __init__(self, model, folder, adapters):
+    def __init__(self, model, folder, adapters, alpha=8):
         layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
         dense = [
             name for name in layers if ".layers." in name and "vision" not in name and not name.endswith(NOT_DENSE)
         ]
         patterns = {"rank_pattern": {"o_proj": 20}, "alpha_pattern": {r"layers\.1\..*_proj": 5}}
         configs = {
-            "wide": LoraConfig(r=16, lora_alpha=8, target_modules=dense, init_lora_weights=False),
+            "wide": LoraConfig(r=16, lora_alpha=alpha, target_modules=dense, init_lora_weights=False),
             "odd": LoraConfig(r=3, use_rslora=True, target_modules=dense, init_lora_weights=False, **patterns),
             "few": LoraConfig(r=8, lora_alpha=16, target_modules=dense[::3], init_lora_weights=False),
         }
@@ -91,9 +91,10 @@ def check_together(nybble, adapted, device, *flags):
             return [max(abs(score - wanted[token]) for token, score in row.items()) for row, wanted in pairs]
 
         tokens = ids + choice["token_ids"][:-1]
-        # In bf16 a close choice of experts may flip.
-        share, bound = (0.9, 0.15) if device == "cuda" else (1, 2e-3)
-        assert reply["model"] == name and np.quantile(errors(adapted.logprobs(name, tokens)), share) < bound
+        expected = adapted.logprobs(name, tokens)
+        # In bf16 a close choice of experts may flip. Granite divides its logits, and their errors with them.
+        share, bound = (0.9, 0.15 * min(1, expected.std())) if device == "cuda" else (1, 2e-3)
+        assert reply["model"] == name and np.quantile(errors(expected), share) < bound
         if name == "wide":
             assert np.quantile(errors(adapted.logprobs("base", tokens)), share) > 2 * bound
 
@@ -109,7 +110,9 @@ def test_families_among_ranks(nybble, tmp_path, family, device):
     if device == "opencl":
         pytest.skip("PoCL compiles slowly, and these add no kernel")
     model = tiny_gemmas.build(tiny_gemmas.published_config(family)) if family == "gemma3" else tiny.build(family)
-    check_together(nybble, Adapted(model, tiny.save(model, tmp_path / "model"), tmp_path), device, "-tp", 2)
+    # Granite scales down what its blocks add.
+    adapted = Adapted(model, tiny.save(model, tmp_path / "model"), tmp_path, alpha=24 if family == "granite" else 8)
+    check_together(nybble, adapted, device, "-tp", 2)
 
 
 def test_the_same_bits_with_few_slots_caches_and_drafts(nybble, quantized):

@@ -17,12 +17,12 @@ set(portable_kernels
   device/delta_chunks.cu device/delta_steps.cu device/rms_norm.cu device/wide_attention.cu)
 # What op_rows.cpp loads.
 target_sources(nybble_cuda PRIVATE
-  hyper_write.cpp recurrent.cpp softplus_choice.cpp sparse_attention.cpp squared_relu.cpp streams.cpp
+  hyper_write.cpp lora.cpp recurrent.cpp softplus_choice.cpp sparse_attention.cpp squared_relu.cpp streams.cpp
   device/sparse_mla.cu device/sparse_mla_warpgroups.cu)
 list(APPEND portable_kernels
   device/entries.cu device/fused_router.cu device/hyper_write.cu device/indexer.cu device/kimi_chunks.cu device/mamba_chunks.cu
   device/narrow_gemv.cu device/recurrent_steps.cu device/softplus_choice.cu device/squared_relu.cu
-  device/streams.cu)
+  device/lora.cu device/streams.cu)
 get_property(ops GLOBAL PROPERTY NYBBLE_PORTABLE_OPS)
 foreach(op ${ops})
   string(APPEND sources "namespace ${op}_op {\n#include \"ops/${op}/${op}.cl\"\n}\n")

@@ -102,8 +102,7 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& 
   // The GEMM before may have been a GEMV or a fused router, which keep their normed input to themselves.
   const bool may_be_fused = neighbours.follows_router && !context_.queue.batch_invariant;
   if (neighbours.repeats_norm && tokens > (may_be_fused ? kMaxFusedRouterTokens : 1)) return;
-  const bool is_independent = neighbours.is_beside_shrink || (neighbours.is_beside_router && is_of_chosen_experts_);
-  last.is_beside_last = is_independent && tokens > 1 && dense_ == 0;
+  last.is_beside_last = neighbours.is_beside_router && is_of_chosen_experts_ && tokens > 1 && dense_ == 0;
   check(launch_prologue(context_.queue, last, rows));
 }
 

@@ -276,6 +276,7 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
     args.parked_sums = context().partials.as<float4>();
     with_element(layout_.element,
                  [&]<Element kElement>() { return launch_warpgroups_of<kElement>(context().queue, args); });
+    context().queue.has_old_input = true;
   }
 
   TensorCores cores_;

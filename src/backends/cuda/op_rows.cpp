@@ -5,12 +5,14 @@
 #include <algorithm>
 
 #include "backends/cuda/loaders.h"
+#include "backends/cuda/lora_limits.h"
 #include "backends/cuda/norm_limits.h"
 #include "backends/cuda/op_limits.h"
 #include "ops/causal_conv/causal_conv.h"
 #include "ops/grouped_rms_norm/grouped_rms_norm.h"
 #include "ops/indexer/indexer.h"
 #include "ops/kimi_delta_rule/kimi_delta_rule.h"
+#include "ops/lora.h"
 #include "ops/op_chain.h"
 #include "ops/rms_norm/rms_norm.h"
 #include "ops/rotary/rotary.h"
@@ -273,6 +275,38 @@ constexpr Kernel<OpProblem> kSquaredRelu = {
     .tolerance = kHeadNorm.tolerance,
     .op = "squared_relu"};
 
+Refusal takes_lora_shrink(const OpProblem& problem) {
+  return problem.inputs[0].columns % 8 == 0 ? std::nullopt : Refusal("takes a multiple of 8 inputs");
+}
+
+constexpr Kernel<OpProblem> kLoraShrink = {
+    .name = "cuda_lora",
+    .load = kHasOpKernels ? load_lora : nullptr,
+    .supports = on_cuda<takes_lora_shrink>,
+    .describe = [](const Platform&, const OpProblem&,
+                   const Arithmetic&) { return std::string("bf16 tensor cores, an fp32 value as two terms"); },
+    .bytes = page_bytes,
+    .tolerance = tolerance_of_output,
+    .op = "lora_shrink"};
+
+Refusal takes_lora_expand(const OpProblem& problem) {
+  const std::vector<LoraLayer::Target>& parts = op_of<LoraOp>(problem).layer->parts;
+  const auto has_whole_runs = [](int columns) { return columns % kLoraRunColumns == 0; };
+  if (std::ssize(parts) > kMaxLoraParts || !has_whole_runs(problem.output.columns) ||
+      !std::ranges::all_of(parts, has_whole_runs, &LoraLayer::Target::outputs))
+    return fmt::format("takes up to {} parts, each of a multiple of {} outputs", kMaxLoraParts, kLoraRunColumns);
+  if (problem.inputs.size() > 2 && (problem.inputs[1].is_fp32 || problem.output.is_fp32)) return "gates in bf16";
+  return std::nullopt;
+}
+
+constexpr Kernel<OpProblem> kLoraExpand = {.name = kLoraShrink.name,
+                                           .load = kLoraShrink.load,
+                                           .supports = on_cuda<takes_lora_expand>,
+                                           .describe = kLoraShrink.describe,
+                                           .bytes = page_bytes,
+                                           .tolerance = tolerance_of_output,
+                                           .op = "lora_expand"};
+
 }  // namespace
 
 double tolerance_of_output(const Platform& /*platform*/, const OpProblem& problem, const Arithmetic& /*arithmetic*/) {
@@ -284,7 +318,8 @@ std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows)
               {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer, kHeadNorm,
                claiming(kHeadNorm, "gated_pool+rms_norm+rotary"), claiming(kHeadNorm, "rms_norm+sigmoid_gate"),
                kGroupedNorm, kLongGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kStreamOps,
-               claiming(kStreamOps, "gated_read"), claiming(kStreamOps, "gated_write"), kSoftplusChoice, kSquaredRelu});
+               claiming(kStreamOps, "gated_read"), claiming(kStreamOps, "gated_write"), kSoftplusChoice, kSquaredRelu,
+               kLoraShrink, kLoraExpand});
   return rows;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The rows of the kernel table for the ops of sparse attention, recurrent layers and hyper-connections, and what they
-// load. kernels.cpp appends them to its own.
+// The rows of the kernel table for the ops of sparse attention, recurrent layers, hyper-connections and LoRA, and what
+// they load. kernels.cpp appends them to its own.
 
 #include "ops/selection.h"
 
@@ -27,6 +27,7 @@ std::unique_ptr<OpKernel> load_kimi_delta(Backend& backend, const OpProblem& pro
 std::unique_ptr<OpKernel> load_hyper_write(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_streams(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_softplus_choice(Backend& backend, const OpProblem& problem);
+std::unique_ptr<OpKernel> load_lora(Backend& backend, const OpProblem& problem);
 std::unique_ptr<OpKernel> load_squared_relu(Backend& backend, const OpProblem& problem);
 
 }  // namespace nybble::cuda

@@ -12,6 +12,7 @@ struct LoraExpandOp : LoraOp {
   explicit LoraExpandOp(std::shared_ptr<const LoraLayer> own, std::optional<Gating> then = {});
 
   std::string_view name() const override { return "lora_expand"; }
+  const std::optional<Gating>& gating() const { return gating_; }
   bool accumulates() const override { return !gating_; }
   // The four numbers of the gating, and those of each block.
   std::vector<float> constants() const override;

@@ -37,14 +37,6 @@ NYBBLE_DEVICE float gated_by(float x, float up, float alpha, float limit, float 
 }
 NYBBLE_DEVICE float group_sum(float value, int /*scratch*/) { return reduce_block(value, 0.0F, Add()); }
 
-// The first block always waits, since the next kernel waits for this one alone. That one starts only afterwards, so it
-// may read at once what this one reads.
-NYBBLE_DEVICE void await_operands(bool is_needed) {
-  if (!is_needed && (blockIdx.x | blockIdx.y | blockIdx.z) != 0) return;
-  wait_for_last_kernel();
-  let_next_kernel_start();
-}
-
 template <typename Kernel>
 __global__ void __launch_bounds__(256) run(const PortablePointers pointers, const gpu::PortableArgs args) {
   if constexpr (!Kernel::kIsEarly) {

@@ -51,7 +51,7 @@ cudaError_t launch_in_clusters(const Queue& queue, void (*kernel)(Parameters...)
     attributes[config.numAttrs++].val.accessPolicyWindow = {const_cast<uint8_t*>(once.data()), once.size(), 1,
                                                             cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
   }
-  queue.ends_in_gemv = false;
+  queue.ends_in_gemv = queue.has_old_input = false;
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 
@@ -71,6 +71,12 @@ NYBBLE_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// The first block always waits, since the next kernel waits for this one alone.
+NYBBLE_DEVICE void await_operands(bool is_needed) {
+  let_next_kernel_start();
+  if (is_needed || (blockIdx.x | blockIdx.y | blockIdx.z) == 0) wait_for_last_kernel();
 }
 
 NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
