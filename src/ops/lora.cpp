@@ -71,12 +71,13 @@ PortableLaunch LoraOp::launch_tiles(int rows, int blocks_y, int blocks_z) const 
 }
 
 std::vector<std::shared_ptr<const LoraLayer>> example_lora_layers() {
-  return {std::make_shared<LoraLayer>(LoraLayer{{{"", 301}, {"", 7}}, 10301, RmsNorm{{}, 0.5F}, false, 3, 32}),
-          std::make_shared<LoraLayer>(LoraLayer{{{"", 40}}, 29, std::nullopt, true, 2, 16}),
-          // Tensor cores take these. Their many slots make as many tiles as a long prompt has.
-          std::make_shared<LoraLayer>(LoraLayer{{{"", 192}, {"", 64}, {"", 384}}, 10312, RmsNorm{{}, 0.5F}, false, 3, 32}),
-          std::make_shared<LoraLayer>(LoraLayer{{{"", 192}}, 72, std::nullopt, true, 140, 16}),
-          std::make_shared<LoraLayer>(LoraLayer{{{"", 128}}, 40, RmsNorm{{}, 0.5F}, false, 140, 32})};
+  return {
+      std::make_shared<LoraLayer>(LoraLayer{{{"", 301}, {"", 7}}, 10301, RmsNorm{{}, 0.5F}, false, 3, 32}),
+      std::make_shared<LoraLayer>(LoraLayer{{{"", 40}}, 29, std::nullopt, true, 2, 16}),
+      // Tensor cores take these. Their many slots make as many tiles as a long prompt has.
+      std::make_shared<LoraLayer>(LoraLayer{{{"", 192}, {"", 64}, {"", 384}}, 10312, RmsNorm{{}, 0.5F}, false, 3, 32}),
+      std::make_shared<LoraLayer>(LoraLayer{{{"", 192}}, 72, std::nullopt, true, 140, 16}),
+      std::make_shared<LoraLayer>(LoraLayer{{{"", 128}}, 40, RmsNorm{{}, 0.5F}, false, 140, 32})};
 }
 
 int lora_tiles(int rows, int slots) {

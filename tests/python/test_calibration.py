@@ -92,7 +92,9 @@ def test_a_rotation_stays_where_it_helps(nybble, ids, tmp_path, recipe):
     else:
         listed = config["algo_config"][0]["online_config"]["online_rotation_layers"]
         assert rotated == {f"{name}.input_rotation" for name in listed} and 0 < len(listed) < 14
-    assert np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8]))) < 1e-4
+    assert (
+        np.median(distances(nybble.logits(out, SHORT_IDS[:8], *EXACT), logits_by_producer(out, SHORT_IDS[:8]))) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3-moe"])

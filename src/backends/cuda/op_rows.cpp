@@ -314,12 +314,12 @@ double tolerance_of_output(const Platform& /*platform*/, const OpProblem& proble
 }
 
 std::vector<Kernel<OpProblem>> with_op_rows(std::vector<Kernel<OpProblem>> rows) {
-  rows.insert(rows.end(),
-              {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer, kHeadNorm,
-               claiming(kHeadNorm, "gated_pool+rms_norm+rotary"), claiming(kHeadNorm, "rms_norm+sigmoid_gate"),
-               kGroupedNorm, kLongGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kStreamOps,
-               claiming(kStreamOps, "gated_read"), claiming(kStreamOps, "gated_write"), kSoftplusChoice, kSquaredRelu,
-               kLoraShrink, kLoraExpand});
+  rows.insert(
+      rows.end(),
+      {kSparseMla, claiming(kSparseMla, "sparse_mla+rotary"), kSparseGqa, kIndexer, kHeadNorm,
+       claiming(kHeadNorm, "gated_pool+rms_norm+rotary"), claiming(kHeadNorm, "rms_norm+sigmoid_gate"), kGroupedNorm,
+       kLongGroupedNorm, kMamba, kKimiDelta, kHyperWrite, kStreamOps, claiming(kStreamOps, "gated_read"),
+       claiming(kStreamOps, "gated_write"), kSoftplusChoice, kSquaredRelu, kLoraShrink, kLoraExpand});
   return rows;
 }
 
