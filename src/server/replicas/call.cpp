@@ -25,7 +25,7 @@ constexpr size_t kReadBytes = 16 << 10;
 class BeastCall : public Call, public std::enable_shared_from_this<BeastCall> {
  public:
   BeastCall(asio::io_context& io, Descriptor socket, Listener listener)
-      : socket_(io, {}, socket.get()), timer_(io), listener_(std::move(listener)) {
+      : socket_(io, asio::local::stream_protocol(), socket.get()), timer_(io), listener_(std::move(listener)) {
     socket.release();
     input_.reserve(kReadBytes);
     parser_.body_limit(std::numeric_limits<uint64_t>::max());
