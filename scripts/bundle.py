@@ -28,6 +28,8 @@ LINKED_IN = {
     "opencl-headers",
     "yaml-cpp-static",
 }
+# The program opens OpenBLAS only to calibrate. A wheel, with its three copies of the engine, has no room for it.
+IN_ARCHIVE_ALONE = ["libopenblas.so.0", "libgfortran.so.5", "libquadmath.so.0"]
 
 
 def run(*command: str | Path, **variables: str) -> None:
@@ -55,21 +57,16 @@ def join_modules(work: Path, scratch: Path) -> Path:
     tree = unpack(only(work, "parts/*-cp311-cp311-*.whl"), scratch / "first")
     later = unpack(only(work, "parts/*-cp312-abi3-*.whl"), scratch / "second")
     shutil.copy(later / "nybble/_native.abi3.so", tree / "nybble")
-    # The program opens OpenBLAS at run time, so auditwheel would not know of it.
-    (tree / "nybble/lib").mkdir()
-    shutil.copy(work / "bundled/lib/libopenblas.so.0", tree / "nybble/lib")
-    run("patchelf", "--remove-rpath", tree / "nybble/lib/libopenblas.so.0", *tree.glob("nybble/*.so"))
-    run("patchelf", "--set-rpath", "$ORIGIN/../lib", tree / "nybble/bin/nybble")
+    run("patchelf", "--remove-rpath", tree / "nybble/bin/nybble", *tree.glob("nybble/*.so"))
     wheel = pack(tree, scratch / "joined")
     run("wheel", "tags", "--remove", "--abi-tag", "abi3", wheel)
     return only(wheel.parent, "*.whl")
 
 
 def licences(work: Path, libraries: Path) -> Iterator[tuple[str, list[Path]]]:
-    """The name and the licence files of each package that has a part in the wheel."""
+    """The name and the licence files of each package that is linked in or has a file in that folder."""
     # auditwheel has put a hash into each name.
     files = {"lib/" + re.sub(r"-[0-9a-f]{8}\.", ".", file.name) for file in libraries.iterdir()}
-    files.add("lib/libopenblas.so.0")
     names = set(LINKED_IN)
     for record in [*work.glob("bundled/conda-meta/*.json"), *work.glob("compilers/conda-meta/*.json")]:
         package = json.loads(record.read_text())
@@ -79,33 +76,35 @@ def licences(work: Path, libraries: Path) -> Iterator[tuple[str, list[Path]]]:
             texts = [
                 path for path in Path(package["extracted_package_dir"], "info/licenses").rglob("*") if path.is_file()
             ]
-            # GCC's libraries have theirs among their files.
-            texts += [record.parents[1] / file for file in package["files"] if file.startswith("share/licenses/")]
+            # GCC's libraries and PCRE2 have theirs among their files.
+            texts += [record.parents[1] / file for file in package["files"] if re.match("(?i)share/.*licen[cs]e", file)]
             yield f"{package['name']}-{package['version']}", texts
     if names or files:
         sys.exit(f"error: no package has {', '.join(sorted(names | files))}")
     nanobind = importlib.metadata.distribution("nanobind")
     texts = [Path(file.locate()) for file in nanobind.files or [] if file.name == "LICENSE"]
     yield f"nanobind-{nanobind.version}", texts
-    yield "gcc", [Path("/usr/share/common-licenses", name) for name in ("GPL-3", "LGPL-2.1")]
+    # The notices of GCC's libraries and of soxr only refer to these.
+    for name in ("GPL-3", "LGPL-2.1"):
+        yield name, [Path("/usr/share/common-licenses", name)]
     yield "marked", [Path("/usr/share/doc/libjs-marked/copyright")]
 
 
-def add_licences(work: Path, tree: Path) -> Path:
-    folder = only(tree, "*.dist-info") / "licenses"
-    for name, texts in licences(work, tree / "nybble.libs"):
+def add_licences(work: Path, libraries: Path, folder: Path) -> None:
+    for name, texts in licences(work, libraries):
         if not texts:
             sys.exit(f"error: {name} comes with no licence")
         (folder / name).write_bytes(b"\n\n".join(text.read_bytes() for text in sorted(texts)))
-    return folder
 
 
-def write_archive(tree: Path, licence_folder: Path, output: Path, scratch: Path) -> Path:
+def write_archive(work: Path, tree: Path, output: Path, scratch: Path) -> Path:
     top = scratch / f"{tree.name}-linux-x86_64"
     shutil.copytree(tree / "nybble/bin", top / "bin")
-    for libraries in ("nybble/lib", "nybble.libs"):
-        shutil.copytree(tree / libraries, top / "lib", dirs_exist_ok=True)
-    shutil.copytree(licence_folder, top / "licenses")
+    shutil.copytree(tree / "nybble.libs", top / "lib")
+    for name in IN_ARCHIVE_ALONE:
+        shutil.copy(work / "bundled/lib" / name, top / "lib")
+    shutil.copytree(only(tree, "*.dist-info/licenses"), top / "licenses")
+    add_licences(work, top / "lib", top / "licenses")
     run("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN/../lib", top / "bin/nybble")
 
     def as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -125,9 +124,9 @@ def main(work: Path, output: Path) -> None:
         repair = ["auditwheel", "repair", "--plat", PLATFORM, "--only-plat", "--wheel-dir", f"{scratch}/repaired"]
         run(*repair, join_modules(work, scratch), LD_LIBRARY_PATH=str(work / "bundled/lib"))
         tree = unpack(only(scratch, "repaired/*.whl"), scratch / "whole")
-        licence_folder = add_licences(work, tree)
+        add_licences(work, tree / "nybble.libs", only(tree, "*.dist-info/licenses"))
         wheel = Path(shutil.copy(pack(tree, scratch / "done"), output))
-        for path in (wheel, write_archive(tree, licence_folder, output, scratch)):
+        for path in (wheel, write_archive(work, tree, output, scratch)):
             print(f"{path}: {path.stat().st_size / 1e6:.1f} MB")
 
 
