@@ -1,5 +1,6 @@
 """Draws each chart of docs/performance.md from the table above it."""
 
+import re
 from pathlib import Path
 
 import matplotlib
@@ -31,7 +32,7 @@ def beside_vllm(table: dict[str, list[str]]) -> Figure:
     axes = figure.subplots()
     width = 0.8 / len(models)
     for column, model in enumerate(models):
-        rates = [[float(rate.replace(",", "")) for rate in table[row][column].split("/")] for row in workloads]
+        rates = [[float(re.sub("[,†]", "", rate)) for rate in table[row][column].split("/")] for row in workloads]
         places = [index + (column + 0.5) * width - 0.4 for index in range(len(workloads))]
         axes.bar(places, [ours / theirs for ours, theirs in rates], width, label=model)
     axes.axhline(1, color="black", linestyle=":", label="vLLM")
