@@ -14,22 +14,34 @@ namespace {
 
 using namespace server;
 
+// A server streams events. The libraries stream lines of JSON.
+enum class Framing { kEvents, kLines };
+
 class Sink : public Recipient {
+ public:
+  explicit Sink(Framing framing) : framing_(framing) {}
+
+ private:
   void succeed(SharedText /*json*/) override {}
   void fail(const RequestError& /*error*/) override {}
   void begin_stream() override {}
   void write(const SharedText& events) override {
-    require(events.empty() || events.str().ends_with("\n\n"), "events are whole");
+    if (events.empty()) return;
+    const std::string text = events.str();
+    if (framing_ == Framing::kEvents) return require(text.ends_with("\n\n"), "events are whole");
+    require(text.find('\n') == text.size() - 1 && Json::accept(text), "a line is JSON");
   }
   void end_stream() override {}
   void on_leave(std::function<void()> /*callback*/) override {}
+
+  Framing framing_;
 };
 
-void answer(Job job, std::minstd_rand random) {
+void answer(Job job, Framing framing, std::minstd_rand random) {
   constexpr int kTokens = 12;
   const std::vector<Request> requests = std::move(job.requests);
   Metrics metrics;
-  Generation generation(std::move(job), std::make_shared<Sink>(), "model", {}, metrics);
+  Generation generation(std::move(job), std::make_shared<Sink>(framing), "model", {}, metrics);
   for (int choice = 0; choice < std::ssize(requests); ++choice) {
     const Request& request = requests[choice];
     for (size_t i = 1; request.sampling.prompt_logprobs && i < request.prompt.size(); ++i)
@@ -69,7 +81,10 @@ void run(std::string_view input) {
   const size_t route = number % kRoutes;
   const ServedModel& model = kModels[number / kRoutes % 2];
   model.require_name(body["model"].value_or<std::string>(""));
-  if (route < kReaders.size()) return answer(kReaders[route](model, body), std::minstd_rand(input.size()));
+  if (route < kReaders.size()) {
+    const Framing framing = kReaders[route] == embed::read_offline ? Framing::kLines : Framing::kEvents;
+    return answer(kReaders[route](model, body), framing, std::minstd_rand(input.size()));
+  }
   to_text(kAnswers[route - kReaders.size()](model, body));
 }
 
