@@ -1,4 +1,4 @@
-"""Draws each chart of docs/performance.md from the table above it."""
+"""Draws each chart of the docs from the table above it."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,8 @@ PANELS = {
 }
 
 
-def read_table(name: str) -> dict[str, list[str]]:
-    paragraphs = (DOCS / "performance.md").read_text(encoding="utf-8").split("\n\n")
+def read_table(page: str, name: str) -> dict[str, list[str]]:
+    paragraphs = (DOCS / page).read_text(encoding="utf-8").split("\n\n")
     chart = next(index for index, text in enumerate(paragraphs) if f"({name})" in text)
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in paragraphs[chart - 1].splitlines()]
     return {row[0]: row[1:] for row in rows}
@@ -56,11 +56,34 @@ def beside_humming(table: dict[str, list[str]]) -> Figure:
     return figure
 
 
+def beside_llama_cpp(table: dict[str, list[str]]) -> Figure:
+    heading, _rule, *rows = table
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(table[heading]) // 2, sharey=True)
+    # Each model has two columns: a size and a divergence.
+    for column, axes in zip(range(0, len(table[heading]), 2), panels, strict=True):
+        for maker in ("plain", "calibrated", "llama.cpp"):
+            own = [row for row in rows if row.startswith(maker) and table[row][column]]
+            sizes, divergences = ([float(table[row][index]) for row in own] for index in (column, column + 1))
+            axes.scatter(sizes, divergences, label=maker)
+            for row, point in zip(own, zip(sizes, divergences, strict=True), strict=True):
+                axes.annotate(row.removeprefix(maker).strip(" `"), point, (6, -3), textcoords="offset points")
+        axes.margins(x=0.6)
+        axes.set(title=table[heading][column].split(":")[0], xlabel="MB", yscale="log")
+    panels[0].set_ylabel("KL divergence (lower is better)")
+    panels[0].legend(loc="upper right")
+    return figure
+
+
 def main() -> None:
-    for name, draw in [("vllm.svg", beside_vllm), ("performance.svg", beside_humming)]:
+    for page, name, draw in [
+        ("performance.md", "vllm.svg", beside_vllm),
+        ("performance.md", "performance.svg", beside_humming),
+        ("formats.md", "accuracy.svg", beside_llama_cpp),
+    ]:
         # The same table gives the same file.
         with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nybble"}):
-            draw(read_table(name)).savefig(DOCS / name, metadata={"Date": None})
+            draw(read_table(page, name)).savefig(DOCS / name, metadata={"Date": None})
 
 
 if __name__ == "__main__":
