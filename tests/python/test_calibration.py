@@ -67,9 +67,13 @@ def test_it_is_closer_to_the_floats_and_the_dialects_library_reads_it(nybble, ll
     floats, before, after = (nybble.logits(folder, LONG_IDS, *EXACT) for folder in (llama, plain, fitted))
     assert distances(after, floats).mean() < 0.9 * distances(before, floats).mean()
     assert np.median(distances(after[:8], logits_by_producer(fitted, LONG_IDS[:8]))) < 1e-4
-    configs = [json.loads((folder / "config.json").read_text()) for folder in (plain, fitted)]
-    for config in configs:
-        config["quantization_config"].pop("transform_config", None)
+    configs = [(folder / "config.json").read_text() for folder in (plain, fitted)]
+    if "--rotation" in recipe:
+        # Calibration chooses which layers keep it.
+        configs = [json.loads(config) for config in configs]
+        for config in configs:
+            for place in config["quantization_config"]["transform_config"]["config_groups"]["hadamard"]["apply"]:
+                del place["ignore"]
     assert configs[0] == configs[1]
 
 
