@@ -57,8 +57,8 @@ struct Step {
   std::vector<int32_t> pages;
   std::vector<int32_t> output_rows;   // ascending; the rows that get logits and a sampled token
   std::vector<SamplingRow> sampling;  // one an output
-  std::vector<SeenToken> seen;
-  std::vector<uint32_t> masks;  // and the lists of tokens to score
+  std::vector<SeenToken> seen;        // no two rows share an entry, since a GPU writes over them
+  std::vector<uint32_t> masks;        // and the lists of tokens to score
   std::vector<DraftCheck> checks;
   // For a model with recurrent layers, and otherwise empty. A sequence starts from the state in its loaded slot, or
   // from zeros if that is -1. The state after a row goes to that row's stored slot, unless that is -1. A sequence may

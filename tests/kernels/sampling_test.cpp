@@ -83,12 +83,15 @@ TEST_P(Sampling, DrawsWhatTheEmulationDraws) {
 }
 
 TEST_P(Sampling, AppliesPenaltiesAsVllmDoes) {
-  Step step = step_of({{.repetition_penalty = 2, .seen = {0, 2}},
-                       {.repetition_penalty = 2, .seen = {0, 2}},
-                       {.presence_penalty = 1.5F, .seen = {0, 2}},
-                       {.frequency_penalty = 0.5F, .seen = {0, 2}},
-                       {.frequency_penalty = 0.2F, .seen = {0, 2}}});
-  step.seen = {{.token = 0, .generated = 3}, {.token = 1, .generated = 0}};
+  Step step = step_of({{.repetition_penalty = 2},
+                       {.repetition_penalty = 2},
+                       {.presence_penalty = 1.5F},
+                       {.frequency_penalty = 0.5F},
+                       {.frequency_penalty = 0.2F}});
+  for (SamplingRow& row : step.sampling) {
+    step.seen.insert(step.seen.end(), {{.token = 0, .generated = 3}, {.token = 1, .generated = 0}});
+    row.seen = {static_cast<int>(step.seen.size()) - 2, static_cast<int>(step.seen.size())};
+  }
   EXPECT_EQ(sample(step, {4, 3, 2.5F, -1, -1.2F, -1.5F, 4, 3, 2, 4, 3, 2, 4, 3, 2}),
             (std::vector<int32_t>{2, 2, 1, 1, 0}));
 }
