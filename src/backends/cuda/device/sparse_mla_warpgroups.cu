@@ -174,9 +174,11 @@ NYBBLE_DEVICE void attend(const SparseMlaArgs& args, uint8_t* shared, RingCursor
 #pragma unroll 1
   for (;; ring.advance()) {
     ring.wait_until_filled();
-    const uint32_t* halves = notes_in<kDim>(shared).seen[ring.stage];
-    if (__all_sync(kAllLanes, (halves[0] | halves[1]) == 0)) break;
-    const uint32_t seen = halves[kHalf] >> thread % 4 * 2;
+    // Only the lane that will give the stage back reads it, so the barrier alone orders that before the next write.
+    uint2 halves = {};
+    if (thread % kWarp == 0) halves = *reinterpret_cast<const uint2*>(notes_in<kDim>(shared).seen[ring.stage]);
+    if (__all_sync(kAllLanes, (halves.x | halves.y) == 0)) break;
+    const uint32_t seen = __shfl_sync(kAllLanes, kHalf == 0 ? halves.x : halves.y, 0) >> thread % 4 * 2;
     attend_run<kHalf>(state, shared, ring, thread, args.score_scale * kLog2E, [&](float4(&scores)[kOwnKeys / 8]) {
       const auto shown = [&](float score, int key) { return (seen >> key & 1) != 0 ? score : -INFINITY; };
 #pragma unroll
