@@ -257,12 +257,14 @@ TEST_F(Amx, GivesTheBitsOfVnniForBytes) {
 // The inputs are exact in bf16.
 TEST_F(Amx, MultipliesBf16AlikeForAnyCountOfRows) {
   constexpr int kOutputs = 70;
-  for (const WeightFormat& format : {WeightFormat{kBF16}, mx_format(kE4M3)}) {
-    const LinearLayer layer = random_layer({format}, {kOutputs}, kInputs, Epilogue::kAccumulate, false);
-    const std::vector<float> all = run("amx", "cpu_bf16", layer, kRowCounts.back());
+  for (const Scheme& scheme : {Scheme{{kBF16}}, Scheme{mx_format(kE4M3)}, Scheme{{kInt4, kF16, 128, true}},
+                               Scheme{mx_format(kE2M1), activation_rounding_named("mxfp4")},
+                               Scheme{{kE4M3, kF32}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}}) {
+    const LinearLayer layer = random_layer(scheme, {kOutputs}, kInputs, Epilogue::kAccumulate, false);
+    const std::vector<float> all = run("amx", "cpu_amx", layer, kRowCounts.back());
     EXPECT_LT(worst_row_error(all, run("avx512_vnni", "emulation", layer, kRowCounts.back()), kOutputs), 1e-5);
     for (const int rows : {1, 5, 39})
-      EXPECT_TRUE(run("amx", "cpu_bf16", layer, rows) == std::vector(all.end() - rows * kOutputs, all.end())) << rows;
+      EXPECT_TRUE(run("amx", "cpu_amx", layer, rows) == std::vector(all.end() - rows * kOutputs, all.end())) << rows;
   }
 }
 

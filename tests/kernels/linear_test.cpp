@@ -71,9 +71,10 @@ TEST_P(LinearKernels, MatchTheEmulationOnOddShapes) {
       const std::vector<float> exact = apply(oracle, *oracle.load(kEmulation, layer), layer, input);
       for_each_kernel(layer, {}, [&](const Platform& platform, const std::string& kernel) {
         const Rig rig(platform, {});
-        const std::vector<float> expected = (kernel == "cpu_int8" || kernel == "cpu_bf16") && !scheme.activations
-                                                ? expected_after_own_rounding(oracle, rig, kernel, layer, input)
-                                                : exact;
+        const std::vector<float> expected =
+            (kernel == "cpu_int8" || kernel == "cpu_bf16" || kernel == "cpu_amx") && !scheme.activations
+                ? expected_after_own_rounding(oracle, rig, kernel, layer, input)
+                : exact;
         const auto linear = rig.load(kernel, layer);
         for (const int rows : {1, 3, 9, 17, 65, kMaxRows}) {
           const auto actual = apply(rig, *linear, layer, rows_of(input, layer.problem.inputs, {0, rows}));

@@ -175,9 +175,9 @@ def test_experts_fall_to_the_emulation_alone_and_with_one_warning(nybble, saved)
         return {row["kernel"] for row in rows if ".experts.*." in row["name"]}, re.findall("warning: .*", log)
 
     assert kernels_and_warnings() == ({"cpu_int8_moe"}, [])
-    assert kernels_and_warnings(disabled="cpu_int8_moe,cpu_bf16_moe") == ({"cpu_float_moe"}, [])
+    assert kernels_and_warnings(disabled="cpu_amx_moe,cpu_int8_moe,cpu_bf16_moe") == ({"cpu_float_moe"}, [])
     assert kernels_and_warnings("--moe-backend", "emulation") == ({"emulation"}, [])
-    kernels, (warning,) = kernels_and_warnings(disabled="cpu_int8_moe,cpu_bf16_moe,cpu_float_moe")
+    kernels, (warning,) = kernels_and_warnings(disabled="cpu_amx_moe,cpu_int8_moe,cpu_bf16_moe,cpu_float_moe")
     assert kernels == {"emulation"} and "cpu_float_moe: disabled by NYBBLE_DISABLED_KERNELS" in warning
 
 

@@ -1,7 +1,7 @@
 nybble_layer(cpu
-  SOURCES amx.cpp amx_self_test.cpp attention.cpp backend.cpp bf16_linear.cpp ceilings.cpp delta_net.cpp elementwise.cpp
-          float_linear.cpp input_stage.cpp int8_linear.cpp kernels.cpp lora.cpp packing.cpp recurrences.cpp sampler.cpp
-          simd.cpp sparse_attention.cpp workspace.cpp
+  SOURCES amx.cpp amx_linear.cpp amx_self_test.cpp attention.cpp backend.cpp bf16_linear.cpp ceilings.cpp
+          delta_net.cpp elementwise.cpp float_linear.cpp input_stage.cpp int8_linear.cpp kernels.cpp lora.cpp
+          packing.cpp recurrences.cpp sampler.cpp simd.cpp sparse_attention.cpp workspace.cpp
   USES nybble_ops
   PRIVATE_USES nybble_reference hwy::hwy)
 set_target_properties(nybble_cpu PROPERTIES UNITY_BUILD OFF)  # a file of kernels includes itself for each target

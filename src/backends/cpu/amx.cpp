@@ -129,7 +129,6 @@ class BlockPipeline {
   }
 
  private:
-  static constexpr bool kIsInteger = kBlockBytes < kTileBytes;
   static constexpr size_t kRowBytes = chunk_bytes(kBlockBytes);
   static constexpr size_t kWeightBytes = size_t{kBlockBytes} * kLanes;
   // In steps before the scaling.
@@ -155,7 +154,7 @@ class BlockPipeline {
       load<kInputs>(next.inputs + next.block * kBlockBytes, kRowBytes);
       load<kWeights>(next.weights + (next.block * kPanelVectors + next.vector) * kWeightBytes, kTileBytes);
       clear<kTurn % 4>();
-      multiply<kIsInteger, kTurn % 4, kInputs, kWeights>();
+      multiply<true, kTurn % 4, kInputs, kWeights>();
     }
     ++next.block;
     if (kTurn % 4 < 3 || next.block < blocks_) return;
@@ -185,8 +184,7 @@ class BlockPipeline {
       const __m512 scales = _mm512_load_ps(weight_scales + (block + kTurn) * kRowFloats);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
-        const __m512 bits = _mm512_load_ps(made + row * kLanes);
-        const __m512 dots = kIsInteger ? _mm512_maskz_cvtepi32_ps(0xFFFF, _mm512_castps_si512(bits)) : bits;
+        const __m512 dots = _mm512_maskz_cvtepi32_ps(0xFFFF, _mm512_load_si512(made + row * kLanes));
         sums[row] = add_scaled(dots, scales, input_scales[row * kRowBytes / sizeof(float) + block + kTurn], sums[row]);
       }
     }
@@ -222,46 +220,12 @@ class BlockPipeline {
   alignas(kTileBytes) std::array<std::array<float, kTileRows * kLanes>, kSlots> made_;
 };
 
-// One block of bf16 onto the four tiles of sums. Weights are `vector_bytes` and `unit_bytes` apart.
 template <int kInputs, int... kVectors>
-void add_block(const void* inputs, const void* weights, size_t vector_bytes, size_t unit_bytes) {
+void add_block_by(const void* inputs, const BlockWeights& weights) {
   load<kInputs>(inputs, chunk_bytes(kTileBytes));
-  ((load<kFirstWeights + kVectors % 2>(at(weights, kVectors * vector_bytes), unit_bytes),
+  ((load<kFirstWeights + kVectors % 2>(at(weights.first, kVectors * weights.vector_bytes), weights.pair_bytes),
     multiply<false, kVectors, kInputs, kFirstWeights + kVectors % 2>()),
    ...);
-}
-
-template <int... kVectors>
-void add_unscaled(const PanelProduct& product) {
-  PanelPrefetcher prefetcher(product, product.blocks);
-  for (int row = 0; row < product.rows; row += kTileRows) {
-    float* sums = product.sums + row * kRowFloats;
-    if (product.next_inputs != nullptr) prefetcher.start_rows(row);
-    (load<kVectors>(sums + kVectors * kLanes, kSumStride), ...);
-    for (int block = 0; block < product.blocks; ++block) {
-      (block % 2 == 0 ? add_block<kFirstInputs, kVectors...>
-                      : add_block<kFirstInputs + 1, kVectors...>)(at(product.inputs, row * chunk_bytes(kTileBytes) +
-                                                                                         block * kTileBytes),
-                                                                  at(product.weights, block * kTileRows * kSumStride),
-                                                                  kTileBytes, kSumStride);
-      prefetcher.turn();
-    }
-    (store<kVectors>(sums + kVectors * kLanes, kSumStride), ...);
-  }
-}
-
-template <int... kVectors>
-NYBBLE_WITH_AVX512 void add_scaled_block(const PanelProduct& product) {
-  alignas(kTileBytes) std::array<float, size_t{kTileRows} * kRowFloats> made;
-  (clear<kVectors>(), ...);
-  add_block<kFirstInputs, kVectors...>(product.inputs, product.weights, size_t{kTileRows} * kTileBytes, kTileBytes);
-  (store<kVectors>(&made[kVectors * kLanes], kSumStride), ...);
-  for (int i = 0; i < product.rows * kRowFloats; i += kLanes) {
-    const float input_scale = product.input_scales[i / kRowFloats * chunk_bytes(kTileBytes) / sizeof(float)];
-    _mm512_store_ps(product.sums + i,
-                    add_scaled(_mm512_load_ps(&made[i]), _mm512_load_ps(product.weight_scales + i % kRowFloats),
-                               input_scale, _mm512_load_ps(product.sums + i)));
-  }
 }
 
 // Of one tile of rows or two.
@@ -321,14 +285,21 @@ int task_rows(size_t row_bytes) {
 }
 
 void add_blocks(const PanelProduct& product) {
-  if (product.weight_scales == nullptr) return add_unscaled<0, 1, 2, 3>(product);
-  if (product.block_bytes == 16) return BlockPipeline<16>(product).run();
-  if (product.block_bytes == 32) return BlockPipeline<32>(product).run();
-  BlockPipeline<kTileBytes>(product).run();
+  product.block_bytes == 16 ? BlockPipeline<16>(product).run() : BlockPipeline<32>(product).run();
 }
 
-void add_one_block(const PanelProduct& product) {
-  (product.weight_scales == nullptr ? add_unscaled<0, 1, 2, 3> : add_scaled_block<0, 1, 2, 3>)(product);
+void clear_sums() { clear<0>(), clear<1>(), clear<2>(), clear<3>(); }
+
+void add_block(int turn, const void* inputs, const BlockWeights& weights) {
+  turn % 2 == 0 ? add_block_by<kFirstInputs, 0, 1, 2, 3>(inputs, weights)
+                : add_block_by<kFirstInputs + 1, 0, 1, 2, 3>(inputs, weights);
+}
+
+void store_sums(float* sums) {
+  store<0>(sums, kSumStride);
+  store<1>(sums + kLanes, kSumStride);
+  store<2>(sums + 2 * kLanes, kSumStride);
+  store<3>(sums + 3 * kLanes, kSumStride);
 }
 
 void multiply_band(const BandProduct& product) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Products on Intel's AMX, for the GEMMs of blocks-inl.h and for attention. A tile holds 16 rows. Each row's sums come
-// from that row alone, so its bits do not depend on the others.
+// Products on Intel's AMX, for the GEMMs of cpu_amx and cpu_int8, and for attention. A tile holds 16 rows. Each row's
+// sums come from that row alone, so its bits do not depend on the others.
 //
 // All of these read and write whole tiles: the caller leaves room for rows up to a multiple of 16, and ignores them.
 
@@ -31,13 +31,13 @@ constexpr size_t chunk_bytes(int block_bytes) { return block_bytes == 16 ? 384 :
 // How many rows of so many bytes a task should take, for them to stay in the L2 cache from panel to panel.
 int task_rows(size_t row_bytes);
 
-// Some blocks of a chunk of a panel, against some rows. A block has 16 or 32 signed bytes of inputs, or 32 of bf16.
+// Some blocks of a chunk of a panel, against some rows. A block has 16 or 32 signed bytes of inputs.
 struct PanelProduct {
   int rows;
   int blocks;
   int block_bytes;
-  const void* weights;         // [block][vector][unit][lane], or as they are packed if they have no scales
-  const float* weight_scales;  // [block][vector][lane], or null
+  const void* weights;         // [block][vector][unit][lane]
+  const float* weight_scales;  // [block][vector][lane]
   const void* inputs;          // [block][input], in the first row's chunk
   const float* input_scales;   // [block], in that chunk
   float* sums;                 // [row][vector][lane]
@@ -47,10 +47,21 @@ struct PanelProduct {
   size_t next_bytes = 0;
 };
 
-// Each block's sum, times any scales, is added in the order of the blocks. Bytes give the bits of VNNI.
+// Each block's sum, times its scales, is added in the order of the blocks. That gives the bits of VNNI.
 void add_blocks(const PanelProduct& product);
-// The same for one block of bf16, with tiles that are set up for just those rows.
-void add_one_block(const PanelProduct& product);
+
+// 32 inputs of a panel in bf16, with a pair of them in each lane.
+struct BlockWeights {
+  const void* first;
+  size_t vector_bytes;  // from one vector of outputs to the next
+  size_t pair_bytes;    // and from one pair of inputs to the next
+};
+
+// The tiles keep the sums of their rows by a panel's outputs between these calls. `inputs` are in the first row's
+// chunk, `turn` counts the blocks, and `sums` are [row][vector][lane].
+void clear_sums();
+void add_block(int turn, const void* inputs, const BlockWeights& weights);
+void store_sums(float* sums);
 
 // Rows of bf16 times a band of 32 columns, which comes in steps of 32 inputs as [pair of inputs][column][2].
 struct BandProduct {

@@ -33,10 +33,11 @@ void put_number(void* to, size_t at, int bytes, float value) {
   std::memcpy(static_cast<uint8_t*>(to) + at, &code, bytes);
 }
 
-// A single row takes the way of a decode step.
-bool gives_known_sums(int block_bytes, bool has_scales, int rows) {
-  const int bytes = block_bytes == kTileBytes ? 2 : 1;
-  const int blocks = rows == 1 ? 1 : kMostBlocks;
+// Only bytes have scales. Tiles of bf16 are set up for just these rows, as in a decode step.
+bool gives_known_sums(int block_bytes, int rows) {
+  const bool has_scales = block_bytes < kTileBytes;
+  const int bytes = has_scales ? 1 : 2;
+  const int blocks = kMostBlocks;
   const size_t row_bytes = chunk_bytes(block_bytes);
   const auto known = std::make_unique<KnownProduct>();
   float* input_scales = &known->chunks[kCodeBytes / sizeof(float)];
@@ -45,8 +46,7 @@ bool gives_known_sums(int block_bytes, bool has_scales, int rows) {
     const int block = at / block_bytes;
     for (int output = 0; output < kOutputs; ++output) {
       const int tile = block * kPanelVectors + output / kVectorLanes;
-      const int unit = has_scales ? (tile * block_bytes + at % block_bytes) / 4 * kVectorLanes + output % kVectorLanes
-                                  : at / 4 * kOutputs + output;
+      const int unit = (tile * block_bytes + at % block_bytes) / 4 * kVectorLanes + output % kVectorLanes;
       const float weight = known_number(kMostRows + output, at);
       const float scale = known->weight_scales[block * kOutputs + output] =
           known_number(kMostRows + output, -1 - block);
@@ -60,10 +60,18 @@ bool gives_known_sums(int block_bytes, bool has_scales, int rows) {
       input_scales[row * row_bytes / sizeof(float) + block] = known_number(row, -1 - block);
     }
   }
-  const Tiles configured(block_bytes, rows == 1 ? 1 : kTileRows);
-  (rows == 1 ? add_one_block : add_blocks)({rows, blocks, block_bytes, known->weights.data(),
-                                            has_scales ? known->weight_scales.data() : nullptr, known->chunks.data(),
-                                            input_scales, known->sums.data()});
+  const Tiles configured(block_bytes, std::min(rows, kTileRows));
+  if (has_scales) {
+    add_blocks({rows, blocks, block_bytes, known->weights.data(), known->weight_scales.data(), known->chunks.data(),
+                input_scales, known->sums.data()});
+  } else {
+    clear_sums();
+    for (int block = 0; block < blocks; ++block) {
+      add_block(block, &known->chunks[block * kTileBytes / sizeof(float)],
+                {&known->weights[block * kOutputs * kTileBytes], size_t{kVectorLanes} * kTileBytes, kTileBytes});
+    }
+    store_sums(known->sums.data());
+  }
   return known->sums == expected;
 }
 
@@ -71,9 +79,8 @@ bool gives_known_sums(int block_bytes, bool has_scales, int rows) {
 
 bool passes_self_test() {
   constexpr int kRows = kTileRows + 3;
-  const bool passes = gives_known_sums(16, true, kRows) && gives_known_sums(32, true, kRows) &&
-                      gives_known_sums(kTileBytes, true, kRows) && gives_known_sums(kTileBytes, false, kRows) &&
-                      gives_known_sums(kTileBytes, true, 1) && gives_known_sums(kTileBytes, false, 1);
+  const bool passes = gives_known_sums(16, kRows) && gives_known_sums(32, kRows) &&
+                      gives_known_sums(kTileBytes, kTileRows) && gives_known_sums(kTileBytes, 1);
   if (!passes) warning("AMX is not used, since it gave wrong sums in its self-test");
   return passes;
 }

@@ -1,12 +1,7 @@
 // cpu_bf16: dot products of bf16 pairs, on AVX-512 BF16.
 //
-// Every narrow element is a bf16 value, which a table gives for its code, so the products are exact. A unit's codes
-// become pairs in the order (0, 2), (1, 3), and the activations are stored to match.
-//
 // The weights lie in the panels of packing.h. Reading them bounds a few rows, and the dot product instruction bounds
 // many.
-
-#include <array>
 
 #include "backends/cpu/code_tables.h"
 #include "backends/cpu/kernels.h"
@@ -19,100 +14,24 @@
 #include <hwy/highway.h>
 
 #if HWY_TARGET == HWY_AVX3
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-// The target's flags name neither BF16 nor VBMI, so their instructions are written out.
-struct PairDot {
-  using Code = uint16_t;
-  using Sum = Floats;
-  static constexpr int kSumRegisters = 1;
-
-  static HWY_INLINE Sum start(int32_t /*correction*/) { return hn::Zero(kF32); }
-  static HWY_INLINE void add(Sum& sum, Ints weights, Ints inputs) {
-    auto raw = sum.raw;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
-    sum.raw = raw;
-  }
-  static HWY_INLINE Floats finish(Sum sum) { return sum; }
-};
-
-// To nearest even, with `low` in the first half.
-HWY_INLINE Bytes to_bf16(Floats low, Floats high) {
-  __m512i halves;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(low.raw), "v"(high.raw));
-  return Bytes{halves};
-}
-
-HWY_INLINE Bytes look_up_bytes(const std::array<uint8_t, 128>& table, Bytes indices) {
-  auto raw = indices.raw;
-  asm("vpermi2b %2, %1, %0"
-      : "+v"(raw)
-      : "v"(hn::LoadU(kU8, table.data()).raw), "v"(hn::LoadU(kU8, &table[kVectorBytes]).raw));
-  return Bytes{raw};
-}
-
 template <Element kElement>
-class PairWeights {
- public:
-  HWY_INLINE void start(const PanelCursor& cursor, int vector) {
-    units_ = cursor.codes() + vector * kVectorBytes;
-    if constexpr (kElement == Element::kInt4) shift_ = int4_shift(cursor, vector);
-  }
-
-  HWY_INLINE Ints load(int step) const {
-    if constexpr (kElement == Element::kBF16) {
-      return hn::BitCast(kI32, hn::LoadU(kU8, units_ + step * kUnitStride));
-    } else if constexpr (bit_width(kElement) == 8) {
-      const Bytes codes = hn::LoadU(kU8, units_ + step / 2 * kUnitStride);
-      const Words low = hn::BitCast(kU16, look_up_bytes(kBf16Table<kElement, uint8_t, 128>, codes));
-      const Words high = hn::BitCast(
-          kU16, hn::OrAnd(look_up_bytes(kBf16Table<kElement, uint8_t, 128, 8>, codes), codes, hn::Set(kU8, 0x80)));
-      const Words upper = hn::Set(kU16, 0xFF00);
-      return hn::BitCast(kI32, step % 2 == 0 ? hn::IfVecThenElse(upper, hn::ShiftLeft<8>(high), low)
-                                             : hn::IfVecThenElse(upper, high, hn::ShiftRight<8>(low)));
-    } else if constexpr (bit_width(kElement) == 6) {
-      return look_up(kBf16Table<kElement, uint16_t, 64>, half_of(four_sixes(units_, step / 2), step % 2));
-    } else if constexpr (kElement == Element::kInt4) {
-      const Bytes codes = hn::Add(nibbles(units_ + step / 4 * kUnitStride, step / 2 % 2), shift_);
-      return look_up(kBf16Table<kElement, uint16_t, 32>, half_of(codes, step % 2));
-    } else {
-      const Words codes = hn::BitCast(kU16, hn::LoadU(kU8, units_ + step / 4 * kUnitStride));
-      return look_up(kBf16Table<kElement, uint16_t, 32>, hn::ShiftRightSame(codes, step % 2 * 8 + step / 2 % 2 * 4));
-    }
-  }
-
- private:
-  const uint8_t* units_;
-  Bytes shift_;
-};
-
-template <Element kElement>
-struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, PairDot, kBlockInputs, kElement != Element::kBF16> {
+struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, Bf16Dot, kBlockInputs, kElement != Element::kBF16> {
   using Tiles = typename Bf16MicroKernel::Tiles;
 
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
     Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, auto block) HWY_ATTR {
-      alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
-      Bytes halves = to_bf16(hn::Load(kF32, values + first), hn::Load(kF32, values + first + kLanes));
-      if (kElement != Element::kBF16) halves = hn::TableLookupBytes(halves, hn::LoadDup128(kU8, kOrder));
-      hn::StoreU(hn::BitCast(kU16, halves), kU16, block.codes);
+      store_pairs<kElement>(values + first, 1, block.codes);
       block.scale = scale;
     });
   }
 };
-
-template <Element kElement, Element... kOthers>
-std::unique_ptr<Linear> load_one_of(const Context& context, const GroupedLinear& grouped) {
-  const Element element = grouped.problem().scheme.weights.element;
-  if (element == kElement) return std::make_unique<PanelLinear<Bf16MicroKernel<kElement>>>(context, grouped);
-  if constexpr (sizeof...(kOthers) > 0) return load_one_of<kOthers...>(context, grouped);
-  fail("cpu_bf16 does not take {} weights", to_string(element));
-}
 
 }  // namespace
 }  // namespace nybble::cpu::HWY_NAMESPACE
@@ -126,7 +45,8 @@ std::unique_ptr<Linear> load_bf16_linear(const Context& context, [[maybe_unused]
 #if HWY_TARGETS & HWY_AVX3
   using enum Element;
   if (context.simd.bf16_dot)
-    return N_AVX3::load_one_of<kBF16, kE4M3, kE5M2, kE3M2, kE2M3, kE2M1, kInt4>(context, grouped);
+    return N_AVX3::load_by_element<N_AVX3::Bf16MicroKernel, kBF16, kE4M3, kE5M2, kE3M2, kE2M3, kE2M1, kInt4>(context,
+                                                                                                             grouped);
 #endif
   fail("cpu_bf16 does not run on {}", context.simd.name);
 }

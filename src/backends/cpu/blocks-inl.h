@@ -164,52 +164,20 @@ struct BlockMicroKernel : BlockTiles<Dot, kInputs, kScaled> {
     start = cursor;
   }
 
-  // Bytes give the same bits either way, so a few rows keep to the vectors. Pairs of bf16 do not.
-  static constexpr bool kIsBytes = sizeof(typename Dot::Code) == 1;
-  static constexpr int kLeastAmxRows =
-      HWY_TARGET != HWY_AVX3 ? 0 : (kIsBytes ? 12 : (std::is_same_v<typename Dot::Sum, Floats> ? 1 : 0));
-  static constexpr int kBlockBytes = kInputs * sizeof(typename Dot::Code);
+  // Bytes give the same bits either way, so a few rows keep to the vectors.
+  static constexpr int kLeastAmxRows = HWY_TARGET == HWY_AVX3 && sizeof(typename Dot::Code) == 1 ? 12 : 0;
+  static constexpr int kBlockBytes = kInputs;
 
-  // `next` is the same rows' next chunk.
-  static void multiply_on_amx(PanelCursor& cursor, int inputs, const typename Tiles::Chunk* chunks, const void* next,
+  static void multiply_on_amx(PanelCursor& cursor, int inputs, const typename Tiles::Chunk* chunks, Ahead next,
                               int rows, float* sums) {
     static_assert(sizeof *chunks == amx::chunk_bytes(kBlockBytes));
     const uint8_t* start = cursor.codes();
     typename Tiles::Expanded expanded;
-    amx::PanelProduct product = expand_for_amx(cursor, 0, inputs, chunks, rows, sums, expanded);
-    product.next_inputs = next;
-    product.next_weights = cursor.codes();
-    product.next_bytes = cursor.codes() - start;
-    amx::add_blocks(product);
-  }
-
-  static void multiply_packed_on_amx(PanelCursor cursor, const typename Tiles::Chunk* chunks, int input, int rows,
-                                     float* sums) {
-    typename Tiles::Expanded expanded;
-    amx::add_one_block(expand_for_amx(cursor, input / kInputs, kInputs, chunks, rows, sums, expanded));
-  }
-
- private:
-  // Weights without scales are tiles as they lie.
-  static amx::PanelProduct expand_for_amx(PanelCursor& cursor, int block, int inputs,
-                                          const typename Tiles::Chunk* chunks, int rows, float* sums,
-                                          typename Tiles::Expanded& expanded) {
-    const void* weights = cursor.codes();
-    if constexpr (!kScaled) {
-      cursor.advance(inputs);
-    } else if constexpr (kIsBytes) {
-      expand<Weights::kOffset>(cursor, inputs, expanded);
-    } else {
-      expand(cursor, inputs, expanded);
-    }
-    return {rows,
-            inputs / kInputs,
-            kBlockBytes,
-            kScaled ? expanded.weights : weights,
-            kScaled ? reinterpret_cast<const float*>(expanded.scales) : nullptr,
-            chunks->codes[block],
-            &chunks->scales[block],
-            sums};
+    expand<Weights::kOffset>(cursor, inputs, expanded);
+    amx::add_blocks({rows, inputs / kInputs, kBlockBytes, expanded.weights,
+                     reinterpret_cast<const float*>(expanded.scales), chunks->codes, chunks->scales, sums,
+                     static_cast<const uint8_t*>(next.base) + next.offset, cursor.codes(),
+                     static_cast<size_t>(cursor.codes() - start)});
   }
 };
 

@@ -23,10 +23,10 @@ std::array<Entry, kCodes> tabulate(Element element, const Convert& convert) {
   return table;
 }
 
-// For each code, the bits of its bf16 value from bit kShift up.
+// For each code, the bits of its bf16 value from bit kShift up. Zero has no sign.
 template <Element kElement, typename Entry, int kCodes, int kShift = 0>
 alignas(64) inline const std::array<Entry, kCodes> kBf16Table = tabulate<Entry, kCodes>(kElement, [](float value) {
-  return encode_bf16(value) >> kShift;
+  return encode_bf16(value == 0 ? 0 : value) >> kShift;
 });
 
 // Sixteen times the value of each E3M2 code, which is a whole number of at most 448.

@@ -50,19 +50,25 @@ struct Bf16Weights {
   }
 };
 
-// Floats of 6 or 8 bits. Two vectors of outputs share the work on the fields.
+// Floats of 6 or 8 bits. A step's codes go through memory as fp16, since a load widens half a vector without a shuffle.
 template <Element kFormat>
 struct SmallFloatWeights {
   static constexpr Element kElement = kFormat;
   static constexpr int kUnitBytes = 2;
   static constexpr float kStep = kHalfStep<kFormat>;
-  static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
-    const auto unit = [&](int index) HWY_ATTR {
-      return hn::BitCast(kU16, hn::LoadU(kU8, units + index * kPanelRows * kUnitBytes + v / 2 * kVectorBytes));
+  using Staged = F16Weights;
+
+  // Writes input `i` of the vectors v and v + 1.
+  static HWY_INLINE void stage(const uint8_t* units, int v, int i, int16_t* halves) {
+    const auto unit = [&](int index, int back = 0) HWY_ATTR {
+      return hn::BitCast(kU16, hn::LoadU(kU8, units + index * kPanelRows * kUnitBytes + v / 2 * kVectorBytes - back));
     };
     const auto codes = hn::BitCast(kI16, i / 2 < 3 ? unit(i / 2) : fourth_sixes(unit(0), unit(1), unit(2)));
-    const auto halves = i % 2 == 0 ? as_halves<kFormat, 0>(codes) : as_halves<kFormat, 1>(codes);
-    return widen_halves(v % 2 == 0 ? hn::LowerHalf(kHalves, halves) : hn::UpperHalf(kHalves, halves));
+    // A load from one byte earlier saves a shift, but costs more where it always crosses a line. A header comes first.
+    const auto even = bit_width(kFormat) == 8 && kVectorBytes < kCacheLine
+                          ? as_halves<kFormat, 1>(hn::BitCast(kI16, unit(0, 1)))
+                          : as_halves<kFormat, 0>(codes);
+    hn::Store(i % 2 == 0 ? even : as_halves<kFormat, 1>(codes), kI16, halves + i * kPanelRows + v * kLanes);
   }
 };
 
@@ -200,20 +206,36 @@ struct FloatMicroKernel : FloatTiles {
         if constexpr (is_integer(kElement)) zeros[v] = hn::ConvertTo(kF32, cursor.zero_points(kElement, v));
       }
     }
-    const uint8_t* units = cursor.codes();
-#pragma GCC unroll 1
-    for (size_t input = 0; input < kStepInputs; input += kUnitInputs, units += kPanelRows * kUnitInputs * kBits / 8) {
+    const auto decode_as = [&]<typename Stored, int kInputs>(const uint8_t* units, size_t first) HWY_ATTR {
       NYBBLE_UNROLL
-      for (int i = 0; i < kUnitInputs; ++i) {
+      for (int i = 0; i < kInputs; ++i) {
         Floats weights[kPanelVectors];
         NYBBLE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          weights[v] = Weights::decode(units, v, i);
+          weights[v] = Stored::decode(units, v, i);
           if constexpr (is_integer(kElement)) weights[v] = hn::Sub(weights[v], zeros[v]);
           if constexpr (!is_wide_float(kElement)) weights[v] = hn::Mul(weights[v], scales[v]);
         }
-        visit(input + i, weights);
+        visit(first + i, weights);
       }
+    };
+    const auto units_of = [&](size_t input) { return cursor.codes() + input * kPanelRows * kBits / 8; };
+    if constexpr (requires { typename Weights::Staged; }) {
+      alignas(kVectorBytes) int16_t halves[kStepInputs][kPanelRows];
+      NYBBLE_UNROLL
+      for (int input = 0; input < kStepInputs; ++input) {
+        const int first = input / kUnitInputs * kUnitInputs;
+        NYBBLE_UNROLL
+        for (int v = 0; v < kPanelVectors; v += 2) Weights::stage(units_of(first), v, input - first, halves[first]);
+      }
+      asm("" : "+m"(halves));  // or the compiler keeps them in registers
+      NYBBLE_UNROLL
+      for (size_t input = 0; input < kStepInputs; ++input)
+        decode_as.template operator()<typename Weights::Staged, 1>(reinterpret_cast<uint8_t*>(halves[input]), input);
+    } else {
+#pragma GCC unroll 1
+      for (size_t input = 0; input < kStepInputs; input += kUnitInputs)
+        decode_as.template operator()<Weights, kUnitInputs>(units_of(input), input);
     }
   }
 

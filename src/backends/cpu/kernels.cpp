@@ -79,6 +79,18 @@ Refusal bf16_supports(const Platform& platform, const LinearProblem& problem, co
   return std::nullopt;
 }
 
+Refusal amx_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) {
+  if (Refusal refusal = supports_platform(platform)) return refusal;
+  if (!find_simd(platform.simd)->has_amx) return fmt::format("needs amx, not {}", platform.simd);
+  if (Refusal refusal = bf16_supports(platform, problem, arithmetic)) return refusal;
+  const Scheme& scheme = problem.scheme;
+  const ActivationRounding rounding = scheme.activations.value_or(ActivationRounding{});
+  if ((scheme.weights.group % kAmxChunkInputs == 0 || (scheme.weights.is_mx() && scheme.weights.element != kInt4)) &&
+      (rounding.group % kAmxChunkInputs == 0 || is_power_of_two_rule(rounding.rule)))
+    return std::nullopt;
+  return fmt::format("needs MX blocks, or groups of a multiple of {} inputs", kAmxChunkInputs);
+}
+
 Refusal float_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
   return supports_panels(platform, problem.scheme, {kF32, kF16, kBF16, kE2M1, kE2M3, kE3M2, kE4M3, kE5M2, kInt4, kInt8},
                          16);
@@ -149,6 +161,15 @@ KernelTable kernels() {
                                       [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
                                         return problem.scheme.activations ? kFp32Tolerance : kBf16LinearTolerance;
                                       }};
+  const Kernel<LinearProblem> amx = {"cpu_amx",
+                                     &load_with<load_amx_linear, GroupedLinear>,
+                                     amx_supports,
+                                     [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+                                       return fmt::format("AMX tiles, activations {} bf16",
+                                                          problem.scheme.activations ? "exact in" : "rounded to");
+                                     },
+                                     panel_bytes,
+                                     bf16.tolerance};
   const Kernel<LinearProblem> floats = {
       "cpu_float",
       &load_with<load_float_linear, GroupedLinear>,
@@ -192,9 +213,10 @@ KernelTable kernels() {
       },
       .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
       .op = DeltaNet::kChain};
-  return {{int8, bf16, floats},
+  return {{int8, amx, bf16, floats},
           {paged},
-          {renamed(int8, "cpu_int8_moe"), renamed(bf16, "cpu_bf16_moe"), renamed(floats, "cpu_float_moe")},
+          {renamed(int8, "cpu_int8_moe"), renamed(amx, "cpu_amx_moe"), renamed(bf16, "cpu_bf16_moe"),
+           renamed(floats, "cpu_float_moe")},
           {delta_net, op_row<load_recurrence>("cpu_causal_conv", "causal_conv"),
            op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),
            op_row<load_recurrence>("cpu_kimi_delta_rule", "kimi_delta_rule"),

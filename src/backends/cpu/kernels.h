@@ -48,6 +48,10 @@ constexpr bool attends_on_amx(const Simd& simd, const AttentionProblem& shape, c
          shape.index.dim == 0 && shape.head_dim % kPageTokens == 0 && shape.head_dim <= kWidestAmxHead;
 }
 
+// cpu_amx sums so many inputs under one scale.
+inline constexpr int kAmxChunkInputs = 128;
+
+std::unique_ptr<Linear> load_amx_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_int8_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_bf16_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_float_linear(const Context& context, const GroupedLinear& grouped);

@@ -14,8 +14,8 @@
 //   store_row(...)         rounds a normalised row and spreads it over its chunks
 //   multiply_packed<R>     adds to the sums of R rows, for kStepInputs of the packed weights
 //   expand, multiply<R>    the same for a chunk, in two stages; the second paces a Lookahead
-//   kLeastAmxRows          from which AMX takes a batch, or 0; and unless 0:
-//   kBlockBytes, multiply_on_amx, multiply_packed_on_amx
+//   kLeastAmxRows          from which AMX takes a batch, or 0. With 1 it needs none of the three above. Unless 0:
+//   kBlockBytes, multiply_on_amx   a chunk for any count of rows, given where their next chunk is
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
@@ -26,6 +26,7 @@
 
 #include <array>
 #include <memory>
+#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -91,7 +92,7 @@ class PanelLinear final : public Linear {
       member.terms = pack_weights(layer, layout_, MicroKernel::kUnitBytes, pool_, member.weights.get());
       context.workspace.reserve(
           sizeof(Chunk) * (kSlabRows * chunks_a_row() + amx::kTileRows),
-          sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kSlabRows * kPanelRows));
+          sizeof(float) * std::max<size_t>(member.input_stage.scratch_floats(), kTaskSums * kPanelRows));
     }
     cut_runs(1);  // the most runs, so that no step allocates
     batches_.reserve(members_.size());
@@ -137,6 +138,9 @@ class PanelLinear final : public Linear {
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
   static constexpr std::array kTaskRowCounts = {64, 128, 256, kSlabRows};
   static constexpr int kUsualTaskRows = 256;
+  static constexpr bool kIsAllAmx = MicroKernel::kLeastAmxRows == 1;
+  static constexpr int kMaxTaskPanels = kIsAllAmx ? 16 : 1;
+  static constexpr int kTaskSums = (kIsAllAmx ? 4 : 1) * kSlabRows;  // rows times panels
 
   struct Member {
     InputStage input_stage;
@@ -152,6 +156,7 @@ class PanelLinear final : public Linear {
     int rows;
     int first_in_slab;
     int height;  // of a task, where there are many rows
+    int runs;    // of panels, that those are cut into; 0 for few rows
     int end_task;
   };
 
@@ -166,7 +171,7 @@ class PanelLinear final : public Linear {
     if (streams != streams_) cut_runs(streams);
     const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
     task_rows_ = tall ? tile.rows : kUsualTaskRows;
-    if constexpr (MicroKernel::kLeastAmxRows > 0) {
+    if constexpr (MicroKernel::kLeastAmxRows > 1) {
       if (!tall && context_.simd.has_amx) task_rows_ = amx::task_rows(sizeof(Chunk) * chunks_a_row());
     }
   }
@@ -189,17 +194,28 @@ class PanelLinear final : public Linear {
     return routed_ ? context_.backend.routes().pairs[batch.first_place + row] : batch.first_place + row;
   }
 
+  // cpu_amx multiplies faster than the L3 cache gives it inputs, so there several panels share each chunk of them.
+  // Those tasks are long, and a single layer's are made a whole number for each thread.
+  int count_runs(int rows, int height) const {
+    if (rows <= (kIsAllAmx ? MicroKernel::kDirectRows : kFewRows)) return 0;
+    if (!kIsAllAmx) return layout_.panels;
+    const int least = ceil_div(layout_.panels, std::min(kMaxTaskPanels, kTaskSums / height));
+    const int unit = routed_ ? 1 : pool_.size() / std::gcd(pool_.size(), ceil_div(rows, height));
+    return std::min(layout_.panels, round_up(least, unit));
+  }
+
   void add_batch(const Member& member, int first_place, int rows, int first_in_slab) {
     // A narrow layer is cut by rows as well, until every thread has a few tasks.
     const int wanted = std::min(ceil_div(4 * pool_.size(), layout_.panels), rows / kFewRows);
     const int cuts = std::max(wanted, ceil_div(rows, task_rows_));
     const int height =
         std::min(task_rows_, round_up(ceil_div(rows, cuts), takes_amx(rows) ? amx::kTileRows : MicroKernel::kTileRows));
-    const int tasks = rows <= kFewRows ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * layout_.panels;
+    const int runs = count_runs(rows, height);
+    const int tasks = runs == 0 ? static_cast<int>(runs_.size()) : ceil_div(rows, height) * runs;
     context_.work.bytes += static_cast<double>(layout_.bytes());
     context_.work.products += 1.0 * rows * problem_.outputs * problem_.inputs;
-    batches_.push_back(
-        {&member, first_place, rows, first_in_slab, height, tasks + (batches_.empty() ? 0 : batches_.back().end_task)});
+    batches_.push_back({&member, first_place, rows, first_in_slab, height, runs,
+                        tasks + (batches_.empty() ? 0 : batches_.back().end_task)});
   }
 
   void run_batches(const Matrix& input, const Matrix& output, int rows) {
@@ -209,6 +225,8 @@ class PanelLinear final : public Linear {
       for (int in_slab = task * each; in_slab < std::min(rows, (task + 1) * each); ++in_slab) {
         const Batch& batch = *(std::ranges::upper_bound(batches_, in_slab, {}, &Batch::first_in_slab) - 1);
         const int row = in_slab - batch.first_in_slab;
+        for (int chunk = 0; batch.runs > 0 && chunk < chunks_a_row(); ++chunk)
+          prefetch_to_write(chunks_of(batch) + chunk * batch.rows + row, sizeof(Chunk));
         float* values = batch.member->input_stage.apply(input.row<float>(output_row(batch, row) / pairs_an_input_),
                                                         context_.workspace.of_worker(worker));
         MicroKernel::store_row(batch.member->rounding, values, layout_.inputs, chunks_of(batch) + row, batch.rows);
@@ -223,13 +241,14 @@ class PanelLinear final : public Linear {
 
   void multiply(const Batch& batch, int task, const Matrix& output, int worker) const {
     if (batch.rows <= MicroKernel::kDirectRows) return multiply_run(batch, runs_[task], output, worker);
-    if (batch.rows > kFewRows) {
-      const int first = task / layout_.panels * batch.height;
-      return multiply_panel(batch, task % layout_.panels, {first, std::min(batch.rows, first + batch.height)}, output,
-                            worker);
+    if (batch.runs > 0) {
+      const int first = task / batch.runs * batch.height;
+      const auto start_of = [&](int run) { return static_cast<int>(int64_t{run} * layout_.panels / batch.runs); };
+      return multiply_panels(batch, {start_of(task % batch.runs), start_of(task % batch.runs + 1)},
+                             {first, std::min(batch.rows, first + batch.height)}, output, worker);
     }
     for (int panel = runs_[task].begin; panel < runs_[task].end; ++panel)
-      multiply_panel(batch, panel, {0, batch.rows}, output, worker);
+      multiply_panels(batch, {panel, panel + 1}, {0, batch.rows}, output, worker);
   }
 
   PanelCursor cursor_at(const Batch& batch, int panel) const {
@@ -246,9 +265,12 @@ class PanelLinear final : public Linear {
       }
     }
     const int column = panel * layout_.columns;
+    const int columns = std::min(layout_.columns, layout_.output_columns - column);
+    const auto output_of = [&](int row) { return output.row<float>(output_row(batch, rows.begin + row)) + column; };
+    constexpr int kLead = 8;
     for (int row = 0; row < rows.size(); ++row) {
-      finish_row(problem_, sums + row * kPanelRows, std::min(layout_.columns, layout_.output_columns - column),
-                 output.row<float>(output_row(batch, rows.begin + row)) + column);
+      if (row + kLead < rows.size()) prefetch_to_write(output_of(row + kLead), sizeof(float) * columns);
+      finish_row(problem_, sums + row * kPanelRows, columns, output_of(row));
     }
   }
 
@@ -263,65 +285,78 @@ class PanelLinear final : public Linear {
       for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
       std::fill_n(sums, streams * panel_sums, 0.0F);
       const std::span used(cursors.data(), streams);
-      if (!takes_amx(batch.rows)) {
-        with_constant<MicroKernel::kDirectRows>(
-            batch.rows, [&](auto count) HWY_ATTR { multiply_streams<count()>(used, chunks_of(batch), count(), sums); });
-      } else if constexpr (MicroKernel::kLeastAmxRows == 1) {
+      if constexpr (kIsAllAmx) {
         const amx::Tiles configured(MicroKernel::kBlockBytes, batch.rows);
-        multiply_streams<0>(used, chunks_of(batch), batch.rows, sums);
+        multiply_chunks<true>(used, batch, {0, batch.rows}, sums);
+      } else {
+        with_constant<MicroKernel::kDirectRows>(
+            batch.rows, [&](auto count) HWY_ATTR { multiply_streams<count()>(used, chunks_of(batch), sums); });
       }
       for (int i = 0; i < streams; ++i)
         finish_sums(batch, first + i * length, {0, batch.rows}, sums + i * panel_sums, output);
     }
   }
 
-  // On AMX if kRows is 0.
   template <int kRows>
-  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks, int rows,
+  HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
                                                  float* sums) const {
-    if constexpr (kRows > 0) rows = kRows;
     const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * MicroKernel::kStepInputs, layout_.inputs);
-    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += rows) {
+    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
       const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
       for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
         float* panel_sums = sums;
         for (PanelCursor& cursor : cursors) {
           for (int line = 0; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
-          if constexpr (kRows > 0) {
-            MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
-          } else {
-            MicroKernel::multiply_packed_on_amx(cursor, chunks, input, rows, panel_sums);
-          }
+          MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
           cursor.advance(MicroKernel::kStepInputs);
-          panel_sums += rows * kPanelRows;
+          panel_sums += kRows * kPanelRows;
         }
       }
     }
   }
 
-  void multiply_panel(const Batch& batch, int panel, Range rows, const Matrix& output, int worker) const {
-    float* sums = context_.workspace.of_worker(worker);
-    std::fill_n(sums, round_up(rows.size(), takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows, 0.0F);
-    if (!takes_amx(batch.rows)) {
-      multiply_chunks<false>(batch, panel, rows, sums);
-    } else if constexpr (MicroKernel::kLeastAmxRows > 0) {
-      const amx::Tiles configured(MicroKernel::kBlockBytes);
-      multiply_chunks<true>(batch, panel, rows, sums);
-    }
-    finish_sums(batch, panel, rows, sums, output);
+  // Beside the vectors, AMX fills whole tiles.
+  int sums_of_panel(const Batch& batch, Range rows) const {
+    return round_up(rows.size(), !kIsAllAmx && takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows;
   }
 
+  void multiply_panels(const Batch& batch, Range panels, Range rows, const Matrix& output, int worker) const {
+    float* sums = context_.workspace.of_worker(worker);
+    std::fill_n(sums, panels.size() * sums_of_panel(batch, rows), 0.0F);
+    std::array<PanelCursor, kMaxTaskPanels> cursors;
+    for (int i = 0; i < panels.size(); ++i) cursors[i] = cursor_at(batch, panels.begin + i);
+    const std::span used(cursors.data(), panels.size());
+    if (!takes_amx(batch.rows)) {
+      multiply_chunks<kIsAllAmx>(used, batch, rows, sums);
+    } else if constexpr (MicroKernel::kLeastAmxRows > 0) {
+      const amx::Tiles configured(MicroKernel::kBlockBytes);
+      multiply_chunks<true>(used, batch, rows, sums);
+    }
+    for (int i = 0; i < panels.size(); ++i)
+      finish_sums(batch, panels.begin + i, rows, sums + i * sums_of_panel(batch, rows), output);
+  }
+
+  // The sums of the panels follow each other.
   template <bool kOnAmx>
-  void multiply_chunks(const Batch& batch, int panel, Range rows, float* sums) const {
-    PanelCursor cursor = cursor_at(batch, panel);
+  void multiply_chunks(std::span<PanelCursor> cursors, const Batch& batch, Range rows, float* sums) const {
     const Chunk* chunks = chunks_of(batch) + rows.begin;
     for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += batch.rows) {
       const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
-      if constexpr (kOnAmx) {
-        const bool is_last = first + inputs == layout_.inputs;
-        MicroKernel::multiply_on_amx(cursor, inputs, chunks, is_last ? chunks : chunks + batch.rows, rows.size(), sums);
-      } else {
-        multiply_expanded(cursor, inputs, chunks, rows.size(), sums);
+      float* panel_sums = sums;
+      // Each panel asks for its share of the rows' next chunk. Those of a few rows stay in the cache.
+      Ahead next{chunks};
+      if (first + inputs < layout_.inputs) {
+        next.offset = batch.rows * sizeof(Chunk);
+        if (rows.size() > MicroKernel::kDirectRows) next.bytes = ceil_div(rows.size() * sizeof(Chunk), cursors.size());
+      }
+      for (PanelCursor& cursor : cursors) {
+        if constexpr (kOnAmx) {
+          MicroKernel::multiply_on_amx(cursor, inputs, chunks, next, rows.size(), panel_sums);
+          next.offset += next.bytes;
+        } else {
+          multiply_expanded(cursor, inputs, chunks, rows.size(), panel_sums);
+        }
+        panel_sums += sums_of_panel(batch, rows);
       }
     }
   }
