@@ -4,8 +4,8 @@ project(nybble VERSION 0.1.0 DESCRIPTION "An engine for low-bit language models"
 option(NYBBLE_NATIVE "Build only the kernels that this machine runs; scripts/build turns it on" OFF)
 set(NYBBLE_CUDA AUTO CACHE STRING
   "Build the CUDA back end if nvcc is found: ON, OFF, WITH_GPU (if this machine has one), or AUTO, which NYBBLE_NATIVE decides")
-set(NYBBLE_CUDA_ARCHITECTURES 80 CACHE STRING
-  "Cards beside Hopper that get machine code, such as 80,100,120; the driver compiles for later ones at their first start")
+set(NYBBLE_CUDA_ARCHITECTURES "" CACHE STRING
+  "Cards beside Hopper that get machine code, such as 80,100,120; by default 80 and this machine's. The driver compiles for others at their first start")
 option(NYBBLE_STATIC_CXX "Link the C++ runtime and fmt in, as a portable wheel must" OFF)
 option(NYBBLE_OPENCL "Build the OpenCL back end if its headers are found" ON)
 option(NYBBLE_PYTHON "Build the Python module" OFF)

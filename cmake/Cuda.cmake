@@ -48,6 +48,24 @@ function(nybble_look_for_gpu result)
   endif()
 endfunction()
 
+# Code for sm_80 runs up to Ada. This adds the later cards of this machine that the compiler knows.
+function(nybble_choose_cuda_architectures result compiler)
+  set(chosen 80)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE cards ERROR_QUIET TIMEOUT 60)
+  execute_process(COMMAND ${compiler} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9][0-9]\\.[0-9]" cards "${cards}")
+  string(REPLACE "." "" cards "${cards}")
+  foreach(card IN LISTS cards)
+    if(known MATCHES "sm_${card}")
+      list(APPEND chosen ${card})
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES chosen)
+  list(JOIN chosen "," chosen)
+  set(${result} ${chosen} PARENT_SCOPE)
+endfunction()
+
 function(nybble_choose_cuda_compiler)
   if(NOT CMAKE_CUDA_COMPILER)
     unset(CMAKE_CUDA_COMPILER CACHE)  # to look again

@@ -67,8 +67,10 @@ struct Reader {
 };
 
 void transfer_plan(auto&& visit, auto& plan) {
-  auto& [name, device, simd, capability, memory, devices, index, driver, extensions, largest_buffer] = plan.platform;
-  visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer);
+  auto& [name, device, simd, capability, memory, devices, index, driver, extensions, largest_buffer, fp8_mma_test,
+         scaled_mma_test] = plan.platform;
+  visit(plan.folder, name, device, simd, capability, devices, index, driver, extensions, largest_buffer, fp8_mma_test,
+        scaled_mma_test);
   visit(plan.backend, plan.memory.kv_kinds, plan.memory.spare_pages, plan.memory.state_slots);
   // Bindings, so that a new field is not forgotten.
   auto& [quantization, activations, overrides, rotation, threads, dummy, fp8_kv, pooling] = plan.options.checkpoint;

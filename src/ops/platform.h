@@ -38,6 +38,9 @@ struct Platform {
   std::string driver;          // OpenCL
   Extensions extensions;
   uint64_t largest_buffer = 0;  // 0 if there is no such limit
+  // CUDA: on a card that has the instruction
+  SelfTest fp8_mma_test = SelfTest::kPassed;
+  SelfTest scaled_mma_test = SelfTest::kPassed;
 
   // The type of values between layers. The residual stream and the logits are always fp32.
   Element activation_type() const { return device == Device::kCuda ? Element::kBF16 : Element::kF32; }

@@ -77,6 +77,12 @@ Selection select(const std::vector<Kernel<Problem>>& kernels, const Platform& pl
 
 }  // namespace
 
+Refusal unless_passed(SelfTest test, std::string_view instruction) {
+  if (test == SelfTest::kPassed) return std::nullopt;
+  return fmt::format("the self-test of {} {}", instruction,
+                     test == SelfTest::kDisagreed ? "gave wrong sums" : "did not compile or run");
+}
+
 KernelOverrides resolve_overrides(const KernelTable& table, KernelOverrides overrides) {
   const std::vector<std::string> linear = names_of(table.linear);
   const std::vector<std::string> attention = names_of(table.attention);

@@ -21,6 +21,9 @@ inline constexpr std::string_view kReference = "reference";
 // Why a kernel cannot run something, or nothing if it can.
 using Refusal = std::optional<std::string>;
 
+// The refusal of a kernel whose matrix instruction failed its self-test.
+Refusal unless_passed(SelfTest test, std::string_view instruction);
+
 // Each makes a kernel for a problem that its row supports, on the back end of the platform that it was asked about.
 using LinearLoader = std::unique_ptr<Linear> (*)(Backend&, const GroupedLinear&);
 using AttentionLoader = std::unique_ptr<Attention> (*)(Backend&, const AttentionLayer&);

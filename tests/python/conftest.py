@@ -37,9 +37,18 @@ def nybble(programs):
     return Nybble(programs / "nybble")
 
 
+def skip_without(nybble, device):
+    probe = nybble("explain", CHECKPOINTS / "llama-bf16", "--device", device, status=None)
+    if device != "cpu" and probe.returncode:
+        pytest.skip(f"GPU test skipped: {probe.stderr.strip()}")
+    return device
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda", "opencl"])
 def device(request, nybble):
-    probe = nybble("explain", CHECKPOINTS / "llama-bf16", "--device", request.param, status=None)
-    if request.param != "cpu" and probe.returncode:
-        pytest.skip(f"GPU test skipped: {probe.stderr.strip()}")
-    return request.param
+    return skip_without(nybble, request.param)
+
+
+@pytest.fixture(scope="session")
+def cuda(nybble):
+    return skip_without(nybble, "cuda")

@@ -78,8 +78,9 @@ def test_explain_asks_about_any_machine(nybble):
         assert len(layers) == 8 and layers["lm_head"]["scheme"] == "fp16"
         row = layers["model.layers.*.mlp.down_proj"]
         assert (row["kernel"], row["emulated"], row["scheme"]) == (kernel, False, "int4 g128 with zero points")
+    cuda_kernels = ["wgmma", "mma_scaled", "mma_fp8", "mma"]
     assert row["refused"] == [
-        *({"kernel": name, "reason": "needs an NVIDIA GPU"} for name in ("cuda_wgmma", "cuda_mma")),
+        *({"kernel": f"cuda_{name}", "reason": "needs an NVIDIA GPU"} for name in cuda_kernels),
         *({"kernel": name, "reason": "needs an OpenCL device"} for name in ("opencl_matrix", "opencl_fused")),
     ]
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
@@ -99,7 +100,7 @@ def test_explain_needs_no_weights(nybble, tmp_path):
 @pytest.mark.parametrize("variable", ["NYBBLE_DISABLED_KERNELS", "VLLM_DISABLED_KERNELS"])
 def test_falling_to_the_emulation_warns_once(nybble, variable):
     score = ["score", AWQ, "--ids", "/dev/stdin", "--device", "cpu"]
-    disabled = {variable: "cpu_int8, cpu_bf16, CPU_FLOAT"}
+    disabled = {variable: "cpu_amx, cpu_int8, cpu_bf16, CPU_FLOAT"}
     (warning,) = nybble(*score, stdin="[1, 2]", env=disabled).stderr.splitlines()
     assert warning.startswith("warning: ") and "cpu_float: disabled" in warning
     assert all(row["emulated"] for row in nybble.json("explain", AWQ, "--device", "cpu", env=disabled)["layers"])

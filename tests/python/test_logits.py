@@ -36,6 +36,31 @@ def test_default_arithmetic(nybble, device, name, flags, tmp_path):
     assert distances(ours, expected[: len(ids)]).max() <= 2 * tolerance["long"], "the worst token"
 
 
+@pytest.fixture(scope="module", params=["sm_89", "sm_120"])
+def other_card(request, nybble, cuda):
+    """The environment in which an H100 runs another card's kernels."""
+    if "sm_90" not in nybble("devices").stdout:
+        pytest.skip("GPU test skipped: needs sm_90")
+    return {"NYBBLE_CUDA_ACT_AS": request.param}
+
+
+# Batch invariance takes the GEMM for many rows, however few there are.
+@pytest.mark.parametrize("name", NAMES)
+def test_the_kernels_of_other_cards(nybble, other_card, name):
+    (ids, *_), expected, tolerance = known(name)
+    ours = nybble.logits(CHECKPOINTS / name, ids, "--device", "cuda", "--batch-invariant", env=other_card)
+    assert worst_quarter(ours, expected[: len(ids)]) <= tolerance["long"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp6", "mxfp4"])
+def test_other_cards_take_their_narrow_tensor_cores(nybble, other_card, name):
+    flags = [CHECKPOINTS / "llama-bf16", "-q", name, "--activations", name, "--device", "cuda", "--batch-invariant"]
+    on_blackwell = other_card["NYBBLE_CUDA_ACT_AS"] == "sm_120"
+    kernel = "cuda_mma_fp8" if name == "fp8" else "cuda_mma_scaled" if on_blackwell else "cuda_mma"
+    assert kernel in {row["kernel"] for row in nybble.json("explain", *flags, env=other_card)["layers"]}
+    nybble("verify", *flags, env=other_card)
+
+
 @pytest.mark.parametrize("flags", [[], EMULATION], ids=["fused", "emulated"])
 @pytest.mark.parametrize("name", NAMES)
 def test_float32(nybble, name, flags):

@@ -130,6 +130,20 @@ def test_a_native_build_tries_cuda_only_with_a_gpu_or_when_asked(tmp_path):
     assert not is_tried(*as_for_tests) and is_tried(*as_for_tests, gpus=1)
 
 
+@pytest.mark.parametrize(
+    ("cards", "expected"), [("", "80"), ("8.9\n9.0", "80"), ("12.0\n10.0\n12.0", "80,120,100"), ("13.5", "80")]
+)
+def test_this_machines_cards_get_machine_code(tmp_path, cards, expected):
+    nvcc = mock_nvcc(tmp_path / "bin", "13.0")
+    for program, output in [(nvcc, "sm_80\nsm_89\nsm_100\nsm_120"), (nvcc.with_name("nvidia-smi"), cards)]:
+        program.write_text(f"#!/bin/sh\necho '{output}'\n")
+        program.chmod(0o755)
+    lines = ["cmake_minimum_required(VERSION 3.22)", "project(p NONE)", f"include({ROOT}/cmake/Cuda.cmake)"]
+    lines += ["nybble_choose_cuda_architectures(chosen nvcc)", 'message(STATUS "<${chosen}>")']
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    assert f"<{expected}>" in configure_with([nvcc], tmp_path, tmp_path / "build")
+
+
 def test_a_wheel_from_a_git_url(programs, smollm, tmp_path):
     git = [
         "git",

@@ -13,8 +13,9 @@ namespace {
 
 using enum Element;
 
-const std::vector<std::string> kPlatforms = {"h100",        "a100", "rtx4090", "avx2", "avx512", "avx512_vnni",
-                                             "avx512_bf16", "amx",  "neon",    "b60",  "mi355x"};
+const std::vector<std::string> kPlatforms = {"h100", "a100",   "rtx4090",     "rtx5090",     "b200",
+                                             "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx",
+                                             "neon", "b60",    "mi355x"};
 
 // When a fast kernel takes a scheme. kRounding is where it may round activations of its own accord.
 enum class Takes { kNever, kRounding, kAlways };
@@ -24,7 +25,8 @@ struct Expected {
   Scheme scheme;
   Takes int8;
   Takes bf16;
-  bool fused = true;  // by cpu_float, and on a GPU
+  std::string narrow_mma{};  // the kernel for it on sm_120, if that is not cuda_mma
+  bool fused = true;         // by cpu_float, and on a GPU
 };
 
 const std::vector<Expected> kExpected = {
@@ -33,25 +35,31 @@ const std::vector<Expected> kExpected = {
     {{{kF16}}, kNever, kNever},
     {{{kF32}}, kNever, kNever},
     {{mx_format(kE2M1)}, kRounding, kRounding},
-    {{mx_format(kE2M1), activation_rounding_named("mxfp4")}, kAlways, kAlways},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4")}, kAlways, kAlways, "cuda_mma_scaled"},
     {{mx_format(kE2M1), activation_rounding_named("fp8")}, kNever, kAlways},
     {{mx_format(kE4M3)}, kNever, kRounding},
     {{{kInt4, kF16, 128, true}}, kRounding, kRounding},
     {{{kInt4, kBF16, 32, true}}, kRounding, kRounding},
     {{{kInt4, kF16, 0, true}}, kRounding, kRounding},
     {{{kInt8, kF32}}, kRounding, kNever},
-    {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, kAlways, kAlways},
+    {{mx_format(kE2M3), activation_rounding_named("mxfp6")}, kAlways, kAlways, "cuda_mma_scaled"},
     {{mx_format(kE3M2)}, kRounding, kRounding},
     {{kNvfp4}, kRounding, kNever},
-    {{kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevel, kNvBlock}}, kAlways, kNever},
-    {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}, kNever, kAlways},
+    {{kNvfp4, ActivationRounding{kE2M1, ScaleRule::kTwoLevel, kNvBlock}}, kAlways, kNever, "cuda_mma_scaled"},
+    {{{kE4M3, kF32, 128, false, 128}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}},
+     kNever,
+     kAlways,
+     "cuda_mma_fp8"},
     {{{kInt8, kF16, 32, true}}, kRounding, kNever},
     {{{kInt8, kF16, 16, true}}, kNever, kNever},
     {{{kInt4, kF16, 16}}, kRounding, kNever},
     {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kStatic, 0}}, kAlways, kNever},
     {{{kInt8, kF32}, ActivationRounding{kInt8, ScaleRule::kMinMax, 0}}, kNever, kNever},
-    {{mx_format(kE2M1), activation_rounding_named("mxfp4"), {.rotation = Rotation::hadamard(32)}}, kAlways, kAlways},
-    {{{kInt4, kF16, 20, true}}, kNever, kNever, false},
+    {{mx_format(kE2M1), activation_rounding_named("mxfp4"), {.rotation = Rotation::hadamard(32)}},
+     kAlways,
+     kAlways,
+     "cuda_mma_scaled"},
+    {{{kInt4, kF16, 20, true}}, kNever, kNever, "", false},
 };
 
 std::vector<std::string> linear_names() {
@@ -71,7 +79,12 @@ Names kernels_that_run(const Expected& row, const std::string& platform, bool ap
   const bool gpu = device == Device::kCuda;
   Names kernels;
   if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
+  if ((platform == "rtx5090" && !row.narrow_mma.empty()) || (platform == "rtx4090" && row.narrow_mma == "cuda_mma_fp8"))
+    kernels.push_back(row.narrow_mma);
   if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
+  const int group = row.scheme.weights.group;
+  if (platform == "amx" && takes(row.bf16) && (group % 128 == 0 || row.scheme.weights.is_mx()))
+    kernels.emplace_back("cpu_amx");
   if ((platform == "avx512_bf16" || platform == "amx") && takes(row.bf16)) kernels.emplace_back("cpu_bf16");
   if (row.fused) kernels.emplace_back(gpu ? "cuda_mma" : "cpu_float");
   kernels.emplace_back("emulation");
@@ -167,8 +180,8 @@ TEST(Selection, AnOverrideIsObeyedOrIsAnError) {
 TEST(Selection, DisablingAKernelLeavesTheOthers) {
   for_each_case([](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic,
                    const Names& running) {
-    for (const std::string name :
-         {"cuda_wgmma", "cuda_mma", "opencl_matrix", "opencl_fused", "cpu_int8", "cpu_bf16", "cpu_float"}) {
+    for (const std::string& name : linear_names()) {
+      if (name == kEmulation) continue;
       EXPECT_EQ(select_linear(kernel_table(), platform, problem, arithmetic, {.disabled = {name}}).kernel,
                 running.at(name == running.front() ? 1 : 0));
       EXPECT_ERROR(select_linear(kernel_table(), platform, problem, arithmetic, {.linear = name, .disabled = {name}}),
@@ -179,9 +192,10 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 
 // Every set of disabled kernels, with every value of the flag.
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
-  constexpr int kBits = 5;  // CUDA's and OpenCL's share theirs, since no platform runs both
-  const std::vector<std::string> native = {"cuda_wgmma_moe", "cuda_mma_moe",      "cpu_int8_moe",    "cpu_bf16_moe",
-                                           "cpu_float_moe",  "opencl_matrix_moe", "opencl_fused_moe"};
+  constexpr int kBits = 4;  // kernels that never run the same layer share one
+  const std::vector<std::string> native = {
+      "cuda_wgmma_moe", "cuda_mma_scaled_moe", "cuda_mma_fp8_moe", "cuda_mma_moe",      "cpu_int8_moe",
+      "cpu_amx_moe",    "cpu_bf16_moe",        "cpu_float_moe",    "opencl_matrix_moe", "opencl_fused_moe"};
   for_each_case(
       [&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
         for (int mask = 0; mask < 1 << kBits; ++mask) {
@@ -266,6 +280,22 @@ TEST(Selection, OpenClTakesIntegerDotsWhereTheDeviceAndTheSchemeAllow) {
     EXPECT_FALSE(takes_them("b60", scheme)) << to_string(scheme);
 }
 
+TEST(Selection, RefusesANarrowMmaThatFailedItsSelfTest) {
+  Platform platform = named_platform("rtx5090");
+  platform.fp8_mma_test = SelfTest::kDisagreed;
+  platform.scaled_mma_test = SelfTest::kDidNotRun;
+  const auto refused = [&](const Scheme& scheme) {
+    const Selection selection = select_linear(kernel_table(), platform, {scheme, 64, 256}, {}, {});
+    EXPECT_EQ(selection.kernel, "cuda_mma");
+    return selection.refused;
+  };
+  EXPECT_THAT(refused({{kE4M3, kF32}, activation_rounding_named("fp8")}),
+              testing::Contains(RefusedKernel{"cuda_mma_fp8", "the self-test of FP8 mma gave wrong sums"}));
+  EXPECT_THAT(
+      refused({mx_format(kE2M1), activation_rounding_named("mxfp8")}),
+      testing::Contains(RefusedKernel{"cuda_mma_scaled", "the self-test of block-scaled mma did not compile or run"}));
+}
+
 TEST(Selection, SaysWhereStoredValuesLoseBits) {
   const auto described = [](const std::string& platform, const Scheme& scheme) {
     const LinearProblem problem = {scheme, 256, 256};
@@ -296,7 +326,7 @@ TEST(Selection, NamesAreCheckedOnce) {
   EXPECT_EQ(resolve({.moe = "flashinfer_cutlass"}).moe, "auto");
   EXPECT_EQ(resolve({.attention = "FLASH_ATTN"}).attention, "auto");
   EXPECT_ERROR(resolve({.linear = "cpu_paged"}),
-               "--linear-backend cpu_paged is unknown; use auto, cuda_wgmma, cuda_mma");
+               "--linear-backend cpu_paged is unknown; use auto, cuda_wgmma, cuda_mma_scaled");
   EXPECT_ERROR(resolve({.disabled = {"emulation"}}), "cannot be disabled");
   EXPECT_ERROR(named_platform("abacus"), "use h100");
 }

@@ -8,11 +8,12 @@ if(NOT NYBBLE_HAS_CUDA)
 endif()
 
 target_sources(nybble_cuda PRIVATE
-  attention.cpp backend.cpp delta_net.cpp driver.cpp expanded_mla.cpp input_stage.cpp linear.cpp nccl.cpp
-  portable_op.cpp repack.cpp rms_norm.cpp router.cpp runtime.cpp step_upload.cpp tensor_map.cpp warpgroup_args.cpp
+  attention.cpp backend.cpp delta_net.cpp dense_algebra.cpp driver.cpp expanded_mla.cpp input_stage.cpp linear.cpp
+  nccl.cpp portable_op.cpp repack.cpp rms_norm.cpp router.cpp runtime.cpp self_test.cpp step_upload.cpp tensor_map.cpp
+  warpgroup_args.cpp device/gemm_fp8.cu device/gemm_scaled.cu device/prologue.cu
   device/attention_warpgroups.cu device/expanded_mla.cu device/mla_warpgroups.cu device/widen_pages.cu)
 set(portable_kernels
-  device/attention.cu device/block_index.cu device/emulation.cu device/mla_decode.cu device/prologue.cu
+  device/attention.cu device/block_index.cu device/emulation.cu device/mla_decode.cu
   device/quantizers.cu device/rope.cu device/routing.cu device/rows.cu device/sampling.cu
   device/delta_chunks.cu device/delta_steps.cu device/rms_norm.cu device/wide_attention.cu)
 # What op_rows.cpp loads.
@@ -58,6 +59,27 @@ set_target_properties(nybble_cuda PROPERTIES UNITY_BUILD OFF)  # newer CMakes wo
 string(REPLACE "," ",sm_" machine_code "sm_${NYBBLE_CUDA_ARCHITECTURES}")
 set_source_files_properties(${portable_kernels} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_80,code=[${machine_code},compute_80]")
+# These use FP8 instructions, so from Ada on their code comes from sm_89's PTX.
+string(REPLACE "," ";" architectures "${NYBBLE_CUDA_ARCHITECTURES}")
+set(before_ada "")
+set(from_ada sm_89)
+foreach(architecture IN LISTS architectures)
+  if(architecture LESS 89)
+    string(APPEND before_ada "sm_${architecture},")
+  elseif(architecture GREATER 89)
+    string(APPEND from_ada ",sm_${architecture}")
+  endif()
+endforeach()
+set(fp8_code "-gencode=arch=compute_89,code=[${from_ada},compute_89]")
+set_source_files_properties(device/prologue.cu PROPERTIES
+  COMPILE_OPTIONS "${fp8_code};-gencode=arch=compute_80,code=[${before_ada}compute_80]")
+# Nothing times these two on their own cards, so the build must notice registers that spill.
+set_source_files_properties(device/gemm_fp8.cu PROPERTIES COMPILE_OPTIONS "${fp8_code};-Xptxas=--warn-on-spills")
+# With an older nvcc there is no such code, and the self-test refuses its row.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.9)
+  set_source_files_properties(device/gemm_scaled.cu PROPERTIES
+    COMPILE_OPTIONS "-gencode=arch=compute_120f,code=sm_120f;-Xptxas=--warn-on-spills")
+endif()
 set_property(SOURCE device/quantizers.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
 target_link_libraries(nybble_cuda PRIVATE CUDA::cudart_static)
 set(cuda_flags -gencode=arch=compute_90a,code=sm_90a -Xfatbin=-compress-all --expt-relaxed-constexpr)

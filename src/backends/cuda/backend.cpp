@@ -5,12 +5,15 @@
 
 #include "backends/cuda/attention_launches.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/loaders.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/quantizer_launches.h"
 #include "backends/cuda/sampling_launches.h"
+#include "backends/cuda/self_test.h"
 #include "backends/cuda/step_upload.h"
 #include "backends/gpu/gpu_backend.h"
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace nybble::cuda {
 namespace {
@@ -30,6 +33,17 @@ Prefetch prefetch_limits(const Platform& platform) {
                                device_attribute(platform, cudaDevAttrClockRate);
   return {.bytes = static_cast<uint32_t>(kShareOfCache * device_attribute(platform, cudaDevAttrL2CacheSize)),
           .bytes_a_cycle = 1 + static_cast<uint32_t>(kShareOfRate * bytes_a_cycle)};
+}
+
+// Hopper has code for the kernels of every other card, and so can stand in for one in tests.
+int capability_to_act_as(int own) {
+  const char* variable = std::getenv("NYBBLE_CUDA_ACT_AS");
+  if (variable == nullptr || *variable == 0) return own;
+  if (own != 90) fail("NYBBLE_CUDA_ACT_AS needs sm_90, not sm_{}", own);
+  for (const int capability : {80, 89, 120}) {
+    if (ascii_lower(variable) == fmt::format("sm_{}", capability)) return capability;
+  }
+  fail("NYBBLE_CUDA_ACT_AS must be sm_80, sm_89 or sm_120");
 }
 
 bool is_capturing(cudaStream_t stream) {
@@ -293,12 +307,17 @@ Platform detect_platform(int rank_on_host) {
   size_t total = 0;
   if (index > 0) check(cudaSetDevice(index));
   check(cudaMemGetInfo(&free, &total));
-  return {.name = properties.name,
-          .device = Device::kCuda,
-          .compute_capability = capability,
-          .memory_bytes = free,
-          .devices = devices,
-          .index = index};
+  Platform platform{.name = properties.name,
+                    .device = Device::kCuda,
+                    .compute_capability = capability_to_act_as(capability),
+                    .memory_bytes = free,
+                    .devices = devices,
+                    .index = index};
+  if (has_narrow_mma(platform.compute_capability, NarrowMma::kFp8))
+    platform.fp8_mma_test = test_narrow_mma(platform, NarrowMma::kFp8, load_fp8_mma_linear);
+  if (has_narrow_mma(platform.compute_capability, NarrowMma::kScaled))
+    platform.scaled_mma_test = test_narrow_mma(platform, NarrowMma::kScaled, load_scaled_mma_linear);
+  return platform;
 }
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options) {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "ops/backend.h"
+#include "ops/dense_algebra.h"
 #include "ops/selection.h"
 
 namespace nybble::cuda {
@@ -24,5 +25,8 @@ Platform detect_platform(int rank_on_host = 0);
 uint64_t free_memory(int index);
 
 std::unique_ptr<Backend> create_backend(const Platform& platform, const BackendOptions& options);
+
+// On the GPU of the last back end. Fails with the names of its libraries if they are missing.
+std::unique_ptr<DenseAlgebra> open_dense_algebra();
 
 }  // namespace nybble::cuda

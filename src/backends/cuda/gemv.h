@@ -19,10 +19,6 @@ constexpr bool is_plain_byte(const ActivationRounding& rounding) {
          (rounding.rule == ScaleRule::kAbsMax || rounding.rule == ScaleRule::kStatic || has_step_scales(rounding));
 }
 
-constexpr bool is_nvfp4(const ActivationRounding& rounding) {
-  return rounding.rule > ScaleRule::kStatic && rounding.element == Element::kE2M1 && rounding.group == kNvBlock;
-}
-
 // A plain prologue reads its inputs in order, and rounds them to an MX format, to NVFP4, to plain bytes or not at all.
 constexpr bool is_plain(const PrologueArgs& args) {
   return args.of_experts == nullptr && args.constants.order == nullptr &&

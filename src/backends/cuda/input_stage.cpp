@@ -36,7 +36,7 @@ InputStage::InputStage(Context& context, const GroupedLinear& grouped)
 
   const size_t rows = size_t{1} * context.options.limits.rows * plan_.rows_a_token;
   context.activations.reserve(sizeof(uint16_t) * rows * stride_);
-  const int groups = has_step_scales(last_.rounding) ? ceil_div(inputs_, kByteStepInputs) : 1;
+  const int groups = last_.rounds && last_.rounding.group > 0 ? 2 * ceil_div(inputs_, kByteStepInputs) : 1;
   context.input_scales.reserve(sizeof(float) * round_up(rows, size_t{kMaxByteRows}) * groups);
   if (dense_ > 0) context.rotated.reserve(2 * sizeof(float) * rows * stride_);
 }
@@ -71,7 +71,7 @@ void InputStage::add_member(const LinearLayer& layer, std::vector<InputConstants
   last.push_back(own);
 }
 
-void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm,
+void InputStage::apply(const Matrix& input, int tokens, InputForm form, GemmArgs& gemm,
                        const Neighbours& neighbours) const {
   gemm.input = input;
   gemm.pairs_an_input = plan_.pairs_a_row;
@@ -90,15 +90,16 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& 
     check(launch_mix(context_.queue, first, last.input, dense_, rows));
   }
   const ActivationRounding& rounding = last.rounding;
-  const bool bytes = type != Element::kBF16;
-  if (bytes && has_step_scales(rounding)) {
+  const bool bytes = form.type != Element::kBF16;
+  if (form.keeps_blocks || (bytes && has_step_scales(rounding))) {
     gemm.group_scales = last.group_scales = context_.input_scales.as<float>();
     gemm.group_scales_stride = last.group_scales_stride = round_up(rows, kMaxByteRows);
   } else if (bytes || (rounding.group == 0 && rounding.rule != ScaleRule::kStatic)) {
     gemm.token_scales = last.token_scales = context_.input_scales.as<float>();
   }
-  gemm.input = last.output = {context_.activations.as<void>(), type, inputs_,
+  gemm.input = last.output = {context_.activations.as<void>(), form.type, inputs_,
                               bytes ? round_up(inputs_, kByteStepInputs) : stride_};
+  if (form.type == Element::kE2M1) gemm.input.stride /= 2;
   // The GEMM before may have been a GEMV or a fused router, which keep their normed input to themselves.
   const bool may_be_fused = neighbours.follows_router && !context_.queue.batch_invariant;
   if (neighbours.repeats_norm && tokens > (may_be_fused ? kMaxFusedRouterTokens : 1)) return;
@@ -108,7 +109,7 @@ void InputStage::apply(const Matrix& input, int tokens, Element type, GemmArgs& 
 
 std::optional<PrologueArgs> InputStage::hand_over(const Matrix& input, GemmArgs& gemm) const {
   if (!plan_.is_needed || dense_ > 0 || !is_plain(last_) || inputs_ > kMaxFusedInputs || inputs_ % kChunk != 0) {
-    apply(input, 1, Element::kBF16, gemm, {});
+    apply(input, 1, {}, gemm, {});
     return std::nullopt;
   }
   PrologueArgs prologue = last_;

@@ -10,15 +10,20 @@
 
 namespace nybble::cuda {
 
+// How a GEMM's tensor cores take their input.
+struct InputForm {
+  Element type = Element::kBF16;  // or E4M3, int8 or E2M1
+  bool keeps_blocks = false;      // MX and NVFP4 as their codes and scales, and not as values
+};
+
 // All that a linear layer does before its GEMM: the norm, the input transform and the activation rounding.
 // That is one kernel, or three for a rotation that a warp cannot do in its registers.
 class InputStage {
  public:
   InputStage(Context& context, const GroupedLinear& grouped);
 
-  // Fills in the GEMM's input, and the scales of its rows. The input is of `type`: bf16, or for the 8-bit tensor
-  // cores E4M3 or int8.
-  void apply(const Matrix& input, int tokens, Element type, GemmArgs& gemm, const Neighbours& neighbours) const;
+  // Fills in the GEMM's input, and the scales of its rows.
+  void apply(const Matrix& input, int tokens, InputForm form, GemmArgs& gemm, const Neighbours& neighbours) const;
 
   // The same for the GEMV, which does a plain prologue itself: that is returned, and not launched.
   std::optional<PrologueArgs> hand_over(const Matrix& input, GemmArgs& gemm) const;

@@ -64,6 +64,33 @@ constexpr Kernel<LinearProblem> kMma = {
     },
     [](const Platform&, const LinearProblem&, const Arithmetic&) { return kBf16LinearTolerance; }};
 
+template <NarrowMma kForm>
+constexpr Kernel<LinearProblem> narrow_mma_row(std::string_view name, LinearLoader load) {
+  return {name,
+          load,
+          [](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic) -> Refusal {
+            constexpr bool kIsFp8 = kForm == NarrowMma::kFp8;
+            if (Refusal refusal = needs_decoder(platform, problem, arithmetic)) return refusal;
+            if (!has_narrow_mma(platform.compute_capability, kForm))
+              return fmt::format("needs {}sm_120, not sm_{}", kIsFp8 ? "sm_89 or " : "", platform.compute_capability);
+            if (!narrow_input(kForm, problem.scheme, problem.inputs)) {
+              return kIsFp8 ? "needs E4M3 weights and activations, with a scale for each row or each 128 inputs"
+                            : "needs NVFP4 weights and activations, or MX ones other than E5M2";
+            }
+            return unless_passed(kIsFp8 ? platform.fp8_mma_test : platform.scaled_mma_test, to_string(kForm));
+          },
+          [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+            return fmt::format("{}activations rounded as declared, {}, bf16 tensor cores for a few rows, fp32 sums",
+                               describe_storage(problem), to_string(kForm));
+          },
+          kMma.bytes,
+          kMma.tolerance};
+}
+
+constexpr auto kFp8Mma = narrow_mma_row<NarrowMma::kFp8>("cuda_mma_fp8", kIsBuilt ? load_fp8_mma_linear : nullptr);
+constexpr auto kScaledMma =
+    narrow_mma_row<NarrowMma::kScaled>("cuda_mma_scaled", kIsBuilt ? load_scaled_mma_linear : nullptr);
+
 constexpr Kernel<LinearProblem> kWgmma = {
     "cuda_wgmma",
     kIsBuilt ? load_wgmma_linear : nullptr,
@@ -181,9 +208,10 @@ constexpr Kernel<OpProblem> kNorm = {
 }  // namespace
 
 KernelTable kernels() {
-  return {{kWgmma, kMma},
+  return {{kWgmma, kScaledMma, kFp8Mma, kMma},
           {kWgmmaPaged, kPaged},
-          {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kMma, "cuda_mma_moe")},
+          {renamed(kWgmma, "cuda_wgmma_moe"), renamed(kScaledMma, "cuda_mma_scaled_moe"),
+           renamed(kFp8Mma, "cuda_mma_fp8_moe"), renamed(kMma, "cuda_mma_moe")},
           with_op_rows({kDeltaNet, claiming(kDeltaNet, DeltaNet::kChainWithSigmoid), kNorm})};
 }
 

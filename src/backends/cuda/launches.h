@@ -44,7 +44,8 @@ struct GemmArgs {
   int outputs = 0;
   Epilogue epilogue = Epilogue::kStore;
   Gating gating;
-  Matrix input;  // bf16, with zeros up to the end of the last tile; or bytes, up to that of the last two
+  // bf16, with zeros up to the end of the last tile; or narrower, up to that of the last two, with a stride in bytes.
+  Matrix input;
   const float* token_scales = nullptr;
   const float* group_scales = nullptr;  // the prologue's, padded to whole tiles of rows
   int group_scales_stride = 0;
@@ -64,8 +65,27 @@ struct GemmArgs {
 
   constexpr bool has_byte_input() const { return input.type != Element::kBF16; }
 };
+
+// The rows that a block of the mma GEMM takes. For a single layer the row count picks the regime, and within it the
+// widest tile that still fills the GPU. The two regimes add in different orders, so batch invariance keeps to one.
+inline int rows_a_block(const Queue& queue, const GemmArgs& args) {
+  if (args.routes.tiles != nullptr) return args.routes.tile_rows;
+  const auto fills = [&](int outputs, int rows) {
+    return 4 * ceil_div(args.outputs, outputs) * ceil_div(args.rows, rows) >= 3 * queue.multiprocessors;
+  };
+  if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64)))
+    return args.rows > 64 && fills(256, 128) ? 128 : 64;
+  // The tile for two tokens is one strip wide, which cuts a wide layer into too many short blocks.
+  if (args.rows == 2 && fills(64, 8)) return 8;
+  return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
+}
+inline bool takes_many_rows(const Queue& queue, const GemmArgs& args) { return rows_a_block(queue, args) >= 64; }
+
 template <Element kElement>
 cudaError_t launch_gemm_of(const Queue& queue, const GemmArgs& args);
+// For many rows only, on the tensor cores of NarrowMma.
+cudaError_t launch_fp8_gemm(const Queue& queue, const GemmArgs& args);
+cudaError_t launch_scaled_gemm(const Queue& queue, const GemmArgs& args);
 
 cudaError_t launch_look_up(const Queue& queue, const DeviceStep& step, const uint8_t* bf16_strips, int strip_bytes,
                            Range tokens, const Matrix& output);

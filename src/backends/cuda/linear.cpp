@@ -173,6 +173,11 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
     check(cudaStreamSynchronize(context.queue.stream));
   }
 
+  FusedLinear(Context& context, const GroupedLinear& grouped, NarrowMma mma) : FusedLinear(context, grouped, false) {
+    narrow_mma_ = mma;
+    narrow_input_ = narrow_input(mma, grouped.problem().scheme, grouped.problem().inputs).value();
+  }
+
   void look_up(const Matrix& output, int first_token) override {
     check(launch_look_up(context().queue, context().step, weights_.as<uint8_t>(), layout_.strip_bytes,
                          {first_token, first_token + outputs_}, output));
@@ -265,7 +270,12 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
       });
       return;
     }
-    input_stage().apply(input, tokens, input_type(cut), gemm, neighbours);
+    if (narrow_mma_ && takes_many_rows(context().queue, gemm)) {
+      const bool is_scaled = narrow_mma_ == NarrowMma::kScaled;
+      input_stage().apply(input, tokens, {narrow_input_, is_scaled}, gemm, neighbours);
+      return check((is_scaled ? launch_scaled_gemm : launch_fp8_gemm)(context().queue, gemm));
+    }
+    input_stage().apply(input, tokens, {input_type(cut)}, gemm, neighbours);
     if (cut.tile == Tile{}) {
       if (tokens <= kMaxFewRows)
         context().queue.next_reads_once = {gemm.weights, std::min(weights_.size(), context().max_streamed_bytes)};
@@ -280,6 +290,8 @@ class FusedLinear : public PreparedLinear, public TunedLinear {
   }
 
   TensorCores cores_;
+  std::optional<NarrowMma> narrow_mma_;  // takes the many rows of TensorCores::kMma
+  Element narrow_input_ = Element::kBF16;
   int outputs_;
   bool fits_narrow_;
   std::optional<RoutingRule> routing_;
@@ -334,7 +346,7 @@ class EmulatedLinear : public PreparedLinear {
   static constexpr int kSliceRows = 4096;
 
   void multiply(const Matrix& input, GemmArgs gemm, int tokens, const Neighbours& neighbours) override {
-    input_stage().apply(input, tokens, Element::kBF16, gemm, neighbours);
+    input_stage().apply(input, tokens, {}, gemm, neighbours);
     // A GEMM loads its weights before the kernel ahead of it has ended, and here that kernel writes them.
     Queue queue = context().queue;
     queue.overlaps = false;
@@ -367,6 +379,14 @@ std::unique_ptr<Linear> emulate_linear(Context& context, const GroupedLinear& gr
 
 std::unique_ptr<Linear> load_mma_linear(Backend& backend, const GroupedLinear& grouped) {
   return std::make_unique<FusedLinear>(context_for_loading(backend), grouped, false);
+}
+
+std::unique_ptr<Linear> load_fp8_mma_linear(Backend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<FusedLinear>(context_for_loading(backend), grouped, NarrowMma::kFp8);
+}
+
+std::unique_ptr<Linear> load_scaled_mma_linear(Backend& backend, const GroupedLinear& grouped) {
+  return std::make_unique<FusedLinear>(context_for_loading(backend), grouped, NarrowMma::kScaled);
 }
 
 std::unique_ptr<Linear> load_wgmma_linear(Backend& backend, const GroupedLinear& grouped) {

@@ -8,6 +8,8 @@
 namespace nybble::cuda {
 
 std::unique_ptr<Linear> load_mma_linear(Backend& backend, const GroupedLinear& grouped);
+std::unique_ptr<Linear> load_fp8_mma_linear(Backend& backend, const GroupedLinear& grouped);
+std::unique_ptr<Linear> load_scaled_mma_linear(Backend& backend, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_wgmma_linear(Backend& backend, const GroupedLinear& grouped);
 std::unique_ptr<Attention> load_mma_attention(Backend& backend, const AttentionLayer& layer);
 std::unique_ptr<Attention> load_wgmma_attention(Backend& backend, const AttentionLayer& layer);

@@ -18,4 +18,6 @@ std::unique_ptr<Backend> create_backend(const Platform& /*platform*/, const Back
   throw Error(kReason);
 }
 
+std::unique_ptr<DenseAlgebra> open_dense_algebra() { throw Error(kReason); }
+
 }  // namespace nybble::cuda

@@ -23,7 +23,7 @@ struct InputConstants {
 
 // Gathers, normalises, multiplies by the gains, rotates and rounds. The output is padded with zeros to its stride.
 // A stored scale is left out of it, and so is one for the whole token, which goes to `token_scales`.
-// An output of E4M3 or int8 has those scales or else `group_scales`, and the two halves of every 16 inputs alternate.
+// An output of 8 bits or 4 has those scales or else `group_scales`, and the two halves of every 16 inputs alternate.
 struct PrologueArgs {
   Matrix input;
   Matrix output;
@@ -44,6 +44,12 @@ struct PrologueArgs {
   // routes, and so runs beside it.
   bool is_beside_last = false;
 };
+
+// Whether a group of `group_scales` is a tile, whose word has the scale of each block of MX or NVFP4 as a byte.
+constexpr bool has_block_scales(const PrologueArgs& args) {
+  return args.group_scales != nullptr && args.rounding.group < kTileInputs;
+}
+
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows);
 
 // Multiplies the fp32 output of a prologue by its rotation's dense factor, each entry of which stands for a run of

@@ -103,13 +103,12 @@ float largest_scale(const StripRow& row) {
 
 // E4M3 scales without subnormals, and with the decoder's missing exponent less what is returned for the row's scale.
 float pack_nv_scales(const WeightLayout& layout, const StripRow& row, uint8_t* records) {
-  constexpr int kRowExponent = 8;
   for (int group = 0; group < row.panel->groups; ++group) {
     const float scale = std::abs(row.panel->scales[row.panel->group_index(row.row, group)]);
-    const uint32_t bits = encode_bf16(scale * power_of_two(missing_exponent(layout.element) - kRowExponent));
+    const uint32_t bits = encode_bf16(scale * power_of_two(missing_exponent(layout.element) - kNvRowExponent));
     records[group / 4 * layout.record_bytes + group % 4] = (std::max(bits, kNvScaleBase) - kNvScaleBase) >> 4;
   }
-  return std::isnan(largest_scale(row)) ? NAN : power_of_two(kRowExponent);
+  return std::isnan(largest_scale(row)) ? NAN : power_of_two(kNvRowExponent);
 }
 
 // The bytes take up the decoder's missing exponent. What would overflow them goes into the row's scale, returned.

@@ -47,4 +47,26 @@ bool fits_fp8_gemm(const Scheme& scheme, int inputs) {
          (is_mx(rounding) || (rounding.element == Element::kE4M3 && rounding.group == 0));
 }
 
+std::string_view to_string(NarrowMma mma) { return mma == NarrowMma::kFp8 ? "FP8 mma" : "block-scaled mma"; }
+
+bool has_narrow_mma(int compute_capability, NarrowMma mma) {
+  return compute_capability / 10 == 12 || (mma == NarrowMma::kFp8 && compute_capability == 89);
+}
+
+std::optional<Element> narrow_input(NarrowMma mma, const Scheme& scheme, int inputs) {
+  using enum Element;
+  if (!scheme.activations) return std::nullopt;
+  const WeightFormat& weights = scheme.weights;
+  const ActivationRounding& rounding = *scheme.activations;
+  if (mma == NarrowMma::kFp8) {
+    if (weights.element == kE4M3 && !is_mx(rounding) && fits_fp8_gemm(scheme, inputs)) return kE4M3;
+    return std::nullopt;
+  }
+  if (weights == kNvfp4 && is_nvfp4(rounding)) return kE2M1;
+  const auto fits_e4m3 = [](Element element) { return !is_integer(element) && element != kE5M2; };
+  if (!weights.is_mx() || !is_mx(rounding) || !fits_e4m3(weights.element) || !fits_e4m3(rounding.element))
+    return std::nullopt;
+  return weights.element == kE2M1 && rounding.element == kE2M1 ? kE2M1 : kE4M3;
+}
+
 }  // namespace nybble::cuda

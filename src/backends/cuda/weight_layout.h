@@ -34,6 +34,8 @@ enum class Scaling {
 };
 
 inline constexpr uint32_t kNvScaleBase = 0x7000;
+// Under Scaling::kNv the row's scale has this much of the exponent, which the records have no room for.
+inline constexpr int kNvRowExponent = 8;
 // Under Scaling::kFolded a row's largest byte is 254, and E5M2 holds its blocks exactly down to this one.
 inline constexpr int kLeastFoldedScale = 228;
 
@@ -112,6 +114,10 @@ constexpr bool is_mx(const ActivationRounding& rounding) {
   return is_power_of_two_rule(rounding.rule) && rounding.group == kMxBlock;
 }
 
+constexpr bool is_nvfp4(const ActivationRounding& rounding) {
+  return rounding.rule > ScaleRule::kStatic && rounding.element == Element::kE2M1 && rounding.group == kNvBlock;
+}
+
 // Whether FP8 activations have a float scale for each step of the 8-bit GEMMs.
 constexpr bool has_step_scales(const ActivationRounding& rounding) {
   return rounding.element == Element::kE4M3 &&
@@ -121,5 +127,14 @@ constexpr bool has_step_scales(const ActivationRounding& rounding) {
 
 // Whether both sides of a GEMM fit the 8-bit tensor cores. MXFP4 weights must also turn out to fold.
 bool fits_fp8_gemm(const Scheme& scheme, int inputs);
+
+// The forms of mma.sync with operands of 8 bits or fewer: Ada's, and the block-scaled one of sm_120.
+enum class NarrowMma { kFp8, kScaled };
+
+std::string_view to_string(NarrowMma mma);
+// Hopper and sm_100 have neither: they turn FP8 mma.sync into fp16.
+bool has_narrow_mma(int compute_capability, NarrowMma mma);
+// The element in which it takes a scheme's activations, or nothing if it cannot multiply that scheme.
+std::optional<Element> narrow_input(NarrowMma mma, const Scheme& scheme, int inputs);
 
 }  // namespace nybble::cuda

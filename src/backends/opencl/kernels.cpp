@@ -18,10 +18,8 @@ Refusal needs_opencl(const Platform& platform) {
 
 Refusal needs_matrix_unit(const Platform& platform, const Arithmetic& arithmetic) {
   if (platform.extensions.matrix_unit == MatrixUnit::kNone) return "needs a device with matrix instructions";
-  if (const SelfTest test = platform.extensions.matrix_test; test != SelfTest::kPassed) {
-    return fmt::format("the self-test of {} {}", matrix_instance(platform).instruction,
-                       test == SelfTest::kDisagreed ? "gave wrong sums" : "did not compile or run");
-  }
+  if (Refusal refusal = unless_passed(platform.extensions.matrix_test, matrix_instance(platform).instruction))
+    return refusal;
   if (arithmetic.float32) return "computes in bf16, and --dtype asks for float32";
   if (arithmetic.batch_invariant) return "rounds otherwise than a decode step, and --batch-invariant is set";
   return std::nullopt;

@@ -73,6 +73,8 @@ Platform named_platform(std::string_view name) {
   const auto cpu = [](const char* simd) { return Platform{simd, Device::kCpu, simd}; };
   const std::vector<Platform> known = {gpu("h100", 90, 79),
                                        gpu("h200", 90, 139),
+                                       gpu("b200", 100, 178),
+                                       gpu("rtx5090", 120, 31),
                                        gpu("a100", 80, 79),
                                        gpu("l40s", 89, 44),
                                        gpu("rtx4090", 89, 23),

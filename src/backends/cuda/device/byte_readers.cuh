@@ -10,6 +10,12 @@
 
 namespace nybble::cuda {
 
+// Adds an FP8 operand's sums to those in fp32, with the scales of a lane's two rows and two tokens.
+NYBBLE_DEVICE void add_scaled(float4& sums, const float4& part, float2 of_rows, float2 of_tokens) {
+  sums = {fmaf(part.x, of_rows.x * of_tokens.x, sums.x), fmaf(part.y, of_rows.x * of_tokens.y, sums.y),
+          fmaf(part.z, of_rows.y * of_tokens.x, sums.z), fmaf(part.w, of_rows.y * of_tokens.y, sums.w)};
+}
+
 // E4M3 or int8 with a scale for the whole row. The codes are the operands.
 template <Element kElement>
 class ByteReader {

@@ -8,25 +8,11 @@
 
 namespace nybble::cuda {
 
-// The rows that a block of a single layer takes: the row count picks the regime, and within it the widest tile that
-// still fills the GPU. The two regimes add in different orders, so batch invariance keeps to one.
-inline int rows_a_block(const Queue& queue, const GemmArgs& args) {
-  const auto fills = [&](int outputs, int rows) {
-    return 4 * ceil_div(args.outputs, outputs) * ceil_div(args.rows, rows) >= 3 * queue.multiprocessors;
-  };
-  if (queue.batch_invariant || args.rows > 128 || (args.rows > 32 && fills(128, 64)))
-    return args.rows > 64 && fills(256, 128) ? 128 : 64;
-  // The tile for two tokens is one strip wide, which cuts a wide layer into too many short blocks.
-  if (args.rows == 2 && fills(64, 8)) return 8;
-  return args.rows > 8 ? 16 : (args.rows > 2 ? 8 : 2);
-}
-
 template <typename Reader>
 cudaError_t launch_regime(const Queue& queue, const GemmArgs& args) {
   const bool routed = args.routes.tiles != nullptr;
-  const int rows = routed ? args.routes.tile_rows : rows_a_block(queue, args);
-  if (rows == 128) return launch_many_rows<Reader, 4>(queue, args);
-  if (rows == 64) return launch_many_rows<Reader, 2>(queue, args);
+  if (takes_many_rows(queue, args)) return launch_many_rows<Bf16Mma<Reader>>(queue, args);
+  const int rows = rows_a_block(queue, args);
   if (rows == 16) {
     if constexpr (Reader::kBits < 8) {
       const bool fills = 3 * ceil_div(args.outputs, 64) * ceil_div(args.rows, 16) >= 2 * queue.multiprocessors;

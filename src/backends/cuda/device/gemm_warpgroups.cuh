@@ -264,9 +264,7 @@ NYBBLE_DEVICE void widen(const uint8_t* stage, int strip, int lane, const float4
     const float2 of_tokens = Shape::kScalesSteps
                                  ? reinterpret_cast<const float2*>(stage + Shape::kTokenScalesAt)[4 * i + lane % 4]
                                  : float2{1, 1};
-    sums[i] = {
-        fmaf(parts[i].x, of_rows.x * of_tokens.x, sums[i].x), fmaf(parts[i].y, of_rows.x * of_tokens.y, sums[i].y),
-        fmaf(parts[i].z, of_rows.y * of_tokens.x, sums[i].z), fmaf(parts[i].w, of_rows.y * of_tokens.y, sums[i].w)};
+    add_scaled(sums[i], parts[i], of_rows, of_tokens);
   }
 }
 

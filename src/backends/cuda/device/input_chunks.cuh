@@ -128,7 +128,7 @@ NYBBLE_DEVICE float byte_step(const Prologue& args, uint32_t largest) {
 }
 
 NYBBLE_DEVICE float2 round_to_e4m3(float low, float high) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 890
   uint32_t halves;
   asm("{\n.reg .b16 codes;\ncvt.rn.satfinite.e4m3x2.f32 codes, %1, %2;\ncvt.rn.f16x2.e4m3x2 %0, codes;\n}"
       : "=r"(halves)

@@ -161,6 +161,15 @@ NYBBLE_DEVICE uint32_t spread_half(uint32_t pair, int high) {
 }
 NYBBLE_DEVICE uint16_t to_bf16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
 
+// The nearest two codes, in the low half. Only code for Ada and later asks for it.
+NYBBLE_DEVICE uint32_t encode_e4m3(float low, float high) {
+  uint16_t codes = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+#endif
+  return codes;
+}
+
 // (bits & mask) | other as one instruction, which the compiler splits when both are constants.
 NYBBLE_DEVICE uint32_t mask_or(uint32_t bits, uint32_t mask, uint32_t other) {
   uint32_t result;

@@ -44,8 +44,8 @@ NYBBLE_DEVICE Chunk gather_chunk(const Matrix& matrix, const int32_t* order, int
   return chunk;
 }
 
-// Rounds the values, times `factor`, to the nearest E4M3 or int8.
-NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
+// Rounds the values, times `factor`, to the nearest int8, or else E4M3.
+NYBBLE_DEVICE uint2 bytes_of(Element type, const Chunk& chunk, float factor) {
   const auto four_integers = [&](int i) {
     const auto code = [&](int j) { return __float2int_rn(chunk.values[i + j] * factor); };
     uint32_t codes;
@@ -53,19 +53,35 @@ NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const C
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(codes) : "r"(code(1)), "r"(code(0)));
     return codes;
   };
-  const auto two_floats = [&](int i) {
-    uint16_t codes = 0;
-#if __CUDA_ARCH__ >= 900
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(codes)
-        : "f"(chunk.values[i + 1] * factor), "f"(chunk.values[i] * factor));
-#endif
-    return codes;
-  };
+  const auto two_floats = [&](int i) { return encode_e4m3(chunk.values[i] * factor, chunk.values[i + 1] * factor); };
   const auto four_floats = [&](int i) { return __byte_perm(two_floats(i), two_floats(i + 2), 0x5410); };
-  const uint2 bytes = interleaved(matrix.type == Element::kInt8 ? uint2{four_integers(0), four_integers(4)}
-                                                                : uint2{four_floats(0), four_floats(4)});
+  return interleaved(type == Element::kInt8 ? uint2{four_integers(0), four_integers(4)}
+                                            : uint2{four_floats(0), four_floats(4)});
+}
+
+NYBBLE_DEVICE void store_bytes(const Matrix& matrix, int row, int first, const Chunk& chunk, float factor) {
+  const uint2 bytes = bytes_of(matrix.type, chunk, factor);
   if (first < matrix.stride) *reinterpret_cast<uint2*>(matrix.row<uint8_t>(row) + first) = bytes;
+}
+
+// Values that E2M1 holds. Scaled to the foot of E4M3's range, each has its three bits in the middle of a byte.
+NYBBLE_DEVICE void store_nibbles(const Matrix& matrix, int row, int first, const Chunk& chunk) {
+  const uint2 bytes = bytes_of(Element::kE4M3, chunk, 0x1p-6F);
+  const auto two_bytes = [](uint32_t four) {
+    const uint32_t nibbles = (four >> 2 & 0x07070707) | (four >> 4 & 0x08080808);
+    return nibbles | nibbles >> 4;
+  };
+  if (first >= matrix.stride) return;
+  static_cast<uint32_t*>(matrix.data)[(static_cast<size_t>(row) * matrix.stride + first) / kChunk] =
+      __byte_perm(two_bytes(bytes.x), two_bytes(bytes.y), 0x6420);
+}
+
+// As its byte of the tile's word.
+NYBBLE_DEVICE void store_block_scale(const Prologue& args, int row, int first, float scale) {
+  if (first % args.rounding.group != 0 || first >= args.output.stride) return;
+  auto* word = reinterpret_cast<uint8_t*>(args.group_scales + first / kTileInputs * args.group_scales_stride + row);
+  word[first % kTileInputs / args.rounding.group] =
+      args.rounds_to_mx ? float_bits(scale) >> 23 : encode_e4m3(scale, 0) & 0x7F;
 }
 
 // The power of two that brings the largest magnitude of a token to 128 or more, so that E4M3 holds all of its MX
@@ -93,8 +109,11 @@ NYBBLE_DEVICE void round_by_any_rule(const Prologue& args, GroupScale scale, int
     scale = rounding.scale(
         joined(rounding, own, [&](uint32_t bits) { return reduce_lanes(bits, rounding.group / kChunk, Larger()); }));
   }
-  if (args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride)
+  if (has_block_scales(args)) {
+    store_block_scale(args, row, first, scale.block);
+  } else if (args.group_scales != nullptr && first % kByteStepInputs == 0 && first < args.output.stride) {
     args.group_scales[first / kByteStepInputs * args.group_scales_stride + row] = scale.block;
+  }
   const float factor = rounding.group > 0 && args.group_scales == nullptr ? scale.block : 1;
   // store_bytes() rounds to E4M3 in one instruction.
   if (args.output.type == Element::kE4M3 && rounding.element == Element::kE4M3 && !is_mx(rounding)) {
@@ -311,7 +330,11 @@ __global__ void __launch_bounds__(kWholeRows ? kMaxThreads : kSplitThreads) any_
   for (int first = own; first < end; first += stride) {
     Chunk chunk = transformed_at(first);
     if (args.rounds) round_by_any_rule(args, scale, row, first, chunk);
-    kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
+    if (kBytes && args.output.type == Element::kE2M1) {
+      store_nibbles(args.output, row, first, chunk);
+    } else {
+      kBytes ? store_bytes(args.output, row, first, chunk, inverse_base) : store_chunk(args.output, row, first, chunk);
+    }
     if (!kWholeRows) break;
   }
 }
@@ -353,7 +376,7 @@ bool only_rounds(const PrologueArgs& args) {
 
 cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int rows) {
   bool whole_rows = args.normalizes || args.token_scales != nullptr;
-  const bool bytes = bit_width(args.output.type) == 8;
+  const bool bytes = bit_width(args.output.type) <= 8;
   const int chunks = args.output.stride / kChunk;
   // Many rows go faster in small blocks, whose waits overlap.
   const bool many = rows > 2 * queue.multiprocessors;
@@ -363,7 +386,7 @@ cudaError_t launch_prologue(const Queue& queue, const PrologueArgs& args, int ro
                   Prologue(args));
   };
   const bool fits = !whole_rows || chunks <= kMaxThreads * (args.normalizes ? 1 : kMaxHeld);
-  if (is_plain(args) && args.input.columns % kChunk == 0 && fits) {
+  if (is_plain(args) && !has_block_scales(args) && args.input.columns % kChunk == 0 && fits) {
     const bool to_bytes = args.rounds && is_plain_byte(args.rounding);
     const bool holds_several = many || (whole_rows && chunks > kMaxThreads);
     if (holds_several && to_bytes && only_rounds(args) && (!whole_rows || chunks <= kMaxRoundingThreads * kMaxHeld)) {
