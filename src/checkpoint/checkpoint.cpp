@@ -132,10 +132,14 @@ ModuleWeights Checkpoint::router(const Module& module) {
   return as_stored(module);
 }
 
-ModuleWeights Checkpoint::table(const Module& module) {
+bool Checkpoint::stores_quantized_table(const Module& module) const {
   const Tensor* weight = tensors_ ? tensors_->find(module.name + ".weight") : nullptr;
   const bool packed = stores(module.name) && (weight == nullptr || !weight->wide_float());
-  if (!packed || !dialect_ || dialect_->names().front() != "compressed-tensors") return floats(module);
+  return packed && dialect_ && dialect_->names().front() == "compressed-tensors";
+}
+
+ModuleWeights Checkpoint::table(const Module& module) {
+  if (!stores_quantized_table(module)) return floats(module);
   asked_for_.push_back(module.name);
   ModuleWeights weights = dialect_->read(*tensors_, module);
   const Scheme& scheme = weights.scheme;
@@ -158,7 +162,13 @@ void Checkpoint::share_codes(const Module& table, const Module& head) {
 
 ModuleWeights Checkpoint::tied(const Module& head, const Module& stored) {
   asked_for_.push_back(head.name);
-  return with_rotation(head, floats(stored));
+  ModuleWeights weights = table(stored);
+  if (weights.scheme.weights.has_scales() && !dialect_->skips(head.name) && options_.activations != "none") {
+    weights.scheme.activations = dialect_->declared_scheme(head).activations;
+    if (weights.scheme.activations.value_or(ActivationRounding{}).has_stored_scale())
+      fail("{} rounds its inputs by a stored scale, but the checkpoint has no tensor of it", head.name);
+  }
+  return with_rotation(head, std::move(weights));
 }
 
 ModuleWeights Checkpoint::with_rotation(const Module& module, ModuleWeights weights) {

@@ -63,13 +63,14 @@ class Checkpoint {
   ModuleWeights of_encoder(const Module& module) { return tensors_ ? router(module) : floats(module); }
   // An embedding table. Only compressed-tensors may store it quantized.
   ModuleWeights table(const Module& module);
+  bool stores_quantized_table(const Module& module) const;
   // Lends a quantized table's codes to a tied head that stores only its scales. The two are then separate modules.
   void share_codes(const Module& table, const Module& head);
   // A matrix that must be stored as floats.
   ModuleWeights floats(const Module& module);
   // The same where the tensor's whole name is the module's.
   ModuleWeights bare_floats(const Module& module) { return floats_of(module, module.name); }
-  // A head whose floats are those of another module.
+  // A head whose weights are those of another module.
   ModuleWeights tied(const Module& head, const Module& stored);
   // A norm's weights or a bias. Dummy weights fill it with `neutral`.
   std::vector<float> vector(const std::string& name, int size, float neutral) { return array(name, {size}, neutral); }

@@ -139,13 +139,19 @@ void add_quantize(CLI::App& app, ModelOptions& model, QuantizeOptions& options) 
   command.add_flag("--quantize-head", options.quantizes_head, "The head too, unless it is the embedding table")
       ->excludes(rotation);
   command
-      .add_flag("--quantize-embeddings", options.quantizes_embeddings, "The embedding table and a tied head, in int8")
+      .add_flag("--quantize-embeddings{int8}", options.table_format,
+                "The embedding table and a tied head: in int8, or with =int4 in that")
+      ->transform(CLI::IsMember({"int8", "int4"}, CLI::ignore_case).description(""))
       ->excludes(rotation);
   CLI::Option* calibration =
       command.add_option("--calibration", options.calibration,
                          "Fit the weights to a text or JSONL file, or with self to the model's own text");
   command.add_option("--calibration-tokens", options.calibration_tokens, "The most of it to use")
       ->check(CLI::Range(16, 1 << 20).description(""))
+      ->capture_default_str()
+      ->needs(calibration);
+  command.add_option("--device", model.device, "What helps the CPU to calibrate")
+      ->transform(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case))
       ->capture_default_str()
       ->needs(calibration);
   CLI::Option* static_activations =

@@ -81,7 +81,7 @@ struct QuantizeOptions {
   int group_size = 0;
   std::vector<std::string> ignored;
   bool quantizes_head = false;
-  bool quantizes_embeddings = false;
+  std::string table_format;  // empty for floats
   bool static_activations = false;
   bool kv_scales = false;
   double bits = 0;

@@ -34,7 +34,7 @@ EngineOptions without_quantization(EngineOptions options) {
 }
 
 bool changes_layers(const QuantizeOptions& options) {
-  return options.quantizes_head || options.quantizes_embeddings || !options.ignored.empty() || options.group_size != 0;
+  return options.quantizes_head || !options.table_format.empty() || !options.ignored.empty() || options.group_size != 0;
 }
 
 // gpt-oss's method has no settings.
@@ -58,7 +58,7 @@ void choose_layers(const FloatModel& source, const std::string& format, const Qu
     for (const Part& part : gemm->members.front()) layers.push_back(part.module);
     if (gemm->role != GemmRole::kHead) continue;
     const Part& head = gemm->members.front().front();
-    if (gemm->table != nullptr && options.quantizes_embeddings) {
+    if (gemm->table != nullptr && !options.table_format.empty()) {
       additions.tied_head = head.module;
     } else if (options.quantizes_head) {
       if (gemm->table != nullptr) fail("this head is also the embedding table, so it needs --quantize-embeddings");
@@ -74,8 +74,10 @@ void choose_layers(const FloatModel& source, const std::string& format, const Qu
   }
   for (const auto& [name, module] : modules) require_whole_groups(name, module);
   const Stack& main = source.program.main;
-  if (options.quantizes_embeddings)
-    add_table(modules, source.checkpoint, TensorStore(source.folder), main.vocabulary, main.hidden_size);
+  if (!options.table_format.empty()) {
+    add_table(modules, source.checkpoint, TensorStore(source.folder), options.table_format, main.vocabulary,
+              main.hidden_size);
+  }
   if (options.bits == 0) return;
   require_compressed_tensors(modules, "--bits");
   require_within_budget(modules, options.bits);
@@ -90,7 +92,8 @@ Texts gather_texts(const FloatModel& source, const QuantizeOptions& options) {
     const TextRequest request{source.folder, source.program.main.vocabulary,
                               std::min(kSequenceLength, source.program.max_context), calibration_tokens,
                               held_out_tokens};
-    return from == kOwnText ? write_texts(source.options, request) : read_texts(from, request);
+    return from == kOwnText ? write_texts(source.options, request, source.accelerator != nullptr)
+                            : read_texts(from, request);
   };
   std::error_code unreadable;
   if (options.evaluation.empty() || options.evaluation == options.calibration ||
@@ -127,7 +130,11 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   const EngineOptions engine_options = model.resolved();
   const EngineOptions float_options = without_quantization(engine_options);
   const bool has_text = !options.calibration.empty() || !options.evaluation.empty();
-  if (!options.calibration.empty()) blas::require();
+  std::unique_ptr<Accelerator> accelerator;
+  if (!options.calibration.empty()) {
+    blas::require();
+    accelerator = Accelerator::open(model.device, engine_options.threads);
+  }
   for (const std::string& text : {options.calibration, options.evaluation}) {
     std::error_code cause;
     if (!text.empty() && text != kOwnText && !exists(std::filesystem::status(text, cause)))
@@ -154,7 +161,7 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
   if (has_text || changes_layers(options)) {
     Checkpoint floats(folder, float_options.checkpoint);
     const Program program = describe_model(floats);
-    const FloatModel source{folder, float_options, floats, program};
+    const FloatModel source{folder, float_options, floats, program, accelerator.get()};
     choose_layers(source, engine_options.checkpoint.quantization, options, modules, additions);
     {
       const AtomicFolder can_be_written(options.output);
@@ -162,7 +169,7 @@ void quantize(const ModelOptions& model, const QuantizeOptions& options) {
     texts = gather_texts(source, options);
     if (!texts.calibration.empty()) {
       if (options.bits != 0) spend_bits(source, texts.calibration, options.bits, modules);
-      notice("calibrating on {} tokens", count_tokens(texts.calibration));
+      notice("calibrating on {} tokens{}", count_tokens(texts.calibration), accelerator ? ", with the GPU" : "");
       calibrate(source, texts.calibration, modules, additions, options.kv_scales);
     }
   }

@@ -295,12 +295,13 @@ void Decoder::finish(const HeadStyle& style) {
   if (says_tied) checkpoint_.share_codes(table, head);
   // A stored head is used even where the config says that it is tied: rotations untie it and leave the key.
   const bool tied = says_tied && !(checkpoint_.stores(head.name) && checkpoint_.stores(table.name));
+  const Module& stored = checkpoint_.stores(head.name) ? head : table;
+  // A GEMM's kernel looks up only floats.
+  const bool head_looks_up = tied && !checkpoint_.stores_quantized_table(stored);
   const std::optional<Pooling>& pooling = checkpoint_.pooling();
-  program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !tied || pooling);
+  program_.nodes[embedding_node_].op = stack_->embedding = make_embedding(table, !head_looks_up || pooling);
   if (!pooling || !pooling->label_tokens.empty()) {
-    head_ = with_bias(
-        head, tied ? checkpoint_.tied(head, checkpoint_.stores(head.name) ? head : table) : checkpoint_.as_stored(head),
-        false);
+    head_ = with_bias(head, tied ? checkpoint_.tied(head, stored) : checkpoint_.as_stored(head), false);
   } else {
     checkpoint_.leave_unread(head.name, "the model pools");
   }
@@ -314,7 +315,7 @@ void Decoder::finish(const HeadStyle& style) {
   if (pooling) {
     add_pooler(*pooling, norm, final_norm, style);
   } else {
-    add_head(head_, norm, final_norm, tied ? stack_->embedding.get() : nullptr, style);
+    add_head(head_, norm, final_norm, head_looks_up ? stack_->embedding.get() : nullptr, style);
   }
   leave_unread_what_does_not_run();
 }

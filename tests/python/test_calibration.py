@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 import tiny_models
 import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
 from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
 from producers import by_compressed_tensors, logits_by_producer
 from program import CHECKPOINTS, EXACT, LONG_IDS, SHORT_IDS, Copy, distances
@@ -341,6 +344,59 @@ def test_a_quantized_embedding_table(nybble, llama, tmp_path, family, recipe):
     expected = logits_by_producer(out, SHORT_IDS[:8])
     for flags in ([], ["-tp", 2]):
         assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, *flags), expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4"])
+def test_a_token_with_massive_activations_does_not_outweigh_the_rest(nybble, tmp_path, name):
+    """As granite-4.0-350m's first token, which leaves one MLP 3,000 times larger. One row of weights is all zeros."""
+    model = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / "llama-bf16", dtype=torch.float32)
+    weights = model.state_dict()
+    weights["model.embed_tokens.weight"][:, 0] = weights["model.layers.0.self_attn.o_proj.weight"][0] = 0
+    weights["model.embed_tokens.weight"][3, 0] = 100
+    weights["model.layers.0.mlp.gate_proj.weight"][::3, 0] = weights["model.layers.0.mlp.up_proj.weight"][::3, 0] = 5
+    source = tiny_models.save(model, tmp_path / "floats")
+    rows = np.random.default_rng(1).integers(4, 128, (20, 63)).tolist()
+    text = write_lines(tmp_path / "ids.jsonl", [{"input_ids": [3, *row]} for row in rows])
+    floats, errors = nybble.logits(source, LONG_IDS, *EXACT), []
+    # Gate and up stay floats, since those weights would coarsen their own groups.
+    recipe = ["-q", name, "--ignore", "layers.0.mlp.gate_proj", "--ignore", "layers.0.mlp.up_proj"]
+    for folder, more in {"plain": [], "fitted": ["--calibration", text]}.items():
+        nybble("quantize", source, tmp_path / folder, *recipe, *more)
+        errors.append(distances(nybble.logits(tmp_path / folder, LONG_IDS, *EXACT), floats).mean())
+    assert errors[1] < 0.9 * errors[0]
+
+
+def with_unpacked_table(folder, copy):
+    """transformers loads no packed table. So the producer's library unpacks it, and leaves all else as it is."""
+    shutil.copytree(folder, copy)
+    config = json.loads((copy / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"]
+    (key,) = (key for key, group in groups.items() if "model.embed_tokens" in group["targets"])
+    scheme, tensors, prefix = QuantizationScheme(**groups.pop(key)), tensors_of(copy), "model.embed_tokens."
+    packed = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+    packed["weight_scale"] = packed["weight_scale"].float()
+    table = BaseCompressor.get_value_from_registry(scheme.format).decompress(packed, scheme)["weight"]
+    config["quantization_config"]["ignore"].append("lm_head")
+    (copy / "config.json").write_text(json.dumps(config))
+    for file in copy.glob("model*"):
+        file.unlink()
+    save_file(tensors | {prefix + "weight": table}, copy / "model.safetensors")
+    return copy
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_a_table_in_int4(nybble, llama, ids, tmp_path, family):
+    source = llama if family == "llama" else tiny_models.save(tiny_models.build(family), tmp_path / "floats")
+    floats, errors = nybble.logits(source, LONG_IDS, *EXACT), []
+    for name, more in {"plain": [], "fitted": ["--calibration", ids]}.items():
+        nybble("quantize", source, out := tmp_path / name, "-q", "int8", "--quantize-embeddings=INT4", *more)
+        # As llm-compressor does, a tied head stores nothing.
+        assert any(name.startswith("lm_head") for name in tensors_of(out)) == (family == "granite")
+        expected = logits_by_producer(with_unpacked_table(out, tmp_path / f"{name}-unpacked"), SHORT_IDS[:8])
+        for flags in ([], ["-tp", 2]):
+            assert distances(nybble.logits(out, SHORT_IDS[:8], *EXACT, *flags), expected).max() < 1e-4
+        errors.append(distances(nybble.logits(out, LONG_IDS, *EXACT), floats).mean())
+    assert family == "granite" or errors[1] < errors[0], "a tied table is fitted as the head"
 
 
 @pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4"])

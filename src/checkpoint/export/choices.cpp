@@ -19,7 +19,8 @@ void add_head(QuantizedModules& modules, Checkpoint& floats, const Module& head,
   modules[head.name] = {scheme, std::make_shared<QuantizedWeights>(floats.floats(head).source, scheme.weights)};
 }
 
-void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore& tensors, int vocabulary, int width) {
+void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore& tensors,
+               const std::string& format_name, int vocabulary, int width) {
   require_compressed_tensors(modules, "--quantize-embeddings");
   std::string table;
   for (const std::string& name : tensors.names()) {
@@ -30,7 +31,9 @@ void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore&
       table = module;
   }
   if (table.empty()) fail("--quantize-embeddings takes a table named embed_tokens, and the checkpoint has none");
-  const WeightFormat format = quantizer_format("int8", width);
+  WeightFormat format = quantizer_format(format_name, width);
+  // Every logit comes from a table that is tied, so its groups are the finest.
+  if (format.group != 0) format.group = 32;
   modules[table] = {{format},
                     std::make_shared<QuantizedWeights>(floats.floats({table, vocabulary, width}).source, format)};
 }

@@ -16,8 +16,9 @@ std::shared_ptr<const WeightSource> floats_of(Checkpoint& floats, const std::str
 // Quantizes the head too, in the format of this name, and with the other layers' rounding of activations.
 void add_head(QuantizedModules& modules, Checkpoint& floats, const Module& head, const std::string& format);
 
-// --quantize-embeddings: the table in int8, whatever the format of the layers. `tensors` are those of `floats`.
-void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore& tensors, int vocabulary, int width);
+// --quantize-embeddings: the table in int8 or int4, whatever the format of the layers. `tensors` are those of `floats`.
+void add_table(QuantizedModules& modules, Checkpoint& floats, const TensorStore& tensors,
+               const std::string& format_name, int vocabulary, int width);
 
 // --ignore. Each pattern must match one of the modules or of the model's `other_layers`.
 void leave_as_floats(QuantizedModules& modules, const std::vector<std::string>& patterns,

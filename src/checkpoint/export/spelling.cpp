@@ -309,7 +309,7 @@ std::vector<ExportedTensor> spell_module(const QuantizedModules& modules, const 
     tensors[0].header = {name + "_blocks", "U8", {experts, rows / experts, groups, kMxBlock / 2}};
     tensors[1].header = {name + "_scales", "U8", {experts, rows / experts, groups}};
   }
-  if (is_embedding_table(name) && !additions.tied_head.empty()) {
+  if (is_embedding_table(name) && !additions.tied_head.empty() && !in_words) {
     ExportedTensor scales = tensors.back();
     scales.header.name = additions.tied_head + ".weight_scale";
     tensors.push_back(std::move(scales));

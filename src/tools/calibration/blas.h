@@ -1,9 +1,12 @@
 #pragma once
 
-// The dense linear algebra of calibration, from OpenBLAS. Nothing else needs that library, so it is opened at run time.
-// Each call stays on its caller's thread, and callers cut their work the same way for any number of threads.
+// The dense linear algebra of calibration on the CPU, from OpenBLAS. Nothing else needs that library, so it is opened
+// at run time. Each of its calls stays on one thread, and work is cut the same way for any number of threads.
 
-#include <span>
+#include <memory>
+
+#include "base/thread_pool.h"
+#include "ops/dense_algebra.h"
 
 namespace nybble::blas {
 
@@ -14,14 +17,11 @@ void require();
 struct Operand {
   const float* data;
   int stride;
-  bool transposed = false;
 };
 
 // sum[rows, columns] += left[rows, depth] right[depth, columns]
 void add_product(int rows, int columns, int depth, Operand left, Operand right, float* sum, int sum_stride);
 
-// Replaces the upper triangle of a symmetric matrix H by the U for which H = U^T U. False unless H is positive
-// definite.
-bool cholesky(std::span<float> matrix, int size);
+std::unique_ptr<DenseAlgebra> algebra_on(ThreadPool& pool);
 
 }  // namespace nybble::blas

@@ -10,6 +10,7 @@
 #include "base/progress.h"
 #include "checkpoint/dialects/names.h"
 #include "engine/engine.h"
+#include "tools/calibration/blas.h"
 #include "tools/calibration/fit.h"
 #include "tools/calibration/sites.h"
 #include "tools/calibration/static_scales.h"
@@ -22,26 +23,49 @@ using reference::HostBackend;
 // The inputs of one GEMM, after its norm.
 struct Observation {
   int size = 0;
-  std::vector<float> values;
+  HostBuffer copy;  // unless the rows are those of the step
   std::vector<std::vector<InputRow>> members;
   std::vector<InputRow> tokens;  // all of them, if the members are experts that choose among the same rows
 };
 
-Observation observe(HostBackend& backend, const GroupedLinear& grouped, const Matrix& input, int tokens) {
+// Trained models have a few tokens whose activations are thousands of times the others'. The norms that follow scale
+// their errors down as much. Left as they are, those rows would have error feedback spend all other rows' accuracy.
+void temper_massive_rows(std::span<InputRow> rows, size_t size, ThreadPool& pool) {
+  constexpr double kMaxOverMedian = 3;
+  std::vector<double> lengths(rows.size());
+  pool.run(static_cast<int>(rows.size()), [&](int index, int) {
+    const float* values = rows[index].values;
+    const double length = std::sqrt(
+        std::transform_reduce(values, values + size, 0.0, std::plus(), [](double value) { return value * value; }));
+    lengths[index] = std::isfinite(length) ? length : 0;
+  });
+  std::vector<double> sorted = lengths;
+  std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
+  const double longest = kMaxOverMedian * sorted[sorted.size() / 2];
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (longest > 0 && lengths[i] > longest) rows[i].weight *= static_cast<float>(longest / lengths[i]);
+  }
+}
+
+Observation observe(HostBackend& backend, const GroupedLinear& grouped, Matrix input, int tokens, bool outlives_call) {
   const int rows = tokens * grouped.pairs_a_token() / grouped.pairs_an_input();
   const size_t size = input.columns;
-  Observation seen{input.columns, std::vector<float>(rows * size)};
-  backend.download(input, seen.values);
-  if (grouped.norm) {
-    backend.pool().run(rows,
-                       [&](int row, int) { reference::normalize(*grouped.norm, {&seen.values[row * size], size}); });
+  Observation seen{input.columns};
+  if (grouped.norm || outlives_call) {
+    seen.copy = HostBuffer(sizeof(float) * rows * size, HostBuffer::Pages::kHuge);
+    const Matrix stored = std::exchange(input, {seen.copy.as<void>(), Element::kF32, seen.size, seen.size});
+    backend.pool().run(rows, [&](int row, int) {
+      std::copy_n(stored.row<float>(row), size, input.row<float>(row));
+      if (grouped.norm) reference::normalize(*grouped.norm, {input.row<float>(row), size});
+    });
   }
   // Every later token attends to a sequence's first, so its errors count for more.
   std::vector<float> weights(tokens, 1);
   for (const SequenceSpan& sequence : backend.step().sequences)
     weights[sequence.first_row] = std::sqrt(1 + sequence.rows / 16.0F);
   std::vector<InputRow> all(rows);
-  for (int row = 0; row < rows; ++row) all[row] = {&seen.values[row * size], weights[row / (rows / tokens)]};
+  for (int row = 0; row < rows; ++row) all[row] = {input.row<float>(row), weights[row / (rows / tokens)]};
+  temper_massive_rows(all, size, backend.pool());
   if (!grouped.routing) {
     seen.members.push_back(std::move(all));
     return seen;
@@ -63,6 +87,7 @@ class Calibrator {
         modules_(modules),
         additions_(additions),
         measures_kv_(measures_kv),
+        accelerator_(model.accelerator),
         sites_(find_sites(model.program, floats_, TensorStore(model.folder), modules)) {
     for (const auto& [key, site] : sites_) {
       for (const std::vector<std::string>& member : site.members) {
@@ -78,13 +103,16 @@ class Calibrator {
              int tokens) {
     auto entry = sites_.extract(key);
     if (!entry) return;
-    Pending own{std::move(entry.mapped()), observe(backend, grouped, input, tokens)};
+    Observation seen = observe(backend, grouped, input, tokens, entry.mapped().is_feeder);
+    Pending own{std::move(entry.mapped()), std::move(seen)};
     if (own.site.is_feeder) {
       waiting_.emplace(key, std::move(own));
       return;
     }
-    const Reader reader{own.site.values, fit_site(own, {}, backend.pool())};
-    if (auto feeder = waiting_.extract(own.site.feeder)) fit_site(feeder.mapped(), reader, backend.pool());
+    const std::unique_ptr<DenseAlgebra> on_host = blas::algebra_on(backend.pool());
+    const Workers workers{backend.pool(), accelerator_ != nullptr ? accelerator_->algebra() : *on_host};
+    const Reader reader{own.site.values, fit_site(own, {}, workers)};
+    if (auto feeder = waiting_.extract(own.site.feeder)) fit_site(feeder.mapped(), reader, workers);
   }
 
   void visit_attention(HostBackend& backend, const std::string& module, const AttentionLayer& layer,
@@ -97,6 +125,8 @@ class Calibrator {
     const Matrix latent = qkv.slice({end - modules_.at(expansion).source->columns(), end});
     visit(backend, expansion, {}, latent, backend.step().rows());
   }
+
+  Accelerator* accelerator() const { return accelerator_; }
 
   void finish() {
     if (!unseen_.empty()) {
@@ -169,16 +199,17 @@ class Calibrator {
   }
 
   FitProblem problem_of(const Pending& pending, size_t member, const Reader& reader, const Moments* of_all,
-                        ThreadPool& pool) {
+                        const Workers& workers) {
     const Site& site = pending.site;
     const std::vector<std::string>& names = site.members[member];
     const std::vector<InputRow>& rows = pending.seen.members[member];
     const ModuleWeights& first = modules_.at(names.front());
-    FitProblem problem{first.scheme, {}, Moments::of(rows, pending.seen.size, pool), rows};
+    FitProblem problem{first.scheme, {}, Moments::of(rows, pending.seen.size, workers), rows};
     if (of_all != nullptr) problem.moments.lean_on(*of_all);
     if (!problem.moments.is_finite()) name_damage(site, member);
-    if (problem.moments.samples == 0) ++unchosen_;
+    if (problem.moments.is_empty()) ++unchosen_;
     problem.moments.damp();
+    if (is_embedding_table(names.front())) problem.moments.weigh_weights(0.25F);
     for (const std::string& name : names)
       problem.matrices.push_back({name, floats_of(floats_, name, *modules_.at(name).source)});
     reader.apply(member, problem.matrices);
@@ -191,10 +222,10 @@ class Calibrator {
   }
 
   // Returns what each member wants done to its inputs.
-  std::vector<InputChange> fit_site(const Pending& pending, const Reader& reader, ThreadPool& pool) {
+  std::vector<InputChange> fit_site(const Pending& pending, const Reader& reader, const Workers& workers) {
     const auto& [site, seen] = pending;
     std::optional<Moments> of_all;
-    if (!seen.tokens.empty()) of_all = Moments::of(seen.tokens, seen.size, pool);
+    if (!seen.tokens.empty()) of_all = Moments::of(seen.tokens, seen.size, workers);
     // Experts run in one GEMM, so the busiest chooses the rotation of all.
     std::vector<size_t> order(site.members.size());
     std::iota(order.begin(), order.end(), 0);
@@ -205,9 +236,9 @@ class Calibrator {
     for (const size_t index : order) {
       const std::vector<std::string>& names = site.members[index];
       if (names.empty()) continue;
-      FitProblem problem = problem_of(pending, index, reader, of_all ? &*of_all : nullptr, pool);
+      FitProblem problem = problem_of(pending, index, reader, of_all ? &*of_all : nullptr, workers);
       if (chosen) problem.rotations = {*chosen};
-      Fit fit = fit_matrices(problem, pool);
+      Fit fit = fit_matrices(problem, workers);
       const bool is_online = fit.change.rotation.size != 0 && !fit.change.rotation.is_folded;
       if (!chosen && site.is_alone && problem.scheme.transform.rotation) {
         ++offered_;
@@ -233,6 +264,7 @@ class Calibrator {
   QuantizedModules& modules_;
   Additions& additions_;
   bool measures_kv_;
+  Accelerator* accelerator_;
   std::map<std::string, Site> sites_;  // that are yet to be seen
   std::map<std::string, Pending> waiting_;
   std::set<std::string> unseen_;
@@ -262,6 +294,8 @@ class PassingLinear : public Linear {
       calibrator_.visit(backend_, slot_.modules.front(), slot_.grouped, input, tokens);
     }
     if (slot_.role == GemmRole::kHead) throw ReachedHead();
+    if (Accelerator* gpu = calibrator_.accelerator(); gpu != nullptr && !slot_.grouped.routing)
+      return gpu->multiply(slot_.grouped, input, output, tokens, backend_.pool());
     load()->apply(input, output, tokens);
   }
   void look_up(const Matrix& output, int first_token) override { load()->look_up(output, first_token); }

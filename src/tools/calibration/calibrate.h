@@ -5,6 +5,7 @@
 
 #include "checkpoint/export/export.h"
 #include "engine/plan.h"
+#include "tools/calibration/accelerator.h"
 #include "tools/calibration/texts.h"
 
 namespace nybble {
@@ -15,11 +16,12 @@ struct FloatModel {
   EngineOptions options;  // with no quantization
   Checkpoint& checkpoint;
   const Program& program;
+  Accelerator* accelerator = nullptr;
 };
 
 // Gives the modules new weights and any stored scales of their inputs, takes online rotations from those that they do
-// not help, and adds the norms that changed. All the text is one step on the CPU, in which a layer's floats are loaded
-// only while it runs.
+// not help, and adds the norms that changed. All the text is one step on the CPU, with the help of any GPU, in which a
+// layer's floats are loaded only while it runs.
 void calibrate(const FloatModel& model, const Sequences& text, QuantizedModules& modules, Additions& additions,
                bool measures_kv);
 

@@ -94,7 +94,7 @@ int candidates_of(const WeightFormat& format) {
 
 // Scales around the one that just holds the group's largest value.
 GroupScale candidate(const WeightFormat& format, float outer_scale, float low, float high, int index) {
-  const float largest = std::max(-low, high);
+  const float largest = larger_magnitude(std::abs(high), low);
   const Minifloat codec = minifloat(format.element);
   if (format.scale == Element::kE8M0) {
     const float step = decode_e8m0(std::max(1, mx_scale_byte(largest, codec, ScaleRule::kRceil) - index));
@@ -148,12 +148,12 @@ NYBBLE_FOR_EACH_SIMD Lanes round_block(const PlaceBlock& block, Element element,
 }
 
 std::vector<int> order_of(const Moments& moments, const WeightFormat& format) {
-  std::vector<float> largest(format.groups(moments.size));
-  for (int i = 0; i < moments.size; ++i) {
+  std::vector<float> largest(format.groups(moments.size()));
+  for (int i = 0; i < moments.size(); ++i) {
     float& own = largest[format.group_of(i)];
     own = std::max(own, moments.at(i, i));
   }
-  std::vector<int> order(moments.size);
+  std::vector<int> order(moments.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int i) {
     return std::tuple(largest[format.group_of(i)], format.group_of(i), moments.at(i, i), i);
@@ -163,27 +163,23 @@ std::vector<int> order_of(const Moments& moments, const WeightFormat& format) {
 
 }  // namespace
 
-ErrorFeedback::ErrorFeedback(const Moments& moments, const WeightFormat& format)
-    : format_(format),
-      size_(moments.size),
-      order_(order_of(moments, format)),
-      shares_(moments.values.size()),
-      costs_(size_) {
+ErrorFeedback::ErrorFeedback(const Moments& moments, const WeightFormat& format, const Workers& workers)
+    : format_(format), size_(moments.size()), order_(order_of(moments, format)), shares_(size_), costs_(size_) {
   // Damping has made it positive definite, but a rotation in fp32 may have undone that.
   for (float excess = 1e-4F, factor = 1;; factor = 1 + excess, excess *= 10) {
-    for (size_t row = 0; row < size_; ++row) {
-      for (size_t column = row; column < size_; ++column)
-        shares_[row * size_ + column] = moments.at(order_[row], order_[column]);
-      shares_[row * size_ + row] *= factor;
-    }
-    if (blas::cholesky(shares_, size_)) break;
+    workers.pool.run(size_, [&](int row, int) {
+      for (int column = row; column < size_; ++column)
+        shares_.at(row, column) = moments.at(order_[row], order_[column]);
+      shares_.at(row, row) *= factor;
+    });
+    if (workers.algebra.cholesky(shares_.data(), size_)) break;
     if (excess > 10) fail("a layer's inputs are too large or too small to calibrate by");
   }
-  for (size_t row = 0; row < size_; ++row) {
-    const float diagonal = shares_[row * size_ + row];
+  workers.pool.run(size_, [&](int row, int) {
+    const float diagonal = shares_.at(row, row);
     costs_[row] = diagonal * diagonal;
-    for (size_t column = row; column < size_; ++column) shares_[row * size_ + column] /= diagonal;
-  }
+    for (float& share : shares_.row(row).subspan(row)) share /= diagonal;
+  });
 }
 
 double ErrorFeedback::round(std::span<const float> weights, float outer_scale, WeightPanel& panel) const {
@@ -204,7 +200,7 @@ double ErrorFeedback::round(std::span<const float> weights, float outer_scale, W
   double total = 0;
   for (int end = size_; end > 0; end -= width) {
     const int first = std::max(0, end - width);
-    const float* shares = &shares_[size_t{1} * first * size_];
+    const float* shares = shares_.row(first).data();
     const PlaceBlock block{end - first,      shares + first, size_t{1} * size_, &costs_[first],
                            originals.data(), carried.data(), targets.data(),    &errors[first]};
     for (int row = 0; row < rows; ++row) {

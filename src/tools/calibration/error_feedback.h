@@ -18,7 +18,7 @@ class ErrorFeedback {
   static constexpr int kRows = 64;
 
   // The inputs must be a multiple of the format's group.
-  ErrorFeedback(const Moments& moments, const WeightFormat& format);
+  ErrorFeedback(const Moments& moments, const WeightFormat& format, const Workers& workers);
 
   // Rounds up to kRows rows of finite weights. Returns the mean square of the error that this leaves in their outputs,
   // summed over the rows. Safe to call from many threads.
@@ -30,8 +30,8 @@ class ErrorFeedback {
   // The column at each place. The largest inputs stand last, so that most others can make up for them, but a group's
   // stay together: the checkpoint then needs no index of groups.
   std::vector<int> order_;
-  std::vector<float> shares_;  // U[j, i] / U[j, j], above the diagonal
-  std::vector<float> costs_;   // U[j, j]^2
+  SquareMatrix shares_;       // U[j, i] / U[j, j], above the diagonal
+  std::vector<float> costs_;  // U[j, j]^2
 };
 
 }  // namespace nybble

@@ -91,14 +91,14 @@ std::vector<double> column_squares(std::span<const float> rows, size_t size) {
 // large inputs and small weights are made larger. At a strength of 0.5, weights and inputs are equally uneven.
 std::vector<float> scales_of_strength(const FitProblem& problem, std::span<const float> sample, double strength) {
   constexpr double kMostOctaves = 4;
-  const int size = problem.moments.size;
+  const int size = problem.moments.size();
   std::vector<double> octaves = column_squares(sample, size);
   const double least = 1e-3 * std::reduce(octaves.begin(), octaves.end()) / size + 1e-30;
   for (int i = 0; i < size; ++i) octaves[i] = strength / 2 * std::log2(problem.moments.at(i, i) / (octaves[i] + least));
   const double mean = std::reduce(octaves.begin(), octaves.end()) / size;
   std::vector<float> scales(size);
   for (int i = 0; i < size; ++i) scales[i] = std::exp2(std::clamp(octaves[i] - mean, -kMostOctaves, kMostOctaves));
-  if (strength != 0) problem.snap_scales(scales);
+  problem.snap_scales(scales);
   return scales;
 }
 
@@ -146,9 +146,12 @@ struct Trial {
   ErrorFeedback feedback;
   double cost = 0;  // the error that it leaves in the outputs of the sampled rows
 
-  Trial(const FitProblem& problem, InputChange own, std::vector<float> sample)
+  Trial(const FitProblem& problem, InputChange own, const Workers& workers)
       : change(std::move(own)),
-        feedback(problem.moments.transformed(change.scales, change.rotation.size), problem.scheme.weights) {
+        feedback(problem.moments.transformed(change.scales, change.rotation.size, workers.pool), problem.scheme.weights,
+                 workers) {}
+
+  void judge(const FitProblem& problem, std::vector<float> sample) {
     if (sample.empty()) return;
     scale_and_rotate(sample, change);
     const float outer =
@@ -164,26 +167,25 @@ struct Trial {
 };
 
 Trial best_scales(const FitProblem& problem, InputRotation rotation, const std::vector<float>& sample,
-                  ThreadPool& pool) {
-  if (!problem.snap_scales)
-    return {problem, InputChange{std::vector<float>(problem.moments.size, 1), rotation}, sample};
-  constexpr std::array kStrengths = {0.0, 0.15, 0.3, 0.5};
-  std::array<std::unique_ptr<Trial>, kStrengths.size()> trials;
-  pool.run(kStrengths.size(), [&](int index, int) {
-    InputChange change{scales_of_strength(problem, sample, kStrengths[index]), rotation};
-    trials[index] = std::make_unique<Trial>(problem, std::move(change), sample);
-  });
-  return std::move(**std::ranges::min_element(trials, {}, &Trial::cost));
+                  const Workers& workers) {
+  std::vector<Trial> trials;
+  trials.emplace_back(problem, InputChange{std::vector<float>(problem.moments.size(), 1), rotation}, workers);
+  for (const double strength : {0.15, 0.3, 0.5}) {
+    if (problem.snap_scales)
+      trials.emplace_back(problem, InputChange{scales_of_strength(problem, sample, strength), rotation}, workers);
+  }
+  workers.pool.run(static_cast<int>(trials.size()), [&](int index, int) { trials[index].judge(problem, sample); });
+  return std::move(*std::ranges::min_element(trials, {}, &Trial::cost));
 }
 
-Trial best_trial(const FitProblem& problem, ThreadPool& pool) {
+Trial best_trial(const FitProblem& problem, const Workers& workers) {
   // A smaller gain may be the luck of the sample.
   constexpr double kWorthwhile = 0.98;
   const bool has_choice = problem.snap_scales || problem.rotations.size() > 1;
   const std::vector<float> sample = has_choice ? sample_rows(problem.matrices) : std::vector<float>{};
-  Trial best = best_scales(problem, problem.rotations.front(), sample, pool);
+  Trial best = best_scales(problem, problem.rotations.front(), sample, workers);
   for (const InputRotation& rotation : std::span(problem.rotations).subspan(1)) {
-    if (Trial next = best_scales(problem, rotation, sample, pool); next.cost < kWorthwhile * best.cost)
+    if (Trial next = best_scales(problem, rotation, sample, workers); next.cost < kWorthwhile * best.cost)
       best = std::move(next);
   }
   return best;
@@ -191,9 +193,10 @@ Trial best_trial(const FitProblem& problem, ThreadPool& pool) {
 
 }  // namespace
 
-Fit fit_matrices(const FitProblem& problem, ThreadPool& pool) {
-  const Trial trial = best_trial(problem, pool);
-  const size_t size = problem.moments.size;
+Fit fit_matrices(const FitProblem& problem, const Workers& workers) {
+  ThreadPool& pool = workers.pool;
+  const Trial trial = best_trial(problem, workers);
+  const size_t size = problem.moments.size();
   const auto for_each_panel = [&](const FitMatrix& matrix, FunctionRef<void(int, std::span<const float>, int)> visit) {
     const int height = matrix.floats->rows();
     const int undivided = height - static_cast<int>(matrix.row_divisors.size());

@@ -50,7 +50,7 @@ struct Fit {
   float largest_input = 0;  // after that; measured only if the scheme stores a scale for inputs
 };
 
-Fit fit_matrices(const FitProblem& problem, ThreadPool& pool);
+Fit fit_matrices(const FitProblem& problem, const Workers& workers);
 
 // Fails with the tensor's name, unless all its floats are finite.
 void require_finite(const FitMatrix& matrix);

@@ -63,7 +63,7 @@ class Openings {
 
 }  // namespace
 
-Texts write_texts(const EngineOptions& floats, const TextRequest& request) {
+Texts write_texts(const EngineOptions& floats, const TextRequest& request, bool may_use_gpu) {
   constexpr int kMostAtOnce = 128;
   constexpr double kSecondsBetweenNotes = 10;
   const int length = std::min(request.sequence_length, std::max(request.calibration_tokens, request.held_out_tokens));
@@ -76,7 +76,8 @@ Texts write_texts(const EngineOptions& floats, const TextRequest& request) {
   options.max_num_seqs = std::min(count, kMostAtOnce);
   const Openings openings(request);
   notice("the model writes {} tokens", count * length);
-  Engine engine(make_plan(request.model_folder, detect_platform("cpu"), options));
+  const bool fits_gpu = may_use_gpu && draft_plan(request.model_folder, detect_platform("cuda"), options).fits();
+  Engine engine(make_plan(request.model_folder, detect_platform(fits_gpu ? "cuda" : "cpu"), options));
 
   Sequences sequences;
   for (int index = 0; index < count; ++index) {

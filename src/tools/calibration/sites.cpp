@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "checkpoint/dialects/names.h"
 #include "checkpoint/stored_weights.h"
 #include "ops/device_ops.h"
 #include "ops/expanded_mla.h"
@@ -52,6 +53,11 @@ class SiteFinder {
         std::vector<std::string>& own = site.members.emplace_back();
         for (const Part& part : member) {
           if (is_quantized(part) && taken.insert(part.module).second) own.push_back(part.module);
+        }
+        // A tied head is fitted under its table's name. In int8 that would gain nothing.
+        for (const auto& [name, module] : modules_) {
+          if (gemm->table != nullptr && is_embedding_table(name) && module.scheme.weights.element != Element::kInt8)
+            own.push_back(name);
         }
       }
       site.is_alone = is_scalable(node) && (gemm->routing || layers_reading_[node.inputs.front().value] == 1);

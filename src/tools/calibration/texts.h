@@ -37,7 +37,7 @@ struct Texts {
 Texts read_texts(const std::filesystem::path& file, const TextRequest& request);
 
 // Has the model sample plain text, and both sides of conversations if it has a chat template.
-Texts write_texts(const EngineOptions& floats, const TextRequest& request);
+Texts write_texts(const EngineOptions& floats, const TextRequest& request, bool may_use_gpu);
 
 // What the tokenizer puts before every text: BOS, or nothing.
 std::vector<int32_t> opening_of(const Tokenizer& tokenizer);
