@@ -58,17 +58,21 @@ def beside_humming(table: dict[str, list[str]]) -> Figure:
 
 def beside_llama_cpp(table: dict[str, list[str]]) -> Figure:
     heading, _rule, *rows = table
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(12, 5), layout="constrained")
     panels = figure.subplots(1, len(table[heading]) // 2, sharey=True)
     # Each model has two columns: a size and a divergence.
     for column, axes in zip(range(0, len(table[heading]), 2), panels, strict=True):
-        for maker in ("plain", "calibrated", "llama.cpp"):
+        for maker in ("plain", "calibrated", "llama.cpp", "llm-compressor"):
             own = [row for row in rows if row.startswith(maker) and table[row][column]]
             sizes, divergences = ([float(table[row][index]) for row in own] for index in (column, column + 1))
             axes.scatter(sizes, divergences, label=maker)
             for row, point in zip(own, zip(sizes, divergences, strict=True), strict=True):
-                axes.annotate(row.removeprefix(maker).strip(" `"), point, (6, -3), textcoords="offset points")
-        axes.margins(x=0.6)
+                label = row.removeprefix(maker).split(",")[0].strip(" `")
+                # Points that lie close together get their labels on different sides.
+                is_left = maker == "llama.cpp" or (maker != "calibrated" and label == "int4")
+                offset, side = ((-6, -3), "right") if is_left else ((6, -3), "left")
+                axes.annotate(label, point, offset, textcoords="offset points", horizontalalignment=side)
+        axes.margins(x=0.3)
         axes.set(title=table[heading][column].split(":")[0], xlabel="MB", yscale="log")
     panels[0].set_ylabel("KL divergence (lower is better)")
     panels[0].legend(loc="upper right")
