@@ -54,10 +54,10 @@ class SiteFinder {
         for (const Part& part : member) {
           if (is_quantized(part) && taken.insert(part.module).second) own.push_back(part.module);
         }
+        if (gemm->table == nullptr) continue;
         // A tied head is fitted under its table's name. In int8 that would gain nothing.
         for (const auto& [name, module] : modules_) {
-          if (gemm->table != nullptr && is_embedding_table(name) && module.scheme.weights.element != Element::kInt8)
-            own.push_back(name);
+          if (is_embedding_table(name) && module.scheme.weights.element != Element::kInt8) own.push_back(name);
         }
       }
       site.is_alone = is_scalable(node) && (gemm->routing || layers_reading_[node.inputs.front().value] == 1);
