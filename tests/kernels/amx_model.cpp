@@ -84,8 +84,8 @@ bool add_tile_products(TileRegister& sums, const TileRegister& a, const TileRegi
       } else {
         std::array<float, 2> halves{};
         for (int k = 0; k < a.bytes / 2; ++k) {
-          halves[k % 2] = flushed(halves[k % 2] + flushed(decode_bf16(a.at<uint16_t>(m, k))) *
-                                                      flushed(decode_bf16(b.at<uint16_t>(k / 2, 2 * n + k % 2))));
+          halves[k % 2] = flushed(std::fma(flushed(decode_bf16(a.at<uint16_t>(m, k))),
+                                           flushed(decode_bf16(b.at<uint16_t>(k / 2, 2 * n + k % 2))), halves[k % 2]));
         }
         whole = float_bits(flushed(flushed(bits_float(whole)) + flushed(halves[0] + halves[1])));
       }
@@ -109,6 +109,7 @@ bool execute(const VexInstruction& instruction) {
     case 0x493:  // TILEZERO
       tile.data = {};
       return tile.rows > 0;
+    case 0x4B1:  // TILELOADDT1
     case 0x4B3:  // TILELOADD
       for (int row = 0; row < tile.rows; ++row)
         std::memcpy(tile.data[row].data(), instruction.memory + row * instruction.stride, tile.bytes);

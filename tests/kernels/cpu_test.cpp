@@ -255,17 +255,97 @@ TEST_F(Amx, GivesTheBitsOfVnniForBytes) {
 }
 
 // The inputs are exact in bf16.
-TEST_F(Amx, MultipliesBf16AlikeForAnyCountOfRows) {
+TEST_F(Amx, MultipliesAlikeForAnyCountOfRows) {
   constexpr int kOutputs = 70;
-  for (const Scheme& scheme : {Scheme{{kBF16}}, Scheme{mx_format(kE4M3)}, Scheme{{kInt4, kF16, 128, true}},
-                               Scheme{mx_format(kE2M1), activation_rounding_named("mxfp4")},
-                               Scheme{{kE4M3, kF32}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}}) {
+  for (const Scheme& scheme :
+       {Scheme{{kBF16}}, Scheme{mx_format(kE4M3)}, Scheme{mx_format(kE2M3), activation_rounding_named("mxfp6")},
+        Scheme{{kInt4, kF16, 128, true}, activation_rounding_named("int8")},
+        Scheme{mx_format(kE2M1), activation_rounding_named("mxfp8")},
+        Scheme{mx_format(kE2M1), activation_rounding_named("mxfp4")},
+        Scheme{{kE4M3, kF32}, ActivationRounding{kE4M3, ScaleRule::kAbsMax, 128}}}) {
     const LinearLayer layer = random_layer(scheme, {kOutputs}, kInputs, Epilogue::kAccumulate, false);
     const std::vector<float> all = run("amx", "cpu_amx", layer, kRowCounts.back());
     EXPECT_LT(worst_row_error(all, run("avx512_vnni", "emulation", layer, kRowCounts.back()), kOutputs), 1e-5);
-    for (const int rows : {1, 5, 39})
+    for (const int rows : {1, 2, 3, 4, 5, 39})
       EXPECT_TRUE(run("amx", "cpu_amx", layer, rows) == std::vector(all.end() - rows * kOutputs, all.end())) << rows;
   }
+}
+
+// Any codes, under scales that differ by up to 2^spread. For bf16 the codes themselves do.
+class ScatteredWeights : public WeightSource {
+ public:
+  ScatteredWeights(const WeightFormat& format, int rows, int columns, int spread)
+      : WeightSource(format, rows, columns), spread_(spread) {}
+
+  void read(Range rows, Range columns, WeightPanel& panel) const override {
+    const Element element = format().element;
+    panel.reshape(format(), rows.size(), columns.size());
+    for (int row = 0; row < panel.rows; ++row) {
+      const auto bits = [&](int index) { return random_bits(rows.begin + row, index); };
+      const auto scale = [&](int index) { return std::ldexp(1.0F, -static_cast<int>(bits(-1 - index) % spread_)); };
+      for (int i = 0; i < panel.columns; ++i) {
+        const auto code = static_cast<uint32_t>(bits(columns.begin + i) % (1 << std::min(8, bit_width(element))));
+        if (element == kBF16) {
+          panel.values[panel.index(row, i)] = (code - 128.0F) * scale(0);
+        } else {
+          panel.codes[panel.index(row, i)] = std::isfinite(decode(element, code)) ? code : 0;
+        }
+      }
+      for (int group = 0; group < panel.groups; ++group) {
+        panel.scales[panel.group_index(row, group)] = scale(group);
+        if (format().zero_points) panel.zeros[panel.group_index(row, group)] = bits(group) % 16;
+      }
+    }
+  }
+
+ private:
+  int spread_;
+};
+
+// A few rows take the vectors, which must round as the tiles do even where numbers are huge, tiny or far apart.
+TEST_F(Amx, GivesTheTilesBitsOnTheVectorsAtEveryMagnitude) {
+  constexpr int kOutputs = 128;
+  constexpr int kRows = 24;
+  std::mt19937 generator(1);
+  std::vector<float> input = random_values(size_t{kRows} * kInputs, 1);
+  for (size_t i = 0; i < input.size(); ++i) {
+    const size_t row = i / kInputs;
+    const int of_block = row % 2 == 0 ? 0 : static_cast<int>(random_bits(row, i % kInputs / 32) % 70);
+    const int own = row % 3 == 0 ? 0 : static_cast<int>(generator() % (row % 3 * 30));
+    // The first row has the largest sums that a block can.
+    input[i] =
+        row == 0 ? 1.999F : std::ldexp(input[i] * 1.001F, std::array{0, 100, -60, -125}[row / 6] - of_block - own);
+  }
+  const Rig rig(named_platform("amx"), {});
+  for (const WeightFormat& format :
+       {WeightFormat{kBF16}, mx_format(kE2M1), mx_format(kE2M3), mx_format(kE3M2), mx_format(kE4M3), mx_format(kE5M2),
+        WeightFormat{kE4M3, kF32}, WeightFormat{kInt4, kF32, 256, true}}) {
+    for (const int spread : {1, 127}) {
+      const LinearLayer layer = {{{format}, kOutputs, kInputs},
+                                 {{std::make_shared<ScatteredWeights>(format, kOutputs, kInputs, spread)}}};
+      const auto linear = rig.load("cpu_amx", layer);
+      const std::vector<float> together = apply(rig, *linear, layer, input);
+      for (int first = 0, rows = 1; first + rows <= kRows; first += rows, rows = rows % 4 + 1) {
+        EXPECT_TRUE(apply(rig, *linear, layer, {&input[first * kInputs], input.data() + (first + rows) * kInputs}) ==
+                    std::vector<float>(&together[first * kOutputs], together.data() + (first + rows) * kOutputs))
+            << describe(layer) << ", spread " << spread << ", from row " << first;
+      }
+    }
+  }
+}
+
+// Several panels share a task, and pass over its inputs in more than one span.
+TEST_F(Amx, MatchesTheEmulationOnALongLayer) {
+  constexpr int kOutputs = 300;
+  constexpr int kLongInputs = 10100;
+  const LinearLayer layer = random_layer({mx_format(kE2M1), activation_rounding_named("mxfp4")}, {kOutputs},
+                                         kLongInputs, Epilogue::kStore, false);
+  const std::vector<float> input = random_values(size_t{33} * kLongInputs, 1);
+  const auto on = [&](const char* simd, const char* kernel) {
+    const Rig rig(named_platform(simd), {});
+    return apply(rig, *rig.load(kernel, layer), layer, input);
+  };
+  EXPECT_LT(worst_row_error(on("amx", "cpu_amx"), on("avx512_vnni", "emulation"), kOutputs), 1e-5);
 }
 
 TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
@@ -283,7 +363,7 @@ TEST(CpuTable, KeepsWeightsWithinThreePercentOfTheirPackedSize) {
 
 TEST(CpuTable, SaysWhyTheIntegerKernelIsRefused) {
   const auto reason = [](const Scheme& scheme, const Arithmetic& arithmetic, const char* platform = "avx2") {
-    return cpu::kernels().linear.front().supports(named_platform(platform), {scheme, 64, 96}, arithmetic).value_or("");
+    return cpu::kernels().linear.at(1).supports(named_platform(platform), {scheme, 64, 96}, arithmetic).value_or("");
   };
   const WeightFormat mxfp4 = mx_format(kE2M1);
   EXPECT_EQ(reason({mxfp4}, {}), "");

@@ -58,8 +58,8 @@ inline LinearLayer random_layer(const Scheme& scheme, const std::vector<int>& he
 }
 
 // A layer whose outputs are what `layer` makes of its inputs before the GEMM.
-inline LinearLayer identity_before(LinearLayer layer) {
-  layer.parts = {{std::make_shared<IdentityWeights>(layer.problem.inputs, true), {}}};
+inline LinearLayer identity_before(LinearLayer layer, bool packed = true) {
+  layer.parts = {{std::make_shared<IdentityWeights>(layer.problem.inputs, packed), {}}};
   layer.problem.scheme.weights = layer.parts.front().weights->format();
   layer.problem.outputs = layer.problem.inputs;
   layer.problem.epilogue = Epilogue::kStore;

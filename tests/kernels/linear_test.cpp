@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/cpu/kernels.h"
 #include "backends/reference/emulation.h"
 #include "kernels/linear_case.h"
 
@@ -20,7 +21,8 @@ std::vector<LinearLayer> odd_layers(const Scheme& scheme) {
 // within half a step of its value, and the outputs must be those of exactly the rounded inputs.
 std::vector<float> expected_after_own_rounding(const Rig& oracle, const Rig& rig, const std::string& kernel,
                                                LinearLayer layer, const std::vector<float>& input) {
-  const LinearLayer identity = identity_before(layer);
+  const bool has_grid = kernel == "cpu_amx" && cpu::sums_whole_numbers_on_amx(layer.problem.scheme);
+  const LinearLayer identity = identity_before(layer, has_grid || kernel != "cpu_amx");
   const std::vector<float> rounded = apply(rig, *rig.load(kernel, identity), identity, input);
   std::vector<float> exact = input;
   const int inputs = layer.problem.inputs;
@@ -31,7 +33,8 @@ std::vector<float> expected_after_own_rounding(const Rig& oracle, const Rig& rig
       const size_t end = std::min(first + 32, row + inputs);
       const float largest = std::accumulate(exact.begin() + first, exact.begin() + end, 0.0F, larger_magnitude);
       for (size_t i = first; i < end; ++i) {
-        const float step = kernel == "cpu_int8" ? largest / 120 : std::ldexp(1.0F, std::ilogb(exact[i]) - 7);
+        const int exponent = std::max(std::ilogb(exact[i]) - 7, has_grid ? std::ilogb(largest) - 12 : -133);
+        const float step = kernel == "cpu_int8" ? largest / 120 : std::ldexp(1.0F, exponent);
         too_far += std::abs(rounded[i] - exact[i]) <= 0.5001F * step ? 0 : 1;
       }
     }

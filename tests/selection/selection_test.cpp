@@ -81,10 +81,10 @@ Names kernels_that_run(const Expected& row, const std::string& platform, bool ap
   if (row.fused && platform == "h100") kernels.emplace_back("cuda_wgmma");
   if ((platform == "rtx5090" && !row.narrow_mma.empty()) || (platform == "rtx4090" && row.narrow_mma == "cuda_mma_fp8"))
     kernels.push_back(row.narrow_mma);
-  if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
   const int group = row.scheme.weights.group;
   if (platform == "amx" && takes(row.bf16) && (group % 128 == 0 || row.scheme.weights.is_mx()))
     kernels.emplace_back("cpu_amx");
+  if (!gpu && takes(row.int8)) kernels.emplace_back("cpu_int8");
   if ((platform == "avx512_bf16" || platform == "amx") && takes(row.bf16)) kernels.emplace_back("cpu_bf16");
   if (row.fused) kernels.emplace_back(gpu ? "cuda_mma" : "cpu_float");
   kernels.emplace_back("emulation");
@@ -194,8 +194,8 @@ TEST(Selection, DisablingAKernelLeavesTheOthers) {
 TEST(Selection, ExpertsAreEmulatedExactlyWhenNothingIsLeftOrItIsAsked) {
   constexpr int kBits = 4;  // kernels that never run the same layer share one
   const std::vector<std::string> native = {
-      "cuda_wgmma_moe", "cuda_mma_scaled_moe", "cuda_mma_fp8_moe", "cuda_mma_moe",      "cpu_int8_moe",
-      "cpu_amx_moe",    "cpu_bf16_moe",        "cpu_float_moe",    "opencl_matrix_moe", "opencl_fused_moe"};
+      "cuda_wgmma_moe", "cuda_mma_scaled_moe", "cuda_mma_fp8_moe", "cuda_mma_moe",      "cpu_amx_moe",
+      "cpu_int8_moe",   "cpu_bf16_moe",        "cpu_float_moe",    "opencl_matrix_moe", "opencl_fused_moe"};
   for_each_case(
       [&](const Platform& platform, const LinearProblem& problem, const Arithmetic& arithmetic, const Names& running) {
         for (int mask = 0; mask < 1 << kBits; ++mask) {

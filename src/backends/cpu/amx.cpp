@@ -1,6 +1,3 @@
-// Tiles 0 to 3 hold sums, 4 and 5 rows of inputs, and 6 and 7 weights. The CPU does not rename them, so the loops take
-// turns among them. The instructions are written out, since GCC 12's intrinsics do not say what memory they read.
-
 #include "backends/cpu/amx.h"
 
 #if defined(__x86_64__)
@@ -13,64 +10,14 @@
 #include <array>
 #include <utility>
 
-#include "backends/cpu/packing.h"
+#include "backends/cpu/amx_tiles.h"
 
 #define NYBBLE_WITH_AVX512 __attribute__((target("avx512f")))
 
 namespace nybble::cpu::amx {
 namespace {
 
-constexpr int kLanes = 16;
-constexpr int kFirstInputs = 4;
-constexpr int kFirstWeights = 6;
-constexpr size_t kSumStride = size_t{kPanelVectors} * kTileBytes;
-constexpr int kRowFloats = kPanelVectors * kLanes;
-
-template <int kTile>
-void load(const void* rows, size_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(rows), "r"(stride), "i"(kTile) : "memory");
-}
-template <int kTile>
-void store(void* rows, size_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(rows), "r"(stride), "i"(kTile) : "memory");
-}
-template <int kTile>
-void clear() {
-  asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
-}
-template <bool kIsInteger, int kSums, int kInputs, int kWeights>
-void multiply() {
-  if constexpr (kIsInteger) {
-    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kInputs), "i"(kWeights));
-  } else {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kInputs), "i"(kWeights));
-  }
-}
-
 const uint8_t* at(const void* base, size_t bytes) { return static_cast<const uint8_t*>(base) + bytes; }
-
-// Asks for a stream a few lines at a time, as Lookahead does. kLevel is that of __builtin_prefetch.
-template <int kLevel>
-class Prefetcher {
- public:
-  Prefetcher(const void* start, size_t bytes, int turns)
-      : next_(reinterpret_cast<uintptr_t>(start)),
-        end_(next_ + bytes),
-        lines_(ceil_div(static_cast<int>(bytes), kTileBytes * turns)) {}
-
-  void turn() {
-    if (next_ >= end_) return;
-    for (int i = 0; i < lines_; ++i, next_ += kTileBytes) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not be moved past its array.
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, kLevel);
-    }
-  }
-
- private:
-  uintptr_t next_;
-  uintptr_t end_;
-  int lines_;
-};
 
 // The next weights go to the L2 cache, and the next 16 rows to the first.
 class PanelPrefetcher {
@@ -220,14 +167,6 @@ class BlockPipeline {
   alignas(kTileBytes) std::array<std::array<float, kTileRows * kLanes>, kSlots> made_;
 };
 
-template <int kInputs, int... kVectors>
-void add_block_by(const void* inputs, const BlockWeights& weights) {
-  load<kInputs>(inputs, chunk_bytes(kTileBytes));
-  ((load<kFirstWeights + kVectors % 2>(at(weights.first, kVectors * weights.vector_bytes), weights.pair_bytes),
-    multiply<false, kVectors, kInputs, kFirstWeights + kVectors % 2>()),
-   ...);
-}
-
 // Of one tile of rows or two.
 template <int... kHalves>
 void multiply_band_rows(const BandProduct& product, int first) {
@@ -263,7 +202,7 @@ bool is_usable() {
   return kIsUsable;
 }
 
-Tiles::Tiles(int block_bytes, int rows) {
+Tiles::Tiles(int block_bytes) {
   struct alignas(kTileBytes) {
     std::array<uint8_t, 16> header = {1};  // the palette
     std::array<uint16_t, 16> bytes{};
@@ -271,35 +210,20 @@ Tiles::Tiles(int block_bytes, int rows) {
   } shapes;
   for (int tile = 0; tile < kFirstWeights + 2; ++tile) {
     shapes.bytes[tile] = tile >= kFirstInputs && tile < kFirstWeights ? block_bytes : kTileBytes;
-    shapes.rows[tile] = tile >= kFirstWeights ? block_bytes / 4 : rows;
+    shapes.rows[tile] = tile >= kFirstWeights ? block_bytes / 4 : kTileRows;
   }
   asm volatile("ldtilecfg %0" : : "m"(shapes));
 }
 
 Tiles::~Tiles() { asm volatile("tilerelease"); }
 
-// The cache holds 2 MiB. Fewer rows than 64 would read the weights too often.
+// Fewer rows than 64 would read the weights too often.
 int task_rows(size_t row_bytes) {
-  constexpr size_t kCachedBytes = size_t{768} << 10;
   return static_cast<int>(std::clamp<size_t>(kCachedBytes / row_bytes / kTileRows * kTileRows, 64, 256));
 }
 
 void add_blocks(const PanelProduct& product) {
   product.block_bytes == 16 ? BlockPipeline<16>(product).run() : BlockPipeline<32>(product).run();
-}
-
-void clear_sums() { clear<0>(), clear<1>(), clear<2>(), clear<3>(); }
-
-void add_block(int turn, const void* inputs, const BlockWeights& weights) {
-  turn % 2 == 0 ? add_block_by<kFirstInputs, 0, 1, 2, 3>(inputs, weights)
-                : add_block_by<kFirstInputs + 1, 0, 1, 2, 3>(inputs, weights);
-}
-
-void store_sums(float* sums) {
-  store<0>(sums, kSumStride);
-  store<1>(sums + kLanes, kSumStride);
-  store<2>(sums + 2 * kLanes, kSumStride);
-  store<3>(sums + 3 * kLanes, kSumStride);
 }
 
 void multiply_band(const BandProduct& product) {

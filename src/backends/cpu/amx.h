@@ -1,6 +1,6 @@
 #pragma once
 
-// Products on Intel's AMX, for the GEMMs of cpu_amx and cpu_int8, and for attention. A tile holds 16 rows. Each row's
+// Products on Intel's AMX, for the GEMM of cpu_int8 and for attention. A tile holds 16 rows. Each row's
 // sums come from that row alone, so its bits do not depend on the others.
 //
 // All of these read and write whole tiles: the caller leaves room for rows up to a multiple of 16, and ignores them.
@@ -16,10 +16,10 @@ inline constexpr int kTileBytes = 64;  // of a row
 // Whether the CPU has the instructions, and Linux lets this process use them.
 bool is_usable();
 
-// A thread's tiles, set up for blocks of so many bytes of inputs, and for fewer rows than 16 if need be.
+// A thread's tiles, set up for blocks of so many bytes of inputs.
 class Tiles {
  public:
-  explicit Tiles(int block_bytes, int rows = kTileRows);
+  explicit Tiles(int block_bytes);
   Tiles(const Tiles&) = delete;
   Tiles& operator=(const Tiles&) = delete;
   ~Tiles();
@@ -27,6 +27,9 @@ class Tiles {
 
 // Of a row's chunk: 256 bytes of inputs, and two words for each block, in whole lines of the cache.
 constexpr size_t chunk_bytes(int block_bytes) { return block_bytes == 16 ? 384 : 320; }
+
+// How much of a task's inputs stays in the L2 cache, which holds 2 MiB.
+inline constexpr size_t kCachedBytes = size_t{768} << 10;
 
 // How many rows of so many bytes a task should take, for them to stay in the L2 cache from panel to panel.
 int task_rows(size_t row_bytes);
@@ -49,19 +52,6 @@ struct PanelProduct {
 
 // Each block's sum, times its scales, is added in the order of the blocks. That gives the bits of VNNI.
 void add_blocks(const PanelProduct& product);
-
-// 32 inputs of a panel in bf16, with a pair of them in each lane.
-struct BlockWeights {
-  const void* first;
-  size_t vector_bytes;  // from one vector of outputs to the next
-  size_t pair_bytes;    // and from one pair of inputs to the next
-};
-
-// The tiles keep the sums of their rows by a panel's outputs between these calls. `inputs` are in the first row's
-// chunk, `turn` counts the blocks, and `sums` are [row][vector][lane].
-void clear_sums();
-void add_block(int turn, const void* inputs, const BlockWeights& weights);
-void store_sums(float* sums);
 
 // Rows of bf16 times a band of 32 columns, which comes in steps of 32 inputs as [pair of inputs][column][2].
 struct BandProduct {

@@ -27,7 +27,7 @@ struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, Bf16Dot, kBlock
   static void store_row(const std::optional<ActivationRounding>& rounding, float* values, int count,
                         typename Tiles::Chunk* chunks, int stride) {
     Tiles::for_each_block(rounding, values, count, chunks, stride, [&](int first, float scale, auto block) HWY_ATTR {
-      store_pairs<kElement>(values + first, 1, block.codes);
+      store_pairs<kElement>(hn::Load(kF32, values + first), hn::Load(kF32, values + first + kLanes), block.codes);
       block.scale = scale;
     });
   }

@@ -168,16 +168,15 @@ struct BlockMicroKernel : BlockTiles<Dot, kInputs, kScaled> {
   static constexpr int kLeastAmxRows = HWY_TARGET == HWY_AVX3 && sizeof(typename Dot::Code) == 1 ? 12 : 0;
   static constexpr int kBlockBytes = kInputs;
 
-  static void multiply_on_amx(PanelCursor& cursor, int inputs, const typename Tiles::Chunk* chunks, Ahead next,
-                              int rows, float* sums) {
+  static void multiply_on_amx(PanelCursor& cursor, int inputs, const typename Tiles::Chunk* chunks,
+                              const void* next_inputs, int rows, float* sums) {
     static_assert(sizeof *chunks == amx::chunk_bytes(kBlockBytes));
     const uint8_t* start = cursor.codes();
     typename Tiles::Expanded expanded;
     expand<Weights::kOffset>(cursor, inputs, expanded);
     amx::add_blocks({rows, inputs / kInputs, kBlockBytes, expanded.weights,
-                     reinterpret_cast<const float*>(expanded.scales), chunks->codes, chunks->scales, sums,
-                     static_cast<const uint8_t*>(next.base) + next.offset, cursor.codes(),
-                     static_cast<size_t>(cursor.codes() - start)});
+                     reinterpret_cast<const float*>(expanded.scales), chunks->codes, chunks->scales, sums, next_inputs,
+                     cursor.codes(), static_cast<size_t>(cursor.codes() - start)});
   }
 };
 

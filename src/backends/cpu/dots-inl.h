@@ -30,6 +30,13 @@ HWY_INLINE Ints pinned(Ints value) {
   return Ints{raw};
 }
 
+// The same for an address, or the compiler would load a block's inputs once for all turns of a loop, and spill them.
+template <typename T>
+HWY_INLINE const T* hidden(const T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
 // Four products of bytes in one instruction: VNNI or SDOT. On Arm the weights are signed.
 struct QuadDot {
   using Code = int8_t;

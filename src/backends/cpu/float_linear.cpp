@@ -24,25 +24,27 @@ namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
 // A weight format decodes input `i` of vector `v` of a row of units, to its value / kStep before zero point and scale.
+template <Element kFormat>
+struct FloatWeights;
 
-struct F32Weights {
-  static constexpr Element kElement = Element::kF32;
+template <>
+struct FloatWeights<Element::kF32> {
   static constexpr int kUnitBytes = 4;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
     return hn::BitCast(kF32, hn::LoadU(kU8, units + v * kVectorBytes));
   }
 };
 
-struct F16Weights {
-  static constexpr Element kElement = Element::kF16;
+template <>
+struct FloatWeights<Element::kF16> {
   static constexpr int kUnitBytes = 2;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
     return hn::PromoteTo(kF32, load_narrow<hwy::float16_t>(units + v * kLanes * kUnitBytes));
   }
 };
 
-struct Bf16Weights {
-  static constexpr Element kElement = Element::kBF16;
+template <>
+struct FloatWeights<Element::kBF16> {
   static constexpr int kUnitBytes = 4;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
     const Ints pairs = hn::BitCast(kI32, hn::LoadU(kU8, units + v * kVectorBytes));
@@ -52,11 +54,10 @@ struct Bf16Weights {
 
 // Floats of 6 or 8 bits. A step's codes go through memory as fp16, since a load widens half a vector without a shuffle.
 template <Element kFormat>
-struct SmallFloatWeights {
-  static constexpr Element kElement = kFormat;
+struct FloatWeights {
   static constexpr int kUnitBytes = 2;
   static constexpr float kStep = kHalfStep<kFormat>;
-  using Staged = F16Weights;
+  using Staged = FloatWeights<Element::kF16>;
 
   // Writes input `i` of the vectors v and v + 1.
   static HWY_INLINE void stage(const uint8_t* units, int v, int i, int16_t* halves) {
@@ -77,8 +78,8 @@ HWY_INLINE Floats byte_of_lanes(Bytes bytes, int i) {
   return hn::ConvertTo(kF32, hn::ShiftRight<24>(hn::ShiftLeftSame(hn::BitCast(kI32, bytes), 24 - 8 * i)));
 }
 
-struct E2m1Weights {
-  static constexpr Element kElement = Element::kE2M1;
+template <>
+struct FloatWeights<Element::kE2M1> {
   static constexpr int kUnitBytes = 4;
   static constexpr float kStep = 0.5F;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
@@ -86,8 +87,8 @@ struct E2m1Weights {
   }
 };
 
-struct Int4Weights {
-  static constexpr Element kElement = Element::kInt4;
+template <>
+struct FloatWeights<Element::kInt4> {
   static constexpr int kUnitBytes = 4;
   static constexpr float kStep = 1;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int i) {
@@ -97,8 +98,8 @@ struct Int4Weights {
   }
 };
 
-struct Int8Weights {
-  static constexpr Element kElement = Element::kInt8;
+template <>
+struct FloatWeights<Element::kInt8> {
   static constexpr int kUnitBytes = 1;
   static constexpr float kStep = 1;
   static HWY_INLINE Floats decode(const uint8_t* units, int v, int /*i*/) {
@@ -185,9 +186,9 @@ struct FloatTiles {
   }
 };
 
-template <typename Weights>
+template <Element kElement>
 struct FloatMicroKernel : FloatTiles {
-  static constexpr Element kElement = Weights::kElement;
+  using Weights = FloatWeights<kElement>;
   static constexpr int kUnitBytes = Weights::kUnitBytes;
   static constexpr int kBits = bit_width(kElement);
   static constexpr int kUnitInputs = kBits == 6 ? 4 * kUnitBytes : 8 * kUnitBytes / kBits;
@@ -258,19 +259,10 @@ struct FloatMicroKernel : FloatTiles {
   }
 };
 
-template <typename Weights, typename... Others>
-std::unique_ptr<Linear> load_one_of(const Context& context, const GroupedLinear& grouped) {
-  const Element element = grouped.problem().scheme.weights.element;
-  if (element == Weights::kElement) return std::make_unique<PanelLinear<FloatMicroKernel<Weights>>>(context, grouped);
-  if constexpr (sizeof...(Others) > 0) return load_one_of<Others...>(context, grouped);
-  fail("cpu_float does not take {} weights", to_string(element));
-}
-
 std::unique_ptr<Linear> load(const Context& context, const GroupedLinear& grouped) {
   using enum Element;
-  return load_one_of<F32Weights, F16Weights, Bf16Weights, SmallFloatWeights<kE4M3>, SmallFloatWeights<kE5M2>,
-                     SmallFloatWeights<kE2M3>, SmallFloatWeights<kE3M2>, E2m1Weights, Int4Weights, Int8Weights>(
-      context, grouped);
+  return load_by_element<FloatMicroKernel, kF32, kF16, kBF16, kE4M3, kE5M2, kE2M3, kE3M2, kE2M1, kInt4, kInt8>(context,
+                                                                                                               grouped);
 }
 
 }  // namespace

@@ -85,10 +85,11 @@ Refusal amx_supports(const Platform& platform, const LinearProblem& problem, con
   if (Refusal refusal = bf16_supports(platform, problem, arithmetic)) return refusal;
   const Scheme& scheme = problem.scheme;
   const ActivationRounding rounding = scheme.activations.value_or(ActivationRounding{});
-  if ((scheme.weights.group % kAmxChunkInputs == 0 || (scheme.weights.is_mx() && scheme.weights.element != kInt4)) &&
-      (rounding.group % kAmxChunkInputs == 0 || is_power_of_two_rule(rounding.rule)))
+  const int chunk = amx_chunk_inputs(scheme.weights.element);
+  if ((scheme.weights.group % chunk == 0 || (scheme.weights.is_mx() && scheme.weights.element != kInt4)) &&
+      (rounding.group % chunk == 0 || is_power_of_two_rule(rounding.rule)))
     return std::nullopt;
-  return fmt::format("needs MX blocks, or groups of a multiple of {} inputs", kAmxChunkInputs);
+  return fmt::format("needs MX blocks, or groups of a multiple of {} inputs", chunk);
 }
 
 Refusal float_supports(const Platform& platform, const LinearProblem& problem, const Arithmetic& /*arithmetic*/) {
@@ -213,9 +214,9 @@ KernelTable kernels() {
       },
       .tolerance = [](const Platform&, const OpProblem&, const Arithmetic&) { return kFp32Tolerance; },
       .op = DeltaNet::kChain};
-  return {{int8, amx, bf16, floats},
+  return {{amx, int8, bf16, floats},
           {paged},
-          {renamed(int8, "cpu_int8_moe"), renamed(amx, "cpu_amx_moe"), renamed(bf16, "cpu_bf16_moe"),
+          {renamed(amx, "cpu_amx_moe"), renamed(int8, "cpu_int8_moe"), renamed(bf16, "cpu_bf16_moe"),
            renamed(floats, "cpu_float_moe")},
           {delta_net, op_row<load_recurrence>("cpu_causal_conv", "causal_conv"),
            op_row<load_recurrence>("cpu_selective_scan", "selective_scan"),

@@ -48,8 +48,18 @@ constexpr bool attends_on_amx(const Simd& simd, const AttentionProblem& shape, c
          shape.index.dim == 0 && shape.head_dim % kPageTokens == 0 && shape.head_dim <= kWidestAmxHead;
 }
 
-// cpu_amx sums so many inputs under one scale.
-inline constexpr int kAmxChunkInputs = 128;
+// cpu_amx sums so many inputs under one scale. Longer chunks are faster, but groups of 128 are usual for INT4 and FP8.
+constexpr int amx_chunk_inputs(Element weights) {
+  return weights == Element::kInt4 || bit_width(weights) == 8 ? 128 : 256;
+}
+
+// Whether it keeps activations to 13 bits under the largest of their block, so that a block's sum is exact.
+constexpr bool sums_whole_numbers_on_amx(const Scheme& scheme) {
+  using enum Element;
+  const Element weights = scheme.weights.element;
+  return (weights == kInt4 || weights == kE2M1 || weights == kE2M3) &&
+         (!scheme.activations || integer_factor(scheme.activations->element) != 0);
+}
 
 std::unique_ptr<Linear> load_amx_linear(const Context& context, const GroupedLinear& grouped);
 std::unique_ptr<Linear> load_int8_linear(const Context& context, const GroupedLinear& grouped);

@@ -14,8 +14,12 @@
 //   store_row(...)         rounds a normalised row and spreads it over its chunks
 //   multiply_packed<R>     adds to the sums of R rows, for kStepInputs of the packed weights
 //   expand, multiply<R>    the same for a chunk, in two stages; the second paces a Lookahead
-//   kLeastAmxRows          from which AMX takes a batch, or 0. With 1 it needs none of the three above. Unless 0:
+//   kLeastAmxRows          from which AMX takes a batch, or 0. Unless 0:
 //   kBlockBytes, multiply_on_amx   a chunk for any count of rows, given where their next chunk is
+//
+// That of cpu_amx leaves all but a few rows to the tiles. In place of the last three lines it provides:
+//   multiply_on_tiles      a whole TileTask
+//   Terms<R>, add_terms    what multiply_packed leaves for the end of a chunk, and that end
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
@@ -36,6 +40,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels-inl.h"
 #include "backends/cpu/rounding-inl.h"
+#include "base/error.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -72,6 +77,19 @@ HWY_INLINE void finish_row(const LinearProblem& problem, float* sums, int column
   }
   for (; i < columns; ++i) output[i] = adds ? output[i] + sums[i] : sums[i];
 }
+
+// Some panels against some rows, over all the inputs.
+template <typename Chunk>
+struct TileTask {
+  const PanelLayout& layout;
+  const uint8_t* weights;  // of the first panel
+  int panels;
+  const Chunk* chunks;  // the first row's first
+  int chunk_stride;
+  int rows;
+  float* sums;  // [panel][row][output]
+};
+constexpr int kMaxTilePanels = 16;
 
 template <typename MicroKernel>
 class PanelLinear final : public Linear {
@@ -138,8 +156,7 @@ class PanelLinear final : public Linear {
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
   static constexpr std::array kTaskRowCounts = {64, 128, 256, kSlabRows};
   static constexpr int kUsualTaskRows = 256;
-  static constexpr bool kIsAllAmx = MicroKernel::kLeastAmxRows == 1;
-  static constexpr int kMaxTaskPanels = kIsAllAmx ? 16 : 1;
+  static constexpr bool kIsAllAmx = MicroKernel::kLeastAmxRows == MicroKernel::kDirectRows + 1;
   static constexpr int kTaskSums = (kIsAllAmx ? 4 : 1) * kSlabRows;  // rows times panels
 
   struct Member {
@@ -171,7 +188,7 @@ class PanelLinear final : public Linear {
     if (streams != streams_) cut_runs(streams);
     const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
     task_rows_ = tall ? tile.rows : kUsualTaskRows;
-    if constexpr (MicroKernel::kLeastAmxRows > 1) {
+    if constexpr (MicroKernel::kLeastAmxRows > 0 && !kIsAllAmx) {
       if (!tall && context_.simd.has_amx) task_rows_ = amx::task_rows(sizeof(Chunk) * chunks_a_row());
     }
   }
@@ -194,14 +211,15 @@ class PanelLinear final : public Linear {
     return routed_ ? context_.backend.routes().pairs[batch.first_place + row] : batch.first_place + row;
   }
 
-  // cpu_amx multiplies faster than the L3 cache gives it inputs, so there several panels share each chunk of them.
-  // Those tasks are long, and a single layer's are made a whole number for each thread.
+  // cpu_amx multiplies faster than the L3 cache gives it inputs, so there several panels share each read of them, as
+  // long as that leaves every thread a few tasks.
   int count_runs(int rows, int height) const {
     if (rows <= (kIsAllAmx ? MicroKernel::kDirectRows : kFewRows)) return 0;
     if (!kIsAllAmx) return layout_.panels;
-    const int least = ceil_div(layout_.panels, std::min(kMaxTaskPanels, kTaskSums / height));
-    const int unit = routed_ ? 1 : pool_.size() / std::gcd(pool_.size(), ceil_div(rows, height));
-    return std::min(layout_.panels, round_up(least, unit));
+    constexpr int kTasksAThread = 2;
+    const int others = ceil_div(rows, height) * (routed_ ? kTasksAThread : 1);
+    const int least = ceil_div(layout_.panels, std::min(kMaxTilePanels, kTaskSums / height));
+    return std::clamp(ceil_div(kTasksAThread * pool_.size(), others), least, layout_.panels);
   }
 
   void add_batch(const Member& member, int first_place, int rows, int first_in_slab) {
@@ -251,8 +269,8 @@ class PanelLinear final : public Linear {
       multiply_panels(batch, {panel, panel + 1}, {0, batch.rows}, output, worker);
   }
 
-  PanelCursor cursor_at(const Batch& batch, int panel) const {
-    return {layout_, batch.member->weights.get() + panel * layout_.panel_bytes};
+  const uint8_t* weights_of(const Batch& batch, int panel) const {
+    return batch.member->weights.get() + panel * layout_.panel_bytes;
   }
 
   void finish_sums(const Batch& batch, int panel, Range rows, float* sums, const Matrix& output) const {
@@ -282,16 +300,11 @@ class PanelLinear final : public Linear {
     for (int first = run.begin; first < run.begin + length; ++first) {
       const int streams = ceil_div(run.end - first, length);
       std::array<PanelCursor, kStreamCounts.back()> cursors;
-      for (int i = 0; i < streams; ++i) cursors[i] = cursor_at(batch, first + i * length);
+      for (int i = 0; i < streams; ++i) cursors[i] = {layout_, weights_of(batch, first + i * length)};
       std::fill_n(sums, streams * panel_sums, 0.0F);
       const std::span used(cursors.data(), streams);
-      if constexpr (kIsAllAmx) {
-        const amx::Tiles configured(MicroKernel::kBlockBytes, batch.rows);
-        multiply_chunks<true>(used, batch, {0, batch.rows}, sums);
-      } else {
-        with_constant<MicroKernel::kDirectRows>(
-            batch.rows, [&](auto count) HWY_ATTR { multiply_streams<count()>(used, chunks_of(batch), sums); });
-      }
+      with_constant<MicroKernel::kDirectRows>(
+          batch.rows, [&](auto count) HWY_ATTR { multiply_streams<count()>(used, chunks_of(batch), sums); });
       for (int i = 0; i < streams; ++i)
         finish_sums(batch, first + i * length, {0, batch.rows}, sums + i * panel_sums, output);
     }
@@ -300,63 +313,68 @@ class PanelLinear final : public Linear {
   template <int kRows>
   HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
                                                  float* sums) const {
-    const int step_bytes = streams_ == 1 ? 0 : ceil_div(layout_.panel_bytes * MicroKernel::kStepInputs, layout_.inputs);
-    for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
-      const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
-      for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
-        float* panel_sums = sums;
-        for (PanelCursor& cursor : cursors) {
-          for (int line = 0; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
-          MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, panel_sums);
-          cursor.advance(MicroKernel::kStepInputs);
-          panel_sums += kRows * kPanelRows;
-        }
+    if constexpr (kIsAllAmx) {
+      [[maybe_unused]] const typename MicroKernel::Mode mode;
+      std::array<typename MicroKernel::template Terms<kRows>, kStreamCounts.back()> terms;
+      for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
+        multiply_chunk<kRows>(cursors, first, chunks, terms.data(), 1);
+        for (size_t i = 0; i < cursors.size(); ++i)
+          MicroKernel::add_terms(terms[i], chunks, sums + i * kRows * kPanelRows);
       }
+    } else {
+      for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows)
+        multiply_chunk<kRows>(cursors, first, chunks, sums, kRows * kPanelRows);
     }
   }
 
-  // Beside the vectors, AMX fills whole tiles.
-  int sums_of_panel(const Batch& batch, Range rows) const {
-    return round_up(rows.size(), !kIsAllAmx && takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows;
+  // Each stream's results lie `stride` after the last one's.
+  template <int kRows>
+  HWY_INLINE void multiply_chunk(std::span<PanelCursor> cursors, int first, const Chunk* chunks, auto* results,
+                                 int stride) const {
+    const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
+    const int step_bytes = streams_ == 1 ? 0 : step_bytes_;
+    // cpu_amx asks for the codes itself.
+    const int own_bytes = kIsAllAmx ? MicroKernel::kStepInputs * layout_.input_bytes : 0;
+    for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
+      auto* own = results;
+      for (PanelCursor& cursor : cursors) {
+        for (int line = own_bytes; line < step_bytes; line += kCacheLine) prefetch(cursor.codes(), kStreamLead + line);
+        MicroKernel::template multiply_packed<kRows>(cursor, chunks, input, own);
+        cursor.advance(MicroKernel::kStepInputs);
+        own += stride;
+      }
+    }
   }
 
   void multiply_panels(const Batch& batch, Range panels, Range rows, const Matrix& output, int worker) const {
     float* sums = context_.workspace.of_worker(worker);
-    std::fill_n(sums, panels.size() * sums_of_panel(batch, rows), 0.0F);
-    std::array<PanelCursor, kMaxTaskPanels> cursors;
-    for (int i = 0; i < panels.size(); ++i) cursors[i] = cursor_at(batch, panels.begin + i);
-    const std::span used(cursors.data(), panels.size());
-    if (!takes_amx(batch.rows)) {
-      multiply_chunks<kIsAllAmx>(used, batch, rows, sums);
+    // AMX fills whole tiles.
+    std::fill_n(sums, round_up(panels.size() * rows.size(), takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows,
+                0.0F);
+    if constexpr (kIsAllAmx) {
+      MicroKernel::multiply_on_tiles({layout_, weights_of(batch, panels.begin), panels.size(),
+                                      chunks_of(batch) + rows.begin, batch.rows, rows.size(), sums});
+    } else if (!takes_amx(batch.rows)) {
+      multiply_panel<false>(batch, panels.begin, rows, sums);
     } else if constexpr (MicroKernel::kLeastAmxRows > 0) {
       const amx::Tiles configured(MicroKernel::kBlockBytes);
-      multiply_chunks<true>(used, batch, rows, sums);
+      multiply_panel<true>(batch, panels.begin, rows, sums);
     }
     for (int i = 0; i < panels.size(); ++i)
-      finish_sums(batch, panels.begin + i, rows, sums + i * sums_of_panel(batch, rows), output);
+      finish_sums(batch, panels.begin + i, rows, sums + i * rows.size() * kPanelRows, output);
   }
 
-  // The sums of the panels follow each other.
   template <bool kOnAmx>
-  void multiply_chunks(std::span<PanelCursor> cursors, const Batch& batch, Range rows, float* sums) const {
+  void multiply_panel(const Batch& batch, int panel, Range rows, float* sums) const {
+    PanelCursor cursor(layout_, weights_of(batch, panel));
     const Chunk* chunks = chunks_of(batch) + rows.begin;
     for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += batch.rows) {
       const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
-      float* panel_sums = sums;
-      // Each panel asks for its share of the rows' next chunk. Those of a few rows stay in the cache.
-      Ahead next{chunks};
-      if (first + inputs < layout_.inputs) {
-        next.offset = batch.rows * sizeof(Chunk);
-        if (rows.size() > MicroKernel::kDirectRows) next.bytes = ceil_div(rows.size() * sizeof(Chunk), cursors.size());
-      }
-      for (PanelCursor& cursor : cursors) {
-        if constexpr (kOnAmx) {
-          MicroKernel::multiply_on_amx(cursor, inputs, chunks, next, rows.size(), panel_sums);
-          next.offset += next.bytes;
-        } else {
-          multiply_expanded(cursor, inputs, chunks, rows.size(), panel_sums);
-        }
-        panel_sums += sums_of_panel(batch, rows);
+      if constexpr (kOnAmx) {
+        const Chunk* next = first + inputs < layout_.inputs ? chunks + batch.rows : chunks;
+        MicroKernel::multiply_on_amx(cursor, inputs, chunks, next, rows.size(), sums);
+      } else {
+        multiply_expanded(cursor, inputs, chunks, rows.size(), sums);
       }
     }
   }
@@ -379,6 +397,7 @@ class PanelLinear final : public Linear {
   ThreadPool& pool_;
   LinearProblem problem_;
   PanelLayout layout_;
+  int step_bytes_ = ceil_div(layout_.panel_bytes * MicroKernel::kStepInputs, layout_.inputs);
   bool routed_;
   int pairs_an_input_;
   std::vector<std::optional<Member>> members_;
@@ -387,6 +406,15 @@ class PanelLinear final : public Linear {
   std::vector<Range> runs_;  // of panels, one a task
   std::vector<Batch> batches_;
 };
+
+// Loads a layer with the MicroKernel of its weights' element.
+template <template <Element> typename MicroKernel, Element kElement, Element... kOthers>
+std::unique_ptr<Linear> load_by_element(const Context& context, const GroupedLinear& grouped) {
+  const Element element = grouped.problem().scheme.weights.element;
+  if (element == kElement) return std::make_unique<PanelLinear<MicroKernel<kElement>>>(context, grouped);
+  if constexpr (sizeof...(kOthers) > 0) return load_by_element<MicroKernel, kOthers...>(context, grouped);
+  fail("the kernel does not take {} weights", to_string(element));
+}
 
 }  // namespace nybble::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -84,22 +84,11 @@ class PairWeights {
 
 // A block of activations, for weights of this element.
 template <Element kElement>
-HWY_INLINE void store_pairs(const float* values, float factor, uint16_t* pairs) {
+HWY_INLINE void store_pairs(Floats first, Floats second, uint16_t* pairs) {
   alignas(16) static constexpr uint8_t kOrder[16] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
-  const auto scaled = [&](int first)
-                          HWY_ATTR { return hn::Mul(hn::Load(kF32, values + first), hn::Set(kF32, factor)); };
-  Bytes halves = to_bf16(scaled(0), scaled(kLanes));
+  Bytes halves = to_bf16(first, second);
   if (kElement != Element::kBF16) halves = hn::TableLookupBytes(halves, hn::LoadDup128(kU8, kOrder));
   hn::StoreU(hn::BitCast(kU16, halves), kU16, pairs);
-}
-
-// Loads a layer with the MicroKernel of its weights' element.
-template <template <Element> typename MicroKernel, Element kElement, Element... kOthers>
-std::unique_ptr<Linear> load_by_element(const Context& context, const GroupedLinear& grouped) {
-  const Element element = grouped.problem().scheme.weights.element;
-  if (element == kElement) return std::make_unique<PanelLinear<MicroKernel<kElement>>>(context, grouped);
-  if constexpr (sizeof...(kOthers) > 0) return load_by_element<MicroKernel, kOthers...>(context, grouped);
-  fail("{} weights have no pairs of bf16", to_string(element));
 }
 
 }  // namespace nybble::cpu::HWY_NAMESPACE

@@ -47,10 +47,6 @@ class PanelCursor {
       : layout_(&layout), header_(panel), codes_(panel + layout.header_bytes), left_(layout.group) {}
 
   const uint8_t* codes() const { return codes_; }
-  // With their headers.
-  int bytes_of(int inputs) const {
-    return inputs * layout_->input_bytes + inputs / layout_->group * layout_->header_bytes;
-  }
   bool is_mx() const { return layout_->format.is_mx(); }
 
   // Moves on by a number of inputs that divides the group.

@@ -103,12 +103,6 @@ HWY_INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
-// The same, but only as far as the L2 cache.
-HWY_INLINE void prefetch_far(const void* base, size_t offset) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not be moved past its array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
-}
-
 // For memory that is about to be written, and that other cores may have read. Stores would wait for it one by one.
 HWY_INLINE void prefetch_to_write(const void* start, size_t bytes) {
   for (size_t at = 0; at < bytes; at += kCacheLine) {
@@ -119,13 +113,6 @@ HWY_INLINE void prefetch_to_write(const void* start, size_t bytes) {
 #endif
   }
 }
-
-// Memory that will be needed soon. It too may lie past the end of any array.
-struct Ahead {
-  const void* base = nullptr;
-  int offset = 0;
-  int bytes = 0;
-};
 
 // Asks for a stream a few bytes at a time. A burst would fill the core's queue of misses, and stall the arithmetic.
 class Lookahead {
