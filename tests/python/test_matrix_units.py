@@ -172,7 +172,7 @@ def plain_run(nybble, tmp_path_factory):
         recipe = next(text for text in texts if f"#define ENTRY_{kernel}" in text and define in text)
         _driver, _device, options, source = recipe.split("\n", 3)
         end = (DEVICE / last_file).read_text()
-        chosen = r"-D(UNIT_|ON_CPU|SUB_GROUPS|HALVES|GROUP|OUTPUTS|ROWS|NARROW_INPUT|CHUNKS)"
+        chosen = r"-D(UNIT_|ON_CPU|SUB_GROUPS|HALVES|GROUP|OUTPUTS|ROWS|NARROW_INPUT|EXPERTS|CHUNKS)"
         defines = [define for define in re.findall(r"-D\S+", options) if not re.match(chosen, define)]
         return defines, source[: source.index(end) + len(end)]
 
@@ -213,7 +213,11 @@ def expect_clean_amd_code(target, source, defines, mnemonic):
 def test_amds_code_has_the_instruction_and_no_spills(plain_run, target, unit, mnemonic):
     _, gemm, attention = plain_run
     largest = "-DGROUP=256 -DOUTPUTS=256 -DROWS=128" if "CDNA" in unit else "-DGROUP=128 -DOUTPUTS=128 -DROWS=64"
-    for (defines, source), sizes in [(gemm, f"{largest} -DNARROW_INPUT=1"), (attention, "-DGROUP=256 -DCHUNKS=4")]:
+    for (defines, source), sizes in [
+        (gemm, f"{largest} -DNARROW_INPUT=1 -DEXPERTS=0"),
+        (gemm, f"{largest} -DNARROW_INPUT=1 -DEXPERTS=1"),
+        (attention, "-DGROUP=256 -DCHUNKS=4"),
+    ]:
         expect_clean_amd_code(target, source, [*defines, f"-DUNIT_{unit}", *sizes.split()], mnemonic)
 
 
@@ -234,7 +238,7 @@ def test_intels_code_has_the_instruction_and_no_spills(plain_run, tmp_path):
     defines, source = plain_run[1]
     builtin = "float8 __attribute__((overloadable)) intel_sub_group_bf16_bf16_matrix_mad_k16(short8, int8, float8);"
     (tmp_path / "gemm.cl").write_text(f"{builtin}\n{source}")
-    options = "-w -cl-std=CL1.2 -DUNIT_XMX -cl-intel-256-GRF-per-thread -DGROUP=64 -DOUTPUTS=128 -DROWS=32"
+    options = "-w -cl-std=CL1.2 -DUNIT_XMX -cl-intel-256-GRF-per-thread -DGROUP=64 -DOUTPUTS=128 -DROWS=32 -DEXPERTS=1"
     command = ["ocloc", "compile", "-file", "gemm.cl", "-device", "pvc", "-options", " ".join([options, *defines])]
     dumps = {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(tmp_path)}
     subprocess.run(command, cwd=tmp_path, env=os.environ | dumps, check=True)

@@ -76,7 +76,8 @@ class DeviceAttention : public Attention {
         attend_(emulates
                     ? Launcher(context.queue, "attend_plainly", kNarrowGroup, types_)
                     : Launcher(context.queue, "attend", kKeyTile, fmt::format("{} -DQUERIES={}", types_, queries_))),
-        attend_alone_(context.queue, "attend", kKeyTile, types_ + " -DQUERIES=1"),
+        alone_keys_(context.options.arithmetic.batch_invariant ? kKeyTile : kWideGroup),
+        attend_alone_(context.queue, "attend", alone_keys_, types_ + " -DQUERIES=1"),
         merge_(context.queue, "merge_parts", kKeyTile) {
     Queue& queue = context.queue;
     std::vector<float> constants;
@@ -112,12 +113,12 @@ class DeviceAttention : public Attention {
 
     if (on_matrix_ && rows > 1) return attend_on_matrix(rows, output);
 
-    // While the device has room, a work-group for each head ends soonest. The bits are the same.
+    // While the device has room, a work-group for each head ends soonest.
     const int tiles = ceil_div(max_keys(), kKeyTile);
     const bool spreads = !emulates_ && int64_t{rows} * args_.heads * tiles <= wanted_groups();
     const int groups = emulates_ ? attend_.groups_for(args_.heads)
                                  : args_.kv_heads * ceil_div(args_.heads / args_.kv_heads, spreads ? 1 : queries_);
-    args_.splits = splits_for(int64_t{rows} * groups, tiles);
+    args_.splits = splits_for(int64_t{rows} * groups, spreads ? alone_keys_ : kKeyTile);
     const auto attend = [&](Launcher& kernel, Grid grid, const auto&... more) {
       launch(kernel, grid, context_.kept_blocks, constants_, context_.spare, output, more...);
     };
@@ -142,7 +143,7 @@ class DeviceAttention : public Attention {
     const int sequences = args_.step.sequences;
     // One work-group fills a compute unit.
     const int groups = args_.kv_heads * std::max(sequences, ceil_div(queries, tile_queries_));
-    args_.splits = splits_for(int64_t{4} * groups, ceil_div(max_keys(), kKeyTile));
+    args_.splits = splits_for(int64_t{4} * groups, kKeyTile);
     launch(*on_matrix_, {args_.kv_heads, queries / tile_queries_ + sequences, args_.splits}, context_.kept_blocks,
            constants_, context_.spare, output);
     if (args_.splits > 1) launch(merge_, {rows, args_.heads}, context_.kept_blocks, constants_, context_.spare, output);
@@ -164,9 +165,10 @@ class DeviceAttention : public Attention {
     return static_cast<int>(keys);
   }
 
-  // Few queries cannot fill a device, but a merge takes as long as a tile, and where keys are cut shows in the bits.
-  int splits_for(int64_t groups, int tiles) const {
-    if (emulates_ || tiles <= 2 || context_.options.arithmetic.batch_invariant) return 1;
+  // Few queries cannot fill a device, but a merge costs a launch, and where keys are cut shows in the bits.
+  int splits_for(int64_t groups, int tile_keys) const {
+    if (emulates_ || max_keys() <= 2 * kKeyTile || context_.options.arithmetic.batch_invariant) return 1;
+    const int tiles = ceil_div(max_keys(), tile_keys);
     return static_cast<int>(std::clamp<int64_t>(wanted_groups() / groups, 1, std::min(kMaxSplits, tiles)));
   }
 
@@ -178,6 +180,7 @@ class DeviceAttention : public Attention {
   Launcher score_blocks_;
   Launcher keep_blocks_;
   Launcher attend_;
+  int alone_keys_;  // of a tile of the next, which shows in the bits
   Launcher attend_alone_;
   Launcher merge_;
   std::optional<Launcher> on_matrix_;

@@ -126,10 +126,14 @@ class DeviceLinear : public Linear {
   // Whether the order of additions may depend on the count of rows.
   bool is_free() const { return !layout_.is_plain() && !context_.options.arithmetic.batch_invariant; }
 
-  // A compute unit that gets a single strip needs more work-items to keep memory busy.
+  // A compute unit that gets a single strip needs more work-items to keep memory busy. Where strips are many, small
+  // groups make more turns each, and so wait less for their first.
   int group_for_one_row() const {
     constexpr int kLarger = 2 * kWideGroup;
     const DeviceFacts& device = context_.queue.device();
+    for (int group = kNarrowGroup; loads_ahead_ && group < kWideGroup; group *= 2) {
+      if (int64_t{group} * layout_.count() * pairs_a_token_ >= kLarger * device.compute_units) return group;
+    }
     const bool is_narrow = args_.experts == 0 && layout_.count() <= device.compute_units;
     const bool is_long = args_.strips.chunks > kLarger / kStripLanes;
     return is_free() && is_narrow && is_long && device.largest_group >= kLarger ? kLarger : kWideGroup;

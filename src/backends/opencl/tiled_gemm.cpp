@@ -52,7 +52,8 @@ Launcher TiledGemm::kernel_for(Tile tile, const std::string& defines) const {
     return {context_.queue, "gemm_scaled", group,
             fmt::format("{} {} -DINPUT={}", defines, unit_->options, macro_of(*scaled_input_))};
   return {context_.queue, "gemm_matrix", group,
-          fmt::format("{} {} -DNARROW_INPUT={:d}", defines, unit_->options, converts_for(tile))};
+          fmt::format("{} {} -DNARROW_INPUT={:d} -DEXPERTS={:d}", defines, unit_->options, converts_for(tile),
+                      args_.experts > 0)};
 }
 
 bool TiledGemm::takes(int rows) const {

@@ -197,21 +197,31 @@ KERNEL attend_plainly(ATTEND_PARAMETERS) {
 #endif
 
 #if defined(ENTRY_merge_parts)
-// A work-group takes a head of a token.
+// A work-group takes a head of a token. It has an item for each split, and waits for memory as seldom as it can.
 KERNEL merge_parts(ATTEND_PARAMETERS) {
+  local float2 softmaxes[GROUP];
   const int head = get_group_id(1);
   global const float* first = part_of(args, parts, get_group_id(0), head, 0);
-  global const float* first_scores = first + args.octets * kOctet;
+  const int item = get_local_id(0);
+  if (item < args.splits) softmaxes[item] = vload2(0, first + item * part_floats(args) + args.octets * kOctet);
+  barrier(CLK_LOCAL_MEM_FENCE);
   float highest = NO_SCORE;
-#pragma unroll 4
-  for (int split = 0; split < args.splits; ++split) highest = fmax(highest, first_scores[split * part_floats(args)]);
+  for (int split = 0; split < args.splits; ++split) highest = fmax(highest, softmaxes[split].x);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (item < args.splits) softmaxes[item].x = exp(softmaxes[item].x - highest);
+  barrier(CLK_LOCAL_MEM_FENCE);
   SHARED_LOOP (channel, args.head_dim) {
     float2 both = 0;
-#pragma unroll 4
-    for (int at = 0; at < args.splits * part_floats(args); at += part_floats(args))
-      both += (float2)(first[at + channel], first_scores[at + 1]) * exp(first_scores[at] - highest);
-    ROW(output, get_group_id(0))
-    [head * args.head_dim + channel] = finish(args, constants, head, both.x, highest, both.y);
+    for (int split = 0; split < args.splits; split += kBatch) {
+      float sums[kBatch];
+      EACH (i, kBatch) sums[i] = first[min(split + i, args.splits - 1) * part_floats(args) + channel];
+      end_loads();
+      EACH (i, kBatch) {
+        if (split + i < args.splits) both += (float2)(sums[i], softmaxes[split + i].y) * softmaxes[split + i].x;
+      }
+    }
+    global float* to = ROW(output, get_group_id(0)) + head * args.head_dim;
+    to[channel] = finish(args, constants, head, both.x, highest, both.y);
   }
 }
 #endif

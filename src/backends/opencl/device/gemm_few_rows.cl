@@ -4,17 +4,13 @@
 
 #define SLICES (GROUP / kStripLanes)
 #define LANE_ROWS (kStripRows / kStripLanes)
+#define STRIP_PAIRS (kStripRows / 2)
 
-INLINE void finish_slices(struct GemmArgs args, struct Work work, global const uchar* weights, global const int* routes,
-                          local const float (*slices)[ROWS][kStripRows], float factor, MATRIX(output)) {
-  const int row = get_local_id(0) / (kStripRows / 2);
-  const int pair = get_local_id(0) % (kStripRows / 2);
-  if (row >= work.count) return;
+INLINE float2 sum_slices(local const float (*slices)[ROWS][kStripRows], int row, int pair) {
   float2 total = 0;
 #pragma unroll 16
   for (int slice = 0; slice < SLICES; ++slice) total += ((local const float2*)slices[slice][row])[pair];
-  finish_pair(args, work, weights, get_group_id(1), 2 * pair, total * factor,
-              ROW(output, output_row(args, work, routes, row)));
+  return total;
 }
 
 #if PLAIN
@@ -122,6 +118,10 @@ KERNEL gemm_few_rows(GEMM_PARAMETERS, global const char8* input_codes, global co
     EACH (i, LANE_ROWS) slices[item / kStripLanes][row][lane + i * kStripLanes] = sums[row][i];
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  finish_slices(args, work, weights, routes, slices, 1, output, output_view);
+  const int own_row = item / STRIP_PAIRS;
+  if (own_row >= work.count) return;
+  global float* to = ROW(output, output_row(args, work, routes, own_row));
+  const struct Ending ending = load_ending(args, work, weights, get_group_id(1), item % STRIP_PAIRS * 2, to);
+  finish_pair(args, ending, sum_slices(slices, own_row, item % STRIP_PAIRS), to);
 }
 #endif

@@ -70,10 +70,21 @@ INLINE void store_pair(struct GemmArgs args, int column, float2 sums, float4 con
   }
 }
 
-INLINE void finish_pair(struct GemmArgs args, struct Work work, global const uchar* weights, int strip, int row,
-                        float2 sums, global float* output) {
+// What store_pair() needs besides the sums, for kernels that load it early.
+struct Ending {
+  int column;
+  float4 constants;
+  float2 held;
+};
+
+INLINE struct Ending load_ending(struct GemmArgs args, struct Work work, global const uchar* weights, int strip,
+                                 int row, global const float* output) {
   const int column = output_column(args, strip, row);
-  if (column >= args.strips.outputs) return;
-  store_pair(args, column, sums, constants_of(args, strip_at(args, work, weights, strip), row),
-             held_pair(args, column, output), output);
+  const struct Ending ending = {column, constants_of(args, strip_at(args, work, weights, strip), row),
+                                held_pair(args, column, output)};
+  return ending;
+}
+
+INLINE void finish_pair(struct GemmArgs args, struct Ending ending, float2 sums, global float* output) {
+  if (ending.column < args.strips.outputs) store_pair(args, ending.column, sums, ending.constants, ending.held, output);
 }

@@ -172,10 +172,10 @@ IN_WAVES KERNEL gemm_matrix(GEMM_PARAMETERS) {
           }
           a[tile] = make_a(pieces, lane);
         }
-        // An expert's last tile is often half empty.
+        // An expert's last tile is often half empty. Elsewhere the branch would cost more than it saves.
         local const uint4* rows = stages[side] + chunk * CHUNK_PIECES;
         multiply_rows(a, rows, 0, SMALLER(ROWS, HALF_ROWS), sums);
-        if (work.count > HALF_ROWS) multiply_rows(a, rows, HALF_ROWS, ROWS - HALF_ROWS, sums);
+        if (!EXPERTS || work.count > HALF_ROWS) multiply_rows(a, rows, HALF_ROWS, ROWS - HALF_ROWS, sums);
       }
       side ^= 1;
     }

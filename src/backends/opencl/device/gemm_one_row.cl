@@ -63,6 +63,7 @@ INLINE void add_run(const struct Codes codes[LANE_ROWS], int run, local const fl
 KERNEL gemm_one_row(GEMM_PARAMETERS, global const float4* gains, float epsilon) {
   local float4 staged[2][SLICES][kStripLanes + 1];
   local float slices[SLICES][1][kStripRows] ALIGNED;
+  local struct Ending endings[STRIP_PAIRS];
   const struct Work work = find_work(args, routes, starts, slots);
   const int slice = (uint)get_local_id(0) / kStripLanes;
   const int lane = (uint)get_local_id(0) % kStripLanes;
@@ -74,6 +75,10 @@ KERNEL gemm_one_row(GEMM_PARAMETERS, global const float4* gains, float epsilon) 
   float4 squares = 0;
   struct Turn next;
   load_turn(&next, args.strips, strip, own_input, gains, 0);
+  // The end would wait for these, and registers would cost the loop.
+  const int pair = get_local_id(0);
+  global float* to = ROW(output, output_row(args, work, routes, 0));
+  if (pair < STRIP_PAIRS) endings[pair] = load_ending(args, work, weights, get_group_id(1), 2 * pair, to);
 #pragma unroll 1
   for (int first = 0; first < chunks; first += SLICES) {
     const struct Turn turn = next;
@@ -98,5 +103,5 @@ KERNEL gemm_one_row(GEMM_PARAMETERS, global const float4* gains, float epsilon) 
   const float factor = 1;
   barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-  finish_slices(args, work, weights, routes, slices, factor, output, output_view);
+  if (pair < STRIP_PAIRS && work.count > 0) finish_pair(args, endings[pair], sum_slices(slices, 0, pair) * factor, to);
 }

@@ -58,8 +58,8 @@ KERNEL gemm_tiles(GEMM_PARAMETERS) {
     EACH (quad, QUADS) {
       const int column = 4 * (quad * SIDE + item % SIDE);
       const int own_strip = first_strip + column / kStripRows;
-      finish_pair(args, work, weights, own_strip, column % kStripRows, sums[0][quad].lo, to);
-      finish_pair(args, work, weights, own_strip, column % kStripRows + 2, sums[0][quad].hi, to);
+      finish_pair(args, load_ending(args, work, weights, own_strip, column % kStripRows, to), sums[0][quad].lo, to);
+      finish_pair(args, load_ending(args, work, weights, own_strip, column % kStripRows + 2, to), sums[0][quad].hi, to);
       EACH (next, ITEM_ROWS - 1) sums[next][quad] = sums[next + 1][quad];
     }
   }

@@ -57,16 +57,24 @@ INLINE void finish_tiles(struct GemmArgs args, struct Work work, global const in
 #endif
 
 #if defined(ENTRY_add_splits)
-// An item takes a pair of outputs of one row.
+#define SPLIT_BATCH 16
+
+// An item takes a pair of outputs of one row, and has all its loads on their way together.
 KERNEL add_splits(GEMM_PARAMETERS) {
   const int row = get_group_id(0);
   const int pair = get_group_id(1) * GROUP + get_local_id(0);
-  if (pair >= args.piece.strips * (kStripRows / 2)) return;
-  float2 total = 0;
-#pragma unroll 8
-  for (int split = 0; split < ceil_div(args.strips.chunks, args.split_chunks); ++split)
-    total += part_at(args, parts, split, row)[pair];
   const struct Work work = {0, row, 1};
-  finish_pair(args, work, weights, 2 * pair / kStripRows, 2 * pair % kStripRows, total, ROW(output, row));
+  const struct Ending ending =
+      load_ending(args, work, weights, 2 * pair / kStripRows, 2 * pair % kStripRows, ROW(output, row));
+  if (ending.column >= args.strips.outputs) return;
+  const int splits = ceil_div(args.strips.chunks, args.split_chunks);
+  float2 total = 0;
+  for (int first = 0; first < splits; first += SPLIT_BATCH) {
+    float2 own[SPLIT_BATCH];
+    EACH (i, SPLIT_BATCH) own[i] = part_at(args, parts, min(first + i, splits - 1), row)[pair];
+    end_loads();
+    EACH (i, SPLIT_BATCH) total += first + i < splits ? own[i] : 0;
+  }
+  finish_pair(args, ending, total, ROW(output, row));
 }
 #endif
