@@ -1,6 +1,6 @@
 nybble_layer(ops
   SOURCES delta_net.cpp gemm.cpp linear.cpp lora.cpp ngrams/ngrams.cpp op_chain.cpp program.cpp ranks.cpp
-          selection.cpp tile_table.cpp
+          row_error.cpp selection.cpp tile_table.cpp
   USES nybble_formats)
 nybble_embed_file(nybble_ops shipped_tiles.json)
 

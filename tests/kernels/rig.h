@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backends/registry/registry.h"
+#include "ops/row_error.h"
 #include "support/on_devices.h"
 
 namespace nybble::test {
@@ -54,9 +55,6 @@ class DeviceTest : public testing::TestWithParam<std::string> {
 
 // Normal values that bf16 holds exactly, so that every device starts from the same numbers.
 std::vector<float> random_values(size_t count, uint64_t seed, float deviation = 1);
-
-// The largest relative distance between two rows; infinite if a value is not finite.
-double worst_row_error(const std::vector<float>& actual, const std::vector<float>& expected, int columns);
 
 // The kernels that accept a problem. The host's emulation is left out, being the oracle.
 template <typename Problem>

@@ -165,9 +165,9 @@ def test_settings_that_cannot_be_met(nybble, saved, family, changes, words):
 
 
 def test_experts_fall_to_the_emulation_alone_and_with_one_warning(nybble, saved):
-    def kernels_and_warnings(*flags, disabled=""):
+    def kernels_and_warnings(*flags, disabled=()):
         common = [saved["deepseek"][0], "--device", "cpu", "-q", "mxfp4", *flags]
-        env = {"NYBBLE_DISABLED_KERNELS": disabled}
+        env = {"NYBBLE_DISABLED_KERNELS": ",".join(["cpu_amx", "cpu_amx_moe", *disabled])}
         rows = nybble.json("explain", *common, env=env)["layers"]
         assert {row["kernel"] for row in rows if "shared_experts" in row["name"]} == {"cpu_int8"}
         assert not any(row["emulated"] for row in rows if ".experts." not in row["name"])
@@ -175,9 +175,9 @@ def test_experts_fall_to_the_emulation_alone_and_with_one_warning(nybble, saved)
         return {row["kernel"] for row in rows if ".experts.*." in row["name"]}, re.findall("warning: .*", log)
 
     assert kernels_and_warnings() == ({"cpu_int8_moe"}, [])
-    assert kernels_and_warnings(disabled="cpu_amx_moe,cpu_int8_moe,cpu_bf16_moe") == ({"cpu_float_moe"}, [])
+    assert kernels_and_warnings(disabled=["cpu_int8_moe", "cpu_bf16_moe"]) == ({"cpu_float_moe"}, [])
     assert kernels_and_warnings("--moe-backend", "emulation") == ({"emulation"}, [])
-    kernels, (warning,) = kernels_and_warnings(disabled="cpu_amx_moe,cpu_int8_moe,cpu_bf16_moe,cpu_float_moe")
+    kernels, (warning,) = kernels_and_warnings(disabled=["cpu_int8_moe", "cpu_bf16_moe", "cpu_float_moe"])
     assert kernels == {"emulation"} and "cpu_float_moe: disabled by NYBBLE_DISABLED_KERNELS" in warning
 
 

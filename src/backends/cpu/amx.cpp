@@ -202,7 +202,7 @@ bool is_usable() {
   return kIsUsable;
 }
 
-Tiles::Tiles(int block_bytes) {
+Tiles::Tiles(int block_bytes, int rows) {
   struct alignas(kTileBytes) {
     std::array<uint8_t, 16> header = {1};  // the palette
     std::array<uint16_t, 16> bytes{};
@@ -210,7 +210,7 @@ Tiles::Tiles(int block_bytes) {
   } shapes;
   for (int tile = 0; tile < kFirstWeights + 2; ++tile) {
     shapes.bytes[tile] = tile >= kFirstInputs && tile < kFirstWeights ? block_bytes : kTileBytes;
-    shapes.rows[tile] = tile >= kFirstWeights ? block_bytes / 4 : kTileRows;
+    shapes.rows[tile] = tile >= kFirstWeights ? block_bytes / 4 : rows;
   }
   asm volatile("ldtilecfg %0" : : "m"(shapes));
 }

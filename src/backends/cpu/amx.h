@@ -16,10 +16,10 @@ inline constexpr int kTileBytes = 64;  // of a row
 // Whether the CPU has the instructions, and Linux lets this process use them.
 bool is_usable();
 
-// A thread's tiles, set up for blocks of so many bytes of inputs.
+// A thread's tiles, set up for blocks of so many bytes of inputs, and for fewer rows than 16 if need be.
 class Tiles {
  public:
-  explicit Tiles(int block_bytes);
+  explicit Tiles(int block_bytes, int rows = kTileRows);
   Tiles(const Tiles&) = delete;
   Tiles& operator=(const Tiles&) = delete;
   ~Tiles();

@@ -63,10 +63,13 @@ HWY_INLINE void add_scaled(Floats sum, Floats weight_scales, float input_scale, 
   hn::Store(hn::MulAdd(sum, scales, hn::Load(kF32, total)), kF32, total);
 }
 
-// One chunk of a panel as the tiles take it. An MX block's drop goes into the exponents of its weights.
-template <Element kElement>
+// The latest blocks of a panel, as the tiles take them. An MX block's drop goes into the exponents of its weights. With
+// kStreams each block is used once, so fewer are kept, and later ones are fetched straight into the L1 cache.
+template <Element kElement, bool kStreams>
 class ChunkWeights {
  public:
+  static constexpr int kSlots = kStreams ? 4 : kChunkBlocks<kElement>;
+
   // The last chunk's weights stay until expand() replaces them.
   HWY_INLINE void start(PanelCursor cursor, int blocks) {
     if constexpr (kIsStored) {
@@ -80,10 +83,14 @@ class ChunkWeights {
 
   // Moves the cursor past the block.
   HWY_INLINE void expand(PanelCursor& cursor, int block) {
-    stored_[block] = cursor.codes();
+    constexpr int kLead = 4 * kStreamLead;
+    constexpr int kLines = kStreams ? bit_width(kElement) + 1 : 0;  // of a vector, with room for a header
+    stored_[block % kSlots] = cursor.codes();
     for (int v = 0; v < kPanelVectors && !kIsStored; ++v) {
       PairWeights<kElement> weights;
       weights.start(cursor, v);
+      NYBBLE_UNROLL
+      for (int line = 0; line < kLines; ++line) prefetch(cursor.codes(), kLead + (v * kLines + line) * kCacheLine);
       const Ints drop = is_mx_ ? scales_.drop(block, v) : hn::Zero(kI32);
       const Words both = hn::BitCast(kU16, hn::Or(hn::ShiftLeft<7>(drop), hn::ShiftLeft<23>(drop)));
       // All loads of a unit come before its stores, which for all the compiler knows may change it.
@@ -91,14 +98,14 @@ class ChunkWeights {
       NYBBLE_UNROLL
       for (int step = 0; step < kBlockPairs; ++step) steps[step] = lowered(hn::BitCast(kU16, weights.load(step)), both);
       NYBBLE_UNROLL
-      for (int step = 0; step < kBlockPairs; ++step) expanded_[block][v][step] = steps[step];
+      for (int step = 0; step < kBlockPairs; ++step) expanded_[block % kSlots][v][step] = steps[step];
     }
     cursor.advance(kBlockInputs);
   }
 
   HWY_INLINE amx::BlockWeights of(int block) const {
-    if constexpr (kIsStored) return {stored_[block], kVectorBytes, kUnitStride};
-    return {reinterpret_cast<const uint8_t*>(expanded_[block]), sizeof expanded_[0][0], kVectorBytes};
+    if constexpr (kIsStored) return {stored_[block % kSlots], kVectorBytes, kUnitStride};
+    return {reinterpret_cast<const uint8_t*>(expanded_[block % kSlots]), sizeof expanded_[0][0], kVectorBytes};
   }
   HWY_INLINE Floats scales(int v) const { return scales_.largest[v]; }
 
@@ -114,9 +121,9 @@ class ChunkWeights {
     return Ints{_mm512_maskz_sub_epi16(not_zero, pairs.raw, drop.raw)};
   }
 
-  Ints expanded_[kIsStored ? 1 : kBlocks][kPanelVectors][kBlockPairs];
+  Ints expanded_[kIsStored ? 1 : kSlots][kPanelVectors][kBlockPairs];
   ChunkScales<kBlocks> scales_;
-  const uint8_t* stored_[kBlocks];
+  const uint8_t* stored_[kSlots];
   bool is_mx_ = false;
 };
 
@@ -191,20 +198,22 @@ struct UnscaledSums {
   int rows;
 };
 
-template <Element kElement>
+// kStreams is for narrow weights against one tile of rows.
+template <Element kElement, bool kStreams>
 HWY_NOINLINE HWY_FLATTEN void multiply_task(const TileTask<AmxChunk<kChunkBlocks<kElement>>>& task) {
   constexpr int kBlocks = kChunkBlocks<kElement>;
+  constexpr int kLead = ChunkWeights<kElement, kStreams>::kSlots;  // of a block's expansion, in blocks
   // In steps. Expansion takes the weights one step early.
   constexpr int kPrefetchLead = kElement == Element::kBF16 ? 1 : 2;
-  const amx::Tiles configured(amx::kTileBytes);
+  const amx::Tiles configured(amx::kTileBytes, std::min(task.rows, amx::kTileRows));
   std::array<PanelCursor, kMaxTilePanels> cursors;
   for (int i = 0; i < task.panels; ++i) cursors[i] = {task.layout, task.weights + i * task.layout.panel_bytes};
   TileStep step(task);
   TileStep far = step;
   for (int i = 0; i < kPrefetchLead; ++i, far.advance()) far.prefetcher(1).turn();
-  ChunkWeights<kElement> weights;
+  ChunkWeights<kElement, kStreams> weights;
   weights.start(cursors[0], step.blocks());
-  for (int block = 0; block < step.blocks(); ++block) weights.expand(cursors[0], block);
+  for (int block = 0; block < std::min(kLead, step.blocks()); ++block) weights.expand(cursors[0], block);
 
   alignas(kVectorBytes) float made[amx::kTileRows * kPanelRows];
   UnscaledSums<kBlocks> unscaled{};
@@ -218,14 +227,16 @@ HWY_NOINLINE HWY_FLATTEN void multiply_task(const TileTask<AmxChunk<kChunkBlocks
     for (int row = 0; row < task.rows; row += amx::kTileRows) {
       const auto* inputs = step.inputs() + row;
       const int expansions = row + amx::kTileRows >= task.rows && next.exists() ? next.blocks() : 0;
-      if (expansions > 0) weights.start(cursors[next.panel()], expansions);
       const auto take_block = [&]<int kBlock>() HWY_ATTR {
         if (kBlock < blocks) amx::add_block<kBlock>(inputs->codes[kBlock], sizeof *inputs, weights.of(kBlock));
-        ahead.turn();
+        if (!kStreams) ahead.turn();
         next_inputs.turn();
         unscaled.add_part(kBlock, made);
         if (kBlock == kBlocks - 1) amx::store_sums(made);
-        if (kBlock < expansions) weights.expand(cursors[next.panel()], kBlock);
+        constexpr int kLater = kBlock + kLead;
+        if (kLater == kBlocks && expansions > 0) weights.start(cursors[next.panel()], expansions);
+        if (kLater < kBlocks ? kLater < blocks : kLater - kBlocks < expansions)
+          weights.expand(cursors[(kLater < kBlocks ? step : next).panel()], kLater % kBlocks);
       };
       amx::clear_sums();
       [&]<int... kAll>(std::integer_sequence<int, kAll...>)

@@ -251,7 +251,7 @@ struct AmxMicroKernel {
 
   static void multiply_on_tiles(const TileTask<Chunk>& task) {
     [[maybe_unused]] const Mode mode;
-    multiply_task<kElement>(task);
+    task.rows <= kTileRows ? multiply_task<kElement, kIsScaled>(task) : multiply_task<kElement, false>(task);
   }
 
  private:

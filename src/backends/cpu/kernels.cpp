@@ -162,15 +162,17 @@ KernelTable kernels() {
                                       [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
                                         return problem.scheme.activations ? kFp32Tolerance : kBf16LinearTolerance;
                                       }};
-  const Kernel<LinearProblem> amx = {"cpu_amx",
-                                     &load_with<load_amx_linear, GroupedLinear>,
-                                     amx_supports,
-                                     [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
-                                       return fmt::format("AMX tiles, activations {} bf16",
-                                                          problem.scheme.activations ? "exact in" : "rounded to");
-                                     },
-                                     panel_bytes,
-                                     bf16.tolerance};
+  const Kernel<LinearProblem> amx = {
+      "cpu_amx",
+      &load_with<load_amx_linear, GroupedLinear>,
+      amx_supports,
+      [](const Platform&, const LinearProblem& problem, const Arithmetic&) {
+        if (problem.scheme.activations) return std::string("AMX tiles, activations exact in bf16");
+        return fmt::format("AMX tiles, activations rounded to bf16{}",
+                           sums_whole_numbers_on_amx(problem.scheme) ? " and to 13 bits in blocks of 32" : "");
+      },
+      panel_bytes,
+      bf16.tolerance};
   const Kernel<LinearProblem> floats = {
       "cpu_float",
       &load_with<load_float_linear, GroupedLinear>,

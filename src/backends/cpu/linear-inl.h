@@ -156,8 +156,8 @@ class PanelLinear final : public Linear {
   static constexpr int kFewRows = 32;    // up to which reading the weights takes much of the time
   static constexpr std::array kTaskRowCounts = {64, 128, 256, kSlabRows};
   static constexpr int kUsualTaskRows = 256;
-  static constexpr bool kIsAllAmx = MicroKernel::kLeastAmxRows == MicroKernel::kDirectRows + 1;
-  static constexpr int kTaskSums = (kIsAllAmx ? 4 : 1) * kSlabRows;  // rows times panels
+  static constexpr bool kIsCpuAmx = requires { &MicroKernel::multiply_on_tiles; };
+  static constexpr int kTaskSums = (kIsCpuAmx ? 4 : 1) * kSlabRows;  // rows times panels
 
   struct Member {
     InputStage input_stage;
@@ -183,12 +183,13 @@ class PanelLinear final : public Linear {
 
   void use(Tile tile) {
     const auto* legal = std::ranges::find(kStreamCounts, tile.outputs, [](int count) { return count * kPanelRows; });
-    const int streams =
-        legal != kStreamCounts.end() && tile.rows == MicroKernel::kDirectRows ? *legal : usual_streams();
+    // The CPUs that have AMX read two streams fastest.
+    const int usual = kIsCpuAmx ? 2 : usual_streams();
+    const int streams = legal != kStreamCounts.end() && tile.rows == MicroKernel::kDirectRows ? *legal : usual;
     if (streams != streams_) cut_runs(streams);
     const bool tall = tile.outputs == kPanelRows && std::ranges::count(kTaskRowCounts, tile.rows) > 0;
     task_rows_ = tall ? tile.rows : kUsualTaskRows;
-    if constexpr (MicroKernel::kLeastAmxRows > 0 && !kIsAllAmx) {
+    if constexpr (MicroKernel::kLeastAmxRows > 0 && !kIsCpuAmx) {
       if (!tall && context_.simd.has_amx) task_rows_ = amx::task_rows(sizeof(Chunk) * chunks_a_row());
     }
   }
@@ -214,12 +215,13 @@ class PanelLinear final : public Linear {
   // cpu_amx multiplies faster than the L3 cache gives it inputs, so there several panels share each read of them, as
   // long as that leaves every thread a few tasks.
   int count_runs(int rows, int height) const {
-    if (rows <= (kIsAllAmx ? MicroKernel::kDirectRows : kFewRows)) return 0;
-    if (!kIsAllAmx) return layout_.panels;
-    constexpr int kTasksAThread = 2;
-    const int others = ceil_div(rows, height) * (routed_ ? kTasksAThread : 1);
+    if (rows <= (kIsCpuAmx ? MicroKernel::kDirectRows : kFewRows)) return 0;
+    if (!kIsCpuAmx) return layout_.panels;
+    const int tasks = (rows <= amx::kTileRows ? 8 : 2) * pool_.size();
+    // An expert has its fellows' tasks beside it.
+    const int others = ceil_div(rows, height) * (routed_ ? 4 : 1);
     const int least = ceil_div(layout_.panels, std::min(kMaxTilePanels, kTaskSums / height));
-    return std::clamp(ceil_div(kTasksAThread * pool_.size(), others), least, layout_.panels);
+    return std::clamp(ceil_div(tasks, others), least, layout_.panels);
   }
 
   void add_batch(const Member& member, int first_place, int rows, int first_in_slab) {
@@ -313,7 +315,7 @@ class PanelLinear final : public Linear {
   template <int kRows>
   HWY_NOINLINE HWY_FLATTEN void multiply_streams(std::span<PanelCursor> cursors, const Chunk* chunks,
                                                  float* sums) const {
-    if constexpr (kIsAllAmx) {
+    if constexpr (kIsCpuAmx) {
       [[maybe_unused]] const typename MicroKernel::Mode mode;
       std::array<typename MicroKernel::template Terms<kRows>, kStreamCounts.back()> terms;
       for (int first = 0; first < layout_.inputs; first += MicroKernel::kChunkInputs, chunks += kRows) {
@@ -334,7 +336,7 @@ class PanelLinear final : public Linear {
     const int inputs = std::min(MicroKernel::kChunkInputs, layout_.inputs - first);
     const int step_bytes = streams_ == 1 ? 0 : step_bytes_;
     // cpu_amx asks for the codes itself.
-    const int own_bytes = kIsAllAmx ? MicroKernel::kStepInputs * layout_.input_bytes : 0;
+    const int own_bytes = kIsCpuAmx ? MicroKernel::kStepInputs * layout_.input_bytes : 0;
     for (int input = 0; input < inputs; input += MicroKernel::kStepInputs) {
       auto* own = results;
       for (PanelCursor& cursor : cursors) {
@@ -351,7 +353,7 @@ class PanelLinear final : public Linear {
     // AMX fills whole tiles.
     std::fill_n(sums, round_up(panels.size() * rows.size(), takes_amx(batch.rows) ? amx::kTileRows : 1) * kPanelRows,
                 0.0F);
-    if constexpr (kIsAllAmx) {
+    if constexpr (kIsCpuAmx) {
       MicroKernel::multiply_on_tiles({layout_, weights_of(batch, panels.begin), panels.size(),
                                       chunks_of(batch) + rows.begin, batch.rows, rows.size(), sums});
     } else if (!takes_amx(batch.rows)) {

@@ -5,6 +5,7 @@
 #include "backends/cuda/backend.h"
 #include "base/log.h"
 #include "formats/random_weights.h"
+#include "ops/row_error.h"
 
 namespace nybble::cuda {
 namespace {
@@ -32,7 +33,7 @@ std::vector<float> known_inputs() {
   return inputs;
 }
 
-// The largest relative distance between a row of the two.
+// Between the kernel and the emulation.
 double disagreement(Backend& backend, const Scheme& scheme, LinearLoader load) {
   const GroupedLinear layer = GroupedLinear::of(
       {{scheme, kOutputs, kInputs}, {{std::make_shared<RandomWeights>(scheme.weights, kOutputs, kInputs, 0), {}}}});
@@ -46,18 +47,7 @@ double disagreement(Backend& backend, const Scheme& scheme, LinearLoader load) {
     return sums;
   };
   const std::vector<float> actual = multiply(*load(backend, layer));
-  const std::vector<float> expected = multiply(*backend.load_emulated(layer));
-  float worst = 0;
-  for (size_t first = 0; first < expected.size(); first += kOutputs) {
-    float distance = 0;
-    float length = 0;
-    for (size_t i = first; i < first + kOutputs; ++i) {
-      distance = std::hypot(distance, actual[i] - expected[i]);
-      length = std::hypot(length, expected[i]);
-    }
-    worst = larger_magnitude(worst, distance / length);
-  }
-  return worst;
+  return worst_row_error(actual, multiply(*backend.load_emulated(layer)), kOutputs);
 }
 
 }  // namespace

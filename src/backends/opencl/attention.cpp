@@ -70,7 +70,8 @@ class DeviceAttention : public Attention {
         queries_(std::min<int>(kMaxQueries, std::bit_ceil<unsigned>(layer.problem.heads / layer.problem.kv_heads))),
         types_(fmt::format("-DKV={} -DINDEX={}", macro_of(layer.problem.kv_type(context.options.arithmetic)),
                            macro_of(AttentionProblem::index_type(context.options.arithmetic)))),
-        store_(context.queue, "store_heads", kNarrowGroup, types_),
+        store_(context.queue, "store_heads", layer.problem.head_dim > kNarrowGroup ? 2 * kNarrowGroup : kNarrowGroup,
+               types_),
         score_blocks_(context.queue, "score_blocks", kKeyTile, types_),
         keep_blocks_(context.queue, "keep_blocks", kNarrowGroup),
         attend_(emulates
