@@ -82,6 +82,7 @@ def test_explain_asks_about_any_machine(nybble):
     assert row["refused"] == [
         *({"kernel": f"cuda_{name}", "reason": "needs an NVIDIA GPU"} for name in cuda_kernels),
         *({"kernel": name, "reason": "needs an OpenCL device"} for name in ("opencl_matrix", "opencl_fused")),
+        {"kernel": "cpu_amx", "reason": "needs amx, not avx2"},
     ]
     assert "refused  cuda_mma: needs an NVIDIA GPU" in nybble("explain", AWQ, "--platform", "avx2").stdout
 

@@ -6,6 +6,7 @@ namespace nybble::opencl {
 namespace {
 
 constexpr int kStepChunks = 4;      // the longest step of a matrix unit's GEMM, by which inputs are split
+constexpr int kUsualRows = 64;      // of the tile that is nearly as fast as the taller ones
 constexpr int kMostSplitRows = 64;  // that count as one wave's work
 
 std::vector<Tile> tiles_of(const MatrixInstance* unit, bool is_scaled) {
@@ -63,7 +64,7 @@ bool TiledGemm::takes(int rows) const {
 
 // Lower tiles round the input as they read it, which saves a launch.
 bool TiledGemm::converts_for(Tile tile) const {
-  return scaled_input_ || (unit_ != nullptr && tile.rows >= unit_->max_rows);
+  return scaled_input_ || (unit_ != nullptr && tile.rows >= std::min(kUsualRows, unit_->max_rows));
 }
 
 int TiledGemm::converted_row_bytes() const {
@@ -96,7 +97,12 @@ size_t TiledGemm::choose_tile(int rows) const {
     // Each tile of a matrix unit decodes the weights again, which costs more than empty rows do.
     const bool is_full =
         unit_ != nullptr ? 2 * own_rows > tile.rows : 4 * own_rows >= 3 * round_up(own_rows, tile.rows);
-    return is_full && groups >= context_.queue.device().compute_units;
+    // A compute unit holds so few of the tallest tiles that a last, part-filled round of them shows.
+    const int units = context_.queue.device().compute_units;
+    const int64_t round = int64_t{units} * tiles_.front().outputs / tile.outputs;
+    const bool ends_well =
+        unit_ == nullptr || args_.experts > 0 || tile.rows <= kUsualRows || 10 * groups >= 9 * round_up(groups, round);
+    return is_full && groups >= units && ends_well;
   };
   return std::find_if(tiles_.begin(), tiles_.end() - 1, suits) - tiles_.begin();
 }
