@@ -17,9 +17,10 @@
 //   kLeastAmxRows          from which AMX takes a batch, or 0. Unless 0:
 //   kBlockBytes, multiply_on_amx   a chunk for any count of rows, given where their next chunk is
 //
-// That of cpu_amx leaves all but a few rows to the tiles. In place of the last three lines it provides:
+// That of cpu_amx leaves all but a few rows to the tiles. In place of Expanded and the code for many rows:
 //   multiply_on_tiles      a whole TileTask
 //   Terms<R>, add_terms    what multiply_packed leaves for the end of a chunk, and that end
+//   Mode                   sets the thread's floating-point mode while it lives
 
 #if defined(NYBBLE_CPU_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_CPU_LINEAR_INL_H
