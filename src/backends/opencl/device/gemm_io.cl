@@ -56,7 +56,7 @@ INLINE float4 constants_of(struct GemmArgs args, global const uchar* strip, int 
 // What the outputs are added to. A slice of a matrix may start at any column.
 INLINE float2 held_pair(struct GemmArgs args, int column, global const float* output) {
   const int last = args.strips.outputs - 1;
-  return args.accumulates ? (float2)(output[min(column, last)], output[min(column + 1, last)]) : -0.0f;
+  return args.accumulates && column <= last ? (float2)(output[column], output[min(column + 1, last)]) : -0.0f;
 }
 
 INLINE void store_pair(struct GemmArgs args, int column, float2 sums, float4 constants, float2 held,

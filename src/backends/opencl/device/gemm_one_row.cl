@@ -78,7 +78,8 @@ KERNEL gemm_one_row(GEMM_PARAMETERS, global const float4* gains, float epsilon) 
   // The end would wait for these, and registers would cost the loop.
   const int pair = get_local_id(0);
   global float* to = ROW(output, output_row(args, work, routes, 0));
-  if (pair < STRIP_PAIRS) endings[pair] = load_ending(args, work, weights, get_group_id(1), 2 * pair, to);
+  const bool ends = pair < STRIP_PAIRS && work.count > 0;
+  if (ends) endings[pair] = load_ending(args, work, weights, get_group_id(1), 2 * pair, to);
 #pragma unroll 1
   for (int first = 0; first < chunks; first += SLICES) {
     const struct Turn turn = next;
@@ -103,5 +104,5 @@ KERNEL gemm_one_row(GEMM_PARAMETERS, global const float4* gains, float epsilon) 
   const float factor = 1;
   barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-  if (pair < STRIP_PAIRS && work.count > 0) finish_pair(args, endings[pair], sum_slices(slices, 0, pair) * factor, to);
+  if (ends) finish_pair(args, endings[pair], sum_slices(slices, 0, pair) * factor, to);
 }
