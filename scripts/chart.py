@@ -71,6 +71,8 @@ def beside_llama_cpp(table: dict[str, list[str]]) -> Figure:
                 # Points that lie close together get their labels on different sides.
                 is_left = maker == "llama.cpp" or (maker != "calibrated" and label == "int4")
                 offset, side = ((-6, -3), "right") if is_left else ((6, -3), "left")
+                if row == "plain `nvfp4`":
+                    offset, side = (0, 7), "center"
                 axes.annotate(label, point, offset, textcoords="offset points", horizontalalignment=side)
         axes.margins(x=0.3)
         axes.set(title=table[heading][column].split(":")[0], xlabel="MB", yscale="log")
