@@ -59,13 +59,14 @@ bool sums_bytes(int block_bytes) {
 }
 
 // The products are exact but their sums are not, so this also shows that the tiles round as cpu_amx's vectors do.
-bool sums_pairs() {
+// The tiles are set up for just these rows, as they are for a small batch.
+bool sums_pairs(int rows) {
   const auto code = [](int row, int index) {
     return static_cast<uint16_t>(0x3800 + (random_bits(row, index) & 0x8FFF));
   };
   const auto known = std::make_unique<KnownProduct>();
   for (int block = 0; block < 2; ++block) {
-    for (int sum = 0; sum < kTileRows * kRowFloats; ++sum) {
+    for (int sum = 0; sum < rows * kRowFloats; ++sum) {
       const int row = sum / kRowFloats;
       const int output = sum % kRowFloats;
       std::array<float, 2> chains{};
@@ -82,7 +83,7 @@ bool sums_pairs() {
   const auto weights = [&](int block) -> BlockWeights {
     return {&known->weights[block * kRowFloats * kTileBytes], size_t{kLanes} * kTileBytes, kTileBytes};
   };
-  const Tiles configured(kTileBytes);
+  const Tiles configured(kTileBytes, rows);
   clear_sums();
   add_block<0>(known->chunk(kTileBytes, 0), chunk_bytes(kTileBytes), weights(0));
   add_block<1>(known->chunk(kTileBytes, 0) + kTileBytes, chunk_bytes(kTileBytes), weights(1));
@@ -93,7 +94,7 @@ bool sums_pairs() {
 }  // namespace
 
 bool passes_self_test() {
-  const bool passes = sums_bytes(16) && sums_bytes(32) && sums_pairs();
+  const bool passes = sums_bytes(16) && sums_bytes(32) && sums_pairs(kTileRows) && sums_pairs(kTileRows / 3);
   if (!passes) warning("AMX is not used, since it gave wrong sums in its self-test");
   return passes;
 }
