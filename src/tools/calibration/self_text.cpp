@@ -76,8 +76,9 @@ Texts write_texts(const EngineOptions& floats, const TextRequest& request, bool 
   options.max_num_seqs = std::min(count, kMostAtOnce);
   const Openings openings(request);
   notice("the model writes {} tokens", count * length);
-  const bool fits_gpu = may_use_gpu && draft_plan(request.model_folder, detect_platform("cuda"), options).fits();
-  Engine engine(make_plan(request.model_folder, detect_platform(fits_gpu ? "cuda" : "cpu"), options));
+  Platform platform = detect_platform(may_use_gpu ? "cuda" : "cpu");
+  if (may_use_gpu && !draft_plan(request.model_folder, platform, options).fits()) platform = detect_platform("cpu");
+  Engine engine(make_plan(request.model_folder, platform, options));
 
   Sequences sequences;
   for (int index = 0; index < count; ++index) {
