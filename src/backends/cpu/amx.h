@@ -1,7 +1,7 @@
 #pragma once
 
-// Products on Intel's AMX, for the GEMM of cpu_int8 and for attention. A tile holds 16 rows. Each row's
-// sums come from that row alone, so its bits do not depend on the others.
+// Products on Intel's AMX, for the GEMM of cpu_int8 and for attention. A tile holds 16 rows. Each row's sums come
+// from that row alone, so its bits do not depend on the others.
 //
 // All of these read and write whole tiles: the caller leaves room for rows up to a multiple of 16, and ignores them.
 

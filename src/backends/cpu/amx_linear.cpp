@@ -41,20 +41,14 @@ class FlushedSubnormals {
   unsigned before_ = _mm_getcsr();
 };
 
-// The largest power of two that each magnitude reaches. It is infinite for NaN too.
-HWY_INLINE Floats binade_of(Floats values) { return hn::And(values, hn::BitCast(kF32, hn::Set(kI32, 0x7F800000))); }
+// On a grid, a block's unit lies so many powers of two below the binade of its largest activation.
+constexpr int kGridBits = 12;
 
 // To the nearest bf16 that is a multiple of `unit`, a power of two.
 HWY_INLINE Floats round_to_grid(Floats values, Floats unit) {
   const Floats binade = hn::Max(binade_of(values), hn::Mul(unit, hn::Set(kF32, 0x1p7F)));
   const Floats shift = hn::Set(kF32, 0x1.8p16F);
   return hn::NegMulAdd(binade, shift, hn::MulAdd(binade, shift, values));
-}
-
-HWY_INLINE Ints broadcast_unit(const void* units, int index) {
-  int32_t unit = 0;
-  std::memcpy(&unit, static_cast<const int32_t*>(units) + index, sizeof unit);
-  return hn::Set(kI32, unit);
 }
 
 // The weights of one of a block's kSteps. With them it asks for a share of that vector's codes further on. Both are
@@ -79,7 +73,7 @@ struct Chains {
   static constexpr Element kElement = kWeights;
   using Chunk = AmxChunk<kChunkBlocks<kElement>>;
   static constexpr int kDirectRows = kElement == Element::kBF16 ? 4 : 2;
-  static constexpr float kUnit = 0;  // no grid but the chunk's
+  static constexpr bool kHasGrid = false;
 
   static HWY_INLINE void store(Floats first, Floats second, float /*unit*/, Chunk& chunk, int block) {
     store_pairs<kElement>(first, second, chunk.codes[block]);
@@ -119,7 +113,7 @@ struct WholeNumbers {
   static constexpr Element kElement = kWeights;
   using Chunk = AmxChunk<kChunkBlocks<kElement>>;
   static constexpr int kDirectRows = 4;
-  static constexpr float kUnit = 0x1p-12F;  // over the binade of the block's largest
+  static constexpr bool kHasGrid = true;
 
   static HWY_INLINE void store(Floats first, Floats second, float unit, Chunk& chunk, int block) {
     constexpr hn::Rebind<int8_t, FloatTag> kSignedBytes;
@@ -274,12 +268,12 @@ struct AmxMicroKernel {
     const float binade = max_of(largest);
     chunk.scale *= std::isfinite(binade) ? binade : NAN;
     const Floats inverse = hn::Set(kF32, 1 / binade);
-    const Floats least = hn::Set(kF32, std::max(0x1p-126F, binade * power_of_two(12 - kMaxInputDrop)));
+    const Floats least = hn::Set(kF32, std::max(0x1p-126F, binade * power_of_two(kGridBits - kMaxInputDrop)));
     for (int block = 0; block < blocks; ++block) {
-      const Floats unit = Way::kUnit == 0
+      const Floats unit = !Way::kHasGrid
                               ? hn::Set(kF32, power_of_two(-kMaxInputDrop))
                               : hn::Mul(hn::Mul(hn::Max(hn::MaxOfLanes(kF32, binades[block]), least), inverse),
-                                        hn::Set(kF32, Way::kUnit));
+                                        hn::Set(kF32, power_of_two(-kGridBits)));
       const Floats first = round_to_grid(hn::Mul(half(block, 0), inverse), unit);
       const Floats second = round_to_grid(hn::Mul(half(block, 1), inverse), unit);
       if (rows <= kDirectRows) {

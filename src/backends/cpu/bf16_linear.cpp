@@ -20,6 +20,20 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+struct Bf16Dot {
+  using Code = uint16_t;
+  using Sum = Floats;
+  static constexpr int kSumRegisters = 1;
+
+  static HWY_INLINE Sum start(int32_t /*correction*/) { return hn::Zero(kF32); }
+  static HWY_INLINE void add(Sum& sum, Ints weights, Ints inputs) {
+    auto raw = sum.raw;
+    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
+    sum.raw = raw;
+  }
+  static HWY_INLINE Floats finish(Sum sum) { return sum; }
+};
+
 template <Element kElement>
 struct Bf16MicroKernel : BlockMicroKernel<PairWeights<kElement>, Bf16Dot, kBlockInputs, kElement != Element::kBF16> {
   using Tiles = typename Bf16MicroKernel::Tiles;

@@ -22,6 +22,13 @@ namespace nybble::cpu::HWY_NAMESPACE {
 HWY_INLINE Floats as_floats(Ints sums) { return hn::ConvertTo(kF32, sums); }
 HWY_INLINE Floats as_floats(Floats sums) { return sums; }
 
+// Four bytes of a row's inputs, in every lane.
+HWY_INLINE Ints broadcast_unit(const void* units, int index) {
+  int32_t unit = 0;
+  std::memcpy(&unit, static_cast<const int32_t*>(units) + index, sizeof unit);
+  return hn::Set(kI32, unit);
+}
+
 // What does not depend on the weight format. Without scales, a block's products go straight onto the sums.
 template <typename Dot, int kInputs, bool kScaled>
 struct BlockTiles {
@@ -93,9 +100,7 @@ struct BlockTiles {
       for (int v = 0; v < kVectors; ++v) w[v] = weights[v].load(step);
       NYBBLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        int32_t lane = 0;
-        std::memcpy(&lane, chunks[r].codes[block] + step * (kInputs / kSteps), sizeof lane);
-        const Ints x = hn::Set(kI32, lane);
+        const Ints x = broadcast_unit(chunks[r].codes[block], step);
         NYBBLE_UNROLL
         for (int v = 0; v < kVectors; ++v) Dot::add(tile[r][v], w[v], x);
       }

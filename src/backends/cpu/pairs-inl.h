@@ -1,4 +1,5 @@
-// Weights and activations as pairs of bf16, for cpu_bf16 and cpu_amx. Only AVX-512 has it.
+// Weights and activations as pairs of bf16, for cpu_bf16 and cpu_amx. Only AVX-512 has it. The target's flags name
+// neither BF16 nor VBMI, so their instructions are written out.
 //
 // Every narrow element is a bf16 value, which a table gives for its code, so the products are exact. A unit's codes
 // become pairs in the order (0, 2), (1, 3), and the activations are stored to match.
@@ -16,21 +17,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
-
-// The target's flags name neither BF16 nor VBMI, so their instructions are written out.
-struct Bf16Dot {
-  using Code = uint16_t;
-  using Sum = Floats;
-  static constexpr int kSumRegisters = 1;
-
-  static HWY_INLINE Sum start(int32_t /*correction*/) { return hn::Zero(kF32); }
-  static HWY_INLINE void add(Sum& sum, Ints weights, Ints inputs) {
-    auto raw = sum.raw;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(weights.raw), "v"(inputs.raw));
-    sum.raw = raw;
-  }
-  static HWY_INLINE Floats finish(Sum sum) { return sum; }
-};
 
 // To nearest even, with `low` in the first half.
 HWY_INLINE Bytes to_bf16(Floats low, Floats high) {

@@ -28,10 +28,13 @@ HWY_INLINE Floats at_most(Floats values, float limit) {
   return hn::IfThenElse(hn::Gt(values, hn::Set(kF32, limit)), hn::Set(kF32, limit), values);
 }
 
+// The largest power of two that each magnitude reaches. It is infinite for NaN too.
+HWY_INLINE Floats binade_of(Floats values) { return hn::And(values, hn::BitCast(kF32, hn::Set(kI32, 0x7F800000))); }
+
 HWY_INLINE Floats round_to(const Minifloat& element, Floats values) {
   const Floats magnitude = at_most(hn::Abs(values), element.max);
   const Floats normal = hn::Max(magnitude, hn::Set(kF32, power_of_two(1 - element.bias)));
-  const Ints binade = hn::And(hn::BitCast(kI32, normal), hn::Set(kI32, 0x7F800000));
+  const Ints binade = hn::BitCast(kI32, binade_of(normal));
   const Floats shifter = hn::BitCast(kF32, hn::Add(binade, hn::Set(kI32, (23 - element.mantissa_bits) << 23)));
   return hn::CopySign(hn::Sub(hn::Add(magnitude, shifter), shifter), values);
 }
